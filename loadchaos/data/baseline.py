@@ -1,0 +1,49 @@
+"""What the baseline learned about a server."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FeatureName = Literal[
+    "usage", "json_object", "json_schema", "tools", "tool_required", "tool_named", "strict", "stop", "ignore_eos",
+    "stop_token_ids", "n", "logprobs", "logit_bias", "penalties", "images", "reasoning", "completions", "regex",
+    "choice", "grammar", "health", "gauges",
+]  # fmt: skip
+Support = Literal["enforced", "accepted", "refused", "absent"]
+"""`enforced`: seen to work. `accepted`: taken, to no visible effect. `absent`: the server has no such thing."""
+
+
+class Feature(Struct, frozen=True):
+    support: Support
+    why: str = ""
+
+
+class Baseline(Struct):
+    model: str = ""
+    models: list[str] = []
+    software: str = ""
+    """The server's name and version, by its own account."""
+    context: int = 0
+    """Tokens; 0 when the server does not say."""
+    features: dict[FeatureName, Feature] = {}
+    """A feature that the profile does not use is not probed, and is missing here."""
+    ttft_s: float = 0.1
+    gap_s: float = 0.02
+    prefill_s: float = 0.001
+    """Seconds for each prompt token."""
+    reasoning_tokens: int = 0
+    """The budget added to `max_tokens` for a model that thinks first."""
+    forced_text: str = ""
+    """The text of the token that `logit_bias` forces."""
+    constraint_style: str = ""
+    """Where this server takes regex, choice and grammar constraints."""
+    prompt_tokens: dict[str, int] = {}
+    """Of fixed requests, for comparing two servers."""
+    shared: bool = False
+    """Somebody else is using the server."""
+
+    def enforces(self, name: FeatureName) -> bool:
+        return name in self.features and self.features[name].support == "enforced"
+
+    def refuses(self, name: FeatureName) -> bool:
+        return name in self.features and self.features[name].support in ("refused", "absent")

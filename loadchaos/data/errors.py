@@ -1,0 +1,29 @@
+"""The errors that a user can mend, and the exit statuses."""
+
+from enum import IntEnum
+
+
+class Exit(IntEnum):
+    PASS = 0
+    FAIL = 1
+    USAGE = 2
+    INCONCLUSIVE = 3
+    INTERNAL = 4
+
+
+class LoadchaosError(Exception):
+    """Its message is the whole story: it is shown without a traceback."""
+
+    status = Exit.INTERNAL
+
+
+class UsageError(LoadchaosError):
+    """A bad profile, option or run folder."""
+
+    status = Exit.USAGE
+
+
+class InconclusiveError(LoadchaosError):
+    """The run cannot go on, and the server is not shown to be at fault."""
+
+    status = Exit.INCONCLUSIVE

@@ -1,0 +1,112 @@
+"""What happened to one op."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from loadchaos.data.op import Op
+
+Outcome = Literal["open", "completed", "cancelled", "shed", "failed"]
+Stage = Literal["", "upload", "waiting", "reply", "stream", "tool"]
+STAGE_WORDS: dict[Stage, str] = {
+    "upload": "halfway through the upload",
+    "waiting": "before the first token",
+    "reply": "while waiting for a non-streamed reply",
+    "stream": "mid-stream",
+    "tool": "inside a tool call",
+}
+
+Ending = Literal["whole", "left", "cut", "refused", "stale", "flood", "local"]
+"""How the connection ended. `stale`: a reused socket was already closed. `local`: the tester's own fault."""
+
+
+class Row(Struct, array_like=True, gc=False):
+    """The small record that every request gets. Times are seconds on the run's clock."""
+
+    key: str
+    """`round.group.name`, unique in a run; also sent as the X-Loadchaos-Op header."""
+    round: int
+    workload: str
+    planned: float
+    sent: float
+    probe: bool = False
+    first: float | None = None
+    """The first content, reasoning or tool delta; None when not streamed."""
+    end: float | None = None
+    outcome: Outcome = "open"
+    status: int = 0
+    left: Stage = ""
+    """The stage at which the client left."""
+    chunks: int = 0
+    tokens: int = 0
+    estimated: bool = False
+    """`tokens` counts chunks, because no usage came."""
+    prompt_tokens: int = 0
+    judged: bool = False
+    """The reply got far enough for its workload's promise to be checked."""
+    flagged: bool = False
+    replica: str = ""
+    request_id: str = ""
+
+
+class Call(Struct):
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
+class Choice(Struct):
+    content: str = ""
+    reasoning: str = ""
+    calls: list[Call] = []
+    finish: str | None = None
+
+
+class Usage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+
+
+class Refusal(Struct):
+    """An error that the server reported, by status or in a frame."""
+
+    message: str
+    code: int = 0
+
+
+class Flaw(Struct, frozen=True):
+    """Something on the wire that no dialect allows."""
+
+    kind: str
+    detail: str
+
+
+class Reply(Struct):
+    id: str = ""
+    choices: dict[int, Choice] = {}
+    usage: Usage | None = None
+    error: Refusal | None = None
+    flaws: list[Flaw] = []
+    done: bool = False
+    """`[DONE]` came."""
+
+    @property
+    def first(self) -> Choice:
+        return next(iter(self.choices.values()), Choice())
+
+
+class Exchange(Struct):
+    op: Op
+    row: Row
+    reply: Reply
+    ending: Ending = "whole"
+    trouble: str = ""
+    """The transport's own words, when the connection broke."""
+    raw: str = ""
+    """The start and the end of the response body, as it came."""
+    retry_after: float = 0.0
+
+
+def clip(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"

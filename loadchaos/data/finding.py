@@ -1,0 +1,98 @@
+"""Objections to a server's behaviour: symptoms, and the findings that group them."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from loadchaos.data.exchange import Exchange, Row
+from loadchaos.data.op import Op
+
+Code = Literal[
+    "crash", "hang", "stalled", "orphan", "leak", "poisoned", "slowdown", "server-error", "server-log", "stream-cut",
+    "protocol", "runaway", "degenerate", "bad-json", "bad-tool-call", "markup-leak", "lost-output", "bad-encoding",
+    "cross-talk", "slo",
+]  # fmt: skip
+Severity = Literal["error", "warning"]
+Grounds = Literal["certain", "control", "hint"]
+"""`certain`: no model can excuse it. `control`: an error only if it does not happen alone. `hint`: a warning."""
+
+RECENT_CANCEL_S = 5.0
+
+
+class Symptom(Struct, frozen=True):
+    code: Code
+    cause: str
+    """Symptoms with one code and one cause are one finding. Stable between runs."""
+    title: str
+    promised: str
+    seen: str
+    grounds: Grounds = "certain"
+    where: str = ""
+    mark: str = ""
+    """The offending text, as it stands in the reply."""
+
+
+class Visit(Struct):
+    """An op with its actual timings."""
+
+    op: Op
+    row: Row
+
+
+class Example(Struct):
+    symptom: Symptom
+    exchange: Exchange
+
+
+class Reproduction(Struct):
+    """What shrink made of a finding."""
+
+    requests: int
+    cancels: int
+    recurred: int
+    trials: int
+    profile: str
+    script: str
+    report: str
+
+
+class Finding(Struct):
+    id: str
+    code: Code
+    cause: str
+    severity: Severity
+    title: str
+    promised: str
+    seen: str
+    at: float
+    """When it first showed, on the run's clock."""
+    round: int
+    count: int = 1
+    last_at: float = 0.0
+    out_of: int = 0
+    """The requests that could have shown it; 0 when it is not a matter of single requests."""
+    casualties: int = 0
+    muted: str = ""
+    """Why the profile turned it into a warning."""
+    control: str = ""
+    boundary: str = ""
+    log: str = ""
+    notes: list[str] = []
+    ingredients: list[str] = []
+    """What all of the affected requests had in common."""
+    by_replica: dict[str, tuple[int, int]] = {}
+    """Count and out_of, by the header that `target.replica_header` names."""
+    examples: list[Example] = []
+    traffic: list[Visit] = []
+    """The requests that led up to `at`, oldest first."""
+    reproduction: Reproduction | None = None
+
+    @property
+    def in_flight(self) -> list[Visit]:
+        return [v for v in self.traffic if v.row.sent <= self.at and (v.row.end is None or v.row.end >= self.at)]
+
+    @property
+    def cancels_before(self) -> list[Visit]:
+        """The clients that left just before it, latest first."""
+        left = [v for v in self.traffic if v.row.left and 0 <= self.at - (v.row.end or 0) <= RECENT_CANCEL_S]
+        return sorted(left, key=lambda v: -(v.row.end or 0))

@@ -1,0 +1,76 @@
+"""One request as plain data. Run, replay and shrink share this type, and a script is a list of them."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from loadchaos.data.units import Count, Json, Seconds, Share
+
+Event = Literal["start", "tick", "upload", "sent", "headers", "token", "tool", "end"]
+Api = Literal["chat", "completions"]
+API_PATHS: dict[Api, str] = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
+
+
+class Cue(Struct, frozen=True, omit_defaults=True):
+    """A moment: an event, then a delay. An event that never comes counts as having come when its request ends."""
+
+    event: Event = "start"
+    """`start` is the script's own; `tick` is the next multiple of `delay`; the others belong to a request."""
+    of: str = ""
+    """The step whose event it is; empty means this one."""
+    count: Count = 1
+    """Which `token` or `tool` chunk."""
+    delay: Seconds = 0.0
+    share: Share = 0.0
+    """A further delay, as a share of the usual wait for a first output; that output ends it early."""
+
+
+class Expect(Struct, frozen=True, omit_defaults=True):
+    """What a reply owes beyond the promises in its request's body."""
+
+    contains: str | None = None
+    regex: str | None = None
+    schema: Json | None = None
+    finish_reason: str | None = None
+    status: int | None = None
+    invalid: bool = False
+    """The request is wrong on purpose, so a refusal is the right answer."""
+
+
+class Op(Struct, frozen=True, omit_defaults=True):
+    """A request, when it starts, and how its client behaves."""
+
+    body: Json
+    name: str = ""
+    api: Api = "chat"
+    headers: dict[str, str] = {}
+    start: Cue = Cue()
+    leave: Cue | None = None
+    """When the client leaves; never, if absent."""
+    how: Literal["fin", "rst", "half-close"] = "fin"
+    read: Literal["promptly", "slowly", "never"] = "promptly"
+    follows: str = ""
+    """The step whose reply, and a result for each of its tool calls, is appended to `messages`."""
+    twin: str = ""
+    """The step that this one repeats with one thing changed; the two replies are compared."""
+    expect: Expect = Expect()
+    workload: str = ""
+    """The name under which it is counted."""
+    tags: tuple[str, ...] = ()
+    """The ingredients that it holds."""
+    sweep: Literal["", "prompt_tokens", "max_tokens"] = ""
+    """The setting that varies across this workload, for finding a boundary."""
+
+    @property
+    def streamed(self) -> bool:
+        return self.body.get("stream") is True
+
+    @property
+    def max_tokens(self) -> int | None:
+        limit = self.body.get("max_tokens", self.body.get("max_completion_tokens"))
+        return limit if type(limit) is int and limit > 0 else None
+
+    @property
+    def choices(self) -> int:
+        n = self.body.get("n")
+        return n if type(n) is int and n > 0 else 1

@@ -1,0 +1,127 @@
+"""The record of a run: all that the reports are made from."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from loadchaos.data.baseline import Baseline
+from loadchaos.data.finding import Finding
+from loadchaos.data.histogram import Histogram
+from loadchaos.data.tally import Tally, total
+
+FORMAT = 1
+Verdict = Literal["pass", "fail", "inconclusive"]
+RoundKind = Literal["load", "script", "hunt", "reference"]
+
+
+class Gauges(Struct, omit_defaults=True):
+    """What the server says of itself at one moment; None where it does not say."""
+
+    running: float | None = None
+    waiting: float | None = None
+    kv: float | None = None
+    """KV cache in use, 0 to 1."""
+    generated: float | None = None
+    memory: float | None = None
+    """Resident bytes."""
+    descriptors: float | None = None
+    started: float | None = None
+    """Changes when the process restarts."""
+
+    @property
+    def busy(self) -> float | None:
+        return None if self.running is None else self.running + (self.waiting or 0)
+
+
+class Window(Struct):
+    """A slice of the run. Windows widen as a run grows, so that a night has about 2,000."""
+
+    start: float
+    end: float
+    tallies: dict[str, Tally] = {}
+    """The load, by workload."""
+    in_flight: int = 0
+    """The most load requests open at once."""
+    gauges: Gauges = field(default_factory=Gauges)
+    """The last reading."""
+
+
+class Round(Struct):
+    number: int
+    kind: RoundKind
+    label: str
+    start: float
+    load_end: float
+    """When its last request ended; the calm and the probes follow."""
+    end: float
+    ingredients: list[str] = []
+
+
+class Incident(Struct):
+    """Something that loadchaos did to the run or the server."""
+
+    at: float
+    kind: Literal["restart", "fault", "pause"]
+    text: str
+
+
+class TesterHealth(Struct):
+    workers: int = 0
+    loop_lag: Histogram = {}
+    """How late the load workers' timers fired."""
+    cpu: float = 0.0
+    """The busiest worker's share of one core while it had load."""
+    local_errors: int = 0
+    warnings: list[str] = []
+
+
+class Run(Struct):
+    """What is known of the run as a whole. URLs and commands are already redacted."""
+
+    version: str
+    profile_name: str
+    profile_yaml: str
+    seed: int
+    started: str
+    """ISO 8601, UTC."""
+    url: str
+    launch: str = ""
+    notes: dict[str, str] = {}
+    state: Literal["running", "finished", "interrupted"] = "running"
+    """A run that was killed stays `running`."""
+    seconds: float = 0.0
+    baseline: Baseline = field(default_factory=Baseline)
+    doubts: list[str] = []
+    """Why the run cannot pass."""
+    tested: list[str] = []
+    untested: list[str] = []
+    """Each with its reason."""
+    probes: Tally = field(default_factory=Tally)
+    replicas: dict[str, Tally] = {}
+    ingredients: list[str] = []
+    """Those that a hunt could use."""
+    pairs: list[tuple[str, str]] = []
+    """Ingredients that were in flight together, each pair in alphabetical order."""
+    tester: TesterHealth = field(default_factory=TesterHealth)
+
+
+class Record(Struct):
+    run: Run
+    rounds: list[Round] = []
+    windows: list[Window] = []
+    incidents: list[Incident] = []
+    findings: list[Finding] = []
+
+    @property
+    def verdict(self) -> Verdict:
+        if any(finding.severity == "error" for finding in self.findings):
+            return "fail"
+        return "pass" if self.run.state == "finished" and not self.run.doubts else "inconclusive"
+
+    @property
+    def load_seconds(self) -> float:
+        return sum(round.load_end - round.start for round in self.rounds)
+
+    def by_workload(self) -> dict[str, Tally]:
+        names = sorted({name for window in self.windows for name in window.tallies})
+        return {name: total(w.tallies[name] for w in self.windows if name in w.tallies) for name in names}

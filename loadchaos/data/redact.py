@@ -1,0 +1,64 @@
+"""The one redactor that everything written passes through."""
+
+import json
+from collections.abc import Callable, Mapping
+from os.path import commonprefix
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+T = TypeVar("T")
+
+SHORTEST_SECRET = 6
+"""A shorter key (`x`, `EMPTY`) is a placeholder, and replacing it would garble ordinary text."""
+_TELLING_PREFIX = 12
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of JSON-like data with every string value changed."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_strings(item, change) for item in value]
+    return value
+
+
+class Redactor:
+    """Replaces each secret by its placeholder, `${VAR}`, so that a stored request can be sent again."""
+
+    def __init__(self, placeholders: Mapping[str, str]) -> None:
+        self._secrets = {secret: name for secret, name in placeholders.items() if len(secret) >= SHORTEST_SECRET}
+        spellings = {
+            spelling: name
+            for secret, name in self._secrets.items()
+            for spelling in (secret, quote(secret, safe=""), json.dumps(secret)[1:-1], secret.replace("/", "\\/"))
+        }
+        self._spellings = sorted(spellings.items(), key=lambda item: -len(item[0]))
+
+    def text(self, text: str) -> str:
+        for secret, name in self._spellings:
+            text = text.replace(secret, name)
+        for secret, name in self._spellings:
+            # A clipped excerpt can end in the middle of a secret.
+            head, *rest = text.split(secret[:_TELLING_PREFIX])
+            text = name.join([head, *(part[len(commonprefix([part, secret[_TELLING_PREFIX:]])) :] for part in rest)])
+        return text
+
+    def data(self, value: T) -> T:
+        return self._change(value, self.text)
+
+    def restore(self, value: T) -> T:
+        def fill(text: str) -> str:
+            for secret, name in self._secrets.items():
+                text = text.replace(name, secret)
+            return text
+
+        return self._change(value, fill)
+
+    def _change(self, value: T, change: Callable[[str], str]) -> T:
+        if not self._secrets:
+            return value
+        return msgspec.convert(map_strings(msgspec.to_builtins(value), change), type(value))

@@ -1,0 +1,1 @@
+"""Load a profile, validate it, and explain its mistakes."""

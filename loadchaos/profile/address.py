@@ -1,0 +1,37 @@
+"""The many ways to write a server's URL, reduced to one."""
+
+import re
+from base64 import b64encode
+from urllib.parse import unquote, urlsplit
+
+from msgspec import Struct
+
+_API_SUFFIX = re.compile(r"(/v1(/chat/completions|/completions|/models)?)?/*$")
+
+
+class Address(Struct, frozen=True):
+    root: str
+    """Scheme, host, port and path prefix, without credentials."""
+    query: str = ""
+    authorization: str = ""
+    """The Basic header for credentials written in the URL."""
+
+    def url(self, path: str) -> str:
+        return self.root + path + (f"?{self.query}" if self.query else "")
+
+
+def parse_address(url: str) -> Address:
+    """Raises ValueError with the reason, which never repeats the URL: it may hold a secret."""
+    url = url.strip()
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        _ = parts.port
+    except ValueError:
+        raise ValueError("the port must be a number up to 65535, and an IPv6 address needs [brackets]") from None
+    if parts.scheme not in ("http", "https"):
+        raise ValueError("the scheme must be http or https")
+    if not parts.hostname or re.search(r"[\s\x00-\x1f]", url):
+        raise ValueError("it needs a host and no spaces, as in http://127.0.0.1:8000")
+    credentials, _, host = parts.netloc.rpartition("@")
+    basic = "Basic " + b64encode(unquote(credentials).encode()).decode() if credentials else ""
+    return Address(f"{parts.scheme}://{host}{_API_SUFFIX.sub('', parts.path, count=1)}", parts.query, basic)

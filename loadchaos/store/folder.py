@@ -1,0 +1,62 @@
+"""Making a run folder, and telling whether its run is still going."""
+
+import fcntl
+import itertools
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from loadchaos.data.errors import UsageError
+from loadchaos.store.database import FILE_NAME
+
+
+def new_folder(out: Path | None, profile_name: str) -> Path:
+    """`out`, or a fresh reports/<time>-<profile>/. An earlier run is never overwritten."""
+    if out is not None and (out / FILE_NAME).exists():
+        raise UsageError(f"{out} already holds a run; name another folder with --out")
+    try:
+        if out is not None:
+            out.mkdir(parents=True, exist_ok=True)
+            if not os.access(out, os.W_OK):
+                raise UsageError(f"cannot write to {out}")
+            return out
+        stem = time.strftime("%Y%m%d-%H%M%S-") + re.sub(r"[^\w.-]+", "-", profile_name)
+        for attempt in itertools.count(1):
+            folder = Path("reports", stem if attempt == 1 else f"{stem}-{attempt}")
+            if not folder.exists():
+                break
+        folder.mkdir(parents=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the run folder {error.filename}: {error.strerror}") from error
+    return folder
+
+
+@contextmanager
+def _locked(folder: Path, mode: int) -> Iterator[bool]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+            taken = False
+        except OSError as error:
+            taken = isinstance(error, BlockingIOError)  # Any other error: the file system has no locks.
+        yield taken
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def occupied(folder: Path) -> Iterator[None]:
+    """Mark the folder as in use. The kernel lifts the mark when the process dies."""
+    with _locked(folder, fcntl.LOCK_EX) as taken:
+        if taken:
+            raise UsageError(f"another run is writing to {folder}")
+        yield
+
+
+def is_live(folder: Path) -> bool:
+    with _locked(folder, fcntl.LOCK_SH) as taken:
+        return taken
