@@ -1,0 +1,1 @@
+"""Views of a record: terminal, JSON, Markdown, JUnit and HTML."""

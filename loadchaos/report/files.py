@@ -1,0 +1,46 @@
+"""Writing the reports into a run folder."""
+
+import os
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from loadchaos.data.errors import LoadchaosError
+from loadchaos.report import junit, markdown
+from loadchaos.report.summary import Summary, summarize
+from loadchaos.store.database import read_record
+from loadchaos.store.folder import is_live
+
+
+def write_reports(folder: Path) -> Summary:
+    """Rebuild every report from run.db. The smallest go first, in case the disk is nearly full."""
+    # Asked first, so that a run which ends between the two questions is not called cut short.
+    live = folder.is_dir() and is_live(folder)
+    record = read_record(folder)
+    summary = summarize(record, live=live)
+    write_atomically(folder / "summary.json", [as_json(summary)])
+    write_atomically(folder / "summary.md", [markdown.render(summary, folder)])
+    write_atomically(folder / "junit.xml", [junit.render(summary, folder)])
+    write_atomically(folder / "report.html", ["<!doctype html><title>loadchaos</title>"])
+    return summary
+
+
+def as_json(value: msgspec.Struct) -> str:
+    return msgspec.json.format(msgspec.json.encode(value), indent=2).decode() + "\n"
+
+
+def write_atomically(path: Path, parts: Iterable[str]) -> None:
+    """A reader sees the old file or the new one, even while two processes write it."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.writelines(parts)
+        os.replace(partial, path)
+    except OSError as error:
+        raise LoadchaosError(f"cannot write {path}: {error.strerror or error}. What was recorded is kept.") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()

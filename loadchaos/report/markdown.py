@@ -1,0 +1,64 @@
+"""summary.md, sized for a CI job summary."""
+
+import re
+from pathlib import Path
+
+from loadchaos.report import words
+from loadchaos.report.summary import Summary
+from loadchaos.report.text import clock, line, plain, tail
+
+_IN_FULL = 20
+_LOG_CHARACTERS = 2000
+_ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
+# Markup, maths, mentions, emoji codes, what would become a link, and what would start a list or a rule.
+_SPECIAL = re.compile(r"[&<>\\`*_\[\]|~#$@]|:(?=\S)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= |$)", re.IGNORECASE)
+
+
+def escape(text: str) -> str:
+    return _SPECIAL.sub(lambda match: _ENTITIES.get(match[0], "\\" + match[0]), line(text, 1000).strip())
+
+
+def render(summary: Summary, folder: Path) -> str:
+    blocks = [
+        f"# loadchaos: {summary.verdict.upper()}",
+        f"**{words.headline(summary)}.**",
+        escape(f"Against {words.subject(summary)}; profile {summary.profile}, seed {summary.seed}."),
+        _bullets(summary.reasons),
+    ]
+    for finding in summary.findings[:_IN_FULL]:
+        blocks += [
+            f"## {escape(finding.id)} {finding.severity} `{finding.code}`: {escape(finding.title)}",
+            _facts(words.finding_facts(finding)),
+            _fenced(tail(finding.log, _LOG_CHARACTERS), "text"),
+            _fenced("\n".join(command for _, command in words.commands(summary, finding, folder)), "sh"),
+        ]
+    blocks += _section(
+        "More findings", [f"{f.id} {f.severity} {f.code}: {f.title}" for f in summary.findings[_IN_FULL:]]
+    )
+    blocks += ["## Load", _facts(words.load_facts(summary)), *map(_table, words.tables(summary))]
+    blocks += _section("Incidents", [f"{clock(incident.at)} {incident.text}" for incident in summary.incidents[:50]])
+    blocks += _section("Read the figures with care", words.cautions(summary))
+    blocks += _section("Tested", summary.tested) + _section("Not tested", summary.untested)
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _section(heading: str, items: list[str]) -> list[str]:
+    return [f"## {heading}", _bullets(items)] if items else []
+
+
+def _bullets(items: list[str]) -> str:
+    return "\n".join(f"- {escape(item)}" for item in items)
+
+
+def _facts(facts: words.Facts) -> str:
+    return "\n".join(f"- **{label}:** {escape(text)}" for label, text in facts)
+
+
+def _table(rows: words.Table) -> str:
+    lines = ["| " + " | ".join(map(escape, row)) + " |" for row in rows]
+    return "\n".join([lines[0], "|---" + "|--:" * (len(rows[0]) - 1) + "|", *lines[1:]])
+
+
+def _fenced(text: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{plain(text).rstrip()}\n{fence}" if text.strip() else ""

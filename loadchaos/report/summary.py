@@ -1,0 +1,334 @@
+"""A record boiled down: what summary.json holds and the Python API returns."""
+
+import re
+from math import comb
+from typing import Literal
+
+from msgspec import Struct, structs
+
+from loadchaos.data.baseline import Feature, FeatureName
+from loadchaos.data.exchange import Outcome, Stage, clip
+from loadchaos.data.finding import Code, Finding, Severity, Visit
+from loadchaos.data.histogram import Histogram, percentile_s
+from loadchaos.data.record import FORMAT, Incident, Record, Verdict
+from loadchaos.data.stats import wilson
+from loadchaos.data.tally import Tally, total
+from loadchaos.report.text import tail
+
+State = Literal["finished", "interrupted", "cut short", "still running"]
+
+_LISTED_REQUESTS = 20
+_LONGEST_TEXT = 2000
+_LONGEST_LOG = 8000
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_UNFINISHED: dict[State, str] = {
+    "interrupted": "The run was interrupted before its end.",
+    "cut short": "The run was cut short: loadchaos was killed or lost its machine.",
+    "still running": "The run is still going.",
+}
+
+
+class Percentiles(Struct):
+    """Milliseconds; None when nothing was measured."""
+
+    p50: float | None
+    p90: float | None
+    p95: float | None
+    p99: float | None
+    max: float | None
+    count: int
+
+
+class Requests(Struct):
+    sent: int
+    completed: int
+    cancelled: int
+    shed: int
+    failed: int
+
+
+class Figures(Struct, kw_only=True):
+    """Of the whole load, one workload or one replica."""
+
+    requests: Requests
+    judged: int
+    """Replies that got far enough for their workload's promise to be checked."""
+    flagged: int
+    requests_per_s: float
+    """Completed ones, over the time under load."""
+    prompt_tokens: int
+    output_tokens: int
+    estimated_tokens: int
+    """How many of `output_tokens` are chunk counts, because no usage came."""
+    output_tokens_per_s: float
+    ttft_ms: Percentiles
+    itl_ms: Percentiles
+    tpot_ms: Percentiles
+    e2e_ms: Percentiles
+    lateness_ms: Percentiles
+    cancels: dict[str, int]
+    """By the stage at which the client left."""
+
+
+class Rate(Struct):
+    """A share of requests, with its 95% interval."""
+
+    count: int
+    out_of: int
+    share: float
+    low: float
+    high: float
+
+
+class Nearby(Struct):
+    """A request around a finding. Times are seconds on the run's clock."""
+
+    key: str
+    workload: str
+    streamed: bool
+    sent: float
+    end: float | None
+    outcome: Outcome
+    left: Stage
+    how: str
+    """How its client left; empty when it stayed."""
+    chunks: int
+    request_id: str
+
+
+class Shrunk(Struct):
+    requests: int
+    cancels: int
+    recurred: int
+    trials: int
+
+
+class FindingSummary(Struct):
+    id: str
+    code: Code
+    severity: Severity
+    count: int
+    title: str
+    cause: str
+    promised: str
+    seen: str
+    at: float
+    last_at: float
+    round: int
+    rate: Rate | None
+    by_replica: dict[str, Rate]
+    casualties: int
+    control: str
+    boundary: str
+    muted: str
+    notes: list[str]
+    ingredients: list[str]
+    log: str
+    in_flight_count: int
+    in_flight: list[Nearby]
+    """The first few of `in_flight_count`."""
+    cancels_before_count: int
+    cancels_before: list[Nearby]
+    """Latest first."""
+    replayable: bool
+    shrunk: Shrunk | None
+
+
+class Server(Struct):
+    url: str
+    software: str
+    context: int
+    launch: str
+    shared: bool
+    notes: dict[str, str]
+
+
+class Probes(Struct):
+    requests: int
+    output_tokens: int
+
+
+class Pairs(Struct):
+    """The hunt's ingredients, and which of them were in flight together."""
+
+    ingredients: list[str]
+    exercised: list[tuple[str, str]]
+    possible: int
+
+
+class Tester(Struct):
+    workers: int
+    cpu: float
+    loop_lag_ms: Percentiles
+    local_errors: int
+    warnings: list[str]
+
+
+class Summary(Figures):
+    """The figures that it inherits are those of the whole load, without loadchaos's own probes."""
+
+    format: int
+    verdict: Verdict
+    state: State
+    cut_short: bool
+    """The run ended before its time, by a signal or a kill."""
+    reasons: list[str]
+    """What stands in the way of a pass, findings aside."""
+    version: str
+    profile: str
+    seed: int
+    started: str
+    seconds: float
+    load_seconds: float
+    rounds: int
+    server: Server
+    model: str
+    findings: list[FindingSummary]
+    """Errors first."""
+    workloads: dict[str, Figures]
+    replicas: dict[str, Figures]
+    probes: Probes
+    features: dict[FeatureName, Feature]
+    tested: list[str]
+    untested: list[str]
+    pairs: Pairs
+    incidents: list[Incident]
+    tester: Tester
+
+    @property
+    def errors(self) -> list[FindingSummary]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
+    def warnings(self) -> list[FindingSummary]:
+        return [finding for finding in self.findings if finding.severity == "warning"]
+
+
+def summarize(record: Record, *, live: bool = False) -> Summary:
+    """`live` says that the run's process still exists, which the record cannot know."""
+    run, baseline, workloads = record.run, record.run.baseline, record.by_workload()
+    state: State = run.state if run.state != "running" else "still running" if live else "cut short"
+    loaded = load_seconds(record)
+    tester = run.tester
+    return Summary(
+        format=FORMAT,
+        verdict=record.verdict,
+        state=state,
+        cut_short=state in ("interrupted", "cut short"),
+        reasons=([_UNFINISHED[state]] if state in _UNFINISHED else []) + run.doubts,
+        version=run.version,
+        profile=run.profile_name,
+        seed=run.seed,
+        started=run.started,
+        seconds=round(max([run.seconds, *(window.end for window in record.windows[-1:])]), 3),
+        load_seconds=round(loaded, 3),
+        rounds=len(record.rounds),
+        server=Server(run.url, baseline.software, baseline.context, run.launch, baseline.shared, run.notes),
+        model=baseline.model,
+        findings=[_finding(f) for f in sorted(record.findings, key=lambda f: f.severity != "error")],
+        workloads={name: figures(tally, loaded) for name, tally in workloads.items()},
+        replicas={name: figures(tally, loaded) for name, tally in sorted(run.replicas.items())},
+        probes=Probes(run.probes.sent, run.probes.tokens),
+        features=baseline.features,
+        tested=run.tested,
+        untested=run.untested,
+        pairs=_pairs(run.ingredients, run.pairs),
+        incidents=record.incidents,
+        tester=Tester(
+            tester.workers, round(tester.cpu, 3), percentiles(tester.loop_lag), tester.local_errors, tester.warnings
+        ),
+        **structs.asdict(figures(total(workloads.values()), loaded)),
+    )
+
+
+def load_seconds(record: Record) -> float:
+    """The time under load, with that of a round which a kill kept out of the record."""
+    recorded = max((round.end for round in record.rounds), default=0.0)
+    return record.load_seconds + sum(w.end - w.start for w in record.windows if w.start >= recorded and w.tallies)
+
+
+def figures(tally: Tally, seconds: float) -> Figures:
+    return Figures(
+        requests=Requests(tally.sent, tally.completed, tally.cancelled, tally.shed, tally.failed),
+        judged=tally.judged,
+        flagged=tally.flagged,
+        requests_per_s=round(tally.completed / seconds, 3) if seconds > 0 else 0.0,
+        prompt_tokens=tally.prompt_tokens,
+        output_tokens=tally.tokens,
+        estimated_tokens=tally.estimated,
+        output_tokens_per_s=round(tally.tokens / seconds, 2) if seconds > 0 else 0.0,
+        ttft_ms=percentiles(tally.ttft),
+        itl_ms=percentiles(tally.itl),
+        tpot_ms=percentiles(tally.tpot),
+        e2e_ms=percentiles(tally.e2e),
+        lateness_ms=percentiles(tally.lateness),
+        cancels=dict(tally.left),
+    )
+
+
+def percentile_ms(histogram: Histogram, percent: float) -> float | None:
+    seconds = percentile_s(histogram, percent)
+    return None if seconds is None else round(seconds * 1000, 3)
+
+
+def percentiles(histogram: Histogram) -> Percentiles:
+    p50, p90, p95, p99, most = (percentile_ms(histogram, percent) for percent in (50, 90, 95, 99, 100))
+    return Percentiles(p50, p90, p95, p99, most, sum(histogram.values()))
+
+
+def rate(count: int, out_of: int) -> Rate:
+    low, high = wilson(count, out_of)
+    return Rate(count, out_of, round(min(count / out_of, 1.0), 9), round(low, 9), round(high, 9))
+
+
+def _pairs(ingredients: list[str], pairs: list[tuple[str, str]]) -> Pairs:
+    names = sorted({*ingredients, *(name for pair in pairs for name in pair)})
+    return Pairs(names, sorted({(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]}), comb(len(names), 2))
+
+
+def _finding(finding: Finding) -> FindingSummary:
+    in_flight, cancels, shrunk = finding.in_flight, finding.cancels_before, finding.reproduction
+    return FindingSummary(
+        id=finding.id,
+        code=finding.code,
+        severity=finding.severity,
+        count=finding.count,
+        title=clip(finding.title, _LONGEST_TEXT),
+        cause=finding.cause,
+        promised=clip(finding.promised, _LONGEST_TEXT),
+        seen=clip(finding.seen, _LONGEST_TEXT),
+        at=round(finding.at, 4),
+        last_at=round(max(finding.at, finding.last_at), 4),
+        round=finding.round,
+        rate=rate(finding.count, finding.out_of) if finding.out_of else None,
+        by_replica={name: rate(*counts) for name, counts in finding.by_replica.items() if counts[1]},
+        casualties=finding.casualties,
+        control=finding.control,
+        boundary=finding.boundary,
+        muted=finding.muted,
+        notes=finding.notes,
+        ingredients=finding.ingredients,
+        log=tail(_COLOURS.sub("", finding.log), _LONGEST_LOG),
+        in_flight_count=len(in_flight),
+        in_flight=[_nearby(visit) for visit in in_flight[:_LISTED_REQUESTS]],
+        cancels_before_count=len(cancels),
+        cancels_before=[_nearby(visit) for visit in cancels[:_LISTED_REQUESTS]],
+        replayable=bool(finding.traffic) and finding.code != "slo",
+        shrunk=Shrunk(shrunk.requests, shrunk.cancels, shrunk.recurred, shrunk.trials) if shrunk else None,
+    )
+
+
+def _nearby(visit: Visit) -> Nearby:
+    op, row = visit.op, visit.row
+    return Nearby(
+        key=row.key,
+        workload=row.workload,
+        streamed=op.streamed,
+        sent=round(row.sent, 4),
+        end=None if row.end is None else round(row.end, 4),
+        outcome=row.outcome,
+        left=row.left,
+        how=op.how if row.left else "",
+        chunks=row.chunks,
+        request_id=row.request_id,
+    )

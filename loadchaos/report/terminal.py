@@ -1,0 +1,91 @@
+"""The closing summary. Everything reaches rich as `Text`, so nothing is read as markup."""
+
+from pathlib import Path
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from loadchaos.report import words
+from loadchaos.report.summary import FindingSummary, Summary
+from loadchaos.report.text import clock, counted, line
+
+STYLES = {"pass": "green", "fail": "red", "inconclusive": "yellow", "error": "red", "warning": "yellow"}
+_IN_FULL = 8
+_LABEL_WIDTH = 11
+
+
+def print_summary(console: Console, summary: Summary, folder: Path) -> None:
+    console.print()
+    console.print(banner(summary.verdict.upper(), STYLES[summary.verdict], words.headline(summary)))
+    _print_line(console, f"{words.subject(summary)}; profile {summary.profile}, seed {summary.seed}", "dim")
+    for reason in summary.reasons:
+        _print_line(console, reason, "yellow")
+    for finding in summary.findings[:_IN_FULL]:
+        _print_finding(console, summary, finding, folder)
+    if rest := summary.findings[_IN_FULL:]:
+        console.print(Text(f"\n{counted(len(rest), 'more finding')}, in full in the report:", "bold"))
+        for finding in rest:
+            console.print(finding_title(finding.id, finding.severity, finding.code, finding.title), soft_wrap=True)
+    console.print()
+    _print_facts(console, words.load_facts(summary))
+    for table in words.tables(summary):
+        print_table(console, table)
+    print_list(console, "Incidents", [f"{clock(i.at)} {i.text}" for i in summary.incidents], most=8)
+    print_list(console, "Read the figures with care", words.cautions(summary))
+    print_list(console, "Not tested", summary.untested)
+    console.print(Text.assemble(("\nReport: ", "bold"), line(str(folder / "report.html"), 4096)), soft_wrap=True)
+
+
+def banner(word: str, colour: str, rest: str) -> Text:
+    return Text.assemble((word, f"bold reverse {colour}"), "  ", (line(rest), "bold"))
+
+
+def finding_title(id: str, severity: str, code: str, title: str) -> Text:
+    return Text.assemble((f"{line(id)} {severity} {code}", f"bold {STYLES[severity]}"), "  ", (line(title), "bold"))
+
+
+def print_table(console: Console, rows: words.Table) -> None:
+    table = Table(box=None, pad_edge=False)
+    for index, heading in enumerate(rows[0]):
+        table.add_column(Text(heading), justify="right" if index else "left", overflow="fold")
+    for row in rows[1:]:
+        table.add_row(*(Text(line(cell, 60)) for cell in row))
+    console.print()
+    console.print(table)
+
+
+def print_list(console: Console, heading: str, items: list[str], most: int = 40) -> None:
+    if items:
+        console.print(Text(f"\n{heading}", "bold"))
+        for item in items[:most] + [f"and {len(items) - most:,} more"] * (len(items) > most):
+            _print_line(console, f"  - {item}")
+
+
+def _print_finding(console: Console, summary: Summary, finding: FindingSummary, folder: Path) -> None:
+    console.print()
+    console.print(finding_title(finding.id, finding.severity, finding.code, finding.title), soft_wrap=True)
+    _print_facts(console, words.finding_facts(finding), indent=2)
+    for label, command in words.commands(summary, finding, folder):
+        # Never wrapped, so that it can be copied.
+        text = Text.assemble((f"  {label:{_LABEL_WIDTH}} ", "dim"), (line(command, 4096), "cyan"))
+        console.print(text, soft_wrap=True)
+
+
+def _print_facts(console: Console, facts: words.Facts, indent: int = 0) -> None:
+    if not console.is_terminal:
+        # A log keeps each fact on one line, for grep.
+        for label, text in facts:
+            _print_line(console, f"{'':{indent}}{label:{_LABEL_WIDTH}} {text}")
+        return
+    grid = Table.grid(padding=(0, 1, 0, 0))
+    grid.add_column(style="dim", width=_LABEL_WIDTH)
+    grid.add_column(overflow="fold")
+    for label, text in facts:
+        grid.add_row(label, Text(line(text)))
+    console.print(Padding(grid, (0, 0, 0, indent), expand=False))
+
+
+def _print_line(console: Console, text: str, style: str = "") -> None:
+    console.print(Text(line(text, 1000), style), soft_wrap=True)

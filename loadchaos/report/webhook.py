@@ -1,0 +1,73 @@
+"""Telling a chat channel, or any other listener, how a run ended."""
+
+import json
+from http.client import HTTPException
+from urllib.error import HTTPError, URLError
+from urllib.request import (
+    HTTPDefaultErrorHandler,
+    HTTPErrorProcessor,
+    HTTPHandler,
+    HTTPSHandler,
+    OpenerDirector,
+    ProxyHandler,
+    Request,
+)
+
+from loadchaos.data.errors import LoadchaosError
+from loadchaos.report import words
+from loadchaos.report.summary import Summary
+from loadchaos.report.text import line
+
+TIMEOUT_S = 5.0
+_LISTED = 10
+
+
+def notify(url: str, summary: Summary) -> None:
+    """POST a Slack-compatible message. The URL is a secret, so no error repeats it."""
+    if not url.lower().startswith(("http://", "https://")):
+        raise LoadchaosError("the webhook was not sent: notify.webhook must start with http:// or https://")
+    # Put together by hand to leave out the redirect handler.
+    opener = OpenerDirector()
+    for handler in (ProxyHandler, HTTPHandler, HTTPSHandler, HTTPDefaultErrorHandler, HTTPErrorProcessor):
+        opener.add_handler(handler())
+    headers = {"Content-Type": "application/json", "User-Agent": "loadchaos"}
+    try:
+        opener.open(Request(url, json.dumps(payload(summary)).encode(), headers), timeout=TIMEOUT_S).close()
+    except (OSError, HTTPException, ValueError) as error:
+        raise LoadchaosError(f"the webhook failed: {_reason(error)}") from None
+
+
+def payload(summary: Summary) -> dict[str, object]:
+    """Titles and counts only: prompts, replies and logs stay in the run folder."""
+    findings = summary.findings[:_LISTED]
+    lines = [
+        f"loadchaos {summary.verdict.upper()}: {words.headline(summary)}",
+        f"{words.subject(summary)}; profile {summary.profile}, seed {summary.seed}",
+        *summary.reasons[:_LISTED],
+        *(f"• {f.id} {f.severity} {f.code}: {f.title}" for f in findings),
+        *([f"and {len(summary.findings) - _LISTED} more"] if len(summary.findings) > _LISTED else []),
+    ]
+    text = "\n".join(map(line, lines)).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return {
+        "text": text,
+        "mrkdwn": False,
+        "verdict": summary.verdict,
+        "profile": summary.profile,
+        "seed": summary.seed,
+        "started": summary.started,
+        "findings": [
+            {"id": f.id, "code": f.code, "severity": f.severity, "count": f.count, "title": f.title}
+            for f in summary.findings
+        ],
+    }
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, HTTPError):
+        error.close()
+        return f"it answered HTTP {error.code}" + (", and redirects are not followed" if error.code < 400 else "")
+    cause = error.reason if isinstance(error, URLError) else error
+    if isinstance(cause, TimeoutError):
+        return f"no answer within {TIMEOUT_S:g} s"
+    # Other messages can quote the address or the host's name.
+    return "its address is malformed" if isinstance(cause, str) else type(cause).__name__

@@ -1,0 +1,155 @@
+"""The sentences and tables that every report shares, as unescaped text."""
+
+import re
+import shlex
+from pathlib import Path
+
+from loadchaos.data.exchange import STAGE_WORDS
+from loadchaos.report.summary import Figures, FindingSummary, Nearby, Rate, Summary
+from loadchaos.report.text import clock, counted, duration, milliseconds, number, percent
+
+Facts = list[tuple[str, str]]
+Table = list[list[str]]
+"""The first row is the heading."""
+
+LATENCIES = {
+    "ttft": "Time to first token",
+    "itl": "Gap between tokens",
+    "tpot": "Time per output token",
+    "e2e": "End to end",
+}
+_EXCEPTION = re.compile(r"\b[\w.]*(Error|Exception)(:|$)|\b(GGML_ASSERT|panicked at|Segmentation fault)")
+_STAGES: dict[str, str] = {str(stage): words for stage, words in STAGE_WORDS.items()}
+
+
+def headline(summary: Summary) -> str:
+    """What follows the verdict."""
+    counts = [(len(summary.errors), "error"), (len(summary.warnings), "warning")]
+    found = " and ".join(counted(count, noun) for count, noun in counts if count) or "No findings"
+    state = "" if summary.state == "finished" else f" ({summary.state})"
+    return f"{found} in {counted(summary.requests.sent, 'request')} over {duration(summary.seconds)}{state}"
+
+
+def subject(summary: Summary) -> str:
+    """The model and the server."""
+    software = f"{summary.server.software} at " if summary.server.software else ""
+    return f"{summary.model} on {software}{summary.server.url}" if summary.model else software + summary.server.url
+
+
+def rate(rate: Rate) -> str:
+    interval = f"95% interval {percent(rate.low)} to {percent(rate.high)}"
+    return f"{rate.count:,} of {counted(rate.out_of, 'request')}: {percent(rate.share)} ({interval})"
+
+
+def leaving(request: Nearby) -> str:
+    how = request.how if request.how == "half-close" else request.how.upper()
+    chunks = f" after {counted(request.chunks, 'chunk')}" if request.chunks else ""
+    return f"left {_STAGES.get(request.left, request.left)}{chunks} ({how})"
+
+
+def last_log_line(log: str) -> str:
+    """The line that names the exception, which shutdown messages often follow; else the last."""
+    lines = [line.strip() for line in log.split("\n") if line.strip()]
+    return next((line for line in reversed(lines) if _EXCEPTION.search(line)), lines[-1] if lines else "")
+
+
+def finding_facts(finding: FindingSummary) -> Facts:
+    """A finding as a short bug report."""
+    when = f"at {clock(finding.at)}" + (f", in round {finding.round}" if finding.round > 0 else "")
+    if finding.in_flight_count:
+        when += f", with {counted(finding.in_flight_count, 'request')} in flight"
+    if clock(finding.last_at) != clock(finding.at):
+        when += f"; last at {clock(finding.last_at)}"
+    often = rate(finding.rate) if finding.rate else counted(finding.count, "time") if finding.count > 1 else ""
+    facts = [
+        ("Promised", finding.promised),
+        ("Seen", finding.seen),
+        ("When", when),
+        ("Just before", _cancel_before(finding)),
+        ("How often", often),
+        *(("Replica", f"{name}: {rate(share)}") for name, share in finding.by_replica.items()),
+        ("Boundary", finding.boundary),
+        ("Casualties", counted(finding.casualties, "request") if finding.casualties else ""),
+        ("In common", ", ".join(finding.ingredients)),
+        ("Control", finding.control),
+        ("Log", last_log_line(finding.log)),
+        *(("Note", note) for note in finding.notes),
+        ("Muted", finding.muted),
+    ]
+    if shrunk := finding.shrunk:
+        size = f"{counted(shrunk.requests, 'request')} and {counted(shrunk.cancels, 'cancel')}"
+        facts.append(("Shrunk to", f"{size}; reproduced {shrunk.recurred} of {shrunk.trials}"))
+    return [(label, text) for label, text in facts if text]
+
+
+def _cancel_before(finding: FindingSummary) -> str:
+    if not finding.cancels_before:
+        return ""
+    last, others = finding.cancels_before[0], finding.cancels_before_count - 1
+    gap = milliseconds((finding.at - (last.end or finding.at)) * 1000)
+    more = f"; {counted(others, 'other client')} left in the seconds before" if others else ""
+    return f"the client of {last.key} ({last.workload}) {leaving(last)}, {gap} earlier{more}"
+
+
+def commands(summary: Summary, finding: FindingSummary, folder: Path) -> Facts:
+    if not finding.replayable:
+        return []
+    run = f"./{folder}" if str(folder).startswith("-") else str(folder)
+    arguments = [run, "--finding", finding.id, *(["--allow-commands"] if summary.server.launch else [])]
+    return [(verb.title(), shlex.join(["loadchaos", verb, *arguments])) for verb in ("replay", "shrink")]
+
+
+def load_facts(summary: Summary) -> Facts:
+    sent, probes = summary.requests, summary.probes
+    outcomes = f"{sent.completed:,} completed, {sent.cancelled:,} cancelled, {sent.shed:,} shed, {sent.failed:,} failed"
+    tokens = counted(summary.output_tokens, "token")
+    if summary.estimated_tokens:
+        tokens += f" ({summary.estimated_tokens:,} counted as chunks, where no usage came)"
+    speed = f"{number(summary.output_tokens_per_s)} tokens/s, {number(summary.requests_per_s)} completed requests/s"
+    facts = [
+        ("Requests", f"{sent.sent:,} sent: {outcomes}"),
+        ("Cancels", ", ".join(f"{n:,} {_STAGES.get(stage, stage)}" for stage, n in sorted(summary.cancels.items()))),
+        ("Throughput", f"{speed}, over {duration(summary.load_seconds)} of load" if sent.sent else ""),
+        ("Output", tokens if summary.output_tokens else ""),
+        (
+            "Probes",
+            f"{counted(probes.requests, 'request')} of loadchaos's own, not counted above" * bool(probes.requests),
+        ),
+        ("Pairs", pairs(summary)),
+    ]
+    return [(label, text) for label, text in facts if text]
+
+
+def pairs(summary: Summary) -> str:
+    done, possible = len(summary.pairs.exercised), summary.pairs.possible
+    return f"{done:,} of {possible:,} pairs of ingredients were in flight together" if possible else ""
+
+
+def latency_table(figures: Figures) -> Table:
+    measured = {label: getattr(figures, f"{name}_ms") for name, label in LATENCIES.items()}
+    rows = [[label, *map(milliseconds, (p.p50, p.p90, p.p99, p.max))] for label, p in measured.items() if p.count]
+    return [["Latency", "p50", "p90", "p99", "max"], *rows] if rows else []
+
+
+def breakdown_table(heading: str, parts: dict[str, Figures]) -> Table:
+    rows = [
+        [
+            name,
+            *map(number, (part.requests.sent, part.requests.failed, part.judged, part.flagged)),
+            number(part.output_tokens_per_s),
+            milliseconds(part.ttft_ms.p50),
+        ]
+        for name, part in parts.items()
+    ]
+    return [[heading, "sent", "failed", "judged", "flagged", "tokens/s", "TTFT p50"], *rows] if rows else []
+
+
+def tables(summary: Summary) -> list[Table]:
+    workloads, replicas = breakdown_table("Workload", summary.workloads), breakdown_table("Replica", summary.replicas)
+    return [table for table in (latency_table(summary), workloads, replicas) if table]
+
+
+def cautions(summary: Summary) -> list[str]:
+    """What makes the figures suspect."""
+    shared = ["Somebody else was using the server, so its gauges and timings are not this run's alone."]
+    return summary.tester.warnings + (shared if summary.server.shared else [])
