@@ -1,0 +1,213 @@
+"""The HTTP front of the engine."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from loadchaos.sim import endpoints, log, metrics, replies
+from loadchaos.sim.engine import Engine
+from loadchaos.sim.faults import FAULT_HOOKS
+from loadchaos.sim.jobs import Job
+from loadchaos.sim.oddities import ODDITY_HOOKS
+from loadchaos.sim.patterns import GrammarError
+from loadchaos.sim.replies import Reply
+from loadchaos.sim.request import Refusal, parse
+from loadchaos.sim.settings import Settings
+from loadchaos.sim.traits import traits_of
+from loadchaos.sim.worker import Worker
+
+_MAX_BODY = 32 * 2**20
+_SSE = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
+_COMPLETIONS = ("/v1/chat/completions", "/v1/completions")
+
+
+async def run(settings: Settings, listener: socket.socket) -> None:
+    """Serve until the engine takes the process down."""
+    engine = Engine(settings, traits_of(settings.variants))
+    engine.hooks += [hook(engine) for name, hook in ODDITY_HOOKS.items() if name in settings.variants]
+    engine.hooks += [hook(engine) for name, hook in FAULT_HOOKS.items() if name in settings.faults]
+    if "engine-process" in settings.variants or "green-over-dead" in settings.faults:
+        engine.worker = Worker(engine.lose_worker)
+    logging.getLogger("aiohttp.server").addFilter(_is_our_error)
+    server = web.Server(
+        Api(engine).handle,
+        handler_cancellation=True,  # this is how a disconnect becomes an abort
+        keepalive_timeout=engine.traits.idle_socket_s,
+        access_log=None,
+    )
+    listening = await asyncio.get_running_loop().create_server(server, sock=listener, backlog=4096)
+    log.line("INFO:     Application startup complete.")
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            steps = tasks.create_task(engine.run())
+            await engine.exited.wait()
+            steps.cancel()
+    finally:
+        engine.dead = True  # the disconnects of a shutdown must trigger no fault
+        listening.close()
+        for connection in server.connections:
+            connection.force_close()
+        if engine.worker:
+            engine.worker.close()
+
+
+def _is_our_error(record: logging.LogRecord) -> bool:
+    """aiohttp logs a traceback for a client's broken HTTP, which would read as a fault of the server."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not (isinstance(error, ConnectionError) or type(error).__module__.startswith("aiohttp"))
+
+
+def _json(body: Any, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
+
+
+class Api:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._traits = engine, engine.traits
+        self._documents = endpoints.documents(engine.traits.family, engine.settings.context, engine.slots)
+        self._metrics_path = "/prometheus/metrics" if engine.traits.family == "trtllm" else "/metrics"
+        threads = engine.traits.http_threads
+        self._thread = asyncio.Semaphore(threads) if threads else contextlib.nullcontext()
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        key = self._engine.settings.api_key
+        if key and request.path.startswith("/v1") and request.headers.get("Authorization") != f"Bearer {key}":
+            return _json({"error": "Unauthorized"}, 401)
+        async with self._thread:
+            if request.path not in _COMPLETIONS:
+                return await self._describe(request.path)
+            if request.method != "POST":
+                return _json({"detail": "Method Not Allowed"}, 405)
+            return await self._complete(request)
+
+    async def _describe(self, path: str) -> web.Response:
+        if path == self._metrics_path and self._traits.metrics:
+            return web.Response(text=metrics.render(self._engine.observe(), self._traits.family))
+        if path not in self._documents:
+            return _json({"detail": "Not Found"}, 404)
+        if path.startswith("/health"):
+            if self._traits.family == "sglang":
+                await asyncio.sleep(1)
+            if not self._engine.healthy:
+                return web.Response(status=503)
+        body = self._documents[path]
+        return web.Response(text=body) if body is None or isinstance(body, str) else _json(body)
+
+    async def _complete(self, request: web.BaseRequest) -> web.StreamResponse:
+        engine, body = self._engine, None
+        try:
+            try:
+                body = msgspec.json.decode(await self._upload(request))
+                ask = parse(body, request.path == _COMPLETIONS[0], self._traits, engine.settings.context)
+                ask.request_id = _request_id(request)
+                job = engine.submit(ask)
+            except GrammarError as error:
+                raise Refusal(400, f"Grammar error: {error}", "grammar") from None
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                raise Refusal(400, f"JSON decode error: {error}") from None
+        except Refusal as refusal:
+            for hook in engine.hooks:
+                hook.refuse(refusal)
+            return self._refuse(refusal, streamed=isinstance(body, dict) and body.get("stream") is True)
+        try:
+            return await (self._stream(request, job) if ask.stream else self._answer(request, job))
+        finally:
+            engine.close(job)
+
+    async def _upload(self, request: web.BaseRequest) -> bytearray:
+        body = bytearray()
+        try:
+            if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            async for data in request.content.iter_any():
+                body += data
+                if len(body) > _MAX_BODY:
+                    raise Refusal(413, "The request body is too large.")
+        except (asyncio.CancelledError, ConnectionError):
+            for hook in self._engine.hooks:
+                hook.lose_upload()
+            raise
+        except web.RequestPayloadError as error:
+            raise Refusal(400, f"Unreadable request body: {error}") from None
+        return body
+
+    def _refuse(self, refusal: Refusal, *, streamed: bool = False) -> web.Response:
+        family = self._traits.family
+        if streamed and (family == "tgi" or (family == "sglang" and refusal.status == 503)):
+            return web.Response(body=replies.error_events(refusal, self._traits), headers=_SSE)
+        return _json(replies.error_body(refusal, self._traits), replies.error_status(refusal, self._traits))
+
+    async def _answer(self, request: web.BaseRequest, job: Job) -> web.Response:
+        while not job.over:
+            await _progress(job, None)
+        if job.cut:
+            _hang_up(request)
+            return web.Response()
+        if job.error:
+            return self._refuse(job.error)
+        response = _json(Reply(job, self._traits).whole())
+        response.headers.update(_echo(job))
+        return response
+
+    async def _stream(self, request: web.BaseRequest, job: Job) -> web.StreamResponse:
+        traits, reply = self._traits, Reply(job, self._traits)
+        if traits.late_headers:
+            await job.ready.wait()
+            if job.error and not job.pieces:
+                return self._refuse(job.error)
+        response = web.StreamResponse(headers=_SSE | _echo(job))
+        comment = b": keep-alive" + traits.newline * 2
+        # Output piles up in the job while a write waits, so a client that stops reading holds up nobody else.
+        with contextlib.suppress(ConnectionError):
+            await response.prepare(request)
+            if job.comment_s and job.comment_s < 1:
+                await response.write(comment)
+            while not job.over:
+                if not await _progress(job, job.comment_s):
+                    await response.write(comment)
+                elif not job.over:
+                    pieces, job.pieces = job.pieces, []
+                    if data := reply.events(pieces):
+                        await response.write(data)
+            data = reply.events(job.pieces)
+            if job.cut or (job.error and traits.family == "trtllm"):
+                await response.write(data)
+                _hang_up(request)
+            else:
+                await response.write_eof(
+                    data + (replies.error_events(job.error, traits) if job.error else reply.ending())
+                )
+        return response
+
+
+async def _progress(job: Job, patience_s: float | None) -> bool:
+    """Wait for output; False if none came in time."""
+    if patience_s is None:
+        await job.ready.wait()
+    else:
+        try:
+            async with asyncio.timeout(patience_s):
+                await job.ready.wait()
+        except TimeoutError:
+            return False
+    job.ready.clear()
+    return True
+
+
+def _request_id(request: web.BaseRequest) -> str | None:
+    given = request.headers.get("X-Request-Id", "")
+    return given if given and given.isascii() and given.isprintable() else None
+
+
+def _echo(job: Job) -> dict[str, str]:
+    return {"X-Request-Id": job.ask.request_id} if job.ask.request_id else {}
+
+
+def _hang_up(request: web.BaseRequest) -> None:
+    if request.transport:
+        request.transport.close()

@@ -1,0 +1,163 @@
+"""The names of the faults and healthy variants, and what each does. Cheap to import."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Fault:
+    code: str  # the finding code that it should be found under
+    trigger: str
+    also: tuple[str, ...] = ()  # other codes that are true consequences
+    slow: bool = False  # a trend, visible only over thousands of requests
+
+
+_WRECKAGE = ("server-log", "server-error", "stream-cut")
+
+FAULTS: dict[str, Fault] = {
+    "bitmask": Fault(
+        "crash",
+        "The client of a running plain request leaves while a grammar request that joined later is decoding.",
+        _WRECKAGE,
+    ),
+    "bitmask-tool": Fault(
+        "crash",
+        "A streamed call to a tool with an array-of-objects parameter decodes beside two or more plain chats.",
+        _WRECKAGE,
+    ),
+    "disconnect-crash": Fault("crash", "A client leaves mid-stream while another request runs.", _WRECKAGE),
+    "engine-dead": Fault(
+        "crash",
+        "A tool request starts beside a structured one in a batch of four; then all get 500, but /health stays 200.",
+        (*_WRECKAGE, "poisoned"),
+    ),
+    "engine-restart": Fault(
+        "crash",
+        "Three clients leave a batch of three or more within a second; open requests are cut and counters reset.",
+        _WRECKAGE,
+    ),
+    "green-over-dead": Fault(
+        "crash",
+        "The engine's child process is killed; the server falls silent with /health 200 (turns on engine-process).",
+        ("hang", "stalled"),
+    ),
+    "deadlock": Fault(
+        "hang", "A non-streamed client leaves a batch of four or more; the engine stops, /health 200.", ("stalled",)
+    ),
+    "slot-exhaustion": Fault(
+        "hang", "Each dropped stream holds its slot, until none is left.", ("leak", "orphan", "stalled", "slowdown")
+    ),
+    "lost-request": Fault(
+        "stalled", "Every tenth stream that arrives at a batch of four gets only keep-alives (two at a time at most)."
+    ),
+    "prefill-cancel-ignored": Fault("orphan", "A client leaves before its first token; the generation runs on."),
+    "nonstream-cancel-ignored": Fault("orphan", "A non-streamed client leaves; the generation runs on."),
+    "slot-leak": Fault(
+        "leak", "Each dropped stream holds its slot, up to three quarters of the slots.", ("orphan", "slowdown")
+    ),
+    "kv-leak": Fault("leak", "Each client that leaves a running request leaks 1% of the KV cache."),
+    "quota-leak": Fault(
+        "leak", "Each client that leaves keeps one of 24 quota places; then all get 429.", ("poisoned",)
+    ),
+    "grammar-memory": Fault("leak", "Each grammar request adds 1 MB to the reported memory.", slow=True),
+    "breaker": Fault(
+        "poisoned", "Five rightly refused over-long prompts trip a breaker; then all get 503.", ("server-error",)
+    ),
+    "huge-request-freeze": Fault(
+        "slowdown", "A prompt over 8,000 tokens, or an over-long one, blocks everyone for 4 s.", ("stalled",)
+    ),
+    "decay": Fault("slowdown", "Steps slow down with each request served, to half speed after 3,000.", slow=True),
+    "mixed-batch-error": Fault("server-error", "A grammar request starts beside a plain one; both fail."),
+    "first-token-stop": Fault("server-error", "A request whose first token ends it with `stop` fails."),
+    "node-id": Fault("server-error", "Every request fails with 500: `node_id must be in range [0, 256)`."),
+    "duplicate-id": Fault("server-error", "Two requests in flight share an X-Request-Id; both fail."),
+    "upload-abort": Fault("server-error", "A client leaves mid-upload; the next three requests fail."),
+    "fsm-log": Fault(
+        "server-log", "A grammar request starts beside a plain one; a traceback is logged, but replies are right."
+    ),
+    "stream-cut": Fault("stream-cut", "One batched stream in five is closed halfway."),
+    "multibyte-panic": Fault(
+        "stream-cut", "A streamed tool call is cut by max_tokens after non-ASCII text.", ("server-log",)
+    ),
+    "wrong-index": Fault("protocol", "A stream with n above 1 gives every finish the index 0.", ("stream-cut",)),
+    "usage-mismatch": Fault("protocol", "A batched request's total_tokens is not the sum of its parts."),
+    "history-arguments-dropped": Fault(
+        "protocol", "Tool-call arguments in the history are left out of the prompt, and so of prompt_tokens."
+    ),
+    "stop-with-format": Fault(
+        "runaway", "With response_format, stops are ignored and the reply runs to the limit.", ("degenerate",)
+    ),
+    "stop-ignored": Fault("runaway", "A batched request's stop strings and stop tokens are ignored."),
+    "overrun": Fault("runaway", "A batched request runs up to 16 tokens past max_tokens.", ("protocol",)),
+    "long-context": Fault(
+        "degenerate",
+        "Above 4,000 prompt tokens the reply turns into `!!!!`; above 10,000 so do all later ones, and one never ends.",
+        ("poisoned", "orphan", "leak", "bad-json", "bad-tool-call"),
+    ),
+    "whitespace-flood": Fault(
+        "degenerate", "Half of batched JSON replies give one key, then whitespace to the limit.", ("runaway",)
+    ),
+    "grammar-dropped": Fault("bad-json", "One batched JSON request in three is answered in prose."),
+    "invented-stop": Fault(
+        "bad-json",
+        "One batched JSON or tool stream in three is cut halfway and given `stop`, with no usage.",
+        ("bad-tool-call", "protocol", "stream-cut"),
+    ),
+    "forced-tool": Fault(
+        "bad-tool-call",
+        "30% of named calls with another tool on offer have no arguments, and that tool's markup as reasoning.",
+        ("markup-leak",),
+    ),
+    "first-call-loses-arguments": Fault(
+        "bad-tool-call", "The first of two streamed calls loses its arguments.", ("lost-output",)
+    ),
+    "markup-leak": Fault("markup-leak", "One batched text or tool reply in three has raw markers in its content."),
+    "truncated-call-dropped": Fault(
+        "lost-output", "A non-streamed tool call cut by max_tokens is dropped.", ("bad-tool-call",)
+    ),
+    "truncated-call-dropped-stream": Fault(
+        "lost-output", "A streamed tool call cut by max_tokens is dropped.", ("bad-tool-call",)
+    ),
+    "lost-tokens": Fault("lost-output", "One batched plain reply in three delivers only its first two tokens."),
+    "split-utf8": Fault(
+        "bad-encoding", "A batched plain stream turns some multi-byte characters into U+FFFD in mid-text."
+    ),
+    "grammar-cache": Fault(
+        "cross-talk", "Half of batched schema requests get the schema of the one before.", ("bad-json",)
+    ),
+    "swapped-text": Fault("cross-talk", "One batched plain reply in three repeats a neighbour's prompt."),
+    "bias-bleed": Fault(
+        "cross-talk", "A plain request that starts beside one with logit_bias gets that bias.", ("degenerate",)
+    ),
+}
+
+DIALECTS: dict[str, str] = {
+    "vllm-old": "vLLM 0.10: flat errors, `guided_*` fields, stale gauges, `required` ends with `stop`.",
+    "sglang": "SGLang: late headers, flat errors, stale gauges, a /health that takes a second, polled disconnects.",
+    "llama.cpp": "llama.cpp: four slots, no headers while queued, a named tool_choice read as `auto`, no KV gauge.",
+    "dynamo": "Dynamo: unknown fields refused, the role on the first content chunk, frontend metrics only.",
+    "trtllm": "trtllm-serve: unknown fields refused, response_format dropped, JSON at /metrics, gauges on finish.",
+    "ollama": "Ollama: most options ignored, whole calls (a cut one is dropped), colliding ids, prompts truncated.",
+    "tgi": "TGI: empty ids, its own response_format, one call ending `stop`, 422 (inside a 200 on streams).",
+    "transformers": "transformers serve: no [DONE], no metrics, `detail` errors, formats and tool_choice ignored.",
+}
+
+VARIANTS: dict[str, str] = DIALECTS | {
+    "stale-gauges": "Gauges move only on engine steps, so after the last abort they stay up for 40 s.",
+    "slow-abort": "Non-streamed disconnects are polled every 4 s, and an abort waits for its prefill.",
+    "no-metrics": "There is no /metrics and no periodic log line.",
+    "log-only": "There is no /metrics; running requests show only in the log.",
+    "late-headers": "There are four slots, and no headers before the first token.",
+    "full-http-pool": "Six HTTP threads serve four slots, so /health and /metrics stall under load.",
+    "batch-drift": "Half of batched plain answers differ from the solo ones, even at temperature 0.",
+    "loopy-model": "A weak model: 8% of replies loop, have blank runs, are empty or have off-schema auto arguments.",
+    "merged-chunks": "Several tokens share a chunk, and the last text rides on the finish chunk.",
+    "noisy-log": "Cut tool calls and bad schemas log harmless ERROR tracebacks.",
+    "reasoning": "The model thinks for 100 to 300 tokens first.",
+    "shedding": "Past a queue of four, requests get 429 or 503.",
+    "no-tool-parser": "Tools are refused with a 400 that names --enable-auto-tool-choice.",
+    "other-tenants": "The gauges and counters include other people's requests.",
+    "cached-kv": "The KV gauge counts the prefix cache, so it does not return to zero.",
+    "noisy": "Speed and memory wander; memory warms up, then levels off.",
+    "keep-alive": "Streams have comments and CRLF framing, and idle sockets close after 1 s.",
+    "engine-process": "A child process backs the engine: paused, nothing moves; killed, clients get errors, then exit.",
+}

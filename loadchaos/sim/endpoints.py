@@ -1,0 +1,37 @@
+"""The constant side endpoints by which a client tells one server family from another."""
+
+from typing import Any
+
+from loadchaos.sim.settings import MODEL
+
+
+def documents(family: str, context: int, slots: int) -> dict[str, Any]:
+    """The JSON body for each path; None is an empty 200."""
+
+    def models(owner: str, **extra: Any) -> dict[str, Any]:
+        entry = {"id": MODEL, "object": "model", "created": 1_700_000_000, "owned_by": owner, **extra}
+        return {"/v1/models": {"object": "list", "data": [entry]}}
+
+    match family:
+        case "sglang":
+            info = {"version": "1.0.1", "context_length": context, "max_running_requests": slots}
+            side = {"/health": None, "/health_generate": None, "/server_info": info, "/get_server_info": info}
+            return models("sglang", max_model_len=context) | side
+        case "llama.cpp":
+            props = {"build_info": "b9222-sim", "total_slots": slots, "default_generation_settings": {"n_ctx": context}}
+            meta = {"n_ctx": context, "n_ctx_train": 4 * context}
+            return models("llamacpp", meta=meta) | {"/health": {"status": "ok"}, "/props": props}
+        case "dynamo":
+            health = {"status": "healthy", "instances": [{"component": "backend", "endpoint": "generate"}]}
+            return models("nvidia", context_window=context) | {"/health": health, "/live": {"status": "live"}}
+        case "trtllm":
+            return models("tensorrt_llm") | {"/health": None, "/version": {"version": "1.2.1"}, "/metrics": []}
+        case "ollama":
+            return models("library") | {"/": "Ollama is running", "/api/version": {"version": "0.32.0"}}
+        case "tgi":
+            info = {"model_id": MODEL, "router": "text-generation-router", "version": "3.3.7"}
+            return models(MODEL) | {"/health": None, "/info": info | {"max_total_tokens": context}}
+        case "transformers":
+            return models("") | {"/health": {"status": "ok"}}
+    version = {"version": "0.10.0+sim" if family == "vllm-old" else "0.28.0+sim"}
+    return models("vllm", max_model_len=context) | {"/health": None, "/version": version}

@@ -1,0 +1,222 @@
+"""The healthy engine: a queue, slots, and one batch loop that shares its steps between prefill and decode."""
+
+import asyncio
+import time
+from collections import deque
+from dataclasses import replace
+from random import Random
+
+from loadchaos.sim import log, metrics, model
+from loadchaos.sim.hooks import Hook
+from loadchaos.sim.jobs import Job, Sequence
+from loadchaos.sim.metrics import Stats
+from loadchaos.sim.request import Ask, Refusal
+from loadchaos.sim.settings import Settings
+from loadchaos.sim.traits import Traits
+from loadchaos.sim.worker import Worker
+
+PREFILL_TOKENS_PER_S = 20_000
+PREFILL_CHUNK = 512
+LOG_EVERY_S = 1.0
+ENGINE_DEAD = "EngineCore encountered an issue. See stack trace (above) for the root cause."
+_CATCH_UP_S = 0.05
+_EXIT_DELAY_S = 0.3
+
+
+class Engine:
+    def __init__(self, settings: Settings, traits: Traits) -> None:
+        self.settings, self.traits = settings, traits
+        self.rng = Random(settings.seed)
+        self.hooks: list[Hook] = []
+        self.worker: Worker | None = None
+        self.slots = min(settings.slots, traits.slots or settings.slots)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # in the order in which they joined
+        self.open: list[Job] = []  # the jobs that have a client
+        self.stats = Stats()
+        self.paused_until = 0.0
+        self.halted = False  # no step will run again
+        self.dead = False  # ...and requests are told so
+        self.healthy = True  # what /health says
+        self.exited = asyncio.Event()
+        self._work = asyncio.Event()
+        self._gauges, self._gauges_at = (0, 0, 0.0), 0.0
+        self._logging = False
+
+    def submit(self, ask: Ask) -> Job:
+        traits = self.traits
+        if self.dead:
+            raise Refusal(500, ENGINE_DEAD)
+        if traits.max_queue is not None and len(self.waiting) + len(self.running) >= self.slots + traits.max_queue:
+            raise Refusal(self.rng.choice(traits.overload), "The request queue is full. Please try again later.")
+        job = Job(ask, traits.merge, traits.comment_s)
+        call_finish = "stop" if ask.tool_choice in traits.stop_finish else "tool_calls"
+        for index in range(ask.n):
+            luck = 0 if ask.greedy else (self.rng.random() if ask.seed is None else ask.seed, index)
+            rng = Random(f"{luck} {ask.prompt}")
+            job.sequences.append(Sequence(job, ask, index, rng, model.answer(ask, rng), call_finish))
+        verdicts = [hook.arrive(job) for hook in self.hooks]
+        if all(verdicts):
+            self.waiting.extend(job.sequences)
+            self._work.set()
+        self.open.append(job)
+        if traits.log_stats and not self._logging:
+            self._log_later(self.observe())
+        return job
+
+    def close(self, job: Job) -> None:
+        """The job's client has its answer, or has left."""
+        self.open.remove(job)
+        if job.over or self.dead:
+            return
+        poll_s = 0 if job.ask.stream else self.traits.poll_s
+        if poll_s:
+            asyncio.get_running_loop().call_later(poll_s - time.monotonic() % poll_s, self._abort, job)
+        else:
+            self._abort(job)
+
+    def neighbours(self, job: Job) -> list[Sequence]:
+        return [sequence for sequence in self.running if sequence.job is not job]
+
+    def fail(self, job: Job, error: Refusal | None) -> None:
+        """End a job with an error, or with None by cutting its connection."""
+        job.error, job.cut = error, error is None
+        job.ready.set()
+        for sequence in job.sequences:
+            self._remove(sequence)
+
+    def fail_all(self, error: Refusal | None) -> None:
+        for job in {*self.open, *(sequence.job for sequence in (*self.running, *self.waiting))}:
+            if not job.over:
+                self.fail(job, error)
+
+    def die(self, *, exits: bool = True) -> None:
+        self.halted = self.dead = True
+        error = f"vllm.v1.engine.exceptions.EngineDeadError: {ENGINE_DEAD}"
+        frame = ("v1/engine/async_llm.py", 366, "output_handler", "outputs = await engine_core.get_output_async()")
+        log.traceback("async_llm.py:408", "AsyncLLM output_handler failed.", error, frame)
+        self.fail_all(Refusal(500, ENGINE_DEAD))
+        if exits:
+            self.healthy = False
+            asyncio.get_running_loop().call_later(_EXIT_DELAY_S, self.exited.set)
+
+    def lose_worker(self) -> None:
+        self.halted = True
+        if all(hook.lose_worker() for hook in self.hooks):
+            log.write("ERROR", "core_client.py:564", "Engine core proc EngineCore_0 died unexpectedly, shutting down.")
+            self.die()
+
+    def observe(self) -> Stats:
+        stale = self.traits.gauges != "live" and time.monotonic() - self._gauges_at < self.traits.stale_s
+        running, waiting, kv = self._gauges if stale else self._measure()
+        stats = replace(self.stats, running=running, waiting=waiting, kv=kv)
+        for hook in self.hooks:
+            hook.observe(stats)
+        stats.kv = min(stats.kv, 1.0)
+        return stats
+
+    async def run(self) -> None:
+        due = 0.0
+        while True:
+            while self.waiting and len(self.running) < self.slots and not self.halted:
+                self.running.append(self.waiting.popleft())
+            if self.halted or not self.running:
+                self._work.clear()
+                await self._work.wait()
+                due = time.monotonic()
+                continue
+            batch, seconds = self._plan()
+            # Steps follow a schedule, so that timer slack and a busy machine do not add up to a slowdown.
+            due = max(due, time.monotonic() - _CATCH_UP_S, self.paused_until) + seconds
+            await asyncio.sleep(max(0.0, due - time.monotonic()))
+            if self.worker:
+                await self.worker.step()
+            self._step(batch)
+
+    def _plan(self) -> tuple[list[tuple[Sequence, int]], float]:
+        """The next batch, as each sequence with its prompt tokens to read, and how long it takes."""
+        batch, budget, grammars = [], PREFILL_CHUNK, 0
+        for sequence in self.running:
+            chunk = min(budget, sequence.ask.prompt_tokens - sequence.prefilled)
+            budget -= chunk
+            grammars += sequence.ask.grammar
+            batch.append((sequence, chunk))
+        seconds = self.settings.step_ms / 1000 * (1 + 0.02 * (len(batch) - 1) + 0.02 * grammars)
+        seconds += (PREFILL_CHUNK - budget) / PREFILL_TOKENS_PER_S
+        for hook in self.hooks:
+            seconds *= hook.pace()
+        return batch, seconds
+
+    def _step(self, batch: list[tuple[Sequence, int]]) -> None:
+        if not self.running:  # all were aborted while the step ran; stale gauges never hear of it
+            return
+        finished = False
+        self.stats.steps += 1
+        for sequence, chunk in batch:
+            if self.halted or sequence not in self.running:  # aborted while the step ran
+                continue
+            sequence.prefilled += chunk
+            self.stats.prompt_tokens += chunk
+            if sequence.prefilled < sequence.ask.prompt_tokens:
+                continue
+            if sequence.abandoned:
+                self._remove(sequence)
+            else:
+                finished |= self._decode(sequence)
+        if self.traits.gauges == "step" or (self.traits.gauges == "finish" and finished):
+            self._gauges, self._gauges_at = self._measure(), time.monotonic()
+
+    def _decode(self, sequence: Sequence) -> bool:
+        job = sequence.job
+        if not sequence.generated:
+            for hook in self.hooks:
+                hook.start(sequence)
+        piece = sequence.advance()
+        self.stats.generated += 1
+        for hook in self.hooks:
+            piece = hook.emit(sequence, piece)
+        if job.error or job.cut:
+            return False
+        job.deliver(piece)
+        if sequence.finish:
+            self.stats.finishes["length" if sequence.finish == "length" else "stop"] += 1
+            self._remove(sequence)
+        return sequence.finish is not None
+
+    def _abort(self, job: Job) -> None:
+        if job.over:
+            return
+        verdicts = [hook.leave(job) for hook in self.hooks]
+        if not all(verdicts):
+            return
+        for sequence in job.sequences:
+            if self.traits.abort_waits_for_prefill and sequence.prefilled and not sequence.generated:
+                sequence.abandoned = True
+            else:
+                self._remove(sequence)
+
+    def _remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self.running.remove(sequence)
+            self.stats.released += sequence.generated
+            for hook in self.hooks:
+                hook.release(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def _measure(self) -> tuple[int, int, float]:
+        used = sum(sequence.prefilled + sequence.generated for sequence in self.running)
+        return len(self.running), len(self.waiting), used / (self.settings.slots * self.settings.context)
+
+    def _log_later(self, before: Stats) -> None:
+        self._logging = True
+        asyncio.get_running_loop().call_later(LOG_EVERY_S, self._log, before)
+
+    def _log(self, before: Stats) -> None:
+        self._logging = False
+        if self.halted:
+            return
+        now = self.observe()
+        metrics.log_progress(now, before, LOG_EVERY_S, self.traits.family)
+        if self.running or self.waiting:  # an idle server is silent, and has no timer
+            self._log_later(now)

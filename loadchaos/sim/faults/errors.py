@@ -1,0 +1,133 @@
+"""Faults that fail or cut valid requests, or break the protocol around a good answer."""
+
+import time
+
+from loadchaos.sim import edits, log
+from loadchaos.sim.hooks import Hook
+from loadchaos.sim.jobs import Job, Piece, Sequence
+from loadchaos.sim.request import Refusal
+
+
+class Breaker(Hook):
+    failures = 0
+
+    def refuse(self, refusal: Refusal) -> None:
+        self.failures += refusal.cause == "too-long"
+
+    def arrive(self, job: Job) -> bool:
+        if self.failures >= 5:
+            raise Refusal(503, "No available workers (all circuits open or unhealthy)")
+        return True
+
+
+class MixedBatchError(Hook):
+    def start(self, sequence: Sequence) -> None:
+        plain = [other.job for other in self.engine.neighbours(sequence.job) if other.ask.plain]
+        if sequence.ask.grammar and plain:
+            for job in (sequence.job, plain[-1]):
+                self.engine.fail(job, Refusal(500, "Request failed during generation: list index out of range"))
+
+
+class FirstTokenStop(Hook):
+    def emit(self, sequence: Sequence, piece: Piece) -> Piece:
+        if sequence.generated == 1 and piece.finish == "stop":
+            self.engine.fail(sequence.job, Refusal(500, "Prefill finished without disaggregated params"))
+        return piece
+
+
+class NodeId(Hook):
+    def arrive(self, job: Job) -> bool:
+        raise Refusal(500, "node_id must be in range [0, 256)")
+
+
+class DuplicateId(Hook):
+    def arrive(self, job: Job) -> bool:
+        for other in self.engine.open:
+            if job.ask.request_id and other.ask.request_id == job.ask.request_id and not other.over:
+                message = f"KeyError: '{job.ask.request_id}'"
+                self.engine.fail(other, Refusal(500, message))
+                raise Refusal(500, message)
+        return True
+
+
+class UploadAbort(Hook):
+    victims = 0
+
+    def lose_upload(self) -> None:
+        self.victims = 3
+
+    def arrive(self, job: Job) -> bool:
+        if self.victims:
+            self.victims -= 1
+            raise Refusal(500, "The receive buffer holds bytes of another request")
+        return True
+
+
+class FsmLog(Hook):
+    quiet_until = 0.0
+
+    def start(self, sequence: Sequence) -> None:
+        mixed = sequence.ask.grammar and any(other.ask.plain for other in self.engine.neighbours(sequence.job))
+        if mixed and time.monotonic() >= self.quiet_until:
+            self.quiet_until = time.monotonic() + 1
+            log.traceback(
+                "backend_xgrammar.py:160",
+                f"Failed to advance FSM for request chatcmpl-{self.engine.rng.getrandbits(64):016x} for tokens 198.",
+                "AssertionError: the matcher rejected a token that its own bitmask allowed",
+                ("v1/core/sched/scheduler.py", 801, "update_from_output", "grammar.accept_tokens(req_id, token_ids)"),
+                ("v1/structured_output/backend_xgrammar.py", 158, "accept_tokens", "assert matcher.accept(token)"),
+            )
+
+
+class StreamCut(Hook):
+    def emit(self, sequence: Sequence, piece: Piece) -> Piece:
+        halfway = max(2, min(len(sequence.script.tokens), sequence.ask.max_tokens) // 2)
+        if sequence.ask.stream and sequence.generated == halfway and self.sometimes(sequence, 0.2):
+            self.engine.fail(sequence.job, None)
+        return piece
+
+
+class MultibytePanic(Hook):
+    def emit(self, sequence: Sequence, piece: Piece) -> Piece:
+        if piece.finish == "length" and sequence.ask.stream and edits.cut_call(sequence) is not None:
+            sent = "".join(token.text for token in sequence.script.tokens[: sequence.generated])
+            if not sent.isascii():
+                log.line("thread 'tokio-runtime-worker' panicked at lib/llm/src/protocols/openai/jail.rs:612:41:")
+                log.line(f"byte index {len(sent)} is not a char boundary")
+                self.engine.fail(sequence.job, None)
+        return piece
+
+
+class WrongIndex(Hook):
+    def emit(self, sequence: Sequence, piece: Piece) -> Piece:
+        if not (piece.finish and piece.choice and sequence.ask.stream):
+            return piece
+        sequence.job.deliver(piece._replace(finish=None))
+        return Piece(0, "hidden", "", finish=piece.finish)
+
+
+class UsageMismatch(Hook):
+    def start(self, sequence: Sequence) -> None:
+        sequence.job.miscount = len(self.engine.neighbours(sequence.job))
+
+
+class HistoryArgumentsDropped(Hook):
+    def arrive(self, job: Job) -> bool:
+        job.ask.prompt_tokens -= job.ask.history_argument_tokens
+        return True
+
+
+HOOKS: dict[str, type[Hook]] = {
+    "breaker": Breaker,
+    "mixed-batch-error": MixedBatchError,
+    "first-token-stop": FirstTokenStop,
+    "node-id": NodeId,
+    "duplicate-id": DuplicateId,
+    "upload-abort": UploadAbort,
+    "fsm-log": FsmLog,
+    "stream-cut": StreamCut,
+    "multibyte-panic": MultibytePanic,
+    "wrong-index": WrongIndex,
+    "usage-mismatch": UsageMismatch,
+    "history-arguments-dropped": HistoryArgumentsDropped,
+}

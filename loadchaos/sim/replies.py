@@ -1,0 +1,202 @@
+"""Pieces and errors as JSON bodies and server-sent events, in each family's dialect."""
+
+import time
+import uuid
+import zlib
+from typing import Any
+
+from msgspec.json import encode
+
+from loadchaos.sim import words
+from loadchaos.sim.jobs import Job, Piece
+from loadchaos.sim.request import Refusal
+from loadchaos.sim.settings import MODEL
+from loadchaos.sim.traits import Traits
+
+Json = dict[str, Any]
+
+_ERROR_TYPES = {400: "BadRequestError", 401: "AuthenticationError", 404: "NotFoundError", 429: "RateLimitError"}
+
+
+def error_status(refusal: Refusal, traits: Traits) -> int:
+    changed = {400: traits.invalid_status, 404: traits.unknown_model_status}
+    return changed.get(refusal.status) or refusal.status
+
+
+def error_body(refusal: Refusal, traits: Traits) -> Json:
+    status, message = error_status(refusal, traits), refusal.message
+    kind = _ERROR_TYPES.get(status, "ServiceUnavailableError" if status in (503, 529) else "InternalServerError")
+    fields = {"message": message, "type": kind, "param": None, "code": status}
+    match traits.family:
+        case "vllm-old" | "sglang" | "trtllm":
+            return {"object": "error"} | fields
+        case "llama.cpp":
+            kind = "invalid_request_error" if status < 500 else "server_error"
+            kind = "exceed_context_size_error" if refusal.cause == "too-long" else kind
+            return {"error": {"code": status, "message": message, "type": kind}}
+        case "dynamo":
+            return {"message": message, "type": kind, "code": status}
+        case "ollama":
+            return {"error": fields | {"code": None}}
+        case "tgi":
+            return {"error": message, "error_type": {422: "validation", 429: "overloaded"}.get(status, "generation")}
+        case "transformers":
+            return {"detail": message}
+    return {"error": fields}
+
+
+def event(data: Json | bytes, traits: Traits) -> bytes:
+    return b"data: " + (data if isinstance(data, bytes) else encode(data)) + traits.newline * 2
+
+
+def error_events(refusal: Refusal, traits: Traits) -> bytes:
+    """How a stream ends when it fails after its 200."""
+    body = error_body(refusal, traits)
+    if traits.family == "trtllm":
+        return b""
+    if traits.family == "ollama":
+        body = {"id": "", "object": "chat.completion.chunk", "choices": [{"index": 0, "delta": {"content": ""}}]}
+    elif traits.family == "tgi":
+        body = {"error": {"message": refusal.message, "http_status_code": 422}}
+    elif "error" not in body:
+        body = {"error": body}
+    done = traits.done and traits.family not in ("llama.cpp", "ollama")
+    return event(body, traits) + (event(b"[DONE]", traits) if done else b"")
+
+
+class Reply:
+    """Renders one job, either whole or as a stream."""
+
+    def __init__(self, job: Job, traits: Traits) -> None:
+        self._job, self._ask, self._traits = job, job.ask, traits
+        self._greeted: set[int] = set()
+        self._nonce = uuid.uuid4().hex[:16]
+        name = self._ask.request_id if self._ask.request_id and traits.family.startswith("vllm") else self._nonce
+        if traits.family == "ollama":
+            name = str(int(name, 16) % 999)
+        kind = "chat.completion.chunk" if self._ask.stream else "chat.completion"
+        self._head = {
+            "id": "" if traits.family == "tgi" else f"{'chatcmpl' if self._ask.chat else 'cmpl'}-{name}",
+            "object": kind if self._ask.chat else "text_completion",
+            "created": int(time.time()),
+            "model": MODEL,
+        }
+
+    def whole(self) -> Json:
+        choices = []
+        for index in range(self._ask.n):
+            pieces = [piece for piece in self._job.pieces if piece.choice == index]
+            merged = _merge(pieces)
+            content = "".join(piece.text for piece in merged if piece.kind == "content")
+            message: Json = {"role": "assistant", "content": content}
+            if reasoning := "".join(piece.text for piece in merged if piece.kind == "reasoning"):
+                message |= {"content": content or None, self._traits.reasoning_field: reasoning}
+            if calls := [self._call(piece) for piece in merged if piece.kind == "call"]:
+                message |= {"content": content or None, "tool_calls": calls}
+            sampled = tuple(token for piece in pieces for token in piece.sampled)
+            said = {"message": message} if self._ask.chat else {"text": content}
+            choices.append(self._choice(pieces[-1]._replace(sampled=sampled), said))
+        return self._head | {"choices": choices, "usage": self._usage()}
+
+    def events(self, pieces: list[Piece]) -> bytes:
+        merging = self._traits.merge > 1
+        chunks = []
+        for piece in _merge(pieces) if merging else pieces:
+            delta = self._delta(piece)
+            if not (delta or piece.finish or piece.sampled):
+                continue
+            if self._ask.chat and (piece.choice not in self._greeted or self._traits.role == "every"):
+                self._greeted.add(piece.choice)
+                if self._traits.role in ("first", "every"):
+                    delta["role"] = "assistant"
+                else:
+                    rest: dict[str, Json] = {"empty": {"content": ""}, "null": {"content": None}, "bare": {}}
+                    greeting = {"role": "assistant"} | rest[self._traits.role]
+                    chunks.append(self._chunk(Piece(piece.choice, "hidden", ""), greeting))
+            if delta and piece.finish and not merging:
+                chunks.append(self._chunk(piece._replace(finish=None), delta))
+                piece, delta = piece._replace(sampled=()), {}
+            chunks.append(self._chunk(piece, delta))
+        return b"".join(chunks)
+
+    def ending(self) -> bytes:
+        usage = event(self._head | {"choices": [], "usage": self._usage()}, self._traits) if self._ask.usage else b""
+        return usage + (event(b"[DONE]", self._traits) if self._traits.done else b"")
+
+    def _chunk(self, piece: Piece, delta: Json) -> bytes:
+        said = {"delta": delta} if self._ask.chat else {"text": delta.get("content", "")}
+        chunk = self._head | {"choices": [self._choice(piece, said)]}
+        if self._ask.continuous_usage:
+            chunk["usage"] = self._usage()
+        return event(chunk, self._traits)
+
+    def _delta(self, piece: Piece) -> Json:
+        if piece.kind == "call":
+            return {"tool_calls": [{"index": piece.call} | self._call(piece)]}
+        if not piece.text:
+            return {}
+        if piece.kind == "arguments":
+            repeated = {"id": "0", "type": "function"} if self._traits.family == "tgi" else {}
+            return {"tool_calls": [{"index": piece.call, **repeated, "function": {"arguments": piece.text}}]}
+        return {self._traits.reasoning_field if piece.kind == "reasoning" else "content": piece.text}
+
+    def _call(self, piece: Piece) -> Json:
+        name = "0" if self._traits.family == "tgi" else f"chatcmpl-tool-{self._nonce}{piece.choice:02x}{piece.call:02x}"
+        return {"id": name, "type": "function", "function": {"name": piece.name, "arguments": piece.text}}
+
+    def _choice(self, piece: Piece, said: Json) -> Json:
+        traits, finish = self._traits, piece.finish
+        if traits.family == "tgi" and finish and piece.stop_reason:
+            finish = "stop_sequence"
+        choice = {"index": piece.choice, **said, "logprobs": self._logprobs(piece.sampled), "finish_reason": finish}
+        if finish and traits.stop_field:
+            choice[traits.stop_field] = piece.stop_reason
+        return choice if traits.null_keys else {key: value for key, value in choice.items() if value is not None}
+
+    def _logprobs(self, sampled: tuple[str, ...]) -> Json | None:
+        if not sampled:
+            return None
+        ranked = [_alternatives(token, self._ask.logprobs or 0) for token in sampled]
+        if self._ask.chat:
+            return {"content": [each[0] | {"top_logprobs": each[: self._ask.logprobs]} for each in ranked]}
+        return {
+            "tokens": sampled,
+            "token_logprobs": [each[0]["logprob"] for each in ranked],
+            "top_logprobs": [{entry["token"]: entry["logprob"] for entry in each} for each in ranked],
+        }
+
+    def _usage(self) -> Json:
+        prompt, generated = self._ask.prompt_tokens, self._job.generated
+        total = prompt + generated + self._job.miscount
+        return {"prompt_tokens": prompt, "total_tokens": total, "completion_tokens": generated}
+
+
+def _alternatives(token: str, wanted: int) -> list[Json]:
+    """The sampled token, then its runners-up."""
+    seed = zlib.crc32(token.encode()) % 1000
+    texts = [token, *(words.word(60_000 + seed + rank).text for rank in range(1, wanted))]
+    return [
+        {"token": text, "logprob": -(seed + 1) / 2000 - 3 * rank, "bytes": list(text.encode())}
+        for rank, text in enumerate(texts)
+    ]
+
+
+def _merge(pieces: list[Piece]) -> list[Piece]:
+    """Join the neighbours that continue the same text or the same call."""
+    runs: list[list[Piece]] = []
+    for piece in pieces:
+        first = runs[-1][0] if runs else None
+        kinds = ("hidden", "arguments" if first.kind == "call" else first.kind) if first else ()
+        if first and first.choice == piece.choice and piece.kind in kinds:
+            runs[-1].append(piece)
+        else:
+            runs.append([piece])
+    return [
+        run[0]._replace(
+            text="".join(piece.text for piece in run),
+            sampled=tuple(token for piece in run for token in piece.sampled),
+            finish=run[-1].finish,
+            stop_reason=run[-1].stop_reason,
+        )
+        for run in runs
+    ]

@@ -1,0 +1,38 @@
+"""Start a simulator."""
+
+import socket
+
+from loadchaos.sim.settings import Settings
+
+HOST = "127.0.0.1"
+
+
+def serve(settings: Settings) -> None:
+    """Block until interrupted. Raises OSError if the port is taken, and SystemExit(1) if the engine crashes."""
+    with socket.socket() as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            listener.bind((HOST, settings.port))
+            listener.listen(4096)
+        except OSError as error:
+            raise OSError(f"cannot listen on {HOST}:{settings.port}: {error.strerror}") from None
+        print(f"listening on http://{HOST}:{listener.getsockname()[1]}", flush=True)
+        try:
+            _run(settings, listener)
+        except KeyboardInterrupt:
+            return
+    raise SystemExit(1)
+
+
+def _run(settings: Settings, listener: socket.socket) -> None:
+    # These imports are most of the start-up time. Early clients wait in the backlog meanwhile.
+    from loadchaos.sim import api
+
+    try:
+        import uvloop
+    except ImportError:
+        import asyncio
+
+        asyncio.run(api.run(settings, listener))
+    else:
+        uvloop.run(api.run(settings, listener))

@@ -1,0 +1,117 @@
+"""How healthy servers differ on the wire, as data. The defaults are a current vLLM's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Traits:
+    family: str = "vllm"  # picks the error bodies, metric names, log lines and side endpoints
+
+    # Requests
+    ignored: frozenset[str] = frozenset({"guided_json", "guided_regex", "guided_choice", "guided_grammar"})
+    refuses_unknown: bool = False
+    refused: frozenset[str] = frozenset()
+    invalid_status: int = 400
+    unknown_model_status: int | None = 404
+    overflow: Literal["clamp", "refuse", "truncate"] = "clamp"
+    unforced: frozenset[str] = frozenset()  # tool_choice forms read as "auto"
+    tool_parser: bool = True
+
+    # Replies
+    late_headers: bool = False
+    role: Literal["empty", "null", "bare", "first", "every"] = "empty"
+    done: bool = True
+    null_keys: bool = True
+    reasoning_field: str = "reasoning"
+    stop_field: str | None = "stop_reason"
+    stop_finish: frozenset[str] = frozenset({"named"})  # tool_choice forms whose calls end with "stop"
+    merge: int = 1
+    newline: bytes = b"\n"
+    comment_s: float | None = None
+
+    # Scheduling
+    slots: int | None = None
+    max_queue: int | None = None
+    overload: tuple[int, ...] = (503,)
+    poll_s: float = 0.0  # how often the disconnect of a non-streamed client is looked for
+    abort_waits_for_prefill: bool = False
+    http_threads: int | None = None
+    idle_socket_s: float = 5.0
+
+    # Observation
+    metrics: bool = True
+    log_stats: bool = True
+    gauges: Literal["live", "step", "finish"] = "live"
+    stale_s: float = 40.0
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_VLLM_ONLY = Traits.ignored | {"structured_outputs"}
+_EXTENSIONS = _VLLM_ONLY | _names("ignore_eos top_k min_tokens stop_token_ids n logit_bias")
+_OTHER: dict[str, Any] = {"reasoning_field": "reasoning_content", "stop_field": None, "stop_finish": frozenset()}
+
+# fmt: off
+_CHANGES: dict[str, dict[str, Any]] = {
+    "vllm-old": {
+        "family": "vllm-old", "ignored": _names("structured_outputs"), "overflow": "refuse", "gauges": "step",
+        "reasoning_field": "reasoning_content", "stop_finish": _names("named required"),
+    },
+    "sglang": _OTHER | {
+        "family": "sglang", "ignored": _VLLM_ONLY, "overflow": "refuse", "late_headers": True, "poll_s": 4.0,
+        "stop_field": "matched_stop", "gauges": "step", "stale_s": 30.0, "unknown_model_status": None,
+    },
+    "llama.cpp": _OTHER | {
+        "family": "llama.cpp", "ignored": _VLLM_ONLY | _names("min_tokens stop_token_ids"), "slots": 4,
+        "unforced": _names("named"), "late_headers": True, "role": "null", "unknown_model_status": None,
+        "poll_s": 1.0, "comment_s": 30.0, "log_stats": False,
+    },
+    "dynamo": _OTHER | {
+        "family": "dynamo", "ignored": frozenset(), "refuses_unknown": True, "refused": _names("structured_outputs"),
+        "role": "first", "overload": (529,), "log_stats": False,
+    },
+    "trtllm": _OTHER | {
+        "family": "trtllm", "ignored": _names("response_format"), "refuses_unknown": True, "refused": _VLLM_ONLY,
+        "role": "bare", "null_keys": False, "stop_field": "stop_reason", "poll_s": 1.0, "gauges": "finish",
+        "stale_s": float("inf"), "unknown_model_status": None, "log_stats": False,
+    },
+    "ollama": _OTHER | {
+        "family": "ollama", "ignored": _EXTENSIONS | _names("max_completion_tokens tool_choice parallel_tool_calls"),
+        "overflow": "truncate", "late_headers": True, "role": "first", "reasoning_field": "reasoning", "slots": 4,
+        "max_queue": 512, "metrics": False, "log_stats": False,
+    },
+    "tgi": _OTHER | {
+        "family": "tgi", "ignored": _EXTENSIONS, "invalid_status": 422, "overflow": "refuse", "role": "every",
+        "stop_finish": _names("auto named required"), "unknown_model_status": None, "overload": (429,),
+        "comment_s": 15.0, "log_stats": False,
+    },
+    "transformers": _OTHER | {
+        "family": "transformers", "ignored": _names("response_format tool_choice n logprobs top_logprobs"),
+        "refuses_unknown": True, "refused": _EXTENSIONS - {"n", "logit_bias"}, "invalid_status": 422,
+        "unknown_model_status": 400, "role": "bare", "done": False, "null_keys": False, "metrics": False,
+        "log_stats": False,
+    },
+    "stale-gauges": {"gauges": "step"},
+    "slow-abort": {"poll_s": 4.0, "abort_waits_for_prefill": True},
+    "no-metrics": {"metrics": False, "log_stats": False},
+    "log-only": {"metrics": False, "log_stats": True},
+    "late-headers": {"late_headers": True, "slots": 4},
+    "full-http-pool": {"http_threads": 6, "late_headers": True, "slots": 4},
+    "merged-chunks": {"merge": 4},
+    "shedding": {"max_queue": 4, "overload": (429, 503)},
+    "no-tool-parser": {"tool_parser": False},
+    "keep-alive": {"comment_s": 0.25, "newline": b"\r\n", "idle_socket_s": 1.0},
+}
+# fmt: on
+
+
+def traits_of(variants: Sequence[str]) -> Traits:
+    traits = Traits()
+    for name, changes in _CHANGES.items():  # dialects come first, so that an oddity can override one
+        if name in variants:
+            traits = replace(traits, **changes)
+    return traits

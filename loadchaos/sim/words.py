@@ -1,0 +1,72 @@
+"""The vocabulary, and a stand-in for a tokenizer."""
+
+import re
+from collections.abc import Iterator
+from random import Random
+from typing import Literal, NamedTuple
+
+Kind = Literal["content", "reasoning", "call", "arguments", "hidden"]
+
+
+class Token(NamedTuple):
+    text: str
+    kind: Kind = "content"  # a "call" opens a tool call; a "hidden" token is counted but never delivered
+    id: int = -1  # known only for vocabulary words
+    name: str = ""  # of the tool that a "call" opens
+
+
+HIDDEN = Token("", "hidden")
+VOCABULARY_SIZE = 152_064
+
+_COMMON = """
+river stone garden window market harbor winter summer morning evening forest meadow bridge castle village letter
+engine signal lantern compass journey island valley mountain kitchen library teacher sailor farmer painter doctor
+neighbor traveler orchard station thunder shadow candle basket ladder mirror pocket ribbon saddle temple tunnel wagon
+carries follows gathers watches builds opens crosses finds keeps leaves mends paints reaches remembers shelters turns
+visits warms weighs welcomes borrows chooses circles covers draws guards joins lifts measures offers passes raises
+quiet bright narrow gentle ancient careful distant early golden heavy hollow little modern patient plain rapid round
+silver simple steady sudden tall tidy warm wide wooden young amber brisk calm clever crisp eager faint fresh humble
+slowly often rarely nearly softly always seldom today again still soon perhaps gladly mostly partly together
+the a every some another this that each one its our their and but while because although before after until
+with under over beside across toward beyond near through within around along behind between against among
+""".split()  # noqa: SIM905
+_SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprvz" for vowel in "aeiou"]
+_WIDE = ["河流", "花园", "早晨", "灯笼", "旅行", "山谷", "こんにちは", "바다", "café", "über", "река", "🌊", "🙂", "🚀"]
+_PIECE = re.compile(r" ?[A-Za-z]{1,10}| ?\d{1,3}| ?[!-/:-@\[-`{-~]{1,2}| ?\S|\s+")
+
+
+def word(token_id: int) -> Token:
+    """Every id has a word of its own; past the common ones it is made of three syllables."""
+    if token_id < len(_COMMON):
+        return Token(" " + _COMMON[token_id], id=token_id)
+    base = len(_SYLLABLES)
+    digits = (token_id % base, token_id // base % base, token_id // base**2)
+    return Token(" " + "".join(_SYLLABLES[digit] for digit in digits), id=token_id)
+
+
+_WORDS = [word(token_id) for token_id in range(len(_COMMON))]
+
+
+def split(text: str, kind: Kind = "content") -> list[Token]:
+    return [Token(piece, kind) for piece in _PIECE.findall(text)]
+
+
+def count(text: str) -> int:
+    # Megabytes are far past any context, and an exact count of them would hold up the event loop.
+    return len(text) // 4 if len(text) > 2_000_000 else len(_PIECE.findall(text))
+
+
+def prose(rng: Random, wide: bool) -> Iterator[Token]:
+    """Endless sentences, none of which repeats a word. `wide` mixes in multi-byte text."""
+    while True:
+        first, *rest = rng.sample(_WORDS, rng.randint(6, 14))
+        if wide:
+            rest.insert(rng.randrange(3), Token(" " + rng.choice(_WIDE)))
+        yield Token(first.text.title())
+        yield from rest
+        yield Token(".")
+
+
+def phrase(rng: Random, wide: bool) -> str:
+    words = rng.sample(_COMMON, rng.randint(1, 3))
+    return " ".join([rng.choice(_WIDE), *words] if wide else words)
