@@ -26,11 +26,16 @@ _SSE = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no
 _COMPLETIONS = ("/v1/chat/completions", "/v1/completions")
 
 
-async def run(settings: Settings, listener: socket.socket) -> None:
-    """Serve until the engine takes the process down."""
+def build_engine(settings: Settings) -> Engine:
     engine = Engine(settings, traits_of(settings.variants))
     engine.hooks += [hook(engine) for name, hook in ODDITY_HOOKS.items() if name in settings.variants]
     engine.hooks += [hook(engine) for name, hook in FAULT_HOOKS.items() if name in settings.faults]
+    return engine
+
+
+async def run(settings: Settings, listener: socket.socket) -> None:
+    """Serve until the engine takes the process down."""
+    engine = build_engine(settings)
     if "engine-process" in settings.variants or "green-over-dead" in settings.faults:
         engine.worker = Worker(engine.lose_worker)
     logging.getLogger("aiohttp.server").addFilter(_is_our_error)

@@ -60,8 +60,6 @@ class Engine:
             self.waiting.extend(job.sequences)
             self._work.set()
         self.open.append(job)
-        if traits.log_stats and not self._logging:
-            self._log_later(self.observe())
         return job
 
     def close(self, job: Job) -> None:
@@ -118,23 +116,25 @@ class Engine:
     async def run(self) -> None:
         due = 0.0
         while True:
-            while self.waiting and len(self.running) < self.slots and not self.halted:
-                self.running.append(self.waiting.popleft())
-            if self.halted or not self.running:
+            batch, seconds = self.plan()
+            if self.halted or not batch:
                 self._work.clear()
                 await self._work.wait()
                 due = time.monotonic()
                 continue
-            batch, seconds = self._plan()
+            if self.traits.log_stats and not self._logging:
+                self._log_later(self.observe())
             # Steps follow a schedule, so that timer slack and a busy machine do not add up to a slowdown.
             due = max(due, time.monotonic() - _CATCH_UP_S, self.paused_until) + seconds
             await asyncio.sleep(max(0.0, due - time.monotonic()))
             if self.worker:
                 await self.worker.step()
-            self._step(batch)
+            self.step(batch)
 
-    def _plan(self) -> tuple[list[tuple[Sequence, int]], float]:
+    def plan(self) -> tuple[list[tuple[Sequence, int]], float]:
         """The next batch, as each sequence with its prompt tokens to read, and how long it takes."""
+        while self.waiting and len(self.running) < self.slots and not self.halted:
+            self.running.append(self.waiting.popleft())
         batch, budget, grammars = [], PREFILL_CHUNK, 0
         for sequence in self.running:
             chunk = min(budget, sequence.ask.prompt_tokens - sequence.prefilled)
@@ -147,7 +147,7 @@ class Engine:
             seconds *= hook.pace()
         return batch, seconds
 
-    def _step(self, batch: list[tuple[Sequence, int]]) -> None:
+    def step(self, batch: list[tuple[Sequence, int]]) -> None:
         if not self.running:  # all were aborted while the step ran; stale gauges never hear of it
             return
         finished = False
