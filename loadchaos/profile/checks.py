@@ -1,0 +1,257 @@
+"""The mistakes that no single value's type shows. Each check yields a key and what to do about it."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from graphlib import CycleError, TopologicalSorter
+
+from loadchaos.data.errors import UsageError
+from loadchaos.data.op import Cue, Expect, Op
+from loadchaos.profile.address import parse_address
+from loadchaos.profile.convert import Reading
+from loadchaos.profile.mistakes import Key, suggest
+from loadchaos.profile.shapes import WORKLOAD, kinds_of
+from loadchaos.profile.spec import Load, Profile, Script, Target, Workload
+from loadchaos.profile.variables import NAME
+
+Objections = Iterator[tuple[Key, str]]
+
+_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_FRAMING_HEADERS = ("content-length", "transfer-encoding")
+
+
+def check_profile(reading: Reading, profile: Profile, *, need_url: bool) -> None:
+    """`profile` is the reading's, with its names filled in."""
+    if need_url and not profile.target.url:
+        reading.refuse(("target", "url"), "no server is named; add --url http://HOST:PORT, or set target.url")
+    if ("target", "api_key_env") in reading.places or os.environ.get(profile.target.api_key_env):
+        for key, message in _api_key(profile.target.api_key_env):
+            reading.refuse(key, message)
+    for key, message in _objections(profile):
+        # A kind that could not be read says nothing about which keys belong.
+        if (*key[:2], "kind") not in reading.failed:
+            reading.refuse(key, message)
+    _check_requests_files(reading, profile)
+
+
+def _objections(profile: Profile) -> Objections:
+    yield from _target(profile.target)
+    yield from _url(("notify", "webhook"), profile.notify.webhook, whole=True)
+    yield from _load(profile.load)
+    yield from _unique(("workloads",), [workload.name for workload in profile.workloads])
+    for index, workload in enumerate(profile.workloads):
+        yield from _workload(("workloads", index), workload)
+    yield from _unique(("scripts",), [script.name for script in profile.scripts])
+    for index, script in enumerate(profile.scripts):
+        yield from _script(("scripts", index, "steps"), script)
+    if profile.chaos.processes and not profile.target.launch:
+        yield ("chaos", "processes"), "only a server that loadchaos starts can be killed or paused; set target.launch"
+    for name in profile.patience.__struct_fields__:
+        yield from _not_zero(("patience", name), getattr(profile.patience, name))
+    yield from _judgement(profile)
+
+
+def _api_key(variable: str) -> Objections:
+    key = ("target", "api_key_env")
+    value = os.environ.get(variable, "").strip()
+    if not variable:
+        return
+    if not re.fullmatch(NAME, variable):
+        yield key, "write the name of the variable that holds the key, as in MY_API_KEY, not ${...} or the key itself"
+    elif not value:
+        # In lower or mixed case it may be the key itself.
+        yield key, f"the variable {variable if variable.isupper() else 'named here'} is not set; export it"
+    elif _CONTROL.search(value) or not value.isascii():
+        yield key, f"the key in {variable} holds a line break or a character outside ASCII; export it again"
+
+
+def _target(target: Target) -> Objections:
+    yield from _url(("target", "url"), target.url)
+    yield from _url(("target", "health_url"), target.health_url, whole=True)
+    for index, url in enumerate(target.metrics_url):
+        yield from _url(("target", "metrics_url", index), url, whole=True)
+    yield from _headers(("target", "headers"), target.headers)
+    yield from _not_zero(("target", "ready_timeout"), target.ready_timeout)
+    for name in ("ca_file", "client_cert", "client_key"):
+        yield from _file(("target", name), getattr(target, name))
+    if target.client_key and not target.client_cert:
+        yield ("target", "client_key"), "needs its certificate; set target.client_cert"
+    if target.replica_header and not _HEADER_NAME.fullmatch(target.replica_header):
+        yield ("target", "replica_header"), "write only the header's name, as in X-Served-By"
+    if os.path.isdir(target.log):
+        yield ("target", "log"), "this is a folder; name the log file in it"
+    for label, command in target.logs.items():
+        if not command:
+            yield ("target", "logs", label), "is empty; write a command that prints the log"
+
+
+def _url(key: Key, url: str, *, whole: bool = False) -> Objections:
+    try:
+        if url:
+            parse_address(url)
+        if url and whole and "://" not in url:
+            raise ValueError("write all of it, from http:// or https://")
+    except ValueError as error:
+        yield key, f"not a usable URL: {error}"
+
+
+def _file(key: Key, path: str) -> Objections:
+    if path and not os.path.isfile(path):
+        yield key, f"no such file: {path} (a relative path starts from the profile's folder)"
+
+
+def _not_zero(key: Key, seconds: float | None) -> Objections:
+    if seconds == 0:
+        yield key, "must be longer than 0; write a duration such as 30s, or leave it out"
+
+
+def _headers(key: Key, headers: Mapping[str, str]) -> Objections:
+    seen = set()
+    for name, value in headers.items():
+        if not _HEADER_NAME.fullmatch(name):
+            yield (*key, name), "not a header's name; use letters, digits and hyphens"
+        elif name.lower() in _FRAMING_HEADERS:
+            yield (*key, name), "this header is worked out for each request; remove it"
+        elif name.lower() in seen:
+            yield (*key, name), "the same header twice, as letter case does not count; keep only one"
+        elif _CONTROL.search(value):
+            yield (*key, name), "a header cannot hold a line break or a control character; remove it"
+        seen.add(name.lower())
+
+
+def _unique(key: Key, names: list[str]) -> Objections:
+    first: dict[str, int] = {}
+    for index, name in enumerate(names):
+        if first.setdefault(name, index) != index:
+            yield (*key, index, "name"), f"item {first[name]} has this name too; rename one"
+
+
+def _load(load: Load) -> Objections:
+    levels = [name for name in ("concurrency", "rate", "stages") if getattr(load, name)]
+    if len(levels) > 1:
+        yield ("load", levels[-1]), f"{' and '.join(levels)} each set how much is sent; keep only one"
+    yield from _not_zero(("load", "duration"), load.duration)
+    closed = next((stage.rate is None for stage in load.stages if stage.rate or stage.concurrency), True)
+    for index, stage in enumerate(load.stages):
+        key = ("load", "stages", index)
+        yield from _not_zero((*key, "duration"), stage.duration)
+        if (stage.concurrency is None) == (stage.rate is None):
+            yield key, "a stage needs exactly one of concurrency and rate"
+        elif (stage.rate is None) != closed:
+            yield key, f"stages cannot mix concurrency and rate; use {'concurrency' if closed else 'rate'} here too"
+
+
+def _workload(key: Key, workload: Workload) -> Objections:
+    for name, field in WORKLOAD.fields.items():
+        if getattr(workload, name) != field.default and workload.kind not in (kinds := kinds_of(name)):
+            yield (*key, name), f"a {workload.kind} workload has no such key; remove it, or set kind: {kinds[0]}"
+    if workload.kind == "custom" and (workload.body is None) == (not workload.file):
+        yield key, "a custom workload needs exactly one of body and file"
+    if workload.body is not None and not {"messages", "prompt"} & {*workload.body, *workload.extra}:
+        yield (*key, "body"), "a request needs messages or prompt; add one"
+    if workload.kind == "tools" and workload.api == "completions":
+        yield (*key, "api"), "the completions API has no tools; remove this key"
+    for name in ("languages", "formats", "tool_choice"):
+        if not getattr(workload, name):
+            yield (*key, name), "is empty; name at least one, or leave it out"
+    if workload.sweep and workload.sweep.start > workload.sweep.stop:
+        yield (*key, "sweep"), "start is beyond stop; swap the two"
+    yield from _file((*key, "file"), workload.file)
+    yield from _headers((*key, "headers"), workload.headers)
+    yield from _expect((*key, "expect"), workload.expect)
+
+
+def _expect(key: Key, expect: Expect) -> Objections:
+    try:
+        re.compile(expect.regex or "")
+    except (re.error, OverflowError, RecursionError) as error:
+        yield (*key, "regex"), f"not a regular expression: {error}"
+    if expect.status is not None and not 100 <= expect.status <= 599:
+        yield (*key, "status"), "write an HTTP status, from 100 to 599"
+    if expect.schema is not None:
+        import jsonschema_rs
+
+        try:
+            jsonschema_rs.validator_for(expect.schema, retriever=_never_retrieve)
+        except (ValueError, jsonschema_rs.ReferencingError) as error:
+            yield (*key, "schema"), f"not a valid JSON Schema: {str(error).splitlines()[0][:200]}"
+
+
+def _never_retrieve(uri: str) -> None:
+    raise ValueError("references are never fetched; copy the target under $defs")
+
+
+def _script(key: Key, script: Script) -> Objections:
+    names = [step.name for step in script.steps]
+    if not names:
+        yield key, "is empty; add a step with a body"
+    yield from _unique(key, names)
+    for index, step in enumerate(script.steps):
+        yield from _step((*key, index), step, names)
+    waits = {step.name: {step.start.of, step.follows} for step in script.steps}
+    twins = {step.name: {step.twin} for step in script.steps}
+    for verb, graph in ("wait for", waits), ("repeat", twins):
+        try:
+            TopologicalSorter(graph).prepare()
+        except CycleError as error:
+            cycle = error.args[1]
+            yield (*key, names.index(cycle[0])), f"steps {verb} each other ({' -> '.join(cycle)}); break the cycle"
+
+
+def _step(key: Key, step: Op, names: list[str]) -> Objections:
+    references = {
+        ("start", "of"): step.start.of,
+        ("leave", "of"): step.leave.of if step.leave else "",
+        ("follows",): step.follows,
+        ("twin",): step.twin,
+    }
+    for where, name in references.items():
+        if name and name not in names:
+            yield (*key, *where), f"this script has no step of that name; {suggest(name, names)}"
+    if step.start.event != "start" and not step.start.of:
+        yield (*key, "start"), f"a step cannot start on its own {step.start.event}; name another step with `of`"
+    yield from _cue((*key, "start"), step.start, own_leave=False)
+    if step.leave:
+        yield from _cue((*key, "leave"), step.leave, own_leave=step.leave.of in ("", step.name))
+    yield from _headers((*key, "headers"), step.headers)
+    yield from _expect((*key, "expect"), step.expect)
+
+
+def _cue(key: Key, cue: Cue, *, own_leave: bool) -> Objections:
+    if cue.event == "upload" and not own_leave:
+        yield (*key, "event"), "upload is only for a step's own leave; use sent"
+    if cue.event == "tick" and not cue.delay:
+        yield key, "a tick is the next multiple of delay; add one, such as delay: 500ms"
+    if cue.count != 1 and cue.event not in ("token", "tool"):
+        yield (*key, "count"), "only token and tool events are counted; set event: token, or remove it"
+
+
+def _judgement(profile: Profile) -> Objections:
+    names = [workload.name for workload in profile.workloads]
+    for script in profile.scripts:
+        names += [script.name, *(step.workload for step in script.steps)]
+    for index, slo in enumerate(profile.slo):
+        if slo.workload and slo.workload not in names:
+            yield ("slo", index, "workload"), f"no workload has that name; {suggest(slo.workload, names)}"
+        for figure in ("ttft", "itl", "tpot", "e2e"):
+            limits = getattr(slo, figure)
+            for name in limits.__struct_fields__:
+                yield from _not_zero(("slo", index, figure, name), getattr(limits, name))
+    for index, rule in enumerate(profile.findings):
+        if rule.severity is None and rule.tolerate is None and not rule.mute:
+            yield ("findings", index), "this rule changes nothing; add severity, tolerate, or mute with a reason"
+
+
+def _check_requests_files(reading: Reading, profile: Profile) -> None:
+    files = {workload.file: index for index, workload in enumerate(profile.workloads) if os.path.isfile(workload.file)}
+    for path, index in files.items():
+        from loadchaos.profile.requests_file import RequestsFile
+
+        try:
+            problems, warnings = RequestsFile(path).check()
+        except UsageError as error:
+            problems, warnings = [str(error)], []
+        reading.mistakes.warnings += warnings
+        for problem in problems:
+            reading.mistakes.include(reading.place(("workloads", index, "file")), problem)

@@ -1,0 +1,119 @@
+"""From a file, a bundled name or plain data to a checked profile."""
+
+import os
+from collections.abc import Mapping, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec import Struct, convert
+from msgspec.structs import replace
+
+from loadchaos.data.errors import UsageError
+from loadchaos.data.op import Op
+from loadchaos.data.redact import Redactor
+from loadchaos.profile.catalog import find_profile
+from loadchaos.profile.checks import check_profile
+from loadchaos.profile.convert import Reading
+from loadchaos.profile.layers import DEFAULT_WORKLOADS, extend, override, read_tree
+from loadchaos.profile.mistakes import Mistakes, Place
+from loadchaos.profile.secrets import find_secrets
+from loadchaos.profile.spec import Profile, Script, Workload
+from loadchaos.profile.tree import Node, from_data
+from loadchaos.profile.variables import SECRET_PREFIX, names_in
+from loadchaos.profile.write import dump_profile
+
+Named = TypeVar("Named", Workload, Script, Op)
+
+
+class Loaded(Struct, frozen=True):
+    profile: Profile
+    """Variables expanded, paths absolute, and the seed, the default workloads and every name filled in."""
+    name: str
+    yaml: str
+    """The resolved profile, with its variables unexpanded and no secret."""
+    api_key: str
+    redactor: Redactor
+    warnings: list[str]
+
+    def __repr__(self) -> str:
+        # The default would put the key in a traceback or a test's output.
+        return f"Loaded({self.name!r})"
+
+
+def load_profile(
+    source: str | Path | Mapping[str, Any],
+    sets: Sequence[str] = (),
+    options: Mapping[str, Any] = {},
+    *,
+    need_url: bool = True,
+) -> Loaded:
+    """`options` (dotted keys from flags; None is ignored) apply first, then `sets` (KEY=VALUE).
+
+    Raises one UsageError with every mistake.
+    """
+    mistakes = Mistakes()
+    name, tree = _read(source, mistakes)
+    reading = Reading(override(tree, options, sets, mistakes), mistakes)
+    resolved = _with_defaults(reading.profile)
+    profile = _with_names(resolved)
+    check_profile(reading, profile, need_url=need_url)
+    redactor = Redactor(find_secrets(profile, reading.templates))
+    try:
+        mistakes.raise_any()
+    except UsageError as error:
+        raise UsageError(redactor.text(str(error))) from None
+
+    # The seed is written as its value, so that the file repeats this run whatever the variable holds later.
+    templates = {key: template for key, template in reading.templates.items() if key != ("seed",)}
+    yaml = dump_profile(resolved, redactor, templates)
+    invented = [new for new in dict.fromkeys(names_in(yaml)) if new.startswith(SECRET_PREFIX) and new not in os.environ]
+    if invented:
+        mistakes.warnings.append(
+            f"secrets written in the profile are recorded as {', '.join(f'${{{new}}}' for new in invented)}; "
+            "export those to use the run's profile.yaml again, or write ${VAR} in the profile"
+        )
+    api_key = os.environ.get(profile.target.api_key_env, "").strip()
+    return Loaded(profile, name, yaml, api_key, redactor, mistakes.warnings)
+
+
+def _read(source: str | Path | Mapping[str, Any], mistakes: Mistakes) -> tuple[str, Node]:
+    if isinstance(source, Mapping):
+        return "profile", extend(from_data(source, Place("profile", Path.cwd()), mistakes), mistakes)
+    try:
+        path = find_profile(str(source), Path())
+    except ValueError as error:
+        # A URL in the profile's place may hold credentials.
+        if "://" in str(source):
+            raise UsageError("a URL is not a profile; write it as in `loadchaos run mixed --url URL`") from None
+        raise UsageError(f"{source}: {error}") from None
+    return path.stem, read_tree(path, mistakes)
+
+
+def _with_defaults(profile: Profile) -> Profile:
+    if profile.seed is None:
+        profile = replace(profile, seed=int.from_bytes(os.urandom(3)))
+    if profile.mode != "hunt" and not profile.workloads and not profile.scripts:
+        profile = replace(profile, workloads=convert(DEFAULT_WORKLOADS, list[Workload]))
+    return profile
+
+
+def _with_names(profile: Profile) -> Profile:
+    workloads = _named(profile.workloads, [workload.kind for workload in profile.workloads])
+    scripts = [
+        replace(script, steps=_named(script.steps, [f"step-{index + 1}" for index in range(len(script.steps))]))
+        for script in _named(profile.scripts, ["script"] * len(profile.scripts))
+    ]
+    return replace(profile, workloads=workloads, scripts=scripts)
+
+
+def _named(items: list[Named], stems: list[str]) -> list[Named]:
+    """An item without a name gets its stem, numbered from 2 where that is taken."""
+    taken = {item.name for item in items}
+    named = []
+    for item, stem in zip(items, stems, strict=True):
+        candidates = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+        name = item.name or next(candidate for candidate in candidates if candidate not in taken)
+        taken.add(name)
+        named.append(replace(item, name=name))
+    return named

@@ -1,0 +1,147 @@
+"""Find a profile's secrets, and give each the variable that stands for it in everything written."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from itertools import count
+from typing import Any
+from urllib.parse import unquote, unquote_plus
+
+from msgspec import to_builtins
+
+from loadchaos.data.redact import SHORTEST_SECRET
+from loadchaos.profile.address import parse_address
+from loadchaos.profile.mistakes import Key
+from loadchaos.profile.spec import Profile
+from loadchaos.profile.variables import NAME, REFERENCE, SECRET_PREFIX, names_in
+
+_SECRET_WORD = re.compile(r"secret|passw(or)?d|passphrase|credential|authorization|cookie|signature")
+_SECRET_END = re.compile(r"(^|_|api|access|auth)(key|token)(_?\d+)?$|api_?keys$|(^|_)(auth|sig|pass|jwt|bearer)$")
+_HARMLESS = re.compile(
+    r"_(file|path|dir|env|name|header)$|(^|_)(bos|eos|pad|unk|stop|start|end|first|per|max|cache|idempotency|routing"
+    r"|public|ssl|tls)_(key|token)$"
+)
+_SCHEME = re.compile(r"^(bearer|basic|token|api-?key)\s+", re.IGNORECASE)
+_URL = re.compile(r"\b[a-z][a-z0-9+]{1,15}://[^\s'\"]+", re.IGNORECASE)
+_WORD = r"""(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)'|(?P<bare>[^\s'";&|<>()]+))"""
+_NAMED_VALUES = [
+    re.compile(rf"(?<![\w-])--?(?P<name>[A-Za-z][\w-]*)(?=(?:\s|\\\n)+(?!-){_WORD})"),
+    re.compile(rf"(?<![\w-])(?P<name>[\w-]+)=(?={_WORD})"),
+    re.compile(rf"""(?<![\w-])(?P<name>[\w-]+)["']?: *(?=(?i:bearer +|basic +|token +)?{_WORD})"""),
+]
+"""`--api-key X`, `HF_TOKEN=X` and `Authorization: Bearer X`."""
+_SHELL_VARIABLE = re.compile(rf"\$\{{?({NAME})")
+_SHORTEST_INHERITED = 16
+
+
+def looks_secret(name: str) -> bool:
+    """Of a header, a variable, a flag, a query parameter or a field."""
+    words = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    return not _HARMLESS.search(words) and bool(_SECRET_WORD.search(words) or _SECRET_END.search(words))
+
+
+def without_scheme(value: str) -> str:
+    """The key in `Bearer KEY`. Hiding it hides both forms."""
+    return _SCHEME.sub("", value.strip())
+
+
+def find_secrets(profile: Profile, templates: Mapping[Key, str]) -> dict[str, str]:
+    """Each secret with its placeholder: the variable that it came from, or a new one."""
+    target = profile.target
+    commands = [target.launch, target.restart, *target.logs.values()]
+    used = [name for template in templates.values() for name in names_in(template)]
+    used += [name for command in commands for name in _SHELL_VARIABLE.findall(command)]
+    values = {name: value for name in [target.api_key_env, *used] if (value := os.environ.get(name, "").strip())}
+    if any(commands):
+        # A command inherits the whole environment, and may print it.
+        values |= {
+            name: value.strip()
+            for name, value in sorted(os.environ.items())
+            if looks_secret(name) and len(value) >= _SHORTEST_INHERITED and not value.startswith("/")
+        }
+
+    found = [*_in_data(to_builtins(profile), ()), *_in_webhook(profile.notify.webhook)]
+    for text in [*commands, *target.notes.values()]:
+        found += _in_words(text)
+    found += [value for label, value in target.notes.items() if looks_secret(label)]
+    for name, value in values.items():
+        if name == target.api_key_env or name.startswith(SECRET_PREFIX) or looks_secret(name):
+            found += _in_webhook(value) if _URL.match(value) else [without_scheme(value)]
+    for template in templates.values():
+        for match in REFERENCE.finditer(template):
+            if match["default"] and looks_secret(match["name"]):
+                found.append(match["default"])
+    # A variable that is only a part of a secret, as in `user:${PW}`, is as secret as the whole.
+    found += [
+        value
+        for value in values.values()
+        if any(secret.endswith((f":{value}", f"={value}")) or secret.startswith(f"{value}:") for secret in found)
+    ]
+
+    sources = {value: name for name, value in reversed(values.items())}
+    fresh = (name for number in count(1) if (name := f"{SECRET_PREFIX}{number}") not in used)
+    secrets = dict.fromkeys(secret for secret in found if len(secret) >= SHORTEST_SECRET)
+    return {secret: f"${{{sources.get(secret) or next(fresh)}}}" for secret in secrets}
+
+
+def _in_data(value: Any, key: Key) -> Iterator[str]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            # Prompts and schemas are the traffic under test, and must be recorded as they are.
+            if name not in ("messages", "prompt", "tools", "response_format", "expect") or "headers" in key:
+                yield from _in_data(item, (*key, name))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _in_data(item, key)
+    elif isinstance(value, str) and value:
+        name = str(key[-1])
+        if {"headers", "extra", "body"} & set(key) and looks_secret(name):
+            yield without_scheme(value)
+            if name.lower() == "cookie":
+                yield from re.findall(rf"=([^;]{{{_SHORTEST_INHERITED},}})", value)
+        elif key[0] == "target" and name.endswith("url"):
+            yield from in_url(value)
+        elif key[-1] not in ("launch", "restart") and "logs" not in key:
+            for url in _URL.findall(value):
+                yield from in_url(url)
+
+
+def in_url(url: str) -> Iterator[str]:
+    """Its credentials, in each form that they travel in, and the values of its secret parameters."""
+    address, _, query = url.partition("?")
+    credentials = re.split("[/#]", address.split("://", 1)[-1])[0].rpartition("@")[0]
+    if credentials:
+        password = credentials.partition(":")[2]
+        secret = password if len(password) >= SHORTEST_SECRET else credentials
+        yield from (secret, unquote(secret))
+        if "$" not in credentials or not _SHELL_VARIABLE.search(credentials):
+            yield without_scheme(parse_address(f"http://{_printable(credentials)}@host").authorization)
+    for name, value in re.findall(r"(?:^|&)([^=&]+)=([^&#]*)", query):
+        if looks_secret(name) or name == "code":
+            yield from (value, unquote_plus(value))
+
+
+def _printable(credentials: str) -> str:
+    return re.sub(
+        r"[^\x21-\x7e]|[\[\]]", lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode()), credentials
+    )
+
+
+def _in_webhook(url: str) -> Iterator[str]:
+    """Its path is its password. The host is left: the redactor hides a secret's start too, and so every URL like it."""
+    yield "".join(url.split("://", 1)[-1].partition("/")[1:])
+    yield from in_url(url)
+
+
+def _in_words(text: str) -> Iterator[str]:
+    words = [secret for url in _URL.findall(text) for secret in in_url(url)]
+    for pattern in _NAMED_VALUES:
+        for match in pattern.finditer(text):
+            if looks_secret(match["name"]):
+                words.append(without_scheme(match["double"] or match["single"] or match["bare"] or ""))
+    for word in words:
+        if variables := _SHELL_VARIABLE.findall(word) if re.search(r"^\$|\$\{|:\$", word) else []:
+            yield from (os.environ.get(name, "").strip() for name in variables)
+            yield from (match["default"] or "" for match in REFERENCE.finditer(word))
+        elif not word.startswith(("$(", "`")):
+            yield word

@@ -1,0 +1,52 @@
+"""`${VAR}`, `${VAR:-default}` and `$${`."""
+
+import os
+import re
+from typing import Literal
+
+NAME = "[A-Za-z_][A-Za-z0-9_]*"
+REFERENCE = re.compile(rf"\$\$\{{|\$\{{(?:(?P<name>{NAME})(?::-(?P<default>[^{{}}]*))?\}})?")
+"""An escape, a variable, or a `${` that is neither."""
+SECRET_PREFIX = "LOADCHAOS_SECRET_"
+
+
+def expand(text: str, context: Literal["setting", "body", "command"] = "setting") -> str:
+    """Raises ValueError naming every variable that is not set.
+
+    A command keeps its variables for the shell, where a value cannot break the quoting. A body may quote code, so
+    there `${a.b}` and an unset `${name}` in lower case are text.
+    """
+    unset: dict[str, None] = {}
+
+    def fill(match: re.Match[str]) -> str:
+        name, default = match["name"], match["default"]
+        if match[0] == "$${":
+            return "${"
+        if not name and context == "setting":
+            raise ValueError("write a variable as ${NAME} or ${NAME:-default}, and a literal ${ as $${")
+        if not name:
+            return match[0]
+        if default is None and name not in os.environ:
+            if context != "body" or name.isupper():
+                unset[name] = None
+            return match[0]
+        return match[0] if context == "command" else os.environ.get(name) or default or ""
+
+    expanded = REFERENCE.sub(fill, text)
+    if unset:
+        raise ValueError("; ".join(map(_explain_unset, unset)))
+    return expanded
+
+
+def _explain_unset(name: str) -> str:
+    if name.startswith(SECRET_PREFIX):
+        return f"the variable {name} is not set; export it as the secret that the original profile had here"
+    return f"the variable {name} is not set; export it, or write ${{{name}:-default}}, or $${{{name}}} for plain text"
+
+
+def escape(text: str) -> str:
+    return text.replace("${", "$${")
+
+
+def names_in(text: str) -> list[str]:
+    return [match["name"] for match in REFERENCE.finditer(text) if match["name"]]

@@ -1,0 +1,150 @@
+"""A profile as YAML that loads back to the same profile."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from loadchaos.data.op import Cue
+from loadchaos.data.redact import Redactor
+from loadchaos.profile.mistakes import Key
+from loadchaos.profile.shapes import PROFILE, Shape
+from loadchaos.profile.spec import Profile, Workload
+from loadchaos.profile.spelling import TRUTHS, write_duration
+from loadchaos.profile.variables import NAME, REFERENCE
+
+_WIDTH = 110
+_PLAIN = re.compile(r"[A-Za-z/][\w./@+=-]*(?:(?::| )[\w./@+=-]+)*", re.ASCII)
+_UNPRINTABLE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufdd0-\ufdef\ufeff\ufffe\uffff]")
+_OPENING = re.compile(rf"\$\{{(?:({NAME})(:-[^{{}}]*)?\}})?")
+
+Written = str | list["Written"] | dict[str, "Written"]
+"""Keys and values in their final spelling, not yet laid out."""
+
+
+def dump_profile(profile: Profile, redactor: Redactor, templates: Mapping[Key, str] | None = None) -> str:
+    """Defaults are left out and secrets become placeholders. `templates` are written in place of their values."""
+    written = _Writer(redactor, templates or {}).value(profile, PROFILE, ())
+    return "\n".join(_block(written, "") if written else ["{}"]) + "\n"
+
+
+def quote(text: str) -> str:
+    """As a YAML scalar that stays text."""
+    if _PLAIN.fullmatch(text) and text.lower() not in (*TRUTHS, "null", "y", "n"):
+        return text
+    return _json_string(text)
+
+
+def _json_string(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(text, ensure_ascii=False))
+
+
+class _Writer:
+    def __init__(self, redactor: Redactor, templates: Mapping[Key, str]) -> None:
+        self._redactor = redactor
+        self._templates = templates
+
+    def value(self, value: Any, shape: Shape, key: Key) -> Written:
+        if key in self._templates:
+            return quote(self._template(self._templates[key], command=shape.kind == "command"))
+        match shape.kind:
+            case _ if value is None:
+                return "null"
+            case "struct":
+                return self._struct(value, shape, key)
+            case "map":
+                return {quote(name): self.value(item, shape.item, (*key, name)) for name, item in value.items()}
+            case "span" if value[0] == value[1] and not self._templated(key):
+                return str(value[0])
+            case "list" | "span":
+                return [self.value(item, shape.item, (*key, index)) for index, item in enumerate(value)]
+            case "json":
+                return self._json(value, key)
+            case "duration":
+                return write_duration(value)
+            case "text" | "path" | "choice" | "command":
+                return quote(self._text(value, command=shape.kind == "command"))
+        return json.dumps(value).removesuffix(".0")
+
+    def _struct(self, value: Any, shape: Shape, key: Key) -> Written:
+        names = [
+            name
+            for name, field in shape.fields.items()
+            if getattr(value, name) != field.default
+            or self._templated((*key, name))
+            or (isinstance(value, Workload) and name == "kind")
+            # Beside `of`, a missing event would be read as `end`.
+            or (isinstance(value, Cue) and name == "event" and value.of)
+        ]
+        if isinstance(value, Cue) and names in ([], ["delay"]):
+            return self.value(value.delay, shape.fields["delay"], (*key, "delay"))
+        names.sort(key=lambda name: {"name": -1, "body": 1, "steps": 1}.get(name, 0))
+        return {name: self.value(getattr(value, name), shape.fields[name], (*key, name)) for name in names}
+
+    def _templated(self, key: Key) -> bool:
+        return any(inner[: len(key)] == key for inner in self._templates)
+
+    def _json(self, value: Any, key: Key) -> Written:
+        if key in self._templates:
+            template = self._template(self._templates[key], command=False)
+            return _json_string(template) if isinstance(value, str) else template
+        if isinstance(value, dict):
+            return {_json_string(str(name)): self._json(item, (*key, name)) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._json(item, (*key, index)) for index, item in enumerate(value)]
+        return _json_string(self._text(value, command=False)) if isinstance(value, str) else json.dumps(value)
+
+    def _text(self, text: str, *, command: bool) -> str:
+        def protect(match: re.Match[str]) -> str:
+            if match[1] and self._redactor.restore(match[0]) != match[0]:
+                return match[0]
+            if command and match[1] and (match[2] or match[1] in os.environ):
+                return match[0]
+            return "$" + match[0]
+
+        return _OPENING.sub(protect, self._redact(text, command=command))
+
+    def _template(self, template: str, *, command: bool) -> str:
+        def without_secret_default(match: re.Match[str]) -> str:
+            default = match["default"] or ""
+            return match[0] if self._redactor.text(default) == default else f"${{{match['name']}}}"
+
+        return self._redact(REFERENCE.sub(without_secret_default, template), command=command)
+
+    def _redact(self, text: str, *, command: bool) -> str:
+        if not command:
+            return self._redactor.text(text)
+
+        def reopen(match: re.Match[str]) -> str:
+            # The shell expands nothing between single quotes, so a new placeholder steps out of them.
+            hidden = self._redactor.text(match[0])
+            if not match[0].startswith("'"):
+                return hidden
+            return _OPENING.sub(lambda found: found[0] if found[0] in match[0] else f"'\"{found[0]}\"'", hidden)
+
+        return self._redactor.text(re.sub(r"""\\.|"(?:[^"\\]|\\.)*"|'[^']*'""", reopen, text))
+
+
+def _flow(written: Written) -> str:
+    if isinstance(written, dict):
+        return "{" + ", ".join(f"{name}: {_flow(item)}" for name, item in written.items()) + "}"
+    return written if isinstance(written, str) else "[" + ", ".join(map(_flow, written)) + "]"
+
+
+def _block(written: Written, indent: str) -> list[str]:
+    """One member a line; a member that is too wide for its line becomes a block too."""
+    if isinstance(written, str):
+        return [indent + written]
+    members = [(f"{name}:", item) for name, item in written.items()] if isinstance(written, dict) else []
+    members += [("-", item) for item in written] if isinstance(written, list) else []
+    lines = []
+    for lead, item in members:
+        line = f"{indent}{lead} {_flow(item)}"
+        section = not indent and (isinstance(item, dict) or any(isinstance(member, dict) for member in item))
+        if isinstance(item, str) or not item or (len(line) <= _WIDTH and not section):
+            lines.append(line)
+            continue
+        first, *rest = _block(item, indent + "  ")
+        lines += [f"{indent}- {first.lstrip()}", *rest] if lead == "-" else [indent + lead, first, *rest]
+    return lines
