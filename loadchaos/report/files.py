@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from loadchaos.data.errors import LoadchaosError
-from loadchaos.report import junit, markdown
+from loadchaos.report import html, junit, markdown
 from loadchaos.report.summary import Summary, summarize
 from loadchaos.store.database import read_record
 from loadchaos.store.folder import is_live
@@ -24,7 +24,7 @@ def write_reports(folder: Path) -> Summary:
     write_atomically(folder / "summary.json", [as_json(summary)])
     write_atomically(folder / "summary.md", [markdown.render(summary, folder)])
     write_atomically(folder / "junit.xml", [junit.render(summary, folder)])
-    write_atomically(folder / "report.html", ["<!doctype html><title>loadchaos</title>"])
+    write_atomically(folder / "report.html", html.render(record, summary, folder))
     return summary
 
 

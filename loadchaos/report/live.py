@@ -59,7 +59,7 @@ class _Lines:
         stamp = f"[{clock(progress.elapsed)}] "
         if progress.elapsed - self._at >= (_LINE_EVERY_S if progress.phase == self._phase else _PHASE_EVERY_S):
             self._phase, self._at = progress.phase, progress.elapsed
-            parts = [line(progress.phase), _remaining(progress), _requests(progress), _speed(progress)]
+            parts = [line(progress.phase), _remaining(progress), _requests(progress), *_speed(progress)]
             yield Text(stamp + "; ".join(filter(None, parts)))
         for finding in progress.findings:
             if (key := (finding.id, finding.severity)) not in self._told:
@@ -74,7 +74,8 @@ def _dashboard(progress: Progress) -> Text:
         done = round(_BAR_WIDTH * min(max(progress.share, 0), 1))
         bar = Text.assemble(("━" * done, "cyan"), ("─" * (_BAR_WIDTH - done), "dim"))
         rows.append(Text.assemble(("Load      ", "dim"), bar, " ", _remaining(progress)))
-    facts = {"Requests": _requests(progress), "Now": _speed(progress), "Server": _gauges(progress)}
+    speed, latency = _speed(progress)
+    facts = {"Requests": _requests(progress), "Output": speed, "Latency": latency, "Server": _gauges(progress)}
     rows += [Text.assemble((f"{label:10}", "dim"), text) for label, text in facts.items() if text]
     findings = sorted(progress.findings, key=lambda finding: finding.severity != "error")
     for finding in findings[:_LISTED_FINDINGS]:
@@ -99,16 +100,16 @@ def _requests(progress: Progress) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items())
 
 
-def _speed(progress: Progress) -> str:
+def _speed(progress: Progress) -> tuple[str, str]:
     recent = progress.recent
     if progress.recent_s <= 0 or not (recent.tokens or recent.sent or progress.in_flight):
-        return ""
-    parts = [f"{number(max(recent.tokens, 0) / progress.recent_s)} tokens/s"]
+        return "", ""
+    parts = []
     for name, histogram in (("first token", recent.ttft), ("gap", recent.itl)):
         if histogram:
             p50, p99 = (milliseconds(percentile_ms(histogram, rank)) for rank in (50, 99))
             parts.append(f"{name} {p50} (p99 {p99})")
-    return ", ".join(parts)
+    return f"{number(max(recent.tokens, 0) / progress.recent_s)} tokens/s", ", ".join(parts)
 
 
 def _gauges(progress: Progress) -> str:

@@ -4,6 +4,8 @@ import re
 import shlex
 from pathlib import Path
 
+from msgspec import structs
+
 from loadchaos.data.exchange import STAGE_WORDS
 from loadchaos.report.summary import Figures, FindingSummary, Nearby, Rate, Summary
 from loadchaos.report.text import clock, counted, duration, milliseconds, number, percent
@@ -18,6 +20,7 @@ LATENCIES = {
     "tpot": "Time per output token",
     "e2e": "End to end",
 }
+_NARROW = ("sent", "failed", "judged", "flagged", "tokens/s", "TTFT p50")
 _EXCEPTION = re.compile(r"\b[\w.]*(Error|Exception)(:|$)|\b(GGML_ASSERT|panicked at|Segmentation fault)")
 _STAGES: dict[str, str] = {str(stage): words for stage, words in STAGE_WORDS.items()}
 
@@ -34,6 +37,10 @@ def subject(summary: Summary) -> str:
     """The model and the server."""
     software = f"{summary.server.software} at " if summary.server.software else ""
     return f"{summary.model} on {software}{summary.server.url}" if summary.model else software + summary.server.url
+
+
+def started(timestamp: str) -> str:
+    return f"{timestamp[:10]} {timestamp[11:16]} UTC"
 
 
 def rate(rate: Rate) -> str:
@@ -131,17 +138,22 @@ def latency_table(figures: Figures) -> Table:
     return [["Latency", "p50", "p90", "p99", "max"], *rows] if rows else []
 
 
-def breakdown_table(heading: str, parts: dict[str, Figures]) -> Table:
-    rows = [
-        [
-            name,
-            *map(number, (part.requests.sent, part.requests.failed, part.judged, part.flagged)),
-            number(part.output_tokens_per_s),
-            milliseconds(part.ttft_ms.p50),
-        ]
-        for name, part in parts.items()
-    ]
-    return [[heading, "sent", "failed", "judged", "flagged", "tokens/s", "TTFT p50"], *rows] if rows else []
+def breakdown_table(heading: str, parts: dict[str, Figures], *, wide: bool = False) -> Table:
+    rows = {name: _columns(part) for name, part in parts.items()}
+    shown = [column for column in next(iter(rows.values()), {}) if wide or column in _NARROW]
+    return [[heading, *shown], *([name, *(row[c] for c in shown)] for name, row in rows.items())] if rows else []
+
+
+def _columns(part: Figures) -> dict[str, str]:
+    counts = structs.asdict(part.requests) | {"judged": part.judged, "flagged": part.flagged}
+    latencies = {
+        "TTFT p50": part.ttft_ms.p50,
+        "TTFT p99": part.ttft_ms.p99,
+        "gap p50": part.itl_ms.p50,
+        "end to end p50": part.e2e_ms.p50,
+    }
+    numbers = {name: number(value) for name, value in (counts | {"tokens/s": part.output_tokens_per_s}).items()}
+    return numbers | {name: milliseconds(value) for name, value in latencies.items()}
 
 
 def tables(summary: Summary) -> list[Table]:

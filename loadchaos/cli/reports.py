@@ -1,0 +1,71 @@
+"""The commands that read run folders: report, compare and history."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def report(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)],
+    json: Annotated[bool, typer.Option("--json", help="Print summary.json instead of the summary.")] = False,
+) -> None:
+    """Rebuild a run's reports from its folder alone, also while it runs or after a kill.
+
+    Exits 0 once they are rebuilt, whatever the run's verdict.
+
+    Example: loadchaos report reports/20260301-020000-nightly
+    """
+    from rich.console import Console
+
+    from loadchaos.report.files import as_json, write_reports
+    from loadchaos.report.terminal import print_summary
+
+    summary = write_reports(run)
+    if json:
+        typer.echo(as_json(summary), nl=False)
+    else:
+        print_summary(Console(), summary, run)
+
+
+def compare(
+    old: Annotated[Path, typer.Argument(metavar="OLD", help="The run folder to compare with.", show_default=False)],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The run folder to judge.", show_default=False)],
+    json: Annotated[bool, typer.Option("--json", help="Print the comparison as JSON.")] = False,
+) -> None:
+    """Set two runs side by side: findings, capabilities, prompt tokens and performance.
+
+    Exits 1 on a regression: a new or worse error, a lost capability, or a slowdown beyond the noise.
+
+    Example: loadchaos compare reports/monday reports/tuesday
+    """
+    from rich.console import Console
+
+    from loadchaos.data.errors import Exit
+    from loadchaos.report import compare as comparing
+    from loadchaos.report.files import as_json
+    from loadchaos.store.database import read_record
+
+    comparison = comparing.compare(read_record(old), read_record(new))
+    if json:
+        typer.echo(as_json(comparison), nl=False)
+    else:
+        comparing.print_comparison(Console(), comparison)
+    if comparison.regressed:
+        raise typer.Exit(Exit.FAIL.value)
+
+
+def history(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A folder of run folders.", show_default=False)],
+) -> None:
+    """Write DIR/index.html: the verdicts, findings and trends of all the runs in a folder.
+
+    Example: loadchaos history reports
+    """
+    from loadchaos.report.history import write_history
+    from loadchaos.report.text import line
+
+    def skipped(reason: str) -> None:
+        typer.echo(f"Skipped {line(reason, 4096)}", err=True)
+
+    typer.echo(f"History: {line(str(write_history(directory, on_skip=skipped)), 4096)}")

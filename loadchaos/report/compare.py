@@ -1,0 +1,246 @@
+"""Two runs side by side: two nights, or two deployments of one model."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+from rich.console import Console
+from rich.text import Text
+
+from loadchaos.data.baseline import Support
+from loadchaos.data.finding import Code, Severity
+from loadchaos.data.record import Record, RoundKind, Verdict
+from loadchaos.report import words
+from loadchaos.report.performance import Change, batches, changes, steady_windows
+from loadchaos.report.summary import FindingSummary, Rate, Summary, summarize
+from loadchaos.report.terminal import banner, print_list, print_table
+from loadchaos.report.text import NOTHING, counted, line, milliseconds, number, percent
+
+_RANK: dict[Support, int] = {"absent": 0, "refused": 0, "accepted": 1, "enforced": 2}
+# Profile keys, by prefix: those that are meant to differ between runs, and those that set the speed.
+_INCIDENTAL = ("seed", "description", "notify", "target")
+_SHAPING = ("mode", "load", "workloads", "scripts", "chaos", "target.extra")
+_LENGTH = ("load.duration", "load.requests")
+_EXPECTED_TO_MISS = 3
+"""A fault that should have come this many times stays away by chance in 5% of runs."""
+
+
+class Side(Struct):
+    verdict: Verdict
+    profile: str
+    started: str
+    subject: str
+
+
+class FindingChange(Struct):
+    status: Literal["new", "persisting", "gone", "unconfirmed"]
+    """`unconfirmed`: not seen again, by a run that could have missed it."""
+    id: str
+    """In the new run, or in the old one if it is only there."""
+    code: Code
+    cause: str
+    severity: Severity
+    title: str
+    old_rate: Rate | None
+    new_rate: Rate | None
+    regressed: bool = False
+    note: str = ""
+
+
+class FeatureChange(Struct):
+    name: str
+    old: Support
+    new: Support
+    why: str
+
+
+class Comparison(Struct):
+    regressed: bool
+    regressions: list[str]
+    old: Side
+    new: Side
+    warnings: list[str]
+    findings: list[FindingChange]
+    lost: list[FeatureChange]
+    gained: list[FeatureChange]
+    prompt_tokens: dict[str, tuple[int, int]]
+    """Old and new, for each fixed request that both runs sent."""
+    basis: str
+    """The rounds that `performance` rests on."""
+    performance: list[Change]
+
+
+def compare(old: Record, new: Record) -> Comparison:
+    before, after = summarize(old), summarize(new)
+    differing = _differing_keys(old.run.profile_yaml, new.run.profile_yaml)
+    basis, kinds = _basis(old, new)
+    unfair = _unfair(old, new, differing, kinds)
+    performance = changes(batches(steady_windows(old, kinds)), batches(steady_windows(new, kinds)), judge=not unfair)
+    findings = _findings(before, after)
+    features = [
+        FeatureChange(name, feature.support, now.support, now.why)
+        for name, feature in before.features.items()
+        if (now := after.features.get(name))
+    ]
+    lost = [change for change in features if _RANK[change.new] < _RANK[change.old]]
+    counts = new.run.baseline.prompt_tokens
+    prompt_tokens = {name: (n, counts[name]) for name, n in old.run.baseline.prompt_tokens.items() if name in counts}
+    regressions = [
+        *(f"{f.id} {f.code} ({f.note or 'new'}): {f.title}" for f in findings if f.regressed),
+        *(f"{change.name} was {change.old} and is now {change.new}" for change in lost),
+        *(f"{c.name}: {_value(c, c.old)} to {_value(c, c.new)}" for c in performance if c.judgement == "worse"),
+    ]
+    warnings = _warnings(before, after, differing)
+    if any(was != now for was, now in prompt_tokens.values()):
+        warnings.append("The same requests count other prompt tokens: the chat template or the tokenizer differs.")
+    if unfair or not performance:
+        warnings.append(f"Performance is not judged: {unfair or 'a run has too little steady load'}.")
+    return Comparison(
+        regressed=bool(regressions),
+        regressions=regressions,
+        old=_side(before),
+        new=_side(after),
+        warnings=warnings,
+        findings=findings,
+        lost=lost,
+        gained=[change for change in features if _RANK[change.new] > _RANK[change.old]],
+        prompt_tokens=prompt_tokens,
+        basis=basis,
+        performance=performance,
+    )
+
+
+def print_comparison(console: Console, comparison: Comparison) -> None:
+    console.print()
+    if comparison.regressed:
+        console.print(banner("REGRESSED", "red", f"{counted(len(comparison.regressions), 'thing')} got worse"))
+    else:
+        console.print(banner("NO REGRESSION", "green", "Nothing is shown to be worse"))
+    for label, side in (("Old", comparison.old), ("New", comparison.new)):
+        text = f"{label}: {side.verdict}; {side.profile}, {words.started(side.started)}; {side.subject}"
+        console.print(Text(line(text)), soft_wrap=True)
+    print_list(console, "Regressions", comparison.regressions)
+    print_list(console, "Warnings", comparison.warnings)
+    for status in ("new", "persisting", "gone", "unconfirmed"):
+        listed = [_describe(finding) for finding in comparison.findings if finding.status == status]
+        print_list(console, f"{status.title()} findings", listed, most=100)
+    for heading, features in (("Capabilities lost", comparison.lost), ("Capabilities gained", comparison.gained)):
+        print_list(
+            console, heading, [f"{f.name}: {f.old}, now {f.new}" + f" ({f.why})" * bool(f.why) for f in features]
+        )
+    if comparison.prompt_tokens:
+        rows = [[name, *map(number, counts)] for name, counts in comparison.prompt_tokens.items()]
+        print_table(console, [["Prompt tokens", "old", "new"], *rows])
+    if comparison.performance:
+        rows = [[c.name, _value(c, c.old), _value(c, c.new), _interval(c), c.judgement] for c in comparison.performance]
+        print_table(console, [[f"In {comparison.basis}", "old", "new", "change (95%)", ""], *rows])
+
+
+def _side(summary: Summary) -> Side:
+    return Side(summary.verdict, summary.profile, summary.started, words.subject(summary))
+
+
+def _findings(before: Summary, after: Summary) -> list[FindingChange]:
+    earlier = {(finding.code, finding.cause): finding for finding in before.findings}
+    found = []
+    for now in after.findings:
+        was = earlier.pop((now.code, now.cause), None)
+        note = _worsening(was, now) if was else ""
+        regressed = now.severity == "error" and (was is None or bool(note))
+        fields = (now.id, now.code, now.cause, now.severity, now.title, was.rate if was else None, now.rate)
+        found.append(FindingChange("persisting" if was else "new", *fields, regressed, note))
+    for was in earlier.values():
+        doubt = _could_have_missed(was, before, after)
+        fields = (was.id, was.code, was.cause, was.severity, was.title, was.rate, None)
+        found.append(FindingChange("unconfirmed" if doubt else "gone", *fields, note=doubt))
+    return found
+
+
+def _worsening(was: FindingSummary, now: FindingSummary) -> str:
+    if (was.severity, now.severity) == ("warning", "error"):
+        return "was a warning"
+    if was.rate and now.rate and now.rate.low > was.rate.high and now.rate.share >= 2 * was.rate.share:
+        return "more frequent"
+    return ""
+
+
+def _could_have_missed(was: FindingSummary, before: Summary, after: Summary) -> str:
+    if after.reasons:
+        return f"the new run was {'inconclusive' if after.state == 'finished' else after.state}"
+    if was.rate and was.count * after.requests.sent < _EXPECTED_TO_MISS * before.requests.sent:
+        return "too rare for the new run's length"
+    return ""
+
+
+def _basis(old: Record, new: Record) -> tuple[str, tuple[RoundKind, ...]]:
+    """The most alike load that both runs have."""
+    choices: dict[str, tuple[RoundKind, ...]] = {"reference rounds": ("reference",), "load rounds": ("load", "script")}
+    for name, kinds in choices.items():
+        if steady_windows(old, kinds) and steady_windows(new, kinds):
+            return name, kinds
+    return "all rounds", ("load", "script", "hunt", "reference")
+
+
+def _unfair(old: Record, new: Record, differing: list[str], kinds: tuple[RoundKind, ...]) -> str:
+    if any(key.startswith(_SHAPING) and key not in _LENGTH for key in differing):
+        return "the profiles send different loads"
+    if "hunt" in kinds and any(round.kind != "load" for round in old.rounds + new.rounds):
+        return "the runs have no steady load in common"
+    if old.run.doubts or new.run.doubts:
+        return "a run's own figures are in doubt"
+    return ""
+
+
+def _warnings(before: Summary, after: Summary, differing: list[str]) -> list[str]:
+    warnings = []
+    if differing:
+        warnings.append(f"The profiles differ in {', '.join(differing[:12])}{' and more' * (len(differing) > 12)}.")
+    if before.model != after.model:
+        warnings.append(f"The models differ: {before.model or 'unknown'} and {after.model or 'unknown'}.")
+    for label, summary in (("Old", before), ("New", after)):
+        warnings += [f"{label} run: {text}" for text in summary.reasons + words.cautions(summary)]
+    return warnings
+
+
+def _differing_keys(old_yaml: str, new_yaml: str) -> list[str]:
+    old, new = _settings(old_yaml), _settings(new_yaml)
+    keys = sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
+    return [key for key in keys if key.startswith(_SHAPING) or not key.startswith(_INCIDENTAL)]
+
+
+def _settings(profile_yaml: str) -> dict[str, Any]:
+    """By dotted key, two levels deep."""
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
+
+    try:
+        profile = YAML(typ="safe", pure=True).load(profile_yaml)
+    except YAMLError:
+        profile = None  # Redaction can break the quoting.
+    if not isinstance(profile, dict):
+        return {"load": profile_yaml}
+    flat: dict[str, Any] = {}
+    for key, value in profile.items():
+        flat |= (
+            {f"{key}.{name}": item for name, item in value.items()} if isinstance(value, dict) else {str(key): value}
+        )
+    return flat
+
+
+def _describe(finding: FindingChange) -> str:
+    rates = {"was": finding.old_rate, "now": finding.new_rate}
+    details = [f"{when} {percent(r.share)} ({percent(r.low)} to {percent(r.high)})" for when, r in rates.items() if r]
+    title = f"{finding.id} {finding.severity} {finding.code}: {finding.title}"
+    return "; ".join(filter(None, [title, *details, finding.note]))
+
+
+def _value(change: Change, value: float) -> str:
+    return milliseconds(value) if change.unit == "ms" else percent(value) if change.unit == "share" else number(value)
+
+
+def _interval(change: Change) -> str:
+    if change.interval is None:
+        return NOTHING
+    low, high = change.interval
+    if change.unit == "share":
+        return f"{low * 100:+.1f} to {high * 100:+.1f} pt"
+    return f"{low / change.old:+.0%} to {high / change.old:+.0%}" if change.old else f"{low:+.3g} to {high:+.3g}"

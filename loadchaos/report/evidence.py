@@ -1,0 +1,151 @@
+"""A finding's evidence laid out for the page: the lanes of its timeline, its requests and its marked replies."""
+
+import json
+from dataclasses import dataclass
+
+from loadchaos.data.exchange import STAGE_WORDS, Exchange, Row, clip
+from loadchaos.data.finding import Example, Finding, Visit
+from loadchaos.data.redact import map_strings
+from loadchaos.report.text import counted, milliseconds
+
+_SHORTEST_SPAN_S = 0.05
+
+
+@dataclass(frozen=True)
+class Lane:
+    """Positions are in percent of the timeline's width."""
+
+    row: Row
+    start: float
+    first: float
+    end: float
+    streamed: bool
+    culprit: bool
+    story: str
+
+
+@dataclass(frozen=True)
+class Lanes:
+    lanes: list[Lane]
+    moment: float
+    ticks: tuple[str, str]
+    omitted: int
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    label: str
+    before: str
+    mark: str = ""
+    after: str = ""
+
+
+@dataclass(frozen=True)
+class Shown:
+    example: Example
+    about: str
+    request: str
+    reply: list[Excerpt]
+    raw: Excerpt
+
+
+def lanes(finding: Finding, most: int) -> Lanes | None:
+    """With too many, those that showed the finding stay first, then the cancels before it, then the nearest."""
+    culprits = {e.exchange.row.key: Visit(e.exchange.op, e.exchange.row) for e in finding.examples[:1]}
+    visits = list(({visit.row.key: visit for visit in finding.traffic} | culprits).values())
+    if not visits:
+        return None
+    at, cancels = finding.at, {visit.row.key for visit in finding.cancels_before[: most // 2]}
+
+    def remoteness(visit: Visit) -> tuple[bool, bool, bool, float]:
+        row = visit.row
+        distance = max(row.sent - at, 0 if row.end is None else at - row.end, 0)
+        return row.key not in culprits, row.key not in cancels, not row.flagged, distance
+
+    ranked = sorted(visits, key=remoteness)
+    # Requests that ended long before would squeeze the ones that matter into a sliver.
+    near = [v for v in ranked[:most] if v.row.key in cancels or remoteness(v)[3] == 0] + ranked[:8]
+    left = min(at - _SHORTEST_SPAN_S, *(visit.row.sent for visit in near))
+    reach = max(at, *(visit.row.end or at for visit in near))
+    right = at + min(max(reach - at, (at - left) * 0.06), at - left)
+    kept = [v for v in ranked if v.row.key in culprits or (v.row.sent <= right and (v.row.end or at) >= left)][:most]
+
+    def place(time: float) -> float:
+        return round(100 * min(max((time - left) / (right - left), 0), 1), 1)
+
+    def lane(visit: Visit) -> Lane:
+        row = visit.row
+        end = right if row.end is None else row.end
+        first = end if row.first is None else row.first
+        return Lane(
+            row, place(row.sent), place(first), place(end), visit.op.streamed, row.key in culprits, _story(visit)
+        )
+
+    ticks = (f"−{milliseconds((at - left) * 1000)}", f"+{milliseconds((right - at) * 1000)}")
+    return Lanes([lane(v) for v in sorted(kept, key=lambda v: v.row.sent)], place(at), ticks, len(visits) - len(kept))
+
+
+def _story(visit: Visit) -> str:
+    row = visit.row
+    if row.left:
+        return f"left {STAGE_WORDS[row.left]} ({visit.op.how.upper()})"
+    if row.outcome == "open":
+        return "still open"
+    return row.outcome + (f", HTTP {row.status}" if row.status not in (0, 200) else "")
+
+
+def shown(example: Example, room: int) -> Shown:
+    """About `room` characters for each of the request, the reply and the raw bytes."""
+    exchange, mark = example.exchange, example.symptom.mark
+    body = map_strings(exchange.op.body, lambda text: _without_middle(text, room // 4))
+    parts = _reply_parts(exchange)
+    # With many choices or calls, the one that holds the mark must stay.
+    kept = set(sorted(range(len(parts)), key=lambda index: not (mark and mark in parts[index][1]))[:6])
+    return Shown(
+        example,
+        _about(exchange),
+        _without_middle(json.dumps(body, indent=2, ensure_ascii=False), room),
+        [excerpt(label, text, mark, room // len(kept)) for index, (label, text) in enumerate(parts) if index in kept],
+        excerpt("Raw response", exchange.raw, mark, room),
+    )
+
+
+def excerpt(label: str, text: str, mark: str, room: int) -> Excerpt:
+    """The text around the first occurrence of the mark."""
+    if not mark or mark not in text:
+        return Excerpt(label, _without_middle(text, room))
+    before, _, after = text.partition(mark)
+    third = max(room // 3, 20)
+    return Excerpt(label, _without_middle(before, third), _without_middle(mark, third), _without_middle(after, third))
+
+
+def _reply_parts(exchange: Exchange) -> list[tuple[str, str]]:
+    reply = exchange.reply
+    parts = [("Error", reply.error.message)] if reply.error else []
+    for index, choice in reply.choices.items():
+        of = f" of choice {index}" if len(reply.choices) > 1 else ""
+        parts += [(f"Reasoning{of}", choice.reasoning), (f"Content{of}", choice.content)]
+        parts += [(f"Tool call{of}", f"{call.name}({call.arguments})") for call in choice.calls]
+    parts += [("On the wire", f"{flaw.kind}: {flaw.detail}") for flaw in reply.flaws]
+    return [(label, text) for label, text in [*parts, ("Connection", exchange.trouble)] if text]
+
+
+def _about(exchange: Exchange) -> str:
+    row, reply = exchange.row, exchange.reply
+    finishes = ", ".join(sorted({clip(choice.finish or "none", 30) for choice in reply.choices.values()}))
+    parts = [
+        f"HTTP {row.status}" if row.status else "no response",
+        f"finish reason {finishes}" if finishes else "",
+        counted(row.tokens, "chunk" if row.estimated else "token") if row.tokens else "",
+        "" if row.end is None else milliseconds((row.end - row.sent) * 1000),
+        f"replica {row.replica}" if row.replica else "",
+        f"id {row.request_id or reply.id}" if row.request_id or reply.id else "",
+    ]
+    return " · ".join(filter(None, parts))
+
+
+def _without_middle(text: str, room: int) -> str:
+    if len(text) <= room:
+        return text
+    half = max(room // 2 - 20, 1)
+    return f"{text[:half]} [… {len(text) - 2 * half:,} characters …] {text[-half:]}"

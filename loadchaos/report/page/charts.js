@@ -1,0 +1,209 @@
+// Draws the Timeline of series.py with BokehJS. No text from the run reaches Bokeh as HTML or as code.
+"use strict";
+{
+  const { end, times, charts, marks, rounds } = JSON.parse(document.getElementById("timeline").textContent);
+  const figures = [...document.querySelectorAll("#charts figure")];
+  const [HEIGHT, LEFT, RIGHT] = [170, 54, 14];
+  const STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 43200, 86400];
+  const whole = end * 1.01;
+  const narrowest = Math.min(whole, 2);
+  const range = { start: 0, end: whole };
+  const painters = [];
+  const fitters = [];
+  let cursor = -1;
+
+  const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+  const number = (value) => value.toLocaleString("en", value >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 });
+  const clock = (time) => {
+    const seconds = Math.max(0, Math.floor(time));
+    const two = (value) => String(Math.floor(value)).padStart(2, "0");
+    const minutes = seconds < 3600 ? Math.floor(seconds / 60) : `${Math.floor(seconds / 3600)}:${two((seconds / 60) % 60)}`;
+    return `${minutes}:${two(seconds % 60)}`;
+  };
+  const formatter = (format) => Object.assign(new Bokeh.BasicTickFormatter(), { doFormat: (ticks) => ticks.map(format) });
+  const source = (data) => new Bokeh.ColumnDataSource({ data });
+  const field = (name) => ({ field: name });
+  const paint = (painter) => {
+    painters.push(painter);
+    painter();
+  };
+
+  function drawRoundsAndMarks(plot) {
+    const overlay = { y_range_name: "unit" };
+    const bands = source({ left: rounds.map((r) => r.start), right: rounds.map((r) => r.load_end) });
+    const band = plot.quad({ left: field("left"), right: field("right"), bottom: 0, top: 1, line_color: null, level: "image", source: bands, ...overlay });
+    paint(() => (band.glyph.fill_color = colour("band")));
+    for (const [kind, tone] of [["incident", "muted"], ["warning", "warning"], ["error", "error"]]) {
+      const ofKind = marks.filter((mark) => mark.kind === kind);
+      if (!ofKind.length) continue;
+      const at = source({ x: ofKind.map((mark) => mark.at) });
+      const dash = kind === "incident" ? "dotted" : "solid";
+      const line = plot.segment({ x0: field("x"), x1: field("x"), y0: 0, y1: 0.89, line_dash: dash, line_width: 1.2, line_alpha: marks.length > 20 ? 0.4 : 1, source: at, ...overlay });
+      const labels = source({ x: [], text: [] });
+      const label = plot.text({ x: field("x"), y: 0.99, text: field("text"), text_font_size: "11px", text_font_style: "bold", text_align: "center", text_baseline: "top", source: labels, ...overlay });
+      paint(() => (line.glyph.line_color = label.glyph.text_color = colour(tone)));
+      fitters.push((labelled) => {
+        const shown = labelled.filter((mark) => mark.kind === kind);
+        labels.data = { x: shown.map((mark) => mark.at), text: shown.map((mark) => mark.label) };
+      });
+    }
+  }
+
+  function draw(chart, figure) {
+    const width = new Bokeh.Range1d({ ...range });
+    const height = new Bokeh.Range1d({ start: 0, end: 1 });
+    const plot = Bokeh.Plotting.figure({
+      height: HEIGHT, sizing_mode: "stretch_width", x_range: width, y_range: height, tools: [], toolbar_location: null,
+      min_border_left: LEFT, min_border_right: RIGHT, min_border_top: 4,
+      background_fill_color: null, border_fill_color: null, outline_line_color: null,
+    });
+    plot.extra_y_ranges = { unit: new Bokeh.Range1d({ start: 0, end: 1 }) };
+    const ticker = new Bokeh.FixedTicker({ ticks: [] });
+    Object.assign(plot.xaxis, { ticker, formatter: formatter(clock) });
+    Object.assign(plot.yaxis, {
+      ticker: new Bokeh.BasicTicker({ desired_num_ticks: 4 }),
+      formatter: formatter((value) => value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 })),
+      axis_line_color: null, major_tick_line_color: null,
+    });
+    plot.axis.minor_tick_line_color = plot.xgrid.grid_line_color = null;
+    plot.ygrid.ticker = new Bokeh.BasicTicker({ desired_num_ticks: 4 });
+    paint(() => {
+      plot.axis.major_label_text_color = colour("muted");
+      plot.ygrid.grid_line_color = plot.xaxis.axis_line_color = plot.xaxis.major_tick_line_color = colour("line");
+    });
+    drawRoundsAndMarks(plot);
+
+    for (const { values, dash, colour: tone } of chart.series) {
+      const data = source({ x: times, y: values.map((value) => value ?? NaN) });
+      const line = plot.line({ x: field("x"), y: field("y"), line_width: times.length > 400 ? 1.2 : 2, line_dash: dash, source: data });
+      paint(() => (line.glyph.line_color = colour(tone)));
+      // A value between two gaps makes no line.
+      const alone = [...times.keys()].filter((i) => values[i] != null && values[i - 1] == null && values[i + 1] == null);
+      if (alone.length) {
+        const dots = plot.scatter({ x: field("x"), y: field("y"), size: 5, line_color: null, source: source({ x: alone.map((i) => times[i]), y: alone.map((i) => values[i]) }) });
+        paint(() => (dots.glyph.fill_color = colour(tone)));
+      }
+    }
+
+    fitters.push(() => {
+      width.setv({ ...range });
+      const inView = (_, i) => (times[i + 1] ?? Infinity) >= range.start && (times[i - 1] ?? 0) <= range.end;
+      height.end = (Math.max(0, ...chart.series.flatMap((series) => series.values.filter(inView))) || 1) * 1.2;
+      const step = STEPS.find((size) => (size * frameWidth()) / (range.end - range.start) >= 60) ?? whole / 4;
+      const first = Math.ceil(range.start / step);
+      ticker.ticks = Array.from({ length: Math.floor(range.end / step) - first + 1 }, (_, i) => (first + i) * step);
+    });
+    fit();
+    return Bokeh.Plotting.show(plot, figure.querySelector(".plot"));
+  }
+
+  const frameWidth = () => figures[0].querySelector(".plot").clientWidth - LEFT - RIGHT;
+  const pixel = (time) => LEFT + ((time - range.start) / (range.end - range.start)) * frameWidth();
+
+  // Fits heights, ticks and labels to the range in view. Of labels that would overlap, an error's wins.
+  function fit() {
+    const labelled = [];
+    const weight = (mark) => ["error", "warning", "incident"].indexOf(mark.kind);
+    const scale = frameWidth() / (range.end - range.start);
+    for (const mark of marks.filter(({ at }) => at >= range.start && at <= range.end).sort((a, b) => weight(a) - weight(b))) {
+      const clear = (other) => Math.abs(other.at - mark.at) * scale > 4 * (other.label.length + mark.label.length);
+      if (labelled.every(clear)) labelled.push(mark);
+    }
+    fitters.forEach((fitter) => fitter(labelled));
+    document.getElementById("range").value = `${clock(range.start)} to ${clock(Math.min(range.end, end))}`;
+    point(cursor);
+  }
+
+  function show(centre, width) {
+    const span = Math.min(whole, Math.max(narrowest, width));
+    const start = Math.min(Math.max(centre - span / 2, 0), whole - span);
+    Object.assign(range, { start, end: start + span });
+    fit();
+  }
+
+  // Puts the values at one time into every chart's legend.
+  function point(index) {
+    cursor = times[index] >= range.start && times[index] <= range.end ? index : -1;
+    const time = times[cursor];
+    const round = rounds.find(({ start, end }) => start <= time && time <= end);
+    const where = round ? ` · ${round.label}${time > round.load_end ? ", calm" : ""}` : "";
+    document.getElementById("cursor").textContent = cursor < 0 ? "" : `at ${clock(time)}${where}`;
+    document.getElementById("charts").style.setProperty("--cursor", cursor < 0 ? "-9px" : `${pixel(time)}px`);
+    figures.forEach((figure, chart) => {
+      figure.querySelectorAll("data").forEach((label, series) => {
+        const value = charts[chart].series[series].values[cursor];
+        label.textContent = cursor < 0 ? "" : value == null ? "–" : number(value);
+      });
+    });
+  }
+
+  const nearest = (time) => times.reduce((best, other, i) => (Math.abs(other - time) < Math.abs(times[best] - time) ? i : best), 0);
+
+  function move(how) {
+    const [centre, width] = [(range.start + range.end) / 2, range.end - range.start];
+    const moves = { in: [times[cursor] ?? centre, width / 2], out: [centre, width * 2], earlier: [centre - width / 3, width], later: [centre + width / 3, width], all: [centre, whole] };
+    show(...moves[how]);
+  }
+
+  // Our own handlers rather than Bokeh's tools, which would keep a phone from scrolling past the charts.
+  function listen(figure) {
+    const area = figure.querySelector(".plot");
+    const offset = (event) => event.clientX - area.getBoundingClientRect().left;
+    const timeAt = (x) => range.start + ((x - LEFT) / frameWidth()) * (range.end - range.start);
+    const select = (a, b) => (area.style.cssText = `--from:${Math.min(a, b)}px;--width:${Math.abs(a - b)}px`);
+    let anchor = null;
+    area.addEventListener("pointerdown", (event) => {
+      if (event.button) return;
+      anchor = offset(event);
+      area.setPointerCapture(event.pointerId);
+      point(nearest(timeAt(anchor)));
+    });
+    area.addEventListener("pointermove", (event) => {
+      point(nearest(timeAt(offset(event))));
+      if (anchor !== null) select(anchor, offset(event));
+    });
+    area.addEventListener("pointerup", (event) => {
+      if (anchor === null || Math.abs(offset(event) - anchor) < 8) return;
+      const [a, b] = [timeAt(anchor), timeAt(offset(event))];
+      show((a + b) / 2, Math.abs(a - b));
+    });
+    area.addEventListener("lostpointercapture", () => {
+      anchor = null;
+      select(0, 0);
+    });
+    area.addEventListener("dblclick", () => move("all"));
+    figure.addEventListener("keydown", (event) => {
+      if (event.ctrlKey || event.metaKey || event.altKey) return;
+      const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+      const how = { "+": "in", "=": "in", "-": "out", 0: "all" }[event.key];
+      if (how) move(how);
+      if (!step) return;
+      event.preventDefault();
+      const next = cursor < 0 ? nearest((range.start + range.end) / 2) : Math.min(Math.max(cursor + step, 0), times.length - 1);
+      if (times[next] < range.start || times[next] > range.end) show(times[next], range.end - range.start);
+      point(next);
+    });
+  }
+
+  addEventListener("themechange", () => painters.forEach((painter) => painter()));
+  addEventListener("resize", fit);
+  addEventListener("click", ({ target: { dataset } }) => {
+    if (dataset.move) move(dataset.move);
+    if (dataset.moment) {
+      show(Number(dataset.moment), Math.max(20, whole / 40));
+      point(nearest(Number(dataset.moment)));
+      document.getElementById("time").scrollIntoView();
+      figures[0].focus({ preventScroll: true });
+    }
+  });
+  figures.forEach(listen);
+
+  // One chart at a time, so that the page can be read and scrolled meanwhile.
+  (async () => {
+    for (const [index, chart] of charts.entries()) {
+      await new Promise((resolve) => setTimeout(resolve));
+      await draw(chart, figures[index]);
+    }
+    document.getElementById("charts").dataset.drawn = "";
+  })();
+}

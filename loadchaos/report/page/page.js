@@ -1,0 +1,36 @@
+"use strict";
+{
+  const root = document.documentElement;
+  const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+  const setTheme = (dark) => {
+    root.dataset.theme = dark ? "dark" : "light";
+    dispatchEvent(new Event("themechange"));
+  };
+  prefersDark.addEventListener("change", () => setTheme(prefersDark.matches));
+  document.getElementById("theme").addEventListener("click", () => {
+    setTheme(root.dataset.theme ? root.dataset.theme === "light" : !prefersDark.matches);
+  });
+
+  // A link to a finding opens it.
+  const reveal = (hash) => document.getElementById(hash.slice(1))?.closest("details")?.setAttribute("open", "");
+  addEventListener("hashchange", () => reveal(location.hash));
+  reveal(location.hash);
+
+  const copy = async (button) => {
+    const listing = button.previousElementSibling;
+    try {
+      await navigator.clipboard.writeText(listing.textContent);
+      button.textContent = "Copied";
+    } catch {
+      // A page served over plain HTTP has no clipboard API.
+      getSelection().selectAllChildren(listing);
+      button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+    }
+    setTimeout(() => (button.textContent = "Copy"), 3000);
+  };
+
+  addEventListener("click", ({ target }) => {
+    if (target.matches("button.copy")) copy(target);
+    if (target.matches("a[href^='#']")) reveal(target.hash);
+  });
+}

@@ -1,0 +1,145 @@
+"""The numbers behind the report's charts."""
+
+from dataclasses import dataclass
+from math import ceil
+
+from msgspec import Struct
+
+from loadchaos.data.histogram import Histogram, midpoint_s
+from loadchaos.data.record import Record, Window
+from loadchaos.data.tally import total
+from loadchaos.report.summary import percentile_ms
+from loadchaos.report.text import line, milliseconds
+
+Values = list[float | None]
+_MOST_POINTS = 2500
+_MOST_MARKS = 2000
+_BARS = 40
+_DASHES = ("solid", "dashed", "dotted", "dashdot")
+
+
+class Series(Struct):
+    name: str
+    colour: str
+    """The name of a CSS variable."""
+    dash: str
+    values: Values
+
+
+class Chart(Struct):
+    title: str
+    unit: str
+    series: list[Series]
+
+
+class Mark(Struct):
+    at: float
+    kind: str
+    label: str
+
+
+class Span(Struct):
+    start: float
+    load_end: float
+    end: float
+    label: str
+
+
+class Timeline(Struct):
+    """Charts on one time axis. Each has a value for each of `times`."""
+
+    end: float
+    times: list[float]
+    charts: list[Chart]
+    marks: list[Mark]
+    rounds: list[Span]
+
+
+@dataclass(frozen=True)
+class Distribution:
+    bars: list[tuple[int, str]]
+    """The height in percent, and what the bar stands for."""
+    ticks: list[str]
+
+
+def timeline(record: Record, seconds: float) -> Timeline:
+    windows = [window for window in record.windows if window.end > window.start]
+    step = max(1, ceil(len(windows) / _MOST_POINTS))
+    groups = [windows[index : index + step] for index in range(0, len(windows), step)]
+    points = [_point(group) for group in groups]
+
+    def chart(title: str, unit: str, *lines: tuple[str, str, str]) -> Chart:
+        columns = [(name, colour, [point[key] for point in points]) for key, name, colour in lines]
+        series = [Series(n, c, dash, v) for (n, c, v), dash in zip(columns, _DASHES, strict=False) if any(v)]
+        return Chart(title, unit, series)
+
+    def latency(title: str, key: str) -> Chart:
+        return chart(title, "ms", (f"{key}50", "p50", "blue"), (f"{key}99", "p99", "orange"))
+
+    outcomes = {"completed": "green", "cancelled": "grey", "shed": "orange", "failed": "red"}
+    charts = [
+        chart("Output", "tokens/s", ("tokens", "received", "blue")),
+        chart("Requests by outcome", "a second", *((name, name, colour) for name, colour in outcomes.items())),
+        latency("Time to first token", "ttft"),
+        latency("Gap between tokens", "itl"),
+        latency("End to end", "e2e"),
+        chart(
+            "Open requests",
+            "",
+            ("in_flight", "ours in flight", "blue"),
+            ("running", "server running", "green"),
+            ("waiting", "server waiting", "orange"),
+        ),
+        chart("KV cache in use", "%", ("kv", "server", "blue")),
+        chart("Server memory", "MiB", ("memory", "resident", "blue")),
+        chart("Server file descriptors", "", ("descriptors", "open", "blue")),
+    ]
+    marks = [Mark(round(f.at, 3), f.severity, line(f.id, 8)) for f in record.findings]
+    marks += [Mark(round(incident.at, 3), "incident", incident.kind) for incident in record.incidents]
+    rounds = [
+        Span(
+            round(r.start, 2), round(r.load_end, 2), round(r.end, 2), line(f"round {r.number} ({r.kind}) {r.label}", 50)
+        )
+        for r in record.rounds[:_MOST_MARKS]
+    ]
+    return Timeline(
+        end=max([seconds, 1.0, *(mark.at for mark in marks)]),
+        times=[round((group[0].start + group[-1].end) / 2, 2) for group in groups],
+        charts=[chart for chart in charts if chart.series],
+        marks=marks[:_MOST_MARKS],
+        rounds=rounds,
+    )
+
+
+def _point(windows: list[Window]) -> dict[str, float | None]:
+    tally = total(tally for window in windows for tally in window.tallies.values())
+    seconds, gauges = sum(window.end - window.start for window in windows), windows[-1].gauges
+    point: dict[str, float | None] = {
+        **{
+            key: max(getattr(tally, key), 0) / seconds for key in ("tokens", "completed", "cancelled", "shed", "failed")
+        },
+        **{f"{key}{p}": percentile_ms(getattr(tally, key), p) for key in ("ttft", "itl", "e2e") for p in (50, 99)},
+        "in_flight": max(window.in_flight for window in windows),
+        "running": gauges.running,
+        "waiting": gauges.waiting,
+        "kv": gauges.kv and gauges.kv * 100,
+        "memory": gauges.memory and gauges.memory / 2**20,
+        "descriptors": gauges.descriptors,
+    }
+    return {key: None if value is None else float(f"{value:.5g}") for key, value in point.items()}
+
+
+def distribution(histogram: Histogram) -> Distribution:
+    """Bars on a logarithmic axis. One that holds anything stays visible, because the tail is the point."""
+    low, high = min(histogram), max(histogram)
+    width = ceil((high - low + 1) / _BARS)
+    low -= (width * _BARS - (high - low + 1)) // 2
+    counts = [0] * _BARS
+    for bucket, count in histogram.items():
+        counts[(bucket - low) // width] += count
+    edges = [milliseconds(midpoint_s(low + index * width) * 1000) for index in range(_BARS + 1)]
+    bars = [
+        (max(2, round(100 * count / max(counts))) if count else 0, f"{edges[index]} to {edges[index + 1]}: {count:,}")
+        for index, count in enumerate(counts)
+    ]
+    return Distribution(bars, edges[:: _BARS // 2])
