@@ -180,6 +180,8 @@ def _stand_in(shape: Shape) -> Any:
 
 
 def _unknown_key_fix(name: str, shape: Shape, key: Key) -> str:
+    if "\xa0" in name:
+        return "it holds a no-break space, as in text copied from a web page; use plain spaces"
     if ":" in name or "=" in name:
         return "write `key: value`, with a space after the colon"
     if name.lower().replace("-", "_") in ("api_key", "apikey", "key", "token"):

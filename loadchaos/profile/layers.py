@@ -9,7 +9,7 @@ from typing import Any
 from loadchaos.data.errors import UsageError
 from loadchaos.profile.catalog import bundled_profiles, find_profile
 from loadchaos.profile.encoding import read_text
-from loadchaos.profile.mistakes import Mistakes, Place, dotted
+from loadchaos.profile.mistakes import Mistakes, Place
 from loadchaos.profile.shapes import PROFILE, Shape
 from loadchaos.profile.spelling import read_duration
 from loadchaos.profile.sugar import desugar
@@ -97,9 +97,9 @@ def _assignment(text: str, place: Place, mistakes: Mistakes) -> tuple[tuple[str,
         # The shell has already quoted it once, and a command is seldom a valid YAML value.
         return key, Node(value, place, plain=True)
     try:
-        return key, parse_yaml(value, Place(f"--set {dotted(key)}", place.folder), mistakes)
+        return key, parse_yaml(value, place, mistakes)
     except UsageError as error:
-        mistakes.include(place, str(error))
+        mistakes.add(place, key, str(error).removeprefix(f"{place}: "))
         return None
 
 

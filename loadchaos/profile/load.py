@@ -77,6 +77,12 @@ def load_profile(
     return Loaded(profile, name, yaml, api_key, redactor, mistakes.warnings)
 
 
+def read_description(path: Path) -> str:
+    """Without checking the rest, which may need variables or flags that only a run has."""
+    mistakes = Mistakes()
+    return " ".join(Reading(read_tree(path, mistakes), mistakes).profile.description.split())
+
+
 def _read(source: str | Path | Mapping[str, Any], mistakes: Mistakes) -> tuple[str, Node]:
     if isinstance(source, Mapping):
         return "profile", extend(from_data(source, Place("profile", Path.cwd()), mistakes), mistakes)

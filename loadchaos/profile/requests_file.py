@@ -16,6 +16,8 @@ from loadchaos.profile.encoding import HEAD_BYTES, decode_text, detect_encoding
 
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
 _MOST_PROBLEMS = 10
+_STRICT = "JSON allows no NaN, Infinity, single quotes or trailing commas"
+_NUMERIC_FIELDS = ("max_tokens", "max_completion_tokens", "n", "temperature", "top_p", "top_k", "seed")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
 
 
@@ -43,18 +45,26 @@ class RequestsFile:
     def check(self) -> tuple[list[str], list[str]]:
         """The mistakes and the warnings from reading every entry."""
         problems: list[str] = []
+        warnings: list[str] = []
         skipped = 0
         for index in range(len(self)):
             try:
-                skipped += self._body(index) is None
+                body = self._body(index)
             except UsageError as error:
                 if len(problems) == _MOST_PROBLEMS:
                     problems.append(f"{self._path}: more mistakes follow")
                     break
                 problems.append(str(error))
+                continue
+            skipped += body is None
+            if body and not warnings and (quoted := [name for name in _NUMERIC_FIELDS if type(body.get(name)) is str]):
+                where = f"{self._path}:{self._entries.where(index)}"
+                warnings.append(f"{where}: {quoted[0]} is text, not a number, and is sent as it is")
         if skipped == len(self):
             problems.append(f"{self._path}: holds no request; write a request body or a prompt on each line")
-        return problems, [f"{self._path}: {skipped} conversations with no user turn are skipped"] if skipped else []
+        elif skipped:
+            warnings.append(f"{self._path}: conversations with no user turn are skipped ({skipped})")
+        return problems, warnings
 
     def _body(self, index: int) -> Json | None:
         try:
@@ -62,7 +72,7 @@ class RequestsFile:
         except UnicodeDecodeError:
             problem = "this is not UTF-8 text; save the file as UTF-8"
         except (msgspec.DecodeError, RecursionError) as error:
-            problem = f"{error}; each request must be valid JSON, and in JSON Lines on one line"
+            problem = f"{error}; {_STRICT}, and JSON Lines has a whole request on each line"
         except ValueError as error:
             problem = str(error)
         raise UsageError(f"{self._path}:{self._entries.where(index)}: {problem}")
@@ -81,6 +91,8 @@ class RequestsFile:
         if "\0" in start or suffix in (".gz", ".zip", ".zst", ".parquet", ".xlsx"):
             raise UsageError(f"{self._path}: not a text file; unpack it, or export it as JSON Lines")
         is_json = suffix in (".json", *_JSON_LINES_SUFFIXES) or bool(re.match(r'(\[\s*)?\{\s*"', start))
+        if suffix == ".json" and start.startswith(("#", "//", "/*", "```")):
+            raise UsageError(f"{self._path}:1: JSON has no comments or code fences; start the file at its [ or {{")
         if is_json and start.startswith(("[", "{")):
             document = memoryview(data)[mark:] if encoding == "utf-8" else None
             if document is None and not re.match(r"\{.*\}[ \t]*[\r\n]", start):
@@ -90,7 +102,7 @@ class RequestsFile:
                     return _Array(document, is_array=start.startswith("["))
             except (msgspec.DecodeError, RecursionError) as error:
                 if document is not None and re.match(r"[\[{]\s*[\r\n]|\[\s*\{(?!.*\]\s*[\r\n]+\[)", start):
-                    raise UsageError(f"{self._path}:{_error_line(document, error)}: {error}") from None
+                    raise UsageError(f"{self._path}:{_error_line(document, error)}: {error}; {_STRICT}") from None
         return _Lines(self._path, data, encoding, mark, is_json=is_json)
 
 
@@ -107,7 +119,7 @@ class _Lines:
             for number, line in enumerate(lines, 1):
                 start, position = position, position + len(line.encode(encoding) if wide else line)
                 content = line.strip(" \t\r\n\x1a")
-                if content and not (is_json and content.startswith(("#", "//"))):
+                if content and not (is_json and content.startswith(("#", "//", "```"))):
                     self._starts.append(start)
                     self._ends.append(position)
                     self._numbers.append(number)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import count
 from typing import Any
 from urllib.parse import unquote, unquote_plus
@@ -31,7 +32,8 @@ _NAMED_VALUES = [
 ]
 """`--api-key X`, `HF_TOKEN=X` and `Authorization: Bearer X`."""
 _SHELL_VARIABLE = re.compile(rf"\$\{{?({NAME})")
-_SHORTEST_INHERITED = 16
+_SHORTEST_GUESS = 16
+"""Where only its surroundings suggest that a value is secret, a short one is more likely an ordinary word."""
 
 
 def looks_secret(name: str) -> bool:
@@ -57,7 +59,7 @@ def find_secrets(profile: Profile, templates: Mapping[Key, str]) -> dict[str, st
         values |= {
             name: value.strip()
             for name, value in sorted(os.environ.items())
-            if looks_secret(name) and len(value) >= _SHORTEST_INHERITED and not value.startswith("/")
+            if looks_secret(name) and len(value) >= _SHORTEST_GUESS and not value.startswith("/")
         }
 
     found = [*_in_data(to_builtins(profile), ()), *_in_webhook(profile.notify.webhook)]
@@ -67,16 +69,12 @@ def find_secrets(profile: Profile, templates: Mapping[Key, str]) -> dict[str, st
     for name, value in values.items():
         if name == target.api_key_env or name.startswith(SECRET_PREFIX) or looks_secret(name):
             found += _in_webhook(value) if _URL.match(value) else [without_scheme(value)]
-    for template in templates.values():
-        for match in REFERENCE.finditer(template):
-            if match["default"] and looks_secret(match["name"]):
-                found.append(match["default"])
-    # A variable that is only a part of a secret, as in `user:${PW}`, is as secret as the whole.
-    found += [
-        value
-        for value in values.values()
-        if any(secret.endswith((f":{value}", f"={value}")) or secret.startswith(f"{value}:") for secret in found)
-    ]
+    defaults = [match for text in templates.values() for match in REFERENCE.finditer(text) if match["default"]]
+    found += [match["default"] for match in defaults if looks_secret(match["name"])]
+    # What fills a part of a secret, as in `user:${PW}`, is as secret as the whole; a URL's host is not.
+    wholes = [secret for secret in found if not _URL.match(secret)]
+    parts = [*values.values(), *(match["default"] for match in defaults)]
+    found += [part for part in parts if any(part in whole for whole in wholes)]
 
     sources = {value: name for name, value in reversed(values.items())}
     fresh = (name for number in count(1) if (name := f"{SECRET_PREFIX}{number}") not in used)
@@ -98,15 +96,15 @@ def _in_data(value: Any, key: Key) -> Iterator[str]:
         if {"headers", "extra", "body"} & set(key) and looks_secret(name):
             yield without_scheme(value)
             if name.lower() == "cookie":
-                yield from re.findall(rf"=([^;]{{{_SHORTEST_INHERITED},}})", value)
+                yield from re.findall(rf"=([^;]{{{_SHORTEST_GUESS},}})", value)
         elif key[0] == "target" and name.endswith("url"):
-            yield from in_url(value)
+            yield from _in_url(value)
         elif key[-1] not in ("launch", "restart") and "logs" not in key:
             for url in _URL.findall(value):
-                yield from in_url(url)
+                yield from _in_url(url)
 
 
-def in_url(url: str) -> Iterator[str]:
+def _in_url(url: str) -> Iterator[str]:
     """Its credentials, in each form that they travel in, and the values of its secret parameters."""
     address, _, query = url.partition("?")
     credentials = re.split("[/#]", address.split("://", 1)[-1])[0].rpartition("@")[0]
@@ -114,27 +112,21 @@ def in_url(url: str) -> Iterator[str]:
         password = credentials.partition(":")[2]
         secret = password if len(password) >= SHORTEST_SECRET else credentials
         yield from (secret, unquote(secret))
-        if "$" not in credentials or not _SHELL_VARIABLE.search(credentials):
-            yield without_scheme(parse_address(f"http://{_printable(credentials)}@host").authorization)
+        with suppress(ValueError):
+            yield without_scheme(parse_address(f"http://{credentials}@host").authorization)
     for name, value in re.findall(r"(?:^|&)([^=&]+)=([^&#]*)", query):
         if looks_secret(name) or name == "code":
             yield from (value, unquote_plus(value))
 
 
-def _printable(credentials: str) -> str:
-    return re.sub(
-        r"[^\x21-\x7e]|[\[\]]", lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode()), credentials
-    )
-
-
 def _in_webhook(url: str) -> Iterator[str]:
-    """Its path is its password. The host is left: the redactor hides a secret's start too, and so every URL like it."""
-    yield "".join(url.split("://", 1)[-1].partition("/")[1:])
-    yield from in_url(url)
+    """Its path is its password, and an error message may quote the path alone."""
+    path = "".join(url.split("://", 1)[-1].partition("/")[1:])
+    yield from (url, path if len(path) >= _SHORTEST_GUESS else "", *_in_url(url))
 
 
 def _in_words(text: str) -> Iterator[str]:
-    words = [secret for url in _URL.findall(text) for secret in in_url(url)]
+    words = [secret for url in _URL.findall(text) for secret in _in_url(url)]
     for pattern in _NAMED_VALUES:
         for match in pattern.finditer(text):
             if looks_secret(match["name"]):

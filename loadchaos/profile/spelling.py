@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
@@ -97,7 +98,7 @@ def write_duration(seconds: float) -> str:
 
 def read_choice(text: str, choices: Sequence[str]) -> str:
     def fold(word: str) -> str:
-        return re.sub(r"[-_ ]", "", word.lower())
+        return re.sub(r"[-_\s.]", "", unicodedata.normalize("NFKC", word).lower())
 
     for choice in choices:
         if fold(choice) == fold(text):

@@ -55,6 +55,9 @@ def parse_yaml(text: str, place: Place, mistakes: Mistakes) -> Node:
     if control := _CONTROL.search(text):
         where = builder.at(text.count("\n", 0, control.start()))
         raise UsageError(f'{where}: a control character; remove it, or write "\\u{ord(control[0]):04x}"')
+    if text.lstrip().startswith("```"):
+        # Copied from a Markdown page, fence and all.
+        text = re.sub(r"(?m)^```\w* *$", "", text)
     masked = _AWKWARD.sub(lambda match: _mask(match[0]), text)
     masked = _VARIABLE.sub(lambda match: f"${_mask('{')}{match[1]}{_mask('}')}", masked)
     yaml = YAML(typ="safe", pure=True)
@@ -105,6 +108,9 @@ def _explain(error: MarkedYAMLError, text: str, builder: "_Builder") -> str:
     unclosed = error.context_mark and re.search("end of stream|stream end|could not find", problem)
     mark = error.context_mark if unclosed else error.problem_mark
     fix = next((fix for clue, fix in _FIXES.items() if clue in problem), "check the indentation and the quotes")
+    if space := re.search(r"(?m)^ *(?:-|[\w-]+:)? *\xa0", text):
+        line = builder.at(text.count("\n", 0, space.start()))
+        return f"{line}: a no-break space, as in text copied from a web page; replace it with a plain space"
     return f"{builder.at(mark.line)}: not valid YAML: {problem}; {fix}"
 
 

@@ -1,0 +1,111 @@
+"""Variables, and the secrets that must reach no output."""
+
+import subprocess
+from base64 import b64encode
+
+import pytest
+
+from loadchaos.profile.write import dump_profile
+
+SECRET = "s3cr3t-Value-0123456789"
+
+
+def shell(command: str) -> str:
+    return subprocess.run(command, shell=True, capture_output=True, text=True, check=True).stdout
+
+
+def test_variables_expand_and_stay_in_the_yaml(load, monkeypatch, tmp_path):
+    for name, value in {"HOST": "h", "N": "12", "EMPTY": "", "LOG": "s.log"}.items():
+        monkeypatch.setenv(name, value)
+    loaded = load("""
+description: $${HOST} ${EMPTY:-none}
+target: {url: http://${HOST}:${PORT:-81}, log: ${LOG}, extra: {a: ${N}, b: "${N}"}}
+workloads: {max_tokens: [1, ${N}], weight: ${W:-1}}
+""")
+    profile = loaded.profile
+    assert (profile.description, profile.target.url) == ("${HOST} none", "http://h:81")
+    assert (profile.target.extra, profile.workloads[0].max_tokens) == ({"a": 12, "b": "12"}, (1, 12))
+    for kept in ("${PORT:-81}", "${W:-1}", f"{tmp_path}/${{LOG}}"):
+        assert kept in loaded.yaml
+    assert load(loaded.yaml).profile == profile
+
+
+def test_the_shell_expands_a_commands_variables(load, monkeypatch):
+    monkeypatch.setenv("MODEL", 'a"; echo b')
+    loaded = load('target:\n  launch: for i in 1; do echo "${MODEL}" $${i}; done')
+    assert shell(loaded.profile.target.launch) == 'a"; echo b 1\n'
+    assert load(loaded.yaml).profile == loaded.profile
+
+
+PLACES = [
+    "target: {headers: {Authorization: Bearer @@}}",
+    "workloads: {headers: {x-api-key: @@}}",
+    "scripts: {steps: {body: {}, headers: {Cookie: session=@@}}}",
+    "target: {url: 'https://me:@@@host/v1'}",
+    "target: {metrics_url: 'https://host/metrics?a=b&access_token=@@'}",
+    "target: {launch: serve --api-key @@ --port 1}",
+    "target: {restart: HF_TOKEN=@@ serve}",
+    """target: {logs: {a: 'get -H "Authorization: Bearer @@" https://host'}}""",
+    "target: {notes: run with --api-key=@@}",
+    "target: {extra: {auth: {apiKey: @@}}}",
+    "notify: {webhook: 'https://hooks.example/T0/@@'}",
+]
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("written", [SECRET, "${PLAIN}", f"${{UNSET:-{SECRET}}}"])
+def test_secrets_are_hidden(load, monkeypatch, place, written):
+    monkeypatch.setenv("PLAIN", SECRET)
+    loaded = load(place.replace("@@", written, 1))
+    echo = loaded.redactor.text(f"refused https://hooks.example/T0/{SECRET}" if "hook" in place else f"bad {SECRET}")
+    assert SECRET not in loaded.yaml + echo + repr(loaded) + dump_profile(loaded.profile, loaded.redactor)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_placeholders_load_back(load, monkeypatch, place):
+    loaded = load(place.replace("@@", SECRET, 1))
+    assert "LOADCHAOS_SECRET_1" in loaded.warnings[0]
+    monkeypatch.setenv("LOADCHAOS_SECRET_1", loaded.redactor.restore("${LOADCHAOS_SECRET_1}"))
+    again = load(loaded.yaml)
+    assert loaded.redactor.restore(again.profile) == loaded.profile
+    assert again.yaml == loaded.yaml
+
+
+def test_a_placeholder_steps_out_of_single_quotes(load, monkeypatch):
+    yaml = load(f"target:\n  launch: echo --api-key '{SECRET}'").yaml
+    monkeypatch.setenv("LOADCHAOS_SECRET_1", SECRET)
+    assert shell(load(yaml).profile.target.launch) == f"--api-key {SECRET}\n"
+
+
+def test_the_key_and_basic_credentials(load, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", f" {SECRET}\n")
+    loaded = load("target: {url: 'http://admin:p%40ss@h'}")
+    basic = b64encode(b"admin:p@ss").decode()
+    assert loaded.api_key == SECRET
+    assert loaded.redactor.text(f"Bearer {SECRET}") == "Bearer ${OPENAI_API_KEY}"
+    assert basic not in loaded.redactor.text(f"Basic {basic}")
+
+
+def test_ordinary_values_are_not_secrets(load):
+    loaded = load("""
+target:
+  launch: serve --max-tokens 1000000 --tokenizer some/model --ssl-keyfile server.key --api-key-file keys.txt
+  extra: {eos_token: <|endoftext|>, prompt_cache_key: team-cache}
+  headers: {Idempotency-Key: abcdefgh}
+""")
+    assert "${" not in loaded.yaml
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "target: {api_key: @@}",
+        "target: {api_key_env: @@}",
+        "target: {url: 'ftp://a:@@@h'}",
+        "target: {headers: {Authorization:Bearer @@}}",
+        "target:\n  headers:\n    Authorization: Bearer: @@",
+        "target: {insecure: @@}",
+    ],
+)
+def test_mistakes_do_not_repeat_a_secret(refusal, text):
+    assert "s3cr3t" not in refusal(text.replace("@@", SECRET, 1))
