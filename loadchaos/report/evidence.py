@@ -9,6 +9,7 @@ from loadchaos.data.redact import map_strings
 from loadchaos.report.text import counted, milliseconds
 
 _SHORTEST_SPAN_S = 0.05
+_CANCELS = 5
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def lanes(finding: Finding, most: int) -> Lanes | None:
     visits = list(({visit.row.key: visit for visit in finding.traffic} | culprits).values())
     if not visits:
         return None
-    at, cancels = finding.at, {visit.row.key for visit in finding.cancels_before[: most // 2]}
+    at, cancels = finding.at, {visit.row.key for visit in finding.cancels_before[:_CANCELS]}
 
     def remoteness(visit: Visit) -> tuple[bool, bool, bool, float]:
         row = visit.row

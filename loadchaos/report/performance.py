@@ -13,7 +13,7 @@ from loadchaos.data.tally import Tally, total
 from loadchaos.report.summary import percentile_ms
 
 Unit = Literal["/s", "ms", "share"]
-Judgement = Literal["worse", "better", "no clear change", "too little data", "not judged"]
+Judgement = Literal["worse", "better", "within tolerance", "no clear change", "too little data", "not judged"]
 
 _BATCHES = 10
 _FEWEST_BATCHES = 3
@@ -138,5 +138,5 @@ def _judge(metric: _Metric, before: float, interval: tuple[float, float] | None)
     least = max(metric.least, metric.least_share * before)
     rose, fell = interval[0] > least, interval[1] < -least
     if not rose and not fell:
-        return "no clear change"
+        return "no clear change" if interval[0] <= 0 <= interval[1] else "within tolerance"
     return "better" if rose == (metric.unit == "/s") else "worse"

@@ -30,6 +30,8 @@ class Chart(Struct):
     title: str
     unit: str
     series: list[Series]
+    from_zero: bool
+    """False where slow growth is the point, which an axis from zero would flatten."""
 
 
 class Mark(Struct):
@@ -68,10 +70,10 @@ def timeline(record: Record, seconds: float) -> Timeline:
     groups = [windows[index : index + step] for index in range(0, len(windows), step)]
     points = [_point(group) for group in groups]
 
-    def chart(title: str, unit: str, *lines: tuple[str, str, str]) -> Chart:
+    def chart(title: str, unit: str, *lines: tuple[str, str, str], from_zero: bool = True) -> Chart:
         columns = [(name, colour, [point[key] for point in points]) for key, name, colour in lines]
-        series = [Series(n, c, dash, v) for (n, c, v), dash in zip(columns, _DASHES, strict=False) if any(v)]
-        return Chart(title, unit, series)
+        series = [Series(n, c, dash, v) for (n, c, v), dash in zip(columns, _DASHES, strict=False)]
+        return Chart(title, unit, [s for s in series if s.values.count(None) < len(points)], from_zero)
 
     def latency(title: str, key: str) -> Chart:
         return chart(title, "ms", (f"{key}50", "p50", "blue"), (f"{key}99", "p99", "orange"))
@@ -91,8 +93,8 @@ def timeline(record: Record, seconds: float) -> Timeline:
             ("waiting", "server waiting", "orange"),
         ),
         chart("KV cache in use", "%", ("kv", "server", "blue")),
-        chart("Server memory", "MiB", ("memory", "resident", "blue")),
-        chart("Server file descriptors", "", ("descriptors", "open", "blue")),
+        chart("Server memory", "MiB", ("memory", "resident", "blue"), from_zero=False),
+        chart("Server file descriptors", "", ("descriptors", "open", "blue"), from_zero=False),
     ]
     marks = [Mark(round(f.at, 3), f.severity, line(f.id, 8)) for f in record.findings]
     marks += [Mark(round(incident.at, 3), "incident", incident.kind) for incident in record.incidents]
@@ -105,7 +107,7 @@ def timeline(record: Record, seconds: float) -> Timeline:
     return Timeline(
         end=max([seconds, 1.0, *(mark.at for mark in marks)]),
         times=[round((group[0].start + group[-1].end) / 2, 2) for group in groups],
-        charts=[chart for chart in charts if chart.series],
+        charts=[chart for chart in charts if any(any(series.values) for series in chart.series)],
         marks=marks[:_MOST_MARKS],
         rounds=rounds,
     )

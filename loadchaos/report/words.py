@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from loadchaos.data.exchange import STAGE_WORDS
+from loadchaos.data.exchange import STAGE_WORDS, clip
 from loadchaos.report.summary import Figures, FindingSummary, Nearby, Rate, Summary
 from loadchaos.report.text import clock, counted, duration, milliseconds, number, percent
 
@@ -79,7 +79,7 @@ def finding_facts(finding: FindingSummary) -> Facts:
         ("Casualties", counted(finding.casualties, "request") if finding.casualties else ""),
         ("In common", ", ".join(finding.ingredients)),
         ("Control", finding.control),
-        ("Log", last_log_line(finding.log)),
+        ("Log", clip(last_log_line(finding.log), 300)),
         *(("Note", note) for note in finding.notes),
         ("Muted", finding.muted),
     ]

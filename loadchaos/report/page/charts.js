@@ -3,8 +3,9 @@
 {
   const { end, times, charts, marks, rounds } = JSON.parse(document.getElementById("timeline").textContent);
   const figures = [...document.querySelectorAll("#charts figure")];
-  const [HEIGHT, LEFT, RIGHT] = [170, 54, 14];
+  const [HEIGHT, LEFT, RIGHT] = [170, 58, 16];
   const STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 43200, 86400];
+  const DASHES = { solid: [], dashed: [6, 4], dotted: [2, 3], dashdot: [2, 3, 7, 3] };
   const whole = end * 1.01;
   const narrowest = Math.min(whole, 2);
   const range = { start: 0, end: whole };
@@ -44,7 +45,9 @@
       paint(() => (line.glyph.line_color = label.glyph.text_color = colour(tone)));
       fitters.push((labelled) => {
         const shown = labelled.filter((mark) => mark.kind === kind);
-        labels.data = { x: shown.map((mark) => mark.at), text: shown.map((mark) => mark.label) };
+        const half = (mark) => (4 * mark.label.length * (range.end - range.start)) / frameWidth();
+        const inside = (mark) => Math.min(Math.max(mark.at, range.start + half(mark)), range.end - half(mark));
+        labels.data = { x: shown.map(inside), text: shown.map((mark) => mark.label) };
       });
     }
   }
@@ -62,7 +65,7 @@
     Object.assign(plot.xaxis, { ticker, formatter: formatter(clock) });
     Object.assign(plot.yaxis, {
       ticker: new Bokeh.BasicTicker({ desired_num_ticks: 4 }),
-      formatter: formatter((value) => value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 })),
+      formatter: formatter((value) => value.toLocaleString("en", { notation: value < 1e5 ? "standard" : "compact", maximumSignificantDigits: 5 })),
       axis_line_color: null, major_tick_line_color: null,
     });
     plot.axis.minor_tick_line_color = plot.xgrid.grid_line_color = null;
@@ -75,7 +78,7 @@
 
     for (const { values, dash, colour: tone } of chart.series) {
       const data = source({ x: times, y: values.map((value) => value ?? NaN) });
-      const line = plot.line({ x: field("x"), y: field("y"), line_width: times.length > 400 ? 1.2 : 2, line_dash: dash, source: data });
+      const line = plot.line({ x: field("x"), y: field("y"), line_width: times.length > 400 ? 1.2 : 2, line_dash: DASHES[dash], source: data });
       paint(() => (line.glyph.line_color = colour(tone)));
       // A value between two gaps makes no line.
       const alone = [...times.keys()].filter((i) => values[i] != null && values[i - 1] == null && values[i + 1] == null);
@@ -88,7 +91,10 @@
     fitters.push(() => {
       width.setv({ ...range });
       const inView = (_, i) => (times[i + 1] ?? Infinity) >= range.start && (times[i - 1] ?? 0) <= range.end;
-      height.end = (Math.max(0, ...chart.series.flatMap((series) => series.values.filter(inView))) || 1) * 1.2;
+      const values = chart.series.flatMap((series) => series.values.filter(inView)).filter((value) => value !== null);
+      const top = Math.max(0, ...values) || 1;
+      const bottom = chart.from_zero ? 0 : Math.min(top, ...values) * 0.95;
+      height.setv({ start: bottom, end: top + (top - bottom) * 0.2 });
       const step = STEPS.find((size) => (size * frameWidth()) / (range.end - range.start) >= 60) ?? whole / 4;
       const first = Math.ceil(range.start / step);
       ticker.ticks = Array.from({ length: Math.floor(range.end / step) - first + 1 }, (_, i) => (first + i) * step);

@@ -16,6 +16,14 @@
   addEventListener("hashchange", () => reveal(location.hash));
   reveal(location.hash);
 
+  // A long timeline starts at the request that showed the finding, or else at its end, next to the moment.
+  const scrollLanes = ({ target }) => {
+    const rows = target.matches(".finding[open]") && target.querySelector(".rows");
+    if (rows) rows.scrollTop = (rows.querySelector(".culprit")?.offsetTop ?? rows.scrollHeight) - rows.clientHeight / 2;
+  };
+  document.addEventListener("toggle", scrollLanes, true);
+  document.querySelectorAll(".finding[open]").forEach((target) => scrollLanes({ target }));
+
   const copy = async (button) => {
     const listing = button.previousElementSibling;
     try {
