@@ -11,11 +11,14 @@ _IN_FULL = 20
 _LOG_CHARACTERS = 2000
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 # Markup, maths, mentions, emoji codes, what would become a link, and what would start a list or a rule.
-_SPECIAL = re.compile(r"[&<>\\`*_\[\]|~#$@]|:(?=\S)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= |$)", re.IGNORECASE)
+_SPECIAL = re.compile(r"[&<>\\`*\[\]|~#$@]|\b_+|_+\b|:(?=//|[a-z_+-]+:)|(?<=www)\.|^[-+=]|^\d+[.)](?= |$)", re.I)
 
 
 def escape(text: str) -> str:
-    return _SPECIAL.sub(lambda match: _ENTITIES.get(match[0], "\\" + match[0]), line(text, 1000).strip())
+    def escaped(match: re.Match[str]) -> str:
+        return _ENTITIES.get(match[0]) or re.sub(r"\D", r"\\\g<0>", match[0])
+
+    return _SPECIAL.sub(escaped, line(text, 1000).strip())
 
 
 def render(summary: Summary, folder: Path) -> str:
