@@ -12,6 +12,11 @@ FeatureName = Literal[
 Support = Literal["enforced", "accepted", "refused", "absent"]
 """`enforced`: seen to work. `accepted`: taken, to no visible effect. `absent`: the server has no such thing."""
 
+Habit = Literal[
+    "sends-done", "counts-right", "thinks-aloud", "thinks-unseen", "live-gauge", "live-counter", "kv-empties"
+]
+"""What the server or its model did at the start, and so may be held to or excused."""
+
 
 class Feature(Struct, frozen=True):
     support: Support
@@ -33,8 +38,12 @@ class Baseline(Struct):
     """Seconds for each prompt token."""
     reasoning_tokens: int = 0
     """The budget added to `max_tokens` for a model that thinks first."""
+    forced_token: int = 0
     forced_text: str = ""
-    """The text of the token that `logit_bias` forces."""
+    """The text of `forced_token`, the token that known-answer requests force by `logit_bias`."""
+    call_tokens: int = 0
+    """The length of a forced call without arguments: a parser may hold back this many tokens."""
+    habits: set[Habit] = set()
     constraint_style: str = ""
     """Where this server takes regex, choice and grammar constraints."""
     prompt_tokens: dict[str, int] = {}

@@ -106,6 +106,7 @@ class Exchange(Struct):
     raw: str = ""
     """The start and the end of the response body, as it came."""
     retry_after: float = 0.0
+    longest_gap: float = 0.0
 
 
 def clip(text: str, limit: int) -> str:

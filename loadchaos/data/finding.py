@@ -37,6 +37,8 @@ class Visit(Struct):
 
     op: Op
     row: Row
+    size: int = 0
+    """Of the body, in bytes."""
 
 
 class Example(Struct):

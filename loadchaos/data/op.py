@@ -60,6 +60,8 @@ class Op(Struct, frozen=True, omit_defaults=True):
     """The ingredients that it holds."""
     sweep: Literal["", "prompt_tokens", "max_tokens"] = ""
     """The setting that varies across this workload, for finding a boundary."""
+    level: int = 0
+    """The swept setting's value here."""
 
     @property
     def streamed(self) -> bool:

@@ -22,6 +22,7 @@ class Gauges(Struct, omit_defaults=True):
     kv: float | None = None
     """KV cache in use, 0 to 1."""
     generated: float | None = None
+    prompted: float | None = None
     memory: float | None = None
     """Resident bytes."""
     descriptors: float | None = None

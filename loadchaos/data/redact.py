@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping
-from os.path import commonprefix
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -12,7 +11,7 @@ T = TypeVar("T")
 
 SHORTEST_SECRET = 6
 """A shorter key (`x`, `EMPTY`) is a placeholder, and replacing it would garble ordinary text."""
-_TELLING_PREFIX = 12
+_TELLING_PREFIX = 6
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -43,8 +42,9 @@ class Redactor:
             text = text.replace(secret, name)
         for secret, name in self._spellings:
             # A clipped excerpt can end in the middle of a secret.
-            head, *rest = text.split(secret[:_TELLING_PREFIX])
-            text = name.join([head, *(part[len(commonprefix([part, secret[_TELLING_PREFIX:]])) :] for part in rest)])
+            if secret[:_TELLING_PREFIX] in text:
+                for length in range(len(secret) - 1, _TELLING_PREFIX - 1, -1):
+                    text = text.replace(secret[:length] + "…", name + "…")
         return text
 
     def data(self, value: T) -> T:

@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from loadchaos.data.errors import UsageError
+from loadchaos.data.errors import LoadchaosError, UsageError
 from loadchaos.store.database import FILE_NAME
+
+PROFILE_NAME = "profile.yaml"
 
 
 def new_folder(out: Path | None, profile_name: str) -> Path:
@@ -60,3 +62,10 @@ def occupied(folder: Path) -> Iterator[None]:
 def is_live(folder: Path) -> bool:
     with _locked(folder, fcntl.LOCK_SH) as taken:
         return taken
+
+
+def write_profile(folder: Path, yaml: str) -> None:
+    try:
+        (folder / PROFILE_NAME).write_text(yaml, encoding="utf-8")
+    except OSError as error:
+        raise LoadchaosError(f"cannot write {folder / PROFILE_NAME}: {error.strerror}") from error

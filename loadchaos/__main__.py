@@ -1,0 +1,3 @@
+from loadchaos.cli import main
+
+main()

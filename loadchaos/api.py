@@ -1,0 +1,63 @@
+"""The Python API: run a profile and get its summary."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+import trio
+
+from loadchaos.data.errors import LoadchaosError, UsageError
+from loadchaos.profile.load import Loaded, load_profile
+from loadchaos.report.files import write_reports
+from loadchaos.report.summary import Summary
+from loadchaos.store.folder import new_folder
+from loadchaos.supervise import run as supervisor
+
+__all__ = ["LoadchaosError", "Summary", "UsageError", "run"]
+
+_POLL_S = 0.1
+
+
+def run(
+    profile: str | Path | Mapping[str, Any] = "mixed",
+    *,
+    url: str | None = None,
+    model: str | None = None,
+    duration: str | float | None = None,
+    requests: int | None = None,
+    concurrency: int | None = None,
+    rate: float | None = None,
+    seed: int | None = None,
+    workers: int | None = None,
+    sets: Sequence[str] = (),
+    out: str | Path | None = None,
+) -> Summary:
+    """Run a profile (a bundled name, a file or a mapping), write its run folder, and return what summary.json holds.
+
+    It blocks, and may be called from any thread, also one whose event loop is running. A fault of the server's is a
+    finding in the summary; only a bad profile (UsageError) or a failure of loadchaos itself raises.
+    """
+    options = {
+        "target.url": url, "target.model": model, "load.duration": duration, "load.requests": requests,
+        "load.concurrency": concurrency, "load.rate": rate, "seed": seed, "workers": workers,
+    }  # fmt: skip
+    loaded = load_profile(profile, sets, options)
+    folder = new_folder(None if out is None else Path(out), loaded.name)
+    abandoned = Event()
+    # A thread of its own, because trio cannot start inside a running trio loop.
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(_record, loaded, folder, abandoned).result()
+        finally:
+            abandoned.set()
+
+
+def _record(loaded: Loaded, folder: Path, abandoned: Event) -> Summary:
+    async def until_abandoned() -> None:
+        while not abandoned.is_set():
+            await trio.sleep(_POLL_S)
+
+    trio.run(supervisor.run, loaded, folder, lambda progress: None, until_abandoned)
+    return write_reports(folder)

@@ -1,0 +1,1 @@
+"""Exchanges and observations, judged into symptoms and findings. No I/O."""

@@ -1,0 +1,33 @@
+"""Where along a sweep a fault starts."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+_UNITS = {"prompt_tokens": "prompt tokens", "max_tokens": "max_tokens"}
+
+
+class Step(Struct, frozen=True):
+    level: int
+    key: str
+    """The code and cause of its symptom; empty when it was clean."""
+
+
+def describe(over: str, steps: Sequence[Step], key: str, code: str, *, spreads: bool) -> str:
+    """`steps` are in the order sent. A fault that `spreads` taints every later pass, so only its first counts."""
+    first = next((at for at, step in enumerate(steps) if step.key == key), None)
+    if first is None:
+        return ""
+    if spreads:
+        wraps = (at for at in range(first + 1, len(steps)) if steps[at].level < steps[first].level)
+        steps = steps[: next(wraps, len(steps))]
+    bad = {step.level for step in steps if step.key == key}
+    clean = {step.level for step in steps if not step.key} - bad
+    below, above = [level for level in clean if level < min(bad)], [level for level in clean if level > max(bad)]
+    unit = _UNITS[over]
+    text = (
+        f"clean up to {max(below):,} {unit}, {code} from {min(bad):,}" if below else f"{code} from {min(bad):,} {unit}"
+    )
+    if above:
+        text += f" to {max(bad):,}, clean again from {min(above):,}"
+    return text + (", with clean steps in between" if any(min(bad) < level < max(bad) for level in clean) else "")

@@ -1,0 +1,96 @@
+"""The token counts of a complete reply, against each other and against what was delivered."""
+
+import string
+from collections.abc import Iterator
+
+from loadchaos.check.text import is_forced_token
+from loadchaos.check.tools import is_forced, offered
+from loadchaos.data.baseline import Baseline
+from loadchaos.data.exchange import Exchange, Usage, clip
+from loadchaos.data.finding import Grounds, Symptom
+
+_LETTERS = string.ascii_letters.encode()
+_UNSEEN_TOKENS = 8
+"""End, control and partial-character tokens are counted and rightly not delivered."""
+_CALL_OPENING_TOKENS = 32
+
+
+def check(exchange: Exchange, baseline: Baseline) -> Iterator[Symptom]:
+    op, usage = exchange.op, exchange.reply.usage
+    delivered = "".join(
+        choice.reasoning + choice.content + "".join(call.name + call.arguments for call in choice.calls)
+        for choice in exchange.reply.choices.values()
+    )
+    if usage is None or usage.completion_tokens is None:
+        options = op.body.get("stream_options")
+        asked = not op.streamed or (isinstance(options, dict) and options.get("include_usage"))
+        if asked and baseline.enforces("usage"):
+            yield _miscount("missing", "A reply came without usage", "Usage comes, as it did at the start.", "none")
+        return
+    yield from _sums(exchange, usage, usage.completion_tokens, len(delivered.split()), baseline)
+    if "thinks-unseen" not in baseline.habits:
+        yield from _undelivered(exchange, usage.completion_tokens, delivered, baseline)
+
+
+def _miscount(cause: str, title: str, promise: str, seen: str, grounds: Grounds = "certain") -> Symptom:
+    return Symptom("protocol", f"usage-{cause}", title, promise, seen, grounds, "usage")
+
+
+def _sums(exchange: Exchange, usage: Usage, tokens: int, words: int, baseline: Baseline) -> Iterator[Symptom]:
+    op, prompt = exchange.op, usage.prompt_tokens or 0
+    seen = f"prompt {usage.prompt_tokens}, completion {tokens}, total {usage.total_tokens}"
+    excess = 0 if usage.total_tokens is None else usage.total_tokens - prompt - tokens
+    # Some gateways count reasoning in the total alone.
+    if tokens < 0 or prompt < 0 or excess < 0 or (excess and not baseline.reasoning_tokens):
+        yield _miscount("sum", "Usage does not add up", "prompt + completion = total.", seen)
+    elif op.max_tokens and tokens > op.max_tokens * op.choices + 1:
+        grounds: Grounds = "hint" if "thinks-unseen" in baseline.habits else "certain"
+        title, promise = "A reply is longer than max_tokens", f"At most {op.max_tokens} tokens a choice."
+        yield Symptom("runaway", "max-tokens", title, promise, f"{tokens} tokens", grounds, "usage")
+    elif words > 1.5 * tokens * op.choices + 4:
+        grounds = "certain" if tokens or "counts-right" in baseline.habits else "hint"
+        promise = "completion_tokens counts what was delivered."
+        yield _miscount(
+            "low", "Usage counts fewer tokens than were delivered", promise, f"{words} words; {seen}", grounds
+        )
+
+
+def _undelivered(exchange: Exchange, tokens: int, delivered: str, baseline: Baseline) -> Iterator[Symptom]:
+    op, choice = exchange.op, exchange.reply.first
+
+    def lost(cause: str, title: str, grounds: Grounds) -> Symptom:
+        seen = f"{tokens} tokens counted, finish_reason `{choice.finish}`, and delivered: {clip(delivered, 100)!r}"
+        return Symptom("lost-output", cause, title, "Every token that is counted is delivered.", seen, grounds)
+
+    if op.body.get("stop") or op.body.get("stop_token_ids") or op.choices > 1 or choice.finish == "content_filter":
+        return
+    if is_forced_token(op, baseline):
+        if delivered.count(baseline.forced_text.strip()) < tokens - 1:
+            yield lost("part", "Part of a reply was counted and not delivered", "certain")
+    elif op.body.get("ignore_eos") or op.body.get("logit_bias"):
+        return
+    elif op.body.get("tools") and not delivered and choice.finish == "length":
+        # A parser holds back the opening of a call, and some servers hold back all of it.
+        known = bool(baseline.call_tokens) and is_forced(op.body, baseline)
+        opening = baseline.call_tokens + max(map(len, offered(op.body)), default=0) // 2
+        if tokens > (opening if known else _CALL_OPENING_TOKENS):
+            how = "streamed" if op.streamed else "not streamed"
+            yield lost(
+                f"cut-call {how}", f"A call cut by max_tokens was dropped ({how})", "certain" if known else "hint"
+            )
+    elif not delivered and tokens > _UNSEEN_TOKENS:
+        yield lost(
+            "all", "A reply is empty though tokens were counted", "control" if op.body.get("tools") else "certain"
+        )
+    elif not op.body.get("tools") and tokens > _most_tokens(delivered) + 2 * _UNSEEN_TOKENS:
+        yield lost("part", "Part of a reply was counted and not delivered", "control")
+    elif not delivered and choice.finish == "stop" and op.api == "chat":
+        promise = "A question gets an answer."
+        yield Symptom("degenerate", "empty", "A reply is empty", promise, "no text, finish_reason `stop`", "control")
+
+
+def _most_tokens(text: str) -> float:
+    """A token holds at least a byte, and in running text more than two letters on average."""
+    data = text.encode()
+    others = len(data.translate(None, _LETTERS))
+    return (len(data) - others) / 2 + others - data.count(b" ") + data.count(b"  ") * 2

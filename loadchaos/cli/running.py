@@ -1,0 +1,188 @@
+"""The commands that take a profile: run and validate."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from loadchaos.cli.signals import Interrupted, interruption
+from loadchaos.data.errors import Exit, LoadchaosError
+
+if TYPE_CHECKING:
+    from loadchaos.profile.load import Loaded
+    from loadchaos.report.summary import Summary
+
+Profile = Annotated[str, typer.Argument(metavar="PROFILE", help="A profile file, or a bundled name (see: profiles).")]
+Url = Annotated[str | None, typer.Option(help="The server: host:port, or a URL with or without /v1.", metavar="URL")]
+Model = Annotated[str | None, typer.Option(help="The default is the first of /v1/models.", metavar="NAME")]
+Duration = Annotated[str | None, typer.Option(help="How long to send load: 90s, 5m, 1h30m.", metavar="TIME")]
+Requests = Annotated[int | None, typer.Option(help="How many requests to send.", metavar="N")]
+Concurrency = Annotated[int | None, typer.Option(help="Closed loop: this many clients.", metavar="N")]
+Rate = Annotated[float | None, typer.Option(help="Open loop: this many arrivals a second.", metavar="N")]
+Seed = Annotated[int | None, typer.Option(help="Fixes each request's body and cancel point.", metavar="N")]
+Workers = Annotated[int | None, typer.Option(help="Worker processes; the default fits the load.", metavar="N")]
+Sets = Annotated[
+    list[str] | None, typer.Option("--set", help="Any key: chaos.cancel=0. Repeatable.", metavar="KEY=VALUE")
+]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="No progress, and only the verdict at the end.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON on standard output.")]
+
+_OPTION_KEYS = (
+    "target.url",
+    "target.model",
+    "load.duration",
+    "load.requests",
+    "load.concurrency",
+    "load.rate",
+    "seed",
+    "workers",
+)
+_STATUS = {"pass": Exit.PASS, "fail": Exit.FAIL, "inconclusive": Exit.INCONCLUSIVE}
+_PLANNED_SHOWN = 5
+
+
+def run(
+    profile: Profile,
+    url: Url = None,
+    model: Model = None,
+    duration: Duration = None,
+    requests: Requests = None,
+    concurrency: Concurrency = None,
+    rate: Rate = None,
+    seed: Seed = None,
+    workers: Workers = None,
+    sets: Sets = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The run folder; the default is under reports/.", metavar="DIR")
+    ] = None,
+    baseline: Annotated[
+        Path | None, typer.Option(help="Compare with this run; exit 1 on a regression.", metavar="RUN")
+    ] = None,
+    shrink: Annotated[bool, typer.Option("--shrink", help="Afterwards, shrink each error finding.")] = False,
+    ray: Annotated[str | None, typer.Option(help="Run the workers on this Ray cluster.", metavar="ADDRESS")] = None,
+    quiet: Quiet = False,
+    json: Json = False,
+) -> None:
+    """Send a profile's load to a server, judge every reply, and write a run folder with report.html.
+
+    \b
+    loadchaos run mixed --url http://127.0.0.1:8000 --duration 5m
+    loadchaos run hunt --url http://127.0.0.1:8000 --set target.launch='vllm serve my-model' --shrink
+    loadchaos run nightly.yaml --baseline reports/yesterday
+    """
+    from loadchaos.supervise.spawn import spawned_early
+
+    with interruption() as interrupted, spawned_early(1 if ray else 2):
+        from rich.console import Console
+
+        from loadchaos.profile.load import load_profile
+        from loadchaos.store.database import read_record
+
+        values = (url, model, duration, requests, concurrency, rate, seed, workers)
+        loaded = load_profile(profile, sets or (), dict(zip(_OPTION_KEYS, values, strict=True)))
+        earlier = read_record(baseline) if baseline else None
+        folder, summary = record(loaded, out, interrupted, quiet=quiet, ray=ray)
+        if shrink and not summary.cut_short:
+            from loadchaos.cli.shrinking import shrink_errors
+
+            summary = shrink_errors(loaded, folder, summary, interrupted, quiet=quiet)
+        status, console = _STATUS[summary.verdict], Console(stderr=json)
+        present(summary, folder, quiet=quiet, json=json)
+        if earlier:
+            from loadchaos.report.compare import compare, print_comparison
+
+            comparison = compare(earlier, read_record(folder))
+            status = Exit.FAIL if comparison.regressed else status
+            with suppress(OSError):
+                print_comparison(console, comparison)
+        if status != Exit.PASS and loaded.profile.notify.webhook:
+            _notify(loaded.profile.notify.webhook, summary)
+    raise typer.Exit(status)
+
+
+def record(
+    loaded: "Loaded", out: Path | None, interrupted: Interrupted, *, quiet: bool = False, ray: str | None = None
+) -> tuple[Path, "Summary"]:
+    """Run with the live display, and write the reports whatever happens."""
+    import trio
+    from rich.console import Console
+
+    from loadchaos.report.live import display
+    from loadchaos.store.folder import new_folder
+    from loadchaos.supervise import run as supervisor
+
+    folder = new_folder(out, loaded.name)
+    try:
+        with display(Console(stderr=True), quiet=quiet) as show:
+            trio.run(supervisor.run, loaded, folder, show, interrupted, ray)
+    except Exception:
+        with suppress(LoadchaosError):
+            _write_reports(folder)
+        raise
+    return folder, _write_reports(folder)
+
+
+def _write_reports(folder: Path) -> "Summary":
+    from loadchaos.report.files import write_reports
+
+    return write_reports(folder)
+
+
+def present(summary: "Summary", folder: Path, *, quiet: bool = False, json: bool = False) -> None:
+    from rich.console import Console
+
+    from loadchaos.report.files import as_json
+    from loadchaos.report.terminal import print_summary
+    from loadchaos.report.text import plain
+
+    with suppress(OSError):  # After SIGHUP there may be no terminal.
+        if json:
+            typer.echo(as_json(summary), nl=False)
+        elif summary.verdict == "inconclusive" and not summary.requests.sent and not summary.findings:
+            typer.echo(plain("INCONCLUSIVE: " + "\n".join(summary.reasons)), err=True)
+        elif quiet:
+            typer.echo(plain(f"{summary.verdict.upper()} {folder / 'report.html'}"))
+        else:
+            print_summary(Console(), summary, folder)
+
+
+def _notify(webhook: str, summary: "Summary") -> None:
+    from loadchaos.report.webhook import notify
+
+    try:
+        notify(webhook, summary)
+    except LoadchaosError as error:
+        typer.echo(f"warning: {error}", err=True)  # The verdict is about the server, and stands.
+
+
+def validate(
+    profile: Profile,
+    url: Url = None,
+    model: Model = None,
+    duration: Duration = None,
+    requests: Requests = None,
+    concurrency: Concurrency = None,
+    rate: Rate = None,
+    seed: Seed = None,
+    workers: Workers = None,
+    sets: Sets = None,
+) -> None:
+    """Check a profile, and print it resolved with a few planned requests. Nothing is sent and no command is run.
+
+    Example: loadchaos validate my-profile.yaml --seed 7
+    """
+    import msgspec
+
+    from loadchaos.plan.preview import preview
+    from loadchaos.profile.load import load_profile
+    from loadchaos.report.text import plain
+
+    values = (url, model, duration, requests, concurrency, rate, seed, workers)
+    loaded = load_profile(profile, sets or (), dict(zip(_OPTION_KEYS, values, strict=True)), need_url=False)
+    for warning in loaded.warnings:
+        typer.echo(plain(f"warning: {warning}"), err=True)
+    typer.echo(plain(loaded.yaml))
+    typer.echo("# The first requests, for a server that takes every feature:")
+    for op in preview(loaded.profile, _PLANNED_SHOWN):
+        typer.echo(plain("# " + msgspec.json.encode(loaded.redactor.data(op)).decode()))

@@ -1,0 +1,104 @@
+"""The commands that use the simulator: demo and sim."""
+
+import shlex
+import socket
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from loadchaos.cli.signals import interruption
+from loadchaos.data.errors import Exit, UsageError
+
+_DEMO_FAULTS = ("forced-tool", "swapped-text", "bitmask")
+
+
+def demo(
+    out: Annotated[
+        Path | None, typer.Option(help="The run folder; the default is under reports/.", metavar="DIR")
+    ] = None,
+) -> None:
+    """Test the built-in simulator, which has faults planted in it, and write a report. Needs nothing else.
+
+    Exits 0 when it finds them.
+    """
+    from msgspec.structs import replace
+
+    from loadchaos.cli.running import present, record
+    from loadchaos.profile.load import load_profile
+    from loadchaos.sim.catalog import FAULTS
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    flags = [word for fault in _DEMO_FAULTS for word in ("--fault", fault)]
+    launch = shlex.join([sys.executable, "-m", "loadchaos.sim", "--port", str(port), *flags])
+    profile = {
+        "seed": 1,
+        "target": {"url": f"127.0.0.1:{port}", "launch": launch, "max_restarts": 0},
+        "load": {"stages": [{"duration": 4, "concurrency": 12, "ramp": True}, {"duration": 8, "concurrency": 12}]},
+        "workloads": [{"kind": "chat"}, {"kind": "structured"}, {"kind": "tools", "tool_choice": "named", "weight": 2}],
+        # Nobody leaves at first, so that the quieter faults show before the crash.
+        "chaos": {"cancel": 0.0001},
+        "scripts": [{"name": "one client leaves", "steps": _crash_script()}],
+    }
+    typer.echo(f"Testing a simulated server with three planted faults: {', '.join(_DEMO_FAULTS)}.", err=True)
+    with interruption() as interrupted:
+        folder, summary = record(replace(load_profile(profile), name="demo"), out, interrupted)
+    present(summary, folder)
+    found = {finding.code for finding in summary.findings if finding.severity == "error"}
+    if missed := [fault for fault in _DEMO_FAULTS if FAULTS[fault].code not in found]:
+        typer.echo(f"The demo did not find: {', '.join(missed)}.", err=True)
+        raise typer.Exit(Exit.INCONCLUSIVE)
+    typer.echo("All three planted faults were found. Next: loadchaos run mixed --url http://HOST:PORT")
+
+
+def _crash_script() -> list[dict[str, object]]:
+    ask = {"messages": [{"role": "user", "content": "Reply in JSON."}], "max_tokens": 900, "ignore_eos": True}
+    return [
+        {
+            "name": "plain",
+            "body": ask | {"stream": True},
+            "start": 10,
+            "leave": {"event": "sent", "of": "json", "delay": 0.5},
+        },
+        {
+            "name": "json",
+            "body": ask | {"response_format": {"type": "json_object"}},
+            "start": {"event": "token", "of": "plain"},
+        },
+    ]
+
+
+def sim(
+    port: Annotated[int, typer.Option(help="0 picks a free one.", metavar="N")] = 8000,
+    fault: Annotated[list[str] | None, typer.Option(help="A fault to plant. Repeatable.", metavar="NAME")] = None,
+    variant: Annotated[
+        list[str] | None, typer.Option(help="A healthy dialect or oddity. Repeatable.", metavar="NAME")
+    ] = None,
+    slots: Annotated[int, typer.Option(help="The batch size.", metavar="N")] = 16,
+    step_ms: Annotated[float, typer.Option(help="The time of one decode step.", metavar="MS")] = 4.0,
+    context: Annotated[int, typer.Option(help="The context length.", metavar="TOKENS")] = 32768,
+    seed: Annotated[int, typer.Option(help="For sampling and intermittent faults.", metavar="N")] = 0,
+    api_key: Annotated[str | None, typer.Option(help="Demand this key.", metavar="KEY")] = None,
+    list_names: Annotated[bool, typer.Option("--list", help="List the faults and variants.")] = False,
+) -> None:
+    """Run the simulated server on loopback.
+
+    Example: loadchaos sim --port 8000 --fault bitmask
+    """
+    from loadchaos.sim.catalog import FAULTS, VARIANTS
+    from loadchaos.sim.server import serve
+    from loadchaos.sim.settings import Settings
+
+    if list_names:
+        for name, planted in FAULTS.items():
+            typer.echo(f"--fault {name:<30} {planted.code}: {planted.trigger}")
+        for name, words in VARIANTS.items():
+            typer.echo(f"--variant {name:<28} {words}")
+        return
+    try:
+        serve(Settings(port, fault or (), variant or (), slots, step_ms, context, seed, api_key))
+    except (ValueError, OSError) as error:
+        raise UsageError(str(error)) from None

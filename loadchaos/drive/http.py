@@ -1,0 +1,131 @@
+"""aiohttp, set up for a tester: no limits, timeouts or redirects, and a hold on each socket."""
+
+import asyncio
+import errno
+import socket
+import ssl
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+from urllib.request import getproxies_environment, proxy_bypass
+from weakref import WeakSet
+
+import aiohttp
+from aiohttp.connector import Connection
+from yarl import URL
+
+from loadchaos import __version__
+from loadchaos.data.exchange import clip
+from loadchaos.data.op import API_PATHS
+from loadchaos.drive.messages import Endpoint, Get, Page
+
+OP_HEADER = "X-Loadchaos-Op"
+TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, RuntimeError)
+_LOCAL_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.EADDRINUSE, errno.ENOBUFS, errno.ENOMEM)
+_KEEP_ALIVE_S = 2.0  # vLLM, SGLang and llama.cpp close an idle socket after 5 s.
+_MAX_PAGE_BYTES = 16 << 20
+
+OnConnect = Callable[[asyncio.Transport, bool], None]
+"""Called with a request's transport, and whether it has been used before."""
+
+
+class _Connector(aiohttp.TCPConnector):
+    """Hands over the socket before any response has come, which aiohttp otherwise does not."""
+
+    def __init__(self, waiting: dict[str, OnConnect], tls: ssl.SSLContext | bool) -> None:
+        super().__init__(limit=0, keepalive_timeout=_KEEP_ALIVE_S, ssl=tls)
+        self._waiting = waiting
+        self._used: WeakSet[Any] = WeakSet()
+
+    async def connect(self, req: Any, traces: Any, timeout: Any) -> Connection:
+        connection = await super().connect(req, traces, timeout)
+        if connection.transport and (notify := self._waiting.pop(req.headers.get(OP_HEADER), None)):
+            notify(connection.transport, connection.protocol in self._used)
+        self._used.add(connection.protocol)
+        return connection
+
+
+class Client:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.urls = {api: URL(endpoint.address.url(path)) for api, path in API_PATHS.items()}
+        self.proxy = _proxy_for(self.urls["chat"])
+        self.waiting: dict[str, OnConnect] = {}
+        self.headers = {"User-Agent": f"loadchaos/{__version__}"} | endpoint.headers
+        self.session = aiohttp.ClientSession(
+            connector=_Connector(self.waiting, endpoint.tls()),
+            timeout=aiohttp.ClientTimeout(total=None),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def get(self, get: Get) -> Page:
+        url = URL(get.url)
+        # The key is for the target. A metrics or health URL elsewhere does not get it.
+        own = url.origin() == self.urls["chat"].origin() and not url.user
+        try:
+            async with (
+                asyncio.timeout(get.timeout_s),
+                self.session.get(
+                    url, headers=self.headers if own else None, allow_redirects=False, proxy=_proxy_for(url)
+                ) as response,
+            ):
+                body = bytearray()
+                while len(body) < _MAX_PAGE_BYTES and (piece := await response.content.readany()):
+                    body += piece
+                moved = response.headers.get("Location", "") if 300 <= response.status < 400 else ""
+                return Page(get.id, response.status, printable(moved) or body.decode(errors="replace"))
+        except TimeoutError:
+            return Page(get.id, trouble="timeout")
+        except TRANSPORT_ERRORS as error:
+            return Page(get.id, trouble=describe(error))
+
+
+def _proxy_for(url: URL) -> str | None:
+    # aiohttp's trust_env would read the variables, and ~/.netrc, in a thread for every request.
+    proxies = getproxies_environment()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(f"{url.host}:{url.port}"):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def hang_up(transport: asyncio.Transport, *, reset: bool) -> None:
+    with suppress(OSError, RuntimeError):  # The server may have closed it first.
+        if reset and (sock := transport.get_extra_info("socket")):
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            transport.abort()
+        else:
+            half_close(transport)  # Closing with unread bytes would send RST alone.
+            transport.close()
+
+
+def half_close(transport: asyncio.Transport) -> None:
+    with suppress(OSError, RuntimeError):
+        if transport.can_write_eof():
+            transport.write_eof()
+
+
+def is_local(error: BaseException) -> bool:
+    """Whether the tester's machine, not the server, ran out of something or could not resolve the name."""
+    proxy_or_dns = isinstance(error, aiohttp.ClientProxyConnectionError | aiohttp.ClientConnectorDNSError)
+    return proxy_or_dns or getattr(error, "errno", None) in _LOCAL_ERRNOS
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return f"its certificate is not trusted ({error.certificate_error}); set target.ca_file or target.insecure"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        refused = error.errno == errno.ECONNREFUSED or "Connect call failed" in str(error)
+        words = "connection refused" if refused else error.strerror or type(error.os_error).__name__
+        return f"the proxy failed: {words}" if isinstance(error, aiohttp.ClientProxyConnectionError) else words
+    if isinstance(error, aiohttp.ClientResponseError):
+        return printable(f"the response is not valid HTTP ({' '.join(error.message.split())})")
+    if isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientPayloadError | RuntimeError):
+        return "the connection was closed"
+    return printable(getattr(error, "strerror", None) or f"{type(error).__name__}: {error}")
+
+
+def printable(text: str, limit: int = 200) -> str:
+    """A header's text, which may hold bytes that are not UTF-8."""
+    return clip(text if text.isascii() else text.encode(errors="replace").decode(), limit)

@@ -1,0 +1,142 @@
+"""What the supervisor and a worker say to each other, one JSON line each."""
+
+import ssl
+from typing import Literal
+
+from msgspec import Struct, field
+
+from loadchaos.check.silence import Progress
+from loadchaos.data.baseline import Baseline
+from loadchaos.data.exchange import Exchange, Row
+from loadchaos.data.finding import Symptom, Visit
+from loadchaos.data.histogram import Histogram
+from loadchaos.data.op import Op
+from loadchaos.data.tally import Tally
+from loadchaos.plan.recipe import Recipe
+from loadchaos.profile.address import Address
+
+
+class Endpoint(Struct, frozen=True):
+    """Where requests go. It holds the key, so it is never stored."""
+
+    address: Address
+    headers: dict[str, str] = {}
+    replica_header: str = ""
+    ca_file: str = ""
+    client_cert: str = ""
+    client_key: str = ""
+    insecure: bool = False
+
+    def tls(self) -> ssl.SSLContext | bool:
+        if not (self.ca_file or self.client_cert):
+            return not self.insecure
+        context = ssl.create_default_context(cafile=self.ca_file or None)
+        if self.client_cert:
+            context.load_cert_chain(self.client_cert, self.client_key or None, password="")
+        if self.insecure:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
+
+
+class Setup(Struct, tag=True):
+    endpoint: Endpoint
+    origin: float
+    """The start of the run's clock, by the worker's monotonic clock."""
+
+
+class Begin(Struct, tag=True):
+    """Send this worker's share of a round."""
+
+    recipe: Recipe
+    round: int
+    worker: int
+    workers: int
+    start: float
+
+
+class Steer(Struct, tag=True):
+    """Whether to start new requests. Those that are open go on."""
+
+    to: Literal["pause", "resume", "stop"]
+
+
+class Abort(Struct, tag=True):
+    """Leave open requests: those named, or all. `blame` counts them as failed rather than cancelled."""
+
+    keys: list[str] | None = None
+    blame: bool = False
+
+
+class Send(Struct, tag=True):
+    """Run a group of probes, whose keys are `round.pID.name`."""
+
+    id: int
+    round: int
+    ops: list[Op]
+    baseline: Baseline
+
+
+class Get(Struct, tag=True):
+    id: int
+    url: str
+    timeout_s: float
+
+
+class Hello(Struct, tag=True):
+    """The worker has started."""
+
+
+class Flag(Struct, array_like=True):
+    key: str
+    symptom: Symptom
+    exchange: Exchange | None
+    """Only for the first few of each kind."""
+
+
+class Batch(Struct, tag=True, omit_defaults=True):
+    """What happened since the last batch."""
+
+    at: float
+    started: list[Visit] = []
+    ended: list[Row] = []
+    flags: list[Flag] = []
+    tallies: dict[str, Tally] = {}
+    moving: list[Progress] | None = None
+    """The open streams that have had output; given about once a second."""
+    last_output: float = 0.0
+    freezes: list[tuple[float, float]] = []
+    """When all of this worker's streams stood still, and when they moved again."""
+    samples: list[Exchange] = []
+    """A few healthy exchanges."""
+    troubles: dict[str, int] = {}
+    """Failures that are not the server's fault, counted by their words."""
+    lag: Histogram = field(default_factory=dict)
+    cpu_s: float = 0.0
+    sending: bool = False
+    """It has groups still to start."""
+    done: bool = False
+    """Its share of the round is over."""
+
+
+class Output(Struct, tag=True):
+    """A probe has had its first output, or has ended."""
+
+    key: str
+
+
+class Answer(Struct, tag=True):
+    id: int
+    exchanges: list[Exchange]
+    symptoms: dict[str, Symptom]
+
+
+class Page(Struct, tag=True):
+    id: int
+    status: int = 0
+    text: str = ""
+    trouble: str = ""
+    """Why there is no status: `timeout`, or the transport's words."""
+
+
+Command = Setup | Begin | Steer | Abort | Send | Get
+Report = Hello | Batch | Output | Answer | Page

@@ -1,0 +1,120 @@
+"""A worker process: commands on standard input, reports on standard output. It exits when its input closes."""
+
+import asyncio
+import gc
+import os
+import sys
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+
+from loadchaos.data import histogram
+from loadchaos.drive import messages
+from loadchaos.drive.group import Airspace, Group
+from loadchaos.drive.http import Client
+from loadchaos.drive.limits import raise_descriptor_limit
+from loadchaos.drive.load import Load
+from loadchaos.drive.meter import Meter, trimmed
+
+_TICK_S = 0.05
+_TICKS_PER_BATCH, _TICKS_PER_CENSUS = 2, 10
+_MAX_COMMAND_BYTES = 1 << 30
+
+
+class Worker:
+    def __init__(self, setup: messages.Setup, output: asyncio.WriteTransport, tasks: asyncio.TaskGroup) -> None:
+        self._output, self._tasks = output, tasks
+        self._airspace = Airspace(Client(setup.endpoint), Meter(setup.origin))
+        self._load: Load | None = None
+        self._busy = asyncio.Event()
+        tasks.create_task(self._tick())
+
+    def obey(self, command: messages.Command) -> None:
+        match command:
+            case messages.Begin():
+                self._load = Load(command, self._airspace)
+                self._tasks.create_task(self._play(self._load))
+            case messages.Steer(to) if self._load:
+                self._load.steer(to)
+            case messages.Abort(keys, blame):
+                self._airspace.abort(keys, blame=blame)
+            case messages.Send():
+                self._tasks.create_task(self._probe(command))
+            case messages.Get():
+                self._tasks.create_task(self._get(command))
+
+    def _say(self, report: messages.Report) -> None:
+        self._output.write(msgspec.json.encode(report) + b"\n")
+
+    def _flush(self, *, census: bool = False, done: bool = False) -> None:
+        batch = self._airspace.meter.take(self._airspace.moving() if census else None)
+        batch.sending, batch.done = bool(self._load and self._load.sending), done
+        self._say(batch)
+
+    async def _tick(self) -> None:
+        meter, ticks = self._airspace.meter, 0
+        while True:
+            if not (self._load or self._airspace.groups):
+                self._busy.clear()
+                await self._busy.wait()
+            due = meter.now() + _TICK_S
+            await asyncio.sleep(_TICK_S)
+            histogram.record(meter.batch.lag, (meter.now() - due,))
+            if (ticks := ticks + 1) % _TICKS_PER_BATCH == 0:
+                self._flush(census=ticks % _TICKS_PER_CENSUS == 0)
+
+    async def _play(self, load: Load) -> None:
+        self._airspace.meter.examples.clear()
+        self._airspace.meter.take(None)
+        self._busy.set()
+        await load.run()
+        self._load = None
+        self._flush(census=True, done=True)
+
+    async def _probe(self, send: messages.Send) -> None:
+        now = self._airspace.meter.now()
+        group = Group(self._airspace, send.ops, send.baseline, round=send.round, label=f"p{send.id}", planned=now)
+        for flight in group.flights.values():
+            flight.when("token", 1, partial(self._say, messages.Output(flight.row.key)))
+        self._busy.set()
+        exchanges = await group.run()
+        self._flush()
+        self._say(messages.Answer(send.id, [trimmed(exchange) for exchange in exchanges], group.symptoms))
+
+    async def _get(self, get: messages.Get) -> None:
+        self._say(await self._airspace.client.get(get))
+
+
+async def serve() -> None:
+    loop, commands = asyncio.get_running_loop(), asyncio.StreamReader(limit=_MAX_COMMAND_BYTES)
+    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(commands), sys.stdin.buffer)
+    output, _ = await loop.connect_write_pipe(asyncio.Protocol, sys.stdout.buffer)
+    output.write(msgspec.json.encode(messages.Hello()) + b"\n")
+    decode, worker = msgspec.json.Decoder(messages.Command).decode, None
+    async with asyncio.TaskGroup() as tasks:
+        while (line := await commands.readline()).endswith(b"\n"):
+            command = decode(line)
+            if isinstance(command, messages.Setup):
+                worker = Worker(command, output, tasks)
+            elif worker:
+                worker.obey(command)
+        os._exit(0)  # The supervisor is gone. The kernel closes ten thousand sockets faster than we would.
+
+
+def main() -> None:
+    raise_descriptor_limit()
+    # Start-up objects are never garbage, and looking through them again would pause every stream.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 50)
+    loop_factory = None
+    with suppress(ImportError):
+        import uvloop
+
+        loop_factory = uvloop.new_event_loop
+    with asyncio.Runner(loop_factory=loop_factory) as runner:
+        runner.run(serve())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+"""The first requests of a profile, planned without a server."""
+
+from typing import get_args
+
+from loadchaos.data.baseline import Baseline, Feature, FeatureName
+from loadchaos.data.op import Op
+from loadchaos.plan import constraints, hunt, probes
+from loadchaos.plan.groups import group, scripted
+from loadchaos.plan.recipe import first_recipe
+from loadchaos.profile.spec import Profile
+
+
+def preview(profile: Profile, groups: int) -> list[Op]:
+    baseline = Baseline(
+        model=profile.target.model or "MODEL",
+        context=profile.target.context,
+        features={name: Feature("enforced") for name in get_args(FeatureName)},
+        forced_token=probes.FORCED_TOKENS[0],
+        constraint_style=constraints.STYLES[0],
+    )
+    recipe = first_recipe(profile, baseline)
+    if profile.mode == "hunt":
+        round_s = hunt.round_seconds(baseline, profile.load.duration or 600)
+        usable, _ = hunt.available(profile, baseline, round_s)
+        recipe = hunt.Hunter(recipe, profile, usable, hunt.Coverage(), round_s).next(1, round_s)
+    ops = [op for script in recipe.scripts for op in scripted(recipe, script)]
+    return ops + [op for index in range(groups if recipe.workloads else 0) for op in group(recipe, index)]

@@ -1,0 +1,1 @@
+"""Replaying a finding, and cutting it down to a minimal reproduction."""

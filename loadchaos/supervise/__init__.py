@@ -1,0 +1,1 @@
+"""Rounds, workers, probes and the server's process, on trio."""

@@ -1,0 +1,68 @@
+"""The load workers of a run."""
+
+import os
+from math import ceil
+
+from loadchaos.data.baseline import Baseline
+from loadchaos.data.errors import UsageError
+from loadchaos.drive import messages
+from loadchaos.drive.limits import raise_descriptor_limit
+from loadchaos.plan import schedule
+from loadchaos.plan.recipe import Recipe
+from loadchaos.profile.spec import Profile
+from loadchaos.supervise.link import Link
+
+_TOKENS_PER_WORKER_S = 15_000
+_STREAMS_PER_WORKER = 10_000
+_TYPICAL_TOKENS = 200
+_SPARE_DESCRIPTORS = 64
+
+
+class Crew:
+    def __init__(self) -> None:
+        self.links: list[Link] = []
+        self.playing: set[Link] = set()
+        self._sending: set[Link] = set()
+
+    @property
+    def sending(self) -> bool:
+        return bool(self._sending)
+
+    def begin(self, recipe: Recipe, round: int, start: float) -> None:
+        """Each worker takes every nth group, so one without a client of its own would leave gaps."""
+        count = len(self.links) if recipe.workloads else 1
+        if not schedule.is_open(recipe.load):
+            count = min(count, int(schedule.peak(recipe.load)))
+        self.playing, self._sending = set(self.links[:count]), set(self.links[:count])
+        for number, link in enumerate(self.links[:count]):
+            link.send(messages.Begin(recipe, round, number, count, start))
+
+    def tell(self, command: messages.Steer | messages.Abort) -> None:
+        for link in self.playing:
+            link.send(command)
+
+    def heard(self, link: Link, batch: messages.Batch) -> None:
+        if not batch.sending:
+            self._sending.discard(link)
+        if batch.done:
+            self.playing.discard(link)
+
+
+def workers_needed(profile: Profile, baseline: Baseline) -> int:
+    """As many as the load needs, and one fewer than the cores: the supervisor needs one too."""
+    if profile.workers:
+        return profile.workers
+    level = schedule.peak(profile.load)
+    tokens_per_s = level * _TYPICAL_TOKENS if schedule.is_open(profile.load) else level / max(baseline.gap_s, 0.002)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores - 1, ceil(max(tokens_per_s / _TOKENS_PER_WORKER_S, level / _STREAMS_PER_WORKER))))
+
+
+def check_descriptor_limit(profile: Profile) -> None:
+    """If a worker could not open a socket for each of its clients, say so before anything is sent."""
+    needed = ceil(schedule.peak(profile.load) / (profile.workers or 1)) + _SPARE_DESCRIPTORS
+    if not schedule.is_open(profile.load) and needed > (limit := raise_descriptor_limit()):
+        raise UsageError(
+            f"this load needs {needed:,} open files a worker, and the limit is {limit:,}: "
+            f"raise it (ulimit -Hn {needed}), add --workers, or lower --concurrency"
+        )

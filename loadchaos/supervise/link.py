@@ -1,0 +1,70 @@
+"""The supervisor's end of a worker."""
+
+import math
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import msgspec
+import trio
+
+from loadchaos.data.errors import InconclusiveError
+from loadchaos.drive import messages
+from loadchaos.supervise.spawn import end_worker, take_worker
+
+_decode = msgspec.json.Decoder(messages.Report).decode
+
+
+class Link:
+    """A worker at the far end of any byte stream."""
+
+    def __init__(self, name: str, stream: trio.abc.Stream) -> None:
+        self.name, self._stream = name, stream
+        self.ready = trio.Event()
+        self.lost = False
+        self._outbox, self._queued = trio.open_memory_channel[bytes](math.inf)
+
+    def send(self, command: messages.Command) -> None:
+        self._outbox.send_nowait(msgspec.json.encode(command) + b"\n")
+
+    async def pump(self, on_report: Callable[[messages.Report], None]) -> None:
+        """Carry messages both ways until cancelled, or raise when the worker is gone."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._write)
+            await self._read(on_report)
+            nursery.cancel_scope.cancel()
+        self.lost = True
+        raise InconclusiveError(f"{self.name} died; that is the tester's fault, not the server's")
+
+    async def _write(self) -> None:
+        async for line in self._queued:
+            try:
+                await self._stream.send_all(line)
+            except trio.BrokenResourceError:
+                return
+
+    async def _read(self, on_report: Callable[[messages.Report], None]) -> None:
+        pending = bytearray()
+        try:
+            while piece := await self._stream.receive_some(1 << 18):
+                *lines, rest = piece.split(b"\n")
+                for line in lines:
+                    report = _decode(pending + line)
+                    pending.clear()
+                    self.ready.set()
+                    on_report(report)
+                pending += rest
+        except trio.BrokenResourceError:
+            return
+
+
+@asynccontextmanager
+async def local_worker() -> AsyncIterator[trio.abc.Stream]:
+    process = take_worker()
+    try:
+        assert process.stdin is not None and process.stdout is not None
+        pipes = (trio.lowlevel.FdStream(os.dup(pipe.fileno())) for pipe in (process.stdin, process.stdout))
+        async with trio.StapledStream(*pipes) as stream:
+            yield stream
+    finally:
+        end_worker(process)

@@ -1,0 +1,145 @@
+"""Does the server let go of requests that nobody waits for?"""
+
+from dataclasses import dataclass
+
+import trio
+
+from loadchaos.check.ledger import Hit
+from loadchaos.data.finding import Grounds, Symptom
+from loadchaos.data.record import Gauges
+from loadchaos.plan import probes
+from loadchaos.supervise.session import Session
+
+RELEASE_PROMISE = "A request is dropped when its client leaves, and its slot is freed."
+_FIRST_POLL_S, _LAST_POLL_S = 0.05, 2.0
+"""Polls thin out, because some servers notice a disconnect only in a quiet second."""
+_KV_NOISE, _KV_CERTAIN = 0.0005, 0.005
+
+
+@dataclass
+class Held:
+    """What a server still has in hand, past all patience."""
+
+    requests: float
+    waited_s: float
+    tokens_per_s: float | None
+    """None when its counter cannot tell."""
+
+    @property
+    def words(self) -> str:
+        speed = f", generating {self.tokens_per_s:.0f} tokens/s" if self.tokens_per_s else ""
+        return f"{self.requests:.0f} still running{speed} {self.waited_s:.0f} s later"
+
+
+def can_watch(session: Session, *, beside_others: bool = False) -> bool:
+    habits = session.baseline.habits
+    return "live-gauge" in habits or ("live-counter" in habits and not beside_others)
+
+
+async def wait_for_release(session: Session, within_s: float, *, others: int = 0) -> Held | None:
+    """Wait until the server works on nothing but our `others` open requests. None if it does, or cannot be seen."""
+    monitor, habits, began = session.monitor, session.baseline.habits, session.now()
+    pause_s, refreshed, strangers = (
+        max(_FIRST_POLL_S, 0 if "live-gauge" in habits else 8 * session.baseline.gap_s),
+        bool(others),
+        0,
+    )
+    before: tuple[float, Gauges] | None = None
+    while (gauges := await monitor.scrape()) is not None:
+        now, excess = session.now(), (gauges.busy or 0) - monitor.stuck - others
+        speed = ((gauges.generated or 0) - (before[1].generated or 0)) / (now - before[0]) if before else None
+        if excess <= 0 if "live-gauge" in habits else speed == 0:
+            return None
+        if before and not others:
+            rose = (gauges.busy or 0) > (before[1].busy or 0) and "live-gauge" in habits
+            fed = (gauges.prompted or 0) > (before[1].prompted or 0) and not rose and (gauges.busy == before[1].busy)
+            strangers += rose or (fed and not before[1].waiting and pause_s > 0.5)
+        if strangers >= 2:
+            _yield_to_strangers(session)
+            return None
+        if now - began > within_s and before:
+            return Held(max(1, excess), now - began, speed if "live-counter" in habits and not others else None)
+        before = now, gauges
+        await trio.sleep(min(pause_s, max(0.5, began + within_s - now)))
+        pause_s = min(_LAST_POLL_S, 2 * pause_s)
+        if not refreshed and "live-gauge" in habits and pause_s > 4 * _FIRST_POLL_S:
+            # A gauge may be stale until one more request finishes.
+            await session.prober.ask(probes.ping(session.baseline), within_s)
+            refreshed, before = True, None
+    return None
+
+
+def _yield_to_strangers(session: Session) -> None:
+    session.baseline.shared = True
+    session.baseline.habits -= {"live-counter", "live-gauge", "kv-empties"}
+    session.untested(f"orphans and leaks after {session.now():.0f} s: other clients began to use the server")
+
+
+async def settle(session: Session) -> bool:
+    """After a load, with no client left. Returns whether the server is idle."""
+    since, allowance = session.recorder.pulse.last_output, session.allowance()
+    at = max((visit.row.end or 0 for visit in session.recorder.traffic.ended if not visit.row.probe), default=since)
+    held = await (wait_for_release if can_watch(session) else _wait_by_log)(session, allowance.release_s)
+    if held is None:
+        await _check_kv(session, at, allowance.release_s)
+        return True
+    cancelled = session.recorder.pulse.tally.cancelled
+    if held.tokens_per_s == 0:
+        grounds: Grounds = "certain" if await _gauge_responds(session) else "hint"
+        title = "Slots stay taken with no client and no generation"
+        symptom = Symptom("leak", "slots", title, RELEASE_PROMISE, f"with every client gone, {held.words}", grounds)
+    else:
+        title = "The server keeps generating after " + ("its clients are gone" if cancelled else "it has answered")
+        promise = RELEASE_PROMISE if cancelled else "Generation ends with the reply."
+        symptom = Symptom("orphan", "idle", title, promise, f"with every client gone, {held.words}")
+    session.ledger.add(Hit(symptom, at, log=session.logbook.tail()))
+    session.monitor.stuck += held.requests
+    return False
+
+
+async def _gauge_responds(session: Session) -> bool:
+    """A gauge that counts one more request of ours is not stale, so what else it counts is there."""
+    monitor, before = session.monitor, session.monitor.last
+    probe = session.prober.start(probes.long_generation(session.baseline, 32 + int(1 / session.baseline.gap_s)))
+    with trio.move_on_after(session.allowance().first_token_s):
+        while not probe.done.is_set():
+            if (during := await monitor.scrape()) and before and (during.busy or 0) > (before.busy or 0):
+                await session.prober.leave(probe)
+                return True
+            await trio.sleep(_FIRST_POLL_S)
+    await session.prober.leave(probe)
+    return False
+
+
+async def _check_kv(session: Session, at: float, within_s: float) -> None:
+    """Only where the baseline saw the gauge go back: elsewhere it counts the prefix cache too."""
+    monitor, began = session.monitor, session.now()
+    while "kv-empties" in session.baseline.habits and (gauges := monitor.last) and not monitor.stuck:
+        if (excess := (gauges.kv or 0) - monitor.stuck_kv) <= _KV_NOISE:
+            return
+        if session.now() - began > within_s:
+            seen = (
+                f"{gauges.kv:.2%} in use {within_s:.0f} s after the last request, against {monitor.stuck_kv:.2%} before"
+            )
+            title, promise = "The KV cache is not given back", "An idle server holds no KV blocks, as at the start."
+            grounds: Grounds = "certain" if (gauges.kv or 0) >= _KV_CERTAIN and excess > 0 else "hint"
+            session.ledger.add(Hit(Symptom("leak", "kv", title, promise, seen, grounds), at))
+            monitor.stuck_kv = gauges.kv or 0
+            return
+        await session.ask(probes.ping(session.baseline))
+        await trio.sleep(min(1, 0.1 + session.now() - began))
+        await monitor.scrape()
+
+
+async def _wait_by_log(session: Session, within_s: float) -> Held | None:
+    """Status lines come every few seconds while a server is busy, and stop when it is idle."""
+    logbook, began = session.logbook, session.now()
+    if session.baseline.shared or logbook.counts is None or session.profile.target.replicas > 1:
+        return None
+    while True:
+        at, counts = logbook.counts
+        if not counts.busy or counts.busy <= session.monitor.stuck or session.now() - at > logbook.period_s:
+            return None
+        if at - began > within_s:
+            return Held(counts.busy - session.monitor.stuck, at - began, None)
+        await trio.sleep(0.1)

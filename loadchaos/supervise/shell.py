@@ -1,0 +1,104 @@
+"""The profile's commands, each in a process group that cannot outlive the supervisor."""
+
+import os
+import signal
+import subprocess
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+import psutil
+import trio
+
+_GRACE_S = 3
+# The guard reads a pipe that only the supervisor holds open, so it wakes however the supervisor dies.
+_GUARD = f'read _; kill -TERM -"$0"; kill -CONT -"$0"; sleep {_GRACE_S}; kill -KILL -"$0"'
+_MAX_LINE_BYTES = 16_000
+
+
+@asynccontextmanager
+async def running(command: str) -> AsyncIterator[trio.Process]:
+    """Run a shell command, with its output on `stdout`. On leaving, it and all that it started are ended."""
+    with trio.CancelScope(shield=True):
+        process = await trio.lowlevel.open_process(
+            ["/bin/sh", "-c", command],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            env={"PYTHONUNBUFFERED": "1", **os.environ},
+        )
+        guard = await trio.lowlevel.open_process(
+            ["/bin/sh", "-c", _GUARD, str(process.pid)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        with trio.CancelScope(shield=True):
+            await _end(process)
+            guard.kill()
+            await guard.wait()
+            for stream in (guard.stdin, process.stdout):
+                await stream.aclose() if stream else None
+
+
+def family(pid: int) -> list[psutil.Process]:
+    """A process and its descendants, as far as they live."""
+    with suppress(psutil.Error):
+        root = psutil.Process(pid)
+        return [member for member in (root, *root.children(recursive=True)) if is_alive(member)]
+    return []
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+async def _end(process: trio.Process) -> None:
+    members = family(process.pid) if process.returncode is None else []  # Some may have left the group.
+    for signals in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
+        for number in signals:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, number)
+            for member in members:
+                with suppress(psutil.Error, ProcessLookupError):
+                    if os.getpgid(member.pid) != process.pid:
+                        member.send_signal(number)
+        with trio.move_on_after(_GRACE_S):
+            await process.wait()
+            while any(map(is_alive, members)):
+                await trio.sleep(0.02)
+
+
+def describe_exit(status: int) -> str:
+    """A shell reports its child's signal as 128 plus the number."""
+    number = -status if status < 0 else status - 128
+    with suppress(ValueError):
+        return f"was ended by {signal.Signals(number).name}"
+    return f"exited with status {status}"
+
+
+class Lines:
+    """Bytes in any pieces, out as lines of bounded length."""
+
+    def __init__(self, on_line: Callable[[str], None]) -> None:
+        self._on_line, self._rest = on_line, b""
+
+    def feed(self, piece: bytes) -> None:
+        *lines, rest = (self._rest + piece).replace(b"\r\n", b"\n").split(b"\n")
+        self._rest = rest[: _MAX_LINE_BYTES + 1]
+        for line in lines:
+            cut = "…" if len(line) > _MAX_LINE_BYTES else ""
+            self._on_line(line[:_MAX_LINE_BYTES].decode(errors="replace") + cut)
+
+    async def drain(self, process: trio.Process) -> None:
+        with suppress(trio.ClosedResourceError):
+            while process.stdout and (piece := await process.stdout.receive_some()):
+                self.feed(bytes(piece))
+        if self._rest:
+            self.feed(b"\n")

@@ -1,0 +1,211 @@
+"""Watching a load while it runs: for death, for silence, and for a run that is only failing."""
+
+from dataclasses import dataclass
+
+import trio
+from msgspec.structs import replace
+
+from loadchaos.check import silence
+from loadchaos.check.ledger import Hit
+from loadchaos.data.finding import Symptom, Visit
+from loadchaos.data.record import Incident
+from loadchaos.drive.messages import Abort, Steer
+from loadchaos.plan import probes
+from loadchaos.plan.recipe import Recipe
+from loadchaos.supervise import vitals
+from loadchaos.supervise.canary import Canaries
+from loadchaos.supervise.session import Session
+from loadchaos.supervise.settle import RELEASE_PROMISE
+
+_TICK_S, _CENSUS_S = 0.03, 0.5
+_UNANSWERED_S, _HOLD_S = 0.7, 3.0
+_HOPELESS_FAILURES, _WRONG_CANARIES = 30, 3
+
+
+@dataclass
+class Silence:
+    visit: Visit
+    lasted_s: float
+    allowed_s: float
+    chunks: int
+    overtaken: bool
+    held_back: bool
+
+    @property
+    def overdue(self) -> bool:
+        return self.lasted_s > self.allowed_s
+
+
+class Watch:
+    def __init__(self, session: Session, recipe: Recipe, grace_s: float, canaries: Canaries) -> None:
+        self._session, self._recipe, self._grace_s, self._canaries = session, recipe, grace_s, canaries
+        self._suspects: dict[str, Hit] = {}
+        """While there are any, the load is paused."""
+        self._lenience = 1.0
+        self._checked_at = self._stopped_at = 0.0
+        self._orphaned = False
+
+    async def until_done(self) -> None:
+        session, census_at = self._session, 0.0
+        while session.crew.playing:
+            await trio.sleep(_TICK_S)
+            vitals.raise_if_known_dead(session)
+            if not session.crew.sending and not self._stopped_at:
+                self._stopped_at, session.phase = session.now(), "waiting for the last replies"
+                session.recorder.end_sending()
+            await self._look_into_failures()
+            if self._canaries.wrong_in_a_row >= _WRONG_CANARIES:
+                session.crew.tell(Steer("pause"))
+                await self._canaries.examine()
+                session.crew.tell(Steer("pause" if self._suspects else "resume"))
+            if session.now() - census_at > _CENSUS_S and session.crew.playing:
+                census_at = session.now()
+                await self._look_into_silence()
+                self._look_for_orphans()
+
+    async def _look_into_failures(self) -> None:
+        session = self._session
+        pulse, now, tally = session.recorder.pulse, session.now(), session.recorder.pulse.tally
+        if session.ledger.held:
+            session.ledger.release(before=min(session.recorder.traffic.newest_served, now - _HOLD_S))
+        if (
+            tally.failed >= _HOPELESS_FAILURES
+            and not tally.completed
+            and self._recipe.kind == "load"
+            and not tally.ttft
+        ):
+            session.crew.tell(Steer("stop"))
+        since = pulse.unanswered_since
+        if since is None or now - since < _UNANSWERED_S or now - self._checked_at < _HOLD_S:
+            return
+        if now - pulse.last_output > _UNANSWERED_S:
+            result = await session.prober.ask(probes.ping(session.baseline), _HOLD_S)
+            if not result.answered and not result.timed_out and session.now() - pulse.last_output > _UNANSWERED_S:
+                session.crew.tell(Steer("pause"))
+                await vitals.confirm_alive(session)
+                session.crew.tell(Steer("pause" if self._suspects else "resume"))
+            self._checked_at = session.now()
+
+    def _silences(self, gap_s: float = 0.0) -> list[Silence]:
+        session = self._session
+        traffic, moving, now = session.recorder.traffic, session.recorder.pulse.progress(), session.now()
+        allowance = session.allowance()
+        allowance = replace(allowance, gap_s=max(gap_s, allowance.gap_s))
+        found = []
+        for key, visit in traffic.open.items():
+            if not visit.row.probe:
+                progress = moving.get(key)
+                since, allowed_s = allowance.silent_since(visit, progress), allowance.silence_s(visit, progress)
+                chunks, overtaken = progress.chunks if progress else 0, traffic.newest_served > since + _CENSUS_S
+                # The census of streams is up to half a second old.
+                allowed_s = allowed_s * self._lenience + (_CENSUS_S if progress else 0)
+                found.append(
+                    Silence(visit, now - since, allowed_s, chunks, overtaken, allowance.may_be_held_back(visit))
+                )
+        return found
+
+    async def _look_into_silence(self) -> None:
+        session, silences = self._session, self._silences()
+        overdue = [each for each in silences if each.overdue]
+        telling = [each.allowed_s for each in silences if each.chunks and not each.held_back]
+        patience_s = min(telling) if telling else max((each.allowed_s for each in silences), default=0)
+        all_silent = bool(overdue) and session.now() - session.recorder.pulse.last_output > patience_s
+        nothing_else = len(overdue) == len(silences) and bool(self._suspects or self._stopped_at)
+        for each in overdue:
+            if (each.overtaken or all_silent or nothing_else) and each.visit.row.key not in self._suspects:
+                self._suspect(each)
+        if overdue and (all_silent or nothing_else):
+            await self._judge_silence()
+        elif self._suspects and not any(each.visit.row.key in self._suspects for each in overdue):
+            self._acquit()
+        if self._stopped_at and session.now() - self._stopped_at > self._grace_s:
+            # Only a request that others have passed, and whose patience is about to run out, is worth the wait.
+            worth_s = 2 * session.allowance().first_token_s
+            kept = [
+                each
+                for each in silences
+                if each.overtaken and each.lasted_s > 1 and each.allowed_s - each.lasted_s < worth_s
+            ]
+            session.crew.tell(Steer("stop"))
+            if kept or (overdue and not all_silent):
+                spared = {each.visit.row.key for each in kept + overdue}
+                session.crew.tell(Abort([each.visit.row.key for each in silences if each.visit.row.key not in spared]))
+            else:
+                session.crew.tell(Abort())
+
+    def _suspect(self, each: Silence) -> None:
+        session, row = self._session, each.visit.row
+        if not self._suspects and not self._stopped_at:
+            session.crew.tell(Steer("pause"))
+            session.recorder.append(Incident(session.now(), "pause", f"Load paused: request {row.key} is silent"))
+        began = session.now() - each.lasted_s
+        traffic = None if self._suspects else session.ledger.evidence(began + 0.05, row.key)
+        symptom = silence.stalled(each.lasted_s, each.allowed_s, each.chunks)
+        self._suspects[row.key] = Hit(symptom, session.now(), each.visit, traffic=traffic)
+
+    def _acquit(self) -> None:
+        """The suspects moved again by themselves: they were starved, not lost."""
+        for hit in self._suspects.values():
+            if hit.symptom.where != "before any output":
+                # The profile's own limit is a promise; a derived one only raises a suspicion.
+                grounds = "certain" if self._session.profile.patience.token_gap else "hint"
+                title = "A stream stood still while others were served, and then went on"
+                hit.symptom = replace(hit.symptom, cause="starved", title=title, grounds=grounds)
+                self._session.ledger.add(hit)
+        self._lenience *= 2
+        self._resume()
+
+    def _resume(self) -> None:
+        self._suspects.clear()
+        self._session.crew.tell(Steer("resume"))
+
+    async def _judge_silence(self) -> None:
+        """Nothing else is moving. If a fresh request is served, the silent ones are lost; if not, the server is."""
+        session, pulse = self._session, self._session.recorder.pulse
+        asked_at = session.now()
+        result = await session.prober.ask(probes.ping(session.baseline), max(_HOLD_S, 10 * session.baseline.ttft_s))
+        await trio.sleep(2 * _CENSUS_S)
+        row = result.exchange.row
+        gap_s = ((row.end or 0) - row.first) / max(1, row.chunks) if row.first else 0
+        lost = [each for each in self._silences(gap_s) if each.overdue and each.visit.row.key in self._suspects]
+        if not lost or (not result.answered and pulse.last_output > asked_at):
+            return
+        session.crew.tell(Abort([each.visit.row.key for each in lost] if result.answered else None, blame=True))
+        for each in lost:
+            hit = self._suspects[each.visit.row.key]
+            hit.symptom = silence.stalled(each.lasted_s, each.allowed_s, each.chunks)
+            if (
+                not result.answered
+                and not session.monitor.idle_s
+                and all(other.held_back or not other.chunks for other in lost)
+            ):
+                hit.symptom = replace(
+                    hit.symptom, grounds="hint"
+                )  # They may all have been slow, unseen, in full slots.
+            session.ledger.add(hit)
+        await vitals.confirm_alive(session)
+        pulse.last_output = session.now()
+        self._resume()
+
+    def _look_for_orphans(self) -> None:
+        """A script has few clients, so the server's count can be held against ours while it runs."""
+        session, monitor = self._session, self._session.monitor
+        if self._recipe.workloads or self._orphaned or "live-gauge" not in session.baseline.habits or not monitor.last:
+            return
+        within_s = session.allowance().release_s
+        recent = session.recorder.traffic.since(monitor.last_at - within_s)
+        excess = (
+            (monitor.last.busy or 0) - monitor.stuck - sum(visit.op.choices for visit in recent if not visit.row.probe)
+        )
+        left = [
+            visit
+            for visit in session.recorder.traffic.ended
+            if visit.row.left and visit.row.round == session.ledger.round
+        ]
+        if excess > 0 and left and session.now() - session.recorder.pulse.last_output < 1 and not session.prober.busy:
+            self._orphaned = True
+            seen = f"{excess:.0f} more running than there were clients in the last {within_s:.0f} s"
+            title = "The server keeps working for a client that left"
+            session.ledger.add(
+                Hit(Symptom("orphan", "idle", title, RELEASE_PROMISE, seen), left[0].row.end or 0, left[0])
+            )

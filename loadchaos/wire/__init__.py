@@ -1,0 +1,1 @@
+"""What servers send, read into plain data. No I/O."""

@@ -1,0 +1,92 @@
+"""What a server's log says: fatal lines, tracebacks, and running counts."""
+
+import re
+from collections import deque
+from typing import Literal
+
+from msgspec import Struct
+
+from loadchaos.data.record import Gauges
+
+_FATAL = re.compile(
+    r"EngineCore encountered (?:a fatal error|an issue)|EngineDeadError|AsyncLLM output_handler failed"
+    r"|(?:WorkerProc|Scheduler|[tT]okenizerManager) hit an exception|died unexpectedly|exited unexpectedly"
+    r"|SIGQUIT received|Received sigquit|watchdog timeout(?!.*soft=True)|memory leak detected|GGML_ASSERT|GGML_ABORT"
+    r"|CUDA error|CUDA out of memory|NCCL error|CppExecutorError|Initiating Dynamo Runtime shutdown"
+    r"|process has terminated|process no longer running|model runner has unexpectedly stopped|Shard \d+ crashed"
+    r"|Webserver Crashed|terminate called without|what\(\): +[^:(]{1,60}"
+    r"|Segmentation fault|Fatal Python error|panicked at|^panic: "
+    r"|Failed to advance FSM|grammar rejected tokens|Compute error|Invalid input batch"
+)
+_TRACEBACK = "Traceback (most recent call last):"
+_FRAME = re.compile(r'File "[^"]*?([^"/]+)", line \d+, in (\S+)')
+_EXCEPTION = re.compile(r"(?:^|[\s\]])(?:\w+\.)*([A-Z]\w*(?:Error|Exception|Disconnect|Interrupt|Exit|Group))(?::|$)")
+_RUNNING = re.compile(r"(?:Running: |#running-req: )(\d{1,9})")
+_WAITING = re.compile(r"(?:Waiting: |Pending: |#queue-req: )(\d{1,9})")
+_CACHE = re.compile(r"cache state: \d+ prompts, (\d{1,9}(?:\.\d+)?) MiB")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_MAX_TRACEBACK_LINES = 200
+
+
+class Entry(Struct, frozen=True):
+    """Something in the log that may be a fault."""
+
+    kind: Literal["fatal", "traceback"]
+    signature: str
+    """The same for each repeat: the fatal phrase, or the exception and the function that raised it."""
+    line: str
+    text: str
+    files: tuple[str, ...] = ()
+
+
+class LogReader:
+    """Reads one log a line at a time."""
+
+    def __init__(self) -> None:
+        self._before: deque[str] = deque(maxlen=2)
+        self._traceback: list[str] = []
+
+    def feed(self, line: str) -> Entry | None:
+        line = _COLOUR.sub("", line)
+        entry = None
+        if _TRACEBACK in line:
+            self._traceback = [*self._before, line]
+        elif self._traceback:
+            self._traceback.append(line)
+            entry = self._close_traceback(line)
+        elif fatal := _FATAL.search(line):
+            entry = Entry("fatal", re.sub(r"\d+", "N", fatal[0]), line, line)
+        self._before.append(line)
+        return entry
+
+    def _close_traceback(self, line: str) -> Entry | None:
+        # Each line may carry a logger's prefix, so the end is known by the exception's name, not by indentation.
+        exception = _EXCEPTION.search(line)
+        is_source = exception is not None and ("    " in line[: exception.start(1)] and "| " not in line)
+        if (exception is None or is_source) and len(self._traceback) < _MAX_TRACEBACK_LINES:
+            return None
+        text, self._traceback = "\n".join(self._traceback), []
+        frames = _FRAME.findall(text)
+        signature = (exception[1] if exception else "an exception") + (f" in {frames[-1][1]}" if frames else "")
+        summary = line[exception.start(1) :] if exception else line
+        return Entry("traceback", signature, summary, text, tuple(file for file, _ in frames))
+
+
+def read_counts(line: str) -> Gauges | None:
+    """The counts in a periodic status line."""
+    if not (running := _RUNNING.search(line)):
+        return None
+    waiting = _WAITING.search(line)
+    return Gauges(running=int(running[1]), waiting=int(waiting[1]) if waiting else None)
+
+
+def read_cache_bytes(line: str) -> float | None:
+    """The size of a prompt cache in host memory, which fills for hours and is no leak."""
+    return float(found[1]) * 2**20 if (found := _CACHE.search(line)) else None
+
+
+def sounds_fatal(message: str) -> bool:
+    """Whether an error message says that the engine is gone."""
+    return bool(
+        _FATAL.search(message) or re.search(r"(?i)\b(engine|worker|backend)\b.{0,30}\b(dead|died|crashed)", message)
+    )
