@@ -86,7 +86,7 @@ def run(
         if shrink and not summary.cut_short:
             from loadchaos.cli.shrinking import shrink_errors
 
-            summary = shrink_errors(loaded, folder, summary, interrupted, quiet=quiet)
+            summary = shrink_errors(loaded, folder, interrupted, quiet=quiet)
         status, console = _STATUS[summary.verdict], Console(stderr=json)
         present(summary, folder, quiet=quiet, json=json)
         if earlier:

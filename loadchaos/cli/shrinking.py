@@ -1,2 +1,151 @@
-def shrink() -> None: ...
-def replay() -> None: ...
+"""The commands that send a finding's traffic again: replay and shrink."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from loadchaos.cli.running import Quiet, Sets
+from loadchaos.cli.signals import Interrupted, interruption
+from loadchaos.data.errors import Exit, InconclusiveError, LoadchaosError
+
+if TYPE_CHECKING:
+    from loadchaos.data.finding import Finding
+    from loadchaos.profile.load import Loaded
+    from loadchaos.report.summary import Summary
+
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+FindingId = Annotated[str, typer.Option(help="The finding, such as F1.", metavar="ID")]
+Url = Annotated[str | None, typer.Option(help="The server; the default is the run's.", metavar="URL")]
+AllowCommands = Annotated[
+    bool, typer.Option("--allow-commands", help="Run the launch, restart and logs commands that the run recorded.")
+]
+
+
+def replay(
+    run: RunFolder,
+    finding: FindingId,
+    url: Url = None,
+    times: Annotated[int, typer.Option(min=1, help="How often to send it.", metavar="N")] = 3,
+    allow_commands: AllowCommands = False,
+    sets: Sets = None,
+    quiet: Quiet = False,
+) -> None:
+    """Send a finding's traffic again, and say how often the finding recurred. Exits 1 if it did.
+
+    Example: loadchaos replay reports/last-night --finding F1 --url http://127.0.0.1:8001 --times 10
+    """
+    import trio
+    from rich.console import Console
+
+    from loadchaos.report.live import display
+    from loadchaos.shrink import jobs
+    from loadchaos.shrink.recorded import open_finding
+
+    loaded, found, model = open_finding(run, finding, url, sets or (), allow_commands=allow_commands)
+    with interruption() as interrupted, display(Console(stderr=True), quiet=quiet) as show:
+        result = trio.run(jobs.replay, loaded, found, model, times, show, interrupted)
+    _say(f"{found.id} ({found.code}) recurred {result.recurred} of {result.trials} times.")
+    for code, title in result.others.items():
+        _say(f"Also seen: {code}: {title}")
+    if result.stopped:
+        _say(f"Stopped early: {result.stopped}")
+    raise typer.Exit(Exit.FAIL if result.recurred else Exit.INCONCLUSIVE if result.stopped else Exit.PASS)
+
+
+def shrink(
+    run: RunFolder,
+    finding: FindingId,
+    url: Url = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The profile to write; the default is RUN/ID.yaml.", metavar="FILE")
+    ] = None,
+    budget: Annotated[str | None, typer.Option(help="How long to search: 90s, 10m.", metavar="TIME")] = None,
+    redact: Annotated[bool, typer.Option("--redact", help="Replace prompts and host names too.")] = False,
+    allow_commands: AllowCommands = False,
+    sets: Sets = None,
+    quiet: Quiet = False,
+) -> None:
+    """Cut a finding down to a minimal scripted profile, a standalone script and a bug report.
+
+    It sends the finding's traffic many times, and may crash the server each time. Ctrl-C keeps the best so far.
+
+    Example: loadchaos shrink reports/last-night --finding F1 --allow-commands --out crash.yaml
+    """
+    from loadchaos.shrink.recorded import open_finding, read_budget, report_paths
+
+    budget_s = read_budget(budget)
+    loaded, found, model = open_finding(run, finding, url, sets or (), allow_commands=allow_commands)
+    paths = report_paths(out or run / f"{found.id}.yaml")
+    with interruption() as interrupted:
+        _shrink_one(loaded, run, found, model, paths, interrupted, budget_s, redact=redact, quiet=quiet)
+
+
+def shrink_errors(loaded: "Loaded", folder: Path, interrupted: Interrupted, *, quiet: bool) -> "Summary":
+    """`run --shrink`. What cannot be shrunk is said, and leaves the run's verdict as it is."""
+    from loadchaos.report.files import write_reports
+    from loadchaos.shrink.recorded import report_paths
+    from loadchaos.store.database import read_record
+
+    record = read_record(folder)
+    for found in record.findings:
+        if found.severity == "error" and found.traffic:
+            paths = report_paths(folder / f"{found.id}.yaml")
+            try:
+                _shrink_one(loaded, folder, found, record.run.baseline.model, paths, interrupted, quiet=quiet, err=True)
+            except InconclusiveError as error:
+                _say(f"{found.id} was not shrunk: {error}", err=True)
+    return write_reports(folder)
+
+
+def _shrink_one(
+    loaded: "Loaded",
+    folder: Path,
+    found: "Finding",
+    model: str,
+    paths: tuple[Path, Path, Path],
+    interrupted: Interrupted,
+    budget_s: float | None = None,
+    *,
+    redact: bool = False,
+    quiet: bool,
+    err: bool = False,
+) -> None:
+    import trio
+    from rich.console import Console
+
+    from loadchaos.report.files import write_atomically
+    from loadchaos.report.live import display
+    from loadchaos.report.text import counted
+    from loadchaos.shrink.jobs import Shrinking
+    from loadchaos.shrink.recorded import attach
+    from loadchaos.shrink.writeup import write_up
+
+    job = Shrinking(loaded, found, model, budget_s, redact=redact)
+    with display(Console(stderr=True), quiet=quiet) as show:
+        trio.run(job.run, show, interrupted)
+    if job.best is None:
+        raise InconclusiveError(job.stopped)
+    made = write_up(job.best, loaded.profile, loaded.redactor, paths[1].stem, anonymous=redact)
+    for path, text in zip(paths, (made.profile, made.script, made.report), strict=True):
+        write_atomically(path, [text])
+    with suppress(LoadchaosError):  # The run folder may be read-only; the three files are what was asked for.
+        attach(folder, found, made, loaded.redactor)
+    size = f"{counted(made.requests, 'request')} and {counted(made.cancels, 'cancel')}"
+    _say(
+        f"{found.id} ({found.code}): from {len(found.traffic)} to {size}; reproduced {made.recurred} of {made.trials}.",
+        err,
+    )
+    if job.stopped:
+        _say(f"It may not be minimal: {job.stopped}", err)
+    for label, path in zip(("Profile", "Script", "Bug report"), paths, strict=True):
+        _say(f"{label + ':':<12}{path}", err)
+    if not made.recurred:
+        raise InconclusiveError("what was written did not reproduce the finding" + (" once redacted" if redact else ""))
+
+
+def _say(text: str, err: bool = False) -> None:
+    from loadchaos.report.text import plain
+
+    typer.echo(plain(text), err=err)

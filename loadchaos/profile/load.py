@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from msgspec import Struct, convert
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Op
 from loadchaos.data.redact import Redactor
+from loadchaos.profile.address import parse_address
 from loadchaos.profile.catalog import find_profile
 from loadchaos.profile.checks import check_profile
 from loadchaos.profile.convert import Reading
@@ -54,6 +56,7 @@ def load_profile(
     """
     mistakes = Mistakes()
     name, tree = _read(source, mistakes)
+    sets = [*_commands_left_out(tree, options.get("target.url"), mistakes), *sets]
     reading = Reading(override(tree, options, sets, mistakes), mistakes)
     resolved = _with_defaults(reading.profile)
     profile = _with_names(resolved)
@@ -75,6 +78,28 @@ def load_profile(
         )
     api_key = os.environ.get(profile.target.api_key_env, "").strip()
     return Loaded(profile, name, yaml, api_key, redactor, mistakes.warnings)
+
+
+def _commands_left_out(tree: Node, url: str | None, mistakes: Mistakes) -> list[str]:
+    """A profile's launch and restart commands serve its own port, and are left out when --url names another."""
+    target = tree.value.get("target") if isinstance(tree.value, dict) else None
+    written = (
+        {key: str(node.value) for key, node in target.value.items()}
+        if target and isinstance(target.value, dict)
+        else {}
+    )
+    if not url or not written.get("url") or "$" in written["url"] + written.get("launch", ""):
+        return []
+    try:
+        elsewhere = urlsplit(parse_address(url).root).port != urlsplit(parse_address(written["url"]).root).port
+    except ValueError:
+        return []
+    keys = [key for key in ("launch", "restart") if elsewhere and written.get(key)]
+    if keys:
+        mistakes.warnings.append(
+            f"--url names another server than the profile, so its {' and '.join(keys)} will not run"
+        )
+    return [f"target.{key}=" for key in keys]
 
 
 def read_description(path: Path) -> str:

@@ -63,6 +63,11 @@ class Logbook:
             if symptom := logs.check(entry, provoked=provoked):
                 self._recorder.ledger.add(Hit(symptom, now, log=clip(entry.text, _EXCERPT_CHARS)))
 
+    def forget(self) -> None:
+        """What was logged so far is no evidence for what comes next."""
+        self.entries.clear()
+        self._tail.clear()
+
     def tail(self) -> str:
         return "\n".join(self._tail)
 

@@ -63,10 +63,7 @@ async def _all_end(clients: list[Probe], within_s: float) -> bool:
 
 
 async def _is_green_over_nothing(session: Session) -> bool:
-    return (
-        await session.monitor.health() == 200
-        and not (await session.prober.ask(probes.ping(session.baseline), 3)).answered
-    )
+    return await session.monitor.health() == 200 and not await vitals.serves(session)
 
 
 async def _kill(session: Session, victim: psutil.Process, clients: list[Probe], within_s: float) -> None:
@@ -84,13 +81,9 @@ async def _kill(session: Session, victim: psutil.Process, clients: list[Probe], 
         _object(
             session, "crash", "/health stays green over a dead engine", "/health fails when the engine is gone.", seen
         )
-    elif not ended and session.now() - session.recorder.pulse.last_output > within_s and not await _serves(session):
+    elif not ended and not await vitals.serves(session):
         title, promise = "Open clients get no error when the engine dies", "Open requests fail when the engine is gone."
         _object(session, "hang", title, promise, f"they were still waiting {waited}")
-
-
-async def _serves(session: Session) -> bool:
-    return (await session.prober.ask(probes.ping(session.baseline), 3)).answered
 
 
 async def _pause(session: Session, victim: psutil.Process, clients: list[Probe], within_s: float) -> None:

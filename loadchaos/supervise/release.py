@@ -13,7 +13,7 @@ from loadchaos.plan import probes, schedule, text
 from loadchaos.plan.recipe import ASSUMED_CONTEXT
 from loadchaos.supervise.prober import Result
 from loadchaos.supervise.session import Session
-from loadchaos.supervise.settle import RELEASE_PROMISE, can_watch, wait_for_release
+from loadchaos.supervise.settle import RELEASE_PROMISE, can_watch, objection, wait_for_release
 
 _PREFILL_S = 0.25
 _LEAST_TOLERANCE_S = 2.5
@@ -107,16 +107,18 @@ async def _probe(session: Session, departure: Departure) -> bool:
         session.tested(f"release after a cancel: {departure.words}")
     if held and row.left:
         title = f"The server keeps working for a client that left ({departure.words})"
-        _file_orphan(session, title, f"the client left {STAGE_WORDS[row.left]}; {held.words}", [left, *results])
+        _file(
+            session, await objection(session, held, title, f"the client left {STAGE_WORDS[row.left]}"), [left, *results]
+        )
     if (held or neighbours) and (still := await wait_for_release(session, allowance.release_s)):
         session.monitor.stuck += still.requests
         return False
     return held is None
 
 
-def _file_orphan(session: Session, title: str, seen: str, results: list[Result]) -> None:
+def _file(session: Session, symptom: Symptom, results: list[Result]) -> None:
     visits = [Visit(result.exchange.op, result.exchange.row) for result in results]
-    symptom, at = Symptom("orphan", "idle", title, RELEASE_PROMISE, seen), visits[0].row.end or 0
+    at = visits[0].row.end or 0
     traffic = sorted(visits, key=lambda visit: visit.row.sent)
     session.ledger.add(Hit(symptom, at, visits[0], results[0].exchange, traffic, session.logbook.tail()))
 
@@ -143,7 +145,8 @@ async def _probe_by_capacity(session: Session) -> None:
             seen = (
                 f"{before} streams started at once; after {wave} clients had left, {after} did within {within_s:.0f} s"
             )
-            _file_orphan(session, f"Capacity does not come back after clients leave ({way})", seen, evidence)
+            title = f"Capacity does not come back after clients leave ({way})"
+            _file(session, Symptom("orphan", "idle", title, RELEASE_PROMISE, seen), evidence)
             return
         session.tested(f"capacity after cancels: {way}")
 

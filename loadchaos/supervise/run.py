@@ -39,7 +39,11 @@ async def run(loaded: Loaded, folder: Path, show: Show, interrupted: Interrupted
 
 
 def _workers(loaded: Loaded, ray: str | None) -> AbstractAsyncContextManager[WorkerSource]:
-    return nullcontext(local_worker)
+    if ray is None:
+        return nullcontext(local_worker)
+    from loadchaos.supervise.cluster import ray_workers
+
+    return ray_workers(ray, loaded)
 
 
 async def until(interrupted: Interrupted, work: Callable[[], Awaitable[T]]) -> T | None:

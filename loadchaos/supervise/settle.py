@@ -39,34 +39,48 @@ def can_watch(session: Session, *, beside_others: bool = False) -> bool:
 async def wait_for_release(session: Session, within_s: float, *, others: int = 0) -> Held | None:
     """Wait until the server works on nothing but our `others` open requests. None if it does, or cannot be seen."""
     monitor, habits, began = session.monitor, session.baseline.habits, session.now()
-    pause_s, refreshed, strangers = (
-        max(_FIRST_POLL_S, 0 if "live-gauge" in habits else 8 * session.baseline.gap_s),
-        bool(others),
-        0,
-    )
-    before: tuple[float, Gauges] | None = None
-    while (gauges := await monitor.scrape()) is not None:
-        now, excess = session.now(), (gauges.busy or 0) - monitor.stuck - others
-        speed = ((gauges.generated or 0) - (before[1].generated or 0)) / (now - before[0]) if before else None
-        if excess <= 0 if "live-gauge" in habits else speed == 0:
-            return None
-        if before and not others:
-            rose = (gauges.busy or 0) > (before[1].busy or 0) and "live-gauge" in habits
-            fed = (gauges.prompted or 0) > (before[1].prompted or 0) and not rose and (gauges.busy == before[1].busy)
-            strangers += rose or (fed and not before[1].waiting and pause_s > 0.5)
-        if strangers >= 2:
+    by_gauge, strangers = "live-gauge" in habits, 0
+    pause_s = max(_FIRST_POLL_S, 0 if by_gauge else 8 * session.baseline.gap_s)
+
+    def excess(gauges: Gauges) -> float:
+        return (gauges.busy or 0) - monitor.stuck - others
+
+    while (before := await monitor.scrape()) and not (by_gauge and excess(before) <= 0):
+        scraped_at = session.now()
+        await trio.sleep(min(pause_s, max(0.5, began + within_s - scraped_at)))
+        if (after := await monitor.scrape()) is None:
+            break
+        speed = ((after.generated or 0) - (before.generated or 0)) / (session.now() - scraped_at)
+        if excess(after) <= 0 if by_gauge else speed == 0:
+            break
+        if not others and (strangers := strangers + _shows_strangers(before, after, pause_s)) >= 2:
             _yield_to_strangers(session)
-            return None
-        if now - began > within_s and before:
-            return Held(max(1, excess), now - began, speed if "live-counter" in habits and not others else None)
-        before = now, gauges
-        await trio.sleep(min(pause_s, max(0.5, began + within_s - now)))
+            break
         pause_s = min(_LAST_POLL_S, 2 * pause_s)
-        if not refreshed and "live-gauge" in habits and pause_s > 4 * _FIRST_POLL_S:
+        if by_gauge and not others and pause_s > 2 * _FIRST_POLL_S:
             # A gauge may be stale until one more request finishes.
             await session.prober.ask(probes.ping(session.baseline), within_s)
-            refreshed, before = True, None
+        if session.now() - began > within_s:
+            last = await monitor.scrape() if by_gauge else after
+            if last and (excess(last) > 0 or not by_gauge):
+                can_tell = "live-counter" in habits and not others
+                return Held(max(1, excess(last)), session.now() - began, speed if can_tell else None)
     return None
+
+
+def _shows_strangers(before: Gauges, after: Gauges, apart_s: float) -> bool:
+    """We sent nothing in between, so new requests and new prompts are somebody else's."""
+    prompted = (after.prompted or 0) > (before.prompted or 0) and not before.waiting and apart_s > 0.5
+    return prompted or (after.busy or 0) > (before.busy or 0)
+
+
+async def objection(session: Session, held: Held, title: str, when: str, promise: str = RELEASE_PROMISE) -> Symptom:
+    """An orphan if the server generates for it; a leak if it only keeps the slot."""
+    if held.tokens_per_s != 0:
+        return Symptom("orphan", "idle", title, promise, f"{when}; {held.words}")
+    grounds: Grounds = "certain" if await _gauge_responds(session) else "hint"
+    title = "Slots stay taken with no client and no generation"
+    return Symptom("leak", "slots", title, RELEASE_PROMISE, f"{when}; {held.words}", grounds)
 
 
 def _yield_to_strangers(session: Session) -> None:
@@ -84,14 +98,9 @@ async def settle(session: Session) -> bool:
         await _check_kv(session, at, allowance.release_s)
         return True
     cancelled = session.recorder.pulse.tally.cancelled
-    if held.tokens_per_s == 0:
-        grounds: Grounds = "certain" if await _gauge_responds(session) else "hint"
-        title = "Slots stay taken with no client and no generation"
-        symptom = Symptom("leak", "slots", title, RELEASE_PROMISE, f"with every client gone, {held.words}", grounds)
-    else:
-        title = "The server keeps generating after " + ("its clients are gone" if cancelled else "it has answered")
-        promise = RELEASE_PROMISE if cancelled else "Generation ends with the reply."
-        symptom = Symptom("orphan", "idle", title, promise, f"with every client gone, {held.words}")
+    title = "The server keeps generating after " + ("its clients are gone" if cancelled else "it has answered")
+    promise = RELEASE_PROMISE if cancelled else "Generation ends with the reply."
+    symptom = await objection(session, held, title, "no client is left", promise)
     session.ledger.add(Hit(symptom, at, log=session.logbook.tail()))
     session.monitor.stuck += held.requests
     return False

@@ -37,6 +37,12 @@ def tries_to_reach_all(session: Session) -> int:
     return 1 if replicas == 1 else ceil(log(0.05) / log(1 - 1 / replicas))
 
 
+async def serves(session: Session) -> bool:
+    """One quick look, with no verdict."""
+    within_s = max(3, 10 * session.baseline.ttft_s)
+    return (await session.prober.ask(probes.ping(session.baseline), within_s)).answered
+
+
 def raise_if_known_dead(session: Session) -> None:
     """The signs that need no probe."""
     if session.server.exit:
@@ -231,6 +237,6 @@ async def restart(session: Session, *, by_itself: bool = False) -> None:
     if waiting.cancelled_caught:
         raise InconclusiveError(f"the restarted server did not generate within {within_s:g} s")
     session.monitor.forget()
-    session.logbook.entries.clear()
+    session.logbook.forget()
     session.ledger.forget_held()
     session.logbook.watching, session.ledger.healthy_since = True, session.now()

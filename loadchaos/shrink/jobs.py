@@ -1,0 +1,150 @@
+"""The two jobs: replay a finding, and shrink it."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from loadchaos.data.baseline import Baseline
+from loadchaos.data.errors import InconclusiveError
+from loadchaos.data.finding import Finding
+from loadchaos.data.op import Op
+from loadchaos.profile.load import Loaded
+from loadchaos.report.text import counted
+from loadchaos.shrink import script
+from loadchaos.shrink.anonymize import without_prompts
+from loadchaos.shrink.search import Candidate, Search
+from loadchaos.shrink.trials import CannotRestartError, Trials, open_trials
+from loadchaos.shrink.writeup import Shrunk
+from loadchaos.supervise.run import Interrupted, ungrouped, until
+from loadchaos.supervise.session import Show
+
+_FIRST_TRIES, _CONFIRMATIONS = 5, (3, 10)
+_LEAST_BUDGET_S, _MOST_BUDGET_S, _TRIALS_IN_BUDGET = 90.0, 1800.0, 30
+_SEARCH_SHARE = 0.8
+
+
+@dataclass
+class Replayed:
+    recurred: int = 0
+    trials: int = 0
+    others: dict[str, str] = field(default_factory=dict)
+    """The titles of other errors that showed, by code."""
+    stopped: str = ""
+
+
+async def replay(
+    loaded: Loaded, finding: Finding, model: str, times: int, show: Show, interrupted: Interrupted
+) -> Replayed:
+    steps, result = script.steps_of(loaded.redactor.restore(finding), model), Replayed()
+
+    async def work() -> bool:
+        async with open_trials(loaded, finding, steps, show) as trials:
+            trials.session.done_share = lambda: (result.trials / times, None)
+            try:
+                for _ in range(times):
+                    trials.label = f"replaying {counted(len(steps), 'request')}"
+                    found = await trials.attempt(steps)
+                    result.trials, result.recurred = result.trials + 1, result.recurred + bool(found)
+                    errors = (each for each in trials.session.ledger.findings if each.severity == "error")
+                    result.others |= {
+                        each.code: loaded.redactor.text(each.title) for each in errors if each is not found
+                    }
+            except CannotRestartError as error:
+                result.stopped = str(error)
+        return True
+
+    if not await until(interrupted, lambda: ungrouped(work)):
+        result.stopped = "interrupted"
+    return result
+
+
+class Shrinking:
+    """One finding being shrunk. `best` is good at any moment, so an interruption loses nothing."""
+
+    def __init__(self, loaded: Loaded, finding: Finding, model: str, budget_s: float | None, *, redact: bool) -> None:
+        self._loaded, self._finding, self._budget_s, self._redact = loaded, finding, budget_s, redact
+        self._search = Search(script.steps_of(loaded.redactor.restore(finding), model), script.suspects(finding))
+        self._tries, self._trial_s, self._confirmed = 1, 0.0, False
+        self.best: Shrunk | None = None
+        self.stopped = ""
+        """Why it ended before it was done."""
+
+    async def run(self, show: Show, interrupted: Interrupted) -> None:
+        async def work() -> bool:
+            async with open_trials(self._loaded, self._finding, self._search.best, show) as trials:
+                try:
+                    await self._shrink(trials)
+                except InconclusiveError as error:
+                    self.stopped = str(error)
+            return True
+
+        if not await until(interrupted, lambda: ungrouped(work)):
+            self.stopped = "interrupted"
+        if self._redact and self.best and not self._confirmed:
+            self.best = None  # Better nothing than the prompts that the user asked to keep out.
+
+    def _keep(self, steps: list[Op], found: Finding, baseline: Baseline, recurred: int = 1, trials: int = 1) -> None:
+        self.best = Shrunk(script.lettered(steps), found, recurred, trials, baseline, self._finding.severity == "error")
+
+    async def _shrink(self, trials: Trials) -> None:
+        session, search = trials.session, self._search
+        began = session.now()
+        await self._first_sighting(trials)
+        budget_s = self._budget_s or min(_MOST_BUDGET_S, max(_LEAST_BUDGET_S, _TRIALS_IN_BUDGET * self._trial_s))
+        session.done_share = lambda: (min(1, (session.now() - began) / budget_s), None)
+        candidates = search.candidates()
+        with suppress(StopIteration):
+            candidate = next(candidates)
+            while session.now() - began < _SEARCH_SHARE * budget_s:
+                cancels = sum(step.leave is not None for step in search.best)
+                trials.label = f"down to {counted(len(search.best), 'request')}, {counted(cancels, 'cancel')}"
+                candidate = candidates.send(await self._recurs(trials, candidate))
+            self.stopped = f"the time budget of {budget_s:.0f} s ran out; --budget gives it more"
+        await self._confirm(trials, deadline=began + budget_s)
+
+    async def _first_sighting(self, trials: Trials) -> None:
+        """The likeliest few requests are tried beside the whole: a race is easier to hit with little around it."""
+        search, session = self._search, trials.session
+        guesses = [
+            script.only([step for step in search.best if step.name in names])
+            for names in script.suspects(self._finding)
+        ]
+        scripts = [*(steps for steps in guesses if steps and len(steps) < len(search.best)), search.best]
+        for attempt in range(_FIRST_TRIES):
+            for steps in scripts:
+                trials.label, began = f"replaying {counted(len(steps), 'request')}", session.now()
+                found = await trials.attempt(steps)
+                self._trial_s = max(self._trial_s, session.now() - began)
+                if found:
+                    search.best, self._tries = steps, 1 if attempt == 0 else 2
+                    self._keep(steps, found, session.baseline)
+                    return
+                if self._budget_s and session.now() > self._budget_s:
+                    break
+        raise InconclusiveError(f"{self._finding.id} did not recur in {counted(trials.count, 'trial')} of its traffic")
+
+    async def _recurs(self, trials: Trials, candidate: Candidate) -> bool:
+        needed = 2 if candidate.changes_timing else 1
+        misses_left, within_s = self._tries, 3 * self._trial_s + 2 * trials.session.allowance().first_token_s
+        while needed and misses_left:
+            found = await trials.attempt(candidate.steps, within_s)
+            needed, misses_left = needed - bool(found), misses_left - (not found)
+        if found and not needed:
+            self._keep(candidate.steps, found, trials.session.baseline)
+        return not needed
+
+    async def _confirm(self, trials: Trials, deadline: float) -> None:
+        assert self.best is not None
+        steps, found, session = self.best.steps, self.best.finding, trials.session
+        if self._redact:
+            steps, found = [without_prompts(step) for step in steps], replace(found, seen="", examples=[], log="")
+        recurred, (least, most) = 0, _CONFIRMATIONS
+        for count in range(1, most + 1):
+            trials.label = f"confirming {counted(len(steps), 'request')}"
+            if again := await trials.attempt(steps):
+                recurred, found = recurred + 1, again
+            self._keep(steps, found, session.baseline, recurred, count)
+            self._confirmed = True
+            if count >= least and session.now() > deadline:
+                return

@@ -1,0 +1,81 @@
+"""A finding taken from a run folder, and its reproduction put back."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from loadchaos.data.errors import UsageError
+from loadchaos.data.finding import Finding, Reproduction
+from loadchaos.data.redact import Redactor
+from loadchaos.profile.load import Loaded, load_profile
+from loadchaos.profile.spelling import read_duration
+from loadchaos.report.files import write_reports
+from loadchaos.store.database import Database, read_record
+from loadchaos.store.folder import PROFILE_NAME, is_live
+
+_NOT_NEEDED = ("workloads=[]", "scripts=[]", "slo=[]", "chaos.processes=[]", "notify.webhook=")
+_COMMANDS = ("launch", "restart", "logs")
+
+
+def open_finding(
+    folder: Path, name: str, url: str | None, sets: Sequence[str], *, allow_commands: bool
+) -> tuple[Loaded, Finding, str]:
+    """The run's profile with only its target left, the finding, and the model that the run used."""
+    record = read_record(folder)
+    finding = next((each for each in record.findings if each.id in (name.upper(), f"F{name}")), None)
+    if finding is None:
+        known = ", ".join(f"{each.id} ({each.code})" for each in record.findings) or "none"
+        raise UsageError(f"{folder} has no finding {name}; it has: {known}")
+    if not finding.traffic:
+        raise UsageError(
+            f"{finding.id} ({finding.code}) is not a matter of single requests; run {folder / PROFILE_NAME} again"
+        )
+    loaded = load_profile(folder / PROFILE_NAME, [*_NOT_NEEDED, *sets], {"target.url": url})
+    # A run folder may come from a stranger, so its commands run only when asked for. Those typed with --set are.
+    target = loaded.profile.target
+    recorded = [
+        key for key in _COMMANDS if getattr(target, key) and not any(s.startswith(f"target.{key}") for s in sets)
+    ]
+    if recorded and not allow_commands:
+        if "launch" in recorded and not url:
+            raise UsageError(
+                f"the run launched its server with: {loaded.redactor.text(target.launch)}\n"
+                "Add --allow-commands to run that, or --url to use a server that you started."
+            )
+        target = replace(target, **{key: {} if key == "logs" else "" for key in recorded})
+        note = f"the recorded {' and '.join(recorded)} will not run without --allow-commands"
+        loaded = replace(loaded, profile=replace(loaded.profile, target=target), warnings=[*loaded.warnings, note])
+    return loaded, finding, record.run.baseline.model
+
+
+def read_budget(text: str | None) -> float | None:
+    try:
+        return read_duration(text) if text else None
+    except ValueError as error:
+        raise UsageError(f"--budget: {error}") from None
+
+
+def report_paths(profile: Path) -> tuple[Path, Path, Path]:
+    """The profile, and the script and the bug report beside it. Checked now, not after minutes of search."""
+    if profile.is_dir() or profile.suffix in (".py", ".md"):
+        raise UsageError(f"--out names the profile to write, such as crash.yaml, not {profile}")
+    try:
+        profile.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the folder {profile.parent}: {error.strerror}") from None
+    script, report = profile.with_suffix(".py"), profile.with_suffix(".md")
+    for path in (script, report):
+        if path.exists() and not profile.exists():
+            raise UsageError(f"{path} would be overwritten; give --out another name")
+    return profile, script, report
+
+
+def attach(folder: Path, finding: Finding, reproduction: Reproduction, redactor: Redactor) -> None:
+    """Put the reproduction in the run's record and reports, unless the run is still writing them."""
+    if not is_live(folder):
+        with closing(Database(folder, redactor, create=False)) as database:
+            database.put(int(finding.id[1:]), replace(finding, reproduction=reproduction))
+            database.commit()
+        write_reports(folder)

@@ -1,0 +1,162 @@
+"""The search for a smaller script. It proposes candidates and is told whether each still shows the finding."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from loadchaos.data.op import Cue, Op
+from loadchaos.data.units import Json
+from loadchaos.plan.marker import markers_in
+from loadchaos.shrink.script import only, staying
+
+T = TypeVar("T")
+
+
+class Candidate(msgspec.Struct, frozen=True):
+    steps: list[Op]
+    changes_timing: bool = False
+    """It may turn a sure reproduction into a lucky one, and so must show the finding more than once."""
+
+
+Pass = Generator[Candidate, bool, None]
+
+_ESSENTIAL = ("messages", "prompt", "max_tokens", "max_completion_tokens", "model")
+_FEW = 4
+_SHORT_CHARS, _HALVINGS = 24, 5
+
+
+class Search:
+    """Simpler means: fewer requests, fewer cancels, fewer fields, less text, in that order."""
+
+    def __init__(self, steps: list[Op], guesses: Sequence[set[str]] = ()) -> None:
+        self.best, self._guesses = steps, guesses
+        self._tried: set[bytes] = {msgspec.json.encode(steps)}
+
+    def candidates(self) -> Pass:
+        for names in self._guesses:
+            if (yield from self._try(only([step for step in self.best if step.name in names]))):
+                break
+        before = None
+        while before != self.best:
+            before = self.best
+            yield from self._drop(self.best, only)
+            yield from self._drop_cancels()
+            yield from self._steady()
+            for index in range(len(self.best) if len(self.best) <= 2 * _FEW else 0):
+                yield from self._drop_fields(index)
+                yield from self._drop_text(index)
+
+    def _try(self, steps: list[Op] | None, *, changes_timing: bool = False) -> Generator[Candidate, bool, bool]:
+        if steps is None or (key := msgspec.json.encode(steps)) in self._tried:
+            return False
+        self._tried.add(key)
+        if recurred := (yield Candidate(steps, changes_timing)):
+            self.best = steps
+        return recurred
+
+    def _drop(self, items: Sequence[T], build: Callable[[list[T]], list[Op] | None]) -> Pass:
+        """Delta debugging: drop all, then halves, then quarters. The earliest go first; causes tend to be recent."""
+        kept, size = list(items), len(items)
+        while size:
+            at = 0
+            while at < len(kept):
+                if (yield from self._try(build(kept[:at] + kept[at + size :]))):
+                    del kept[at : at + size]
+                else:
+                    at += size
+            size = 0 if size == 1 else min(-(-size // 2), max(1, len(kept)))
+
+    def _with(self, index: int, **changes: Any) -> list[Op]:
+        return [replace(step, **changes) if at == index else step for at, step in enumerate(self.best)]
+
+    def _drop_cancels(self) -> Pass:
+        steps = self.best
+        leavers = [step.name for step in steps if step.leave and step.max_tokens]
+        yield from self._drop(
+            leavers, lambda kept: [staying(s) if s.name in leavers and s.name not in kept else s for s in steps]
+        )
+        yield from self._try([replace(step, how="fin", read="promptly") for step in self.best])
+
+    def _steady(self) -> Pass:
+        """Tie a race to events rather than to the clock, and take idle time out."""
+        if not 1 < len(self.best) <= _FEW:
+            return
+        for index, step in enumerate(self.best):
+            for cue in _anchors(self.best[index - 1 : index]) if not step.start.of else ():
+                if (yield from self._try(self._with(index, start=cue), changes_timing=True)):
+                    break
+        for index, step in enumerate(self.best):
+            for cue in _anchors(self.best[index + 1 :][::-1]) if step.leave and not step.leave.of else ():
+                if (yield from self._try(self._with(index, leave=cue), changes_timing=True)):
+                    break
+
+    def _drop_fields(self, index: int) -> Pass:
+        step = self.best[index]
+        needs_stream = any(
+            c and c.event in ("token", "tool") and (c.of or s.name) == step.name
+            for s in self.best
+            for c in (s.start, s.leave)
+        )
+        fixed = (*_ESSENTIAL, "stream") if needs_stream else _ESSENTIAL
+
+        def with_fields(kept: list[str]) -> list[Op] | None:
+            if "stream_options" in kept and "stream" not in (*kept, *fixed):
+                return None
+            return self._with(index, body={key: value for key, value in step.body.items() if key in (*fixed, *kept)})
+
+        yield from self._drop([key for key in step.body if key not in fixed], with_fields)
+        yield from self._drop(
+            list(step.headers), lambda kept: self._with(index, headers={k: step.headers[k] for k in kept})
+        )
+        for key in ("messages", "tools"):
+            body = self.best[index].body
+            if isinstance(items := body.get(key), list) and len(items) > 1:
+                yield from self._drop(items, self._lister(index, body, key))
+
+    def _lister(self, index: int, body: Json, key: str) -> Callable[[list[Any]], list[Op] | None]:
+        return lambda kept: self._with(index, body=body | {key: kept}) if kept else None
+
+    def _drop_text(self, index: int) -> Pass:
+        body = self.best[index].body
+        longest = max((len(text) for text in _texts(body)), default=0)
+        low, high = _SHORT_CHARS, longest
+        if longest <= 2 * _SHORT_CHARS or (yield from self._try(self._with(index, body=_clipped(body, low)))):
+            return
+        for _ in range(_HALVINGS):
+            if high - low < max(_SHORT_CHARS, high // 8):
+                return
+            middle = (low + high) // 2
+            low, high = (
+                (low, middle)
+                if (yield from self._try(self._with(index, body=_clipped(body, middle))))
+                else (middle, high)
+            )
+
+
+def _anchors(others: Sequence[Op]) -> Iterator[Cue]:
+    for other in others:
+        yield Cue("token", of=other.name, count=2) if other.streamed else Cue("sent", of=other.name, delay=0.05)
+
+
+def _texts(body: Json) -> list[str]:
+    messages = body.get("messages")
+    contents = [m.get("content") for m in messages if isinstance(m, dict)] if isinstance(messages, list) else []
+    return [text for text in (body.get("prompt"), *contents) if isinstance(text, str)]
+
+
+def _clipped(body: Json, chars: int) -> Json:
+    """The body with each prompt cut to about this length. Markers stay, as the checks need them."""
+
+    def clip(text: object) -> object:
+        if not isinstance(text, str) or len(text) <= chars:
+            return text
+        head = text[:chars].rpartition(" ")[0] or text[:chars]
+        return " ".join([head, *(marker for marker in markers_in(text) if marker not in head)])
+
+    if "prompt" in body:
+        return body | {"prompt": clip(body["prompt"])}
+    return body | {
+        "messages": [m | {"content": clip(m.get("content"))} if isinstance(m, dict) else m for m in body["messages"]]
+    }

@@ -1,0 +1,214 @@
+#!/usr/bin/env python3
+"""Reproduces a fault of an OpenAI-compatible server. It needs only Python 3.9 and its standard library.
+
+    python3 THIS_FILE [URL]
+
+It sends the steps in CASE, prints what comes back, and then looks at the server. It exits 1 if it sees a fault by
+itself (a dead server, an error, work for clients that left, the text that was wrong); read the replies for the rest.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import socket
+import ssl
+import struct
+import sys
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+from urllib.parse import urlsplit
+
+CASE: dict[str, Any] = {}
+
+PATIENCE_S = 30
+BEGAN = time.monotonic()
+faults: list[str] = []
+
+
+def say(text: str) -> None:
+    print(f"{time.monotonic() - BEGAN:6.2f} s  " + re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text), flush=True)
+
+
+def filled(text: str) -> str:
+    for name in CASE["variables"]:
+        text = text.replace("${" + name + "}", os.environ.get(name, ""))
+    return text
+
+
+class Request:
+    def __init__(self, step: dict[str, Any]) -> None:
+        self.step, self.name = step, step.get("name", "")
+        self.seen = {"sent": 0, "headers": 0, "token": 0, "tool": 0, "end": 0}
+        self.status, self.raw, self.text, self.finish, self.left = 0, b"", "", "", False
+        self.writer: asyncio.StreamWriter | None = None
+
+    async def send(self, method: str, path: str) -> None:
+        url = urlsplit(filled(CASE["url"]))
+        tls = ssl.create_default_context() if url.scheme == "https" else None
+        if tls and CASE["insecure"]:
+            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        reader, self.writer = await asyncio.open_connection(url.hostname, url.port or (443 if tls else 80), ssl=tls)
+        body = filled(json.dumps({"model": CASE["model"], **self.step["body"]})).encode() if method == "POST" else b""
+        key = os.environ.get(CASE["key_variable"])
+        headers = {"Host": url.netloc, "Content-Type": "application/json", "Content-Length": str(len(body))}
+        headers |= {"Authorization": f"Bearer {key}"} if key else {}
+        headers |= {"Connection": "close", **CASE["headers"], **self.step.get("headers", {})}
+        head = f"{method} {url.path}{path}{url.query and '?' + url.query} HTTP/1.1\r\n"
+        head += "".join(f"{name}: {filled(value)}\r\n" for name, value in headers.items())
+        half = self.step.get("leave", {}).get("event") == "upload"
+        self.writer.write(head.encode() + b"\r\n" + body[: len(body) // 2 if half else None])
+        self.seen["sent"] = 1
+        response = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").lower()
+        self.status, self.seen["headers"], pending = int(response.split()[1]), 1, b""
+        if self.step.get("read") == "never":
+            await asyncio.Event().wait()
+        async for piece in pieces(reader, response):
+            self.raw += piece
+            *lines, pending = (pending + piece).split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:"):
+                    self.take(line[5:])
+        self.take(self.raw)
+
+    def take(self, data: bytes) -> None:
+        with contextlib.suppress(ValueError, AttributeError, TypeError):
+            for choice in json.loads(data).get("choices") or []:
+                delta = choice.get("delta") or choice.get("message") or {"content": choice.get("text")}
+                calls = [json.dumps(call.get("function"), ensure_ascii=False) for call in delta.get("tool_calls") or []]
+                text = "".join(
+                    [*(delta.get(key) or "" for key in ("reasoning", "reasoning_content", "content")), *calls]
+                )
+                self.text, self.finish = self.text + text, choice.get("finish_reason") or self.finish
+                self.seen["token"] += bool(text)
+                self.seen["tool"] += bool(calls)
+
+    def hang_up(self) -> None:
+        if self.writer:
+            with contextlib.suppress(OSError, RuntimeError):
+                if self.step.get("how") == "rst":
+                    linger = struct.pack("ii", 1, 0)
+                    self.writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+                    self.writer.transport.abort()
+                self.writer.close()
+
+
+async def pieces(reader: asyncio.StreamReader, head: str) -> AsyncIterator[bytes]:
+    if length := re.search(r"content-length: *(\d+)", head):
+        yield await reader.readexactly(int(length[1]))
+    elif "chunked" in head:
+        while size := int((await reader.readuntil(b"\r\n")).split(b";")[0], 16):
+            yield (await reader.readexactly(size + 2))[:-2]
+    else:
+        while piece := await reader.read(65536):
+            yield piece
+
+
+async def cue(when: dict[str, Any], own: Request, requests: dict[str, Request], began: float) -> None:
+    event, subject = when.get("event", "start"), requests.get(when.get("of", ""), own)
+    if event == "start":
+        return await asyncio.sleep(began + when.get("delay", 0) - time.monotonic())
+    while subject.seen.get(event, subject.seen["sent"]) < when.get("count", 1) and not subject.seen["end"]:
+        await asyncio.sleep(0.001)
+    return await asyncio.sleep(when.get("delay", 0.02 if event == "upload" else 0))
+
+
+async def play(request: Request, requests: dict[str, Request], began: float) -> None:
+    step = request.step
+    await cue(step.get("start", {}), request, requests, began)
+    say(f"{request.name}: sent")
+    path = "/v1/completions" if step.get("api") == "completions" else "/v1/chat/completions"
+    sending = asyncio.ensure_future(request.send("POST", path))
+    leaving = asyncio.ensure_future(
+        cue(step["leave"], request, requests, began) if "leave" in step else asyncio.Event().wait()
+    )
+    progress = None
+    while not (sending.done() or leaving.done()) and progress != (progress := len(request.raw)):
+        await asyncio.wait([sending, leaving], timeout=CASE["silence_s"], return_when=asyncio.FIRST_COMPLETED)
+    if sending.done():
+        report(request, sending.exception())
+    elif leaving.done():
+        say(f"{request.name}: the client leaves after {request.seen['token']} chunks")
+        if step.get("how") == "half-close" and request.writer and request.writer.can_write_eof():
+            request.writer.write_eof()
+            await asyncio.sleep(2)
+    else:
+        faults.append(f"{request.name} was silent for {CASE['silence_s']} s")
+    request.hang_up()
+    request.seen["end"] = 1
+    for task in (sending, leaving):
+        task.cancel()
+    await asyncio.gather(sending, leaving, return_exceptions=True)
+
+
+def report(request: Request, error: BaseException | None) -> None:
+    raw = request.raw.decode(errors="replace")
+    failure = re.search(r'\{ ?"(error|object": ?"error)".*', raw) or (request.status != 200 and re.match(".*", raw))
+    say(f"{request.name}: HTTP {request.status}, finish_reason {request.finish!r}, reply {request.text[:1000]!r}")
+    if error or failure:
+        say(f"{request.name}: {failure[0][:600] if failure else 'the connection broke'}")
+    if not request.step.get("expect", {}).get("invalid") and (error or failure or not request.finish):
+        faults.append(f"{request.name} failed")
+    if (
+        CASE["mark"]
+        and CASE["mark"] in request.text
+        and CASE["mark"] not in json.dumps(request.step, ensure_ascii=False)
+    ):
+        faults.append(f"{request.name} holds {CASE['mark']!r}")
+
+
+async def fetch(method: str, path: str, body: dict[str, Any]) -> Request:
+    request = Request({"body": body})
+    with contextlib.suppress(OSError, EOFError, ValueError, asyncio.TimeoutError):
+        await asyncio.wait_for(request.send(method, path), PATIENCE_S)
+    request.hang_up()
+    return request
+
+
+async def watch(requests: dict[str, Request]) -> None:
+    """Hold the server's count of running requests against the clients that are still there."""
+    gauge, since = rb"(?m)^\S*(?:num_requests_running|num_running_reqs|requests_processing)(?:\{.*\})? (\S+)", 0.0
+    while counts := re.findall(gauge, (await fetch("GET", "/metrics", {})).raw):
+        running, clients = sum(map(float, counts)), sum(r.seen["sent"] - r.seen["end"] for r in requests.values())
+        since = (since or time.monotonic()) if running > clients else 0
+        if since and time.monotonic() - since > 6:
+            faults.append(f"the server has had {running:.0f} running for {clients} clients, for 6 s")
+            return
+        if not since and all(request.seen["end"] for request in requests.values()):
+            return
+        await asyncio.sleep(0.5)
+
+
+async def main() -> int:
+    CASE["url"] = re.sub(r"(/v1(/chat/completions)?)?/*$", "", sys.argv[1]) if sys.argv[1:] else CASE["url"]
+    CASE["url"] = CASE["url"] if "://" in CASE["url"] else "http://" + CASE["url"]
+    hello = {"messages": [{"role": "user", "content": "Count from 1 to 10."}], "max_tokens": 12, "temperature": 0}
+    if not (before := await fetch("POST", "/v1/chat/completions", hello)).status:
+        say(f"{CASE['url']} does not answer; start the server first")
+        return 2
+    for line in CASE["story"]:
+        say(line)
+    for _ in range(CASE["repeat"]):
+        requests, began = {step["name"]: Request(step) for step in CASE["steps"]}, time.monotonic()
+        watching = [watch(requests)] if CASE["watch_gauges"] else []
+        await asyncio.gather(*(play(request, requests, began) for request in requests.values()), *watching)
+        if faults:
+            break
+    await asyncio.sleep(1)
+    after = await fetch("POST", "/v1/chat/completions", hello)
+    say(
+        f"a small request: {before.text!r} before; now "
+        + (f"HTTP {after.status}, {after.text!r}" if after.status else "no answer")
+    )
+    if before.finish and not after.finish:
+        faults.append("the server no longer answers a small request")
+    say("REPRODUCED: " + "; ".join(faults) if faults else "No fault that this script can see by itself.")
+    return int(bool(faults))
+
+
+if __name__ == "__main__":
+    sys.exit(asyncio.run(main()))
