@@ -7,6 +7,8 @@ from urllib.parse import unquote, urlsplit
 from msgspec import Struct
 
 _API_SUFFIX = re.compile(r"(/v1(/chat/completions|/completions|/models)?)?/*$")
+_HOST = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?|[0-9a-f.]*:[0-9a-f:.]+(%\w+)?")
+"""A name that the resolver takes, or an IPv6 address."""
 
 
 class Address(Struct, frozen=True):
@@ -24,14 +26,15 @@ def parse_address(url: str) -> Address:
     """Raises ValueError with the reason, which never repeats the URL: it may hold a secret."""
     url = url.strip()
     try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
+        parts = urlsplit(url if "://" in url.partition("?")[0] else f"http://{url}")
         _ = parts.port
     except ValueError:
         raise ValueError("the port must be a number up to 65535, and an IPv6 address needs [brackets]") from None
     if parts.scheme not in ("http", "https"):
         raise ValueError("the scheme must be http or https")
-    if not parts.hostname or re.search(r"[\s\x00-\x1f]", url):
+    if not _HOST.fullmatch(parts.hostname or "") or re.search(r"[\s\x00-\x1f]", url):
         raise ValueError("it needs a host and no spaces, as in http://127.0.0.1:8000")
     credentials, _, host = parts.netloc.rpartition("@")
-    basic = "Basic " + b64encode(unquote(credentials).encode()).decode() if credentials else ""
+    user, _, password = credentials.partition(":")
+    basic = "Basic " + b64encode(unquote(f"{user}:{password}").encode()).decode() if credentials else ""
     return Address(f"{parts.scheme}://{host}{_API_SUFFIX.sub('', parts.path, count=1)}", parts.query, basic)
