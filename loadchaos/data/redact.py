@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 import msgspec
 
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 SHORTEST_SECRET = 6
 """A shorter key (`x`, `EMPTY`) is a placeholder, and replacing it would garble ordinary text."""
-_TELLING_PREFIX = 6
+_TELLING_PART = 6
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -25,26 +25,33 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
+def _spellings(secret: str) -> list[str]:
+    """As it is, and as a server may echo it in JSON or in a URL."""
+    plain = [secret, json.dumps(secret)[1:-1], json.dumps(secret, ensure_ascii=False)[1:-1]]
+    quoted = [quote(secret), quote(secret, safe=""), quote_plus(secret)]
+    return [*plain, *(each.replace("/", "\\/") for each in plain), *quoted]
+
+
 class Redactor:
     """Replaces each secret by its placeholder, `${VAR}`, so that a stored request can be sent again."""
 
     def __init__(self, placeholders: Mapping[str, str]) -> None:
         self._secrets = {secret: name for secret, name in placeholders.items() if len(secret) >= SHORTEST_SECRET}
-        spellings = {
-            spelling: name
-            for secret, name in self._secrets.items()
-            for spelling in (secret, quote(secret, safe=""), json.dumps(secret)[1:-1], secret.replace("/", "\\/"))
-        }
+        spellings = {spelling: name for secret, name in self._secrets.items() for spelling in _spellings(secret)}
         self._spellings = sorted(spellings.items(), key=lambda item: -len(item[0]))
+
+    @property
+    def variables(self) -> list[str]:
+        return sorted({name[2:-1] for name in self._secrets.values()})
 
     def text(self, text: str) -> str:
         for secret, name in self._spellings:
             text = text.replace(secret, name)
-        for secret, name in self._spellings:
-            # A clipped excerpt can end in the middle of a secret.
-            if secret[:_TELLING_PREFIX] in text:
-                for length in range(len(secret) - 1, _TELLING_PREFIX - 1, -1):
-                    text = text.replace(secret[:length] + "…", name + "…")
+        # An excerpt can start or end in the middle of a secret.
+        for secret, name in self._spellings if "…" in text else ():
+            if secret[:_TELLING_PART] in text or secret[-_TELLING_PART:] in text:
+                for length in range(len(secret) - 1, _TELLING_PART - 1, -1):
+                    text = text.replace(secret[:length] + "…", name + "…").replace("…" + secret[-length:], "…" + name)
         return text
 
     def data(self, value: T) -> T:

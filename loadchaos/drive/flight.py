@@ -170,11 +170,11 @@ class Flight:
             meter.batch.freezes.append((self._last - meter.origin, now - meter.origin))
 
     async def _dawdle(self) -> None:
-        if self._transport and not self._transport.is_closing():
-            self._transport.pause_reading()
+        if (transport := self._transport) and not transport.is_closing():
+            transport.pause_reading()
             await asyncio.sleep(_SLOW_READ_S)
             with suppress(RuntimeError):
-                self._transport.resume_reading()
+                transport.resume_reading()
 
     def _on_connect(self, transport: asyncio.Transport, reused: bool) -> None:
         self._transport, self._reused = transport, reused

@@ -58,7 +58,8 @@ class Group:
     ) -> None:
         self.symptoms: dict[str, Symptom] = {}
         self._airspace, self._baseline, self._planned = airspace, baseline, planned
-        self._gates: list[asyncio.Future[bool]] = []
+        self._gates: list[asyncio.Event] = []
+        self._called_off = False
         self.flights = {
             op.name: Flight(
                 op,
@@ -83,17 +84,18 @@ class Group:
 
     def call_off(self) -> None:
         """Do not send the steps that have not started."""
+        self._called_off = True
         for gate in self._gates:
-            if not gate.done():
-                gate.set_result(False)
+            gate.set()
 
     async def _step(self, flight: Flight) -> None:
         airspace, op, row = self._airspace, flight.op, flight.row
         cues = [op.start] if op.start != _AT_ONCE else []
         for cue in cues + [Cue("end", of=name) for name in (op.follows, op.twin) if name]:
-            if not await self._wait_for(cue, flight):
-                return
+            await self._wait_for(cue, flight)
             row.planned = row.sent = airspace.meter.now()
+        if self._called_off:
+            return
         if op.follows and (before := self.flights[op.follows].exchange):
             flight.op = continued(op, before)
         if op.leave and op.leave.event != "upload":
@@ -121,11 +123,11 @@ class Group:
         airspace.learn(exchange)
         airspace.meter.end(exchange, symptoms)
 
-    async def _wait_for(self, cue: Cue, flight: Flight) -> bool:
-        gate: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._gates.append(gate)
-        self._at(cue, flight, lambda: None if gate.done() else gate.set_result(True))
-        return await gate
+    async def _wait_for(self, cue: Cue, flight: Flight) -> None:
+        if not self._called_off:
+            self._gates.append(gate := asyncio.Event())
+            self._at(cue, flight, gate.set)
+            await gate.wait()
 
     def _at(self, cue: Cue, own: Flight, callback: Callable[[], object]) -> None:
         """Call back on cue; it may be called more than once."""

@@ -7,11 +7,13 @@ import ssl
 import struct
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 from urllib.request import getproxies_environment, proxy_bypass
 from weakref import WeakSet
 
 import aiohttp
+from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 from yarl import URL
 
@@ -30,11 +32,27 @@ OnConnect = Callable[[asyncio.Transport, bool], None]
 """Called with a request's transport, and whether it has been used before."""
 
 
+class _UnusableProxyError(aiohttp.ClientError):
+    """It says what is wrong without the proxy's URL, which may hold a password."""
+
+
+class _Protocol(ResponseHandler):
+    """After broken framing in a body, aiohttp closes the socket and leaves the reader waiting for ever."""
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        body, misframed = self._payload, isinstance(self.exception(), aiohttp.http.HttpProcessingError)
+        super().connection_lost(exc)
+        if misframed and body is not None and not body.is_eof():
+            body.set_exception(aiohttp.ClientPayloadError())
+
+
 class _Connector(aiohttp.TCPConnector):
     """Hands over the socket before any response has come, which aiohttp otherwise does not."""
 
     def __init__(self, waiting: dict[str, OnConnect], tls: ssl.SSLContext | bool) -> None:
         super().__init__(limit=0, keepalive_timeout=_KEEP_ALIVE_S, ssl=tls)
+        protocol: type[ResponseHandler] = _Protocol
+        self._factory = partial(protocol, loop=asyncio.get_running_loop())
         self._waiting = waiting
         self._used: WeakSet[Any] = WeakSet()
 
@@ -50,7 +68,6 @@ class Client:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.urls = {api: URL(endpoint.address.url(path)) for api, path in API_PATHS.items()}
-        self.proxy = _proxy_for(self.urls["chat"])
         self.waiting: dict[str, OnConnect] = {}
         self.headers = {"User-Agent": f"loadchaos/{__version__}"} | endpoint.headers
         self.session = aiohttp.ClientSession(
@@ -58,6 +75,11 @@ class Client:
             timeout=aiohttp.ClientTimeout(total=None),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
+
+    @cached_property
+    def proxy(self) -> URL | None:
+        """Read at the first request, where a bad value is that request's trouble and not the worker's end."""
+        return _proxy_for(self.urls["chat"])
 
     async def get(self, get: Get) -> Page:
         url = URL(get.url)
@@ -81,13 +103,16 @@ class Client:
             return Page(get.id, trouble=describe(error))
 
 
-def _proxy_for(url: URL) -> str | None:
+def _proxy_for(url: URL) -> URL | None:
     # aiohttp's trust_env would read the variables, and ~/.netrc, in a thread for every request.
     proxies = getproxies_environment()
     proxy = proxies.get(url.scheme) or proxies.get("all")
     if not proxy or proxy_bypass(f"{url.host}:{url.port}"):
         return None
-    return proxy if "://" in proxy else f"http://{proxy}"
+    with suppress(ValueError):
+        if (found := URL(proxy if "://" in proxy else f"http://{proxy}")).host and found.scheme in ("http", "https"):
+            return found
+    raise _UnusableProxyError("the environment's proxy is not an http or https URL; change it, or set NO_PROXY")
 
 
 def hang_up(transport: asyncio.Transport, *, reset: bool) -> None:
@@ -107,9 +132,9 @@ def half_close(transport: asyncio.Transport) -> None:
 
 
 def is_local(error: BaseException) -> bool:
-    """Whether the tester's machine, not the server, ran out of something or could not resolve the name."""
-    proxy_or_dns = isinstance(error, aiohttp.ClientProxyConnectionError | aiohttp.ClientConnectorDNSError)
-    return proxy_or_dns or getattr(error, "errno", None) in _LOCAL_ERRNOS
+    """Whether the tester's machine, not the server, ran out of something or failed at the name or the proxy."""
+    proxy = isinstance(error, aiohttp.ClientProxyConnectionError | aiohttp.ClientHttpProxyError | _UnusableProxyError)
+    return proxy or isinstance(error, aiohttp.ClientConnectorDNSError) or getattr(error, "errno", 0) in _LOCAL_ERRNOS
 
 
 def describe(error: BaseException) -> str:
@@ -119,6 +144,10 @@ def describe(error: BaseException) -> str:
         refused = error.errno == errno.ECONNREFUSED or "Connect call failed" in str(error)
         words = "connection refused" if refused else error.strerror or type(error.os_error).__name__
         return f"the proxy failed: {words}" if isinstance(error, aiohttp.ClientProxyConnectionError) else words
+    if isinstance(error, _UnusableProxyError):
+        return str(error)
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"the proxy failed: HTTP {error.status}"
     if isinstance(error, aiohttp.ClientResponseError):
         return printable(f"the response is not valid HTTP ({' '.join(error.message.split())})")
     if isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientPayloadError | RuntimeError):

@@ -76,7 +76,7 @@ def trimmed(exchange: Exchange) -> Exchange:
     exchange.reply.choices = dict(list(exchange.reply.choices.items())[:8])
     for choice in exchange.reply.choices.values():
         choice.content, choice.reasoning = _ends(choice.content), _ends(choice.reasoning)
-        choice.calls, choice.finish = choice.calls[:16], choice.finish and clip(choice.finish, 80)
+        choice.calls = choice.calls[:16]
         for call in choice.calls:
             call.arguments = _ends(call.arguments)
     exchange.reply.id = clip(exchange.reply.id, 200)

@@ -4,14 +4,14 @@ from collections import deque
 
 import msgspec
 
-from loadchaos.data.exchange import Call, Choice, Flaw, Reply
+from loadchaos.data.exchange import Call, Choice, Flaw, Reply, clip
 from loadchaos.wire.frames import DECODE_ERRORS, CallDelta, Frame, decode_frame, excerpt, read_refusal, salvage
 from loadchaos.wire.sse import Framer
 
 MAX_HELD_BYTES = 16 << 20
 """The most that one response may make us keep: a line, a whole body, or the text of a stream."""
 _BASE_BYTES, _BYTES_PER_TOKEN = 1 << 20, 4 << 10  # A token with 20 logprobs takes about 2 KB.
-_MAX_PARTS = 256
+_MAX_PARTS, _MAX_COUNT = 256, 2**63
 _RAW_HEAD_BYTES, _RAW_TAIL_PIECES = 3000, 8
 
 
@@ -53,8 +53,10 @@ class Assembler:
         self._bytes += len(piece)
         if self._bytes <= _RAW_HEAD_BYTES:
             self._head += piece
+        elif len(piece) <= _RAW_HEAD_BYTES and self._tail:
+            self._tail.append(piece)
         else:
-            self._tail.append(piece[-_RAW_HEAD_BYTES:])
+            self._keep_ends(piece)
         before = self.chunks
         if self._framer is not None:
             for kind, data in self._framer.feed(piece):
@@ -80,6 +82,9 @@ class Assembler:
             self.chunks = chunks
             if self._streamed and self._drafts:
                 self._flaw("not-a-stream", excerpt(body))
+        if reply.usage and any(abs(count or 0) > _MAX_COUNT for count in msgspec.structs.astuple(reply.usage)):
+            reply.usage = None  # It would overflow the checks' arithmetic.
+            self._flaw("wrong-type", "a token count that does not fit 64 bits")
         reply.choices = {index: draft.choice() for index, draft in sorted(self._drafts.items())}
         return reply
 
@@ -89,6 +94,13 @@ class Assembler:
         skipped = self._bytes - len(self._head) - len(tail)
         gap = f"…\n[{skipped:,} bytes left out]\n…".encode() if skipped else b""
         return (self._head + gap + tail).decode(errors="backslashreplace")
+
+    def _keep_ends(self, piece: bytes) -> None:
+        """Keep the head and the tail each in one stretch, so that `raw` has one gap and marks it."""
+        room = _RAW_HEAD_BYTES - len(self._head)
+        self._head += piece[:room]
+        self._tail.clear()
+        self._tail.append(piece[room:][-_RAW_HEAD_BYTES:])
 
     def _hold(self, piece: bytes) -> None:
         self._whole += piece
@@ -141,7 +153,7 @@ class Assembler:
             frame = mended
         if frame.id != reply.id and frame.id:
             if reply.id and frame.choices:
-                self._flaw("id-changed", f"{reply.id[:80]}, then {frame.id[:80]}")
+                self._flaw("id-changed", f"{clip(reply.id, 80)}, then {clip(frame.id, 80)}")
             reply.id = reply.id or frame.id
         if frame.usage is not None:
             reply.usage = frame.usage
@@ -182,9 +194,10 @@ class Assembler:
                 if draft.finish or self._reply.done:
                     self._flaw("after-end", excerpt(data))
             if part.finish_reason:
-                if draft.finish and draft.finish != part.finish_reason:
-                    self._flaw("two-finishes", f"{draft.finish[:40]}, then {part.finish_reason[:40]}")
-                draft.finish = part.finish_reason
+                finish = clip(part.finish_reason, 80)
+                if draft.finish and draft.finish != finish:
+                    self._flaw("two-finishes", f"{draft.finish}, then {finish}")
+                draft.finish = finish
         return None
 
     def _call(self, draft: _Draft, delta: CallDelta, index: int | None) -> bool:
@@ -198,9 +211,9 @@ class Assembler:
                 return False
             draft.calls[index] = Call(), bytearray()
         call, text = draft.calls[index]
-        call.id = call.id or (delta.id or "")[:200]
+        call.id = call.id or clip(delta.id or "", 200)
         if name and name != call.name:
-            call.name = (call.name + name)[:1000]
+            call.name = clip(call.name + name, 1000)
         if isinstance(arguments, dict):
             self._flaw("arguments-type", "an object")
             text += msgspec.json.encode(arguments)

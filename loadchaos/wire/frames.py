@@ -62,7 +62,8 @@ def salvage(data: bytes) -> tuple[Frame | None, Flaw | None]:
     try:
         text = data.decode()
     except UnicodeDecodeError as error:
-        text, flaw = data.decode(errors="replace"), Flaw("encoding", excerpt(data[max(0, error.start - 40) :]))
+        start = max(0, error.start - 40)
+        text, flaw = data.decode(errors="replace"), Flaw("encoding", ("…" if start else "") + excerpt(data[start:]))
     try:
         value = json.loads(text)
         mended = map_strings(value, lambda string: _SURROGATE.sub("\ufffd", string))

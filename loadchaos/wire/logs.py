@@ -21,6 +21,8 @@ _FATAL = re.compile(
 _TRACEBACK = "Traceback (most recent call last):"
 _FRAME = re.compile(r'File "[^"]*?([^"/]+)", line \d+, in (\S+)')
 _EXCEPTION = re.compile(r"(?:^|[\s\]])(?:\w+\.)*([A-Z]\w*(?:Error|Exception|Disconnect|Interrupt|Exit|Group))(?::|$)")
+_ANY_EXCEPTION = re.compile(r"(?:\w+\.)*([A-Z][a-z]\w*)(?:: |$)")
+"""Such as `queue.Empty`. It fits ordinary lines too, so it counts only right after a frame."""
 _RUNNING = re.compile(r"(?:Running: |#running-req: )(\d{1,9})")
 _WAITING = re.compile(r"(?:Waiting: |Pending: |#queue-req: )(\d{1,9})")
 _CACHE = re.compile(r"cache state: \d+ prompts, (\d{1,9}(?:\.\d+)?) MiB")
@@ -45,23 +47,32 @@ class LogReader:
     def __init__(self) -> None:
         self._before: deque[str] = deque(maxlen=2)
         self._traceback: list[str] = []
+        self._margin = 0
+        """The width of the logger's prefix on the open traceback."""
 
     def feed(self, line: str) -> Entry | None:
         line = _COLOUR.sub("", line)
         entry = None
         if _TRACEBACK in line:
-            self._traceback = [*self._before, line]
+            self._traceback, self._margin = [*self._before, line], line.index(_TRACEBACK)
         elif self._traceback:
             self._traceback.append(line)
             entry = self._close_traceback(line)
-        elif fatal := _FATAL.search(line):
+        # A traceback may never end, but the source that it quotes is not the server speaking.
+        quoted = self._traceback and (_TRACEBACK in line or self._is_indented(line))
+        if not entry and not quoted and (fatal := _FATAL.search(line)):
             entry = Entry("fatal", re.sub(r"\d+", "N", fatal[0]), line, line)
         self._before.append(line)
         return entry
 
+    def _is_indented(self, line: str) -> bool:
+        return line.startswith("  ", self._margin) or "    " in line
+
     def _close_traceback(self, line: str) -> Entry | None:
         # Each line may carry a logger's prefix, so the end is known by the exception's name, not by indentation.
         exception = _EXCEPTION.search(line)
+        if not exception and self._before[-1].startswith("  ", self._margin) and not _FATAL.search(line):
+            exception = _ANY_EXCEPTION.match(line, self._margin)
         is_source = exception is not None and ("    " in line[: exception.start(1)] and "| " not in line)
         if (exception is None or is_source) and len(self._traceback) < _MAX_TRACEBACK_LINES:
             return None
