@@ -40,7 +40,7 @@ _FLAWS: dict[str, tuple[Code, Grounds, str]] = {
 def outcome(exchange: Exchange) -> tuple[Outcome, Symptom | None]:
     """How to count the exchange, and the symptom if the server failed it."""
     reply, ending = exchange.reply, exchange.ending
-    if ending in ("local", "stale"):
+    if ending == "local":
         return "failed", None
     if ending == "flood" and not reply.error:
         return "failed", next(flaws(exchange, only=("endless", "oversize")))
@@ -66,7 +66,7 @@ def is_too_long(refusal: Refusal) -> bool:
 
 def gist(message: str) -> str:
     """A message without the parts that change from one request to the next."""
-    return re.sub(r"\S*\d\S*|(?<!\w)(['\"`]).*?\1", "…", message.split("\n")[0])[:60]
+    return clip(re.sub(r"\S*\d\S*|(?<!\w)(['\"`]).*?\1", "…", message.split("\n")[0]), 60)
 
 
 def _failure(code: Code, cause: str, title: str, seen: str, grounds: Grounds = "certain") -> Symptom:

@@ -1,6 +1,6 @@
 """Symptoms, grouped into findings: one cause, one finding."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -14,7 +14,9 @@ from loadchaos.profile.spec import Rule
 FAILURE_CODES = ("server-error", "stream-cut", "stalled", "server-log")
 """What a dying server causes. These are held back until it is known to have lived."""
 _EXAMPLES, _CAUSES_PER_CODE, _SWEEP_STEPS, _HELD, _REPLICAS = 3, 8, 5000, 20_000, 64
-_SAME_EVENT_S = 2.0
+_SAME_EVENT_S, _KEYS = 2.0, 1500
+_EVIDENCE_S = 90.0
+"""How far back a finding's traffic goes, and so about the longest that a replay takes."""
 
 
 @dataclass(slots=True)
@@ -44,6 +46,9 @@ class Case:
     loaded: int = 0
     """How many of its symptoms were in the load, as against probes."""
     waits: list[float] = field(default_factory=list)
+    keys: deque[str] = field(default_factory=lambda: deque(maxlen=_KEYS))
+    """Of the latest requests that showed it."""
+    happens_alone: bool = False
 
 
 class Ledger:
@@ -87,7 +92,7 @@ class Ledger:
             self._file(hit)
 
     def evidence(self, at: float, culprit: str = "") -> list[Visit]:
-        return self._traffic.leading_to(at, since=self.healthy_since, culprit=culprit)
+        return self._traffic.leading_to(at, since=max(self.healthy_since, at - _EVIDENCE_S), culprit=culprit)
 
     def release(self, before: float) -> None:
         """File the failures seen before a moment that the server is known to have outlived."""
@@ -172,11 +177,12 @@ class Ledger:
             case.waits = [*case.waits[-50:], (visit.row.end or hit.at) - visit.row.sent]
             if not visit.row.probe:
                 case.loaded += 1
+                case.keys.append(visit.row.key)
                 case.workloads.add(visit.row.workload)
                 case.replicas[visit.row.replica if visit.row.replica in self._replicas else ""] += 1
         # Run again only when the evidence has doubled, so that a model's habit costs a night little.
-        if symptom.grounds == "control" and case.severity == "warning" and finding.count >= 2 * case.controlled_at:
-            case.awaits_control = True
+        if symptom.grounds == "control" and case.severity == "warning" and not case.happens_alone:
+            case.awaits_control |= finding.count >= 2 * case.controlled_at
         self.changed.add(key)
         return case
 

@@ -108,7 +108,7 @@ def _json(op: Op, choice: Choice, schema: Json) -> Iterator[Symptom]:
         elif not cut:
             # A model may end its turn while it still reasons, before the grammar applies.
             grounds: Grounds = "control" if choice.reasoning and not text.strip() else "certain"
-            seen = f"finish_reason `{choice.finish}` after {clip(text[-160:], 160)!r}"
+            seen = f"finish_reason `{choice.finish}` after {'…' * (len(text) > 160) + text[-160:]!r}"
             yield symptom("not-json", "Structured output is not JSON", seen, grounds, text[-40:])
         return
     value, rest = found

@@ -32,6 +32,11 @@ def _both_ways(streamed: Exchange, whole: Exchange) -> Symptom | None:
             "The same prompt_tokens both ways.", f"{counts[0]} streamed, {counts[1]} not", "hint", "usage",
         )  # fmt: skip
     pieces, text = streamed.reply.first.content.rstrip("\ufffd"), whole.reply.first.content
+    if streamed.row.tokens == whole.row.tokens and (missing := _missing_words(pieces, text)) >= 2:
+        return Symptom(
+            "lost-output", "part", "A stream lacks words that the whole reply has", clip(text, 200),
+            f"{missing} words fewer, for the same {whole.row.tokens} tokens: {clip(pieces, 200)}", where="content",
+        )  # fmt: skip
     before = pieces.partition("\ufffd")[0]
     after = pieces[len(before) :].lstrip("\ufffd")[:6]
     # The same text on both sides of the damage shows that it is one generation, decoded in two ways.
@@ -43,3 +48,11 @@ def _both_ways(streamed: Exchange, whole: Exchange) -> Symptom | None:
             where="content", mark="\ufffd",
         )  # fmt: skip
     return None
+
+
+def _missing_words(part: str, whole: str) -> int:
+    """How many words must go from the whole to leave the part; 0 if the part is another text, or a loop."""
+    wanted, words = part.split(), whole.split()
+    remaining = iter(words)
+    is_within = len(set(wanted)) >= 8 and all(word in remaining for word in wanted)
+    return len(words) - len(wanted) if is_within and len(set(words)) > len(words) / 2 else 0

@@ -1,5 +1,6 @@
 """The token counts of a complete reply, against each other and against what was delivered."""
 
+import re
 import string
 from collections.abc import Iterator
 
@@ -12,7 +13,8 @@ from loadchaos.data.finding import Grounds, Symptom
 _LETTERS = string.ascii_letters.encode()
 _UNSEEN_TOKENS = 8
 """End, control and partial-character tokens are counted and rightly not delivered."""
-_CALL_OPENING_TOKENS = 32
+_CALL_OPENING_TOKENS, _LEAST_CONTEXT = 32, 2048
+_HIDDEN_REASONING = re.compile(r'"reasoning_tokens": ?[1-9]')
 
 
 def check(exchange: Exchange, baseline: Baseline) -> Iterator[Symptom]:
@@ -28,7 +30,9 @@ def check(exchange: Exchange, baseline: Baseline) -> Iterator[Symptom]:
             yield _miscount("missing", "A reply came without usage", "Usage comes, as it did at the start.", "none")
         return
     yield from _sums(exchange, usage, usage.completion_tokens, len(delivered.split()), baseline)
-    if "thinks-unseen" not in baseline.habits:
+    if "thinks-unseen" not in baseline.habits and (
+        exchange.reply.first.reasoning or not _HIDDEN_REASONING.search(exchange.raw)
+    ):
         yield from _undelivered(exchange, usage.completion_tokens, delivered, baseline)
 
 
@@ -40,6 +44,7 @@ def _sums(exchange: Exchange, usage: Usage, tokens: int, words: int, baseline: B
     op, prompt = exchange.op, usage.prompt_tokens or 0
     seen = f"prompt {usage.prompt_tokens}, completion {tokens}, total {usage.total_tokens}"
     excess = 0 if usage.total_tokens is None else usage.total_tokens - prompt - tokens
+    has_room = op.choices == 1 and prompt + tokens < 0.9 * (baseline.context or _LEAST_CONTEXT)
     # Some gateways count reasoning in the total alone.
     if tokens < 0 or prompt < 0 or excess < 0 or (excess and not baseline.reasoning_tokens):
         yield _miscount("sum", "Usage does not add up", "prompt + completion = total.", seen)
@@ -53,6 +58,10 @@ def _sums(exchange: Exchange, usage: Usage, tokens: int, words: int, baseline: B
         yield _miscount(
             "low", "Usage counts fewer tokens than were delivered", promise, f"{words} words; {seen}", grounds
         )
+    elif exchange.reply.first.finish == "length" and has_room and 0 < tokens < (op.max_tokens or 0) - 1:
+        promise = "`length` means that max_tokens or the context was reached."
+        seen = f"`length` after {tokens} of {op.max_tokens} tokens"
+        yield Symptom("protocol", "early-length", "A reply was cut before its limit", promise, seen, "control")
 
 
 def _undelivered(exchange: Exchange, tokens: int, delivered: str, baseline: Baseline) -> Iterator[Symptom]:
@@ -65,8 +74,18 @@ def _undelivered(exchange: Exchange, tokens: int, delivered: str, baseline: Base
     if op.body.get("stop") or op.body.get("stop_token_ids") or op.choices > 1 or choice.finish == "content_filter":
         return
     if is_forced_token(op, baseline):
-        if delivered.count(baseline.forced_text.strip()) < tokens - 1:
+        came = delivered.count(baseline.forced_text.strip())
+        if came < min(tokens, op.max_tokens or tokens):
             yield lost("part", "Part of a reply was counted and not delivered", "certain")
+        elif came > tokens:
+            seen = f"the forced token came {came} times, and {tokens} tokens were counted"
+            yield _miscount("low", "More was delivered than was generated", "Each token is delivered once.", seen)
+        elif choice.finish == "stop" and not op.body.get("ignore_eos"):
+            promise = "A reply of forced tokens can end only at its limit, with `length`."
+            seen = f"`stop` after {tokens} of {op.max_tokens} tokens"
+            yield Symptom(
+                "stream-cut", "invented-stop", "A cut reply is reported as finished", promise, seen, "control"
+            )
     elif op.body.get("ignore_eos") or op.body.get("logit_bias"):
         return
     elif op.body.get("tools") and not delivered and choice.finish == "length":
@@ -83,7 +102,8 @@ def _undelivered(exchange: Exchange, tokens: int, delivered: str, baseline: Base
             "all", "A reply is empty though tokens were counted", "control" if op.body.get("tools") else "certain"
         )
     elif not op.body.get("tools") and tokens > _most_tokens(delivered) + 2 * _UNSEEN_TOKENS:
-        yield lost("part", "Part of a reply was counted and not delivered", "control")
+        impossible = tokens > len(delivered.encode()) + 2 * _UNSEEN_TOKENS
+        yield lost("part", "Part of a reply was counted and not delivered", "certain" if impossible else "control")
     elif not delivered and choice.finish == "stop" and op.api == "chat":
         promise = "A question gets an answer."
         yield Symptom("degenerate", "empty", "A reply is empty", promise, "no text, finish_reason `stop`", "control")

@@ -16,8 +16,8 @@ STAGE_WORDS: dict[Stage, str] = {
     "tool": "inside a tool call",
 }
 
-Ending = Literal["whole", "left", "cut", "refused", "stale", "flood", "local"]
-"""How the connection ended. `stale`: a reused socket was already closed. `local`: the tester's own fault."""
+Ending = Literal["whole", "left", "cut", "refused", "flood", "local"]
+"""How the connection ended. `local`: the tester's own fault."""
 
 
 class Row(Struct, array_like=True, gc=False):

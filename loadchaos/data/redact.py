@@ -47,11 +47,13 @@ class Redactor:
     def text(self, text: str) -> str:
         for secret, name in self._spellings:
             text = text.replace(secret, name)
-        # An excerpt can start or end in the middle of a secret.
-        for secret, name in self._spellings if "…" in text else ():
+        # An excerpt can start or end in the middle of a secret, at an ellipsis or with the text itself.
+        for secret, name in self._spellings:
             if secret[:_TELLING_PART] in text or secret[-_TELLING_PART:] in text:
+                text = f"…{text}…"
                 for length in range(len(secret) - 1, _TELLING_PART - 1, -1):
                     text = text.replace(secret[:length] + "…", name + "…").replace("…" + secret[-length:], "…" + name)
+                text = text[1:-1]
         return text
 
     def data(self, value: T) -> T:

@@ -1,9 +1,13 @@
 """The few statistics that verdicts rest on."""
 
 from collections.abc import Sequence
-from itertools import combinations
 from math import erfc, sqrt
 from statistics import median
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 _Z95 = 1.96
 
@@ -17,14 +21,24 @@ def wilson(count: int, out_of: int) -> tuple[float, float]:
     return max(0.0, (centre - half) / (1 + z2)), min(1.0, (centre + half) / (1 + z2))
 
 
+def _pairwise(values: Sequence[float]) -> "NDArray[np.float64]":
+    """Each later value less each earlier one."""
+    import numpy as np  # Only runs that are long enough for a trend pay for the import.
+
+    earlier, later = np.triu_indices(len(values), 1)
+    array = np.asarray(values, dtype=np.float64)
+    return array[later] - array[earlier]
+
+
 def slope(points: Sequence[tuple[float, float]]) -> float:
     """Theil-Sen: the median of all pairwise slopes, which a few outliers do not move."""
-    slopes = [(y2 - y1) / (x2 - x1) for (x1, y1), (x2, y2) in combinations(points, 2) if x2 != x1]
-    return median(slopes) if slopes else 0.0
+    runs, rises = _pairwise([x for x, _ in points]), _pairwise([y for _, y in points])
+    slopes = rises[runs != 0] / runs[runs != 0]
+    return float(median(slopes)) if slopes.size else 0.0
 
 
 def chance_of_rise(values: Sequence[float]) -> float:
     """Mann-Kendall, one-sided: how often values in random order would rise this steadily."""
-    n = len(values)
-    score = sum((later > earlier) - (later < earlier) for earlier, later in combinations(values, 2))
+    n, changes = len(values), _pairwise(values)
+    score = int((changes > 0).sum() - (changes < 0).sum())
     return erfc((score - 1) / sqrt(n * (n - 1) * (2 * n + 5) / 18) / sqrt(2)) / 2 if n > 2 else 1.0

@@ -91,7 +91,8 @@ class Flight:
 
     def on_sent(self) -> None:
         self.row.sent = self._meter.now()
-        self._meter.batch.started.append(Visit(self.op, self.row, self._size))
+        if "sent" not in self._passed:
+            self._meter.batch.started.append(Visit(self.op, self.row, self._size))
         self._pass("sent")
         if self._leave_when_sent:
             asyncio.get_running_loop().call_soon(self.leave)
@@ -101,7 +102,7 @@ class Flight:
         ending: Ending = "whole"
         trouble = ""
         try:
-            await self._request(client)
+            await self._request_on_a_live_socket(client)
         except asyncio.CancelledError:
             if not self._aborted or not self._task:
                 raise
@@ -116,6 +117,19 @@ class Flight:
         """Tell those who wait for this request that it has ended and been judged."""
         self.exchange = exchange
         self._pass("end")
+
+    async def _request_on_a_live_socket(self, client: http.Client) -> None:
+        """Some servers close a socket that they promised to keep. That request is sent again, and counted as such."""
+        while True:
+            try:
+                return await self._request(client)
+            except http.TRANSPORT_ERRORS as error:
+                at_once = "sent" not in self._passed or self._meter.now() - self.row.sent < _STALE_WITHIN_S
+                if not (self._reused and at_once) or self.row.status or self.row.left or http.is_local(error):
+                    raise
+            # With no more reuse, a server that drops requests cannot hide behind this a second time.
+            client.headers["Connection"], self._reused = "close", False
+            self._meter.batch.resent += 1
 
     async def _request(self, client: http.Client) -> None:
         op, row = self.op, self.row
@@ -198,10 +212,7 @@ class Flight:
     def _broken(self, error: BaseException) -> Ending:
         if http.is_local(error):
             return "local"
-        if isinstance(error, aiohttp.ClientConnectorError):
-            return "refused"
-        at_once = "sent" not in self._passed or self._meter.now() - self.row.sent < _STALE_WITHIN_S
-        return "stale" if self._reused and not self.row.status and at_once else "cut"
+        return "refused" if isinstance(error, aiohttp.ClientConnectorError) else "cut"
 
     def _land(self, ending: Ending, trouble: str) -> Exchange:
         row, assembler = self.row, self._assembler

@@ -110,6 +110,8 @@ class Batch(Struct, tag=True, omit_defaults=True):
     """A few healthy exchanges."""
     troubles: dict[str, int] = {}
     """Failures that are not the server's fault, counted by their words."""
+    resent: int = 0
+    """Requests sent again because their kept-alive socket had been closed."""
     lag: Histogram = field(default_factory=dict)
     cpu_s: float = 0.0
     sending: bool = False

@@ -44,9 +44,8 @@ class Meter:
         tally = self.lanes[row.workload].tally
         tally.tokens += row.tokens - row.chunks
         tally.count(row)
-        if exchange.ending in ("local", "stale"):
-            words = "stale" if exchange.ending == "stale" else exchange.trouble
-            self.batch.troubles[words] = self.batch.troubles.get(words, 0) + 1
+        if exchange.ending == "local":
+            self.batch.troubles[exchange.trouble] = self.batch.troubles.get(exchange.trouble, 0) + 1
         if row.probe:
             return
         for symptom in symptoms:

@@ -116,6 +116,7 @@ def _request(recipe: Recipe, workload: Workload, index: int, rng: Random, drawn:
         body["model"] = workload.model or baseline.model
     is_completion = workload.api == "completions" or ("prompt" in body and "messages" not in body)
     body = merged(as_completion(body) if is_completion else body, recipe.extra, workload.extra)
+    saturated = ["saturate"] if "saturate" in recipe.ingredients else []
     return Op(
         body,
         name="a",
@@ -123,7 +124,7 @@ def _request(recipe: Recipe, workload: Workload, index: int, rng: Random, drawn:
         headers=draft.headers | workload.headers,
         expect=draft.expect,
         workload=workload.name,
-        tags=(*draft.tags, "streamed" if body.get("stream") is True else "not-streamed"),
+        tags=(*draft.tags, *saturated, "streamed" if body.get("stream") is True else "not-streamed"),
         sweep=over,
         level=level,
     )

@@ -101,9 +101,16 @@ class Hunter:
         self._round_s, self._rng = round_s, Random(base.seed)
         self._blame: Counter[Pair] = Counter()
         self._cleared: set[Pair] = set()
+        self._uses: Counter[str] = Counter()
+        self._leads: list[list[str]] = []
+        self._most_clients = max(3, int(round_s / (150 * base.baseline.prefill_s)))
+        """As many as could all be prefilled within a round."""
 
     def next(self, scope: int, seconds: float) -> Recipe:
-        chosen = max((self._candidate() for _ in range(_CANDIDATES)), key=self._score)
+        chosen = (
+            self._leads.pop() if self._leads else max((self._candidate() for _ in range(_CANDIDATES)), key=self._score)
+        )
+        self._uses.update(chosen)
         baseline, limits = self._base.baseline, self._limits
         sizes = sizes_for(baseline, self._round_s / 2)
         sizes = replace(
@@ -112,9 +119,8 @@ class Hunter:
             max_tokens=limits.max_tokens,
             max_prompt_tokens=limits.max_prompt_tokens,
         )
-        # As many clients as could all be prefilled within the round.
-        most = max(3, int(self._round_s / (150 * baseline.prefill_s)))
-        clients = most if "saturate" in chosen else min(self._rng.choice((3, 6, 12)), max(3, most // 2))
+        most = self._most_clients
+        clients = most if "saturate" in chosen else min(self._rng.choice((4, 8, 12, 12)), max(3, most // 2))
         clients = max(1, min(clients, limits.max_concurrency // (2 if "during-prefill" in chosen else 1)))
         return replace(
             self._base,
@@ -137,19 +143,25 @@ class Hunter:
             fresh = around - self._cleared or around
             self._blame.update(dict.fromkeys(fresh, 1 + 12 // max(1, len(fresh))))
 
+    def pursue(self, names: list[str]) -> None:
+        """Give the next round to a suspicion that needs more evidence."""
+        lead = [name for name in names if name in self._usable and name not in CLIENTS]
+        self._leads.append(lead if any(name in KINDS for name in lead) else [*self._pick(KINDS, 3), *lead])
+
     def _pick(self, family: Iterable[str], count: int) -> list[str]:
-        """A weighted sample without replacement."""
-        names = [name for name in family if name in self._usable]
-        return sorted(names, key=lambda name: -(self._rng.random() ** (1 / _WEIGHTS.get(name, 1))))[:count]
+        """A weighted sample, in which the little used come first."""
+        weights = {name: _WEIGHTS.get(name, 1) / (1 + self._uses[name]) for name in family if name in self._usable}
+        return sorted(weights, key=lambda name: self._rng.expovariate(weights[name]))[:count]
 
     def _candidate(self) -> list[str]:
-        rng = self._rng
-        chosen = self._pick(KINDS, rng.randint(2, 4))
+        # A round of a few requests cannot try many ingredients.
+        rng, more = self._rng, 2 * (self._most_clients >= 16)
+        chosen = self._pick(KINDS, rng.randint(2, 3 + more))
         if any(kind.startswith("tool-") for kind in chosen):
             chosen += self._pick(TOOL_SHAPES, rng.randint(0, 2))
-        chosen += self._pick(MODIFIERS, rng.randint(2, 5)) + self._pick(CLIENTS, rng.randint(0, 3))
+        chosen += self._pick(MODIFIERS, rng.randint(3 + more, 5 + more)) + self._pick(CLIENTS, rng.randint(0, 3))
         chosen += self._pick(COMPANIONS, rng.randint(0, 1)) + self._pick(["saturate"], rng.random() < 0.25)
-        return chosen + self._pick(("streamed", "not-streamed"), 1 if rng.random() < 0.15 else 2)
+        return chosen + self._pick(("streamed", "not-streamed"), 1 if rng.random() < 0.1 else 2)
 
     def _score(self, chosen: list[str]) -> float:
         """The share of its pairs that are new, less the blame on them. An average, so that small rounds win too."""
@@ -157,11 +169,14 @@ class Hunter:
         asked = [(min(a, b), max(a, b)) for a in chosen if a in KINDS for b in chosen if b not in KINDS]
         worth = [_WEIGHTS.get(a, 1) ** 0.5 * _WEIGHTS.get(b, 1) ** 0.5 / (1 + joined[a, b]) for a, b in asked]
         novelty = sum(worth) / max(1, len(asked)) + len(all_pairs - overlapped) / max(1, len(all_pairs))
+        novelty += 2 * sum(1 / (1 + self._uses[name]) ** 2 for name in chosen) / len(chosen)
         return novelty * self._rng.uniform(0.7, 1) - sum(self._blame[pair] for pair in all_pairs) / 8
 
     def _workload(self, kind: str, chosen: list[str], long_output: int) -> Workload:
         clients = sum(name in CLIENTS for name in chosen)
-        shares = {name: 0.12 if name in _DROWNING else 0.4 for name in chosen if name in MODIFIERS}
+        modifiers = [name for name in chosen if name in MODIFIERS]
+        share = min(0.8, 1.8 / max(1, len(modifiers)))
+        shares = {name: share / 3 if name in _DROWNING and name != "cut-short" else share for name in modifiers}
         shares |= {name: 0.35 / clients for name in chosen if name in CLIENTS}
         shares |= {name: 0.3 for name in chosen if name in COMPANIONS}
         ways = [name == "streamed" for name in chosen if name.endswith("streamed")] or [True]

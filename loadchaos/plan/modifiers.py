@@ -79,7 +79,7 @@ def _image(draft: Draft) -> None:
 
 def _cut_short(draft: Draft) -> None:
     baseline = draft.recipe.baseline
-    draft.body["max_tokens"] = draft.rng.randint(2, baseline.call_tokens + 30)
+    draft.body["max_tokens"] = draft.rng.randint(2, baseline.call_tokens + 24)
 
 
 def _logit_bias(draft: Draft) -> None:

@@ -10,14 +10,19 @@ from loadchaos.plan.recipe import first_recipe
 from loadchaos.profile.spec import Profile
 
 
-def preview(profile: Profile, groups: int) -> list[Op]:
-    baseline = Baseline(
-        model=profile.target.model or "MODEL",
-        context=profile.target.context,
+def willing_server(model: str, context: int) -> Baseline:
+    """A server that enforces every feature."""
+    return Baseline(
+        model=model,
+        context=context,
         features={name: Feature("enforced") for name in get_args(FeatureName)},
         forced_token=probes.FORCED_TOKENS[0],
         constraint_style=constraints.STYLES[0],
     )
+
+
+def preview(profile: Profile, groups: int) -> list[Op]:
+    baseline = willing_server(profile.target.model or "MODEL", profile.target.context)
     recipe = first_recipe(profile, baseline)
     if profile.mode == "hunt":
         round_s = hunt.round_seconds(baseline, profile.load.duration or 600)

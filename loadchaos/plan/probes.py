@@ -15,8 +15,8 @@ from loadchaos.plan.recipe import ASSUMED_CONTEXT, merged, with_streaming
 
 COUNTED = "2, 3"
 KNOWN = marker(0, 100)
-FORCED_TOKENS = (4242, 2718, 1234, 5150)
-"""Tried in turn, until one is a word."""
+FORCED_TOKENS = (24242, 27182, 16180, 31415, 14142)
+"""Tried in turn, until one is a word. They are rare in any vocabulary, so no model loops on them unaided."""
 FORCED_LENGTH = 8
 PREFILL_TOKENS = 256
 _GREETINGS = ("Say hello.", "Name a colour.", "What is two plus two?", "Name a river.", "Say goodbye.")

@@ -26,7 +26,7 @@ def render(summary: Summary, folder: Path) -> str:
         f"# loadchaos: {summary.verdict.upper()}",
         f"**{words.headline(summary)}.**",
         escape(f"Against {words.subject(summary)}; profile {summary.profile}, seed {summary.seed}."),
-        _bullets(summary.reasons),
+        _bullets([*summary.reasons, *(f"{name}: {note}" for name, note in summary.server.notes.items())]),
     ]
     for finding in summary.findings[:_IN_FULL]:
         blocks += [

@@ -16,7 +16,7 @@ from loadchaos.shrink.anonymize import without_prompts
 from loadchaos.shrink.search import Candidate, Search
 from loadchaos.shrink.trials import CannotRestartError, Trials, open_trials
 from loadchaos.shrink.writeup import Shrunk
-from loadchaos.supervise.run import Interrupted, ungrouped, until
+from loadchaos.supervise.run import Interrupted, until
 from loadchaos.supervise.session import Show
 
 _FIRST_TRIES, _CONFIRMATIONS = 5, (3, 10)
@@ -54,7 +54,7 @@ async def replay(
                 result.stopped = str(error)
         return True
 
-    if not await until(interrupted, lambda: ungrouped(work)):
+    if not await until(interrupted, work):
         result.stopped = "interrupted"
     return result
 
@@ -79,7 +79,7 @@ class Shrinking:
                     self.stopped = str(error)
             return True
 
-        if not await until(interrupted, lambda: ungrouped(work)):
+        if not await until(interrupted, work):
             self.stopped = "interrupted"
         if self._redact and self.best and not self._confirmed:
             self.best = None  # Better nothing than the prompts that the user asked to keep out.

@@ -13,7 +13,7 @@ from loadchaos.data.progress import Progress
 from loadchaos.plan.recipe import first_recipe
 from loadchaos.profile.load import Loaded
 from loadchaos.profile.spec import Chaos, Load, Script
-from loadchaos.supervise import baseline, vitals
+from loadchaos.supervise import baseline, recovery, vitals
 from loadchaos.supervise.rounds import play
 from loadchaos.supervise.session import Session, Show, open_session
 from loadchaos.supervise.settle import can_watch, wait_for_release
@@ -58,7 +58,7 @@ class Trials:
         return next((each for each in session.ledger.findings if is_same(each, self._wanted)), None)
 
     async def _abandon(self) -> None:
-        await vitals.clear_the_air(self.session, blame=False)
+        await recovery.clear_the_air(self.session, blame=False)
         try:
             await vitals.confirm_alive(self.session)
         except vitals.Down:
@@ -72,7 +72,7 @@ class Trials:
             came_back = monitor.restart is not None and not session.server.exit
             if not (came_back or session.server.can_restart or await self._answers_again()):
                 raise CannotRestartError(f"the server is down, and the next trial needs it restarted: {_NEEDS_RESTART}")
-            await vitals.restart(session, by_itself=came_back or not session.server.can_restart)
+            await recovery.restart(session, by_itself=came_back or not session.server.can_restart)
         elif monitor.stuck and can_watch(session):
             monitor.stuck = 0
             monitor.stuck = held.requests if (held := await wait_for_release(session, _ORPHANS_END_S)) else 0

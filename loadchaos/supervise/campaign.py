@@ -21,6 +21,7 @@ Play = Callable[[Session, Recipe, tuple[Departure, ...]], Awaitable[Played]]
 
 _TREND_LEAST_S, _TREND_LEAST_REQUESTS = 20.0, 100
 _CYCLES, _CYCLE_S = (12, 96), 10.0
+_PURSUED_UP_TO = 24
 _REFERENCE_SHARE = 0.25
 _REFERENCE_SCOPE = 26**5
 _DEFAULT_S = {"hunt": 600.0, "nightly": 8 * 3600.0}
@@ -135,6 +136,14 @@ class Campaign:
             counts = {finding.id: finding.count for finding in session.ledger.findings}
             played = await self._round(self._next(recipe, schedule.duration_s(recipe.load)), self._next_departures())
             self._hunter.learn(recipe, self._suspects(counts, played))
+            for case in session.ledger.cases.values():
+                undecided = case.controlled_at and case.severity == "warning" and not case.happens_alone
+                if (
+                    undecided
+                    and case.finding.count > counts.get(case.finding.id, 0)
+                    and case.finding.count < _PURSUED_UP_TO
+                ):
+                    self._hunter.pursue(case.finding.ingredients)
 
     def _next_departures(self) -> tuple[Departure, ...]:
         """One a round until each has been tried, and then one in ten rounds; none once an orphan is known."""

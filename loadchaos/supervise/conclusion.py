@@ -32,7 +32,7 @@ def conclude(session: Session, *, complete: bool) -> None:
 def _own_health(session: Session) -> bool:
     """Returns whether the tester was so far behind that no figure can be trusted."""
     run, recorder = session.run, session.recorder
-    tester, troubles, sent = run.tester, recorder.troubles.copy(), recorder.total.sent
+    tester, troubles, sent = run.tester, recorder.troubles, recorder.total.sent
     lag_p90, lag_p99 = (histogram.percentile_s(tester.loop_lag, percent) or 0 for percent in (90, 99))
     advice = "add --workers, or run it on a less busy machine"
     if tester.cpu > _BUSY_CORE or lag_p99 > _LAG_WARNS_S:
@@ -40,8 +40,9 @@ def _own_health(session: Session) -> bool:
         tester.warnings.append(f"The tester may be the bottleneck ({figures}): {advice}.")
     if (late := histogram.percentile_s(recorder.total.lateness, 90) or 0) > _LAG_SPOILS_S:
         tester.warnings.append(f"One request in ten went out over {late:.2f} s late; add that to its latency.")
-    if stale := troubles.pop("stale", 0):
-        tester.warnings.append(f"{stale} requests failed on a kept-alive socket that the server had just closed.")
+    if recorder.resent:
+        words = f"The server closed kept-alive sockets early, so {recorder.resent} of the requests went out twice"
+        tester.warnings.append(f"{words}; later ones had a connection each.")
     tester.local_errors = troubles.total()
     if troubles:
         words = f"{troubles.total()} requests failed on the tester's side: {troubles.most_common(1)[0][0]}"

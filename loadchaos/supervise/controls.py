@@ -3,25 +3,20 @@
 import itertools
 from math import ceil, log
 
-import trio
 from msgspec.structs import replace
 
-from loadchaos.check.ledger import Case, Hit
-from loadchaos.check.silence import prefill_s
-from loadchaos.data.finding import Symptom, Visit
+from loadchaos.check.ledger import Case
+from loadchaos.data.finding import Visit
 from loadchaos.data.op import Cue, Op
 from loadchaos.data.stats import wilson
-from loadchaos.drive.meter import FREEZE_S
-from loadchaos.plan import probes
 from loadchaos.supervise.session import Session
 
 _CHANCE = 0.001
 """Of calling a model's habit a fault: that many clean controls in a row, were the rate the same alone."""
-_LEAST_COUNT, _MOST_CONTROLS = 3, 300
-_NEVER_AGAIN = 2**40
+_LEAST_COUNT, _TELLING_COUNT, _MOST_CONTROLS = 3, 8, 300
 
 
-def _alone(op: Op) -> Op:
+def alone(op: Op) -> Op:
     return replace(op, start=Cue(), leave=None, read="promptly", follows="", twin="")
 
 
@@ -34,85 +29,49 @@ async def run_controls(session: Session, budget_s: float) -> None:
             await _control(session, case, deadline)
         else:
             session.ledger.rule(case, "warning", "It happened to a request that was sent alone.")
+            case.happens_alone = True
+
+
+def _peers(session: Session, case: Case) -> list[Visit]:
+    """The recent requests that could have shown it. Ingredients narrow them only when they are not shared by chance."""
+    common = set(case.finding.ingredients if case.finding.count >= _TELLING_COUNT else ())
+    return [
+        visit
+        for visit in session.recorder.traffic.ended
+        if visit.row.workload in case.workloads
+        and (visit.row.outcome == "completed" or visit.row.flagged)
+        and common.issubset(visit.op.tags)
+        and not visit.op.expect.invalid
+    ]
 
 
 async def _control(session: Session, case: Case, deadline: float) -> None:
-    finding = case.finding
+    finding, peers, keys = case.finding, _peers(session, case), set(case.keys)
     examples = [example.exchange.op for example in finding.examples]
-    rate = wilson(finding.count, finding.out_of)[0]
-    needed = ceil(log(_CHANCE) / log(1 - min(rate, 0.5)))
+    count = sum(visit.row.key in keys for visit in peers)
+    needed = ceil(log(_CHANCE) / log(1 - min(max(wilson(count, len(peers))[0], 1e-6), 0.5)))
     # The failing requests alone would be a biased sample: at temperature 0, others fail alone in their stead.
-    others = [visit.op for visit in session.recorder.traffic.ended if visit.row.workload in case.workloads]
-    plan = [*examples, *(op for op in others if not op.expect.invalid and op.max_tokens)]
-    conclusive = finding.count >= _LEAST_COUNT and needed <= _MOST_CONTROLS
+    plan = [*examples, *(visit.op for visit in peers if visit.op.max_tokens)]
+    conclusive = count >= _LEAST_COUNT and needed <= _MOST_CONTROLS
     if finding.code == "server-error":
-        plan, needed, conclusive = (
-            examples,
-            2 * len(examples),
-            True,
-        )  # Whether a request is valid is no matter of chance.
+        # Whether a request is valid is no matter of chance.
+        plan, needed, conclusive = examples, 2 * len(examples), True
     sent, began = 0, session.now()
     for op in itertools.islice(itertools.cycle(plan), needed if conclusive else len(examples)):
-        in_time = (
-            sent < len(examples) or session.now() + (needed - sent) * (session.now() - began) / sent / 2 < deadline
-        )
-        if not in_time or (sent and session.now() > deadline):
+        now = session.now()
+        if sent and now + (0 if sent < len(examples) else (needed - sent) * (now - began) / sent) > deadline:
             break
-        result = await session.ask(_alone(op), as_is=True)
+        result = await session.ask(alone(op), as_is=True)
         if result.symptom and (result.symptom.code, result.symptom.cause) == (finding.code, finding.cause):
             words = f"It happens alone too (control {sent + 1}), so the model or a setting may explain it."
             session.ledger.rule(case, "warning", words)
-            case.controlled_at = _NEVER_AGAIN
+            case.happens_alone = True
             return
         if result.exchange.row.outcome != "completed":
             break
         sent += 1
-    counts = f"{finding.count} of {finding.out_of} under load, 0 of {sent} alone"
+    counts = f"{count} of {len(peers)} such requests under load, 0 of {sent} alone"
     if conclusive and sent >= needed:
         session.ledger.rule(case, "error", f"{counts}: it takes the load.")
     else:
         session.ledger.rule(case, "warning", f"{counts}: too few to tell the server from the model.")
-
-
-def unexplained_freeze(session: Session) -> tuple[float, float, Visit] | None:
-    """The longest standstill of all streams that no prefill explains, and the largest request that came just before."""
-    pulse, traffic = session.recorder.pulse, session.recorder.traffic
-    for start, end in sorted(pulse.freezes, key=lambda span: span[0] - span[1])[:20]:
-        around = [visit for visit in traffic.since(start) if visit.row.sent < end]
-        if any(start + 0.5 < (visit.row.first or 0) < end - 0.5 for visit in around):
-            continue
-        newcomers = [visit for visit in around if visit.row.sent < start + 0.5 and (visit.row.first or end) > start]
-        if newcomers and end - start > _explained_s(session, newcomers):
-            return start, end, max(newcomers, key=lambda visit: visit.size)
-    return None
-
-
-def _explained_s(session: Session, visits: list[Visit]) -> float:
-    sizes = [visit.size for visit in visits if not 400 <= visit.row.status < 500]
-    return FREEZE_S + 20 * session.baseline.gap_s + prefill_s(sizes, session.baseline) / 2
-
-
-async def control_freeze(session: Session) -> None:
-    """A freeze is the server's fault if one request causes it again, twice, beside an innocent stream."""
-    if ("slowdown", "freeze") in session.ledger.cases or (found := unexplained_freeze(session)) is None:
-        return
-    (start, end, suspect), baseline = found, session.baseline
-    session.phase = "control for a freeze"
-    for _ in range(2):
-        bystander = session.prober.start(probes.long_generation(baseline, 64 + int(1 / baseline.gap_s)))
-        with trio.move_on_after(session.allowance().first_token_s):
-            await bystander.output.wait()
-        op = _alone(suspect.op)
-        culprit = (await session.ask(replace(op, body=op.body | {"max_tokens": 4}), as_is=True)).exchange
-        await trio.sleep(0.2 + 4 * baseline.gap_s)
-        (watched,) = await session.prober.leave(bystander)
-        visits = [Visit(watched.exchange.op, watched.exchange.row), Visit(culprit.op, culprit.row, suspect.size)]
-        if watched.exchange.longest_gap <= _explained_s(session, visits[1:]):
-            return
-    seen = (
-        f"every stream stood still for {end - start:.1f} s after a request of {suspect.size:,} bytes; "
-        f"sent again beside one stream, it froze that twice more, last for {watched.exchange.longest_gap:.1f} s"
-    )
-    promise = "A request delays the others by no more than its prefill."
-    symptom = Symptom("slowdown", "freeze", "One request freezes all the others", promise, seen)
-    session.ledger.add(Hit(symptom, culprit.row.sent, visits[1], culprit, visits))

@@ -10,7 +10,7 @@ from loadchaos.data.baseline import Feature, FeatureName
 from loadchaos.data.exchange import clip
 from loadchaos.data.op import Op
 from loadchaos.plan import constraints, probes
-from loadchaos.supervise import vitals
+from loadchaos.supervise import recovery, vitals
 from loadchaos.supervise.prober import Result
 from loadchaos.supervise.session import Session
 
@@ -31,11 +31,11 @@ class _Settled(Exception):
 
 
 async def ask_patiently(session: Session, op: Op) -> Result:
-    """A baseline request waits out a rate limit, and is sent again if its kept-alive socket was closed."""
+    """A baseline request waits out a rate limit."""
     deadline = session.now() + (session.profile.patience.drain or _SHED_FOR_S)
     while True:
         exchange = (result := await session.ask(op)).exchange
-        if (exchange.row.outcome != "shed" and exchange.ending != "stale") or session.now() > deadline:
+        if exchange.row.outcome != "shed" or session.now() > deadline:
             return result
         await trio.sleep(min(10, exchange.retry_after or 0.3))
 
@@ -52,8 +52,8 @@ async def learn_features(session: Session, wanted: set[FeatureName]) -> None:
             baseline.features[name] = Feature("refused", "it brought the server down")
             if not session.server.can_restart:
                 raise
-            await vitals.record_outage(session, down.hit)
-            if not await vitals.recover(session, down.hit):
+            await recovery.record_outage(session, down.hit)
+            if not await recovery.recover(session, down.hit):
                 raise
 
 
@@ -145,10 +145,13 @@ def _keep_evidence(session: Session, name: FeatureName, results: list[Result]) -
 
 async def _learn_forcing(session: Session) -> Feature:
     baseline = session.baseline
+    texts: dict[int, str] = {}
     for token in probes.FORCED_TOKENS:
-        text = features.forced_text((await _send(session, probes.forcing(baseline, token))).exchange)
-        if re.fullmatch(r" ?\w{3,}", text, re.ASCII):
-            baseline.forced_token, baseline.forced_text = token, text
-            session.canaries.append((probes.forcing(baseline, token), text.strip()))
+        texts[token] = features.forced_text((await _send(session, probes.forcing(baseline, token))).exchange)
+        words = [token for token, text in texts.items() if re.fullmatch(r" ?\w{3,}", text, re.ASCII)]
+        # A second token must give another text: a server may repeat one word whatever it is asked.
+        if words and len(set(texts.values())) > 1:
+            baseline.forced_token, baseline.forced_text = words[0], texts[words[0]]
+            session.canaries.append((probes.forcing(baseline, words[0]), baseline.forced_text.strip()))
             return Feature("enforced")
     return Feature("accepted", "it has no effect on replies")

@@ -11,7 +11,7 @@ from loadchaos.data.finding import Code, Grounds, Symptom
 from loadchaos.data.record import Incident
 from loadchaos.plan import probes
 from loadchaos.plan.recipe import ASSUMED_CONTEXT
-from loadchaos.supervise import vitals
+from loadchaos.supervise import recovery, vitals
 from loadchaos.supervise.prober import Probe
 from loadchaos.supervise.session import Session
 
@@ -46,7 +46,7 @@ async def inject(session: Session, fault: str) -> None:
     await (_kill if fault == "kill" else _pause)(session, victim, clients, allowance.token_gap_s)
     await session.prober.leave(*clients)
     session.tested(f"process fault: {fault}")
-    await vitals.restart(session)
+    await recovery.restart(session)
     session.recorder.append(Incident(session.now(), "restart", "Restarted after the injected fault"))
 
 

@@ -13,6 +13,7 @@ from loadchaos.check.traffic import Traffic
 from loadchaos.data import histogram
 from loadchaos.data.exchange import Row
 from loadchaos.data.record import Gauges, Round, Run, Window
+from loadchaos.data.redact import Redactor
 from loadchaos.data.tally import Tally
 from loadchaos.drive.messages import Batch
 from loadchaos.plan.hunt import Coverage
@@ -45,8 +46,10 @@ class Pulse:
 
 
 class Recorder:
-    def __init__(self, run: Run, rules: list[Rule], database: Database | None, now: Callable[[], float]) -> None:
-        self.run, self._database, self._now = run, database, now
+    def __init__(
+        self, run: Run, rules: list[Rule], database: Database | None, redactor: Redactor, now: Callable[[], float]
+    ) -> None:
+        self.run, self._database, self._redactor, self._now = run, database, redactor, now
         self.traffic = Traffic()
         self.ledger = Ledger(self.traffic, rules)
         self.coverage = Coverage()
@@ -56,7 +59,7 @@ class Recorder:
         self.total = Tally()
         self.by_workload: dict[str, Tally] = {}
         self.troubles: Counter[str] = Counter()
-        self.key_refusals = self.in_flight = 0
+        self.key_refusals = self.in_flight = self.resent = 0
         self.gauges = Gauges()
         self._window = Window(0, 0)
         self._numbers: Counter[type] = Counter()
@@ -66,6 +69,10 @@ class Recorder:
         self._recent: list[tuple[float, Tally]] = [(0, Tally())]
 
     def take(self, batch: Batch, worker: str) -> None:
+        for row in batch.ended:
+            row.replica = row.replica and self._redactor.text(
+                row.replica
+            )  # It becomes a key, and keys are not redacted.
         flags = {flag.key: flag for flag in batch.flags}
         events = [(visit.row.sent, 0, n) for n, visit in enumerate(batch.started)]
         events += [(max(row.sent, row.end or 0), 1, n) for n, row in enumerate(batch.ended)]
@@ -127,6 +134,7 @@ class Recorder:
         pulse.freezes += batch.freezes[: _MAX_FREEZES - len(pulse.freezes)]
         pulse.cpu_s[worker] += batch.cpu_s
         self.troubles.update(batch.troubles)
+        self.resent += batch.resent
         histogram.merge(self.run.tester.loop_lag, batch.lag)
         for sample in batch.samples:
             self.append(sample)

@@ -7,14 +7,14 @@ import trio
 from loadchaos.data.record import Round
 from loadchaos.plan import schedule
 from loadchaos.plan.recipe import Recipe
-from loadchaos.supervise import controls, release, vitals
+from loadchaos.supervise import controls, freeze, recovery, release, vitals
 from loadchaos.supervise.canary import Canaries
 from loadchaos.supervise.session import Session
 from loadchaos.supervise.settle import settle
 from loadchaos.supervise.watch import Watch
 
 _GRACE_S, _LONGEST_GRACE_S = 30.0, 1800.0
-_CONTROL_BUDGET_S = 20.0
+_CONTROL_BUDGET_S = 30.0
 
 
 @dataclass
@@ -41,12 +41,12 @@ async def play(
         await _calm(session, canaries, departures)
     except vitals.Down as down:
         outage = down
-        await vitals.record_outage(session, down.hit)
+        await recovery.record_outage(session, down.hit)
     session.recorder.end_sending()
     session.recorder.end_round()
     if outage is None and error_count(session) == errors and recipe.kind == "script":
         session.ledger.healthy_since = session.now()
-    return Played(outage, recover and outage is not None and await vitals.recover(session, outage.hit))
+    return Played(outage, recover and outage is not None and await recovery.recover(session, outage.hit))
 
 
 def error_count(session: Session) -> int:
@@ -87,7 +87,7 @@ async def _calm(session: Session, canaries: Canaries, departures: tuple[release.
     await canaries.examine()
     round = session.recorder.round
     await controls.run_controls(session, max(_CONTROL_BUDGET_S, (round.load_end - round.start) / 5 if round else 0))
-    await controls.control_freeze(session)
+    await freeze.control_freeze(session)
     if departures and idle:
         await release.probe_cancels(session, departures)
     if departures or session.ledger.held or session.server.exit or session.monitor.restart:

@@ -11,7 +11,7 @@ from loadchaos.data.errors import InconclusiveError, LoadchaosError
 from loadchaos.profile.load import Loaded
 from loadchaos.store.database import FILE_NAME
 from loadchaos.store.folder import occupied
-from loadchaos.supervise import baseline, process_faults, vitals
+from loadchaos.supervise import baseline, process_faults, recovery, vitals
 from loadchaos.supervise.campaign import Campaign
 from loadchaos.supervise.conclusion import conclude
 from loadchaos.supervise.crew import check_descriptor_limit, workers_needed
@@ -25,14 +25,24 @@ Interrupted = Callable[[], Awaitable[None]]
 async def run(loaded: Loaded, folder: Path, show: Show, interrupted: Interrupted, ray: str | None = None) -> None:
     """Record a run in the folder. When `interrupted` returns, it ends early with all that it saw kept."""
 
-    async def recorded() -> None:
+    opened = trio.Event()
+
+    async def interrupted_early() -> None:
+        await interrupted()
+        if opened.is_set():
+            await trio.sleep_forever()  # From then on the session ends itself, with its books closed.
+
+    async def recorded() -> bool:
         async with _workers(loaded, ray) as source, open_session(loaded, show, folder, source) as session:
+            opened.set()
             await _supervise(session, interrupted)
+        return True
 
     check_descriptor_limit(loaded.profile)
     with occupied(folder):
         try:
-            await ungrouped(recorded)
+            if not await until(interrupted_early, recorded):
+                raise InconclusiveError("interrupted before anything was sent")
         except InconclusiveError:
             if not (folder / FILE_NAME).exists():  # Otherwise its message is in the record.
                 raise
@@ -62,11 +72,11 @@ async def until(interrupted: Interrupted, work: Callable[[], Awaitable[T]]) -> T
             result = await work()
             nursery.cancel_scope.cancel()
 
-    await ungrouped(race)
+    await _ungrouped(race)
     return result
 
 
-async def ungrouped(work: Callable[[], Awaitable[T]]) -> T:
+async def _ungrouped(work: Callable[[], Awaitable[T]]) -> T:
     """Await work that has nurseries, and raise an error of ours as itself rather than in a group."""
     try:
         return await work()
@@ -104,10 +114,10 @@ async def _test(session: Session) -> bool:
     try:
         await baseline.learn(session)
     except vitals.Down as down:
-        await vitals.record_outage(session, down.hit)
+        await recovery.record_outage(session, down.hit)
         alive = False
     else:
-        await session.staff(workers_needed(session.profile, session.baseline))
+        await session.staff(workers_needed(session.profile, session.baseline, session.cluster_cores))
         await (campaign := Campaign(session)).run()
         alive = campaign.alive
     for fault in session.profile.chaos.processes if alive else ():
@@ -127,7 +137,7 @@ async def _close(session: Session, *, complete: bool) -> None:
         run.state = "interrupted"
         run.doubts.append(f"{lost[0]} died; that is the tester's fault, not the server's")
     else:
-        await vitals.clear_the_air(session, blame=False)
+        await recovery.clear_the_air(session, blame=False)
     recorder.abandon_open_requests()
     if session.server.exit and session.ledger.held and not lost:
         try:

@@ -58,7 +58,7 @@ class Session:
         self.run = Run(
             __version__, loaded.name, loaded.yaml, seed, started, self.address.root, target.launch, target.notes
         )
-        self.recorder = Recorder(self.run, self.profile.findings, database, self.now)
+        self.recorder = Recorder(self.run, self.profile.findings, database, loaded.redactor, self.now)
         self.logbook = Logbook(self.recorder, loaded.redactor, self.now, log_file)
         self.crew = Crew()
         self.links: list[Link] = []
@@ -77,6 +77,7 @@ class Session:
         self.monitor = Monitor(self.profile.target, self.address, self.prober, self.recorder, self.logbook, self.now)
         self.server = Server(self.profile.target, self._nursery, self.logbook, self.monitor.is_ready)
         self.monitor.usage, self._source = self.server.usage, source
+        self.cluster_cores: int | None = getattr(source, "cpus", None)
         await self._hire(1)
 
     @property

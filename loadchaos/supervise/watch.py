@@ -119,19 +119,24 @@ class Watch:
         elif self._suspects and not any(each.visit.row.key in self._suspects for each in overdue):
             self._acquit()
         if self._stopped_at and session.now() - self._stopped_at > self._grace_s:
-            # Only a request that others have passed, and whose patience is about to run out, is worth the wait.
-            worth_s = 2 * session.allowance().first_token_s
-            kept = [
-                each
-                for each in silences
-                if each.overtaken and each.lasted_s > 1 and each.allowed_s - each.lasted_s < worth_s
-            ]
-            session.crew.tell(Steer("stop"))
-            if kept or (overdue and not all_silent):
-                spared = {each.visit.row.key for each in kept + overdue}
-                session.crew.tell(Abort([each.visit.row.key for each in silences if each.visit.row.key not in spared]))
-            else:
-                session.crew.tell(Abort())
+            self._leave_the_rest(silences)
+
+    def _leave_the_rest(self, silences: list[Silence]) -> None:
+        """The grace is over. Only a silence that is about to tell something is worth more waiting."""
+        session = self._session
+        frozen = session.now() - session.recorder.pulse.last_output > _CENSUS_S + 10 * session.baseline.gap_s
+        if frozen and any(each.chunks and not each.held_back for each in silences):
+            return  # It will turn out to be a prefill, a freeze or a hang.
+        worth_s = 2 * session.allowance().first_token_s
+        spared = {
+            each.visit.row.key
+            for each in silences
+            if each.overdue or (each.overtaken and each.lasted_s > 1 and each.allowed_s - each.lasted_s < worth_s)
+        }
+        session.crew.tell(Steer("stop"))
+        session.crew.tell(
+            Abort([s.visit.row.key for s in silences if s.visit.row.key not in spared] if spared else None)
+        )
 
     def _suspect(self, each: Silence) -> None:
         session, row = self._session, each.visit.row

@@ -1,0 +1,96 @@
+"""Simulators and commands for the end-to-end tests."""
+
+import json
+import shlex
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import loadchaos
+
+COMMAND = [sys.executable, "-m", "loadchaos"]
+
+
+@dataclass
+class Sim:
+    url: str
+    log: Path
+    process: subprocess.Popen
+
+
+@contextmanager
+def simulator(folder, *flags):
+    log = folder / f"sim-{time.monotonic_ns()}.log"
+    command = [sys.executable, "-m", "loadchaos.sim", *flags]
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process,
+        log.open("wb", 0) as file,
+    ):
+        copier = threading.Thread(target=lambda: file.writelines(process.stdout))
+        try:
+            url = process.stdout.readline().decode().split()[-1]
+            copier.start()
+            yield Sim(url, log, process)
+        finally:
+            process.kill()
+            copier.join()
+
+
+def free_port():
+    """Below the range that the kernel hands out, so that no client socket takes it during a restart."""
+    for port in range(20_000 + threading.get_native_id() * 17 % 12_000, 32_768):
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+            return port
+    raise AssertionError("no free port")
+
+
+def launched(*flags):
+    """The URL and the `--set` of a simulator that loadchaos starts itself."""
+    port = free_port()
+    command = shlex.join([sys.executable, "-m", "loadchaos.sim", "--port", str(port), *flags])
+    return f"http://127.0.0.1:{port}", f"target.launch={command}"
+
+
+def run_on(tmp_path, flags, profile, *sets, **options):
+    with simulator(tmp_path, *flags) as sim:
+        sets = [f"target.log={sim.log}", *sets]
+        return loadchaos.run(profile, url=sim.url, sets=sets, out=tmp_path / "run", **{"seed": 1} | options)
+
+
+def errors(summary):
+    return [finding for finding in summary.findings if finding.severity == "error"]
+
+
+def cli(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=280, **options)
+
+
+def read_summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def wait_until(condition, within_s=120):
+    """For what another process does and cannot signal. The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + within_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return result
+
+
+def requests_recorded(folder):
+    from loadchaos.store.database import read_record
+
+    try:
+        return sum(tally.sent for tally in read_record(folder).by_workload().values())
+    except loadchaos.UsageError:
+        return 0

@@ -1,0 +1,93 @@
+"""Against real llama.cpp with a real model. `tests/real/serve` installs both."""
+
+import os
+import signal
+import subprocess
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from harness import COMMAND, cli, free_port, read_summary, requests_recorded, wait_until
+
+from loadchaos.profile.load import load_profile
+
+SERVE = Path(__file__).with_name("serve")
+
+pytestmark = pytest.mark.skipif(
+    not os.environ.get("LOADCHAOS_SLOW_TESTS"),
+    reason="it installs llama.cpp and a model and takes minutes; set LOADCHAOS_SLOW_TESTS=1, as .ci/run does",
+)
+
+
+def is_up(url):
+    try:
+        with urllib.request.urlopen(f"{url}/health", timeout=5):
+            return True
+    except OSError:
+        return False
+
+
+def install(name):
+    subprocess.run([SERVE, "--install", name], check=True)
+
+
+@contextmanager
+def llama(name):
+    install(name)
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    with subprocess.Popen([SERVE, name, str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            wait_until(lambda: is_up(url))
+            yield url, server
+        finally:
+            server.kill()
+
+
+def loadchaos(*arguments):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=2400)
+
+
+def codes(folder):
+    return [each["code"] for each in read_summary(folder)["findings"] if each["severity"] == "error"]
+
+
+def test_mixed_completes_every_kind_and_blames_no_living_server(tmp_path):
+    with llama("llama.cpp-7700") as (url, _):
+        loadchaos("run", "mixed", "--url", url, "--concurrency", 4, "--requests", 40, "--seed", 1, "--out", tmp_path)
+    summary = read_summary(tmp_path)
+    assert all(summary["workloads"][kind]["requests"]["completed"] for kind in ("chat", "structured", "tools"))
+    assert summary["requests"]["cancelled"]
+    assert not {"crash", "hang", "stalled"} & {finding["code"] for finding in summary["findings"]}
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, "crash"), (signal.SIGSTOP, "hang")])
+def test_a_killed_or_stopped_server(number, code, tmp_path):
+    with llama("llama.cpp-7700") as (url, server):
+        command = [*COMMAND, "run", "mixed", "--url", url, "--concurrency", "4", "--duration", "20m", "--out", tmp_path]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
+            wait_until(lambda: requests_recorded(tmp_path) >= 2, within_s=600)
+            server.send_signal(number)
+    assert run.returncode == 1
+    assert code in codes(tmp_path)
+    assert (tmp_path / "report.html").exists()
+
+
+def test_a_hunted_crash_shrinks_to_one_request_that_only_9222_dies_of(tmp_path):
+    install("llama.cpp-9222")
+    port, run, shrunk = free_port(), tmp_path / "hunt", tmp_path / "crash.yaml"
+    # No hint of the fault: the hunt ends when the server is down for good.
+    sets = ["--set", f"target.launch={SERVE} llama.cpp-9222 {port}", "--set", "target.max_restarts=0"]
+    loadchaos("run", "hunt", "--url", f"127.0.0.1:{port}", *sets, "--duration", "35m", "--seed", 1, "--out", run)
+    (crash,) = (finding["id"] for finding in read_summary(run)["findings"] if finding["code"] == "crash")
+
+    assert loadchaos("shrink", run, "--finding", crash, "--allow-commands", "--out", shrunk).returncode == 0
+    assert len(load_profile(shrunk).profile.scripts[0].steps) == 1
+
+    assert cli("run", shrunk, "--out", tmp_path / "9222").returncode == 1
+    assert codes(tmp_path / "9222") == ["crash"]
+    with llama("llama.cpp-7700") as (url, server):
+        cli("run", shrunk, "--url", url, "--out", tmp_path / "7700")
+        assert server.poll() is None
+    assert read_summary(tmp_path / "7700")["requests"]["sent"]
+    assert "crash" not in codes(tmp_path / "7700")

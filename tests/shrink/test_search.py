@@ -1,0 +1,67 @@
+"""The search, against faults that are plain predicates."""
+
+import json
+
+from loadchaos.data.op import Cue, Op
+from loadchaos.plan.marker import marker
+from loadchaos.shrink.anonymize import without_hosts, without_prompts
+from loadchaos.shrink.search import Search
+
+
+def step(number, leave=None, text="word " * 40, **fields):
+    body = {"messages": [{"role": "system", "content": "be kind"}, {"role": "user", "content": text}], "max_tokens": 9}
+    return Op(body | {"temperature": 0.5, "seed": number} | fields, f"r{number}", start=Cue(delay=number), leave=leave)
+
+
+def shrunk(steps, fails):
+    search, trials = Search(steps), 0
+    candidates = search.candidates()
+    try:
+        candidate = next(candidates)
+        while True:
+            trials += 1
+            candidate = candidates.send(fails(candidate.steps))
+    except StopIteration:
+        return search.best, trials
+
+
+def test_three_hundred_requests_come_down_to_the_two_that_matter():
+    steps = [step(n, Cue("sent", delay=1) if n % 3 == 0 else None) for n in range(300)]
+    steps[200] = step(200, Cue("sent", delay=1), response_format={"type": "json_object"})
+
+    def fails(steps):
+        leaves = [at for at, each in enumerate(steps) if each.name == "r99" and each.leave]
+        return bool(leaves) and any("response_format" in each.body for each in steps[leaves[0] :])
+
+    (first, second), trials = shrunk(steps, fails)
+    assert (first.start, bool(first.leave), second.leave) == (Cue(), True, None)
+    assert (list(first.body), list(second.body)) == (
+        ["messages", "max_tokens"],
+        ["messages", "max_tokens", "response_format"],
+    )
+    assert len(first.body["messages"]) == 1
+    assert trials < 80
+
+
+def test_text_is_cut_to_near_its_threshold_and_keeps_its_marker():
+    steps = [step(0, text="word " * 4000 + marker(1, 2))]
+    (best,), _ = shrunk(steps, lambda steps: len(steps[0].body["messages"][-1]["content"]) > 5000)
+    text = best.body["messages"][-1]["content"]
+    assert 5000 < len(text) < 6500
+    assert text.endswith(marker(1, 2))
+
+
+def test_redaction_keeps_the_shape_and_none_of_the_words():
+    call = {"function": {"name": "f", "arguments": '{"who": "Zebediah", "n": 1}'}}
+    tool = {"function": {"name": "f", "description": "Zebediah's payroll"}}
+    messages = [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "user", "content": [{"type": "text", "text": "Zebediah 的工资"}]},
+    ]
+    body = without_prompts(Op({"messages": messages, "tools": [tool]})).body
+    assert "Zebediah" not in str(body)
+    assert json.loads(body["messages"][0]["tool_calls"][0]["function"]["arguments"]).keys() == {"who", "n"}
+    assert not body["messages"][1]["content"][0]["text"].isascii()
+    assert without_hosts(["gpu7.corp at 10.1.2.3, http://lb.corp:80/v1"], ["gpu7.corp"]) == [
+        "HOST at HOST, http://HOST/v1"
+    ]
