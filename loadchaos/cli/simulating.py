@@ -1,5 +1,6 @@
 """The commands that use the simulator: demo and sim."""
 
+import os
 import shlex
 import socket
 import sys
@@ -43,6 +44,7 @@ def demo(
         "chaos": {"cancel": 0.0001},
         "scripts": [{"name": "one client leaves", "steps": _crash_script()}],
     }
+    os.environ["no_proxy"] = "127.0.0.1"  # A proxy cannot reach this machine's loopback.
     typer.echo(f"Testing a simulated server with three planted faults: {', '.join(_DEMO_FAULTS)}.", err=True)
     with interruption() as interrupted:
         folder, summary = record(replace(load_profile(profile), name="demo"), out, interrupted)

@@ -68,7 +68,7 @@ def obstacle(name: str, baseline: Baseline, stop_token_ids: list[int]) -> str:
         if found is None and needs_effect:
             return "it needs the feature probes"
         if found and (baseline.refuses(feature) or (needs_effect and found.support != "enforced")):
-            return f"{feature} is {found.support}: {found.why}"
+            return f"refused: {found.why}" if found.support == "refused" else found.why
     if name in ("context-edge", "overlong") and not baseline.context:
         return "the context length is unknown; set target.context"
     if name == "other-model" and len(baseline.models) < 2:

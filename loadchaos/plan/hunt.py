@@ -82,7 +82,7 @@ def available(profile: Profile, baseline: Baseline, round_s: float) -> tuple[lis
             if name in hunt.exclude
             else obstacle(name, baseline, profile.target.stop_token_ids)
         )
-        if name in _LEAVING and not profile.chaos.cancel:
+        if name in (*_LEAVING, "no-limit") and not profile.chaos.cancel:
             why = why or "chaos.cancel is 0"
         if (name == "no-limit" and hunt.max_tokens) or (
             name in ("context-edge", "overlong") and hunt.max_prompt_tokens

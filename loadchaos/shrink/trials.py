@@ -110,6 +110,10 @@ async def open_trials(loaded: Loaded, wanted: Finding, steps: list[Op], show: Sh
             await baseline.learn(session)
         except vitals.Down as down:
             raise InconclusiveError(f"the server is not healthy ({down.hit.symptom.seen}): {_NEEDS_RESTART}") from None
+        except InconclusiveError as error:
+            if wanted.code in _WHOLE_SERVER and not session.server.can_restart:
+                raise InconclusiveError(f"{error}\nIf the {wanted.code} left it so, {_NEEDS_RESTART}") from None
+            raise
         if not session.canaries and wanted.code == "poisoned":
             raise InconclusiveError(f"the server gets small requests wrong already: {_NEEDS_RESTART}")
         await session.staff(1)

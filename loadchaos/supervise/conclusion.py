@@ -58,7 +58,7 @@ def _exercised(session: Session, *, complete: bool) -> None:
     for name, tally in recorder.by_workload.items():
         if tally.judged:
             session.tested(f"{name}: {tally.judged:,} of {tally.sent:,} replies judged")
-        elif tally.sent > tally.cancelled:
+        elif tally.sent > tally.cancelled and complete:
             why = f"no reply of {name} could be judged: " + (
                 "all ended too soon; raise its max_tokens" if tally.completed else "all were refused or failed"
             )

@@ -120,7 +120,7 @@ async def _try(session: Session, name: FeatureName) -> Feature:
     if name == "strict":
         enforced = enforced and all(worked)  # The model sees the schema, and may keep to it by choice.
     if not enforced:
-        return Feature("accepted", "the model made no call" if name == "tools" else "it has no effect on replies")
+        return Feature("accepted", "the model made no call" if name == "tools" else "the server takes it, to no effect")
     baseline.features[name] = Feature("enforced")
     _keep_evidence(session, name, results)
     return baseline.features[name]
@@ -154,4 +154,4 @@ async def _learn_forcing(session: Session) -> Feature:
             baseline.forced_token, baseline.forced_text = words[0], texts[words[0]]
             session.canaries.append((probes.forcing(baseline, words[0]), baseline.forced_text.strip()))
             return Feature("enforced")
-    return Feature("accepted", "it has no effect on replies")
+    return Feature("accepted", "the server takes it, to no effect")

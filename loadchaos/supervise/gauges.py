@@ -38,8 +38,6 @@ async def learn_gauges(session: Session, at_start: Gauges | None, prompted_befor
     if not after or not later:
         baseline.features["gauges"] = Feature("absent", "the metrics page stopped answering")
         return
-    if monitor.restart and not session.ledger.held:
-        monitor.restart, monitor.sees_all = None, False  # Several processes take turns to answer.
     baseline.shared = others_prompted or (later.generated or 0) > (after.generated or 0) + 1
     if len({gauges.generated for gauges in during}) > 1:
         baseline.habits.add("live-counter")
@@ -55,6 +53,6 @@ async def learn_gauges(session: Session, at_start: Gauges | None, prompted_befor
             if baseline.shared
             else "they show one replica of several; set target.metrics_url"
         )
-        baseline.habits -= {"live-counter", "live-gauge", "kv-empties"}
+        monitor.distrust()
     trusted = baseline.habits & {"live-counter", "live-gauge"}
     baseline.features["gauges"] = Feature("enforced") if trusted else Feature("accepted", why)

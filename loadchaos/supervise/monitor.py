@@ -1,5 +1,6 @@
 """The server's own account of itself: /health, /metrics, its log's counts and its processes."""
 
+import time
 from collections.abc import Callable
 
 import trio
@@ -33,7 +34,12 @@ class Monitor:
         self.urls: list[str] = []
         self.sees_all = target.replicas <= max(1, len(target.metrics_url))
         """False when one metrics URL is answered by any of several replicas."""
+        self._began = time.time()
         self.forget()
+
+    def distrust(self) -> None:
+        """The gauges do not describe our traffic alone, or not all of it."""
+        self._recorder.run.baseline.habits -= {"live-counter", "live-gauge", "kv-empties"}
 
     def forget(self) -> None:
         """The server has been restarted."""
@@ -82,10 +88,16 @@ class Monitor:
     def _compare(self, gauges: Gauges, began: float) -> None:
         last = self.last
         if last and self.sees_all and not self.restart:
-            if last.started and gauges.started and abs(gauges.started - last.started) > 0.05:
+            failing, moved = bool(self._recorder.ledger.held), (gauges.started or 0) - (last.started or 0)
+            other_process = bool(last.started and gauges.started and abs(moved) > 0.05)
+            if other_process and moved > 0 and (failing or (gauges.started or 0) > self._began):
                 self.restart = self.last_at, "its process start time changed"
-            elif (gauges.generated or 0) < (last.generated or 0) and self._recorder.ledger.held:
-                self.restart = self.last_at, "its token counter went back"
+            elif other_process or (gauges.generated or 0) < (last.generated or 0):
+                if failing and not other_process:
+                    self.restart = self.last_at, "its token counter went back"
+                else:
+                    self.sees_all = False  # Several processes take turns to answer.
+                    self.distrust()
         if last is None or gauges.generated != last.generated:
             self.counted_at = self._now()
         self.last, self.last_at = gauges, began

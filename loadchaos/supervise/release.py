@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import trio
 
 from loadchaos.check.ledger import Hit
+from loadchaos.check.silence import Allowance
 from loadchaos.data.exchange import STAGE_WORDS
 from loadchaos.data.finding import Symptom, Visit
 from loadchaos.data.op import Cue, Op
@@ -59,6 +60,11 @@ async def probe_cancels(session: Session, departures: tuple[Departure, ...] = DE
                 return
 
 
+def _idle_allowance(session: Session) -> Allowance:
+    """The server has answered since the load, so none of its prompts is still being prefilled."""
+    return Allowance(session.profile.patience, session.baseline)
+
+
 def _long_tokens(session: Session, seconds: float, prompt_tokens: int = 0) -> int:
     baseline = session.baseline
     room = (baseline.context or ASSUMED_CONTEXT) - prompt_tokens - 200
@@ -81,7 +87,7 @@ def _leaver(session: Session, departure: Departure, lasts_s: float) -> tuple[Op,
 
 
 async def _probe(session: Session, departure: Departure) -> bool:
-    prober, allowance = session.prober, session.allowance()
+    prober, allowance = session.prober, _idle_allowance(session)
     within_s, neighbours = allowance.release_s, []
     op, first_s = _leaver(session, departure, 2.5 * within_s)
     lasts_s = (op.max_tokens or 0) * session.baseline.gap_s
@@ -125,7 +131,7 @@ def _file(session: Session, symptom: Symptom, results: list[Result]) -> None:
 
 async def _probe_by_capacity(session: Session) -> None:
     """Without gauges: as many streams must start after a wave of clients has left as did before."""
-    baseline, within_s = session.baseline, session.allowance().release_s
+    baseline, within_s = session.baseline, _idle_allowance(session).release_s
     wave = min(16, session.profile.hunt.max_concurrency, max(4, int(schedule.peak(session.profile.load))))
     window_s = 0.5 + 2 * wave * baseline.ttft_s
     tokens = _long_tokens(session, 4 * (within_s + window_s))

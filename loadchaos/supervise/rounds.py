@@ -55,10 +55,10 @@ def error_count(session: Session) -> int:
 
 def _grace_s(session: Session, recipe: Recipe) -> float:
     """How long replies that are under way may go on once the load is over, before their clients leave."""
+    if recipe.kind == "hunt" and session.profile.chaos.cancel:
+        return schedule.duration_s(recipe.load) / 2 + 10 * session.baseline.ttft_s
     if recipe.load.requests or not session.profile.chaos.cancel or recipe.scripts:
         return _LONGEST_GRACE_S
-    if recipe.kind == "hunt":
-        return schedule.duration_s(recipe.load) / 2 + 10 * session.baseline.ttft_s
     return session.profile.patience.drain or _GRACE_S
 
 

@@ -85,7 +85,7 @@ async def objection(session: Session, held: Held, title: str, when: str, promise
 
 def _yield_to_strangers(session: Session) -> None:
     session.baseline.shared = True
-    session.baseline.habits -= {"live-counter", "live-gauge", "kv-empties"}
+    session.monitor.distrust()
     session.untested(f"orphans and leaks after {session.now():.0f} s: other clients began to use the server")
 
 

@@ -49,8 +49,8 @@ def raise_if_known_dead(session: Session) -> None:
         raise _crash(session, f"it restarted: {restart[1]}", not_before=restart[0])
 
 
-async def confirm_alive(session: Session) -> Result:
-    """With no load on it, the server answers a small request, or `Down` says why not."""
+async def confirm_alive(session: Session) -> None:
+    """With the load stopped, the server answers a small request, or `Down` says why not."""
     began, tries, refused = session.now(), 0, False
     while True:
         raise_if_known_dead(session)
@@ -59,8 +59,10 @@ async def confirm_alive(session: Session) -> Result:
         if result.answered:
             await _rule_out_restart(session, refused=refused)
             session.ledger.release(before=result.exchange.row.sent)
-            return result
+            return
         exchange = result.exchange
+        if session.recorder.in_flight and (result.timed_out or exchange.row.outcome == "shed"):
+            return  # Our own open requests may fill it. Their silence is judged by itself.
         refused |= exchange.ending == "refused"
         if exchange.row.status in KEY_STATUSES:
             raise InconclusiveError(f"the server began to refuse the key during the run ({_words(result)})")
@@ -115,6 +117,8 @@ async def _failing(session: Session, result: Result, began: float) -> Exception:
         exchange.reply.error.code if exchange.reply.error else 0,
         f"{session.now() - began:.0f} s after the load stopped",
     )
+    if exchange.row.outcome == "shed" and session.baseline.shared:
+        return InconclusiveError(f"other clients keep the server too busy to answer ({words})")
     if code == 429:
         if _ALLOTMENT.search(words) or exchange.retry_after > _RATE_WINDOW_S:
             return InconclusiveError(f"the key's allotment is used up ({words})")

@@ -82,6 +82,7 @@ class Watch:
             result = await session.prober.ask(probes.ping(session.baseline), _HOLD_S)
             if not result.answered and not result.timed_out and session.now() - pulse.last_output > _UNANSWERED_S:
                 session.crew.tell(Steer("pause"))
+                await trio.sleep(_CENSUS_S / 2)  # For the workers to report what is still open.
                 await vitals.confirm_alive(session)
                 session.crew.tell(Steer("pause" if self._suspects else "resume"))
             self._checked_at = session.now()
