@@ -12,13 +12,15 @@ _BUGS = (
 
 
 def check(entry: Entry, *, provoked: bool) -> Symptom | None:
-    """`provoked`: an invalid request was sent just before, and servers log tracebacks for those."""
+    """`provoked`: invalid requests are being sent, and servers log tracebacks for those."""
     promise = "The log holds no fatal line and no new traceback."
     if entry.kind == "fatal":
         return Symptom(
             "server-log", entry.signature, f"The log says: {entry.signature}", promise, clip(entry.line, 300)
         )
     if any(name in entry.signature for name in _OUR_DOING):
+        return None
+    if provoked and not entry.signature.startswith(_BUGS) and not sounds_fatal(entry.text):
         return None
     # Parsers log and carry on when a model's call is malformed.
     is_bug = entry.signature.startswith(_BUGS) and not provoked and not any("parser" in file for file in entry.files)

@@ -47,6 +47,9 @@ MODIFIERS: Needs = {
 }
 """Changes to a request's body or headers, applied in this order."""
 
+INVALID = ("overlong", "broken-schema", "bad-values")
+"""The modifiers that make a request wrong on purpose."""
+
 CLIENTS: Needs = {
     "leave-early": (),
     "leave-decoding": (),

@@ -8,7 +8,7 @@ from random import Random
 from msgspec.structs import replace
 
 from loadchaos.data.baseline import Baseline
-from loadchaos.data.ingredients import CLIENTS, COMPANIONS, INGREDIENTS, KINDS, MODIFIERS, TOOL_SHAPES
+from loadchaos.data.ingredients import CLIENTS, COMPANIONS, INGREDIENTS, INVALID, KINDS, MODIFIERS, TOOL_SHAPES
 from loadchaos.plan.fit import obstacle, sizes_for
 from loadchaos.plan.recipe import ASSUMED_CONTEXT, Recipe
 from loadchaos.profile.spec import Chaos, Load, Profile, Workload
@@ -17,7 +17,7 @@ Pair = tuple[str, str]
 
 _CANDIDATES = 24
 _LEAVING = (*(name for name in CLIENTS if name != "read-slowly"), "retry")
-_DROWNING = ("one-token", "cut-short", "reasoning-end", "overlong", "broken-schema", "bad-values", "context-edge")
+_DROWNING = ("one-token", "cut-short", "reasoning-end", "context-edge", *INVALID)
 """These end a request before its other ingredients can act, so fewer requests get them."""
 _WORKLOADS: dict[str, Workload] = {
     "plain": Workload("chat"),

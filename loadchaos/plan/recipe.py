@@ -3,6 +3,7 @@
 from msgspec import Struct, field
 
 from loadchaos.data.baseline import Baseline
+from loadchaos.data.ingredients import INVALID
 from loadchaos.data.record import RoundKind
 from loadchaos.data.units import Json
 from loadchaos.profile.spec import Chaos, Load, Profile, Script, Workload
@@ -35,6 +36,14 @@ class Recipe(Struct, frozen=True):
     extra: Json = {}
     stop_token_ids: list[int] = []
     ingredients: list[str] = []
+
+    @property
+    def sends_invalid(self) -> bool:
+        expects = [each.expect for each in self.workloads] + [
+            step.expect for each in self.scripts for step in each.steps
+        ]
+        by_ingredient = any(name in INVALID for each in self.workloads for name in each.ingredients)
+        return by_ingredient or any(expect.invalid or (expect.status or 200) != 200 for expect in expects)
 
 
 def first_recipe(profile: Profile, baseline: Baseline) -> Recipe:

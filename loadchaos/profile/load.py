@@ -56,7 +56,7 @@ def load_profile(
     """
     mistakes = Mistakes()
     name, tree = _read(source, mistakes)
-    sets = [*_commands_left_out(tree, options.get("target.url"), mistakes), *sets]
+    sets = [*_commands_left_out(tree, options.get("target.url"), sets, mistakes), *sets]
     reading = Reading(override(tree, options, sets, mistakes), mistakes)
     resolved = _with_defaults(reading.profile)
     profile = _with_names(resolved)
@@ -80,7 +80,7 @@ def load_profile(
     return Loaded(profile, name, yaml, api_key, redactor, mistakes.warnings)
 
 
-def _commands_left_out(tree: Node, url: str | None, mistakes: Mistakes) -> list[str]:
+def _commands_left_out(tree: Node, url: str | None, sets: Sequence[str], mistakes: Mistakes) -> list[str]:
     """A profile's launch and restart commands serve its own port, and are left out when --url names another."""
     target = tree.value.get("target") if isinstance(tree.value, dict) else None
     written = (
@@ -94,7 +94,8 @@ def _commands_left_out(tree: Node, url: str | None, mistakes: Mistakes) -> list[
         elsewhere = urlsplit(parse_address(url).root).port != urlsplit(parse_address(written["url"]).root).port
     except ValueError:
         return []
-    keys = [key for key in ("launch", "restart") if elsewhere and written.get(key)]
+    given = {text.partition("=")[0].strip().removeprefix("target.") for text in sets}
+    keys = [key for key in ("launch", "restart") if elsewhere and written.get(key) and key not in given]
     if keys:
         mistakes.warnings.append(
             f"--url names another server than the profile, so its {' and '.join(keys)} will not run"

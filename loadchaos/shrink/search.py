@@ -46,6 +46,7 @@ class Search:
             yield from self._steady()
             for index in range(len(self.best) if len(self.best) <= 2 * _FEW else 0):
                 yield from self._drop_fields(index)
+                yield from self._drop_properties(index)
                 yield from self._drop_text(index)
 
     def _try(self, steps: list[Op] | None, *, changes_timing: bool = False) -> Generator[Candidate, bool, bool]:
@@ -118,6 +119,15 @@ class Search:
     def _lister(self, index: int, body: Json, key: str) -> Callable[[list[Any]], list[Op] | None]:
         return lambda kept: self._with(index, body=body | {key: kept}) if kept else None
 
+    def _drop_properties(self, index: int) -> Pass:
+        """Of the request's schemas, at every depth. One is always left, so that each still asks for something."""
+        body = self.best[index].body
+        schemas = {key: body[key] for key in ("response_format", "tools") if key in body}
+        yield from self._drop(
+            list(dict.fromkeys(_property_names(schemas))),
+            lambda kept: self._with(index, body=body | _pruned(schemas, kept)) if kept else None,
+        )
+
     def _drop_text(self, index: int) -> Pass:
         body = self.best[index].body
         longest = max((len(text) for text in _texts(body)), default=0)
@@ -138,6 +148,25 @@ class Search:
 def _anchors(others: Sequence[Op]) -> Iterator[Cue]:
     for other in others:
         yield Cue("token", of=other.name, count=2) if other.streamed else Cue("sent", of=other.name, delay=0.05)
+
+
+def _property_names(value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and isinstance(properties := value.get("properties"), dict):
+        yield from properties
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _property_names(inner)
+
+
+def _pruned(value: Any, kept: list[str]) -> Any:
+    if isinstance(value, list):
+        return [_pruned(inner, kept) for inner in value]
+    if not isinstance(value, dict):
+        return value
+    if isinstance(properties := value.get("properties"), dict):
+        value = value | {"properties": {name: schema for name, schema in properties.items() if name in kept}}
+        if isinstance(required := value.get("required"), list):
+            value["required"] = [name for name in required if name in kept]
+    return {key: _pruned(inner, kept) for key, inner in value.items()}
 
 
 def _texts(body: Json) -> list[str]:

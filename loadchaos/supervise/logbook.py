@@ -20,7 +20,7 @@ from loadchaos.wire.logs import Entry, LogReader, read_cache_bytes, read_counts
 
 _POLL_S, _RECONNECT_S = 0.1, 1.0
 _EXCERPT_LINES, _EXCERPT_CHARS = 30, 12_000
-_PROVOKED_WITHIN_S, _STATUS_PERIOD_S = 3.0, 12.0
+_STATUS_PERIOD_S = 12.0
 
 
 class Logbook:
@@ -28,6 +28,8 @@ class Logbook:
         self._recorder, self._redactor, self._now, self._file = recorder, redactor, now, file
         self.watching = False
         """False while the server starts or stops, when its log may say anything."""
+        self.provoked = False
+        """This round sends invalid requests."""
         self.entries: deque[tuple[float, Entry]] = deque(maxlen=200)
         self.counts: tuple[float, Gauges] | None = None
         self.period_s = _STATUS_PERIOD_S
@@ -59,8 +61,7 @@ class Logbook:
             )
         elif entry.signature not in self._old:
             self.entries.append((now, entry))
-            provoked = any(visit.op.expect.invalid for visit in self._recorder.traffic.since(now - _PROVOKED_WITHIN_S))
-            if symptom := logs.check(entry, provoked=provoked):
+            if symptom := logs.check(entry, provoked=self.provoked):
                 self._recorder.ledger.add(Hit(symptom, now, log=clip(entry.text, _EXCERPT_CHARS)))
 
     def forget(self) -> None:

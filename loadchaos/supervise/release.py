@@ -138,19 +138,20 @@ async def _probe_by_capacity(session: Session) -> None:
     session.phase = "cancel probe: capacity"
     session.untested(f"release by stage, and orphans that leave {wave} slots free: the server shows no usable gauges")
     before, evidence = await _count_starts(session, wave, tokens, wave, window_s)
-    for streamed in (True, False):
-        if not streamed:
+    if not before:
+        return
+    for way in ("streamed", "not streamed"):
+        if way == "not streamed":
             leave = Cue("sent", delay=2 * baseline.ttft_s + 8 * baseline.gap_s + 0.1)
             op = probes.long_generation(baseline, tokens, streamed=False, leave=leave)
             evidence = [await probe.result() for probe in [session.prober.start(op) for _ in range(wave)]]
-        after, results = await _count_starts(session, wave, tokens, before, within_s + window_s)
-        if any(result.exchange.row.outcome in ("shed", "failed") for result in evidence + results):
+        after, _ = await _count_starts(session, wave, tokens, before, within_s + window_s)
+        if after is not None and after < before:
+            after, _ = await _count_starts(session, wave, tokens, before, window_s)
+        if after is None:
             return
-        way = "streamed" if streamed else "not streamed"
-        if after < before and (await _count_starts(session, wave, tokens, before, window_s))[0] < before:
-            seen = (
-                f"{before} streams started at once; after {wave} clients had left, {after} did within {within_s:.0f} s"
-            )
+        if after < before:
+            seen = f"{before} streams started at once; {within_s:.0f} s after {wave} clients had left, {after} did"
             title = f"Capacity does not come back after clients leave ({way})"
             _file(session, Symptom("orphan", "idle", title, RELEASE_PROMISE, seen), evidence)
             return
@@ -159,15 +160,12 @@ async def _probe_by_capacity(session: Session) -> None:
 
 async def _count_starts(
     session: Session, wave: int, tokens: int, enough: int, within_s: float
-) -> tuple[int, list[Result]]:
-    """Open long streams and leave them again; how many were generating at once."""
+) -> tuple[int | None, list[Result]]:
+    """Open long streams and leave them again. How many were generating at once; None if that cannot be told."""
     started = [session.prober.start(probes.long_generation(session.baseline, tokens)) for _ in range(wave)]
     with trio.move_on_after(within_s):
         while sum(probe.output.is_set() for probe in started) < enough:
             await trio.sleep(0.02)
-    ended_alone = any(probe.done.is_set() for probe in started)
-    count = sum(probe.output.is_set() for probe in started)
-    # A generation that ended by itself made room for another, and the count means nothing.
-    return (enough if enough < wave else 1) if ended_alone and count != wave else count, await session.prober.leave(
-        *started
-    )
+    # One that was refused, or ended by itself, made room for another.
+    count = None if any(probe.done.is_set() for probe in started) else sum(each.output.is_set() for each in started)
+    return count, await session.prober.leave(*started)

@@ -34,6 +34,7 @@ async def play(
     now, number = session.now(), session.ledger.round + 1
     session.recorder.begin_round(Round(number, recipe.kind, recipe.label, now, now, now, recipe.ingredients))
     session.phase = recipe.label if recipe.kind == "load" and number == 1 else f"round {number}: {recipe.label}"
+    session.logbook.provoked = recipe.sends_invalid
     errors, outage = error_count(session), None
     try:
         canaries = Canaries(session)

@@ -4,6 +4,7 @@ import json
 
 from loadchaos.data.op import Cue, Op
 from loadchaos.plan.marker import marker
+from loadchaos.plan.schemas import constant, record, schema_format
 from loadchaos.shrink.anonymize import without_hosts, without_prompts
 from loadchaos.shrink.search import Search
 
@@ -65,3 +66,9 @@ def test_redaction_keeps_the_shape_and_none_of_the_words():
     assert without_hosts(["gpu7.corp at 10.1.2.3, http://lb.corp:80/v1"], ["gpu7.corp"]) == [
         "HOST at HOST, http://HOST/v1"
     ]
+
+
+def test_a_schema_keeps_only_the_property_that_matters():
+    schema = record({"a": constant("x"), "b": record({"c": constant("y"), "d": constant("z")})})
+    (best,), _ = shrunk([step(0, response_format=schema_format(schema))], lambda steps: "'y'" in str(steps[0].body))
+    assert best.body["response_format"] == schema_format(record({"b": record({"c": constant("y")})}))
