@@ -71,10 +71,10 @@ class Allowance(Struct, frozen=True):
         return allowed
 
     def may_be_held_back(self, visit: Visit) -> bool:
-        """Whether the whole generation may be silent: a parser can keep a call to itself until it is over."""
+        """Whether generation may be silent: parsers hold calls back, and the tokens past an end have no text."""
         op = visit.op
         unseen = not op.streamed or op.read != "promptly" or "thinks-unseen" in self.baseline.habits
-        return unseen or bool(op.body.get("tools"))
+        return unseen or bool(op.body.get("tools") or op.body.get("ignore_eos"))
 
     def silent_since(self, visit: Visit, progress: Progress | None) -> float:
         if progress is None:

@@ -69,7 +69,7 @@ class Coverage:
 def round_seconds(baseline: Baseline, duration_s: float) -> float:
     """Long enough for replies to finish on this server, and short enough for many rounds."""
     fitting_s = max(400 * baseline.gap_s, 1500 * baseline.prefill_s)
-    return max(1.5, 10 * baseline.ttft_s, min(fitting_s, duration_s / 15), duration_s / 600)
+    return max(1.5, 10 * baseline.ttft_s, min(fitting_s, duration_s / 20, 30), duration_s / 600)
 
 
 def available(profile: Profile, baseline: Baseline, round_s: float) -> tuple[list[str], list[str]]:

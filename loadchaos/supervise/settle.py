@@ -106,6 +106,24 @@ async def settle(session: Session) -> bool:
     return False
 
 
+def finds_orphan_under_script(session: Session) -> bool:
+    """A script has few clients, so the server's count can be held against ours while it runs."""
+    monitor, traffic = session.monitor, session.recorder.traffic
+    is_fresh = session.now() - session.recorder.pulse.last_output < 1 and not session.prober.busy
+    if "live-gauge" not in session.baseline.habits or not monitor.last or not is_fresh:
+        return False
+    within_s = session.allowance().release_s
+    clients = sum(visit.op.choices for visit in traffic.since(monitor.last_at - within_s) if not visit.row.probe)
+    excess = (monitor.last.busy or 0) - monitor.stuck - clients
+    left = next((each for each in traffic.ended if each.row.left and each.row.round == session.ledger.round), None)
+    if excess <= 0 or left is None:
+        return False
+    seen = f"{excess:.0f} more running than there were clients in the last {within_s:.0f} s"
+    symptom = Symptom("orphan", "idle", "The server keeps working for a client that left", RELEASE_PROMISE, seen)
+    session.ledger.add(Hit(symptom, left.row.end or 0, left))
+    return True
+
+
 async def _gauge_responds(session: Session) -> bool:
     """A gauge that counts one more request of ours is not stale, so what else it counts is there."""
     monitor, before = session.monitor, session.monitor.last

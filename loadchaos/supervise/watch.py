@@ -7,15 +7,14 @@ from msgspec.structs import replace
 
 from loadchaos.check import silence
 from loadchaos.check.ledger import Hit
-from loadchaos.data.finding import Symptom, Visit
+from loadchaos.data.finding import Visit
 from loadchaos.data.record import Incident
 from loadchaos.drive.messages import Abort, Steer
 from loadchaos.plan import probes
 from loadchaos.plan.recipe import Recipe
-from loadchaos.supervise import vitals
+from loadchaos.supervise import settle, vitals
 from loadchaos.supervise.canary import Canaries
 from loadchaos.supervise.session import Session
-from loadchaos.supervise.settle import RELEASE_PROMISE
 
 _TICK_S, _CENSUS_S = 0.03, 0.5
 _UNANSWERED_S, _HOLD_S = 0.7, 3.0
@@ -61,7 +60,8 @@ class Watch:
             if session.now() - census_at > _CENSUS_S and session.crew.playing:
                 census_at = session.now()
                 await self._look_into_silence()
-                self._look_for_orphans()
+                if not self._recipe.workloads and not self._orphaned:
+                    self._orphaned = settle.finds_orphan_under_script(session)
 
     async def _look_into_failures(self) -> None:
         session = self._session
@@ -110,13 +110,16 @@ class Watch:
         overdue = [each for each in silences if each.overdue]
         telling = [each.allowed_s for each in silences if each.chunks and not each.held_back]
         patience_s = min(telling) if telling else max((each.allowed_s for each in silences), default=0)
-        all_silent = bool(overdue) and session.now() - session.recorder.pulse.last_output > patience_s
+        quiet_s = session.now() - session.recorder.pulse.last_output
+        all_silent = bool(overdue) and quiet_s > patience_s
         nothing_else = len(overdue) == len(silences) and bool(self._suspects or self._stopped_at)
         for each in overdue:
             if (each.overtaken or all_silent or nothing_else) and each.visit.row.key not in self._suspects:
                 self._suspect(each)
-        if overdue and (all_silent or nothing_else):
-            await self._judge_silence()
+        # A scheduler may let newer requests go first. Those it passed over get the time to be prefilled afterwards.
+        had_their_turn = any(each.chunks for each in overdue) or quiet_s > session.allowance().backlog_s + _CENSUS_S
+        if overdue and (all_silent or (nothing_else and had_their_turn)):
+            await self._judge_silence(all_silent=all_silent)
         elif self._suspects and not any(each.visit.row.key in self._suspects for each in overdue):
             self._acquit()
         if self._stopped_at and session.now() - self._stopped_at > self._grace_s:
@@ -135,9 +138,8 @@ class Watch:
             if each.overdue or (each.overtaken and each.lasted_s > 1 and each.allowed_s - each.lasted_s < worth_s)
         }
         session.crew.tell(Steer("stop"))
-        session.crew.tell(
-            Abort([s.visit.row.key for s in silences if s.visit.row.key not in spared] if spared else None)
-        )
+        others = [each.visit.row.key for each in silences if each.visit.row.key not in spared]
+        session.crew.tell(Abort(others if spared else None))
 
     def _suspect(self, each: Silence) -> None:
         session, row = self._session, each.visit.row
@@ -165,7 +167,7 @@ class Watch:
         self._suspects.clear()
         self._session.crew.tell(Steer("resume"))
 
-    async def _judge_silence(self) -> None:
+    async def _judge_silence(self, *, all_silent: bool) -> None:
         """Nothing else is moving. If a fresh request is served, the silent ones are lost; if not, the server is."""
         session, pulse = self._session, self._session.recorder.pulse
         asked_at = session.now()
@@ -174,44 +176,18 @@ class Watch:
         row = result.exchange.row
         gap_s = ((row.end or 0) - row.first) / max(1, row.chunks) if row.first else 0
         lost = [each for each in self._silences(gap_s) if each.overdue and each.visit.row.key in self._suspects]
-        if not lost or (not result.answered and pulse.last_output > asked_at):
+        if not lost or not (result.answered or (all_silent and pulse.last_output < asked_at)):
             return
         session.crew.tell(Abort([each.visit.row.key for each in lost] if result.answered else None, blame=True))
+        # With no answer and no counter, they may all have been slow, unseen, in full slots.
+        proven = result.answered or session.monitor.idle_s or any(each.chunks and not each.held_back for each in lost)
         for each in lost:
-            hit = self._suspects[each.visit.row.key]
-            hit.symptom = silence.stalled(each.lasted_s, each.allowed_s, each.chunks)
-            if (
-                not result.answered
-                and not session.monitor.idle_s
-                and all(other.held_back or not other.chunks for other in lost)
-            ):
-                hit.symptom = replace(
-                    hit.symptom, grounds="hint"
-                )  # They may all have been slow, unseen, in full slots.
+            hit, symptom = (
+                self._suspects[each.visit.row.key],
+                silence.stalled(each.lasted_s, each.allowed_s, each.chunks),
+            )
+            hit.symptom = symptom if proven else replace(symptom, grounds="hint")
             session.ledger.add(hit)
         await vitals.confirm_alive(session)
         pulse.last_output = session.now()
         self._resume()
-
-    def _look_for_orphans(self) -> None:
-        """A script has few clients, so the server's count can be held against ours while it runs."""
-        session, monitor = self._session, self._session.monitor
-        if self._recipe.workloads or self._orphaned or "live-gauge" not in session.baseline.habits or not monitor.last:
-            return
-        within_s = session.allowance().release_s
-        recent = session.recorder.traffic.since(monitor.last_at - within_s)
-        excess = (
-            (monitor.last.busy or 0) - monitor.stuck - sum(visit.op.choices for visit in recent if not visit.row.probe)
-        )
-        left = [
-            visit
-            for visit in session.recorder.traffic.ended
-            if visit.row.left and visit.row.round == session.ledger.round
-        ]
-        if excess > 0 and left and session.now() - session.recorder.pulse.last_output < 1 and not session.prober.busy:
-            self._orphaned = True
-            seen = f"{excess:.0f} more running than there were clients in the last {within_s:.0f} s"
-            title = "The server keeps working for a client that left"
-            session.ledger.add(
-                Hit(Symptom("orphan", "idle", title, RELEASE_PROMISE, seen), left[0].row.end or 0, left[0])
-            )

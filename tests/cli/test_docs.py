@@ -1,0 +1,74 @@
+"""What the manual shows, works."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import get_args
+
+import pytest
+from harness import cli, read_summary, simulator
+
+from loadchaos.data.finding import Code
+from loadchaos.data.ingredients import INGREDIENTS
+from loadchaos.profile.load import load_profile
+
+ROOT = Path(__file__).parents[2]
+PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+NOT_A_PROFILE = re.compile(r"^(apiVersion|jobs):", re.MULTILINE)
+PROFILES = {
+    f"{name}-{number}": text
+    for name, page in PAGES.items()
+    for number, text in enumerate(re.findall(r"```yaml\n(.*?)```", page, re.DOTALL))
+    if name != "profile.md" and not NOT_A_PROFILE.search(text)  # tests/profile has those of profile.md.
+}
+
+
+def readme_commands():
+    lines = "".join(re.findall(r"```sh\n(.*?)```", PAGES["README.md"], re.DOTALL)).splitlines()
+    commands = [shlex.split(line.removeprefix("uv run "), comments=True) for line in lines]
+    return [words[1:] for words in commands if words[0] == "loadchaos"]
+
+
+def test_the_readmes_demo(tmp_path):
+    done = cli(*readme_commands()[0], cwd=tmp_path)
+    (folder,) = (tmp_path / "reports").iterdir()
+    assert done.returncode == 0, done.stderr
+    assert f"{folder.name}/report.html" in done.stdout
+    assert {finding["code"] for finding in read_summary(folder)["findings"]} == {"crash", "cross-talk", "bad-tool-call"}
+
+
+def test_the_readmes_other_commands(tmp_path):
+    """As written, but for the port and the length of the load."""
+    statuses = {}
+    with simulator(tmp_path, "--fault", "usage-mismatch", "--step-ms", "1") as sim:
+        for words in readme_commands()[1:]:
+            words = [word.replace("http://127.0.0.1:8000", sim.url) for word in words]
+            done = cli(*words, *(["--requests", 30, "--seed", 1] if words[0] == "run" else []), cwd=tmp_path)
+            assert "Traceback" not in done.stderr
+            statuses.setdefault(words[0], set()).add(done.returncode)
+    assert statuses.pop("compare") <= {0, 1}
+    finds = {"run": {1}, "replay": {1}}
+    assert statuses == {name: {0} for name in ("profiles", "init", "validate", "shrink", "report", "history")} | finds
+
+
+@pytest.mark.parametrize("name", PROFILES)
+def test_each_profile_shown_is_valid(name, tmp_path, monkeypatch):
+    for variable in re.findall(r"\$\{(\w+)\}", PROFILES[name]):
+        monkeypatch.setenv(variable, "http://127.0.0.1:1/value")
+    (path := tmp_path / "shown.yaml").write_text(PROFILES[name], encoding="utf-8")
+    assert load_profile(path, need_url=False).name == "shown"
+
+
+def test_every_code_and_ingredient_is_described():
+    assert [code for code in get_args(Code) if f"| `{code}` |" not in PAGES["findings.md"]] == []
+    assert [name for name in INGREDIENTS if f"`{name}`" not in PAGES["hunting.md"]] == []
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    folder = ROOT if name == "README.md" else ROOT / "docs"
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[name]):
+        assert (folder / path).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", PAGES[Path(path).name or name], re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
