@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
 from typing import Any
 
 import aiohttp
@@ -156,9 +155,9 @@ class Flight:
         """The hot loop: once for every token of the run."""
         assembler, meter, slowly = self._assembler, self._meter, self.op.read == "slowly"
         feed, read, lane = assembler.feed, content.readany, meter.lanes[self.row.workload]
-        gaps = [] if slowly else lane.gaps
+        gaps, wire = [] if slowly else lane.gaps, self._wire
         while piece := await read():
-            now = monotonic()
+            now = wire.received_at
             if count := feed(piece):
                 lane.tally.tokens += count
                 if self._last:
@@ -190,8 +189,8 @@ class Flight:
             with suppress(RuntimeError):
                 transport.resume_reading()
 
-    def _on_connect(self, transport: asyncio.Transport, reused: bool) -> None:
-        self._transport, self._reused = transport, reused
+    def _on_connect(self, wire: http.Wire, reused: bool) -> None:
+        self._wire, self._transport, self._reused = wire, wire.transport, reused
 
     def _on_headers(self, response: aiohttp.ClientResponse, replica_header: str) -> None:
         row, headers = self.row, response.headers

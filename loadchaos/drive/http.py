@@ -8,7 +8,8 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any
+from time import monotonic
+from typing import Any, cast
 from urllib.request import getproxies_environment, proxy_bypass
 from weakref import WeakSet
 
@@ -28,18 +29,26 @@ _LOCAL_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.EADDRINU
 _KEEP_ALIVE_S = 2.0  # vLLM, SGLang and llama.cpp close an idle socket after 5 s.
 _MAX_PAGE_BYTES = 16 << 20
 
-OnConnect = Callable[[asyncio.Transport, bool], None]
-"""Called with a request's transport, and whether it has been used before."""
+OnConnect = Callable[["Wire", bool], None]
+"""Called with a request's socket, and whether it has been used before."""
 
 
 class _UnusableProxyError(aiohttp.ClientError):
     """It says what is wrong without the proxy's URL, which may hold a password."""
 
 
-class _Protocol(ResponseHandler):
-    """After broken framing in a body, aiohttp closes the socket and leaves the reader waiting for ever."""
+class Wire(ResponseHandler):
+    """One socket's protocol."""
+
+    received_at = 0.0
+    """Stamped as bytes come off the socket. Their reader runs only after every other ready socket has been read."""
+
+    def data_received(self, data: bytes) -> None:
+        self.received_at = monotonic()
+        ResponseHandler.data_received(self, data)
 
     def connection_lost(self, exc: BaseException | None) -> None:
+        # After broken framing in a body, aiohttp closes the socket and leaves the reader waiting for ever.
         body, misframed = self._payload, isinstance(self.exception(), aiohttp.http.HttpProcessingError)
         super().connection_lost(exc)
         if misframed and body is not None and not body.is_eof():
@@ -51,7 +60,7 @@ class _Connector(aiohttp.TCPConnector):
 
     def __init__(self, waiting: dict[str, OnConnect], tls: ssl.SSLContext | bool) -> None:
         super().__init__(limit=0, keepalive_timeout=_KEEP_ALIVE_S, ssl=tls)
-        protocol: type[ResponseHandler] = _Protocol
+        protocol: type[ResponseHandler] = Wire
         self._factory = partial(protocol, loop=asyncio.get_running_loop())
         self._waiting = waiting
         self._used: WeakSet[Any] = WeakSet()
@@ -59,7 +68,7 @@ class _Connector(aiohttp.TCPConnector):
     async def connect(self, req: Any, traces: Any, timeout: Any) -> Connection:
         connection = await super().connect(req, traces, timeout)
         if connection.transport and (notify := self._waiting.pop(req.headers.get(OP_HEADER), None)):
-            notify(connection.transport, connection.protocol in self._used)
+            notify(cast(Wire, connection.protocol), connection.protocol in self._used)
         self._used.add(connection.protocol)
         return connection
 

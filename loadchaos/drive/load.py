@@ -10,6 +10,9 @@ from loadchaos.plan import schedule
 from loadchaos.plan.groups import allotment, group, scripted
 
 _RAMP_STEP_S = 0.05
+_TIMER_S = 0.001
+"""uvloop's timers tick in milliseconds, and a start takes about as long to reach the socket: it begins a tick ahead."""
+_STARTS_AT_ONCE, _REFILLS_AT_ONCE = 64, 4
 _BACK_OFF_S = 0.1
 """A client whose request was shed or failed waits this long, so that a dead server is not hammered."""
 
@@ -55,11 +58,14 @@ class Load:
         plan, begin = schedule.stretches(self._recipe.load), self._begin
         while not self._stopped and (clients := schedule.clients_at(plan, self._elapsed())):
             share = 0 if self._paused else len(range(begin.worker, clients, begin.workers))
-            while self._active < share:
+            while self._active < share and not self._stopped:
                 if (upcoming := next(self._mine, None)) is None:
                     self._senders -= 1
                     return
-                self._launch(*upcoming, planned=self._airspace.meter.now())
+                index, size = upcoming
+                self._launch(group(self._recipe, index)[:size], index, planned=self._airspace.meter.now())
+                if self._active % _REFILLS_AT_ONCE == 0 and self._active < share:
+                    await asyncio.sleep(0)  # Open streams are read in between, so that their timing stays true.
             await self._change(_RAMP_STEP_S)
         self._senders -= 1
 
@@ -69,8 +75,10 @@ class Load:
         arrivals = (
             at for n, at in enumerate(schedule.arrivals(load, self._recipe.seed)) if n % begin.workers == begin.worker
         )
-        for (index, size), due in zip(self._mine, arrivals, strict=False):
-            while not self._stopped and (self._paused or self._active >= limit or due > self._elapsed()):
+        for number, ((index, size), due) in enumerate(zip(self._mine, arrivals, strict=False), 1):
+            ops = group(self._recipe, index)[:size]  # Planned while there is still time.
+            while not self._stopped:
+                wait_s = due - self._elapsed()
                 if self._paused:
                     paused_at = self._elapsed()
                     await self._change()
@@ -78,14 +86,17 @@ class Load:
                 elif self._active >= limit:
                     await self._change(_RAMP_STEP_S)
                     self._stopped |= self._elapsed() > schedule.duration_s(load)
-                elif due - self._elapsed() > _RAMP_STEP_S:
-                    await self._change(due - self._elapsed())
+                elif wait_s > _RAMP_STEP_S:
+                    await self._change(wait_s - _TIMER_S)
+                elif wait_s > _TIMER_S:
+                    await asyncio.sleep(max(_TIMER_S, wait_s - _TIMER_S))
                 else:
-                    await asyncio.sleep(max(0.001, due - self._elapsed()))
+                    break
             if self._stopped:
                 break
-            self._launch(index, size, planned=self._start + due)
-            await asyncio.sleep(0)
+            self._launch(ops, index, planned=self._start + due)
+            if number % _STARTS_AT_ONCE == 0:
+                await asyncio.sleep(0)
         self._senders -= 1
 
     async def _scripts(self) -> None:
@@ -97,13 +108,13 @@ class Load:
                     await self._run(scripted(self._recipe, script), f"s{number}-{repeat}", self._airspace.meter.now())
         self._senders -= 1
 
-    def _launch(self, index: int, size: int, *, planned: float) -> None:
+    def _launch(self, ops: list[Op], index: int, *, planned: float) -> None:
         self._active += 1
-        self._tasks.create_task(self._client(index, size, planned))
+        self._tasks.create_task(self._client(ops, index, planned))
 
-    async def _client(self, index: int, size: int, planned: float) -> None:
+    async def _client(self, ops: list[Op], index: int, planned: float) -> None:
         if not self._stopped:
-            await self._run(group(self._recipe, index)[:size], str(index), planned)
+            await self._run(ops, str(index), planned)
         self._active -= 1
         self._changed.set()
 

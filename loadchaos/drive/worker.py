@@ -106,7 +106,7 @@ def main() -> None:
     raise_descriptor_limit()
     # Start-up objects are never garbage, and looking through them again would pause every stream.
     gc.freeze()
-    gc.set_threshold(20_000, 20, 50)
+    gc.set_threshold(2_000, 5, 200)  # Many short collections, and rare whole ones.
     loop_factory = None
     with suppress(ImportError):
         import uvloop

@@ -146,5 +146,5 @@ class Shrinking:
                 recurred, found = recurred + 1, again
             self._keep(steps, found, session.baseline, recurred, count)
             self._confirmed = True
-            if count >= least and session.now() > deadline:
+            if (count >= least or self._budget_s) and session.now() > deadline:
                 return
