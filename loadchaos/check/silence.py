@@ -9,6 +9,7 @@ from loadchaos.data.baseline import Baseline
 from loadchaos.data.finding import Symptom, Visit
 from loadchaos.profile.spec import Patience
 
+FREEZE_S = 2.0
 _BYTES_PER_TOKEN = 4
 _SAFETY = 3
 _UNBOUNDED_TOKENS = 131_072
@@ -27,7 +28,7 @@ class Progress(Struct, array_like=True, gc=False):
 
 def prefill_s(body_sizes: Iterable[int], baseline: Baseline) -> float:
     """How long the largest of these prompts could keep an engine from decoding anything."""
-    sizes = heapq.nlargest(8, body_sizes)
+    sizes = heapq.nlargest(4, body_sizes)
     return _SAFETY * baseline.prefill_s * sum(sizes) / _BYTES_PER_TOKEN
 
 

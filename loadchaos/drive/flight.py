@@ -13,7 +13,7 @@ from loadchaos.data.exchange import Ending, Exchange, Row, Stage
 from loadchaos.data.finding import Visit
 from loadchaos.data.op import Event, Op
 from loadchaos.drive import http
-from loadchaos.drive.meter import FREEZE_S, Meter
+from loadchaos.drive.meter import Meter
 from loadchaos.wire.assemble import Assembler
 
 _NEVER = 2**62
@@ -163,7 +163,7 @@ class Flight:
                 if self._last:
                     gaps.append(gap := now - self._last)
                     if gap > self._longest_gap:
-                        self._on_longest_gap(gap, now)
+                        self._longest_gap = gap
                 else:
                     self.row.first = now - meter.origin
                 if count > 1:
@@ -175,12 +175,6 @@ class Flight:
                 return
             if slowly:
                 await self._dawdle()
-
-    def _on_longest_gap(self, gap: float, now: float) -> None:
-        self._longest_gap, meter = gap, self._meter
-        # Only a plain stream proves that the engine stood still: a tool parser may be holding text back.
-        if gap > FREEZE_S and self.op.read == "promptly" and not self.op.body.get("tools"):
-            meter.batch.freezes.append((self._last - meter.origin, now - meter.origin))
 
     async def _dawdle(self) -> None:
         if (transport := self._transport) and not transport.is_closing():

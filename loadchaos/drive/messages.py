@@ -104,8 +104,6 @@ class Batch(Struct, tag=True, omit_defaults=True):
     moving: list[Progress] | None = None
     """The open streams that have had output; given about once a second."""
     last_output: float = 0.0
-    freezes: list[tuple[float, float]] = []
-    """When all of this worker's streams stood still, and when they moved again."""
     samples: list[Exchange] = []
     """A few healthy exchanges."""
     troubles: dict[str, int] = {}

@@ -10,7 +10,6 @@ from loadchaos.data.finding import Symptom
 from loadchaos.data.tally import Tally
 from loadchaos.drive.messages import Batch, Flag
 
-FREEZE_S = 2.0
 _EXAMPLES, _SAMPLES, _KEPT_CHARS = 4, 3, 12_000
 
 

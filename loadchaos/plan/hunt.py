@@ -19,6 +19,11 @@ _CANDIDATES = 24
 _LEAVING = (*(name for name in CLIENTS if name != "read-slowly"), "retry")
 _DROWNING = ("one-token", "cut-short", "reasoning-end", "context-edge", *INVALID)
 """These end a request before its other ingredients can act, so fewer requests get them."""
+_COSTLY = {
+    "context-edge": 1, "long-prompt": 3, "during-prefill": 2, "long-output": 5, "no-limit": 4, "read-slowly": 3,
+    "stop-reading": 3,
+}  # fmt: skip
+"""About how many requests of a round may get each. More would leave no time for the others."""
 _WORKLOADS: dict[str, Workload] = {
     "plain": Workload("chat"),
     "completions": Workload("chat", api="completions"),
@@ -120,14 +125,15 @@ class Hunter:
             max_prompt_tokens=limits.max_prompt_tokens,
         )
         most = self._most_clients
-        clients = most if "saturate" in chosen else min(self._rng.choice((4, 8, 12, 12)), max(3, most // 2))
+        clients = most if "saturate" in chosen else min(self._rng.choice((4, 8, 12, 16)), max(3, most // 2))
         clients = max(1, min(clients, limits.max_concurrency // (2 if "during-prefill" in chosen else 1)))
+        requests = clients * self._round_s / (60 * baseline.gap_s + 150 * baseline.prefill_s * clients)
         return replace(
             self._base,
             scope=scope,
             kind="hunt",
             label="hunt",
-            workloads=[self._workload(kind, chosen, sizes.long_output) for kind in KINDS if kind in chosen],
+            workloads=[self._workload(kind, chosen, sizes.long_output, requests) for kind in KINDS if kind in chosen],
             load=Load(duration=min(seconds, self._round_s), concurrency=clients),
             chaos=Chaos(cancel=0, reset=self._base.chaos.reset),
             sizes=sizes,
@@ -172,13 +178,14 @@ class Hunter:
         novelty += 2 * sum(1 / (1 + self._uses[name]) ** 2 for name in chosen) / len(chosen)
         return novelty * self._rng.uniform(0.7, 1) - sum(self._blame[pair] for pair in all_pairs) / 8
 
-    def _workload(self, kind: str, chosen: list[str], long_output: int) -> Workload:
-        clients = sum(name in CLIENTS for name in chosen)
-        modifiers = [name for name in chosen if name in MODIFIERS]
+    def _workload(self, kind: str, chosen: list[str], long_output: int, requests: float) -> Workload:
+        """`requests` is how many the round will have, about."""
+        clients, modifiers = ([name for name in chosen if name in family] for family in (CLIENTS, MODIFIERS))
         share = min(0.8, 1.8 / max(1, len(modifiers)))
-        shares = {name: share / 3 if name in _DROWNING and name != "cut-short" else share for name in modifiers}
-        shares |= {name: 0.35 / clients for name in chosen if name in CLIENTS}
+        shares = {name: share / 2 if name in _DROWNING and name != "cut-short" else share for name in modifiers}
+        shares |= {name: 0.35 / len(clients) for name in clients}
         shares |= {name: 0.3 for name in chosen if name in COMPANIONS}
+        shares |= {name: min(shares[name], most / requests) for name, most in _COSTLY.items() if name in shares}
         ways = [name == "streamed" for name in chosen if name.endswith("streamed")] or [True]
         return replace(
             _WORKLOADS[kind],

@@ -58,7 +58,7 @@ def _is_free(draft: Draft) -> bool:
 
 def _long_prompt(draft: Draft) -> None:
     longest = draft.recipe.sizes.long_prompt
-    _lengthen(draft, draft.rng.randint(longest // 8, longest))
+    _lengthen(draft, int(longest * 8 ** -draft.rng.random()))
 
 
 def _context_edge(draft: Draft) -> None:

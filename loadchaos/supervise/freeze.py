@@ -4,9 +4,8 @@ import trio
 from msgspec.structs import replace
 
 from loadchaos.check.ledger import Hit
-from loadchaos.check.silence import prefill_s
+from loadchaos.check.silence import FREEZE_S, prefill_s
 from loadchaos.data.finding import Symptom, Visit
-from loadchaos.drive.meter import FREEZE_S
 from loadchaos.plan import probes
 from loadchaos.supervise.controls import alone
 from loadchaos.supervise.session import Session
@@ -17,8 +16,10 @@ def _unexplained(session: Session) -> tuple[float, float, Visit] | None:
     pulse, traffic = session.recorder.pulse, session.recorder.traffic
     for start, end in sorted(pulse.freezes, key=lambda span: span[0] - span[1])[:20]:
         around = [visit for visit in traffic.since(start) if visit.row.sent < end]
-        if any(start + 0.5 < (visit.row.first or 0) < end - 0.5 for visit in around):
-            continue
+        if not any(
+            visit.op.streamed and visit.row.sent < start + 0.5 < end - 0.5 < (visit.row.end or end) for visit in around
+        ):
+            continue  # Nobody was waiting for a stream.
         newcomers = [visit for visit in around if visit.row.sent < start + 0.5 and (visit.row.first or end) > start]
         if newcomers and end - start > _explained_s(session, newcomers):
             return start, end, max(newcomers, key=lambda visit: visit.size)
@@ -27,7 +28,7 @@ def _unexplained(session: Session) -> tuple[float, float, Visit] | None:
 
 def _explained_s(session: Session, visits: list[Visit]) -> float:
     sizes = [visit.size for visit in visits if not 400 <= visit.row.status < 500]
-    return FREEZE_S + 20 * session.baseline.gap_s + prefill_s(sizes, session.baseline) / 2
+    return FREEZE_S + 20 * session.baseline.gap_s + prefill_s(sizes, session.baseline) / 3
 
 
 async def control_freeze(session: Session) -> None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from loadchaos.check import trend
 from loadchaos.check.envelope import KEY_STATUSES
 from loadchaos.check.ledger import Hit, Ledger
-from loadchaos.check.silence import Progress
+from loadchaos.check.silence import FREEZE_S, Progress
 from loadchaos.check.traffic import Traffic
 from loadchaos.data import histogram
 from loadchaos.data.exchange import Row
@@ -38,6 +38,7 @@ class Pulse:
         self.unanswered_since: float | None = None
         """The first failure or refusal that no later request has been served after."""
         self.freezes: list[tuple[float, float]] = []
+        """When no request had any output, and when one next did."""
         self.cpu_s: defaultdict[str, float] = defaultdict(float)
         self.readings: list[trend.Reading] = []
 
@@ -130,8 +131,9 @@ class Recorder:
             pulse.unanswered_since = None
         if self.round:
             self.round.load_end = max(self.round.load_end, batch.last_output)
+        if batch.last_output - pulse.last_output > FREEZE_S and len(pulse.freezes) < _MAX_FREEZES:
+            pulse.freezes.append((pulse.last_output, batch.last_output))
         pulse.last_output = max(pulse.last_output, batch.last_output)
-        pulse.freezes += batch.freezes[: _MAX_FREEZES - len(pulse.freezes)]
         pulse.cpu_s[worker] += batch.cpu_s
         self.troubles.update(batch.troubles)
         self.resent += batch.resent

@@ -109,6 +109,7 @@ class Session:
             visit.size
             for visit in traffic.since(now - _BACKLOG_WINDOW_S)
             if visit.row.first is None
+            and not visit.op.expect.invalid
             and (
                 visit.row.end is None
                 or (visit.row.left and now - visit.row.end < prefill_s([visit.size] * 4, self.baseline))

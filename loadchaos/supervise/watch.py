@@ -128,8 +128,11 @@ class Watch:
     def _leave_the_rest(self, silences: list[Silence]) -> None:
         """The grace is over. Only a silence that is about to tell something is worth more waiting."""
         session = self._session
-        frozen = session.now() - session.recorder.pulse.last_output > _CENSUS_S + 10 * session.baseline.gap_s
-        if frozen and any(each.chunks and not each.held_back for each in silences):
+        quiet_s = session.now() - session.recorder.pulse.last_output
+        if quiet_s > _CENSUS_S + 10 * session.baseline.gap_s and any(
+            (each.chunks and not each.held_back) or (each.visit.op.streamed and quiet_s < 3 * silence.FREEZE_S)
+            for each in silences
+        ):
             return  # It will turn out to be a prefill, a freeze or a hang.
         worth_s = 2 * session.allowance().first_token_s
         spared = {
@@ -188,6 +191,7 @@ class Watch:
             )
             hit.symptom = symptom if proven else replace(symptom, grounds="hint")
             session.ledger.add(hit)
+        await trio.sleep(_CENSUS_S / 2)  # For the workers to report that those have ended.
         await vitals.confirm_alive(session)
         pulse.last_output = session.now()
         self._resume()
