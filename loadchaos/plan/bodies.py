@@ -159,7 +159,7 @@ def _schema(draft: Draft) -> tuple[Json, int]:
 
 
 def _known(draft: Draft, rng: Random, own: str) -> str:
-    return own if draft.language == "english" else f"{own} {text.filler(rng, 12, draft.language)}"
+    return own if draft.language == "english" else f"{text.filler(rng, 12, draft.language)} {own}"
 
 
 def _limit_to_answer(draft: Draft, depth: int) -> None:

@@ -39,7 +39,7 @@ _WORKLOADS: dict[str, Workload] = {
 # Most public reports involve plain chat, a schema or a tool, a client that leaves, or a long prompt.
 _WEIGHTS = {
     "plain": 5, "json-schema": 3, "tool-required": 2, "tool-named": 2, "json-object": 2, "leave-decoding": 4,
-    "leave-early": 2, "long-prompt": 2, "multibyte": 2, "ignore-eos": 2,
+    "leave-early": 2, "cut-short": 2, "long-prompt": 2, "multibyte": 2, "ignore-eos": 2,
 }  # fmt: skip
 
 
@@ -167,6 +167,9 @@ class Hunter:
             chosen += self._pick(TOOL_SHAPES, rng.randint(0, 2))
         chosen += self._pick(MODIFIERS, rng.randint(3 + more, 5 + more)) + self._pick(CLIENTS, rng.randint(0, 3))
         chosen += self._pick(COMPANIONS, rng.randint(0, 1)) + self._pick(["saturate"], rng.random() < 0.25)
+        if "cut-short" in chosen:
+            # A cut does its harm inside something: a character, or a call.
+            chosen += self._pick({"multibyte"} - set(chosen), 1) + self._pick({"tool-required"} - set(chosen), 1)
         return chosen + self._pick(("streamed", "not-streamed"), 1 if rng.random() < 0.1 else 2)
 
     def _score(self, chosen: list[str]) -> float:
@@ -182,7 +185,8 @@ class Hunter:
         """`requests` is how many the round will have, about."""
         clients, modifiers = ([name for name in chosen if name in family] for family in (CLIENTS, MODIFIERS))
         share = min(0.8, 1.8 / max(1, len(modifiers)))
-        shares = {name: share / 2 if name in _DROWNING and name != "cut-short" else share for name in modifiers}
+        shares = {name: share / 2 if name in _DROWNING else share for name in modifiers}
+        shares |= {name: max(share, 0.4) for name in ("cut-short", "multibyte") if name in modifiers}
         shares |= {name: 0.35 / len(clients) for name in clients}
         shares |= {name: 0.3 for name in chosen if name in COMPANIONS}
         shares |= {name: min(shares[name], most / requests) for name, most in _COSTLY.items() if name in shares}

@@ -43,7 +43,8 @@ async def control_freeze(session: Session) -> None:
             await bystander.output.wait()
         op = alone(suspect.op)
         culprit = (await session.ask(replace(op, body=op.body | {"max_tokens": 4}), as_is=True)).exchange
-        await trio.sleep(0.2 + 4 * baseline.gap_s)
+        with trio.move_on_after(session.allowance().token_gap_s + end - start):
+            await bystander.done.wait()
         (watched,) = await session.prober.leave(bystander)
         visits = [Visit(watched.exchange.op, watched.exchange.row), Visit(culprit.op, culprit.row, suspect.size)]
         if watched.exchange.longest_gap <= _explained_s(session, visits[1:]):
