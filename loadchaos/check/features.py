@@ -11,6 +11,9 @@ from loadchaos.plan.probes import FORCED_LENGTH, KNOWN
 _UNSUPPORTED = re.compile(r"(?i)not support|unsupported|not implemented|not enabled|requires? --|is not allowed")
 
 
+_EXCEPTION = re.compile(r"\b[A-Z]\w*Error\b|operand|object does not|NoneType")
+
+
 def works(name: FeatureName, exchange: Exchange) -> bool | None:
     """None when the reply was over too soon to tell."""
     choice, body = exchange.reply.first, exchange.op.body
@@ -63,5 +66,6 @@ def forced_text(exchange: Exchange) -> str:
 
 
 def is_unsupported(error: Refusal) -> bool:
-    """Some servers say so with a 5xx."""
-    return 400 <= error.code < 500 or error.code == 501 or bool(_UNSUPPORTED.search(error.message))
+    """Some servers say so with a 5xx. An exception that happens to use the same words is a failure."""
+    says_so = _UNSUPPORTED.search(error.message) and not _EXCEPTION.search(error.message)
+    return 400 <= error.code < 500 or error.code == 501 or bool(says_so)

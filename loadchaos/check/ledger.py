@@ -13,6 +13,8 @@ from loadchaos.profile.spec import Rule
 
 FAILURE_CODES = ("server-error", "stream-cut", "stalled", "server-log")
 """What a dying server causes. These are held back until it is known to have lived."""
+OTHER_CAUSES = "other causes"
+"""The cause of what is left once a code has too many findings."""
 _EXAMPLES, _CAUSES_PER_CODE, _SWEEP_STEPS, _HELD, _REPLICAS = 3, 8, 5000, 20_000, 64
 _SAME_EVENT_S, _KEYS = 2.0, 1500
 _EVIDENCE_S = 90.0
@@ -97,7 +99,11 @@ class Ledger:
     def release(self, before: float) -> None:
         """File the failures seen before a moment that the server is known to have outlived."""
         due, self.held = [h for h in self.held if h.at < before], [h for h in self.held if h.at >= before]
-        failures = [hit for hit in due + self.held if hit.symptom.code != "server-log"]
+        failures = [
+            hit
+            for hit in due + self.held
+            if hit.symptom.code != "server-log" and hit.symptom.grounds == "certain" and hit.symptom.cause != "504"
+        ]
         for hit in due:
             if hit.symptom.code == "server-log":
                 # The log's account of a failed request is evidence for that failure, not a second one.
@@ -154,7 +160,7 @@ class Ledger:
     def _key(self, symptom: Symptom) -> tuple[str, str]:
         key = symptom.code, symptom.cause
         crowded = key not in self.cases and sum(code == symptom.code for code, _ in self.cases) >= _CAUSES_PER_CODE
-        return (symptom.code, "other causes") if crowded and symptom.code != "slo" else key
+        return (symptom.code, OTHER_CAUSES) if crowded and symptom.code != "slo" else key
 
     def _file(self, hit: Hit) -> Case:
         symptom, key = hit.symptom, self._key(hit.symptom)

@@ -94,11 +94,15 @@ def _foreign(op: Op, where: str, text: str, baseline: Baseline) -> Iterator[Symp
         )  # fmt: skip
 
 
+def _bangs(text: str, where: str) -> Symptom:
+    """Token 0 in most vocabularies, and so what logits that are all NaN give."""
+    run, title = max(re.findall("!+", text), key=len), "A reply turned into a run of `!`"
+    return Symptom("degenerate", "bangs", title, _READABLE, around(text, run[:24]), "certain", where, run[:2000])
+
+
 def _garbage(op: Op, where: str, text: str, finish: str | None) -> Iterator[Symptom]:
     if "!!!!!!!!" in text and (_BANGS in text or not text.strip("! \n")) and not _asked(op, "!!!!"):
-        run = max(re.findall("!+", text), key=len)
-        title = "A reply turned into a run of `!`"
-        yield Symptom("degenerate", "bangs", title, _READABLE, around(text, run[:24]), "certain", where, run[:2000])
+        yield _bangs(text, where)
     if op.body.get("ignore_eos"):
         return  # Past its end, any model may loop or pad.
     # A loop that the model left by itself is no fault of the engine's.
@@ -107,7 +111,7 @@ def _garbage(op: Op, where: str, text: str, finish: str | None) -> Iterator[Symp
         cause, title = ("loop", "A reply loops") if unit.strip() else ("blanks", "A reply runs on in whitespace")
         seen = f"it ends by repeating {unit!r}"
         yield Symptom("degenerate", cause, title, _READABLE, seen, "control", where, unit * _LOOP_TIMES)
-    elif not text.isascii() and len(foreign := _scripts(text)) >= 4 and len(foreign - _scripts(str(op.body))) >= 3:
+    elif not text.isascii() and len(_scripts(text)) >= 4 and str(op.body).isascii():
         seen = clip(text, 160)
         yield Symptom("degenerate", "salad", "A reply is a jumble of scripts", _READABLE, seen, "control", where)
 
@@ -132,7 +136,7 @@ def _markup(op: Op, choice: Choice, baseline: Baseline) -> Iterator[Symptom]:
 
 def _past_stop(op: Op, choice: Choice, baseline: Baseline) -> Iterator[Symptom]:
     stops = op.body.get("stop")
-    if not stops or not baseline.enforces("stop") or op.body.get("min_tokens"):
+    if not stops or not baseline.enforces("stop") or op.body.get("min_tokens") or op.body.get("echo"):
         return
     for stop in stops if isinstance(stops, list) else [stops]:
         if isinstance(stop, str) and stop and len(choice.content.partition(stop)[2]) > _STOP_OVERHANG:
@@ -152,7 +156,9 @@ def _forced(op: Op, choice: Choice, baseline: Baseline) -> Iterator[Symptom]:
             )  # fmt: skip
     elif is_forced_token(op, baseline) and not op.body.get("stop") and not stop_ids:
         stray = text.replace(token.strip(), "").strip()
-        if stray:
+        if "!!!" in stray:
+            yield _bangs(text, "content")
+        elif stray:
             yield Symptom(
                 "cross-talk", "unforced", "A request lost its own sampling settings",
                 f"With a logit_bias of {FORCING_BIAS}, every token is {token!r}.", clip(text, 160), mark=stray[:40],

@@ -58,6 +58,15 @@ def _leak(choice: Choice) -> str:
     return next((f"; raw {found} is in `{where}`" for where, text in places if (found := markup_in(text))), "")
 
 
+def _ran_out(exchange: Exchange, call: Call) -> bool:
+    """Whether max_tokens is what broke the call. Without usage, only JSON that stops in the middle shows it."""
+    spent, limit = exchange.reply.usage and exchange.reply.usage.completion_tokens, exchange.op.max_tokens
+    if not limit or exchange.op.choices > 1:
+        return False
+    text = call.arguments.strip()
+    return spent >= limit if spent else text.startswith('{"') and not text.endswith("}")
+
+
 def _call(exchange: Exchange, choice: Choice, call: Call, baseline: Baseline) -> Iterator[Symptom]:
     body, forced = exchange.op.body, is_forced(exchange.op.body, baseline)
     tools, named = offered(body), named_choice(body) if forced else None
@@ -79,8 +88,7 @@ def _call(exchange: Exchange, choice: Choice, call: Call, baseline: Baseline) ->
                 "empty", "A call has empty arguments", promise, f"arguments: {call.arguments!r}{_leak(choice)}"
             )
     elif (found := leading_value(call.arguments)) is None:
-        spent, limit = exchange.reply.usage and exchange.reply.usage.completion_tokens, exchange.op.max_tokens
-        if limit and call is choice.calls[-1] and (spent or limit) >= limit:
+        if call is choice.calls[-1] and _ran_out(exchange, call):
             seen = f"finish_reason `{choice.finish}` with arguments {clip(call.arguments, 160)!r}"
             promise = "A call that is cut short ends with `length`."
             yield _symptom("cut", "A cut call is reported as complete", promise, seen, mark=call.arguments[-40:])

@@ -14,6 +14,7 @@ _LETTERS = string.ascii_letters.encode()
 _UNSEEN_TOKENS = 8
 """End, control and partial-character tokens are counted and rightly not delivered."""
 _CALL_OPENING_TOKENS, _LEAST_CONTEXT = 32, 2048
+_THINKING_SWITCH = re.compile("reasoning|thinking|chat_template_kwargs")
 _HIDDEN_REASONING = re.compile(r'"reasoning_tokens": ?[1-9]')
 
 
@@ -29,9 +30,14 @@ def check(exchange: Exchange, baseline: Baseline) -> Iterator[Symptom]:
         if asked and baseline.enforces("usage"):
             yield _miscount("missing", "A reply came without usage", "Usage comes, as it did at the start.", "none")
         return
-    yield from _sums(exchange, usage, usage.completion_tokens, len(delivered.split()), baseline)
-    if "thinks-unseen" not in baseline.habits and (
-        exchange.reply.first.reasoning or not _HIDDEN_REASONING.search(exchange.raw)
+    yield from _sums(
+        exchange, usage, usage.completion_tokens, 0 if op.body.get("echo") else len(delivered.split()), baseline
+    )
+    may_think = _HIDDEN_REASONING.search(exchange.raw) or any(_THINKING_SWITCH.search(key) for key in op.body)
+    if (
+        "thinks-unseen" not in baseline.habits
+        and (exchange.reply.first.reasoning or not may_think)
+        and not op.body.get("echo")
     ):
         yield from _undelivered(exchange, usage.completion_tokens, delivered, baseline)
 

@@ -136,7 +136,7 @@ def _twins(first: Op, second: Op, rng: Random, recipe: Recipe) -> tuple[Op, Op]:
     calls = [m for m in body.get("messages") or () if isinstance(m, dict) and m.get("tool_calls")]
     if "response_format" in body and "stop_token_ids" in body:
         other = merged(body, {"response_format": None})
-    elif calls and first.tags[0].startswith("tool-") and rng.random() < 0.3:
+    elif calls and first.tags[0].startswith("tool-") and rng.random() < 0.6:
         call = merged(
             calls[0]["tool_calls"][0], {"function": {"arguments": json.dumps({"notes": text.filler(rng, 80)})}}
         )

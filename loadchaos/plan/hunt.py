@@ -39,7 +39,7 @@ _WORKLOADS: dict[str, Workload] = {
 # Most public reports involve plain chat, a schema or a tool, a client that leaves, or a long prompt.
 _WEIGHTS = {
     "plain": 5, "json-schema": 3, "tool-required": 2, "tool-named": 2, "json-object": 2, "leave-decoding": 4,
-    "leave-early": 2, "cut-short": 2, "long-prompt": 2, "multibyte": 2, "ignore-eos": 2,
+    "leave-early": 2, "cut-short": 2, "twin": 3, "long-prompt": 2, "multibyte": 2, "ignore-eos": 2,
 }  # fmt: skip
 
 
@@ -166,7 +166,7 @@ class Hunter:
         if any(kind.startswith("tool-") for kind in chosen):
             chosen += self._pick(TOOL_SHAPES, rng.randint(0, 2))
         chosen += self._pick(MODIFIERS, rng.randint(3 + more, 5 + more)) + self._pick(CLIENTS, rng.randint(0, 3))
-        chosen += self._pick(COMPANIONS, rng.randint(0, 1)) + self._pick(["saturate"], rng.random() < 0.25)
+        chosen += self._pick(COMPANIONS, rng.random() < 0.7) + self._pick(["saturate"], rng.random() < 0.25)
         if "cut-short" in chosen:
             # A cut does its harm inside something: a character, or a call.
             chosen += self._pick({"multibyte"} - set(chosen), 1) + self._pick({"tool-required"} - set(chosen), 1)

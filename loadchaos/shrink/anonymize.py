@@ -10,19 +10,26 @@ from loadchaos.data.op import Op
 from loadchaos.data.redact import map_strings
 from loadchaos.plan import text
 from loadchaos.plan.marker import markers_in
+from loadchaos.plan.modifiers import image_part
 
 PLACEHOLDER_URL = "http://127.0.0.1:8000"
-_PROSE_KEYS = ("content", "text", "prompt", "description", "reasoning", "reasoning_content", "user", "title")
+_PROSE_KEYS = ("content", "text", "prompt", "description", "reasoning", "reasoning_content", "user", "title", "suffix")
 _ADDRESS = re.compile(r"(?<=://)[^/\s'\"]+|\b\d{1,3}(?:\.\d{1,3}){3}\b")
 
 
 def without_prompts(step: Op) -> Op:
-    return replace(step, body=_replace_prose(step.body))
+    body = {key: value for key, value in step.body.items() if key != "metadata"}
+    return replace(step, body=_replace_prose(body))
 
 
 def _replace_prose(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict) and value.get("type") == "image_url":
+        return image_part(0)
     if isinstance(value, dict):
-        return {name: _replace_prose(item, name) for name, item in value.items()}
+        kept = {
+            name: item for name, item in value.items() if name != "name" or value.get("role") not in ("user", "system")
+        }
+        return {name: _replace_prose(item, name) for name, item in kept.items()}
     if isinstance(value, list):
         return [_replace_prose(item, key) for item in value]
     if isinstance(value, str) and key == "arguments":

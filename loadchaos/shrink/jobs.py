@@ -120,8 +120,8 @@ class Shrinking:
                     search.best, self._tries = steps, 1 if attempt == 0 else 2
                     self._keep(steps, found, session.baseline)
                     return
-                if self._budget_s and session.now() > self._budget_s:
-                    break
+            if self._budget_s and session.now() > self._budget_s:
+                break
         raise InconclusiveError(f"{self._finding.id} did not recur in {counted(trials.count, 'trial')} of its traffic")
 
     async def _recurs(self, trials: Trials, candidate: Candidate) -> bool:

@@ -16,7 +16,8 @@ from loadchaos.store.database import Database, read_record
 from loadchaos.store.folder import PROFILE_NAME, is_live
 
 _NOT_NEEDED = ("workloads=[]", "scripts=[]", "slo=[]", "chaos.processes=[]", "notify.webhook=")
-_COMMANDS = ("launch", "restart", "logs")
+_COMMANDS = {"launch": "target.launch=", "restart": "target.restart=", "logs": "target.logs=null"}
+"""Each with the setting that takes it out."""
 
 
 def open_finding(
@@ -32,21 +33,19 @@ def open_finding(
         raise UsageError(
             f"{finding.id} ({finding.code}) is not a matter of single requests; run {folder / PROFILE_NAME} again"
         )
-    loaded = load_profile(folder / PROFILE_NAME, [*_NOT_NEEDED, *sets], {"target.url": url})
+    path, options = folder / PROFILE_NAME, {"target.url": url}
     # A run folder may come from a stranger, so its commands run only when asked for. Those typed with --set are.
-    target = loaded.profile.target
-    recorded = [
-        key for key in _COMMANDS if getattr(target, key) and not any(s.startswith(f"target.{key}") for s in sets)
-    ]
-    if recorded and not allow_commands:
-        if "launch" in recorded and not url:
-            raise UsageError(
-                f"the run launched its server with: {loaded.redactor.text(target.launch)}\n"
-                "Add --allow-commands to run that, or --url to use a server that you started."
-            )
-        target = replace(target, **{key: {} if key == "logs" else "" for key in recorded})
-        note = f"the recorded {' and '.join(recorded)} will not run without --allow-commands"
-        loaded = replace(loaded, profile=replace(loaded.profile, target=target), warnings=[*loaded.warnings, note])
+    stored = load_profile(path, _NOT_NEEDED)
+    withheld = [] if allow_commands else [key for key in _COMMANDS if getattr(stored.profile.target, key)]
+    loaded = load_profile(path, [*_NOT_NEEDED, *(_COMMANDS[key] for key in withheld), *sets], options)
+    if "launch" in withheld and not url and not loaded.profile.target.launch:
+        raise UsageError(
+            f"the run launched its server with: {stored.redactor.text(stored.profile.target.launch)}\n"
+            "Add --allow-commands to run that, or --url to use a server that you started."
+        )
+    if withheld:
+        note = f"the recorded {' and '.join(withheld)} will not run without --allow-commands"
+        loaded = replace(loaded, warnings=[*loaded.warnings, note])
     return loaded, finding, record.run.baseline.model
 
 

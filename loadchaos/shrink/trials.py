@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 import trio
 from msgspec.structs import replace
 
+from loadchaos.check.ledger import OTHER_CAUSES
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.finding import Finding
 from loadchaos.data.op import Op
@@ -32,7 +33,8 @@ class CannotRestartError(InconclusiveError):
 def is_same(found: Finding, wanted: Finding) -> bool:
     """Without a log, one crash cannot be told from another; with one, the traceback must match."""
     logged = wanted.code == "crash" and all(each.title.startswith("The server crashed") for each in (found, wanted))
-    return found.code == wanted.code and (found.cause == wanted.cause or (wanted.code in _WHOLE_SERVER and not logged))
+    any_cause = wanted.cause == OTHER_CAUSES or (wanted.code in _WHOLE_SERVER and not logged)
+    return found.code == wanted.code and (any_cause or found.cause == wanted.cause)
 
 
 class Trials:

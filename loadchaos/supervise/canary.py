@@ -1,6 +1,7 @@
 """Small known-good requests, during the load and after it, to tell whether and when a server was poisoned."""
 
 import itertools
+from collections import Counter
 
 import trio
 
@@ -56,7 +57,7 @@ class Canaries:
         bad = [result for result in results if _objection(result, answer)]
         if not any(result.answered for result in results):
             await vitals.confirm_alive(session)
-        if len(bad) < (_CONFIRMATIONS if replicas == 1 else _CONFIRMATIONS // 2) or self.first_bad is None:
+        if self.first_bad is None or not _is_lasting(results, bad, replicas):
             return
         first, where = self.first_bad, {result.exchange.row.replica for result in bad} - {""}
         seen = (
@@ -78,6 +79,14 @@ class Canaries:
         elif row.outcome == "completed" and self.first_bad is None:
             self.last_good = row.sent
         return symptom is not None
+
+
+def _is_lasting(results: list[Result], bad: list[Result], replicas: int) -> bool:
+    """Whether some replica is wrong every time, as against all of them now and then."""
+    if replicas == 1 or len(bad) == len(results):
+        return len(bad) >= _CONFIRMATIONS
+    asked, wrong = (Counter(each.exchange.row.replica for each in some) for some in (results, bad))
+    return any(name and count == asked[name] >= _CONFIRMATIONS - 1 for name, count in wrong.items())
 
 
 def _objection(result: Result, answer: str) -> Symptom | None:

@@ -73,7 +73,8 @@ def _exercised(session: Session, *, complete: bool) -> None:
         session.untested("clients that leave: " + ("none did" if profile.chaos.cancel else "chaos.cancel is 0"))
     if not session.logbook.lines:
         session.untested(
-            "the server's log: " + ("it stayed empty" if profile.target.log else "set target.log or target.launch")
+            "the server's log: "
+            + (f"no line came to {profile.target.log}" if profile.target.log else "set target.log or target.launch")
         )
     if profile.probes and not run.baseline.enforces("gauges") and (gauges := run.baseline.features.get("gauges")):
         by_log = session.logbook.counts is not None

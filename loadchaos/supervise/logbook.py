@@ -11,6 +11,7 @@ import trio
 
 from loadchaos.check import logs
 from loadchaos.check.ledger import Hit
+from loadchaos.data.errors import UsageError
 from loadchaos.data.exchange import clip
 from loadchaos.data.record import Gauges
 from loadchaos.data.redact import Redactor
@@ -34,6 +35,7 @@ class Logbook:
         self.counts: tuple[float, Gauges] | None = None
         self.period_s = _STATUS_PERIOD_S
         """The longest that a busy server goes without a status line."""
+        self.shows_strangers = False
         self.cache_bytes = 0.0
         self.lines = 0
         self._readers: dict[str, LogReader] = {}
@@ -51,6 +53,8 @@ class Logbook:
             if self.counts and self.counts[1].busy:
                 self.period_s = min(self.period_s, max(0.5, 1.5 * (now - self.counts[0])))
             self.counts = now, counts
+            # The baseline has one request open at a time, with two choices at most.
+            self.shows_strangers |= self._recorder.ledger.round == 0 and self.watching and (counts.busy or 0) > 2
         self.cache_bytes = read_cache_bytes(line) or self.cache_bytes
         if (entry := self._readers.setdefault(label, LogReader()).feed(line)) is None:
             return
@@ -61,7 +65,9 @@ class Logbook:
             )
         elif entry.signature not in self._old:
             self.entries.append((now, entry))
-            if symptom := logs.check(entry, provoked=self.provoked):
+            # A command such as `docker logs -f` begins with its history, which is no news.
+            is_history = bool(label) and self._recorder.ledger.round == 0
+            if not is_history and (symptom := logs.check(entry, provoked=self.provoked)):
                 self._recorder.ledger.add(Hit(symptom, now, log=clip(entry.text, _EXCERPT_CHARS)))
 
     def forget(self) -> None:
@@ -86,6 +92,8 @@ class Logbook:
         """Follow from its present end, through rotation and truncation. It need not exist yet."""
         lines, skip_old = shell.Lines(partial(self.add, "")), True
         while True:
+            if os.path.exists(path) and not os.path.isfile(path):
+                raise UsageError(f"target.log: {path} is not a regular file; for a pipe, use target.logs with cat")
             with suppress(OSError), open(path, "rb") as file:
                 if skip_old:
                     file.seek(0, os.SEEK_END)

@@ -35,8 +35,11 @@ class Server:
     def family(self) -> list[psutil.Process]:
         return shell.family(self._pid) if self._pid and not self.exit else []
 
+    def note_processes(self) -> None:
+        self._members = self.family()
+
     def lost_a_process(self) -> bool:
-        """Whether a process that was there when the server became ready is gone."""
+        """Whether a process that was there when the server last worked is gone."""
         return not all(map(shell.is_alive, self._members))
 
     def usage(self) -> tuple[float, float] | None:
@@ -50,7 +53,7 @@ class Server:
         self.exit, self._scope, self._gone = "", trio.CancelScope(), trio.Event()
         await self._nursery.start(self._keep)
         await self._wait_until_ready("launch")
-        self._members = self.family()
+        self.note_processes()
 
     async def restart(self) -> None:
         self._logbook.watching = False

@@ -163,8 +163,13 @@ async def _wait_by_log(session: Session, within_s: float) -> Held | None:
     logbook, began = session.logbook, session.now()
     if session.baseline.shared or logbook.counts is None or session.profile.target.replicas > 1:
         return None
+    least = float("inf")
     while True:
         at, counts = logbook.counts
+        if logbook.shows_strangers or (at > began and (counts.busy or 0) > least):
+            _yield_to_strangers(session)
+            return None
+        least = counts.busy or 0 if at > began else least
         if not counts.busy or counts.busy <= session.monitor.stuck or session.now() - at > logbook.period_s:
             return None
         if at - began > within_s:

@@ -17,8 +17,8 @@ from loadchaos.wire.logs import sounds_fatal
 
 _RETRY_S, _MIN_TRIES = 0.25, 6
 _FAILING_S, _RATE_WINDOW_S = 2.5, 70.0
-_RATE_LIMIT = re.compile(r"(?i)rate.?limit|per min|\b[rt]pm\b")
-_ALLOTMENT = re.compile(r"(?i)billing|budget|credit|per day|daily|insufficient")
+_TOO_MANY_AT_ONCE = re.compile(r"(?i)concurren|parallel|in.flight|simultaneous|overload|queue|slot|busy")
+_ALLOTMENT = re.compile(r"(?i)billing|budget|credit|per (hour|day)|hourly|daily|insufficient")
 _LIVES = "The server lives through valid requests and clients that leave."
 
 
@@ -58,6 +58,7 @@ async def confirm_alive(session: Session) -> None:
         tries += 1
         if result.answered:
             await _rule_out_restart(session, refused=refused)
+            session.server.note_processes()
             session.ledger.release(before=result.exchange.row.sent)
             return
         exchange = result.exchange
@@ -81,7 +82,8 @@ def _patience_s(session: Session, result: Result) -> float:
     exchange = result.exchange
     if exchange.row.outcome != "shed":
         return _FAILING_S
-    is_rate = exchange.reply.error and (_RATE_LIMIT.search(exchange.reply.error.message) or exchange.retry_after > 5)
+    error = exchange.reply.error
+    is_rate = exchange.retry_after > 5 or (error and error.code == 429 and not _TOO_MANY_AT_ONCE.search(error.message))
     return session.profile.patience.drain or (_RATE_WINDOW_S if is_rate else session.allowance().release_s + 4)
 
 

@@ -7,6 +7,7 @@ from harness import COMMAND, cli, errors, launched, read_summary, run_on, simula
 
 import loadchaos
 from loadchaos.profile.load import load_profile
+from loadchaos.shrink.recorded import open_finding
 
 HOSTILE = "payroll of Zebediah ''' \"\"\" `id` $(id) \\ ${HOME_DIR} </script> ``` \x1b[31m 工资"
 
@@ -84,3 +85,9 @@ def test_ctrl_c_keeps_the_best_so_far(tmp_path):
         output, _ = shrink.communicate()
     assert "interrupted" in output
     assert load_profile(tmp_path / "F1.yaml").profile.scripts
+
+
+def test_a_typed_command_does_not_let_the_recorded_ones_run(tmp_path):
+    run_on(tmp_path, ["--fault", "node-id"], "smoke", "target.logs.recorded=true", "target.restart=true")
+    loaded, *_ = open_finding(tmp_path / "run", "F1", None, ["target.logs.mine=echo"], allow_commands=False)
+    assert (loaded.profile.target.logs, loaded.profile.target.restart) == ({"mine": "echo"}, "")

@@ -1,0 +1,28 @@
+from loadchaos.check.features import is_unsupported
+from loadchaos.check.ledger import Hit, Ledger
+from loadchaos.check.traffic import Traffic
+from loadchaos.data.exchange import Refusal
+from loadchaos.data.finding import Symptom
+
+
+def filed(*hits):
+    ledger = Ledger(Traffic(), [])
+    for code, grounds, log in hits:
+        ledger.add(Hit(Symptom(code, "cause", "title", "promised", "seen", grounds), at=1, log=log))
+    ledger.release(before=2)
+    return [(finding.code, finding.severity, finding.log) for finding in ledger.refresh()]
+
+
+def test_the_logs_account_of_a_failure_is_its_evidence():
+    found = filed(("server-log", "certain", "CUDA error"), ("server-error", "certain", ""))
+    assert found == [("server-error", "error", "CUDA error")]
+
+
+def test_a_fatal_line_does_not_vanish_into_a_warning():
+    found = filed(("server-log", "certain", "CUDA error"), ("server-error", "control", ""))
+    assert found == [("server-log", "error", "CUDA error"), ("server-error", "warning", "")]
+
+
+def test_an_exception_is_not_a_missing_feature():
+    assert is_unsupported(Refusal("image input is not supported", 500))
+    assert not is_unsupported(Refusal("TypeError: unsupported operand type(s) for +", 500))
