@@ -78,6 +78,12 @@ def check(series: Sequence[Reading]) -> Iterator[Symptom]:
             yield symptom
 
 
+def grew_crowded(series: Sequence[Reading]) -> bool:
+    """Whether other work took the server's machine: over three tasks a core, and half as many again as early on."""
+    values, third = [each.values.get("crowding", 1) for each in series], len(series) // 3
+    return median(values[-third:]) > max(3, 1.5 * median(values[:third]))
+
+
 def _rose(series: Sequence[Reading], name: str) -> bool:
     values = [each.values.get(name, 0) for each in series]
     return len(values) > 3 and median(values[-3:]) > 1.5 * median(values[1:4]) + 4

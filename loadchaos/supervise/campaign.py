@@ -170,7 +170,8 @@ class Campaign:
         """Cycles of a fixed reference load, the profile's mix and a hunt. Trends compare the references alone."""
         session, series = self._session, list[trend.Reading]()
         seconds = self._seconds if isfinite(self._seconds) else _DEFAULT_S["nightly"]
-        cycle_s = seconds / min(max(seconds // _CYCLE_S, _CYCLES[0]), _CYCLES[1])
+        shortest_s = max(_CYCLE_S, 4 * hunt.round_seconds(session.baseline, seconds))
+        cycle_s = seconds / min(max(seconds // shortest_s, _CYCLES[0]), _CYCLES[1])
         restarts, cycles = session.restarts, 0
         while self._goes_on():
             if session.restarts != restarts:
@@ -210,6 +211,7 @@ class Campaign:
         if not recorder.pulse.readings or recorder.pulse.tally.failed:
             return []
         reading, idle = trend.pooled(recorder.pulse.readings), recorder.gauges
+        reading.values["crowding"] = self._session.crowding()
         if idle.kv is not None and "kv-empties" in self._session.baseline.habits:
             reading.values["kv"] = idle.kv
         return [reading]
@@ -221,7 +223,10 @@ class Campaign:
             return
         names = ["speed", *(name for name in ("memory", "descriptors", "kv") if name in series[-1].values)]
         session.tested(f"slow trends of {', '.join(names)}")
+        excuse = "other clients use the server" if session.baseline.shared else ""
+        excuse = excuse or ("the tester was at its limit" if session.run.tester.cpu > 0.9 else "")
+        excuse = excuse or ("its machine grew crowded" if trend.grew_crowded(series) else "")
         for symptom in trend.check(series):
-            if session.baseline.shared or session.recorder.run.tester.cpu > 0.9:
-                symptom = replace(symptom, grounds="hint")
+            if excuse and (symptom.code == "slowdown" or session.baseline.shared):
+                symptom = replace(symptom, seen=f"{symptom.seen}; but {excuse}", grounds="hint")
             session.ledger.add(Hit(symptom, series[-1].at, traffic=[]))

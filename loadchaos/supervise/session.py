@@ -1,5 +1,6 @@
 """Everything that a run holds open: workers, the server, its log, and the record."""
 
+import os
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable
@@ -8,6 +9,7 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import TextIO
+from urllib.parse import urlsplit
 
 import trio
 from msgspec.structs import replace
@@ -41,6 +43,7 @@ WorkerSource = Callable[[], AbstractAsyncContextManager[trio.abc.Stream]]
 
 _SHOW_EVERY_S = 0.25
 _BACKLOG_WINDOW_S = 60.0
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 class Session:
@@ -101,6 +104,11 @@ class Session:
     def tested(self, *lines: str) -> None:
         self.run.tested += [line for line in lines if line not in self.run.tested]
 
+    def crowding(self) -> float:
+        """How many tasks wait for each core of a machine that the server shares with us; at least 1."""
+        is_here = self.profile.target.launch or urlsplit(self.address.root).hostname in _LOOPBACK
+        return max(1.0, os.getloadavg()[0] / (os.cpu_count() or 1)) if is_here else 1.0
+
     def allowance(self) -> Allowance:
         """How patient to be now, given what the server has been asked to do."""
         traffic, pulse, now = self.recorder.traffic, self.recorder.pulse, self.now()
@@ -117,7 +125,7 @@ class Session:
         ]
         gap_s = histogram.percentile_s(pulse.tally.itl, 50) or 0
         token_cost_s = pulse.token_cost_s or self.baseline.gap_s * min(8, len(traffic.open))
-        backlog_s = prefill_s(unserved, self.baseline)
+        backlog_s = prefill_s(unserved, self.baseline) * self.crowding()
         return Allowance(self.profile.patience, self.baseline, backlog_s, gap_s, token_cost_s, self.monitor.idle_s)
 
     async def ask(self, op: Op, *, as_is: bool = False) -> Result:

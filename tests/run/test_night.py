@@ -18,11 +18,12 @@ from loadchaos.supervise.session import Session
 NIGHT_S = 8 * 3600
 
 
-async def night(server, duration="8h", restart_at=None):
+async def night(server, duration="8h", restart_at=None, crowding=lambda share: 1):
     """`server(share)` gives the readings when that share of the night has passed."""
     loaded = load_profile("nightly", [], {"target.url": "127.0.0.1:1", "load.duration": duration, "seed": 1})
     session, recipes = Session(loaded, None, lambda progress: None, None, None), []
     session.run.baseline = Baseline(model="m", context=4096)
+    session.crowding = lambda: crowding(session.now() / loaded.profile.load.duration)
 
     async def play(session, recipe, departures):
         now, seconds = session.now(), schedule.duration_s(recipe.load)
@@ -90,3 +91,8 @@ async def test_a_leak_is_not_hidden_by_a_restart(autojump_clock):
         lambda share: {"throughput": 1000, "memory": 2e9 * (1 + 2 * (share % 0.5))}, restart_at=0.5
     )
     assert errors(session) == [("leak", "memory")]
+
+
+async def test_a_machine_that_grows_crowded_excuses_a_slowdown(autojump_clock):
+    session, _ = await night(lambda share: {"throughput": 1000 * (1 - share / 2)}, crowding=lambda share: 1 + 7 * share)
+    assert [(each.code, each.severity) for each in session.ledger.findings] == [("slowdown", "warning")]
