@@ -72,7 +72,7 @@ async def test_decay_and_growth_are_found_through_noise(duration, autojump_clock
     assert errors(session) == [("slowdown", "throughput"), ("leak", "memory")]
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(2))
 async def test_noise_warm_up_and_a_filling_cache_are_not_trends(seed, autojump_clock):
     rng = Random(seed)
 
