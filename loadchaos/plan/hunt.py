@@ -103,7 +103,7 @@ def available(profile: Profile, baseline: Baseline, round_s: float) -> tuple[lis
 class Hunter:
     def __init__(self, base: Recipe, profile: Profile, usable: list[str], coverage: Coverage, round_s: float) -> None:
         self._base, self._limits, self._usable, self._coverage = base, profile.hunt, usable, coverage
-        self._round_s, self._rng = round_s, Random(base.seed)
+        self.round_s, self._rng = round_s, Random(base.seed)
         self._blame: Counter[Pair] = Counter()
         self._cleared: set[Pair] = set()
         self._uses: Counter[str] = Counter()
@@ -117,7 +117,7 @@ class Hunter:
         )
         self._uses.update(chosen)
         baseline, limits = self._base.baseline, self._limits
-        sizes = sizes_for(baseline, self._round_s / 2)
+        sizes = sizes_for(baseline, self.round_s / 2)
         sizes = replace(
             sizes,
             long_prompt=min(sizes.long_prompt, limits.max_prompt_tokens or sizes.long_prompt),
@@ -127,14 +127,14 @@ class Hunter:
         most = self._most_clients
         clients = most if "saturate" in chosen else min(self._rng.choice((4, 8, 12, 16)), max(3, most // 2))
         clients = max(1, min(clients, limits.max_concurrency // (2 if "during-prefill" in chosen else 1)))
-        requests = clients * self._round_s / (60 * baseline.gap_s + 150 * baseline.prefill_s * clients)
+        requests = clients * self.round_s / (60 * baseline.gap_s + 150 * baseline.prefill_s * clients)
         return replace(
             self._base,
             scope=scope,
             kind="hunt",
             label="hunt",
             workloads=[self._workload(kind, chosen, sizes.long_output, requests) for kind in KINDS if kind in chosen],
-            load=Load(duration=min(seconds, self._round_s), concurrency=clients),
+            load=Load(duration=min(seconds, self.round_s), concurrency=clients),
             chaos=Chaos(cancel=0, reset=self._base.chaos.reset),
             sizes=sizes,
             ingredients=chosen,

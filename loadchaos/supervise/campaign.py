@@ -132,7 +132,9 @@ class Campaign:
                 base, session.profile, session.run.ingredients, session.recorder.coverage, round_s
             )
         while self._goes_on() and (left_s := until - session.now()) > 0.5:
-            recipe = self._hunter.next(session.ledger.round + 1, left_s)
+            # A round too short for any reply to end would judge nothing.
+            seconds = min(max(left_s, self._hunter.round_s / 2), self._seconds_left)
+            recipe = self._hunter.next(session.ledger.round + 1, seconds)
             counts = {finding.id: finding.count for finding in session.ledger.findings}
             played = await self._round(self._next(recipe, schedule.duration_s(recipe.load)), self._next_departures())
             self._hunter.learn(recipe, self._suspects(counts, played))
