@@ -44,7 +44,9 @@ class Monitor:
     def forget(self) -> None:
         """The server has been restarted."""
         self.last: Gauges | None = None
-        self.last_at = self.counted_at = self._now()
+        self.last_at = self._counted_at = self._looked_at = self._now()
+        self._answers_under = -1
+        """The most requests that were open while it answered a scrape."""
         self.restart: tuple[float, str] | None = None
         """When the server was last seen as its old self, and the sign that it is new."""
         self.stuck = self.stuck_kv = 0.0
@@ -53,7 +55,7 @@ class Monitor:
     @property
     def idle_s(self) -> float:
         """How long its token counter is known to have stood still."""
-        return self.last_at - self.counted_at if "live-counter" in self._recorder.run.baseline.habits else 0
+        return max(0, self._looked_at - self._counted_at) if "live-counter" in self._recorder.run.baseline.habits else 0
 
     async def discover(self) -> None:
         for urls in (
@@ -82,6 +84,9 @@ class Monitor:
         )
         if found := gauges != Gauges():
             self._compare(gauges, began)
+            self._looked_at, self._answers_under = began, max(self._answers_under, self._recorder.in_flight)
+        elif self._recorder.in_flight <= self._answers_under and any(page.trouble == "timeout" for page in pages):
+            self._looked_at = self._now()  # It has answered under this load before, so a full HTTP pool is no excuse.
         self._show(gauges)
         return gauges if found else None
 
@@ -99,7 +104,7 @@ class Monitor:
                     self.sees_all = False  # Several processes take turns to answer.
                     self.distrust()
         if last is None or gauges.generated != last.generated:
-            self.counted_at = self._now()
+            self._counted_at = self._now()
         self.last, self.last_at = gauges, began
         self.stuck, self.stuck_kv = min(self.stuck, gauges.busy or 0), min(self.stuck_kv, gauges.kv or 0)
 
