@@ -42,7 +42,7 @@ WorkerSource = Callable[[], AbstractAsyncContextManager[trio.abc.Stream]]
 """Opens a stream to one more worker, here or elsewhere."""
 
 _SHOW_EVERY_S = 0.25
-_BACKLOG_WINDOW_S = 60.0
+_BACKLOG_WINDOW_S, _MOST_CROWDING = 60.0, 3
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
@@ -125,7 +125,7 @@ class Session:
         ]
         gap_s = histogram.percentile_s(pulse.tally.itl, 50) or 0
         token_cost_s = pulse.token_cost_s or self.baseline.gap_s * min(8, len(traffic.open))
-        backlog_s = prefill_s(unserved, self.baseline) * self.crowding()
+        backlog_s = prefill_s(unserved, self.baseline) * min(_MOST_CROWDING, self.crowding())
         return Allowance(self.profile.patience, self.baseline, backlog_s, gap_s, token_cost_s, self.monitor.idle_s)
 
     async def ask(self, op: Op, *, as_is: bool = False) -> Result:

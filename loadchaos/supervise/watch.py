@@ -120,7 +120,7 @@ class Watch:
         had_their_turn = any(each.chunks for each in overdue) or quiet_s > session.allowance().backlog_s + _CENSUS_S
         if overdue and (all_silent or (nothing_else and had_their_turn)):
             await self._judge_silence(all_silent=all_silent)
-        elif self._suspects and not any(each.visit.row.key in self._suspects for each in overdue):
+        elif self._suspects and not any(self._is_still_suspect(each) for each in silences):
             self._acquit()
         if self._stopped_at and session.now() - self._stopped_at > self._grace_s:
             self._leave_the_rest(silences)
@@ -143,6 +143,11 @@ class Watch:
         session.crew.tell(Steer("stop"))
         others = [each.visit.row.key for each in silences if each.visit.row.key not in spared]
         session.crew.tell(Abort(others if spared else None))
+
+    def _is_still_suspect(self, each: Silence) -> bool:
+        """Only progress clears a suspect. Patience that has grown since does not."""
+        hit = self._suspects.get(each.visit.row.key)
+        return hit is not None and (each.overdue or each.lasted_s > self._session.now() - hit.at)
 
     def _suspect(self, each: Silence) -> None:
         session, row = self._session, each.visit.row
