@@ -48,6 +48,7 @@ async def learn(session: Session) -> None:
     at_start = session.monitor.last, session.run.probes.prompt_tokens
     await _learn_reasoning(session, first)
     await _learn_pace(session, first)
+    session.crowding_at_baseline = session.crowding()
     for model in {workload.model for workload in profile.workloads} - {"", baseline.model}:
         if error := (
             await ask_patiently(session, Op(probes.ping(baseline).body | {"model": model}))

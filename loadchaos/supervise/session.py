@@ -68,6 +68,7 @@ class Session:
         self.canaries: list[tuple[Op, str]] = []
         """Small requests that the server got right at the start, each with a text that its reply held."""
         self.restarts = 0
+        self.crowding_at_baseline = 1.0
         self.phase = "starting"
         self.done_share: Callable[[], tuple[float | None, float | None]] = lambda: (None, None)
         """The share of the load that is done, and the seconds left."""
@@ -125,7 +126,8 @@ class Session:
         ]
         gap_s = histogram.percentile_s(pulse.tally.itl, 50) or 0
         token_cost_s = pulse.token_cost_s or self.baseline.gap_s * min(8, len(traffic.open))
-        backlog_s = prefill_s(unserved, self.baseline) * min(_MOST_CROWDING, self.crowding())
+        slowed = min(_MOST_CROWDING, max(1, self.crowding() / self.crowding_at_baseline))
+        backlog_s = prefill_s(unserved, self.baseline) * slowed
         return Allowance(self.profile.patience, self.baseline, backlog_s, gap_s, token_cost_s, self.monitor.idle_s)
 
     async def ask(self, op: Op, *, as_is: bool = False) -> Result:
