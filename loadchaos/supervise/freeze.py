@@ -15,7 +15,7 @@ def _unexplained(session: Session) -> tuple[float, float, Visit] | None:
     """The longest standstill of all streams that no prefill explains, and the largest request that came just before."""
     pulse, traffic = session.recorder.pulse, session.recorder.traffic
     for start, end in sorted(pulse.freezes, key=lambda span: span[0] - span[1])[:20]:
-        around = [visit for visit in traffic.since(start) if visit.row.sent < end]
+        around = [visit for visit in traffic.since(start - 0.5) if visit.row.sent < end]
         if not any(
             visit.op.streamed and visit.row.sent < start + 0.5 < end - 0.5 < (visit.row.end or end) for visit in around
         ):

@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass
 
 import trio
+from msgspec.structs import replace
 
 from loadchaos.check.ledger import Hit
 from loadchaos.check.silence import Allowance
@@ -101,6 +102,13 @@ async def _probe(session: Session, departure: Departure) -> bool:
         with trio.move_on_after(allowance.first_token_s):
             await neighbours[0].output.wait()
     left = await prober.ask(op, allowance.first_token_s + 2 * first_s)
+    if departure.early and op.leave and left.exchange.row.chunks:
+        # The prefill was quicker than the baseline promised. Now its length is known.
+        prefill_s = (left.exchange.row.first or 0) - left.exchange.row.sent
+        again = replace(
+            _leaver(session, departure, 2.5 * allowance.release_s)[0], leave=Cue("sent", delay=prefill_s / 4)
+        )
+        left = await prober.ask(again, allowance.first_token_s + 2 * first_s)
     row = left.exchange.row
     session.file(left)
     # Until the server has taken the request up, its gauges say nothing of it.
@@ -109,7 +117,7 @@ async def _probe(session: Session, departure: Departure) -> bool:
     if held and neighbours:
         await trio.sleep(_NEIGHBOUR_LINGERS_S)
     results = await prober.leave(*neighbours)
-    if row.left and not held:
+    if row.left and not held and not (departure.early and row.chunks):
         session.tested(f"release after a cancel: {departure.words}")
     if held and row.left:
         title = f"The server keeps working for a client that left ({departure.words})"

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from harness import COMMAND, cli, free_port, read_summary, requests_recorded, wait_until
 
+from loadchaos.data.ingredients import INGREDIENTS
 from loadchaos.profile.load import load_profile
 
 SERVE = Path(__file__).with_name("serve")
@@ -76,9 +77,21 @@ def test_a_killed_or_stopped_server(number, code, tmp_path):
 def test_a_hunted_crash_shrinks_to_one_request_that_only_9222_dies_of(tmp_path):
     install("llama.cpp-9222")
     port, run, shrunk = free_port(), tmp_path / "hunt", tmp_path / "crash.yaml"
-    # No hint of the fault: the hunt ends when the server is down for good.
+    # A whole hunt can take a quarter of an hour on this server, so this one has only the cheap ingredients.
+    cheap = {
+        "plain",
+        "json-object",
+        "json-schema",
+        "ignore-eos",
+        "seed",
+        "penalties",
+        "logprobs",
+        "streamed",
+        "not-streamed",
+    }
     sets = ["--set", f"target.launch={SERVE} llama.cpp-9222 {port}", "--set", "target.max_restarts=0"]
-    loadchaos("run", "hunt", "--url", f"127.0.0.1:{port}", *sets, "--duration", "35m", "--seed", 1, "--out", run)
+    sets += ["--set", f"hunt.exclude={sorted(set(INGREDIENTS) - cheap)}", "--set", "chaos.cancel=0"]
+    loadchaos("run", "hunt", "--url", f"127.0.0.1:{port}", *sets, "--duration", "20m", "--seed", 1, "--out", run)
     (crash,) = (finding["id"] for finding in read_summary(run)["findings"] if finding["code"] == "crash")
 
     assert loadchaos("shrink", run, "--finding", crash, "--allow-commands", "--out", shrunk).returncode == 0

@@ -21,7 +21,7 @@ def test_a_crash_in_mixed_load_becomes_two_requests_and_a_script_that_stands_alo
     assert refused.returncode == 2
     assert "--allow-commands" in refused.stderr
 
-    done = cli("shrink", run, "--finding", "F1", "--allow-commands", "--out", out, "--budget", "4m")
+    done = cli("shrink", run, "--finding", "F1", "--allow-commands", "--out", out, "--budget", "3m")
     assert done.returncode == 0, done.stderr
     (script,) = load_profile(out).profile.scripts
     assert len(script.steps) <= 3
