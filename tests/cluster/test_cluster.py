@@ -82,4 +82,5 @@ def test_on_a_cluster_of_two_nodes():
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         environment = {"PATH": path, "HOME": home, "TMPDIR": home, "RAY_USAGE_STATS_ENABLED": "0"}
         tests = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", Path(__file__).with_name("two_nodes.py")]
+        tests += ["-o", "addopts=--import-mode=importlib"]  # One at a time: they share the cluster.
         assert subprocess.run([*ISOLATED, *tests], env=environment, timeout=900).returncode == 0
