@@ -9,7 +9,7 @@ from typing import Any
 import trio
 
 from loadchaos.data.errors import LoadchaosError, UsageError
-from loadchaos.profile.load import Loaded, load_profile
+from loadchaos.profile.load import Loaded, flag_options, load_profile
 from loadchaos.report.files import write_reports
 from loadchaos.report.summary import Summary
 from loadchaos.store.folder import new_folder
@@ -39,10 +39,10 @@ def run(
     It blocks, and may be called from any thread, also one whose event loop is running. A fault of the server's is a
     finding in the summary; only a bad profile (UsageError) or a failure of loadchaos itself raises.
     """
-    options = {
-        "target.url": url, "target.model": model, "load.duration": duration, "load.requests": requests,
-        "load.concurrency": concurrency, "load.rate": rate, "seed": seed, "workers": workers,
-    }  # fmt: skip
+    options = flag_options(
+        url=url, model=model, duration=duration, requests=requests, concurrency=concurrency, rate=rate, seed=seed,
+        workers=workers,
+    )  # fmt: skip
     loaded = load_profile(profile, sets, options)
     folder = new_folder(None if out is None else Path(out), loaded.name)
     abandoned = Event()

@@ -9,8 +9,6 @@ from loadchaos.data.exchange import Choice, Exchange, Refusal
 from loadchaos.plan.probes import FORCED_LENGTH, KNOWN
 
 _UNSUPPORTED = re.compile(r"(?i)not support|unsupported|not implemented|not enabled|requires? --|is not allowed")
-
-
 _EXCEPTION = re.compile(r"\b[A-Z]\w*Error\b|operand|object does not|NoneType")
 
 

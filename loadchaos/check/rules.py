@@ -17,8 +17,6 @@ def ruling(finding: Finding, severity: Severity, rules: Sequence[Rule]) -> tuple
         if rule.tolerate is not None and finding.out_of and finding.count / finding.out_of <= rule.tolerate:
             return "warning", f"the profile tolerates a rate of {rule.tolerate:.2%}"
         if rule.severity:
-            return rule.severity, "the profile makes it a warning" if (rule.severity, severity) == (
-                "warning",
-                "error",
-            ) else ""
+            lowered = rule.severity == "warning" and severity == "error"
+            return rule.severity, "the profile makes it a warning" if lowered else ""
     return severity, ""

@@ -7,12 +7,12 @@ from msgspec import Struct
 
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.finding import Symptom, Visit
+from loadchaos.data.op import UNBOUNDED_TOKENS
 from loadchaos.profile.spec import Patience
 
 FREEZE_S = 2.0
 _BYTES_PER_TOKEN = 4
 _SAFETY = 3
-_UNBOUNDED_TOKENS = 131_072
 _TRICKLE = 25
 """A stream this many times slower than its neighbours is not making progress."""
 
@@ -67,7 +67,7 @@ class Allowance(Struct, frozen=True):
         """How long this request may go without output."""
         allowed = self.token_gap_s if progress else self.first_token_s
         if self.may_be_held_back(visit) and self.idle_s < allowed:
-            tokens = visit.op.max_tokens or self.baseline.context or _UNBOUNDED_TOKENS
+            tokens = visit.op.max_tokens or self.baseline.context or UNBOUNDED_TOKENS
             allowed += _SAFETY * max(self.pace_s, self.token_cost_s) * tokens
         return allowed
 

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from loadchaos.cli.signals import Interrupted, interruption
+from loadchaos.cli.signals import interruption
 from loadchaos.data.errors import Exit, LoadchaosError
 
 if TYPE_CHECKING:
     from loadchaos.profile.load import Loaded
     from loadchaos.report.summary import Summary
+    from loadchaos.supervise.run import Interrupted
 
 Profile = Annotated[str, typer.Argument(metavar="PROFILE", help="A profile file, or a bundled name (see: profiles).")]
 Url = Annotated[str | None, typer.Option(help="The server: host:port, or a URL with or without /v1.", metavar="URL")]
@@ -28,16 +29,6 @@ Sets = Annotated[
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="No progress, and only the verdict at the end.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON on standard output.")]
 
-_OPTION_KEYS = (
-    "target.url",
-    "target.model",
-    "load.duration",
-    "load.requests",
-    "load.concurrency",
-    "load.rate",
-    "seed",
-    "workers",
-)
 _STATUS = {"pass": Exit.PASS, "fail": Exit.FAIL, "inconclusive": Exit.INCONCLUSIVE}
 _PLANNED_SHOWN = 5
 
@@ -76,11 +67,14 @@ def run(
     with interruption() as interrupted, spawned_early(1 if ray else 2):
         from rich.console import Console
 
-        from loadchaos.profile.load import load_profile
+        from loadchaos.profile.load import flag_options, load_profile
         from loadchaos.store.database import read_record
 
-        values = (url, model, duration, requests, concurrency, rate, seed, workers)
-        loaded = load_profile(profile, sets or (), dict(zip(_OPTION_KEYS, values, strict=True)))
+        options = flag_options(
+            url=url, model=model, duration=duration, requests=requests, concurrency=concurrency, rate=rate,
+            seed=seed, workers=workers,
+        )  # fmt: skip
+        loaded = load_profile(profile, sets or (), options)
         earlier = read_record(baseline) if baseline else None
         folder, summary = record(loaded, out, interrupted, quiet=quiet, ray=ray)
         if shrink and not summary.cut_short:
@@ -102,7 +96,7 @@ def run(
 
 
 def record(
-    loaded: "Loaded", out: Path | None, interrupted: Interrupted, *, quiet: bool = False, ray: str | None = None
+    loaded: "Loaded", out: Path | None, interrupted: "Interrupted", *, quiet: bool = False, ray: str | None = None
 ) -> tuple[Path, "Summary"]:
     """Run with the live display, and write the reports whatever happens."""
     import trio
@@ -175,11 +169,14 @@ def validate(
     import msgspec
 
     from loadchaos.plan.preview import preview
-    from loadchaos.profile.load import load_profile
+    from loadchaos.profile.load import flag_options, load_profile
     from loadchaos.report.text import plain
 
-    values = (url, model, duration, requests, concurrency, rate, seed, workers)
-    loaded = load_profile(profile, sets or (), dict(zip(_OPTION_KEYS, values, strict=True)), need_url=False)
+    options = flag_options(
+        url=url, model=model, duration=duration, requests=requests, concurrency=concurrency, rate=rate, seed=seed,
+        workers=workers,
+    )  # fmt: skip
+    loaded = load_profile(profile, sets or (), options, need_url=False)
     for warning in loaded.warnings:
         typer.echo(plain(f"warning: {warning}"), err=True)
     typer.echo(plain(loaded.yaml))

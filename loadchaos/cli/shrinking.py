@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from loadchaos.cli.running import Quiet, Sets
-from loadchaos.cli.signals import Interrupted, interruption
+from loadchaos.cli.signals import interruption
 from loadchaos.data.errors import Exit, InconclusiveError, LoadchaosError
 
 if TYPE_CHECKING:
     from loadchaos.data.finding import Finding
     from loadchaos.profile.load import Loaded
     from loadchaos.report.summary import Summary
+    from loadchaos.supervise.run import Interrupted
 
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 FindingId = Annotated[str, typer.Option(help="The finding, such as F1.", metavar="ID")]
@@ -32,7 +33,7 @@ def replay(
     sets: Sets = None,
     quiet: Quiet = False,
 ) -> None:
-    """Send a finding's traffic again, and say how often the finding recurred. Exits 1 if it did.
+    """Send a finding's traffic again, and say how often the finding recurred. Exits 1 if an error did.
 
     Example: loadchaos replay reports/last-night --finding F1 --url http://127.0.0.1:8001 --times 10
     """
@@ -46,12 +47,13 @@ def replay(
     loaded, found, model = open_finding(run, finding, url, sets or (), allow_commands=allow_commands)
     with interruption() as interrupted, display(Console(stderr=True), quiet=quiet) as show:
         result = trio.run(jobs.replay, loaded, found, model, times, show, interrupted)
-    _say(f"{found.id} ({found.code}) recurred {result.recurred} of {result.trials} times.")
+    how = f", {result.variation} than recorded" if result.variation else ""
+    _say(f"{found.id} ({found.code}) recurred {result.recurred} of {result.trials} times{how}.")
     for code, title in result.others.items():
         _say(f"Also seen: {code}: {title}")
     if result.stopped:
         _say(f"Stopped early: {result.stopped}")
-    raise typer.Exit(Exit.FAIL if result.recurred else Exit.INCONCLUSIVE if result.stopped else Exit.PASS)
+    raise typer.Exit(Exit.FAIL if result.is_error else Exit.INCONCLUSIVE if result.stopped else Exit.PASS)
 
 
 def shrink(
@@ -82,7 +84,7 @@ def shrink(
         _shrink_one(loaded, run, found, model, paths, interrupted, budget_s, redact=redact, quiet=quiet)
 
 
-def shrink_errors(loaded: "Loaded", folder: Path, interrupted: Interrupted, *, quiet: bool) -> "Summary":
+def shrink_errors(loaded: "Loaded", folder: Path, interrupted: "Interrupted", *, quiet: bool) -> "Summary":
     """`run --shrink`. What cannot be shrunk is said, and leaves the run's verdict as it is."""
     from loadchaos.report.files import write_reports
     from loadchaos.shrink.recorded import report_paths
@@ -105,7 +107,7 @@ def _shrink_one(
     found: "Finding",
     model: str,
     paths: tuple[Path, Path, Path],
-    interrupted: Interrupted,
+    interrupted: "Interrupted",
     budget_s: float | None = None,
     *,
     redact: bool = False,

@@ -1,17 +1,19 @@
 """Only the command line handles signals, so that the Python API works off the main thread."""
 
 import signal
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-Interrupted = Callable[[], Awaitable[None]]
+if TYPE_CHECKING:
+    from loadchaos.supervise.run import Interrupted
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_S = 0.05
 
 
 @contextmanager
-def interruption() -> Iterator[Interrupted]:
+def interruption() -> Iterator["Interrupted"]:
     """Yields a function that returns once a stopping signal has come. Until the block ends, none is fatal."""
     import trio
 

@@ -76,14 +76,17 @@ class LoadchaosWorker:
             self._worker.stdin.write(line)
             self._worker.stdin.flush()
 
-    def read(self) -> tuple[list[bytes], float]:
-        """New lines, an empty one after the last, and the time. It returns soon even with none, as a heartbeat."""
+    def read(self) -> tuple[list[bytes], float, float]:
+        """New lines, an empty one after the last, and when the call began and ended.
+
+        It returns soon even with none, as a heartbeat.
+        """
         self._asked, lines = time.monotonic(), []
         with suppress(queue.Empty):
             lines.append(self._lines.get(timeout=_POLL_S))
             while True:
                 lines.append(self._lines.get_nowait())
-        return lines, time.monotonic()
+        return lines, self._asked, time.monotonic()
 
     def _listen(self) -> None:
         assert self._worker.stdout is not None

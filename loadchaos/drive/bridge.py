@@ -22,7 +22,7 @@ from loadchaos.drive import actor, messages
 _PINGS = 20
 _SILENCE_S = 20.0
 _REACH_S = 10.0
-_MOST_DRIFT_S = 0.5
+_REALIGN_S, _MOST_JUMP_S = 0.0005, 0.5
 _PAGE = b'{"type":"Page"'
 
 
@@ -65,10 +65,13 @@ def clock_offset(theirs: Callable[[], float], ours: Callable[[], float] = time.m
     return read - (asked + answered) / 2
 
 
-def check_drift(asked: float, read: float, answered: float) -> None:
-    """The aligned clock was read between the other two. The supervisor judges silences by comparing the clocks."""
-    if (drift := max(asked - read, read - answered)) > _MOST_DRIFT_S:
-        raise Trouble(f"its clock has drifted by {drift:.1f} s; run NTP on every node")
+def drift(asked: float, began: float, ended: float, answered: float) -> float:
+    """How far their aligned clock must be ahead, or behind if negative: no call begins before it is asked for, or
+    ends after its answer has come. A slow network therefore never shows as drift."""
+    ahead = max(0, ended - answered) - max(0, asked - began)
+    if abs(ahead) > _MOST_JUMP_S:
+        raise Trouble(f"its clock jumped by {ahead:+.1f} s, as that of a suspended machine does")
+    return ahead
 
 
 class Relay:
@@ -79,6 +82,8 @@ class Relay:
         self._pages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._endings: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._offset = clock_offset(lambda: self._call("clock"))
+        self._origin: float | None = None
+        """The supervisor's, once the worker has been told."""
         self._call("start")
 
     def run(self) -> str:
@@ -110,6 +115,7 @@ class Relay:
                 return
             setup, reached = msgspec.json.decode(first, type=messages.Setup), False
             self._send(messages.Setup(setup.endpoint, setup.origin + self._offset))
+            self._origin = setup.origin
             for line in lines:
                 # Not sooner than the first round, because a launched server is not up before.
                 reached = reached or self._reach(setup.endpoint)
@@ -122,11 +128,17 @@ class Relay:
             raise Trouble(f"it cannot reach {endpoint.address.root}: {trouble}")
         return True
 
+    def _realign(self, ahead: float) -> None:
+        """In small steps, since a latency that spans one is wrong by as much."""
+        if abs(ahead) > _REALIGN_S and self._origin is not None:
+            self._offset += ahead
+            self._send(messages.Align(self._origin + self._offset))
+
     def _reports(self) -> None:
         while True:
             asked = time.monotonic()
-            lines, clock = self._call("read")
-            check_drift(asked, clock - self._offset, time.monotonic())
+            lines, began, ended = self._call("read")
+            self._realign(drift(asked, began - self._offset, ended - self._offset, time.monotonic()))
             for line in lines:
                 if not line:
                     raise Trouble("its process ended; Ray's logs on that node may say why")

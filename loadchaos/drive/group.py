@@ -9,13 +9,12 @@ from loadchaos.check.silence import Progress
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.finding import Symptom
-from loadchaos.data.op import Cue, Op
+from loadchaos.data.op import UNBOUNDED_TOKENS, Cue, Op
 from loadchaos.drive.flight import Flight
 from loadchaos.drive.http import Client
 from loadchaos.drive.meter import Meter
 from loadchaos.plan.groups import continued
 
-_UNBOUNDED_TOKENS = 131_072
 _AT_ONCE = Cue()
 
 
@@ -65,7 +64,7 @@ class Group:
                 op,
                 Row(f"{round}.{label}.{op.name}", round, op.workload, planned, planned, probe=label.startswith("p")),
                 airspace.meter,
-                op.choices * min(op.max_tokens or _UNBOUNDED_TOKENS, baseline.context or 2**31)
+                op.choices * min(op.max_tokens or UNBOUNDED_TOKENS, baseline.context or 2**31)
                 + baseline.reasoning_tokens,
             )
             for op in ops

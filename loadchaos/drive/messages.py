@@ -44,6 +44,12 @@ class Setup(Struct, tag=True):
     """The start of the run's clock, by the worker's monotonic clock."""
 
 
+class Align(Struct, tag=True):
+    """The worker's clock has drifted from the supervisor's, and this is `Setup.origin` now."""
+
+    origin: float
+
+
 class Begin(Struct, tag=True):
     """Send this worker's share of a round."""
 
@@ -138,5 +144,5 @@ class Page(Struct, tag=True):
     """Why there is no status: `timeout`, or the transport's words."""
 
 
-Command = Setup | Begin | Steer | Abort | Send | Get
+Command = Setup | Align | Begin | Steer | Abort | Send | Get
 Report = Hello | Batch | Output | Answer | Page

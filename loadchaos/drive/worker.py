@@ -32,6 +32,8 @@ class Worker:
 
     def obey(self, command: messages.Command) -> None:
         match command:
+            case messages.Align(origin):
+                self._airspace.meter.origin = origin
             case messages.Begin():
                 self._load = Load(command, self._airspace)
                 self._tasks.create_task(self._play(self._load))

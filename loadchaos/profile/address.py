@@ -2,6 +2,7 @@
 
 import re
 from base64 import b64encode
+from ipaddress import ip_address
 from urllib.parse import unquote, urlsplit
 
 from msgspec import Struct
@@ -20,6 +21,15 @@ class Address(Struct, frozen=True):
 
     def url(self, path: str) -> str:
         return self.root + path + (f"?{self.query}" if self.query else "")
+
+    @property
+    def is_loopback(self) -> bool:
+        """Whether it names the machine that it is used on."""
+        host = urlsplit(self.root).hostname or ""
+        try:
+            return ip_address(host).is_loopback or ip_address(host).is_unspecified
+        except ValueError:
+            return host.rstrip(".").rpartition(".")[2] == "localhost"
 
 
 def parse_address(url: str) -> Address:

@@ -27,6 +27,16 @@ from loadchaos.profile.write import dump_profile
 
 Named = TypeVar("Named", Workload, Script, Op)
 
+_FLAG_KEYS = {
+    "url": "target.url", "model": "target.model", "duration": "load.duration", "requests": "load.requests",
+    "concurrency": "load.concurrency", "rate": "load.rate", "seed": "seed", "workers": "workers",
+}  # fmt: skip
+
+
+def flag_options(**flags: object) -> dict[str, object]:
+    """The flags of `run`, which are the API's arguments too, as the `options` of `load_profile`."""
+    return {_FLAG_KEYS[name]: value for name, value in flags.items()}
+
 
 class Loaded(Struct, frozen=True):
     profile: Profile

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 
 from msgspec.structs import replace
 
@@ -19,7 +20,7 @@ from loadchaos.shrink.writeup import Shrunk
 from loadchaos.supervise.run import Interrupted, until
 from loadchaos.supervise.session import Show
 
-_FIRST_TRIES, _CONFIRMATIONS = 5, (3, 10)
+_FIRST_TRIES, _CONFIRMATIONS = 6, (3, 10)
 _LEAST_BUDGET_S, _MOST_BUDGET_S, _TRIALS_IN_BUDGET = 90.0, 1800.0, 30
 _SEARCH_SHARE = 0.8
 
@@ -28,6 +29,9 @@ _SEARCH_SHARE = 0.8
 class Replayed:
     recurred: int = 0
     trials: int = 0
+    variation: str = ""
+    """How the cancels were moved, if the finding recurred only then."""
+    is_error: bool = False
     others: dict[str, str] = field(default_factory=dict)
     """The titles of other errors that showed, by code."""
     stopped: str = ""
@@ -41,11 +45,16 @@ async def replay(
     async def work() -> bool:
         async with open_trials(loaded, finding, steps, show) as trials:
             trials.session.done_share = lambda: (result.trials / times, None)
+            variations = cycle(script.variations(steps).items())
             try:
                 for _ in range(times):
-                    trials.label = f"replaying {counted(len(steps), 'request')}"
-                    found = await trials.attempt(steps)
-                    result.trials, result.recurred = result.trials + 1, result.recurred + bool(found)
+                    if not result.recurred:
+                        variation, varied = next(variations)
+                    trials.label = f"replaying {counted(len(steps), 'request')} {variation}".strip()
+                    if found := await trials.attempt(varied):
+                        result.recurred, result.variation = result.recurred + 1, variation
+                        result.is_error |= "error" in (finding.severity, found.severity)
+                    result.trials += 1
                     errors = (each for each in trials.session.ledger.findings if each.severity == "error")
                     result.others |= {
                         each.code: loaded.redactor.text(each.title) for each in errors if each is not found
@@ -64,7 +73,7 @@ class Shrinking:
 
     def __init__(self, loaded: Loaded, finding: Finding, model: str, budget_s: float | None, *, redact: bool) -> None:
         self._loaded, self._finding, self._budget_s, self._redact = loaded, finding, budget_s, redact
-        self._search = Search(script.steps_of(loaded.redactor.restore(finding), model), script.suspects(finding))
+        self._recorded = script.steps_of(loaded.redactor.restore(finding), model)
         self._tries, self._trial_s, self._confirmed = 1, 0.0, False
         self.best: Shrunk | None = None
         self.stopped = ""
@@ -72,7 +81,7 @@ class Shrinking:
 
     async def run(self, show: Show, interrupted: Interrupted) -> None:
         async def work() -> bool:
-            async with open_trials(self._loaded, self._finding, self._search.best, show) as trials:
+            async with open_trials(self._loaded, self._finding, self._recorded, show) as trials:
                 try:
                     await self._shrink(trials)
                 except InconclusiveError as error:
@@ -88,9 +97,8 @@ class Shrinking:
         self.best = Shrunk(script.lettered(steps), found, recurred, trials, baseline, self._finding.severity == "error")
 
     async def _shrink(self, trials: Trials) -> None:
-        session, search = trials.session, self._search
-        began = session.now()
-        await self._first_sighting(trials)
+        session, began = trials.session, trials.session.now()
+        search = Search(await self._first_sighting(trials))
         budget_s = self._budget_s or min(_MOST_BUDGET_S, max(_LEAST_BUDGET_S, _TRIALS_IN_BUDGET * self._trial_s))
         session.done_share = lambda: (min(1, (session.now() - began) / budget_s), None)
         candidates = search.candidates()
@@ -103,23 +111,18 @@ class Shrinking:
             self.stopped = f"the time budget of {budget_s:.0f} s ran out; --budget gives it more"
         await self._confirm(trials, deadline=began + budget_s)
 
-    async def _first_sighting(self, trials: Trials) -> None:
+    async def _first_sighting(self, trials: Trials) -> list[Op]:
         """The likeliest few requests are tried beside the whole: a race is easier to hit with little around it."""
-        search, session = self._search, trials.session
-        guesses = [
-            script.only([step for step in search.best if step.name in names])
-            for names in script.suspects(self._finding)
-        ]
-        scripts = [*(steps for steps in guesses if steps and len(steps) < len(search.best)), search.best]
-        for attempt in range(_FIRST_TRIES):
-            for steps in scripts:
+        session, variations = trials.session, script.variations(self._recorded).values()
+        for attempt, whole in enumerate(islice(cycle(variations), _FIRST_TRIES)):
+            for steps in (*script.suspects(self._finding, whole), whole):
                 trials.label, began = f"replaying {counted(len(steps), 'request')}", session.now()
                 found = await trials.attempt(steps)
                 self._trial_s = max(self._trial_s, session.now() - began)
                 if found:
-                    search.best, self._tries = steps, 1 if attempt == 0 else 2
+                    self._tries = 1 if attempt == 0 else 2
                     self._keep(steps, found, session.baseline)
-                    return
+                    return steps
             if self._budget_s and session.now() > self._budget_s:
                 break
         raise InconclusiveError(f"{self._finding.id} did not recur in {counted(trials.count, 'trial')} of its traffic")

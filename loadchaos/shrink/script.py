@@ -15,8 +15,7 @@ _UNBOUNDED_LINGERS_S = 5.0
 def steps_of(finding: Finding, model: str) -> list[Op]:
     """Each request starts when it did, and each client leaves where it did. `model` is left to the target."""
     origin = min(visit.row.sent for visit in finding.traffic)
-    names = {visit.row.key: f"r{number}" for number, visit in enumerate(finding.traffic, 1)}
-    steps = []
+    names, steps = _step_names(finding), []
     for visit in finding.traffic:
         op, group = visit.op, visit.row.key.removesuffix(visit.op.name)
         step = replace(
@@ -36,6 +35,10 @@ def steps_of(finding: Finding, model: str) -> list[Op]:
     return steps
 
 
+def _step_names(finding: Finding) -> dict[str, str]:
+    return {visit.row.key: f"r{number}" for number, visit in enumerate(finding.traffic, 1)}
+
+
 def _leave(visit: Visit, at: float) -> Cue | None:
     op, row = visit.op, visit.row
     stayed_s = round((row.end or at) - row.sent, 3)
@@ -46,6 +49,27 @@ def _leave(visit: Visit, at: float) -> Cue | None:
         return Cue("token", count=row.chunks) if row.chunks and op.read == "promptly" else Cue("sent", delay=stayed_s)
     endless = op.max_tokens is None and row.outcome != "completed"
     return Cue("sent", delay=stayed_s + _UNBOUNDED_LINGERS_S) if endless or op.read == "never" else None
+
+
+def variations(steps: list[Op]) -> dict[str, list[Op]]:
+    """The script as recorded, and with its cancels moved, by the words for that.
+
+    A client does not know how far the server had got when it left: a first token may have been on its way, or the
+    reply may be shorter this time.
+    """
+    moved = {"with the cancels later": list(map(_later, steps)), "with the cancels earlier": list(map(_earlier, steps))}
+    return {"": steps} | {words: varied for words, varied in moved.items() if varied != steps}
+
+
+def _later(step: Op) -> Op:
+    if not step.leave or step.leave.event != "sent" or step.read != "promptly":
+        return step
+    return replace(step, leave=Cue("token") if step.streamed else Cue("sent", delay=round(2 * step.leave.delay, 3)))
+
+
+def _earlier(step: Op) -> Op:
+    leave = step.leave and replace(step.leave, count=-(-step.leave.count // 2), delay=round(step.leave.delay / 2, 3))
+    return replace(step, leave=leave)
 
 
 def staying(step: Op) -> Op:
@@ -68,13 +92,15 @@ def only(steps: Sequence[Op]) -> list[Op] | None:
     ]
 
 
-def suspects(finding: Finding) -> list[set[str]]:
-    """Sets of step names to try first, smallest first: most faults need only what was there at the time."""
-    names = {visit.row.key: f"r{number}" for number, visit in enumerate(finding.traffic, 1)}
+def suspects(finding: Finding, steps: list[Op]) -> list[list[Op]]:
+    """The parts of the finding's steps to try first, smallest first: most faults need only what was there then."""
+    names = _step_names(finding)
     flying = {names[visit.row.key] for visit in finding.in_flight}
     cancels = [names[visit.row.key] for visit in finding.cancels_before]
     culprit = {names[key] for each in finding.examples[:1] if (key := each.exchange.row.key) in names}
-    return [guess for guess in (culprit, flying | set(cancels[:1]), flying | set(cancels[:8])) if guess]
+    guesses = dict.fromkeys(map(frozenset, (culprit, flying | set(cancels[:1]), flying | set(cancels[:8]))))
+    parts = (only([step for step in steps if step.name in guess]) for guess in guesses)
+    return [part for part in parts if part and len(part) < len(steps)]
 
 
 def lettered(steps: Sequence[Op]) -> list[Op]:

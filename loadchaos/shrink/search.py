@@ -30,14 +30,11 @@ _SHORT_CHARS, _HALVINGS = 24, 5
 class Search:
     """Simpler means: fewer requests, fewer cancels, fewer fields, less text, in that order."""
 
-    def __init__(self, steps: list[Op], guesses: Sequence[set[str]] = ()) -> None:
-        self.best, self._guesses = steps, guesses
+    def __init__(self, steps: list[Op]) -> None:
+        self.best = steps
         self._tried: set[bytes] = {msgspec.json.encode(steps)}
 
     def candidates(self) -> Pass:
-        for names in self._guesses:
-            if (yield from self._try(only([step for step in self.best if step.name in names]))):
-                break
         before = None
         while before != self.best:
             before = self.best

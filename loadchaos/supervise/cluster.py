@@ -9,9 +9,7 @@ import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from importlib.util import find_spec
-from ipaddress import ip_address
 from typing import IO
-from urllib.parse import urlsplit
 
 import msgspec
 import trio
@@ -38,7 +36,7 @@ class Cluster:
         """The most workers that the cluster can hold."""
 
     @asynccontextmanager
-    async def __call__(self) -> AsyncIterator[trio.abc.Stream]:
+    async def worker(self) -> AsyncIterator[trio.abc.Stream]:
         if not self._idle:
             await self.start_workers(1)
         async with self._idle.pop(0) as stream:
@@ -103,20 +101,12 @@ async def ray_workers(address: str, loaded: Loaded, within_s: float = _WITHIN_S)
         raise UsageError("--ray needs Ray: install loadchaos with its extra, loadchaos[ray]")
     target = loaded.profile.target
     files = {target.ca_file, target.client_cert, target.client_key, *(each.file for each in loaded.profile.workloads)}
-    order = Order(address, within_s, sorted(files - {""}), is_loopback(target.url))
+    order = Order(address, within_s, sorted(files - {""}), parse_address(target.url).is_loopback)
     with tempfile.TemporaryFile() as log, _bridge(order, log) as control:
         async with AsyncExitStack() as streams:
             await (cluster := Cluster(order, control, log, streams)).join()
             await cluster.start_workers(loaded.profile.workers or 1)
             yield cluster
-
-
-def is_loopback(url: str) -> bool:
-    host = urlsplit(parse_address(url).root).hostname or ""
-    try:
-        return ip_address(host).is_loopback or ip_address(host).is_unspecified
-    except ValueError:
-        return host.rstrip(".").rpartition(".")[2] == "localhost"
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The load workers of a run."""
 
-import os
 from math import ceil
 
 from loadchaos.data.baseline import Baseline
@@ -48,17 +47,12 @@ class Crew:
             self.playing.discard(link)
 
 
-def workers_needed(profile: Profile, baseline: Baseline, cores: int | None) -> int:
-    """As many as the load needs, and one fewer than the cores: the supervisor needs one too.
-
-    `cores` are a cluster's; None means those of this machine.
-    """
+def workers_needed(profile: Profile, baseline: Baseline, cores: int) -> int:
+    """As many as the load needs, and one fewer than the cores: the supervisor needs one too."""
     if profile.workers:
         return profile.workers
     level = schedule.peak(profile.load)
     tokens_per_s = level * _TYPICAL_TOKENS if schedule.is_open(profile.load) else level / max(baseline.gap_s, 0.002)
-    if cores is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min(cores - 1, ceil(max(tokens_per_s / _TOKENS_PER_WORKER_S, level / _STREAMS_PER_WORKER))))
 
 

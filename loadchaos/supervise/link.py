@@ -3,7 +3,8 @@
 import math
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Protocol
 
 import msgspec
 import trio
@@ -58,13 +59,29 @@ class Link:
             return
 
 
-@asynccontextmanager
-async def local_worker() -> AsyncIterator[trio.abc.Stream]:
-    process = take_worker()
-    try:
-        assert process.stdin is not None and process.stdout is not None
-        pipes = (trio.lowlevel.FdStream(os.dup(pipe.fileno())) for pipe in (process.stdin, process.stdout))
-        async with trio.StapledStream(*pipes) as stream:
-            yield stream
-    finally:
-        end_worker(process)
+class WorkerSource(Protocol):
+    @property
+    def cpus(self) -> int: ...
+
+    def worker(self) -> AbstractAsyncContextManager[trio.abc.Stream]:
+        """A stream to one more worker."""
+
+
+class _ThisMachine:
+    @property
+    def cpus(self) -> int:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+    @asynccontextmanager
+    async def worker(self) -> AsyncIterator[trio.abc.Stream]:
+        process = take_worker()
+        try:
+            assert process.stdin is not None and process.stdout is not None
+            pipes = (trio.lowlevel.FdStream(os.dup(pipe.fileno())) for pipe in (process.stdin, process.stdout))
+            async with trio.StapledStream(*pipes) as stream:
+                yield stream
+        finally:
+            end_worker(process)
+
+
+THIS_MACHINE: WorkerSource = _ThisMachine()

@@ -71,9 +71,8 @@ class Recorder:
 
     def take(self, batch: Batch, worker: str) -> None:
         for row in batch.ended:
-            row.replica = row.replica and self._redactor.text(
-                row.replica
-            )  # It becomes a key, and keys are not redacted.
+            # It becomes a key, and keys are not redacted.
+            row.replica = row.replica and self._redactor.text(row.replica)
         flags = {flag.key: flag for flag in batch.flags}
         events = [(visit.row.sent, 0, n) for n, visit in enumerate(batch.started)]
         events += [(max(row.sent, row.end or 0), 1, n) for n, row in enumerate(batch.ended)]

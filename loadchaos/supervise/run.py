@@ -15,11 +15,12 @@ from loadchaos.supervise import baseline, process_faults, recovery, vitals
 from loadchaos.supervise.campaign import Campaign
 from loadchaos.supervise.conclusion import conclude
 from loadchaos.supervise.crew import check_descriptor_limit, workers_needed
-from loadchaos.supervise.link import local_worker
-from loadchaos.supervise.session import Session, Show, WorkerSource, open_session
+from loadchaos.supervise.link import THIS_MACHINE, WorkerSource
+from loadchaos.supervise.session import Session, Show, open_session
 
 T = TypeVar("T")
 Interrupted = Callable[[], Awaitable[None]]
+"""Returns when the work should end early."""
 
 
 async def run(loaded: Loaded, folder: Path, show: Show, interrupted: Interrupted, ray: str | None = None) -> None:
@@ -50,7 +51,7 @@ async def run(loaded: Loaded, folder: Path, show: Show, interrupted: Interrupted
 
 def _workers(loaded: Loaded, ray: str | None) -> AbstractAsyncContextManager[WorkerSource]:
     if ray is None:
-        return nullcontext(local_worker)
+        return nullcontext(THIS_MACHINE)
     from loadchaos.supervise.cluster import ray_workers
 
     return ray_workers(ray, loaded)
@@ -117,7 +118,7 @@ async def _test(session: Session) -> bool:
         await recovery.record_outage(session, down.hit)
         alive = False
     else:
-        await session.staff(workers_needed(session.profile, session.baseline, session.cluster_cores))
+        await session.staff(workers_needed(session.profile, session.baseline, session.source.cpus))
         await (campaign := Campaign(session)).run()
         alive = campaign.alive
     for fault in session.profile.chaos.processes if alive else ():

@@ -4,12 +4,11 @@ import os
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import TextIO
-from urllib.parse import urlsplit
 
 import trio
 from msgspec.structs import replace
@@ -30,7 +29,7 @@ from loadchaos.profile.load import Loaded
 from loadchaos.store.database import Database
 from loadchaos.store.folder import write_profile
 from loadchaos.supervise.crew import Crew
-from loadchaos.supervise.link import Link, local_worker
+from loadchaos.supervise.link import THIS_MACHINE, Link, WorkerSource
 from loadchaos.supervise.logbook import Logbook
 from loadchaos.supervise.monitor import Monitor
 from loadchaos.supervise.prober import Prober, Result
@@ -38,12 +37,9 @@ from loadchaos.supervise.recorder import Recorder
 from loadchaos.supervise.server import Server
 
 Show = Callable[[Progress], None]
-WorkerSource = Callable[[], AbstractAsyncContextManager[trio.abc.Stream]]
-"""Opens a stream to one more worker, here or elsewhere."""
 
 _SHOW_EVERY_S = 0.25
 _BACKLOG_WINDOW_S, _MOST_CROWDING = 60.0, 3
-_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 class Session:
@@ -76,12 +72,11 @@ class Session:
 
     async def connect(self, source: WorkerSource) -> None:
         """Start the probe worker and the first load worker, side by side."""
-        link = await self._nursery.start(self._keep_worker, "the probe worker", local_worker, True)
+        link = await self._nursery.start(self._keep_worker, "the probe worker", THIS_MACHINE, True)
         self.prober = Prober(link, self.profile.target.extra, lambda: (self.ledger.round, self.baseline))
         self.monitor = Monitor(self.profile.target, self.address, self.prober, self.recorder, self.logbook, self.now)
         self.server = Server(self.profile.target, self._nursery, self.logbook, self.monitor.is_ready)
-        self.monitor.usage, self._source = self.server.usage, source
-        self.cluster_cores: int | None = getattr(source, "cpus", None)
+        self.monitor.usage, self.source = self.server.usage, source
         await self._hire(1)
 
     @property
@@ -107,7 +102,7 @@ class Session:
 
     def crowding(self) -> float:
         """How many tasks wait for each core of a machine that the server shares with us; at least 1."""
-        is_here = self.profile.target.launch or urlsplit(self.address.root).hostname in _LOOPBACK
+        is_here = self.profile.target.launch or self.address.is_loopback
         return max(1.0, os.getloadavg()[0] / (os.cpu_count() or 1)) if is_here else 1.0
 
     def allowance(self) -> Allowance:
@@ -172,14 +167,12 @@ class Session:
 
     async def _hire(self, count: int) -> None:
         while (number := len(self.crew.links) + 1) <= count:
-            self.crew.links.append(
-                await self._nursery.start(self._keep_worker, f"worker {number}", self._source, False)
-            )
+            self.crew.links.append(await self._nursery.start(self._keep_worker, f"worker {number}", self.source, False))
 
     async def _keep_worker(
         self, name: str, source: WorkerSource, probes: bool, task_status: trio.TaskStatus[Link]
     ) -> None:
-        async with source() as stream:
+        async with source.worker() as stream:
             self.links.append(link := Link(name, stream))
             link.send(self._setup)
             task_status.started(link)
@@ -214,7 +207,7 @@ def _endpoint(loaded: Loaded) -> messages.Endpoint:
 
 @asynccontextmanager
 async def open_session(
-    loaded: Loaded, show: Show, folder: Path | None = None, source: WorkerSource = local_worker
+    loaded: Loaded, show: Show, folder: Path | None = None, source: WorkerSource = THIS_MACHINE
 ) -> AsyncIterator[Session]:
     """Without a folder nothing is written. Errors of its background tasks come out in an ExceptionGroup."""
     target = loaded.profile.target

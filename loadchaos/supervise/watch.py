@@ -87,11 +87,9 @@ class Watch:
                 session.crew.tell(Steer("pause" if self._suspects else "resume"))
             self._checked_at = session.now()
 
-    def _silences(self, gap_s: float = 0.0) -> list[Silence]:
+    def _silences(self, allowance: silence.Allowance) -> list[Silence]:
         session = self._session
         traffic, moving, now = session.recorder.traffic, session.recorder.pulse.progress(), session.now()
-        allowance = session.allowance()
-        allowance = replace(allowance, gap_s=max(gap_s, allowance.gap_s))
         found = []
         for key, visit in traffic.open.items():
             if not visit.row.probe:
@@ -106,7 +104,8 @@ class Watch:
         return found
 
     async def _look_into_silence(self) -> None:
-        session, silences = self._session, self._silences()
+        session, allowance = self._session, self._session.allowance()
+        silences = self._silences(allowance)
         overdue = [each for each in silences if each.overdue]
         telling = [each.allowed_s for each in silences if each.chunks and not each.held_back]
         patience_s = min(telling) if telling else max((each.allowed_s for each in silences), default=0)
@@ -117,15 +116,15 @@ class Watch:
             if (each.overtaken or all_silent or nothing_else) and each.visit.row.key not in self._suspects:
                 self._suspect(each)
         # A scheduler may let newer requests go first. Those it passed over get the time to be prefilled afterwards.
-        had_their_turn = any(each.chunks for each in overdue) or quiet_s > session.allowance().backlog_s + _CENSUS_S
+        had_their_turn = any(each.chunks for each in overdue) or quiet_s > allowance.backlog_s + _CENSUS_S
         if overdue and (all_silent or (nothing_else and had_their_turn)):
             await self._judge_silence(all_silent=all_silent)
         elif self._suspects and not any(self._is_still_suspect(each) for each in silences):
             self._acquit()
         if self._stopped_at and session.now() - self._stopped_at > self._grace_s:
-            self._leave_the_rest(silences)
+            self._leave_the_rest(silences, allowance)
 
-    def _leave_the_rest(self, silences: list[Silence]) -> None:
+    def _leave_the_rest(self, silences: list[Silence], allowance: silence.Allowance) -> None:
         """The grace is over. Only a silence that is about to tell something is worth more waiting."""
         session = self._session
         quiet_s = session.now() - session.recorder.pulse.last_output
@@ -134,7 +133,7 @@ class Watch:
             for each in silences
         ):
             return  # It will turn out to be a prefill, a freeze or a hang.
-        worth_s = 2 * session.allowance().first_token_s
+        worth_s = 2 * allowance.first_token_s
         spared = {
             each.visit.row.key
             for each in silences
@@ -183,17 +182,17 @@ class Watch:
         await trio.sleep(2 * _CENSUS_S)
         row = result.exchange.row
         gap_s = ((row.end or 0) - row.first) / max(1, row.chunks) if row.first else 0
-        lost = [each for each in self._silences(gap_s) if each.overdue and each.visit.row.key in self._suspects]
+        allowance = session.allowance()
+        silences = self._silences(replace(allowance, gap_s=max(gap_s, allowance.gap_s)))
+        lost = [each for each in silences if each.overdue and each.visit.row.key in self._suspects]
         if not lost or not (result.answered or (all_silent and pulse.last_output < asked_at)):
             return
         session.crew.tell(Abort([each.visit.row.key for each in lost] if result.answered else None, blame=True))
         # With no answer and no counter, they may all have been slow, unseen, in full slots.
         proven = result.answered or session.monitor.idle_s or any(each.chunks and not each.held_back for each in lost)
         for each in lost:
-            hit, symptom = (
-                self._suspects[each.visit.row.key],
-                silence.stalled(each.lasted_s, each.allowed_s, each.chunks),
-            )
+            hit = self._suspects[each.visit.row.key]
+            symptom = silence.stalled(each.lasted_s, each.allowed_s, each.chunks)
             hit.symptom = symptom if proven else replace(symptom, grounds="hint")
             session.ledger.add(hit)
         await trio.sleep(_CENSUS_S / 2)  # For the workers to report that those have ended.

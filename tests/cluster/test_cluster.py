@@ -1,19 +1,27 @@
 """What can be tested without Ray, and the door to the tests that need it."""
 
 import os
+import queue
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from itertools import accumulate, chain, repeat
 from pathlib import Path
+from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from loadchaos import __version__
 from loadchaos.data.errors import UsageError
-from loadchaos.drive import actor, bridge
+from loadchaos.drive import actor, bridge, messages
+from loadchaos.profile.address import parse_address
 from loadchaos.profile.load import load_profile
 from loadchaos.supervise import cluster
 
@@ -47,8 +55,8 @@ def test_the_supervisor_does_not_import_ray():
 
 
 def test_a_loopback_url_is_refused_for_a_node_elsewhere():
-    assert all(map(cluster.is_loopback, ["localhost:8000", "http://127.0.0.2", "[::1]:80", "0.0.0.0:8000"]))
-    assert not any(map(cluster.is_loopback, ["https://llm.example/v1", "192.0.2.1:8000"]))
+    assert all(parse_address(url).is_loopback for url in ["localhost:80", "http://127.0.0.2", "[::1]:80", "0.0.0.0:80"])
+    assert not any(parse_address(url).is_loopback for url in ["https://llm.example/v1", "192.0.2.1:8000"])
     here = actor.Node("b", actor.network(), __version__, "", {})
     bridge.check_node(here, {}, loopback=True)
     bridge.check_node(here._replace(network="another"), {}, loopback=False)
@@ -62,11 +70,33 @@ def test_clocks_are_aligned_by_the_quickest_ping():
     assert bridge.clock_offset(lambda: next(clock) + 1000, lambda: next(clock)) == 1000
 
 
-def test_a_slow_answer_is_not_drift():
-    bridge.check_drift(100, 109, 110)
-    for read in (99, 111):
-        with pytest.raises(bridge.Trouble, match=r"drifted by 1\.0 s"):
-            bridge.check_drift(100, read, 110)
+def test_only_impossible_stamps_are_drift():
+    assert bridge.drift(100, 104, 105, 110) == 0
+    assert bridge.drift(100, 100.25, 110.25, 110) == 0.25
+    assert bridge.drift(100, 99.75, 109.75, 110) == -0.25
+    with pytest.raises(bridge.Trouble, match=r"jumped by \+1\.0 s"):
+        bridge.drift(100, 101, 111, 110)
+
+
+def test_a_worker_whose_clock_drifts_is_told_its_new_origin():
+    written, set_up = queue.SimpleQueue(), threading.Event()
+
+    def read():
+        """The clock has gained 0.2 s. The worker ends once it has been told something."""
+        set_up.wait()
+        lines, now = [] if written.empty() else [b""], time.monotonic() + 1000.2
+        return lines, now, now
+
+    calls = {"clock": lambda: time.monotonic() + 1000, "start": lambda: None, "write": written.put, "read": read}
+    handle = SimpleNamespace(**{name: SimpleNamespace(remote=call) for name, call in calls.items()})
+    supervisor, peer = socket.socketpair()
+    with supervisor, peer, ThreadPoolExecutor(1) as pool:
+        ended = pool.submit(bridge.Relay(SimpleNamespace(get=lambda value, timeout: value), handle, peer).run)
+        supervisor.sendall(msgspec.json.encode(messages.Setup(messages.Endpoint(parse_address("a:1")), 7)) + b"\n")
+        setup = msgspec.json.decode(written.get(), type=messages.Setup)
+        set_up.set()
+        assert "its process ended" in ended.result()
+    assert setup.origin < msgspec.json.decode(written.get(), type=messages.Align).origin
 
 
 @pytest.mark.skipif(os.environ.get("LOADCHAOS_SLOW_TESTS") != "1", reason="slow: set LOADCHAOS_SLOW_TESTS=1")

@@ -192,7 +192,11 @@ async def test_a_cluster_with_no_free_cpu(nodes):
 
 async def test_a_late_worker_that_cannot_reach_the_server_is_lost(nodes, capfd):
     setup = messages.Setup(messages.Endpoint(Address("http://127.0.0.1:1")), time.monotonic())
-    async with ray_workers(HEAD, load_profile(profile(workers=1))) as source, source(), source() as stream:
+    async with (
+        ray_workers(HEAD, load_profile(profile(workers=1))) as source,
+        source.worker(),
+        source.worker() as stream,
+    ):
         await stream.send_all(msgspec.json.Encoder().encode_lines([setup, messages.Steer("pause")]))
         assert b"".join([piece async for piece in stream]) == b'{"type":"Hello"}\n'
     assert "cannot reach http://127.0.0.1:1: connection refused" in capfd.readouterr().err

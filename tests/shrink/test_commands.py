@@ -6,8 +6,10 @@ import sys
 from harness import COMMAND, cli, errors, launched, read_summary, run_on, simulator
 
 import loadchaos
+from loadchaos.data.redact import Redactor
 from loadchaos.profile.load import load_profile
-from loadchaos.shrink.recorded import open_finding
+from loadchaos.shrink.recorded import attach, open_finding
+from loadchaos.store.database import read_record
 
 HOSTILE = "payroll of Zebediah ''' \"\"\" `id` $(id) \\ ${HOME_DIR} </script> ``` \x1b[31m 工资"
 
@@ -41,16 +43,43 @@ def test_a_crash_in_mixed_load_becomes_two_requests_and_a_script_that_stands_alo
         assert loadchaos.run(out, url=fixed.url, out=tmp_path / "regression").verdict == "pass"
 
 
+def leaving_beside_a_stream(leave):
+    """The streams are so long that no delay of the machine's lets one end before the other's client has left."""
+    body = {"messages": [{"role": "user", "content": "Go on."}], "stream": True, "ignore_eos": True, "max_tokens": 900}
+    steps = [{"name": "A", "body": body}, {"body": body, "start": {"event": "token", "of": "A"}, "leave": leave}]
+    return {"scripts": [{"steps": steps}]}
+
+
 def test_without_a_way_to_restart_it_says_what_is_needed(tmp_path):
-    run_on(tmp_path, ["--fault", "disconnect-crash"], "mixed")
+    run_on(tmp_path, ["--fault", "disconnect-crash"], leaving_beside_a_stream({"event": "token", "count": 20}))
     with simulator(tmp_path, "--fault", "disconnect-crash") as sim:
         done = cli("replay", tmp_path / "run", "--finding", "F1", "--url", sim.url, "--times", 5)
     assert done.returncode == 1
     assert "recurred 1 of" in done.stdout
     assert "target.launch" in done.stdout
-    with simulator(tmp_path) as fixed:
+    with simulator(tmp_path, "--step-ms", "1") as fixed:
         done = cli("replay", tmp_path / "run", "--finding", "F1", "--url", fixed.url, "--times", 2)
     assert (done.returncode, done.stdout.strip()) == (0, "F1 (crash) recurred 0 of 2 times.")
+
+
+def test_a_client_that_left_as_its_first_token_was_on_its_way(tmp_path):
+    fault, run = ["--fault", "disconnect-crash"], tmp_path / "run"
+    run_on(tmp_path, fault, leaving_beside_a_stream({"event": "token", "count": 20}))
+    finding = read_record(run).findings[0]
+    (leaver,) = (visit.row for visit in finding.traffic if visit.row.left)
+    leaver.left, leaver.chunks, leaver.end = "waiting", 0, leaver.sent
+    attach(run, finding, None, Redactor({}))
+    with simulator(tmp_path, *fault) as sim:
+        done = cli("replay", run, "--finding", "F1", "--url", sim.url, "--times", 2)
+    assert (done.returncode, "recurred 1 of" in done.stdout) == (1, True)
+
+
+def test_a_warning_that_recurs_is_no_failure(tmp_path):
+    invalid = {"steps": [{"body": {"messages": [{"role": "user", "content": "a " * 9000}], "max_tokens": 4}}]}
+    with simulator(tmp_path, "--context", "512") as sim:
+        (finding,) = loadchaos.run({"scripts": [invalid]}, url=sim.url, out=tmp_path / "run").findings
+        done = cli("replay", tmp_path / "run", "--finding", "F1", "--times", 1)
+    assert (finding.severity, done.returncode, "recurred 1 of 1" in done.stdout) == ("warning", 0, True)
 
 
 def test_run_shrink_quotes_any_text_and_redact_removes_it(tmp_path, monkeypatch):
