@@ -61,6 +61,8 @@ class Ledger:
         self.round, self.healthy_since = 0, 0.0
         self._traffic, self._rules = traffic, rules
         self._held_keys: set[tuple[str, str]] = set()
+        self._accounts: dict[str, tuple[str, str]] = {}
+        """For a log entry's cause, the case of the failure that it came with."""
         self._answered: Counter[str] = Counter()
         self._by_replica: Counter[tuple[str, str]] = Counter()
         self._replicas: set[str] = set()
@@ -104,15 +106,21 @@ class Ledger:
             for hit in due + self.held
             if hit.symptom.code != "server-log" and hit.symptom.grounds == "certain" and hit.symptom.cause != "504"
         ]
+        unexplained = []
         for hit in due:
             if hit.symptom.code == "server-log":
                 # The log's account of a failed request is evidence for that failure, not a second one.
                 if failure := next((f for f in failures if abs(f.at - hit.at) < _SAME_EVENT_S), None):
                     failure.log = failure.log or hit.log
+                    self._accounts[hit.symptom.cause] = self._key(failure.symptom)
                 else:
-                    self._file(hit)
+                    unexplained.append(hit)
         for hit in due:
             if hit.symptom.code != "server-log":
+                self._file(hit)
+        for hit in unexplained:
+            # The same entry again, for a request whose client had left before it failed.
+            if self._accounts.get(hit.symptom.cause) not in self.cases:
                 self._file(hit)
         self._held_keys = {self._key(hit.symptom) for hit in self.held}
 

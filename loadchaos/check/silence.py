@@ -17,7 +17,7 @@ _TRICKLE = 25
 """A stream this many times slower than its neighbours is not making progress."""
 
 
-class Progress(Struct, array_like=True, gc=False):
+class Headway(Struct, array_like=True, gc=False):
     """The last output of an open request."""
 
     key: str
@@ -63,9 +63,9 @@ class Allowance(Struct, frozen=True):
     def pace_s(self) -> float:
         return max(self.gap_s, self.baseline.gap_s)
 
-    def silence_s(self, visit: Visit, progress: Progress | None) -> float:
+    def silence_s(self, visit: Visit, headway: Headway | None) -> float:
         """How long this request may go without output."""
-        allowed = self.token_gap_s if progress else self.first_token_s
+        allowed = self.token_gap_s if headway else self.first_token_s
         if self.may_be_held_back(visit) and self.idle_s < allowed:
             tokens = visit.op.max_tokens or self.baseline.context or UNBOUNDED_TOKENS
             allowed += _SAFETY * max(self.pace_s, self.token_cost_s) * tokens
@@ -77,12 +77,12 @@ class Allowance(Struct, frozen=True):
         unseen = not op.streamed or op.read != "promptly" or "thinks-unseen" in self.baseline.habits
         return unseen or bool(op.body.get("tools") or op.body.get("ignore_eos"))
 
-    def silent_since(self, visit: Visit, progress: Progress | None) -> float:
-        if progress is None:
+    def silent_since(self, visit: Visit, headway: Headway | None) -> float:
+        if headway is None:
             return visit.row.sent
         if self.may_be_held_back(visit):
-            return progress.last
-        return min(progress.last, progress.first + progress.chunks * _TRICKLE * self.pace_s)
+            return headway.last
+        return min(headway.last, headway.first + headway.chunks * _TRICKLE * self.pace_s)
 
 
 def stalled(silent_s: float, allowed_s: float, chunks: int) -> Symptom:

@@ -67,6 +67,12 @@ def _ran_out(exchange: Exchange, call: Call) -> bool:
     return spent >= limit if spent else text.startswith('{"') and not text.endswith("}")
 
 
+def _cut(choice: Choice, call: Call) -> Symptom:
+    seen = f"finish_reason `{choice.finish}` with arguments {clip(call.arguments, 160)!r}"
+    promise = "A call that is cut short ends with `length`."
+    return _symptom("cut", "A cut call is reported as complete", promise, seen, mark=call.arguments[-40:])
+
+
 def _call(exchange: Exchange, choice: Choice, call: Call, baseline: Baseline) -> Iterator[Symptom]:
     body, forced = exchange.op.body, is_forced(exchange.op.body, baseline)
     tools, named = offered(body), named_choice(body) if forced else None
@@ -81,29 +87,28 @@ def _call(exchange: Exchange, choice: Choice, call: Call, baseline: Baseline) ->
     schema = tools[call.name].get("parameters")
     schema = schema if isinstance(schema, dict) else {}
     promise = f"The arguments of {call.name} are one JSON object that fits its schema."
+    # Whatever a parser makes of a call that max_tokens cut, nothing, a piece or `{}`, it is one fault.
+    cut = _cut(choice, call) if call is choice.calls[-1] and _ran_out(exchange, call) else None
     if not call.arguments.strip():
         if schema.get("required"):
             # A model that gives no arguments writes `{}`, so an empty string is the server's doing.
-            yield _symptom(
-                "empty", "A call has empty arguments", promise, f"arguments: {call.arguments!r}{_leak(choice)}"
-            )
+            seen = f"arguments: {call.arguments!r}{_leak(choice)}"
+            yield cut or _symptom("empty", "A call has empty arguments", promise, seen)
     elif (found := leading_value(call.arguments)) is None:
-        if call is choice.calls[-1] and _ran_out(exchange, call):
-            seen = f"finish_reason `{choice.finish}` with arguments {clip(call.arguments, 160)!r}"
-            promise = "A call that is cut short ends with `length`."
-            yield _symptom("cut", "A cut call is reported as complete", promise, seen, mark=call.arguments[-40:])
-        else:
-            seen = clip(call.arguments, 200)
-            yield _symptom("not-json", "A call's arguments are not JSON", promise, seen, grounds, call.arguments[-40:])
+        title, seen = "A call's arguments are not JSON", clip(call.arguments, 200)
+        yield cut or _symptom("not-json", title, promise, seen, grounds, call.arguments[-40:])
     elif found[1].strip() and not body.get("ignore_eos"):
         grounds = "certain" if leading_value(found[1]) else grounds
         title = "A call's arguments hold more than one value"
         yield _symptom("merged", title, promise, clip(call.arguments, 200), grounds, found[1][:200])
     elif wrong := misfit(found[0], schema):
+        if cut and choice.finish == "length":
+            return  # A parser may close what was cut, so long as the reply says that it was.
         held = forced and wrong.is_core and bool(tools[call.name].get("strict")) and baseline.enforces("strict")
         if held and "\ufffd" in call.arguments:
             yield split_constant(call.arguments, "tool_calls")
-        cause = "schema" if held else "unforced-schema"
-        yield _symptom(
-            cause, "A call's arguments break the schema", promise, wrong.message, "certain" if held else "control"
-        )
+        title = "A call's arguments break the schema"
+        if not held:
+            yield _symptom("unforced-schema", title, promise, wrong.message, "control")
+        else:
+            yield cut or _symptom("schema", title, promise, wrong.message)

@@ -79,7 +79,6 @@ class Finding(Struct):
     control: str = ""
     boundary: str = ""
     log: str = ""
-    notes: list[str] = []
     ingredients: list[str] = []
     """What all of the affected requests had in common."""
     by_replica: dict[str, tuple[int, int]] = {}

@@ -8,7 +8,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from loadchaos.check.silence import Progress
+from loadchaos.check.silence import Headway
 from loadchaos.data.exchange import Ending, Exchange, Row, Stage
 from loadchaos.data.finding import Visit
 from loadchaos.data.op import Event, Op
@@ -61,12 +61,12 @@ class Flight:
         self._waiters.append((event, count, callback))
         self._notify()
 
-    def progress(self) -> Progress | None:
+    def headway(self) -> Headway | None:
         first = self.row.first
         return (
             None
             if first is None
-            else Progress(self.row.key, first, self._last - self._meter.origin, self._assembler.chunks)
+            else Headway(self.row.key, first, self._last - self._meter.origin, self._assembler.chunks)
         )
 
     def leave(self, *, now: bool = False) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from loadchaos.check import twin
 from loadchaos.check.reply import judge
-from loadchaos.check.silence import Progress
+from loadchaos.check.silence import Headway
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.finding import Symptom
@@ -28,12 +28,15 @@ class Airspace:
         self.blamed: set[str] = set()
         self._waits: dict[tuple[str, bool], float] = {}
 
-    def moving(self) -> list[Progress]:
-        return [progress for flight in self.flights.values() if (progress := flight.progress())]
+    def moving(self) -> list[Headway]:
+        return [headway for flight in self.flights.values() if (headway := flight.headway())]
 
     def abort(self, keys: list[str] | None, *, blame: bool) -> None:
-        for group in self.groups if keys is None else ():
-            group.call_off()
+        # A client that is sent away does not come back for its next turn. One whose request was lost does.
+        dismissed = set() if blame else set(keys or ())
+        for group in self.groups:
+            if keys is None or any(flight.row.key in dismissed for flight in group.flights.values()):
+                group.call_off()
         for key in list(self.flights) if keys is None else keys:
             if flight := self.flights.get(key):
                 if blame and not flight.row.left:

@@ -17,7 +17,7 @@ _BACK_OFF_S = 0.1
 """A client whose request was shed or failed waits this long, so that a dead server is not hammered."""
 
 
-class Load:
+class Sender:
     def __init__(self, begin: Begin, airspace: Airspace) -> None:
         self._begin, self._airspace, self._recipe = begin, airspace, begin.recipe
         self._start = max(begin.start, airspace.meter.now())

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from loadchaos.check.silence import Progress
+from loadchaos.check.silence import Headway
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.finding import Symptom, Visit
@@ -107,7 +107,7 @@ class Batch(Struct, tag=True, omit_defaults=True):
     ended: list[Row] = []
     flags: list[Flag] = []
     tallies: dict[str, Tally] = {}
-    moving: list[Progress] | None = None
+    moving: list[Headway] | None = None
     """The open streams that have had output; given about once a second."""
     last_output: float = 0.0
     samples: list[Exchange] = []

@@ -3,7 +3,7 @@
 import time
 from collections import Counter, defaultdict
 
-from loadchaos.check.silence import Progress
+from loadchaos.check.silence import Headway
 from loadchaos.data import histogram
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Symptom
@@ -56,7 +56,7 @@ class Meter:
             self._samples += 1
             self.batch.samples.append(trimmed(exchange))
 
-    def take(self, moving: list[Progress] | None) -> Batch:
+    def take(self, moving: list[Headway] | None) -> Batch:
         batch, self.batch = self.batch, Batch(0)
         for name, lane in self.lanes.items():
             if lane.tally.tokens or lane.tally.sent:

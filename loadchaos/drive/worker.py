@@ -14,7 +14,7 @@ from loadchaos.drive import messages
 from loadchaos.drive.group import Airspace, Group
 from loadchaos.drive.http import Client
 from loadchaos.drive.limits import raise_descriptor_limit
-from loadchaos.drive.load import Load
+from loadchaos.drive.load import Sender
 from loadchaos.drive.meter import Meter, trimmed
 
 _TICK_S = 0.05
@@ -26,7 +26,7 @@ class Worker:
     def __init__(self, setup: messages.Setup, output: asyncio.WriteTransport, tasks: asyncio.TaskGroup) -> None:
         self._output, self._tasks = output, tasks
         self._airspace = Airspace(Client(setup.endpoint), Meter(setup.origin))
-        self._load: Load | None = None
+        self._load: Sender | None = None
         self._busy = asyncio.Event()
         tasks.create_task(self._tick())
 
@@ -35,7 +35,7 @@ class Worker:
             case messages.Align(origin):
                 self._airspace.meter.origin = origin
             case messages.Begin():
-                self._load = Load(command, self._airspace)
+                self._load = Sender(command, self._airspace)
                 self._tasks.create_task(self._play(self._load))
             case messages.Steer(to) if self._load:
                 self._load.steer(to)
@@ -66,7 +66,7 @@ class Worker:
             if (ticks := ticks + 1) % _TICKS_PER_BATCH == 0:
                 self._flush(census=ticks % _TICKS_PER_CENSUS == 0)
 
-    async def _play(self, load: Load) -> None:
+    async def _play(self, load: Sender) -> None:
         self._airspace.meter.examples.clear()
         self._airspace.meter.take(None)
         self._busy.set()

@@ -23,7 +23,6 @@ Kind = Literal[
 class Shape(Struct, frozen=True):
     kind: Kind
     default: Any = ...
-    optional: bool = False
     cls: Any = None
     """What a struct or a list is built with."""
     fields: "dict[str, Shape]" = {}
@@ -65,7 +64,7 @@ def _shape(info: types.Type) -> Shape:
         case types.UnionType(types=members):
             shapes = [_shape(member) for member in members if not isinstance(member, types.NoneType)]
             if len(shapes) == 1:
-                return replace(shapes[0], optional=True)
+                return shapes[0]
         case types.StructType(cls=cls, fields=fields):
             return Shape("struct", cls=cls, fields={field.name: _field(cls, field) for field in fields})
         case types.DictType(value_type=item):

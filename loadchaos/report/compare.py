@@ -10,7 +10,7 @@ from loadchaos.data.baseline import Support
 from loadchaos.data.finding import Code, Severity
 from loadchaos.data.record import Record, RoundKind, Verdict
 from loadchaos.report import words
-from loadchaos.report.performance import Change, batches, changes, steady_windows
+from loadchaos.report.performance import Change, changes, periods, steady_windows
 from loadchaos.report.summary import FindingSummary, Rate, Summary, summarize
 from loadchaos.report.terminal import banner, print_list, print_table
 from loadchaos.report.text import NOTHING, counted, line, milliseconds, number, percent
@@ -74,7 +74,7 @@ def compare(old: Record, new: Record) -> Comparison:
     differing = _differing_keys(old.run.profile_yaml, new.run.profile_yaml)
     basis, kinds = _basis(old, new)
     unfair = _unfair(old, new, differing, kinds)
-    performance = changes(batches(steady_windows(old, kinds)), batches(steady_windows(new, kinds)), judge=not unfair)
+    performance = changes(periods(steady_windows(old, kinds)), periods(steady_windows(new, kinds)), judge=not unfair)
     findings = _findings(before, after)
     features = [
         FeatureChange(name, feature.support, now.support, now.why)

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from loadchaos.data.errors import LoadchaosError, UsageError
 from loadchaos.report import words
 from loadchaos.report.files import write_atomically
-from loadchaos.report.performance import batches, steady_windows
+from loadchaos.report.performance import periods, steady_windows
 from loadchaos.report.summary import Figures, Summary, figures, summarize
 from loadchaos.report.templates import template
 from loadchaos.report.text import milliseconds, number
@@ -82,7 +82,7 @@ def _entry(folder: Path) -> Entry:
     live = is_live(folder)
     record = read_record(folder)
     summary = summarize(record, live=live)
-    reference = batches(steady_windows(record, ("reference",)), most=1)
+    reference = periods(steady_windows(record, ("reference",)), most=1)
     link = f"./{quote(os.fsencode(folder.name))}/report.html" if (folder / "report.html").exists() else ""
     return Entry(
         folder.name, link, summary, figures(reference[0].tally, reference[0].seconds) if reference else summary

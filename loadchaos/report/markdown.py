@@ -32,8 +32,8 @@ def render(summary: Summary, folder: Path) -> str:
         blocks += [
             f"## {escape(finding.id)} {finding.severity} `{finding.code}`: {escape(finding.title)}",
             _facts(words.finding_facts(finding)),
-            _fenced(tail(finding.log, _LOG_CHARACTERS), "text"),
-            _fenced("\n".join(command for _, command in words.commands(summary, finding, folder)), "sh"),
+            fenced(tail(finding.log, _LOG_CHARACTERS), "text"),
+            fenced("\n".join(command for _, command in words.commands(summary, finding, folder)), "sh"),
         ]
     blocks += _section(
         "More findings", [f"{f.id} {f.severity} {f.code}: {f.title}" for f in summary.findings[_IN_FULL:]]
@@ -62,6 +62,6 @@ def _table(rows: words.Table) -> str:
     return "\n".join([lines[0], "|---" + "|--:" * (len(rows[0]) - 1) + "|", *lines[1:]])
 
 
-def _fenced(text: str, language: str) -> str:
+def fenced(text: str, language: str = "") -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{plain(text).rstrip()}\n{fence}" if text.strip() else ""

@@ -15,8 +15,8 @@ from loadchaos.report.summary import percentile_ms
 Unit = Literal["/s", "ms", "share"]
 Judgement = Literal["worse", "better", "within tolerance", "no clear change", "too little data", "not judged"]
 
-_BATCHES = 10
-_FEWEST_BATCHES = 3
+_PERIODS = 10
+_FEWEST_PERIODS = 3
 # Student's t at 95%, by degrees of freedom from 2.
 _T = (4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10)
 
@@ -32,7 +32,7 @@ class Change(Struct):
 
 
 @dataclass(frozen=True)
-class Batch:
+class Period:
     """Neighbouring requests share a queue, so only stretches of time count as independent samples."""
 
     tally: Tally
@@ -43,7 +43,7 @@ class Batch:
 class _Metric:
     name: str
     unit: Unit
-    value: Callable[[Batch], float | None]
+    value: Callable[[Period], float | None]
     least_share: float
     least: float = 0.0
     """The smallest change that counts is the larger of these two: runs vary more between than within themselves."""
@@ -55,7 +55,7 @@ def _latency(name: str, field: str, rank: int, least_share: float, least_ms: flo
     return _Metric(
         f"{name} p{rank}",
         "ms",
-        lambda batch: percentile_ms(getattr(batch.tally, field), rank),
+        lambda period: percentile_ms(getattr(period.tally, field), rank),
         least_share,
         least_ms,
         samples=lambda tally: sum(getattr(tally, field).values()),
@@ -68,8 +68,8 @@ def _share(name: str, field: str) -> _Metric:
 
 
 _METRICS = (
-    _Metric("Output tokens/s", "/s", lambda batch: batch.tally.tokens / batch.seconds, 0.1),
-    _Metric("Completed requests/s", "/s", lambda batch: batch.tally.completed / batch.seconds, 0.1),
+    _Metric("Output tokens/s", "/s", lambda period: period.tally.tokens / period.seconds, 0.1),
+    _Metric("Completed requests/s", "/s", lambda period: period.tally.completed / period.seconds, 0.1),
     _latency("First token", "ttft", 50, 0.15, 10),
     _latency("First token", "ttft", 99, 0.3, 50),
     _latency("Token gap", "itl", 50, 0.15, 2),
@@ -91,19 +91,19 @@ def steady_windows(record: Record, kinds: tuple[RoundKind, ...]) -> list[Window]
     return chosen
 
 
-def batches(windows: list[Window], most: int = _BATCHES) -> list[Batch]:
+def periods(windows: list[Window], most: int = _PERIODS) -> list[Period]:
     count = min(most, len(windows))
     groups = [windows[i * len(windows) // count : (i + 1) * len(windows) // count] for i in range(count)]
     return [
-        Batch(total(t for w in group for t in w.tallies.values()), sum(w.end - w.start for w in group))
+        Period(total(t for w in group for t in w.tallies.values()), sum(w.end - w.start for w in group))
         for group in groups
     ]
 
 
-def changes(old: list[Batch], new: list[Batch], *, judge: bool) -> list[Change]:
+def changes(old: list[Period], new: list[Period], *, judge: bool) -> list[Change]:
     if not old or not new:
         return []
-    wholes = [Batch(total(b.tally for b in side), sum(b.seconds for b in side)) for side in (old, new)]
+    wholes = [Period(total(b.tally for b in side), sum(b.seconds for b in side)) for side in (old, new)]
     found = []
     for metric in _METRICS:
         before, after = map(metric.value, wholes)
@@ -116,14 +116,14 @@ def changes(old: list[Batch], new: list[Batch], *, judge: bool) -> list[Change]:
     return found
 
 
-def _values(metric: _Metric, side: list[Batch]) -> list[float]:
-    values = [metric.value(batch) for batch in side if metric.samples(batch.tally) >= metric.fewest_samples]
+def _values(metric: _Metric, side: list[Period]) -> list[float]:
+    values = [metric.value(period) for period in side if metric.samples(period.tally) >= metric.fewest_samples]
     return [value for value in values if value is not None]
 
 
 def _margin(old: list[float], new: list[float]) -> float | None:
     """Half of Welch's interval for a difference of means."""
-    if min(len(old), len(new)) < _FEWEST_BATCHES:
+    if min(len(old), len(new)) < _FEWEST_PERIODS:
         return None
     a, b = variance(old) / len(old), variance(new) / len(new)
     if a + b == 0:

@@ -121,7 +121,6 @@ class FindingSummary(Struct):
     control: str
     boundary: str
     muted: str
-    notes: list[str]
     ingredients: list[str]
     log: str
     in_flight_count: int
@@ -306,7 +305,6 @@ def _finding(finding: Finding) -> FindingSummary:
         control=finding.control,
         boundary=finding.boundary,
         muted=finding.muted,
-        notes=finding.notes,
         ingredients=finding.ingredients,
         log=tail(_COLOURS.sub("", finding.log), _LONGEST_LOG),
         in_flight_count=len(in_flight),

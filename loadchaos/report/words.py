@@ -80,7 +80,6 @@ def finding_facts(finding: FindingSummary) -> Facts:
         ("In common", ", ".join(finding.ingredients)),
         ("Control", finding.control),
         ("Log", clip(last_log_line(finding.log), 300)),
-        *(("Note", note) for note in finding.notes),
         ("Muted", finding.muted),
     ]
     if shrunk := finding.shrunk:

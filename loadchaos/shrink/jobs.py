@@ -16,7 +16,7 @@ from loadchaos.shrink import script
 from loadchaos.shrink.anonymize import without_prompts
 from loadchaos.shrink.search import Candidate, Search
 from loadchaos.shrink.trials import CannotRestartError, Trials, open_trials
-from loadchaos.shrink.writeup import Shrunk
+from loadchaos.shrink.writeup import Smallest
 from loadchaos.supervise.run import Interrupted, until
 from loadchaos.supervise.session import Show
 
@@ -75,7 +75,7 @@ class Shrinking:
         self._loaded, self._finding, self._budget_s, self._redact = loaded, finding, budget_s, redact
         self._recorded = script.steps_of(loaded.redactor.restore(finding), model)
         self._tries, self._trial_s, self._confirmed = 1, 0.0, False
-        self.best: Shrunk | None = None
+        self.best: Smallest | None = None
         self.stopped = ""
         """Why it ended before it was done."""
 
@@ -94,7 +94,9 @@ class Shrinking:
             self.best = None  # Better nothing than the prompts that the user asked to keep out.
 
     def _keep(self, steps: list[Op], found: Finding, baseline: Baseline, recurred: int = 1, trials: int = 1) -> None:
-        self.best = Shrunk(script.lettered(steps), found, recurred, trials, baseline, self._finding.severity == "error")
+        self.best = Smallest(
+            script.lettered(steps), found, recurred, trials, baseline, self._finding.severity == "error"
+        )
 
     async def _shrink(self, trials: Trials) -> None:
         session, began = trials.session, trials.session.now()

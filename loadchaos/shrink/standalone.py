@@ -4,7 +4,7 @@
     python3 THIS_FILE [URL]
 
 It sends the steps in CASE, prints what comes back, and then looks at the server. It exits 1 if it sees a fault by
-itself (a dead server, an error, work for clients that left, the text that was wrong); read the replies for the rest.
+itself (a dead server, an error, work for clients that left, a broken promise); read the replies for the rest.
 """
 
 from __future__ import annotations
@@ -44,7 +44,9 @@ class Request:
     def __init__(self, step: dict[str, Any]) -> None:
         self.step, self.name = step, step.get("name", "")
         self.seen = {"sent": 0, "headers": 0, "token": 0, "tool": 0, "end": 0}
-        self.status, self.raw, self.text, self.finish, self.left = 0, b"", "", "", False
+        self.status, self.raw, self.text, self.tokens = 0, b"", "", 0
+        self.finishes: dict[int, str] = {}
+        self.calls: dict[int, dict[str, str]] = {}
         self.writer: asyncio.StreamWriter | None = None
 
     async def send(self, method: str, path: str) -> None:
@@ -75,17 +77,25 @@ class Request:
                     self.take(line[5:])
         self.take(self.raw)
 
+    @property
+    def finish(self) -> str:
+        return next(iter(self.finishes.values()), "")
+
     def take(self, data: bytes) -> None:
         with contextlib.suppress(ValueError, AttributeError, TypeError):
-            for choice in json.loads(data).get("choices") or []:
+            frame = json.loads(data)
+            self.tokens = (frame.get("usage") or {}).get("completion_tokens") or self.tokens
+            for choice in frame.get("choices") or []:
                 delta = choice.get("delta") or choice.get("message") or {"content": choice.get("text")}
-                calls = [json.dumps(call.get("function"), ensure_ascii=False) for call in delta.get("tool_calls") or []]
-                text = "".join(
-                    [*(delta.get(key) or "" for key in ("reasoning", "reasoning_content", "content")), *calls]
-                )
-                self.text, self.finish = self.text + text, choice.get("finish_reason") or self.finish
-                self.seen["token"] += bool(text)
-                self.seen["tool"] += bool(calls)
+                for position, part in enumerate(delta.get("tool_calls") or []):
+                    call = self.calls.setdefault(part.get("index", position), {"name": "", "arguments": ""})
+                    for key in call:
+                        call[key] += (part.get("function") or {}).get(key) or ""
+                self.text += delta.get("content") or ""
+                if choice.get("finish_reason"):
+                    self.finishes[choice.get("index", 0)] = choice["finish_reason"]
+                self.seen["token"] += any(map(delta.get, ("reasoning", "reasoning_content", "content", "tool_calls")))
+                self.seen["tool"] += bool(delta.get("tool_calls"))
 
     def hang_up(self) -> None:
         if self.writer:
@@ -148,17 +158,54 @@ async def play(request: Request, requests: dict[str, Request], began: float) -> 
 def report(request: Request, error: BaseException | None) -> None:
     raw = request.raw.decode(errors="replace")
     failure = re.search(r'\{ ?"(error|object": ?"error)".*', raw) or (request.status != 200 and re.match(".*", raw))
-    say(f"{request.name}: HTTP {request.status}, finish_reason {request.finish!r}, reply {request.text[:1000]!r}")
+    reply = repr(request.text[:1000]) + "".join(f", call {call}" for call in request.calls.values())
+    say(f"{request.name}: HTTP {request.status}, {request.tokens} tokens, finish {request.finish!r}, reply {reply}")
     if error or failure:
         say(f"{request.name}: {failure[0][:600] if failure else 'the connection broke'}")
-    if not request.step.get("expect", {}).get("invalid") and (error or failure or not request.finish):
+    if request.step.get("expect", {}).get("invalid"):
+        return
+    if error or failure or not request.finish:
         faults.append(f"{request.name} failed")
-    if (
-        CASE["mark"]
-        and CASE["mark"] in request.text
-        and CASE["mark"] not in json.dumps(request.step, ensure_ascii=False)
-    ):
-        faults.append(f"{request.name} holds {CASE['mark']!r}")
+    elif promise := broken_promise(request, request.step["body"]):
+        faults.append(f"{request.name} {promise}")
+
+
+def broken_promise(request: Request, body: dict[str, Any]) -> str:
+    """Only the kind of promise that the finding is about is checked."""
+    code, mark, text, calls = CASE["code"], CASE["mark"], request.text, list(request.calls.values())
+    whole, stops, wanted = request.finish != "length", body.get("stop") or [], body.get("response_format")
+    if mark and mark in text + str(calls) and mark not in json.dumps(body, ensure_ascii=False):
+        return f"holds {mark!r}"
+    if code == "bad-json" and whole and wanted and not fits(text, wanted.get("json_schema", {}).get("schema", {})):
+        return "is not the JSON that was asked for"
+    if code == "bad-tool-call" and whole:
+        schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in body.get("tools", [])}
+        if not calls and body.get("tool_choice", "auto") not in ("auto", "none"):
+            return "has no call"
+        if not all(call["name"] in schemas and fits(call["arguments"], schemas[call["name"]]) for call in calls):
+            return f"has a broken call, with finish_reason {request.finish!r}"
+    if code == "runaway" and any(stop in text for stop in ([stops] if isinstance(stops, str) else stops)):
+        return "holds its stop string"
+    if code == "runaway" and request.tokens > body.get("max_tokens", request.tokens) * body.get("n", 1) + 1:
+        return "is longer than max_tokens"
+    if code == "lost-output" and request.tokens > 8 and not (request.seen["token"] or calls):
+        return f"counts {request.tokens} tokens and delivers none"
+    if code == "protocol" and sorted(request.finishes) != list(range(body.get("n", 1))):
+        return f"finishes the choices {sorted(request.finishes)}"
+    return ""
+
+
+def fits(text: str, schema: dict[str, Any]) -> bool:
+    """Whether it is JSON, with the required keys and the constants of the schema's top level."""
+    try:
+        value = json.loads(text, strict=False)
+    except ValueError:
+        return False
+    given = value if isinstance(value, dict) else {}
+    constants = {key: rule["const"] for key, rule in schema.get("properties", {}).items() if "const" in rule}
+    return all(key in given for key in schema.get("required", [])) and all(
+        given.get(key, constant) == constant for key, constant in constants.items()
+    )
 
 
 async def fetch(method: str, path: str, body: dict[str, Any]) -> Request:
@@ -194,7 +241,7 @@ async def main() -> int:
         say(line)
     for _ in range(CASE["repeat"]):
         requests, began = {step["name"]: Request(step) for step in CASE["steps"]}, time.monotonic()
-        watching = [watch(requests)] if CASE["watch_gauges"] else []
+        watching = [watch(requests)] if CASE["code"] in ("orphan", "leak") else []
         await asyncio.gather(*(play(request, requests, began) for request in requests.values()), *watching)
         if faults:
             break

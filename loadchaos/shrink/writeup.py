@@ -2,9 +2,7 @@
 
 import json
 import pprint
-import re
 import shlex
-from dataclasses import dataclass
 from math import ceil, log
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -20,16 +18,19 @@ from loadchaos.data.redact import Redactor
 from loadchaos.profile.address import parse_address
 from loadchaos.profile.spec import Profile, Rule, Script, Target
 from loadchaos.profile.write import dump_profile
-from loadchaos.report.text import line, plain
+from loadchaos.report.markdown import escape, fenced
+from loadchaos.report.text import line
 from loadchaos.shrink.anonymize import PLACEHOLDER_URL, without_hosts
 
 _CASE_LINE = "CASE: dict[str, Any] = {}\n"
 _MARKED_CODES = ("degenerate", "markup-leak", "bad-encoding", "cross-talk")
+_CLOSINGS = {"fin": "closes the connection", "rst": "resets the connection", "half-close": "half-closes"}
 _MOST_REPEATS, _SHOWN_CHARS = 20, 6000
 
 
-@dataclass(frozen=True)
-class Shrunk:
+class Smallest(msgspec.Struct, frozen=True):
+    """The best script so far, and how often it showed the finding."""
+
     steps: list[Op]
     finding: Finding
     """As the shrunk script last showed it."""
@@ -46,7 +47,7 @@ class Shrunk:
         return min(_MOST_REPEATS, ceil(log(0.05) / log(1 - self.recurred / self.trials)))
 
 
-def write_up(shrunk: Shrunk, profile: Profile, redactor: Redactor, stem: str, *, anonymous: bool) -> Reproduction:
+def write_up(shrunk: Smallest, profile: Profile, redactor: Redactor, stem: str, *, anonymous: bool) -> Reproduction:
     target, finding = profile.target, shrunk.finding
     if anonymous:
         hosts = [urlsplit(parse_address(target.url).root).hostname or ""]
@@ -75,13 +76,13 @@ def write_up(shrunk: Shrunk, profile: Profile, redactor: Redactor, stem: str, *,
     )
 
 
-def _without_hosts(shrunk: Shrunk, hosts: list[str]) -> Shrunk:
+def _without_hosts(shrunk: Smallest, hosts: list[str]) -> Smallest:
     finding, steps = without_hosts(msgspec.to_builtins([shrunk.finding, shrunk.steps]), hosts)
     steps, finding = msgspec.convert(steps, list[Op]), msgspec.convert(finding, Finding)
-    return Shrunk(steps, finding, shrunk.recurred, shrunk.trials, shrunk.baseline, shrunk.is_error)
+    return replace(shrunk, steps=steps, finding=finding)
 
 
-def _standalone(shrunk: Shrunk, target: Target, redactor: Redactor) -> str:
+def _standalone(shrunk: Smallest, target: Target, redactor: Redactor) -> str:
     finding, address = shrunk.finding, parse_address(target.url)
     mark = finding.examples[0].symptom.mark[:24] if finding.examples and finding.code in _MARKED_CODES else ""
     headers = ({"Authorization": address.authorization} if address.authorization else {}) | target.headers
@@ -98,7 +99,7 @@ def _standalone(shrunk: Shrunk, target: Target, redactor: Redactor) -> str:
             "insecure": target.insecure,
             "mark": mark,
             "silence_s": round(30 + longest_s),
-            "watch_gauges": finding.code in ("orphan", "leak"),
+            "code": finding.code,
         }
     )
     case["variables"] = [name for name in redactor.variables if f"${{{name}}}" in str(case)]
@@ -108,17 +109,8 @@ def _standalone(shrunk: Shrunk, target: Target, redactor: Redactor) -> str:
     return template.replace(_CASE_LINE, f"CASE: dict[str, Any] = {literal}\n")
 
 
-def _fenced(text: str, language: str = "") -> str:
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence}{language}\n{plain(text).rstrip()}\n{fence}"
-
-
-def _inline(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&!#~@$])", r"\\\1", line(text))
-
-
 def _moment(cue: Cue, own: str) -> str:
-    who = _inline(cue.of or own)
+    who = escape(cue.of or own)
     event = {
         "start": "the steps begin", "upload": "half of the body is sent", "sent": f"{who} is sent",
         "headers": f"{who} gets its headers", "token": f"{who} gets chunk {cue.count}",
@@ -127,30 +119,27 @@ def _moment(cue: Cue, own: str) -> str:
     return f"{cue.delay:g} s after {event}" if cue.delay else f"as soon as {event}"
 
 
-def _bug_report(shrunk: Shrunk, target: Target, launch: str, stem: str, redactor: Redactor) -> str:
+def _bug_report(shrunk: Smallest, target: Target, launch: str, stem: str, redactor: Redactor) -> str:
     finding, baseline, steps = shrunk.finding, shrunk.baseline, [redactor.data(step) for step in shrunk.steps]
     facts = {"Server": baseline.software or "unknown", "Model": baseline.model, **target.notes}
-    parts = [f"# {_inline(finding.title)}", f"Reproduced {shrunk.recurred} of {shrunk.trials} times."]
-    parts.append("\n".join(f"- **{_inline(name)}:** {_inline(value)}" for name, value in facts.items()))
-    parts += ["Launched with:", _fenced(launch, "sh")] if launch else []
+    parts = [f"# {escape(finding.title)}", f"Reproduced {shrunk.recurred} of {shrunk.trials} times."]
+    parts.append("\n".join(f"- **{escape(name)}:** {escape(value)}" for name, value in facts.items()))
+    parts += ["Launched with:", fenced(launch, "sh")] if launch else []
     parts.append("## Steps")
     for step in steps:
         when = "first" if step.start == Cue() else _moment(step.start, step.name)
-        closing = {"fin": "closes the connection", "rst": "resets the connection", "half-close": "half-closes"}[
-            step.how
-        ]
-        leaves = f" Its client {closing} {_moment(step.leave, step.name)}." if step.leave else ""
+        leaves = f" Its client {_CLOSINGS[step.how]} {_moment(step.leave, step.name)}." if step.leave else ""
         body = json.dumps({"model": baseline.model} | step.body, ensure_ascii=False)
         shown = body if len(body) <= _SHOWN_CHARS else f"{body[:_SHOWN_CHARS]}… (whole in the script)"
-        parts += [f"**{step.name}**: POST `{API_PATHS[step.api]}`, {when}.{leaves}", _fenced(shown, "json")]
+        parts += [f"**{step.name}**: POST `{API_PATHS[step.api]}`, {when}.{leaves}", fenced(shown, "json")]
         if len(steps) == 1 and not (step.leave or step.headers) and shown == body:
             url = parse_address(target.url).url(API_PATHS[step.api])
             command = shlex.join(["curl", "-sN", url, "-H", "Content-Type: application/json", "-d", body])
-            parts += ["With curl:", _fenced(command, "sh")]
+            parts += ["With curl:", fenced(command, "sh")]
     run = f"python3 {shlex.quote(stem + '.py')} {shlex.quote(parse_address(target.url).root)}"
-    parts += ["The attached script does this with Python's standard library alone:", _fenced(run, "sh")]
-    parts += ["## Expected", _inline(finding.promised), "## Seen", _fenced(finding.seen)]
+    parts += ["The attached script does this with Python's standard library alone:", fenced(run, "sh")]
+    parts += ["## Expected", escape(finding.promised), "## Seen", fenced(finding.seen)]
     if finding.examples and (exchange := finding.examples[0].exchange).raw:
-        parts += [f"The response to {_inline(exchange.op.name)} (HTTP {exchange.row.status}):", _fenced(exchange.raw)]
-    parts += ["## Server log", _fenced(finding.log)] if finding.log else []
+        parts += [f"The response to {escape(exchange.op.name)} (HTTP {exchange.row.status}):", fenced(exchange.raw)]
+    parts += ["## Server log", fenced(finding.log)] if finding.log else []
     return "\n\n".join([*parts, f"Found and shrunk by loadchaos {__version__} (finding code `{finding.code}`)."]) + "\n"

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from loadchaos.check import trend
 from loadchaos.check.envelope import KEY_STATUSES
 from loadchaos.check.ledger import Hit, Ledger
-from loadchaos.check.silence import FREEZE_S, Progress
+from loadchaos.check.silence import FREEZE_S, Headway
 from loadchaos.check.traffic import Traffic
 from loadchaos.data import histogram
 from loadchaos.data.exchange import Row
@@ -32,7 +32,7 @@ class Pulse:
     def __init__(self, now: float) -> None:
         self.tally = Tally()
         self.last_output = now
-        self.moving: dict[str, dict[str, Progress]] = {}
+        self.moving: dict[str, dict[str, Headway]] = {}
         """By worker."""
         self.token_cost_s = 0.0
         self.unanswered_since: float | None = None
@@ -42,8 +42,8 @@ class Pulse:
         self.cpu_s: defaultdict[str, float] = defaultdict(float)
         self.readings: list[trend.Reading] = []
 
-    def progress(self) -> dict[str, Progress]:
-        return {key: progress for census in self.moving.values() for key, progress in census.items()}
+    def headway(self) -> dict[str, Headway]:
+        return {key: headway for census in self.moving.values() for key, headway in census.items()}
 
 
 class Recorder:
@@ -121,10 +121,10 @@ class Recorder:
             for into in (*own, self.total, pulse.tally, self._recent[-1][1]):
                 into.add(tally)
         if batch.moving is not None:
-            pulse.moving[worker] = {progress.key: progress for progress in batch.moving}
-            for progress in batch.moving:
-                if visit := self.traffic.open.get(progress.key):
-                    visit.row.first, visit.row.chunks = progress.first, progress.chunks
+            pulse.moving[worker] = {headway.key: headway for headway in batch.moving}
+            for headway in batch.moving:
+                if visit := self.traffic.open.get(headway.key):
+                    visit.row.first, visit.row.chunks = headway.first, headway.chunks
                     self.traffic.newest_served = max(self.traffic.newest_served, visit.row.sent)
         if pulse.unanswered_since is not None and self.traffic.newest_served > pulse.unanswered_since:
             pulse.unanswered_since = None

@@ -89,15 +89,15 @@ class Watch:
 
     def _silences(self, allowance: silence.Allowance) -> list[Silence]:
         session = self._session
-        traffic, moving, now = session.recorder.traffic, session.recorder.pulse.progress(), session.now()
+        traffic, moving, now = session.recorder.traffic, session.recorder.pulse.headway(), session.now()
         found = []
         for key, visit in traffic.open.items():
             if not visit.row.probe:
-                progress = moving.get(key)
-                since, allowed_s = allowance.silent_since(visit, progress), allowance.silence_s(visit, progress)
-                chunks, overtaken = progress.chunks if progress else 0, traffic.newest_served > since + _CENSUS_S
+                headway = moving.get(key)
+                since, allowed_s = allowance.silent_since(visit, headway), allowance.silence_s(visit, headway)
+                chunks, overtaken = headway.chunks if headway else 0, traffic.newest_served > since + _CENSUS_S
                 # The census of streams is up to half a second old.
-                allowed_s = allowed_s * self._lenience + (_CENSUS_S if progress else 0)
+                allowed_s = allowed_s * self._lenience + (_CENSUS_S if headway else 0)
                 found.append(
                     Silence(visit, now - since, allowed_s, chunks, overtaken, allowance.may_be_held_back(visit))
                 )

@@ -20,7 +20,20 @@ def test_the_logs_account_of_a_failure_is_its_evidence():
 
 def test_a_fatal_line_does_not_vanish_into_a_warning():
     found = filed(("server-log", "certain", "CUDA error"), ("server-error", "control", ""))
-    assert found == [("server-log", "error", "CUDA error"), ("server-error", "warning", "")]
+    assert found == [("server-error", "warning", ""), ("server-log", "error", "CUDA error")]
+
+
+def test_the_same_account_with_no_failure_seen_is_no_second_finding():
+    ledger = Ledger(Traffic(), [])
+    for at, code, cause in [
+        (1, "server-log", "a"),
+        (1, "server-error", "500"),
+        (9, "server-log", "a"),
+        (9, "server-log", "b"),
+    ]:
+        ledger.add(Hit(Symptom(code, cause, "title", "promised", "seen"), at))
+    ledger.release(before=10)
+    assert list(ledger.cases) == [("server-error", "500"), ("server-log", "b")]
 
 
 def test_an_exception_is_not_a_missing_feature():

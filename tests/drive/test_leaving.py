@@ -3,6 +3,7 @@
 import asyncio
 import threading
 
+import pytest
 from drive.servers import CHAT, STREAM, WAIT_S, assert_clean, group_of, in_process, rows, run, send
 from wire.replies import DONE, chunk
 
@@ -165,3 +166,16 @@ def test_a_group_that_is_called_off_as_it_begins_sends_nothing(serve):
 
     server = serve()
     assert (in_process(server.url, work), server.requests) == ([], [])
+
+
+@pytest.mark.parametrize(("blame", "sent"), [(False, ["a"]), (True, ["a", "b"])], ids=["sent away", "lost"])
+def test_only_a_client_whose_request_was_lost_goes_on_to_its_next_turn(blame, sent, serve):
+    async def work(airspace):
+        group = group_of(airspace, Op(CHAT, name="a"), Op(CHAT, name="b", start=Cue("end", of="a")))
+        running = asyncio.ensure_future(group.run())
+        await asyncio.to_thread(server.seen, "a")
+        airspace.abort([group.flights["a"].row.key], blame=blame)
+        return await running
+
+    server = serve(lambda request: request.hold() if request.name == "a" else request.answer())
+    assert [exchange.op.name for exchange in in_process(server.url, work)] == sent

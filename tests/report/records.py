@@ -125,7 +125,7 @@ def hostile() -> Record:
     record.findings[0] = bad_json(text=HOSTILE, prompt=HOSTILE)
     for finding in record.findings:
         finding.title = finding.cause = finding.promised = finding.seen = finding.log = finding.control = HOSTILE
-        finding.notes, finding.by_replica = [HOSTILE], {HOSTILE: (1, 2)}
+        finding.by_replica = {HOSTILE: (1, 2)}
         finding.reproduction = Reproduction(1, 0, 1, 1, HOSTILE, HOSTILE, HOSTILE)
         for each in finding.traffic:
             each.row.workload = each.row.request_id = HOSTILE
