@@ -19,7 +19,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from rig import Cost, measure, new_folder, seconds
+from rig import Cost, Sample, measure, new_folder, seconds
 
 FIRST_MS, GAP_MS, TOKENS = 100, 20, 256
 # By default it asks GPU exporters on localhost, and the server's /metrics.
@@ -59,15 +59,21 @@ def scaled(given: Given, count: int) -> int:
 
 
 def run(
-    load: Json, tokens: int, first_ms: float = 0, gap_ms: float = 0, prompt: int = 48, limit_s: float = 120
+    load: Json,
+    tokens: int,
+    first_ms: float = 0,
+    gap_ms: float = 0,
+    prompt: int = 48,
+    limit_s: float = 120,
+    workers: int = 1,
 ) -> tuple[Cost, Json]:
-    """The bundled `throughput` at another size, on one worker: its cost and its summary."""
+    """The bundled `throughput` at another size: its cost and its summary."""
     workload = {"kind": "chat", "stream": 1, "max_tokens": tokens, "prompt_tokens": prompt}
     profile: Json = {"load": load, "workloads": [workload], "target": {"context": 1_000_000}}
     profile |= {"chaos": {"cancel": 0}, "probes": False}
     (path := new_folder() / "cost.json").write_text(json.dumps(profile))
     command = [sys.executable, "-m", "loadchaos", "run", str(path), "--url", "{url}", "--out", "run", "--seed", "1"]
-    cost = measure([*command, "--workers", "1"], first_ms, gap_ms, limit_s)
+    cost = measure([*command, "--workers", str(workers)], first_ms, gap_ms, limit_s)
     summary = json.loads((cost.folder / "run/summary.json").read_text())
     if summary["verdict"] != "pass" or summary["requests"]["completed"] != load["requests"]:
         doubts = [*summary["reasons"], *(finding["title"] for finding in summary["findings"])]
@@ -156,6 +162,24 @@ def requests(given: Given) -> Iterator[Row]:
     yield Row("The same, with every process and start-up counted", f"{count / cost.cpu_s:,.0f}")
 
 
+def supervisor(given: Given) -> Iterator[Row]:
+    """Its two costs: for each request, and for each worker's reports."""
+
+    def steady(cost: Cost, clients: int) -> tuple[Sample, Sample]:
+        first, *_, last = (each for each in cost.samples if 2 * clients < each.requests < cost.served["requests"])
+        return first, last
+
+    first, last = steady(run({"concurrency": 64, "requests": max(5_000, scaled(given, 40_000))}, 1)[0], 64)
+    us = (last.supervisor_cpu_s - first.supervisor_cpu_s) / (last.requests - first.requests) * 1e6
+    yield Row("The supervisor's CPU for each request", f"{us:.0f} µs")
+    shares = []
+    for workers in (1, 16):
+        first, last = steady(run({"concurrency": 64, "requests": 384}, TOKENS, FIRST_MS, GAP_MS, workers=workers)[0], 0)
+        shares.append((last.supervisor_cpu_s - first.supervisor_cpu_s) / (last.at - first.at))
+    more = (shares[1] - shares[0]) / 15
+    yield Row("The supervisor's share of a core at 64 streams", f"{shares[0]:.1%}, and {more:.2%} for each more worker")
+
+
 def lateness(given: Given) -> Iterator[Row]:
     _, summary = run({"rate": 1000, "requests": scaled(given, 10_000)}, 4, FIRST_MS, GAP_MS)
     yield under("p99 lateness, open loop at 1,000 a second, 4 tokens each", summary["lateness_ms"]["p99"], 5, "ms")
@@ -164,7 +188,7 @@ def lateness(given: Given) -> Iterator[Row]:
 def scaling(given: Given) -> Iterator[Row]:
     shapes: dict[str, tuple[int, Callable[[int], tuple[Cost, Json]]]] = {
         "streams": (300, lambda n: run({"concurrency": n, "requests": n}, 50, FIRST_MS, 150)),
-        "requests": (2_000, lambda n: run({"concurrency": 64, "requests": n}, 1)),
+        "requests": (10_000, lambda n: run({"concurrency": 64, "requests": n}, 1)),
         "prompt length": (10_000, lambda n: run({"concurrency": 8, "requests": 500}, 1, prompt=n)),
         "reply length": (1_000, lambda n: run({"concurrency": 16, "requests": 16}, n, gap_ms=1)),
     }
@@ -206,7 +230,7 @@ def opening_s(folder: Path) -> float:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (tokens, start, streams, requests, lateness, scaling, million)}
+    parts = {part.__name__: part for part in (tokens, start, streams, requests, lateness, scaling, supervisor, million)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--peer", metavar="COMMAND", help="aiperf 0.13, on PATH or by its absolute path")

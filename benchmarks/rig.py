@@ -26,6 +26,8 @@ class Sample(NamedTuple):
     mb: float
     """PSS, so that shared pages count once."""
     worker_cpu_s: float
+    supervisor_cpu_s: float
+    at: float
 
 
 class Cost(NamedTuple):
@@ -75,7 +77,7 @@ def _sample(root: psutil.Process, requests: int, cpu_s: dict[psutil.Process, flo
             cpu_s[process] = sum(process.cpu_times()[:2])
             memory += process.memory_full_info().pss
             worker_cpu_s += cpu_s[process] if "loadchaos.drive.worker" in process.cmdline() else 0
-    return Sample(requests, memory / 1e6, worker_cpu_s)
+    return Sample(requests, memory / 1e6, worker_cpu_s, cpu_s.get(root, 0), time.monotonic())
 
 
 def measure(command: list[str], first_ms: float, gap_ms: float, limit_s: float = 120) -> Cost:

@@ -1,10 +1,13 @@
 """The limit on open files, which every stream counts against."""
 
+import fcntl
+import os
 import resource
 from contextlib import suppress
 
 _MORE_THAN_ANY_LOAD = 1 << 20
 _MACOS_MOST = 10_240
+_RESERVED = 16_384
 
 
 def raise_descriptor_limit() -> float:
@@ -17,3 +20,9 @@ def raise_descriptor_limit() -> float:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
             return max(soft, wanted)
     return soft
+
+
+def reserve_descriptors(limit: float) -> None:
+    """Grow the kernel's table of them now: once there are threads, each doubling stops the process for 20 ms."""
+    with suppress(OSError):
+        os.close(fcntl.fcntl(0, fcntl.F_DUPFD, int(min(limit, _RESERVED)) - 1))

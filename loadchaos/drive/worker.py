@@ -13,7 +13,7 @@ from loadchaos.data import histogram
 from loadchaos.drive import messages
 from loadchaos.drive.group import Airspace, Group
 from loadchaos.drive.http import Client
-from loadchaos.drive.limits import raise_descriptor_limit
+from loadchaos.drive.limits import raise_descriptor_limit, reserve_descriptors
 from loadchaos.drive.load import Sender
 from loadchaos.drive.meter import Meter, trimmed
 
@@ -105,10 +105,11 @@ async def serve() -> None:
 
 
 def main() -> None:
-    raise_descriptor_limit()
+    reserve_descriptors(raise_descriptor_limit())
     # Start-up objects are never garbage, and looking through them again would pause every stream.
     gc.freeze()
-    gc.set_threshold(2_000, 5, 200)  # Many short collections, and rare whole ones.
+    # A collection looks through every open request, so the ebb and flow of a load must not set one off.
+    gc.set_threshold(30_000, 5, 20)
     loop_factory = None
     with suppress(ImportError):
         import uvloop
