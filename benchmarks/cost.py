@@ -120,12 +120,16 @@ def tokens(given: Given) -> Iterator[Row]:
         cost = measure(command, FIRST_MS, GAP_MS, limit_s=240)
         return cost, json.loads((cost.folder / "out/profile_export_aiperf.json").read_text())["time_to_first_token"]
 
-    ours, bare = client(streams, loadchaos), client(streams, aiohttp)
-    peer = client(streams, aiperf) if given.peer else None
+    # They take turns, so that a slow minute of the machine's falls on all alike.
+    senders = [loadchaos, aiohttp, *([aiperf] if given.peer else [])]
+    turns = [[client(streams, send) for send in senders] for _ in range(given.repeats)]
+    ours, bare, *peers = (Client(*map(median, zip(*runs, strict=True))) for runs in zip(*turns, strict=True))
+    peer = peers[0] if peers else None
     for name, each in {"loadchaos": ours, "Bare aiohttp": bare, "aiperf": peer}.items():
         if each:
             figures = "{:.1f} µs a token; {:.0f} MB ({:+.0f}); first request {:.2f} s; TTFT error {:.1f} / {:.1f} ms"
             yield Row(f"{name}, {streams} streams (growth from 2 to 6 rounds; p50 / p99)", figures.format(*each))
+    yield Row("CPU a token in each turn", "; ".join(", ".join(f"{c.us_a_token:.1f}" for c in turn) for turn in turns))
     yield under("CPU a token, against 1.4 times bare aiohttp's", ours.us_a_token, 1.4 * bare.us_a_token, "µs")
     if peer:
         yield under("CPU a token, against a quarter of aiperf's", ours.us_a_token, peer.us_a_token / 4, "µs")
@@ -190,7 +194,7 @@ def scaling(given: Given) -> Iterator[Row]:
         "streams": (300, lambda n: run({"concurrency": n, "requests": n}, 50, FIRST_MS, 150)),
         "requests": (10_000, lambda n: run({"concurrency": 64, "requests": n}, 1)),
         "prompt length": (10_000, lambda n: run({"concurrency": 8, "requests": 500}, 1, prompt=n)),
-        "reply length": (1_000, lambda n: run({"concurrency": 16, "requests": 16}, n, gap_ms=1)),
+        "reply length": (1_000, lambda n: run({"concurrency": 16, "requests": 80}, n, gap_ms=1)),
     }
     fixed = median(run({"concurrency": 1, "requests": 1}, 1)[0].cpu_s for _ in range(3))
     for name, (size, send) in shapes.items():
@@ -235,6 +239,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--peer", metavar="COMMAND", help="aiperf 0.13, on PATH or by its absolute path")
     parser.add_argument("--tokenizer", type=Path, metavar="DIR", help="a folder with any tokenizer, for aiperf")
+    parser.add_argument("--repeats", type=int, default=1, help="of `tokens`, which then gives medians")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the sizes")
     given = parser.parse_args()
     if unknown := set(given.parts) - set(parts):

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from loadchaos.supervise.run import Interrupted
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_POLL_S = 0.05
+_POLL_S = 0.1
 
 
 @contextmanager

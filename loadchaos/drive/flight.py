@@ -142,46 +142,65 @@ class Flight:
             if op.read == "never" and self._transport:
                 self._transport.pause_reading()
                 await asyncio.Event().wait()
+            self._lane = self._meter.lanes[row.workload]
             try:
-                await self._read(response.content)
+                await (self._read_slowly if op.read == "slowly" else self._read_promptly)(response)
             except http.TRANSPORT_ERRORS:
                 # aiohttp raises before it hands over what it had buffered, which is often the error frame.
-                self._meter.lanes[row.workload].tally.tokens += self._assembler.feed(
-                    b"".join(getattr(response.content, "_buffer", ()))
-                )
+                self._take(b"".join(getattr(response.content, "_buffer", ())))
                 raise
 
-    async def _read(self, content: aiohttp.StreamReader) -> None:
-        """The hot loop: once for every token of the run."""
-        assembler, meter, slowly = self._assembler, self._meter, self.op.read == "slowly"
-        feed, read, lane = assembler.feed, content.readany, meter.lanes[self.row.workload]
-        gaps, wire = [] if slowly else lane.gaps, self._wire
-        while piece := await read():
-            now = wire.received_at
-            if count := feed(piece):
-                lane.tally.tokens += count
-                if self._last:
-                    gaps.append(gap := now - self._last)
-                    if gap > self._longest_gap:
-                        self._longest_gap = gap
-                else:
-                    self.row.first = now - meter.origin
-                if count > 1:
-                    gaps += [0.0] * (count - 1)
-                self._last = meter.last_output = now
-                if assembler.chunks >= self._wake_at:
-                    self._notify()
-            if assembler.flooded:
-                return
-            if slowly:
-                await self._dawdle()
+    async def _read_promptly(self, response: aiohttp.ClientResponse) -> None:
+        """The socket's own callback takes each piece. Waking this task for it would cost a third more a token."""
+        content, wire = response.content, self._wire
 
-    async def _dawdle(self) -> None:
-        if (transport := self._transport) and not transport.is_closing():
-            transport.pause_reading()
-            await asyncio.sleep(_SLOW_READ_S)
-            with suppress(RuntimeError):
-                transport.resume_reading()
+        def drain() -> None:
+            try:
+                self._take(content.read_nowait())
+                if self._assembler.flooded:
+                    response.close()
+            except Exception as error:
+                content.set_exception(error)  # For the task to raise.
+
+        if not content.is_eof():
+            wire.on_data = drain
+            try:
+                drain()
+                if not content.exception():
+                    await content.wait_eof()
+            finally:
+                if wire.on_data is drain:  # A socket that is given back may be another request's by now.
+                    wire.on_data = None
+        self._take(content.read_nowait())
+
+    async def _read_slowly(self, response: aiohttp.ClientResponse) -> None:
+        while not self._assembler.flooded and (piece := await response.content.readany()):
+            gaps = len(self._lane.gaps)
+            self._take(piece)
+            del self._lane.gaps[gaps:]  # They are our own doing.
+            if (transport := self._transport) and not transport.is_closing():
+                transport.pause_reading()
+                await asyncio.sleep(_SLOW_READ_S)
+                with suppress(RuntimeError):
+                    transport.resume_reading()
+
+    def _take(self, piece: bytes) -> None:
+        """The hot path: once for every token of the run."""
+        if not piece or not (count := self._assembler.feed(piece)):
+            return
+        now, lane = self._wire.received_at, self._lane
+        lane.tally.tokens += count
+        if self._last:
+            lane.gaps.append(gap := now - self._last)
+            if gap > self._longest_gap:
+                self._longest_gap = gap
+        else:
+            self.row.first = now - self._meter.origin
+        if count > 1:
+            lane.gaps += [0.0] * (count - 1)
+        self._last = self._meter.last_output = now
+        if self._assembler.chunks >= self._wake_at:
+            self._notify()
 
     def _on_connect(self, wire: http.Wire, reused: bool) -> None:
         self._wire, self._transport, self._reused = wire, wire.transport, reused

@@ -41,11 +41,27 @@ class Wire(ResponseHandler):
     """One socket's protocol."""
 
     received_at = 0.0
-    """Stamped as bytes come off the socket. Their reader runs only after every other ready socket has been read."""
+    """Stamped as bytes come off the socket."""
+    on_data: Callable[[], None] | None = None
+    """Called for new bytes, after every other ready socket has been read and stamped."""
+    _is_paused = False
 
     def data_received(self, data: bytes) -> None:
-        self.received_at = monotonic()
+        if data:  # Without any, aiohttp goes on with what it had held back.
+            self.received_at = monotonic()
         ResponseHandler.data_received(self, data)
+        if self.on_data:
+            self._loop.call_soon(self.on_data)
+
+    def pause_reading(self) -> None:
+        self._is_paused = True
+        super().pause_reading()
+
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        # aiohttp 3.14 resumes after every read, paused or not, which runs its parser a second time for each token.
+        if self._is_paused:
+            self._is_paused = False
+            super().resume_reading(*(() if resume_parser else (False,)))
 
     def connection_lost(self, exc: BaseException | None) -> None:
         # After broken framing in a body, aiohttp closes the socket and leaves the reader waiting for ever.

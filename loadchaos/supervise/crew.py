@@ -2,6 +2,8 @@
 
 from math import ceil
 
+import trio
+
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.errors import UsageError
 from loadchaos.drive import messages
@@ -22,6 +24,8 @@ class Crew:
         self.links: list[Link] = []
         self.playing: set[Link] = set()
         self._sending: set[Link] = set()
+        self.finished = trio.Event()
+        """Set when the last of those playing is done."""
 
     @property
     def sending(self) -> bool:
@@ -33,6 +37,7 @@ class Crew:
         if not schedule.is_open(recipe.load):
             count = min(count, int(schedule.peak(recipe.load)))
         self.playing, self._sending = set(self.links[:count]), set(self.links[:count])
+        self.finished = trio.Event()
         for number, link in enumerate(self.links[:count]):
             link.send(messages.Begin(recipe, round, number, count, start))
 
@@ -45,6 +50,8 @@ class Crew:
             self._sending.discard(link)
         if batch.done:
             self.playing.discard(link)
+            if not self.playing:
+                self.finished.set()
 
 
 def workers_needed(profile: Profile, baseline: Baseline, cores: int) -> int:

@@ -16,7 +16,7 @@ from loadchaos.supervise import settle, vitals
 from loadchaos.supervise.canary import Canaries
 from loadchaos.supervise.session import Session
 
-_TICK_S, _CENSUS_S = 0.03, 0.5
+_TICK_S, _CENSUS_S = 0.1, 0.5
 _UNANSWERED_S, _HOLD_S = 0.7, 3.0
 _HOPELESS_FAILURES, _WRONG_CANARIES = 30, 3
 
@@ -47,7 +47,8 @@ class Watch:
     async def until_done(self) -> None:
         session, census_at = self._session, 0.0
         while session.crew.playing:
-            await trio.sleep(_TICK_S)
+            with trio.move_on_after(_TICK_S):
+                await session.crew.finished.wait()
             vitals.raise_if_known_dead(session)
             if not session.crew.sending and not self._stopped_at:
                 self._stopped_at, session.phase = session.now(), "waiting for the last replies"

@@ -5,7 +5,18 @@ from collections import deque
 import msgspec
 
 from loadchaos.data.exchange import Call, Choice, Flaw, Reply, clip
-from loadchaos.wire.frames import DECODE_ERRORS, CallDelta, Frame, decode_frame, excerpt, read_refusal, salvage
+from loadchaos.wire.frames import (
+    DECODE_ERRORS,
+    CallDelta,
+    Delta,
+    Frame,
+    FrameChoice,
+    decode_frame,
+    excerpt,
+    read_refusal,
+    salvage,
+)
+from loadchaos.wire.mould import Mould, mould_of
 from loadchaos.wire.sse import Framer
 
 MAX_HELD_BYTES = 16 << 20
@@ -13,6 +24,8 @@ MAX_HELD_BYTES = 16 << 20
 _BASE_BYTES, _BYTES_PER_TOKEN = 1 << 20, 4 << 10  # A token with 20 logprobs takes about 2 KB.
 _MAX_PARTS, _MAX_COUNT = 256, 2**63
 _RAW_HEAD_BYTES, _RAW_TAIL_PIECES = 3000, 8
+_SPARE_MOULDS = 8
+"""Each event that fits a mould earns one more, so a stream whose events all differ soon stops making them."""
 
 
 class _Draft:
@@ -30,6 +43,10 @@ class _Draft:
         return Choice(self.content.decode(), self.reasoning.decode(), calls, self.finish)
 
 
+def _is_only_text(frame: Frame, index: int, text: str) -> bool:
+    return frame == Frame(frame.id, [FrameChoice(index, Delta(text))])
+
+
 class Assembler:
     """Feed it the body as it comes. It never raises on what a server sends; it sets `flooded` instead."""
 
@@ -41,6 +58,8 @@ class Assembler:
         self._reply = Reply()
         self._drafts: dict[int, _Draft] = {}
         self._framer: Framer | None = None
+        self._mould: Mould | None = None
+        self._moulds_left = _SPARE_MOULDS
         self._whole = bytearray()
         self._is_whole = status != 200 or not streamed
         self._head = bytearray()
@@ -58,9 +77,12 @@ class Assembler:
         else:
             self._keep_ends(piece)
         before = self.chunks
-        if self._framer is not None:
-            for kind, data in self._framer.feed(piece):
-                self._event(kind, data)
+        if (mould := self._mould) and (text := mould.text_in(piece)):
+            mould.content += text
+            self.chunks += 1
+            self._moulds_left += 1
+        elif self._framer is not None:
+            self._frame(self._framer, piece)
         else:
             self._hold(piece)
         if self._bytes > self._next_audit or self.chunks > self._audit_chunks:
@@ -94,6 +116,15 @@ class Assembler:
         skipped = self._bytes - len(self._head) - len(tail)
         gap = f"…\n[{skipped:,} bytes left out]\n…".encode() if skipped else b""
         return (self._head + gap + tail).decode(errors="backslashreplace")
+
+    def _frame(self, framer: Framer, piece: bytes) -> None:
+        is_fresh, self._mould = not framer.held, None
+        frames = [self._event(kind, data) for kind, data in framer.feed(piece)]
+        if is_fresh and self._moulds_left and len(frames) == 1 and (frame := frames[0]) and not self._reply.flaws:
+            part = frame.choices[0] if frame.choices and len(frame.choices) == 1 else None
+            if part and part.delta and (text := part.delta.content) and _is_only_text(frame, part.index, text):
+                self._mould = mould_of(piece, text.encode(), self._drafts[part.index].content)
+                self._moulds_left -= 1
 
     def _keep_ends(self, piece: bytes) -> None:
         """Keep the head and the tail each in one stretch, so that `raw` has one gap and marks it."""
@@ -137,19 +168,19 @@ class Assembler:
         if all(flaw.kind != kind for flaw in self._reply.flaws):
             self._reply.flaws.append(Flaw(kind, detail))
 
-    def _event(self, kind: str, data: bytes) -> None:
+    def _event(self, kind: str, data: bytes) -> Frame | None:
         reply = self._reply
         if kind != "data":
             if kind == "error":
                 reply.error = reply.error or read_refusal(data)
             else:
                 self._flaw("stray-line", excerpt(data))
-            return
+            return None
         try:
             frame = decode_frame(data)
         except DECODE_ERRORS:
             if (mended := self._not_a_frame(data)) is None:
-                return
+                return None
             frame = mended
         if frame.id != reply.id and frame.id:
             if reply.id and frame.choices:
@@ -161,6 +192,7 @@ class Assembler:
             reply.error = reply.error or read_refusal(data)
         if frame.choices:
             self._choices(frame, data)
+        return frame
 
     def _not_a_frame(self, data: bytes) -> Frame | None:
         if self._framer is not None and data.strip() in (b"[DONE]", b""):

@@ -97,3 +97,14 @@ def test_it_is_kept_when_it_comes_with_the_headers(serve):
 def test_broken_framing_in_mid_stream_ends_the_request(serve):
     exchange = after_first_token(serve, b"zz\r\n")
     assert (exchange.ending, exchange.row.outcome, exchange.reply.first.content) == ("cut", "failed", "one ")
+
+
+@pytest.mark.parametrize("read", ["promptly", "slowly"])
+@pytest.mark.parametrize("encoding", ["gzip", "identity"])
+def test_a_reply_larger_than_the_readers_buffer_comes_whole(serve, encoding, read, monkeypatch):
+    monkeypatch.setattr("loadchaos.drive.flight._SLOW_READ_S", 0.001)
+    body = chunk(content="x" * 999 + " ") * 3000 + chunk("stop")
+    body = gzip.compress(body) if encoding == "gzip" else body
+    server = serve(lambda request: request.reply(body, headers={"Content-Encoding": encoding}))
+    exchange = send(server.url, Op(STREAM | {"max_tokens": 3000}, read=read))
+    assert (exchange.row.outcome, exchange.row.chunks) == ("completed", 3000)

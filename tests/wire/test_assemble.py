@@ -15,6 +15,7 @@ from loadchaos.data.exchange import Call, Choice, Exchange, Refusal, Usage
 from loadchaos.data.op import Op
 from loadchaos.plan import schemas
 from loadchaos.wire.assemble import MAX_HELD_BYTES
+from loadchaos.wire.frames import decode_frame
 
 patient = settings(deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck))
 
@@ -72,6 +73,33 @@ def test_any_split_with_any_line_ending_gives_the_same_reply(parts, noise, newli
         assert reply.choices == {0: Choice(content, reasoning, [Call("", "", arguments)] if arguments else [], "stop")}
         assert (reply.usage, reply.flaws, reply.done) == (Usage(completion_tokens=7), [], True)
         assert exchange.row.chunks == len(parts)
+
+
+SHAPES = [
+    b'data: {"id":"a","choices":[{"index":0,"delta":{"content":"%s"}}]}\n\n',
+    b'data: {"id":"a","choices":[{"index":1,"delta":{"content":"%s"}}]}\n\n',
+    b'data: {"id":"b","choices":[{"index":0,"delta":{"content": "%s", "reasoning": "r"}}]}\n\n',
+    b'data: {"id":"a","choices":[{"index":0,"delta":{"content":"%s"},"finish_reason":"stop"}]}\n\n',
+    b'data: {"id":"a","choices":[{"index":0,"delta":{"content":"x"},"logprobs":{"content":"%s"}}]}\n\n',
+    b'event: error\ndata: {"id":"a","choices":[{"index":0,"delta":{"content":"%s"}}]}\n\n',
+    b"data: %s\n",
+]
+odd_texts = st.sampled_from([b"x", b" word", b"", b'"', b'a","role":"b', b"\\n", b"\\", b"\xff", b"\n\n", "é".encode()])
+
+
+@patient
+@given(st.lists(st.tuples(st.sampled_from(SHAPES), st.lists(odd_texts | st.just(b"x"), min_size=1))))
+def test_events_that_differ_only_in_their_text_read_as_they_do_when_decoded(runs):
+    events = [chunk(role="assistant"), *(shape % text for shape, texts in runs for text in texts)]
+    one_by_one, together = read(events), read([b"".join(events)])
+    assert (one_by_one.reply, one_by_one.row.chunks) == (together.reply, together.row.chunks)
+
+
+def test_such_events_are_not_decoded(monkeypatch):
+    decoded = []
+    monkeypatch.setattr("loadchaos.wire.assemble.decode_frame", lambda data: decoded.append(data) or decode_frame(data))
+    reply = read([SHAPES[0] % str(number).encode() for number in range(50)]).reply
+    assert (reply.first.content, len(decoded)) == ("".join(map(str, range(50))), 2)
 
 
 FRAGMENTS = [b"data: ", b"error:", b"event: error", b"\n", b"\n\n", b"\r", b"[DONE]", b"{", b"\xff", b'"\\ud800"']
