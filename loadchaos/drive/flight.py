@@ -108,6 +108,8 @@ class Flight:
             self._task.uncancel()
         except http.TRANSPORT_ERRORS as error:
             ending, trouble = self._broken(error), http.describe(error)
+            # aiohttp raises one shared error for all closed responses, whose traceback would keep each for ever.
+            error.__traceback__ = None
         self._task = None
         client.waiting.pop(self.row.key, None)
         return self._land("left" if self.row.left else "flood" if self._assembler.flooded else ending, trouble)
@@ -155,6 +157,8 @@ class Flight:
         content, wire = response.content, self._wire
 
         def drain() -> None:
+            if content.exception():
+                return  # The task has ended, or is about to.
             try:
                 self._take(content.read_nowait())
                 if self._assembler.flooded:

@@ -1,13 +1,15 @@
 """Responses that no server should send."""
 
+import gc
 import gzip
 import threading
+import weakref
 
 import pytest
 from drive.servers import CHAT, STREAM, WAIT_S, group_of, in_process, rows, run, send
 from wire.replies import chunk, event
 
-from loadchaos.data.op import Op
+from loadchaos.data.op import Cue, Op
 
 OK = b"HTTP/1.1 200 OK\r\nConnection: close\r\n"
 CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"
@@ -108,3 +110,27 @@ def test_a_reply_larger_than_the_readers_buffer_comes_whole(serve, encoding, rea
     server = serve(lambda request: request.reply(body, headers={"Content-Encoding": encoding}))
     exchange = send(server.url, Op(STREAM | {"max_tokens": 3000}, read=read))
     assert (exchange.row.outcome, exchange.row.chunks) == ("completed", 3000)
+
+
+@pytest.mark.parametrize("ending", ["whole", "cut", "flood", "left"])
+def test_a_request_that_has_ended_is_not_kept(serve, ending):
+    read = threading.Event()
+
+    def load(request):
+        request.send(CHUNKED + framed(chunk(content="one ")))
+        read.wait(WAIT_S)
+        if ending == "flood":
+            endless(b"", framed(chunk(content="more ")))(request)
+        elif ending == "left":
+            request.hold()
+        elif ending == "whole":
+            request.send(framed(chunk("stop")) + framed(b""))
+
+    async def work(airspace):
+        group = group_of(airspace, Op(STREAM, leave=Cue("token") if ending == "left" else None))
+        group.flights[""].when("token", 1, read.set)
+        return weakref.ref(group.flights[""]), (await group.run())[0].ending
+
+    flight, ended = in_process(serve(load).url, work)
+    gc.collect()
+    assert (ended, flight()) == (ending, None)
