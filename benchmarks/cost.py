@@ -81,6 +81,11 @@ def run(
     return cost, summary
 
 
+def run_bare(streams: int, requests: int, tokens: int, first_ms: float = 0, gap_ms: float = 0) -> Cost:
+    command = [sys.executable, str(Path(__file__).resolve().with_name("bare.py")), "{url}"]
+    return measure([*command, str(streams), str(requests), str(tokens)], first_ms, gap_ms)
+
+
 def offline(tokenizer: Path) -> list[str]:
     """A prefix that keeps aiperf from the model hub. Then it loads only from the hub's cache, so make it one."""
     hub, commit = new_folder(), "0" * 40
@@ -110,8 +115,7 @@ def tokens(given: Given) -> Iterator[Row]:
         return cost, summary["ttft_ms"]
 
     def aiohttp(requests: int) -> tuple[Cost, Json]:
-        command = [sys.executable, str(Path(__file__).resolve().with_name("bare.py")), "{url}"]
-        cost = measure([*command, str(streams), str(requests), str(TOKENS)], FIRST_MS, GAP_MS)
+        cost = run_bare(streams, requests, TOKENS, FIRST_MS, GAP_MS)
         return cost, json.loads((cost.folder / "ttft.json").read_text())
 
     def aiperf(requests: int) -> tuple[Cost, Json]:
@@ -164,6 +168,7 @@ def requests(given: Given) -> Iterator[Row]:
     rate = (last.requests - first.requests) / (last.worker_cpu_s - first.worker_cpu_s)
     yield Row("One-token requests for each CPU-second of a worker", f"{rate:,.0f}", "at least 2,500", rate >= 2500)
     yield Row("The same, with every process and start-up counted", f"{count / cost.cpu_s:,.0f}")
+    yield Row("The same for bare aiohttp", f"{count / run_bare(64, count, 1).cpu_s:,.0f}")
 
 
 def supervisor(given: Given) -> Iterator[Row]:
