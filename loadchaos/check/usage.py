@@ -11,6 +11,8 @@ from loadchaos.data.exchange import Exchange, Usage, clip
 from loadchaos.data.finding import Grounds, Symptom
 
 _LETTERS = string.ascii_letters.encode()
+_LONE_SPACE = re.compile(rb" (?![!-/:-~])")
+"""A space shares a token with a letter or a sign after it, but often not with a digit, a blank or another script."""
 _UNSEEN_TOKENS = 8
 """End, control and partial-character tokens are counted and rightly not delivered."""
 _CALL_OPENING_TOKENS, _LEAST_CONTEXT = 32, 2048
@@ -119,4 +121,4 @@ def _most_tokens(text: str) -> float:
     """A token holds at least a byte, and in running text more than two letters on average."""
     data = text.encode()
     others = len(data.translate(None, _LETTERS))
-    return (len(data) - others) / 2 + others - data.count(b" ") + data.count(b"  ") * 2
+    return (len(data) - others) / 2 + others - data.count(b" ") + len(_LONE_SPACE.findall(data))
