@@ -1,7 +1,6 @@
 """The token counts of a complete reply, against each other and against what was delivered."""
 
 import re
-import string
 from collections.abc import Iterator
 
 from loadchaos.check.text import is_forced_token
@@ -10,9 +9,7 @@ from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange, Usage, clip
 from loadchaos.data.finding import Grounds, Symptom
 
-_LETTERS = string.ascii_letters.encode()
-_LONE_SPACE = re.compile(rb" (?![!-/:-~])")
-"""A space shares a token with a letter or a sign after it, but often not with a digit, a blank or another script."""
+_WORD = re.compile(rb" ?(?<![A-Za-z])([A-Za-z][a-z]{1,15})(?![A-Za-z])")
 _UNSEEN_TOKENS = 8
 """End, control and partial-character tokens are counted and rightly not delivered."""
 _CALL_OPENING_TOKENS, _LEAST_CONTEXT = 32, 2048
@@ -109,7 +106,7 @@ def _undelivered(exchange: Exchange, tokens: int, delivered: str, baseline: Base
         yield lost(
             "all", "A reply is empty though tokens were counted", "control" if op.body.get("tools") else "certain"
         )
-    elif not op.body.get("tools") and tokens > _most_tokens(delivered) + 2 * _UNSEEN_TOKENS:
+    elif not op.body.get("tools") and _is_too_little(delivered, exchange.row.chunks, tokens - 2 * _UNSEEN_TOKENS):
         impossible = tokens > len(delivered.encode()) + 2 * _UNSEEN_TOKENS
         yield lost("part", "Part of a reply was counted and not delivered", "certain" if impossible else "control")
     elif not delivered and choice.finish == "stop" and op.api == "chat":
@@ -117,8 +114,9 @@ def _undelivered(exchange: Exchange, tokens: int, delivered: str, baseline: Base
         yield Symptom("degenerate", "empty", "A reply is empty", promise, "no text, finish_reason `stop`", "control")
 
 
-def _most_tokens(text: str) -> float:
-    """A token holds at least a byte, and in running text more than two letters on average."""
+def _is_too_little(text: str, chunks: int, tokens: int) -> bool:
+    """A token fills at most one chunk and at least one byte, and in ordinary words two letters or more on average."""
+    if tokens <= chunks:
+        return False
     data = text.encode()
-    others = len(data.translate(None, _LETTERS))
-    return (len(data) - others) / 2 + others - data.count(b" ") + len(_LONE_SPACE.findall(data))
+    return tokens > len(_WORD.sub(b"", data)) + sum(map(len, _WORD.findall(data))) / 2
