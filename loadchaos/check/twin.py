@@ -1,7 +1,11 @@
 """Two requests that differ in one thing. Text drifts with the batch, so structure and counts are compared."""
 
+from loadchaos.check.structure import leading_value
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Symptom
+
+_AFTER_THE_VALUE, _LONG_ANSWER = 4, 400
+"""In characters."""
 
 
 def compare(first: Exchange, second: Exchange) -> Symptom | None:
@@ -16,12 +20,21 @@ def compare(first: Exchange, second: Exchange) -> Symptom | None:
                 "protocol", "history", "The arguments of past tool calls do not reach the prompt",
                 "Longer arguments in the history make a longer prompt.", f"{one} prompt tokens both times", "hint",
             )  # fmt: skip
-    elif first.reply.first.finish == "length" and second.reply.first.finish == "stop":
+    elif first.reply.first.finish == "length" and second.reply.first.finish == "stop" and _could_stop(first):
         return Symptom(
             "runaway", "pair", "A request stops without response_format and runs to its limit with it",
             "A stop token ends generation under a grammar too.", clip(first.reply.first.content, 160), "hint",
         )  # fmt: skip
     return None
+
+
+def _could_stop(formatted: Exchange) -> bool:
+    """A grammar masks the stop token, so a tight limit may come first."""
+    text = formatted.reply.first.content
+    if found := leading_value(text):
+        return len(found[1]) >= _AFTER_THE_VALUE
+    # A forced stop token that was allowed and ignored fills the text, which the check of text sees.
+    return len(text) >= _LONG_ANSWER and "logit_bias" not in formatted.op.body
 
 
 def _both_ways(streamed: Exchange, whole: Exchange) -> Symptom | None:
