@@ -118,5 +118,6 @@ def _is_too_little(text: str, chunks: int, tokens: int) -> bool:
     """A token fills at most one chunk and at least one byte, and in ordinary words two letters or more on average."""
     if tokens <= chunks:
         return False
-    data = text.encode()
-    return tokens > len(_WORD.sub(b"", data)) + sum(map(len, _WORD.findall(data))) / 2
+    parts = _WORD.split(text.encode())
+    between, words = parts[::2], parts[1::2]
+    return tokens > sum(map(len, between)) + sum(map(len, words)) / 2
