@@ -44,6 +44,7 @@ class Request(socketserver.StreamRequestHandler):
         self.key = self.headers.get(OP_HEADER, "")
         self.name, self.is_load = self.key.split(".")[-1], bool(self.key) and self.key.split(".")[1][0] != "p"
         self.body, self.left, self.gone = None, "", threading.Event()
+        self.holding = threading.Event()
         size = int(self.headers.get("Content-Length", 0))
         try:
             data = self.rfile.read(size)
@@ -87,6 +88,7 @@ class Request(socketserver.StreamRequestHandler):
 
     def hold(self):
         """Say no more until the client leaves, and note how it did."""
+        self.holding.set()
         try:
             self.left = "data" if self.connection.recv(1) else "fin"
         except ConnectionResetError:

@@ -15,7 +15,7 @@ def test_the_server_sees_each_stage_and_each_way_of_leaving(serve, tmp_path):
         stage = request.name.split("-")[0]
         if stage == "witness":
             # Its end is the cue for a client that has had no output, so that client cannot leave too early.
-            server.seen(request.name.removeprefix("witness-"))
+            server.seen(request.name.removeprefix("witness-")).holding.wait(WAIT_S)
             return request.answer()
         if stage != "reply":
             request.start()
