@@ -1,0 +1,27 @@
+"""These tests use only what users can: the command line, `import loadchaos` and the files of a run folder."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A copy of the files that loadchaos 0.1.0 wrote, because commands write to the folders that they open."""
+    return shutil.copytree(Path(__file__).parent / "format1", tmp_path / "format1")
+
+
+@pytest.fixture
+def lost():
+    return _lost
+
+
+def _lost(old, new, path=""):
+    """Each value of the JSON document `old` that `new` lacks or has changed. Objects may gain keys."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        missing = [f"{path}.{key} is gone" for key in old if key not in new]
+        return missing + [each for key in old if key in new for each in _lost(old[key], new[key], f"{path}.{key}")]
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return [each for index, item in enumerate(old) for each in _lost(item, new[index], f"{path}[{index}]")]
+    return [] if old == new else [f"{path} was {old!r} and is {new!r}"]
