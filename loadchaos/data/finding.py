@@ -2,18 +2,14 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from loadchaos.data.codes import Code
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.op import Op
 
-Code = Literal[
-    "crash", "hang", "stalled", "orphan", "leak", "poisoned", "slowdown", "server-error", "server-log", "stream-cut",
-    "protocol", "runaway", "degenerate", "bad-json", "bad-tool-call", "markup-leak", "lost-output", "bad-encoding",
-    "cross-talk", "slo",
-]  # fmt: skip
 Severity = Literal["error", "warning"]
-Grounds = Literal["certain", "control", "hint"]
+Confidence = Literal["certain", "control", "hint"]
 """`certain`: no model can excuse it. `control`: an error only if it does not happen alone. `hint`: a warning."""
 
 RECENT_CANCEL_S = 5.0
@@ -26,13 +22,14 @@ class Symptom(Struct, frozen=True):
     title: str
     promised: str
     seen: str
-    grounds: Grounds = "certain"
+    confidence: Confidence = field(default="certain", name="grounds")
+    """It is stored under the name that format 1 gave it."""
     where: str = ""
     mark: str = ""
     """The offending text, as it stands in the reply."""
 
 
-class Visit(Struct):
+class SentOp(Struct):
     """An op with its actual timings."""
 
     op: Op
@@ -84,16 +81,16 @@ class Finding(Struct):
     by_replica: dict[str, tuple[int, int]] = {}
     """Count and out_of, by the header that `target.replica_header` names."""
     examples: list[Example] = []
-    traffic: list[Visit] = []
+    traffic: list[SentOp] = []
     """The requests that led up to `at`, oldest first."""
     reproduction: Reproduction | None = None
 
     @property
-    def in_flight(self) -> list[Visit]:
+    def in_flight(self) -> list[SentOp]:
         return [v for v in self.traffic if v.row.sent <= self.at and (v.row.end is None or v.row.end >= self.at)]
 
     @property
-    def cancels_before(self) -> list[Visit]:
+    def cancels_before(self) -> list[SentOp]:
         """The clients that left just before it, latest first."""
         left = [v for v in self.traffic if v.row.left and 0 <= self.at - (v.row.end or 0) <= RECENT_CANCEL_S]
         return sorted(left, key=lambda v: -(v.row.end or 0))

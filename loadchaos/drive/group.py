@@ -3,28 +3,28 @@
 import asyncio
 from collections.abc import Callable
 
-from loadchaos.check import twin
-from loadchaos.check.reply import judge
-from loadchaos.check.silence import Headway
+from loadchaos.check.reply import twin
+from loadchaos.check.reply.verdict import judge
+from loadchaos.check.server.silence import Headway
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.finding import Symptom
 from loadchaos.data.op import UNBOUNDED_TOKENS, Cue, Op
-from loadchaos.drive.flight import Flight
 from loadchaos.drive.http import Client
 from loadchaos.drive.meter import Meter
+from loadchaos.drive.request import OpenRequest
 from loadchaos.plan.groups import continued
 
 _AT_ONCE = Cue()
 
 
-class Airspace:
+class OpenRequests:
     """What all the groups on one worker share."""
 
     def __init__(self, client: Client, meter: Meter) -> None:
         self.client, self.meter = client, meter
         self.groups: set[Group] = set()
-        self.flights: dict[str, Flight] = {}
+        self.flights: dict[str, OpenRequest] = {}
         self.blamed: set[str] = set()
         self._waits: dict[tuple[str, bool], float] = {}
 
@@ -56,14 +56,14 @@ class Airspace:
 
 class Group:
     def __init__(
-        self, airspace: Airspace, ops: list[Op], baseline: Baseline, *, round: int, label: str, planned: float
+        self, airspace: OpenRequests, ops: list[Op], baseline: Baseline, *, round: int, label: str, planned: float
     ) -> None:
         self.symptoms: dict[str, Symptom] = {}
         self._airspace, self._baseline, self._planned = airspace, baseline, planned
         self._gates: list[asyncio.Event] = []
         self._called_off = False
         self.flights = {
-            op.name: Flight(
+            op.name: OpenRequest(
                 op,
                 Row(f"{round}.{label}.{op.name}", round, op.workload, planned, planned, probe=label.startswith("p")),
                 airspace.meter,
@@ -90,7 +90,7 @@ class Group:
         for gate in self._gates:
             gate.set()
 
-    async def _step(self, flight: Flight) -> None:
+    async def _step(self, flight: OpenRequest) -> None:
         airspace, op, row = self._airspace, flight.op, flight.row
         cues = [op.start] if op.start != _AT_ONCE else []
         for cue in cues + [Cue("end", of=name) for name in (op.follows, op.twin) if name]:
@@ -125,13 +125,13 @@ class Group:
         airspace.learn(exchange)
         airspace.meter.end(exchange, symptoms)
 
-    async def _wait_for(self, cue: Cue, flight: Flight) -> None:
+    async def _wait_for(self, cue: Cue, flight: OpenRequest) -> None:
         if not self._called_off:
             self._gates.append(gate := asyncio.Event())
             self._at(cue, flight, gate.set)
             await gate.wait()
 
-    def _at(self, cue: Cue, own: Flight, callback: Callable[[], object]) -> None:
+    def _at(self, cue: Cue, own: OpenRequest, callback: Callable[[], object]) -> None:
         """Call back on cue; it may be called more than once."""
         loop, now = asyncio.get_running_loop(), self._airspace.meter.now()
         subject = self.flights.get(cue.of, own)

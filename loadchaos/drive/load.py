@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from loadchaos.data.op import Op
-from loadchaos.drive.group import Airspace, Group
+from loadchaos.drive.group import Group, OpenRequests
 from loadchaos.drive.messages import Begin
 from loadchaos.plan import schedule
 from loadchaos.plan.groups import allotment, group, scripted
@@ -18,7 +18,7 @@ _BACK_OFF_S = 0.1
 
 
 class Sender:
-    def __init__(self, begin: Begin, airspace: Airspace) -> None:
+    def __init__(self, begin: Begin, airspace: OpenRequests) -> None:
         self._begin, self._airspace, self._recipe = begin, airspace, begin.recipe
         self._start = max(begin.start, airspace.meter.now())
         self._mine = (each for each in allotment(begin.recipe) if each[0] % begin.workers == begin.worker)

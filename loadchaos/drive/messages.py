@@ -5,15 +5,15 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from loadchaos.check.silence import Headway
+from loadchaos.check.server.silence import Headway
+from loadchaos.data.address import Address
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange, Row
-from loadchaos.data.finding import Symptom, Visit
+from loadchaos.data.finding import SentOp, Symptom
 from loadchaos.data.histogram import Histogram
 from loadchaos.data.op import Op
 from loadchaos.data.tally import Tally
 from loadchaos.plan.recipe import Recipe
-from loadchaos.profile.address import Address
 
 
 class Endpoint(Struct, frozen=True):
@@ -103,7 +103,7 @@ class Batch(Struct, tag=True, omit_defaults=True):
     """What happened since the last batch."""
 
     at: float
-    started: list[Visit] = []
+    started: list[SentOp] = []
     ended: list[Row] = []
     flags: list[Flag] = []
     tallies: dict[str, Tally] = {}

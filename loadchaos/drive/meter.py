@@ -3,7 +3,7 @@
 import time
 from collections import Counter, defaultdict
 
-from loadchaos.check.silence import Headway
+from loadchaos.check.server.silence import Headway
 from loadchaos.data import histogram
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Symptom
@@ -48,7 +48,7 @@ class Meter:
         if row.probe:
             return
         for symptom in symptoms:
-            self.examples[kind := (symptom.code, symptom.grounds + symptom.cause)] += 1
+            self.examples[kind := (symptom.code, symptom.confidence + symptom.cause)] += 1
             self.batch.flags.append(
                 Flag(row.key, symptom, trimmed(exchange) if self.examples[kind] <= _EXAMPLES else None)
             )

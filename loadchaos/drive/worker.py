@@ -11,7 +11,7 @@ import msgspec
 
 from loadchaos.data import histogram
 from loadchaos.drive import messages
-from loadchaos.drive.group import Airspace, Group
+from loadchaos.drive.group import Group, OpenRequests
 from loadchaos.drive.http import Client
 from loadchaos.drive.limits import raise_descriptor_limit, reserve_descriptors
 from loadchaos.drive.load import Sender
@@ -25,7 +25,7 @@ _MAX_COMMAND_BYTES = 1 << 30
 class Worker:
     def __init__(self, setup: messages.Setup, output: asyncio.WriteTransport, tasks: asyncio.TaskGroup) -> None:
         self._output, self._tasks = output, tasks
-        self._airspace = Airspace(Client(setup.endpoint), Meter(setup.origin))
+        self._airspace = OpenRequests(Client(setup.endpoint), Meter(setup.origin))
         self._load: Sender | None = None
         self._busy = asyncio.Event()
         tasks.create_task(self._tick())

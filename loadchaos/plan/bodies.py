@@ -6,14 +6,14 @@ from functools import cache
 from random import Random
 from typing import Any
 
+from loadchaos.apis.constraints import constrain
 from loadchaos.data.op import Expect
+from loadchaos.data.profile import Language, Workload
 from loadchaos.data.units import Json
+from loadchaos.inputs.requests_file import RequestsFile
 from loadchaos.plan import schemas, text
-from loadchaos.plan.constraints import constrain
 from loadchaos.plan.marker import marker
 from loadchaos.plan.recipe import Recipe
-from loadchaos.profile.requests_file import RequestsFile
-from loadchaos.profile.spec import Language, Workload
 
 _POOL_SIZE = 6
 _CHAT_TOKENS = (32, 256)

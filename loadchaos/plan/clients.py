@@ -5,7 +5,7 @@ from random import Random
 from msgspec.structs import replace
 
 from loadchaos.data.op import Cue, Op
-from loadchaos.profile.spec import Chaos
+from loadchaos.data.profile import Chaos
 
 _SHORT_ANSWER_CHUNKS = 12
 _TOGETHER_EVERY_S = 1.0

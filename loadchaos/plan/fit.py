@@ -4,14 +4,14 @@ from typing import cast
 
 from msgspec.structs import replace
 
+from loadchaos.apis.constraints import KINDS as CONSTRAINTS
+from loadchaos.apis.constraints import STYLES, constraint_in_style
 from loadchaos.data.baseline import Baseline, FeatureName
 from loadchaos.data.ingredients import INGREDIENTS
+from loadchaos.data.profile import Profile, Script, Workload
 from loadchaos.data.units import Json
-from loadchaos.plan.constraints import KINDS as CONSTRAINTS
-from loadchaos.plan.constraints import STYLES, constraint_in
+from loadchaos.inputs.requests_file import RequestsFile
 from loadchaos.plan.recipe import ASSUMED_CONTEXT, Sizes
-from loadchaos.profile.requests_file import RequestsFile
-from loadchaos.profile.spec import Profile, Script, Workload
 
 _FIELD_FEATURES: tuple[FeatureName, ...] = ("tools", "stop", "ignore_eos", "stop_token_ids", "n", "logit_bias")
 _SAMPLED_BODIES = 200
@@ -26,7 +26,7 @@ def features_of(body: Json) -> set[FeatureName]:
         used.add(response_format["type"])
     if choice == "required" or isinstance(choice, dict):
         used |= {"tool_required" if choice == "required" else "tool_named", "strict"}
-    constraints = (constraint_in(body, style) for style in STYLES)
+    constraints = (constraint_in_style(body, style) for style in STYLES)
     return used | {cast(FeatureName, found[0]) for found in constraints if found}
 
 

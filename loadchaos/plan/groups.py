@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.ingredients import CLIENTS, COMPANIONS, MODIFIERS
 from loadchaos.data.op import Cue, Op
+from loadchaos.data.profile import Script, Workload
 from loadchaos.data.units import Json
 from loadchaos.plan import clients, text
 from loadchaos.plan.bodies import BUILDERS, Draft, as_completion, tool_result, user
 from loadchaos.plan.modifiers import MODIFY, prompt_tokens
 from loadchaos.plan.recipe import Recipe, merged, with_streaming
-from loadchaos.profile.spec import Script, Workload
 
 _DEFAULT_STREAM_SHARE = 0.8
 _MASK = 2**64 - 1

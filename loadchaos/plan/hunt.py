@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.ingredients import CLIENTS, COMPANIONS, INGREDIENTS, INVALID, KINDS, MODIFIERS, TOOL_SHAPES
+from loadchaos.data.profile import Chaos, Load, Profile, Workload
 from loadchaos.plan.fit import obstacle, sizes_for
 from loadchaos.plan.recipe import ASSUMED_CONTEXT, Recipe
-from loadchaos.profile.spec import Chaos, Load, Profile, Workload
 
 Pair = tuple[str, str]
 

@@ -2,12 +2,13 @@
 
 from typing import get_args
 
+from loadchaos.apis import constraints
 from loadchaos.data.baseline import Baseline, Feature, FeatureName
 from loadchaos.data.op import Op
-from loadchaos.plan import constraints, hunt, probes
+from loadchaos.data.profile import Profile
+from loadchaos.plan import hunt, probes
 from loadchaos.plan.groups import group, scripted
 from loadchaos.plan.recipe import first_recipe
-from loadchaos.profile.spec import Profile
 
 
 def willing_server(model: str, context: int) -> Baseline:

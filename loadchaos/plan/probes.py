@@ -3,12 +3,12 @@
 import json
 from random import Random
 
+from loadchaos.apis.constraints import constrain
 from loadchaos.data.baseline import Baseline, FeatureName
 from loadchaos.data.op import Cue, Op
 from loadchaos.data.units import Json
 from loadchaos.plan import schemas, text
 from loadchaos.plan.bodies import as_completion, call_turns, user
-from loadchaos.plan.constraints import constrain
 from loadchaos.plan.marker import marker
 from loadchaos.plan.modifiers import COUNTING_TASK, FORCING_BIAS, image_part
 from loadchaos.plan.recipe import ASSUMED_CONTEXT, merged, with_streaming

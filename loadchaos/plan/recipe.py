@@ -4,9 +4,9 @@ from msgspec import Struct, field
 
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.ingredients import INVALID
+from loadchaos.data.profile import Chaos, Load, Profile, Script, Workload
 from loadchaos.data.record import RoundKind
 from loadchaos.data.units import Json
-from loadchaos.profile.spec import Chaos, Load, Profile, Script, Workload
 
 ASSUMED_CONTEXT = 4096
 """For sizing requests, where the server does not state its context length."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from math import ceil, inf, sqrt
 from random import Random
 
-from loadchaos.profile.spec import DEFAULT_CONCURRENCY, DEFAULT_DURATION_S, Load
+from loadchaos.data.profile import DEFAULT_CONCURRENCY, DEFAULT_DURATION_S, Load
 
 Stretch = tuple[float, float, float]
 """Seconds, the level at its start, and the level at its end."""

@@ -2,7 +2,7 @@
 
 from random import Random
 
-from loadchaos.profile.spec import Language
+from loadchaos.data.profile import Language
 
 # The English words are one token each in common vocabularies; a word of another script may take about six.
 _WORDS: dict[Language, str] = {

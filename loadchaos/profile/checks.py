@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 
+from loadchaos.data.address import parse_address
 from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Cue, Expect, Op
-from loadchaos.profile.address import parse_address
+from loadchaos.data.profile import Load, Profile, Script, Target, Workload
 from loadchaos.profile.convert import Reading
 from loadchaos.profile.mistakes import Key, suggest
 from loadchaos.profile.shapes import WORKLOAD, kinds_of
-from loadchaos.profile.spec import Load, Profile, Script, Target, Workload
 from loadchaos.profile.variables import NAME
 
 Objections = Iterator[tuple[Key, str]]
@@ -246,7 +246,7 @@ def _judgement(profile: Profile) -> Objections:
 def _check_requests_files(reading: Reading, profile: Profile) -> None:
     files = {workload.file: index for index, workload in enumerate(profile.workloads) if os.path.isfile(workload.file)}
     for path, index in files.items():
-        from loadchaos.profile.requests_file import RequestsFile
+        from loadchaos.inputs.requests_file import RequestsFile
 
         try:
             problems, warnings = RequestsFile(path).check()

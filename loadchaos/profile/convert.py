@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from copy import copy
 from typing import Any
 
+from loadchaos.data.profile import Profile
 from loadchaos.profile import spelling
 from loadchaos.profile.mistakes import Key, Mistakes, Place, suggest
 from loadchaos.profile.shapes import PROFILE, Shape
-from loadchaos.profile.spec import Profile
 from loadchaos.profile.sugar import desugar
 from loadchaos.profile.tree import Node
 from loadchaos.profile.variables import escape, expand, names_in

@@ -13,12 +13,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loadchaos.data.errors import UsageError
+from loadchaos.data.profile import Profile, Target, Workload
 from loadchaos.data.redact import Redactor
 from loadchaos.data.units import Json
-from loadchaos.profile.encoding import read_text
+from loadchaos.inputs.encoding import read_text
 from loadchaos.profile.secrets import find_secrets, looks_secret, without_scheme
 from loadchaos.profile.shell import SUBSTITUTION, Command, find_commands
-from loadchaos.profile.spec import Profile, Target, Workload
 from loadchaos.profile.write import dump_profile
 
 _SHORT = {"H": "header", "d": "data", "u": "user", "k": "insecure", "b": "cookie", "A": "user-agent"}

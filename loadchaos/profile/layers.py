@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from loadchaos.data.errors import UsageError
+from loadchaos.inputs.encoding import read_text
 from loadchaos.profile.catalog import bundled_profiles, find_profile
-from loadchaos.profile.encoding import read_text
 from loadchaos.profile.mistakes import Mistakes, Place
 from loadchaos.profile.shapes import PROFILE, Shape
 from loadchaos.profile.spelling import read_duration

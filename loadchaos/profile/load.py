@@ -10,17 +10,17 @@ from urllib.parse import urlsplit
 from msgspec import Struct, convert
 from msgspec.structs import replace
 
+from loadchaos.data.address import parse_address
 from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Op
+from loadchaos.data.profile import Profile, Script, Workload
 from loadchaos.data.redact import Redactor
-from loadchaos.profile.address import parse_address
 from loadchaos.profile.catalog import find_profile
 from loadchaos.profile.checks import check_profile
 from loadchaos.profile.convert import Reading
 from loadchaos.profile.layers import DEFAULT_WORKLOADS, extend, override, read_tree
 from loadchaos.profile.mistakes import Mistakes, Place
 from loadchaos.profile.secrets import find_secrets
-from loadchaos.profile.spec import Profile, Script, Workload
 from loadchaos.profile.tree import Node, from_data
 from loadchaos.profile.variables import SECRET_PREFIX, names_in
 from loadchaos.profile.write import dump_profile

@@ -10,10 +10,10 @@ from urllib.parse import unquote, unquote_plus
 
 from msgspec import to_builtins
 
+from loadchaos.data.address import parse_address
+from loadchaos.data.profile import Profile
 from loadchaos.data.redact import SHORTEST_SECRET
-from loadchaos.profile.address import parse_address
 from loadchaos.profile.mistakes import Key
-from loadchaos.profile.spec import Profile
 from loadchaos.profile.variables import NAME, REFERENCE, SECRET_PREFIX, names_in
 
 _SECRET_WORD = re.compile(r"secret|passw(or)?d|passphrase|credential|authorization|cookie|signature")

@@ -12,7 +12,7 @@ from msgspec import NODEFAULT, Struct
 from msgspec.structs import replace
 
 from loadchaos.data.ingredients import ADDABLE, INGREDIENTS
-from loadchaos.profile.spec import Hunt, Profile, Target, Workload
+from loadchaos.data.profile import Hunt, Profile, Target, Workload
 
 Kind = Literal[
     "struct", "list", "map", "json", "span", "text", "command", "path", "choice", "duration", "share", "integer",

@@ -3,15 +3,15 @@
 import re
 from pathlib import Path
 
+from loadchaos.data.address import parse_address
 from loadchaos.data.errors import UsageError
+from loadchaos.data.profile import Profile, Target
 from loadchaos.data.redact import Redactor
-from loadchaos.profile.address import parse_address
+from loadchaos.inputs.encoding import read_text
 from loadchaos.profile.catalog import bundled_profiles
 from loadchaos.profile.curl import import_curl
-from loadchaos.profile.encoding import read_text
 from loadchaos.profile.mistakes import suggest
 from loadchaos.profile.secrets import find_secrets
-from loadchaos.profile.spec import Profile, Target
 from loadchaos.profile.variables import escape
 from loadchaos.profile.write import quote
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from loadchaos.data.op import Cue
+from loadchaos.data.profile import Profile, Workload
 from loadchaos.data.redact import Redactor
 from loadchaos.profile.mistakes import Key
 from loadchaos.profile.shapes import PROFILE, Shape
-from loadchaos.profile.spec import Profile, Workload
 from loadchaos.profile.spelling import TRUTHS, write_duration
 from loadchaos.profile.variables import NAME, REFERENCE
 

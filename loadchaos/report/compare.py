@@ -7,7 +7,8 @@ from rich.console import Console
 from rich.text import Text
 
 from loadchaos.data.baseline import Support
-from loadchaos.data.finding import Code, Severity
+from loadchaos.data.codes import Code
+from loadchaos.data.finding import Severity
 from loadchaos.data.record import Record, RoundKind, Verdict
 from loadchaos.report import words
 from loadchaos.report.performance import Change, changes, periods, steady_windows

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from loadchaos.data.exchange import STAGE_WORDS, Exchange, Row, clip
-from loadchaos.data.finding import Example, Finding, Visit
+from loadchaos.data.finding import Example, Finding, SentOp
 from loadchaos.data.redact import map_strings
 from loadchaos.report.text import counted, milliseconds
 
@@ -52,13 +52,13 @@ class Shown:
 
 def lanes(finding: Finding, most: int) -> Lanes | None:
     """With too many, those that showed the finding stay first, then the cancels before it, then the nearest."""
-    culprits = {e.exchange.row.key: Visit(e.exchange.op, e.exchange.row) for e in finding.examples[:1]}
+    culprits = {e.exchange.row.key: SentOp(e.exchange.op, e.exchange.row) for e in finding.examples[:1]}
     visits = list(({visit.row.key: visit for visit in finding.traffic} | culprits).values())
     if not visits:
         return None
     at, cancels = finding.at, {visit.row.key for visit in finding.cancels_before[:_CANCELS]}
 
-    def remoteness(visit: Visit) -> tuple[bool, bool, bool, float]:
+    def remoteness(visit: SentOp) -> tuple[bool, bool, bool, float]:
         row = visit.row
         distance = max(row.sent - at, 0 if row.end is None else at - row.end, 0)
         return row.key not in culprits, row.key not in cancels, not row.flagged, distance
@@ -74,7 +74,7 @@ def lanes(finding: Finding, most: int) -> Lanes | None:
     def place(time: float) -> float:
         return round(100 * min(max((time - left) / (right - left), 0), 1), 1)
 
-    def lane(visit: Visit) -> Lane:
+    def lane(visit: SentOp) -> Lane:
         row = visit.row
         end = right if row.end is None else row.end
         first = end if row.first is None else row.first
@@ -86,7 +86,7 @@ def lanes(finding: Finding, most: int) -> Lanes | None:
     return Lanes([lane(v) for v in sorted(kept, key=lambda v: v.row.sent)], place(at), ticks, len(visits) - len(kept))
 
 
-def _story(visit: Visit) -> str:
+def _story(visit: SentOp) -> str:
     row = visit.row
     if row.left:
         return f"left {STAGE_WORDS[row.left]} ({visit.op.how.upper()})"

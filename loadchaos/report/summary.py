@@ -7,8 +7,9 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from loadchaos.data.baseline import Feature, FeatureName
+from loadchaos.data.codes import Code
 from loadchaos.data.exchange import Outcome, Stage, clip
-from loadchaos.data.finding import Code, Finding, Severity, Visit
+from loadchaos.data.finding import Finding, SentOp, Severity
 from loadchaos.data.histogram import Histogram, percentile_s
 from loadchaos.data.record import FORMAT, Incident, Record, Verdict
 from loadchaos.data.stats import wilson
@@ -316,7 +317,7 @@ def _finding(finding: Finding) -> FindingSummary:
     )
 
 
-def _nearby(visit: Visit) -> Nearby:
+def _nearby(visit: SentOp) -> Nearby:
     op, row = visit.op, visit.row
     return Nearby(
         key=row.key,

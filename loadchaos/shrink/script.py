@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from loadchaos.data.finding import Finding, Visit
+from loadchaos.data.finding import Finding, SentOp
 from loadchaos.data.op import Cue, Op
 
 _MEANINGFUL_TAGS = ("context-edge", "same-id")
@@ -39,7 +39,7 @@ def _step_names(finding: Finding) -> dict[str, str]:
     return {visit.row.key: f"r{number}" for number, visit in enumerate(finding.traffic, 1)}
 
 
-def _leave(visit: Visit, at: float) -> Cue | None:
+def _leave(visit: SentOp, at: float) -> Cue | None:
     op, row = visit.op, visit.row
     stayed_s = round((row.end or at) - row.sent, 3)
     if row.left == "upload":

@@ -6,14 +6,14 @@ from contextlib import asynccontextmanager
 import trio
 from msgspec.structs import replace
 
-from loadchaos.check.ledger import OTHER_CAUSES
+from loadchaos.check.server.ledger import OTHER_CAUSES
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.finding import Finding
 from loadchaos.data.op import Op
+from loadchaos.data.profile import Chaos, Load, Script
 from loadchaos.data.progress import Progress
 from loadchaos.plan.recipe import first_recipe
 from loadchaos.profile.load import Loaded
-from loadchaos.profile.spec import Chaos, Load, Script
 from loadchaos.supervise import baseline, recovery, vitals
 from loadchaos.supervise.rounds import play
 from loadchaos.supervise.session import Session, Show, open_session

@@ -11,12 +11,12 @@ import msgspec
 from msgspec.structs import replace
 
 from loadchaos import __version__
+from loadchaos.data.address import parse_address
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.finding import Finding, Reproduction
 from loadchaos.data.op import API_PATHS, Cue, Op
+from loadchaos.data.profile import Profile, Rule, Script, Target
 from loadchaos.data.redact import Redactor
-from loadchaos.profile.address import parse_address
-from loadchaos.profile.spec import Profile, Rule, Script, Target
 from loadchaos.profile.write import dump_profile
 from loadchaos.report.markdown import escape, fenced
 from loadchaos.report.text import line

@@ -6,12 +6,13 @@ from typing import Any
 
 import trio
 
-from loadchaos.check.envelope import KEY_STATUSES
-from loadchaos.check.ledger import Hit
+from loadchaos.apis.frames import read_refusal
+from loadchaos.check.reply.envelope import KEY_STATUSES
+from loadchaos.check.server.ledger import Hit
 from loadchaos.data.baseline import Feature, FeatureName
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.exchange import Exchange, clip
-from loadchaos.data.finding import Symptom, Visit
+from loadchaos.data.finding import SentOp, Symptom
 from loadchaos.data.op import Op
 from loadchaos.plan import probes
 from loadchaos.plan.fit import wanted_features
@@ -21,8 +22,7 @@ from loadchaos.supervise.features import ask_patiently, learn_features
 from loadchaos.supervise.gauges import learn_gauges
 from loadchaos.supervise.prober import Result
 from loadchaos.supervise.session import Session
-from loadchaos.wire import identity
-from loadchaos.wire.frames import read_refusal
+from loadchaos.target import identity
 
 _PAGE_S = 15.0
 _COLD_START_S = 120.0
@@ -140,7 +140,7 @@ def _unusable(session: Session, result: Result, *, listed: bool) -> Exception:
         symptom = Symptom(
             "hang", "hang", "The server accepts requests and finishes none", "A request is answered.", seen
         )
-    visit = Visit(exchange.op, exchange.row)
+    visit = SentOp(exchange.op, exchange.row)
     return vitals.Down(Hit(symptom, exchange.row.end or 0, visit, exchange, [visit], session.logbook.tail()))
 
 
@@ -190,7 +190,7 @@ async def _learn_pace(session: Session, first: Exchange) -> None:
     baseline.habits |= {"counts-right"} if counted else set()
     baseline.habits |= {"sends-done"} if any(each.reply.done for each in streams) else set()
     baseline.prompt_tokens |= {"chat": first.row.prompt_tokens} if first.row.prompt_tokens else {}
-    if results and not any(result.symptom and result.symptom.grounds != "hint" for result in results):
+    if results and not any(result.symptom and result.symptom.confidence != "hint" for result in results):
         counts = all(probes.COUNTED in result.exchange.reply.first.content for result in results)
         session.canaries.append((probes.counting(baseline), probes.COUNTED if counts else ""))
     if session.profile.probes:

@@ -5,14 +5,14 @@ from math import inf, isfinite
 
 from msgspec.structs import replace
 
-from loadchaos.check import trend
-from loadchaos.check.ledger import Hit
+from loadchaos.check.server import trend
+from loadchaos.check.server.ledger import Hit
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.ingredients import KINDS
+from loadchaos.data.profile import Chaos, Load, Workload
 from loadchaos.plan import hunt, schedule
 from loadchaos.plan.fit import fit_scripts, fit_workloads
 from loadchaos.plan.recipe import Recipe, first_recipe
-from loadchaos.profile.spec import Chaos, Load, Workload
 from loadchaos.supervise.release import DEPARTURES, Departure
 from loadchaos.supervise.rounds import Played, play
 from loadchaos.supervise.session import Session
@@ -230,5 +230,5 @@ class Campaign:
         excuse = excuse or ("its machine grew crowded" if trend.grew_crowded(series) else "")
         for symptom in trend.check(series):
             if excuse and (symptom.code == "slowdown" or session.baseline.shared):
-                symptom = replace(symptom, seen=f"{symptom.seen}; but {excuse}", grounds="hint")
+                symptom = replace(symptom, seen=f"{symptom.seen}; but {excuse}", confidence="hint")
             session.ledger.add(Hit(symptom, series[-1].at, traffic=[]))

@@ -5,9 +5,9 @@ from collections import Counter
 
 import trio
 
-from loadchaos.check.ledger import Hit
+from loadchaos.check.server.ledger import Hit
 from loadchaos.data.exchange import clip
-from loadchaos.data.finding import Symptom, Visit
+from loadchaos.data.finding import SentOp, Symptom
 from loadchaos.data.op import Op
 from loadchaos.supervise import vitals
 from loadchaos.supervise.prober import Result
@@ -75,7 +75,7 @@ class Canaries:
         if symptom := _objection(result, answer):
             if self.first_bad is None:
                 traffic = self._session.ledger.evidence(row.end or 0)
-                self.first_bad = Hit(symptom, row.end or 0, Visit(result.exchange.op, row), result.exchange, traffic)
+                self.first_bad = Hit(symptom, row.end or 0, SentOp(result.exchange.op, row), result.exchange, traffic)
         elif row.outcome == "completed" and self.first_bad is None:
             self.last_good = row.sent
         return symptom is not None
@@ -90,7 +90,7 @@ def _is_lasting(results: list[Result], bad: list[Result], replicas: int) -> bool
 
 
 def _objection(result: Result, answer: str) -> Symptom | None:
-    if result.symptom and result.symptom.grounds != "hint":
+    if result.symptom and result.symptom.confidence != "hint":
         return result.symptom
     choice = result.exchange.reply.first
     if (

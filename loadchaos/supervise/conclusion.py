@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from loadchaos.check import slo
-from loadchaos.check.ledger import Hit
+from loadchaos.check.server import slo
+from loadchaos.check.server.ledger import Hit
 from loadchaos.data import histogram
 from loadchaos.data.exchange import STAGE_WORDS, Stage
 from loadchaos.data.tally import Tally
@@ -25,7 +25,7 @@ def conclude(session: Session, *, complete: bool) -> None:
             if isinstance(outcome, str):
                 session.run.doubts.append(outcome)
             else:
-                symptom = replace(outcome, grounds="hint") if overloaded else outcome
+                symptom = replace(outcome, confidence="hint") if overloaded else outcome
                 session.ledger.add(Hit(symptom, session.now(), traffic=[]))
 
 

@@ -5,8 +5,8 @@ from math import ceil, log
 
 from msgspec.structs import replace
 
-from loadchaos.check.ledger import Case
-from loadchaos.data.finding import Visit
+from loadchaos.check.server.ledger import Case
+from loadchaos.data.finding import SentOp
 from loadchaos.data.op import Cue, Op
 from loadchaos.data.stats import wilson
 from loadchaos.supervise.session import Session
@@ -32,7 +32,7 @@ async def run_controls(session: Session, budget_s: float) -> None:
             case.happens_alone = True
 
 
-def _peers(session: Session, case: Case) -> list[Visit]:
+def _peers(session: Session, case: Case) -> list[SentOp]:
     """The recent requests that could have shown it. Ingredients narrow them only when they are not shared by chance."""
     common = set(case.finding.ingredients if case.finding.count >= _TELLING_COUNT else ())
     return [

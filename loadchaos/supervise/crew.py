@@ -6,11 +6,11 @@ import trio
 
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.errors import UsageError
+from loadchaos.data.profile import Profile
 from loadchaos.drive import messages
 from loadchaos.drive.limits import raise_descriptor_limit
 from loadchaos.plan import schedule
 from loadchaos.plan.recipe import Recipe
-from loadchaos.profile.spec import Profile
 from loadchaos.supervise.link import Link
 
 _TOKENS_PER_WORKER_S = 15_000
@@ -19,7 +19,7 @@ _TYPICAL_TOKENS = 200
 _SPARE_DESCRIPTORS = 64
 
 
-class Crew:
+class WorkerPool:
     def __init__(self) -> None:
         self.links: list[Link] = []
         self.playing: set[Link] = set()

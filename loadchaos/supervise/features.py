@@ -4,12 +4,13 @@ import re
 
 import trio
 
-from loadchaos.check import features
-from loadchaos.check.reply import judge
+from loadchaos.apis import constraints
+from loadchaos.check.reply import features
+from loadchaos.check.reply.verdict import judge
 from loadchaos.data.baseline import Feature, FeatureName
 from loadchaos.data.exchange import clip
 from loadchaos.data.op import Op
-from loadchaos.plan import constraints, probes
+from loadchaos.plan import probes
 from loadchaos.supervise import recovery, vitals
 from loadchaos.supervise.prober import Result
 from loadchaos.supervise.session import Session

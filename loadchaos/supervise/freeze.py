@@ -3,15 +3,15 @@
 import trio
 from msgspec.structs import replace
 
-from loadchaos.check.ledger import Hit
-from loadchaos.check.silence import FREEZE_S, prefill_s
-from loadchaos.data.finding import Symptom, Visit
+from loadchaos.check.server.ledger import Hit
+from loadchaos.check.server.silence import FREEZE_S, prefill_s
+from loadchaos.data.finding import SentOp, Symptom
 from loadchaos.plan import probes
 from loadchaos.supervise.controls import alone
 from loadchaos.supervise.session import Session
 
 
-def _unexplained(session: Session) -> tuple[float, float, Visit] | None:
+def _unexplained(session: Session) -> tuple[float, float, SentOp] | None:
     """The longest standstill of all streams that no prefill explains, and the largest request that came just before."""
     pulse, traffic = session.recorder.pulse, session.recorder.traffic
     for start, end in sorted(pulse.freezes, key=lambda span: span[0] - span[1])[:20]:
@@ -26,7 +26,7 @@ def _unexplained(session: Session) -> tuple[float, float, Visit] | None:
     return None
 
 
-def _explained_s(session: Session, visits: list[Visit]) -> float:
+def _explained_s(session: Session, visits: list[SentOp]) -> float:
     sizes = [visit.size for visit in visits if not 400 <= visit.row.status < 500]
     return FREEZE_S + 20 * session.baseline.gap_s + prefill_s(sizes, session.baseline) / 3
 
@@ -46,7 +46,7 @@ async def control_freeze(session: Session) -> None:
         with trio.move_on_after(session.allowance().token_gap_s + end - start):
             await bystander.done.wait()
         (watched,) = await session.prober.leave(bystander)
-        visits = [Visit(watched.exchange.op, watched.exchange.row), Visit(culprit.op, culprit.row, suspect.size)]
+        visits = [SentOp(watched.exchange.op, watched.exchange.row), SentOp(culprit.op, culprit.row, suspect.size)]
         if watched.exchange.longest_gap <= _explained_s(session, visits[1:]):
             return
     seen = (

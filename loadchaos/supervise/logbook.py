@@ -9,22 +9,22 @@ from typing import TextIO
 
 import trio
 
-from loadchaos.check import logs
-from loadchaos.check.ledger import Hit
+from loadchaos.check.server import logs
+from loadchaos.check.server.ledger import Hit
 from loadchaos.data.errors import UsageError
 from loadchaos.data.exchange import clip
 from loadchaos.data.record import Gauges
 from loadchaos.data.redact import Redactor
 from loadchaos.supervise import shell
 from loadchaos.supervise.recorder import Recorder
-from loadchaos.wire.logs import Entry, LogReader, read_cache_bytes, read_counts
+from loadchaos.target.log_reader import Entry, LogReader, read_cache_bytes, read_counts
 
 _POLL_S, _RECONNECT_S = 0.1, 1.0
 _EXCERPT_LINES, _EXCERPT_CHARS = 30, 12_000
 _STATUS_PERIOD_S = 12.0
 
 
-class Logbook:
+class ServerLog:
     def __init__(self, recorder: Recorder, redactor: Redactor, now: Callable[[], float], file: TextIO | None) -> None:
         self._recorder, self._redactor, self._now, self._file = recorder, redactor, now, file
         self.watching = False
@@ -81,7 +81,9 @@ class Logbook:
     def account(self, since: float) -> tuple[float, Entry, str] | None:
         """What the log says of a death: when it first spoke, its most telling entry, and an excerpt."""
         said = [(at, entry) for at, entry in self.entries if at >= since]
-        grave = [(at, e) for at, e in said if (found := logs.check(e, provoked=False)) and found.grounds == "certain"]
+        grave = [
+            (at, e) for at, e in said if (found := logs.check(e, provoked=False)) and found.confidence == "certain"
+        ]
         if not grave:
             return None
         at, first = grave[0]

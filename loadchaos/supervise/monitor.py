@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 import trio
 
+from loadchaos.data.address import Address
+from loadchaos.data.profile import Target
 from loadchaos.data.record import Gauges
-from loadchaos.profile.address import Address
-from loadchaos.profile.spec import Target
-from loadchaos.supervise.logbook import Logbook
+from loadchaos.supervise.logbook import ServerLog
 from loadchaos.supervise.prober import Prober
 from loadchaos.supervise.recorder import Recorder
-from loadchaos.wire.metrics import combine, read_metrics
+from loadchaos.target.metrics import combine, read_metrics
 
 _METRICS_PATHS = ("/metrics", "/prometheus/metrics")
 _SCRAPE_S, _HEALTH_S = 15.0, 5.0
@@ -25,7 +25,7 @@ class Monitor:
         address: Address,
         prober: Prober,
         recorder: Recorder,
-        logbook: Logbook,
+        logbook: ServerLog,
         now: Callable[[], float],
     ) -> None:
         self._target, self._address, self._prober = target, address, prober

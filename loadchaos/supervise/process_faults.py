@@ -6,8 +6,9 @@ from contextlib import suppress
 import psutil
 import trio
 
-from loadchaos.check.ledger import Hit
-from loadchaos.data.finding import Code, Grounds, Symptom
+from loadchaos.check.server.ledger import Hit
+from loadchaos.data.codes import Code
+from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.record import Incident
 from loadchaos.plan import probes
 from loadchaos.plan.recipe import ASSUMED_CONTEXT
@@ -50,8 +51,10 @@ async def inject(session: Session, fault: str) -> None:
     session.recorder.append(Incident(session.now(), "restart", "Restarted after the injected fault"))
 
 
-def _object(session: Session, code: Code, title: str, promise: str, seen: str, grounds: Grounds = "certain") -> None:
-    symptom = Symptom(code, f"injected: {title}", title, promise, seen, grounds)
+def _object(
+    session: Session, code: Code, title: str, promise: str, seen: str, confidence: Confidence = "certain"
+) -> None:
+    symptom = Symptom(code, f"injected: {title}", title, promise, seen, confidence)
     session.ledger.add(Hit(symptom, session.now(), traffic=[], log=session.logbook.tail()))
 
 

@@ -5,19 +5,19 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from loadchaos.check import trend
-from loadchaos.check.envelope import KEY_STATUSES
-from loadchaos.check.ledger import Hit, Ledger
-from loadchaos.check.silence import FREEZE_S, Headway
-from loadchaos.check.traffic import Traffic
+from loadchaos.check.reply.envelope import KEY_STATUSES
+from loadchaos.check.server import trend
+from loadchaos.check.server.ledger import Hit, Ledger
+from loadchaos.check.server.silence import FREEZE_S, Headway
+from loadchaos.check.server.traffic import Traffic
 from loadchaos.data import histogram
 from loadchaos.data.exchange import Row
+from loadchaos.data.profile import Rule
 from loadchaos.data.record import Gauges, Round, Run, Window
 from loadchaos.data.redact import Redactor
 from loadchaos.data.tally import Tally
 from loadchaos.drive.messages import Batch
 from loadchaos.plan.hunt import Coverage
-from loadchaos.profile.spec import Rule
 from loadchaos.store.database import Database, Document
 
 _WINDOWS_PER_E = 300

@@ -2,7 +2,7 @@
 
 import trio
 
-from loadchaos.check.ledger import Hit
+from loadchaos.check.server.ledger import Hit
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.record import Incident
 from loadchaos.drive.messages import Abort, Steer

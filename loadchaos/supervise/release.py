@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import trio
 from msgspec.structs import replace
 
-from loadchaos.check.ledger import Hit
-from loadchaos.check.silence import Allowance
+from loadchaos.check.server.ledger import Hit
+from loadchaos.check.server.silence import Allowance
 from loadchaos.data.exchange import STAGE_WORDS
-from loadchaos.data.finding import Symptom, Visit
+from loadchaos.data.finding import SentOp, Symptom
 from loadchaos.data.op import Cue, Op
 from loadchaos.plan import probes, schedule, text
 from loadchaos.plan.recipe import ASSUMED_CONTEXT
@@ -131,7 +131,7 @@ async def _probe(session: Session, departure: Departure) -> bool:
 
 
 def _file(session: Session, symptom: Symptom, results: list[Result]) -> None:
-    visits = [Visit(result.exchange.op, result.exchange.row) for result in results]
+    visits = [SentOp(result.exchange.op, result.exchange.row) for result in results]
     at = visits[0].row.end or 0
     traffic = sorted(visits, key=lambda visit: visit.row.sent)
     session.ledger.add(Hit(symptom, at, visits[0], results[0].exchange, traffic, session.logbook.tail()))

@@ -52,7 +52,7 @@ async def run(loaded: Loaded, folder: Path, show: Show, interrupted: Interrupted
 def _workers(loaded: Loaded, ray: str | None) -> AbstractAsyncContextManager[WorkerSource]:
     if ray is None:
         return nullcontext(THIS_MACHINE)
-    from loadchaos.supervise.cluster import ray_workers
+    from loadchaos.ray.cluster import ray_workers
 
     return ray_workers(ray, loaded)
 

@@ -9,16 +9,16 @@ import psutil
 import trio
 
 from loadchaos.data.errors import InconclusiveError
-from loadchaos.profile.spec import Target
+from loadchaos.data.profile import Target
 from loadchaos.supervise import shell
-from loadchaos.supervise.logbook import Logbook
+from loadchaos.supervise.logbook import ServerLog
 
 _READY_POLL_S = 0.05
 
 
 class Server:
     def __init__(
-        self, target: Target, nursery: trio.Nursery, logbook: Logbook, is_ready: Callable[[], Awaitable[bool]]
+        self, target: Target, nursery: trio.Nursery, logbook: ServerLog, is_ready: Callable[[], Awaitable[bool]]
     ) -> None:
         self._target, self._nursery, self._logbook, self._is_ready = target, nursery, logbook, is_ready
         self.exit = ""

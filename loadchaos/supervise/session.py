@@ -14,23 +14,23 @@ import trio
 from msgspec.structs import replace
 
 from loadchaos import __version__
-from loadchaos.check.ledger import Hit, Ledger
-from loadchaos.check.silence import Allowance, prefill_s
+from loadchaos.check.server.ledger import Hit, Ledger
+from loadchaos.check.server.silence import Allowance, prefill_s
 from loadchaos.data import histogram
+from loadchaos.data.address import parse_address
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.errors import UsageError
-from loadchaos.data.finding import Visit
+from loadchaos.data.finding import SentOp
 from loadchaos.data.op import Op
 from loadchaos.data.progress import Progress
 from loadchaos.data.record import Run
 from loadchaos.drive import messages
-from loadchaos.profile.address import parse_address
 from loadchaos.profile.load import Loaded
 from loadchaos.store.database import Database
 from loadchaos.store.folder import write_profile
-from loadchaos.supervise.crew import Crew
+from loadchaos.supervise.crew import WorkerPool
 from loadchaos.supervise.link import THIS_MACHINE, Link, WorkerSource
-from loadchaos.supervise.logbook import Logbook
+from loadchaos.supervise.logbook import ServerLog
 from loadchaos.supervise.monitor import Monitor
 from loadchaos.supervise.prober import Prober, Result
 from loadchaos.supervise.recorder import Recorder
@@ -58,8 +58,8 @@ class Session:
             __version__, loaded.name, loaded.yaml, seed, started, self.address.root, target.launch, target.notes
         )
         self.recorder = Recorder(self.run, self.profile.findings, database, loaded.redactor, self.now)
-        self.logbook = Logbook(self.recorder, loaded.redactor, self.now, log_file)
-        self.crew = Crew()
+        self.logbook = ServerLog(self.recorder, loaded.redactor, self.now, log_file)
+        self.crew = WorkerPool()
         self.links: list[Link] = []
         self.canaries: list[tuple[Op, str]] = []
         """Small requests that the server got right at the start, each with a text that its reply held."""
@@ -136,7 +136,7 @@ class Session:
         """Enter a probe's symptom, if it has one."""
         if result.symptom:
             exchange = result.exchange
-            self.ledger.add(Hit(result.symptom, exchange.row.end or 0, Visit(exchange.op, exchange.row), exchange))
+            self.ledger.add(Hit(result.symptom, exchange.row.end or 0, SentOp(exchange.op, exchange.row), exchange))
 
     async def staff(self, count: int) -> None:
         """Have this many load workers, ready to send."""

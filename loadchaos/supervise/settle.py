@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import trio
 
-from loadchaos.check.ledger import Hit
-from loadchaos.data.finding import Grounds, Symptom
+from loadchaos.check.server.ledger import Hit
+from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.record import Gauges
 from loadchaos.plan import probes
 from loadchaos.supervise.session import Session
@@ -78,9 +78,9 @@ async def objection(session: Session, held: Held, title: str, when: str, promise
     """An orphan if the server generates for it; a leak if it only keeps the slot."""
     if held.tokens_per_s != 0:
         return Symptom("orphan", "idle", title, promise, f"{when}; {held.words}")
-    grounds: Grounds = "certain" if await _gauge_responds(session) else "hint"
+    confidence: Confidence = "certain" if await _gauge_responds(session) else "hint"
     title = "Slots stay taken with no client and no generation"
-    return Symptom("leak", "slots", title, RELEASE_PROMISE, f"{when}; {held.words}", grounds)
+    return Symptom("leak", "slots", title, RELEASE_PROMISE, f"{when}; {held.words}", confidence)
 
 
 def _yield_to_strangers(session: Session) -> None:
@@ -149,8 +149,8 @@ async def _check_kv(session: Session, at: float, within_s: float) -> None:
                 f"{gauges.kv:.2%} in use {within_s:.0f} s after the last request, against {monitor.stuck_kv:.2%} before"
             )
             title, promise = "The KV cache is not given back", "An idle server holds no KV blocks, as at the start."
-            grounds: Grounds = "certain" if (gauges.kv or 0) >= _KV_CERTAIN and excess > 0 else "hint"
-            session.ledger.add(Hit(Symptom("leak", "kv", title, promise, seen, grounds), at))
+            confidence: Confidence = "certain" if (gauges.kv or 0) >= _KV_CERTAIN and excess > 0 else "hint"
+            session.ledger.add(Hit(Symptom("leak", "kv", title, promise, seen, confidence), at))
             monitor.stuck_kv = gauges.kv or 0
             return
         await session.ask(probes.ping(session.baseline))

@@ -5,15 +5,16 @@ from math import ceil, log
 
 import trio
 
-from loadchaos.check.envelope import KEY_STATUSES, gist
-from loadchaos.check.ledger import Hit
+from loadchaos.check.reply.envelope import KEY_STATUSES, gist
+from loadchaos.check.server.ledger import Hit
+from loadchaos.data.codes import Code
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.exchange import clip
-from loadchaos.data.finding import Code, Symptom
+from loadchaos.data.finding import Symptom
 from loadchaos.plan import probes
 from loadchaos.supervise.prober import Result
 from loadchaos.supervise.session import Session
-from loadchaos.wire.logs import sounds_fatal
+from loadchaos.target.log_reader import sounds_fatal
 
 _RETRY_S, _MIN_TRIES = 0.25, 6
 _FAILING_S, _RATE_WINDOW_S = 2.5, 70.0

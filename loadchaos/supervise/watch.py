@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import trio
 from msgspec.structs import replace
 
-from loadchaos.check import silence
-from loadchaos.check.ledger import Hit
-from loadchaos.data.finding import Visit
+from loadchaos.check.server import silence
+from loadchaos.check.server.ledger import Hit
+from loadchaos.data.finding import SentOp
 from loadchaos.data.record import Incident
 from loadchaos.drive.messages import Abort, Steer
 from loadchaos.plan import probes
@@ -23,7 +23,7 @@ _HOPELESS_FAILURES, _WRONG_CANARIES = 30, 3
 
 @dataclass
 class Silence:
-    visit: Visit
+    visit: SentOp
     lasted_s: float
     allowed_s: float
     chunks: int
@@ -164,9 +164,9 @@ class Watch:
         for hit in self._suspects.values():
             if hit.symptom.where != "before any output":
                 # The profile's own limit is a promise; a derived one only raises a suspicion.
-                grounds = "certain" if self._session.profile.patience.token_gap else "hint"
+                confidence = "certain" if self._session.profile.patience.token_gap else "hint"
                 title = "A stream stood still while others were served, and then went on"
-                hit.symptom = replace(hit.symptom, cause="starved", title=title, grounds=grounds)
+                hit.symptom = replace(hit.symptom, cause="starved", title=title, confidence=confidence)
                 self._session.ledger.add(hit)
         self._lenience *= 2
         self._resume()
@@ -194,7 +194,7 @@ class Watch:
         for each in lost:
             hit = self._suspects[each.visit.row.key]
             symptom = silence.stalled(each.lasted_s, each.allowed_s, each.chunks)
-            hit.symptom = symptom if proven else replace(symptom, grounds="hint")
+            hit.symptom = symptom if proven else replace(symptom, confidence="hint")
             session.ledger.add(hit)
         await trio.sleep(_CENSUS_S / 2)  # For the workers to report that those have ended.
         await vitals.confirm_alive(session)

@@ -5,10 +5,10 @@ import re
 from fnmatch import fnmatch
 
 import pytest
-from wire.replies import captures, read
+from apis.replies import captures, read
 
-from loadchaos.check.features import is_unsupported, works
-from loadchaos.check.reply import judge
+from loadchaos.check.reply.features import is_unsupported, works
+from loadchaos.check.reply.verdict import judge
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.op import Expect, Op
 
@@ -74,7 +74,7 @@ def test_the_defects_are_flagged_and_nothing_else(server):
     for name, exchange in exchanges(server):
         if server == TRANSFORMERS and "ignore_eos" in name:
             continue  # It is refused at the baseline, and so never sent.
-        found[name] = [f"{each.code} {each.grounds}" for each in judge(exchange, baseline).symptoms]
+        found[name] = [f"{each.code} {each.confidence}" for each in judge(exchange, baseline).symptoms]
         patterns = [pattern for pattern in SYMPTOMS[server] if fnmatch(name, pattern)][:1]
         expected[name] = [SYMPTOMS[server][pattern] for pattern in patterns]
         used.update(patterns)

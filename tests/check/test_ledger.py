@@ -1,14 +1,14 @@
-from loadchaos.check.features import is_unsupported
-from loadchaos.check.ledger import Hit, Ledger
-from loadchaos.check.traffic import Traffic
+from loadchaos.check.reply.features import is_unsupported
+from loadchaos.check.server.ledger import Hit, Ledger
+from loadchaos.check.server.traffic import Traffic
 from loadchaos.data.exchange import Refusal
 from loadchaos.data.finding import Symptom
 
 
 def filed(*hits):
     ledger = Ledger(Traffic(), [])
-    for code, grounds, log in hits:
-        ledger.add(Hit(Symptom(code, "cause", "title", "promised", "seen", grounds), at=1, log=log))
+    for code, confidence, log in hits:
+        ledger.add(Hit(Symptom(code, "cause", "title", "promised", "seen", confidence), at=1, log=log))
     ledger.release(before=2)
     return [(finding.code, finding.severity, finding.log) for finding in ledger.refresh()]
 

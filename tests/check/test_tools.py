@@ -2,7 +2,7 @@
 
 import pytest
 
-from loadchaos.check.reply import judge
+from loadchaos.check.reply.verdict import judge
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.exchange import Call, Choice, Exchange, Reply, Row, Usage
 from loadchaos.data.op import Op

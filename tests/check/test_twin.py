@@ -2,7 +2,7 @@
 
 import pytest
 
-from loadchaos.check import twin
+from loadchaos.check.reply import twin
 from loadchaos.data.exchange import Choice, Exchange, Reply, Row
 from loadchaos.data.op import Op
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from loadchaos.check import usage
+from loadchaos.check.reply import usage
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Choice, Exchange, Reply, Row, Usage
 from loadchaos.data.op import Op

@@ -8,7 +8,7 @@ from typing import get_args
 import pytest
 from harness import cli, read_summary, simulator
 
-from loadchaos.data.finding import Code
+from loadchaos.data.codes import Code
 from loadchaos.data.ingredients import INGREDIENTS
 from loadchaos.profile.load import load_profile
 

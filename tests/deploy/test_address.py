@@ -2,7 +2,7 @@ from base64 import b64encode
 
 import pytest
 
-from loadchaos.profile.address import parse_address
+from loadchaos.data.address import parse_address
 
 
 @pytest.mark.parametrize("ending", ["", "/", "/v1", "/v1/", "/v1/chat/completions", "/v1/completions", "/v1/models"])

@@ -12,8 +12,8 @@ from base64 import b64encode
 
 import pytest
 import trustme
+from apis.replies import DONE, chunk
 from drive.servers import CHAT, STREAM, WAIT_S, assert_clean, get, group_of, in_process, run, send, wait_until
-from wire.replies import DONE, chunk
 
 from loadchaos.data.op import Cue, Op
 

@@ -8,8 +8,8 @@ import zlib
 from base64 import b64encode
 from contextlib import closing
 
+from apis.replies import chunk
 from drive.servers import CHAT, STREAM, profile_for
-from wire.replies import chunk
 
 # No digits: a finding's cause drops words that have them, which would hide a leak.
 SECRETS = {

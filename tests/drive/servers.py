@@ -13,15 +13,15 @@ from http.client import parse_headers
 
 import pytest
 import uvloop
-from wire.replies import DONE, chunk, event
+from apis.replies import DONE, chunk, event
 
 import loadchaos
+from loadchaos.data.address import parse_address
 from loadchaos.data.baseline import Baseline
-from loadchaos.drive.group import Airspace, Group
+from loadchaos.drive.group import Group, OpenRequests
 from loadchaos.drive.http import OP_HEADER, Client
 from loadchaos.drive.messages import Endpoint, Get
 from loadchaos.drive.meter import Meter
-from loadchaos.profile.address import parse_address
 
 WAIT_S = 60
 """For an event that is certain to come."""
@@ -193,7 +193,7 @@ def in_process(url, work, **endpoint):
     async def main():
         client = Client(Endpoint(parse_address(url), **endpoint))
         async with client.session, asyncio.timeout(WAIT_S):
-            return await work(Airspace(client, Meter(time.monotonic())))
+            return await work(OpenRequests(client, Meter(time.monotonic())))
 
     return uvloop.run(main())
 

@@ -6,8 +6,8 @@ import threading
 import weakref
 
 import pytest
+from apis.replies import chunk, event
 from drive.servers import CHAT, STREAM, WAIT_S, group_of, in_process, rows, run, send
-from wire.replies import chunk, event
 
 from loadchaos.data.op import Cue, Op
 
@@ -104,7 +104,7 @@ def test_broken_framing_in_mid_stream_ends_the_request(serve):
 @pytest.mark.parametrize("read", ["promptly", "slowly"])
 @pytest.mark.parametrize("encoding", ["gzip", "identity"])
 def test_a_reply_larger_than_the_readers_buffer_comes_whole(serve, encoding, read, monkeypatch):
-    monkeypatch.setattr("loadchaos.drive.flight._SLOW_READ_S", 0.001)
+    monkeypatch.setattr("loadchaos.drive.request._SLOW_READ_S", 0.001)
     body = chunk(content="x" * 999 + " ") * 3000 + chunk("stop")
     body = gzip.compress(body) if encoding == "gzip" else body
     server = serve(lambda request: request.reply(body, headers={"Content-Encoding": encoding}))

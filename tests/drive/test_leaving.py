@@ -4,8 +4,8 @@ import asyncio
 import threading
 
 import pytest
+from apis.replies import DONE, chunk
 from drive.servers import CHAT, STREAM, WAIT_S, assert_clean, group_of, in_process, rows, run, send
-from wire.replies import DONE, chunk
 
 from loadchaos.data.op import Cue, Op
 
@@ -69,7 +69,7 @@ def test_a_half_closed_client_still_reads(serve, monkeypatch):
         request.hold()
         request.send(chunk("stop", content="after") + DONE)
 
-    monkeypatch.setattr("loadchaos.drive.flight._HALF_CLOSED_S", WAIT_S)
+    monkeypatch.setattr("loadchaos.drive.request._HALF_CLOSED_S", WAIT_S)
     server = serve(load)
     exchange = send(server.url, Op(STREAM, name="a", leave=Cue("token"), how="half-close"))
     assert (server.departure("a"), exchange.row.outcome) == ("fin", "cancelled")

@@ -5,9 +5,9 @@ from statistics import mean, stdev
 
 import pytest
 
+from loadchaos.data.profile import Load, Stage
 from loadchaos.plan import schedule
 from loadchaos.plan.marker import marker, markers_in
-from loadchaos.profile.spec import Load, Stage
 
 
 def arrivals(seed=1, **load):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from loadchaos.profile.spec import Load, Stage
+from loadchaos.data.profile import Load, Stage
 
 STAGES = "load: {stages: [{duration: 1m, concurrency: 2}, {duration: 30s, concurrency: 4}]}"
 TIMED = "load: {duration: 5m, concurrency: 32}"

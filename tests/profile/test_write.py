@@ -6,9 +6,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from loadchaos.data.op import Cue, Op
+from loadchaos.data.profile import Profile, Script
 from loadchaos.data.redact import Redactor
 from loadchaos.profile.load import load_profile
-from loadchaos.profile.spec import Profile, Script
 from loadchaos.profile.spelling import read_duration, write_duration
 from loadchaos.profile.write import dump_profile
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from loadchaos.data import histogram
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.exchange import Choice, Exchange, Reply, Row, Usage
-from loadchaos.data.finding import Example, Finding, Reproduction, Symptom, Visit
+from loadchaos.data.finding import Example, Finding, Reproduction, SentOp, Symptom
 from loadchaos.data.ingredients import INGREDIENTS
 from loadchaos.data.op import Op
 from loadchaos.data.record import Gauges, Incident, Record, Round, Run, Window
@@ -60,7 +60,7 @@ def passing(seconds: int = 60, *, seed: int = 1, speed: float = 1.0, noise: floa
     return Record(run, [Round(1, "load", "mixed", 2.0, 2.0 + seconds, run.seconds)], windows)
 
 
-def visit(index: int, at: float, prompt: str = "Reply in JSON.") -> Visit:
+def visit(index: int, at: float, prompt: str = "Reply in JSON.") -> SentOp:
     """Every fourth left just before `at`, every fourth had completed, and the others were cut."""
     workload, sent = ("chat", "structured", "tools")[index % 3], at - 2 + index % 30 * 0.06
     row = Row(f"1.{index}.a", 1, workload, sent, sent, first=sent + 0.1, end=at + 0.02, outcome="failed", chunks=9)
@@ -69,7 +69,7 @@ def visit(index: int, at: float, prompt: str = "Reply in JSON.") -> Visit:
     elif index % 4 == 2:
         row.outcome, row.status, row.end = "completed", 200, sent + 0.2
     body = {"model": "tiny-chat", "messages": [{"role": "user", "content": prompt}], "stream": True}
-    return Visit(Op(body, how="rst", workload=workload), row)
+    return SentOp(Op(body, how="rst", workload=workload), row)
 
 
 def crash(at: float = 40.0) -> Finding:

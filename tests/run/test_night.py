@@ -6,7 +6,7 @@ from random import Random
 import pytest
 import trio
 
-from loadchaos.check.trend import Reading
+from loadchaos.check.server.trend import Reading
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.record import Round
 from loadchaos.plan import schedule

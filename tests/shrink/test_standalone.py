@@ -9,9 +9,9 @@ from harness import simulator
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.finding import Finding
 from loadchaos.data.op import Op
+from loadchaos.data.profile import Profile, Target
 from loadchaos.data.redact import Redactor
 from loadchaos.plan import schemas
-from loadchaos.profile.spec import Profile, Target
 from loadchaos.shrink.writeup import Smallest, write_up
 
 SCHEMA = schemas.record({"code": schemas.constant("7")})

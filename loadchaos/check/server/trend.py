@@ -1,0 +1,112 @@
+"""Slow decay and slow growth under a steady load."""
+
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from msgspec import Struct
+
+from loadchaos.data import histogram, stats
+from loadchaos.data.codes import Code
+from loadchaos.data.finding import Symptom
+from loadchaos.data.record import Window
+from loadchaos.data.tally import total
+
+MIN_POINTS = 10
+_MAX_POINTS = 24
+_WARM_UP = 0.2
+_CHANCE = 0.002
+
+
+class Reading(Struct, frozen=True):
+    """One stretch of the steady load."""
+
+    at: float
+    seconds: float
+    values: dict[str, float]
+
+
+class _Measure(Struct, frozen=True):
+    code: Code
+    title: str
+    unit: str
+    scale: float
+    factor: float
+    """The change that counts."""
+    least: float = 0.0
+    """The same in absolute terms, for figures that start near nothing."""
+
+
+_MEASURES = {
+    "throughput": _Measure("slowdown", "Throughput decays at a steady load", "tokens/s", 1, 1.25),
+    "itl": _Measure("slowdown", "The gap between tokens grows at a steady load", "ms", 1e3, 1.3, 0.001),
+    "ttft": _Measure("slowdown", "The time to first token grows at a steady load", "ms", 1e3, 1.6, 0.05),
+    "memory": _Measure("leak", "Memory keeps growing", "MB", 1e-6, 1.1, 30e6),
+    "descriptors": _Measure("leak", "Open descriptors keep growing", "descriptors", 1, 1.25, 32),
+    "kv": _Measure("leak", "The KV cache in use when idle keeps growing", "%", 100, 1.25, 0.02),
+}
+
+
+def reading(window: Window) -> Reading:
+    tally, seconds = total(window.tallies.values()), window.end - window.start
+    values = {name: histogram.percentile_s(getattr(tally, name), 50) for name in ("itl", "ttft")}
+    values |= {"throughput": tally.tokens / seconds, "in_flight": window.in_flight}
+    values |= {"memory": window.gauges.memory, "descriptors": window.gauges.descriptors}
+    return Reading(window.start, seconds, {name: value for name, value in values.items() if value is not None})
+
+
+def pooled(series: Sequence[Reading]) -> Reading:
+    """Several readings as one."""
+    names, seconds = {name for each in series for name in each.values}, sum(each.seconds for each in series)
+    values = {name: median(each.values[name] for each in series if name in each.values) for name in names}
+    values["throughput"] = sum(each.values["throughput"] * each.seconds for each in series) / seconds
+    return Reading(series[0].at, seconds, values)
+
+
+def check(series: Sequence[Reading]) -> Iterator[Symptom]:
+    """At most one slowdown, as the three speeds share their causes, and a leak for each resource."""
+    # Neighbouring readings share their noise, so many of them are no more evidence than a few.
+    size = max(1, -(-len(series) // _MAX_POINTS))
+    series = [pooled(series[at : at + size]) for at in range(0, len(series), size)]
+    if _rose(series, "in_flight"):
+        return  # More arrives than the server can serve, and a growing queue explains the rest.
+    slow = False
+    for name, measure in _MEASURES.items():
+        points = [(each.at, each.values[name]) for each in series if name in each.values]
+        if len(points) < MIN_POINTS or (slow and measure.code == "slowdown"):
+            continue
+        if symptom := _judge(name, measure, points[round(len(points) * _WARM_UP) :]):
+            slow |= measure.code == "slowdown"
+            yield symptom
+
+
+def grew_crowded(series: Sequence[Reading]) -> bool:
+    """Whether other work took the server's machine: over three tasks a core, and half as many again as early on."""
+    values, third = [each.values.get("crowding", 1) for each in series], len(series) // 3
+    return median(values[-third:]) > max(3, 1.5 * median(values[:third]))
+
+
+def _rose(series: Sequence[Reading], name: str) -> bool:
+    values = [each.values.get(name, 0) for each in series]
+    return len(values) > 3 and median(values[-3:]) > 1.5 * median(values[1:4]) + 4
+
+
+def _judge(name: str, measure: _Measure, points: list[tuple[float, float]]) -> Symptom | None:
+    sign, quarter = -1 if name == "throughput" else 1, max(2, len(points) // 4)
+    worsening = [(at, sign * value) for at, value in points]
+    early, late = (median(value for _, value in part) for part in (points[:quarter], points[-quarter:]))
+    low, high = sorted((early, late))
+    if sign * (late - early) <= measure.least or high < low * measure.factor:
+        return None
+    if stats.chance_of_rise([value for _, value in worsening]) > _CHANCE:
+        return None
+    # A cache that has filled levels off, and noise comes back. A leak or a decay is under way in both halves.
+    halves = worsening[: len(points) // 2 + 1], worsening[len(points) // 2 - 1 :]
+    lasting = min(map(stats.slope, halves)) > stats.slope(worsening) / 4
+    if not lasting and measure.code == "leak":
+        return None
+    seen = (
+        f"from {early * measure.scale:,.1f} to {late * measure.scale:,.1f} {measure.unit} "
+        f"between {points[0][0]:,.0f} s and {points[-1][0]:,.0f} s, warm-up left out"
+    )
+    promise = "The same load costs the same all night."
+    return Symptom(measure.code, name, measure.title, promise, seen, "certain" if lasting else "hint")

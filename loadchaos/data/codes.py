@@ -1,0 +1,12 @@
+"""The finding codes. Each is defined here once; the schema, the docs' table and the reports take them from here."""
+
+from typing import Literal, get_args
+
+Code = Literal[
+    "crash", "hang", "cross-talk", "poisoned", "stalled", "orphan", "leak", "server-error", "stream-cut", "lost-output",
+    "bad-json", "bad-tool-call", "bad-encoding", "runaway", "degenerate", "markup-leak", "protocol", "slowdown",
+    "server-log", "slo",
+]  # fmt: skip
+"""The gravest comes first, and reports list findings in this order."""
+
+CODES: tuple[Code, ...] = get_args(Code)

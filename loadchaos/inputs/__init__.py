@@ -1,0 +1,1 @@
+"""Requests as people bring them: files of bodies, conversations and prompts."""

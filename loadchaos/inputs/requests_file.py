@@ -1,0 +1,208 @@
+"""Users' own requests, read from their file one at a time."""
+
+import io
+import mmap
+import re
+from array import array
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from loadchaos.data.errors import UsageError
+from loadchaos.data.units import Json
+from loadchaos.inputs.encoding import HEAD_BYTES, decode_text, detect_encoding
+
+_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
+_MOST_PROBLEMS = 10
+_STRICT = "JSON allows no NaN, Infinity, single quotes or trailing commas"
+_NUMERIC_FIELDS = ("max_tokens", "max_completion_tokens", "n", "temperature", "top_p", "top_k", "seed")
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
+
+
+class RequestsFile:
+    """JSON (a body or an array), JSON Lines (bodies, OpenAI batch lines, ShareGPT) or text (a prompt a line).
+
+    Nothing is read until it is first used, and then only the entries' offsets are kept. Mistakes raise UsageError.
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self._path = Path(path)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: int) -> Json:
+        """A new request body, with `messages` or `prompt`."""
+        index = range(len(self))[index]
+        # Public ShareGPT files hold conversations with no user turn; the next entry stands in for each.
+        for step in range(len(self)):
+            if body := self._body((index + step) % len(self)):
+                return body
+        raise UsageError(f"{self._path}: no conversation has a turn from the user")
+
+    def check(self) -> tuple[list[str], list[str]]:
+        """The mistakes and the warnings from reading every entry."""
+        problems: list[str] = []
+        warnings: list[str] = []
+        skipped = 0
+        for index in range(len(self)):
+            try:
+                body = self._body(index)
+            except UsageError as error:
+                if len(problems) == _MOST_PROBLEMS:
+                    problems.append(f"{self._path}: more mistakes follow")
+                    break
+                problems.append(str(error))
+                continue
+            skipped += body is None
+            if body and not warnings and (quoted := [name for name in _NUMERIC_FIELDS if type(body.get(name)) is str]):
+                where = f"{self._path}:{self._entries.where(index)}"
+                warnings.append(f"{where}: {quoted[0]} is text, not a number, and is sent as it is")
+        if skipped == len(self):
+            problems.append(f"{self._path}: holds no request; write a request body or a prompt on each line")
+        elif skipped:
+            warnings.append(f"{self._path}: conversations with no user turn are skipped ({skipped})")
+        return problems, warnings
+
+    def _body(self, index: int) -> Json | None:
+        try:
+            return _request(self._entries.read(index))
+        except UnicodeDecodeError:
+            problem = "this is not UTF-8 text; save the file as UTF-8"
+        except (msgspec.DecodeError, RecursionError) as error:
+            problem = f"{error}; {_STRICT}, and JSON Lines has a whole request on each line"
+        except ValueError as error:
+            problem = str(error)
+        raise UsageError(f"{self._path}:{self._entries.where(index)}: {problem}")
+
+    @cached_property
+    def _entries(self) -> "_Lines | _Array":
+        try:
+            with self._path.open("rb") as file:
+                head = file.read(HEAD_BYTES)
+                data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if head else b""
+        except OSError as error:
+            raise UsageError(f"{self._path}: cannot be read: {error.strerror}") from None
+        encoding, mark = detect_encoding(head)
+        start = head[mark:].decode(encoding, "replace").lstrip("\ufeff \t\r\n")
+        suffix = self._path.suffix.lower()
+        if "\0" in start or suffix in (".gz", ".zip", ".zst", ".parquet", ".xlsx"):
+            raise UsageError(f"{self._path}: not a text file; unpack it, or export it as JSON Lines")
+        is_json = suffix in (".json", *_JSON_LINES_SUFFIXES) or bool(re.match(r'(\[\s*)?\{\s*"', start))
+        if suffix == ".json" and start.startswith(("#", "//", "/*", "```")):
+            raise UsageError(f"{self._path}:1: JSON has no comments or code fences; start the file at its [ or {{")
+        if is_json and start.startswith(("[", "{")):
+            document = memoryview(data)[mark:] if encoding == "utf-8" else None
+            if document is None and not re.match(r"\{.*\}[ \t]*[\r\n]", start):
+                document = memoryview(decode_text(data[:], str(self._path)).encode())
+            try:
+                if document is not None:
+                    return _Array(document, is_array=start.startswith("["))
+            except (msgspec.DecodeError, RecursionError) as error:
+                if document is not None and re.match(r"[\[{]\s*[\r\n]|\[\s*\{(?!.*\]\s*[\r\n]+\[)", start):
+                    raise UsageError(f"{self._path}:{_error_line(document, error)}: {error}; {_STRICT}") from None
+        return _Lines(self._path, data, encoding, mark, is_json=is_json)
+
+
+class _Lines:
+    def __init__(self, path: Path, data: mmap.mmap | bytes, encoding: str, mark: int, *, is_json: bool) -> None:
+        self._data, self._encoding, self._is_json = data, encoding, is_json
+        self._starts, self._ends, self._numbers = array("Q"), array("Q"), array("Q")
+        # As Latin-1, UTF-8 splits into the same lines, and a character is a byte.
+        wide = encoding != "utf-8"
+        position = mark
+        with path.open("rb") as file:
+            file.seek(mark)
+            lines = io.TextIOWrapper(file, encoding if wide else "latin-1", "replace", newline="")
+            for number, line in enumerate(lines, 1):
+                start, position = position, position + len(line.encode(encoding) if wide else line)
+                content = line.strip(" \t\r\n\x1a")
+                if content and not (is_json and content.startswith(("#", "//", "```"))):
+                    self._starts.append(start)
+                    self._ends.append(position)
+                    self._numbers.append(number)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def read(self, index: int) -> Any:
+        # Files joined with cat keep their byte order marks.
+        line = self._data[self._starts[index] : self._ends[index]].decode(self._encoding).strip("\ufeff \t\r\n\x1a")
+        return msgspec.json.decode(line) if self._is_json else line
+
+    def where(self, index: int) -> str:
+        return str(self._numbers[index])
+
+
+class _Array:
+    def __init__(self, document: memoryview, *, is_array: bool) -> None:
+        self._document = document
+        # A Raw points into the mapped file, so a large array is scanned but not copied.
+        self._items = (
+            msgspec.json.decode(document, type=list[msgspec.Raw])
+            if is_array
+            else [msgspec.json.decode(document, type=msgspec.Raw)]
+        )
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def read(self, index: int) -> Any:
+        return msgspec.json.decode(self._items[index])
+
+    def where(self, index: int) -> str:
+        found = re.search(re.escape(bytes(self._items[index])[:4096]), self._document)
+        return f"{_line_at(self._document, found.start() if found else 0)}: entry {index + 1}"
+
+
+def _line_at(document: memoryview, offset: int) -> int:
+    return sum(1 for _ in re.finditer(b"\n", document[:offset])) + 1
+
+
+def _error_line(document: memoryview, error: Exception) -> int:
+    offset = re.search(r"\(byte (\d+)\)", str(error))
+    return _line_at(document, int(offset[1]) if offset else len(document) - 1)
+
+
+def _request(entry: Any) -> Json | None:
+    if isinstance(entry, str):
+        return {"messages": [{"role": "user", "content": entry}]}
+    if isinstance(entry, list):
+        entry = {"messages": entry}
+    if not isinstance(entry, dict):
+        raise ValueError('not a request; write an object such as {"messages": [...]}')
+    if isinstance(entry.get("body"), dict):
+        entry = entry["body"]
+    if "messages" in entry:
+        messages = entry["messages"]
+        if not messages or not isinstance(messages, list) or not all(_is_message(item) for item in messages):
+            raise ValueError('messages must be a list such as [{"role": "user", "content": "Hello"}]')
+    elif "prompt" in entry:
+        if not isinstance(entry["prompt"], str | list):
+            raise ValueError("prompt must be text or a list")
+    elif isinstance(turns := entry.get("conversations", entry.get("conversation")), list):
+        return _conversation(turns)
+    else:
+        raise ValueError("a request needs messages or prompt, a batch line body, and ShareGPT conversations")
+    return dict(entry)
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, dict) and isinstance(item.get("role"), str)
+
+
+def _conversation(turns: list[Any]) -> Json | None:
+    """Up to the user's last turn, so that the server has something to answer."""
+    messages = []
+    for turn in turns:
+        members = turn if isinstance(turn, dict) else {}
+        speaker, text = members.get("from", members.get("role")), members.get("value", members.get("content"))
+        if not isinstance(speaker, str) or not isinstance(text, str):
+            raise ValueError('each turn must be like {"from": "human", "value": "Hello"}')
+        role = _ROLES.get(speaker.lower(), speaker.lower())
+        messages.append({"role": role if role in ("system", "user") else "assistant", "content": text})
+    while messages and messages[-1]["role"] != "user":
+        messages.pop()
+    return {"messages": messages} if messages else None

@@ -1,0 +1,1 @@
+"""Load workers on a Ray cluster."""

@@ -1,0 +1,1 @@
+"""The server under test: its process, health, metrics and log."""

@@ -1,1 +1,0 @@
-"""What servers send, read into plain data. No I/O."""
