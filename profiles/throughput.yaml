@@ -11,3 +11,4 @@ workloads:
 
 chaos: {cancel: 0}
 probes: false
+record: {exchanges: 0}

@@ -8,7 +8,7 @@ from loadchaos.data.baseline import FeatureName
 from loadchaos.data.codes import Code
 from loadchaos.data.finding import Severity
 from loadchaos.data.op import Api, Expect, Op
-from loadchaos.data.units import Count, FilePath, Json, Seconds, Share, Span
+from loadchaos.data.units import Bytes, Count, FilePath, Json, Seconds, Share, Span
 
 Positive = Annotated[float, Meta(gt=0)]
 Natural = Annotated[int, Meta(ge=0)]
@@ -235,6 +235,13 @@ class Notify(Struct, frozen=True):
     """Gets a JSON POST."""
 
 
+class Recording(Struct, frozen=True):
+    """What the run's folder keeps."""
+
+    exchanges: Bytes = 100_000_000
+    """The disk space for whole requests and replies; 0 keeps only evidence and samples."""
+
+
 class Profile(Struct, frozen=True):
     """What to send to which server, and how to judge it."""
 
@@ -260,3 +267,4 @@ class Profile(Struct, frozen=True):
     workers: Count | None = None
     """The default is as many as the load needs and the cores allow."""
     notify: Notify = Notify()
+    record: Recording = Recording()

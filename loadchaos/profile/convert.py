@@ -16,6 +16,7 @@ from loadchaos.profile.variables import escape, expand, names_in
 
 _READERS: dict[str, Callable[[str], Any]] = {
     "duration": spelling.read_duration,
+    "size": spelling.read_size,
     "share": spelling.read_share,
     "integer": spelling.read_integer,
     "number": spelling.read_number,

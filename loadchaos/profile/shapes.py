@@ -16,7 +16,7 @@ from loadchaos.data.profile import Hunt, Profile, Target, Workload
 
 Kind = Literal[
     "struct", "list", "map", "json", "span", "text", "command", "path", "choice", "duration", "share", "integer",
-    "number", "boolean",
+    "number", "boolean", "size",
 ]  # fmt: skip
 
 

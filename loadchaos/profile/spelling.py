@@ -23,6 +23,11 @@ _SECONDS_IN = {
     }.items()
     for name in names.split()
 }
+_BYTES_IN = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
 TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 _JSON_INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,999})")
@@ -82,6 +87,16 @@ def read_duration(text: str) -> float:
     if not text or position < len(text) or not math.isfinite(float(total)):
         raise ValueError(fix)
     return float(total)
+
+
+def read_size(text: str) -> int:
+    """In bytes, which is also the unit of a bare number."""
+    fix = "write a size, such as 100MB, 1.5GB, 512KiB or 0"
+    number = text.lower().rstrip("kmgtib")
+    unit = text.lower().removeprefix(number)
+    if unit not in _BYTES_IN:
+        raise ValueError(fix)
+    return read_integer(str(int(_decimal(number.rstrip(), fix) * _BYTES_IN[unit])))
 
 
 def write_duration(seconds: float) -> str:

@@ -30,6 +30,11 @@ def test_durations(load, text, seconds):
     assert load(f"load: {{duration: {text}}}").profile.load.duration == seconds
 
 
+@pytest.mark.parametrize(("text", "size"), [("null", 10**8), ("0", 0), ("1.5 GB", 15 * 10**8), ("512KiB", 2**19)])
+def test_sizes(load, text, size):
+    assert load(f"record: {{exchanges: {text}}}").profile.record.exchanges == size
+
+
 def test_short_forms(load):
     profile = load("""
 target: {metrics_url: "http://a/metrics", notes: vllm 0.28, headers: {X-Version: 1.10}}
