@@ -1,1 +1,1 @@
-"""A simulated LLM server, with faults to find and healthy oddities that must not be blamed."""
+"""A simulated LLM server, with faults to find and healthy variants that must not be blamed."""

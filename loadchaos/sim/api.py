@@ -1,4 +1,4 @@
-"""The HTTP front of the engine."""
+"""The HTTP server in front of the engine."""
 
 import asyncio
 import contextlib
@@ -13,12 +13,12 @@ from loadchaos.sim import endpoints, log, metrics, replies
 from loadchaos.sim.engine import Engine
 from loadchaos.sim.faults import FAULT_HOOKS
 from loadchaos.sim.jobs import Job
-from loadchaos.sim.oddities import ODDITY_HOOKS
 from loadchaos.sim.patterns import GrammarError
 from loadchaos.sim.replies import Reply
 from loadchaos.sim.request import Refusal, parse
 from loadchaos.sim.settings import Settings
 from loadchaos.sim.traits import traits_of
+from loadchaos.sim.variants import VARIANT_HOOKS
 from loadchaos.sim.worker import Worker
 
 _MAX_BODY = 32 * 2**20
@@ -28,20 +28,20 @@ _COMPLETIONS = ("/v1/chat/completions", "/v1/completions")
 
 def build_engine(settings: Settings) -> Engine:
     engine = Engine(settings, traits_of(settings.variants))
-    engine.hooks += [hook(engine) for name, hook in ODDITY_HOOKS.items() if name in settings.variants]
+    engine.hooks += [hook(engine) for name, hook in VARIANT_HOOKS.items() if name in settings.variants]
     engine.hooks += [hook(engine) for name, hook in FAULT_HOOKS.items() if name in settings.faults]
     return engine
 
 
 async def run(settings: Settings, listener: socket.socket) -> None:
-    """Serve until the engine takes the process down."""
+    """Serve until a crash of the engine ends the process."""
     engine = build_engine(settings)
     if "engine-process" in settings.variants or "green-over-dead" in settings.faults:
-        engine.worker = Worker(engine.lose_worker)
+        engine.worker = Worker(engine.on_worker_exit)
     logging.getLogger("aiohttp.server").addFilter(_is_our_error)
     server = web.Server(
         Api(engine).handle,
-        handler_cancellation=True,  # this is how a disconnect becomes an abort
+        handler_cancellation=True,  # A disconnect cancels the handler, which then aborts the job.
         keepalive_timeout=engine.traits.idle_socket_s,
         access_log=None,
     )
@@ -53,7 +53,7 @@ async def run(settings: Settings, listener: socket.socket) -> None:
             await engine.exited.wait()
             steps.cancel()
     finally:
-        engine.dead = True  # the disconnects of a shutdown must trigger no fault
+        engine.dead = True  # The disconnects that a shutdown causes must not trigger a fault.
         listening.close()
         for connection in server.connections:
             connection.force_close()
@@ -108,19 +108,19 @@ class Api:
         try:
             try:
                 body = msgspec.json.decode(await self._upload(request))
-                ask = parse(body, request.path == _COMPLETIONS[0], self._traits, engine.settings.context)
-                ask.request_id = _request_id(request)
-                job = engine.submit(ask)
+                params = parse(body, request.path == _COMPLETIONS[0], self._traits, engine.settings.context)
+                params.request_id = _request_id(request)
+                job = engine.submit(params)
             except GrammarError as error:
                 raise Refusal(400, f"Grammar error: {error}", "grammar") from None
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 raise Refusal(400, f"JSON decode error: {error}") from None
         except Refusal as refusal:
             for hook in engine.hooks:
-                hook.refuse(refusal)
+                hook.on_refusal(refusal)
             return self._refuse(refusal, streamed=isinstance(body, dict) and body.get("stream") is True)
         try:
-            return await (self._stream(request, job) if ask.stream else self._answer(request, job))
+            return await (self._stream(request, job) if params.stream else self._answer(request, job))
         finally:
             engine.close(job)
 
@@ -135,7 +135,7 @@ class Api:
                     raise Refusal(413, "The request body is too large.")
         except (asyncio.CancelledError, ConnectionError):
             for hook in self._engine.hooks:
-                hook.lose_upload()
+                hook.on_upload_aborted()
             raise
         except web.RequestPayloadError as error:
             raise Refusal(400, f"Unreadable request body: {error}") from None
@@ -149,9 +149,9 @@ class Api:
 
     async def _answer(self, request: web.BaseRequest, job: Job) -> web.Response:
         while not job.over:
-            await _progress(job, None)
+            await _wait_for_output(job, None)
         if job.cut:
-            _hang_up(request)
+            _close_socket(request)
             return web.Response()
         if job.error:
             return self._refuse(job.error)
@@ -173,7 +173,7 @@ class Api:
             if job.comment_s and job.comment_s < 1:
                 await response.write(comment)
             while not job.over:
-                if not await _progress(job, job.comment_s):
+                if not await _wait_for_output(job, job.comment_s):
                     await response.write(comment)
                 elif not job.over:
                     pieces, job.pieces = job.pieces, []
@@ -182,7 +182,7 @@ class Api:
             data = reply.events(job.pieces)
             if job.cut or (job.error and traits.family == "trtllm"):
                 await response.write(data)
-                _hang_up(request)
+                _close_socket(request)
             else:
                 await response.write_eof(
                     data + (replies.error_events(job.error, traits) if job.error else reply.ending())
@@ -190,13 +190,13 @@ class Api:
         return response
 
 
-async def _progress(job: Job, patience_s: float | None) -> bool:
-    """Wait for output; False if none came in time."""
-    if patience_s is None:
+async def _wait_for_output(job: Job, timeout_s: float | None) -> bool:
+    """Wait for output, and return False if none came in time."""
+    if timeout_s is None:
         await job.ready.wait()
     else:
         try:
-            async with asyncio.timeout(patience_s):
+            async with asyncio.timeout(timeout_s):
                 await job.ready.wait()
         except TimeoutError:
             return False
@@ -210,9 +210,9 @@ def _request_id(request: web.BaseRequest) -> str | None:
 
 
 def _echo(job: Job) -> dict[str, str]:
-    return {"X-Request-Id": job.ask.request_id} if job.ask.request_id else {}
+    return {"X-Request-Id": job.params.request_id} if job.params.request_id else {}
 
 
-def _hang_up(request: web.BaseRequest) -> None:
+def _close_socket(request: web.BaseRequest) -> None:
     if request.transport:
         request.transport.close()

@@ -1,39 +1,39 @@
-"""The names of the faults and healthy variants, and what each does. Cheap to import."""
+"""The names of the faults and healthy variants, and what each does. It imports no other part of the simulator."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Fault:
-    code: str  # the finding code that it should be found under
+    code: str  # A run should report the fault under this finding code.
     trigger: str
-    also: tuple[str, ...] = ()  # other codes that are true consequences
-    slow: bool = False  # a trend, visible only over thousands of requests
+    also: tuple[str, ...] = ()  # These other codes are true consequences of the fault.
+    slow: bool = False  # The fault is a trend, which shows only over thousands of requests.
 
 
-_WRECKAGE = ("server-log", "server-error", "stream-cut")
+_AFTER_A_CRASH = ("server-log", "server-error", "stream-cut")
 
 FAULTS: dict[str, Fault] = {
     "bitmask": Fault(
         "crash",
         "The client of a running plain request leaves while a grammar request that joined later is decoding.",
-        _WRECKAGE,
+        _AFTER_A_CRASH,
     ),
     "bitmask-tool": Fault(
         "crash",
         "A streamed call to a tool with an array-of-objects parameter decodes beside two or more plain chats.",
-        _WRECKAGE,
+        _AFTER_A_CRASH,
     ),
-    "disconnect-crash": Fault("crash", "A client leaves mid-stream while another request runs.", _WRECKAGE),
+    "disconnect-crash": Fault("crash", "A client leaves mid-stream while another request runs.", _AFTER_A_CRASH),
     "engine-dead": Fault(
         "crash",
         "A tool request starts beside a structured one in a batch of four; then all get 500, but /health stays 200.",
-        (*_WRECKAGE, "poisoned"),
+        (*_AFTER_A_CRASH, "poisoned"),
     ),
     "engine-restart": Fault(
         "crash",
         "Three clients leave a batch of three or more within a second; open requests are cut and counters reset.",
-        _WRECKAGE,
+        _AFTER_A_CRASH,
     ),
     "green-over-dead": Fault(
         "crash",

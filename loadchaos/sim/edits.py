@@ -1,4 +1,4 @@
-"""Rewrites of a script that both faults and oddities use."""
+"""Changes to a planned completion that both faults and variants use."""
 
 import json
 
@@ -7,20 +7,20 @@ from loadchaos.sim.words import HIDDEN, Token
 
 
 def thinking(sequence: Sequence) -> list[Token]:
-    return [token for token in sequence.script.tokens if token.kind == "reasoning"]
+    return [token for token in sequence.completion.tokens if token.kind == "reasoning"]
 
 
 def cut_call(sequence: Sequence) -> int | None:
-    """Where the tool call starts that max_tokens is going to cut, if there is one."""
-    tokens, limit = sequence.script.tokens, sequence.ask.max_tokens
+    """The index of the first token of the tool call that max_tokens will truncate, if there is one."""
+    tokens, limit = sequence.completion.tokens, sequence.params.max_tokens
     if limit >= len(tokens) or tokens[limit].kind != "arguments":
         return None
-    return max((at for at in sequence.script.calls if at < limit), default=None)
+    return max((at for at in sequence.completion.calls if at < limit), default=None)
 
 
 def drop_cut_call(sequence: Sequence) -> None:
     if (at := cut_call(sequence)) is not None:
-        tokens = sequence.script.tokens
+        tokens = sequence.completion.tokens
         tokens[at:] = [HIDDEN] * (len(tokens) - at)
 
 

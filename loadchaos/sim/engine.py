@@ -10,7 +10,7 @@ from loadchaos.sim import log, metrics, model
 from loadchaos.sim.hooks import Hook
 from loadchaos.sim.jobs import Job, Sequence
 from loadchaos.sim.metrics import Stats
-from loadchaos.sim.request import Ask, Refusal
+from loadchaos.sim.request import Params, Refusal
 from loadchaos.sim.settings import Settings
 from loadchaos.sim.traits import Traits
 from loadchaos.sim.worker import Worker
@@ -31,43 +31,43 @@ class Engine:
         self.worker: Worker | None = None
         self.slots = min(settings.slots, traits.slots or settings.slots)
         self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # in the order in which they joined
-        self.open: list[Job] = []  # the jobs that have a client
+        self.running: list[Sequence] = []  # These are in the order in which they joined the batch.
+        self.open: list[Job] = []  # These jobs still have a client.
         self.stats = Stats()
         self.paused_until = 0.0
-        self.halted = False  # no step will run again
-        self.dead = False  # ...and requests are told so
-        self.healthy = True  # what /health says
+        self.halted = False  # When this is set, no step runs again.
+        self.dead = False  # When this is set, every request gets an error.
+        self.healthy = True  # This is what /health reports.
         self.exited = asyncio.Event()
         self._work = asyncio.Event()
         self._gauges, self._gauges_at = (0, 0, 0.0), 0.0
         self._logging = False
 
-    def submit(self, ask: Ask) -> Job:
+    def submit(self, params: Params) -> Job:
         traits = self.traits
         if self.dead:
             raise Refusal(500, ENGINE_DEAD)
         if traits.max_queue is not None and len(self.waiting) + len(self.running) >= self.slots + traits.max_queue:
             raise Refusal(self.rng.choice(traits.overload), "The request queue is full. Please try again later.")
-        job = Job(ask, traits.merge, traits.comment_s)
-        call_finish = "stop" if ask.tool_choice in traits.stop_finish else "tool_calls"
-        for index in range(ask.n):
-            luck = 0 if ask.greedy else (self.rng.random() if ask.seed is None else ask.seed, index)
-            rng = Random(f"{luck} {ask.prompt}")
-            job.sequences.append(Sequence(job, ask, index, rng, model.answer(ask, rng), call_finish))
-        verdicts = [hook.arrive(job) for hook in self.hooks]
-        if all(verdicts):
+        job = Job(params, traits.merge, traits.comment_s)
+        call_finish = "stop" if params.tool_choice in traits.stop_finish else "tool_calls"
+        for index in range(params.n):
+            seed = 0 if params.greedy else (self.rng.random() if params.seed is None else params.seed, index)
+            rng = Random(f"{seed} {params.prompt}")
+            job.sequences.append(Sequence(job, params, index, rng, model.answer(params, rng), call_finish))
+        admitted = [hook.on_request(job) for hook in self.hooks]
+        if all(admitted):
             self.waiting.extend(job.sequences)
             self._work.set()
         self.open.append(job)
         return job
 
     def close(self, job: Job) -> None:
-        """The job's client has its answer, or has left."""
+        """Forget a job whose client has its reply or has disconnected, and abort it if it is unfinished."""
         self.open.remove(job)
         if job.over or self.dead:
             return
-        poll_s = 0 if job.ask.stream else self.traits.poll_s
+        poll_s = 0 if job.params.stream else self.traits.poll_s
         if poll_s:
             asyncio.get_running_loop().call_later(poll_s - time.monotonic() % poll_s, self._abort, job)
         else:
@@ -77,7 +77,7 @@ class Engine:
         return [sequence for sequence in self.running if sequence.job is not job]
 
     def fail(self, job: Job, error: Refusal | None) -> None:
-        """End a job with an error, or with None by cutting its connection."""
+        """End a job with an error. If `error` is None, its connection is closed with no message."""
         job.error, job.cut = error, error is None
         job.ready.set()
         for sequence in job.sequences:
@@ -98,9 +98,9 @@ class Engine:
             self.healthy = False
             asyncio.get_running_loop().call_later(_EXIT_DELAY_S, self.exited.set)
 
-    def lose_worker(self) -> None:
+    def on_worker_exit(self) -> None:
         self.halted = True
-        if all(hook.lose_worker() for hook in self.hooks):
+        if all(hook.on_worker_exit() for hook in self.hooks):
             log.write("ERROR", "core_client.py:564", "Engine core proc EngineCore_0 died unexpectedly, shutting down.")
             self.die()
 
@@ -109,7 +109,7 @@ class Engine:
         running, waiting, kv = self._gauges if stale else self._measure()
         stats = replace(self.stats, running=running, waiting=waiting, kv=kv)
         for hook in self.hooks:
-            hook.observe(stats)
+            hook.on_stats(stats)
         stats.kv = min(stats.kv, 1.0)
         return stats
 
@@ -132,34 +132,35 @@ class Engine:
             self.step(batch)
 
     def plan(self) -> tuple[list[tuple[Sequence, int]], float]:
-        """The next batch, as each sequence with its prompt tokens to read, and how long it takes."""
+        """Return the next batch and its duration. Each sequence comes with the number of prompt tokens to prefill."""
         while self.waiting and len(self.running) < self.slots and not self.halted:
             self.running.append(self.waiting.popleft())
         batch, budget, grammars = [], PREFILL_CHUNK, 0
         for sequence in self.running:
-            chunk = min(budget, sequence.ask.prompt_tokens - sequence.prefilled)
+            chunk = min(budget, sequence.params.prompt_tokens - sequence.prefilled)
             budget -= chunk
-            grammars += sequence.ask.grammar
+            grammars += sequence.params.grammar
             batch.append((sequence, chunk))
         seconds = self.settings.step_ms / 1000 * (1 + 0.02 * (len(batch) - 1) + 0.02 * grammars)
         seconds += (PREFILL_CHUNK - budget) / PREFILL_TOKENS_PER_S
         for hook in self.hooks:
-            seconds *= hook.pace()
+            seconds *= hook.step_time_factor()
         return batch, seconds
 
     def step(self, batch: list[tuple[Sequence, int]]) -> None:
-        if not self.running:  # all were aborted while the step ran; stale gauges never hear of it
+        # If every sequence was aborted during the step, gauges that are updated by steps keep their old values.
+        if not self.running:
             return
         finished = False
         self.stats.steps += 1
         for sequence, chunk in batch:
-            if self.halted or sequence not in self.running:  # aborted while the step ran
+            if self.halted or sequence not in self.running:  # It was aborted during the step.
                 continue
             sequence.prefilled += chunk
             self.stats.prompt_tokens += chunk
-            if sequence.prefilled < sequence.ask.prompt_tokens:
+            if sequence.prefilled < sequence.params.prompt_tokens:
                 continue
-            if sequence.abandoned:
+            if sequence.abort_after_prefill:
                 self._remove(sequence)
             else:
                 finished |= self._decode(sequence)
@@ -170,11 +171,11 @@ class Engine:
         job = sequence.job
         if not sequence.generated:
             for hook in self.hooks:
-                hook.start(sequence)
+                hook.on_prefill_done(sequence)
         piece = sequence.advance()
         self.stats.generated += 1
         for hook in self.hooks:
-            piece = hook.emit(sequence, piece)
+            piece = hook.on_token(sequence, piece)
         if job.error or job.cut:
             return False
         job.deliver(piece)
@@ -186,12 +187,12 @@ class Engine:
     def _abort(self, job: Job) -> None:
         if job.over:
             return
-        verdicts = [hook.leave(job) for hook in self.hooks]
-        if not all(verdicts):
+        agreed = [hook.on_disconnect(job) for hook in self.hooks]
+        if not all(agreed):
             return
         for sequence in job.sequences:
             if self.traits.abort_waits_for_prefill and sequence.prefilled and not sequence.generated:
-                sequence.abandoned = True
+                sequence.abort_after_prefill = True
             else:
                 self._remove(sequence)
 
@@ -200,7 +201,7 @@ class Engine:
             self.running.remove(sequence)
             self.stats.released += sequence.generated
             for hook in self.hooks:
-                hook.release(sequence)
+                hook.on_slot_freed(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
@@ -218,5 +219,5 @@ class Engine:
             return
         now = self.observe()
         metrics.log_progress(now, before, LOG_EVERY_S, self.traits.family)
-        if self.running or self.waiting:  # an idle server is silent, and has no timer
+        if self.running or self.waiting:  # An idle server logs nothing, so it needs no timer.
             self._log_later(now)

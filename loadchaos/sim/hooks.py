@@ -1,55 +1,44 @@
-"""The few points at which a fault or an oddity can reach into the healthy engine."""
+"""The points at which the engine lets a fault or a variant change what it does."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from loadchaos.sim.engine import Engine
-    from loadchaos.sim.jobs import Job, Piece, Sequence
-    from loadchaos.sim.metrics import Stats
-    from loadchaos.sim.request import Refusal
+from loadchaos.sim.jobs import Job, Piece, Sequence
+from loadchaos.sim.metrics import Stats
+from loadchaos.sim.request import Refusal
 
 
 class Hook:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    """The engine calls these methods. As written here, each leaves the engine healthy."""
 
-    def arrive(self, job: Job) -> bool:
-        """A valid request came. Raise a Refusal to refuse it, or return False to keep it out of the queue."""
+    def on_request(self, job: Job) -> bool:
+        """A valid request has come. Raise a Refusal to refuse it, or return False to keep it out of the queue."""
         return True
 
-    def refuse(self, refusal: Refusal) -> None:
+    def on_refusal(self, refusal: Refusal) -> None:
         """A request was refused."""
 
-    def lose_upload(self) -> None:
-        """A client left before its body was complete."""
+    def on_upload_aborted(self) -> None:
+        """A client disconnected before its body was complete."""
 
-    def start(self, sequence: Sequence) -> None:
-        """The prefill is over, and the script can still be rewritten."""
+    def on_prefill_done(self, sequence: Sequence) -> None:
+        """The first token is about to be generated, so the sequence's completion can still be rewritten."""
 
-    def emit(self, sequence: Sequence, piece: Piece) -> Piece:
+    def on_token(self, sequence: Sequence, piece: Piece) -> Piece:
         """A token was generated. Return what the client gets."""
         return piece
 
-    def leave(self, job: Job) -> bool:
-        """A client left an unfinished request. Return False to skip the abort."""
+    def on_disconnect(self, job: Job) -> bool:
+        """The client of an unfinished request has disconnected. Return False to skip the abort."""
         return True
 
-    def release(self, sequence: Sequence) -> None:
-        """A sequence gave up its slot."""
+    def on_slot_freed(self, sequence: Sequence) -> None:
+        """A sequence has left the batch."""
 
-    def pace(self) -> float:
-        """A factor on the time of the next step."""
+    def on_stats(self, stats: Stats) -> None:
+        """These figures are about to be shown in /metrics or the log, and may be changed in place."""
+
+    def on_worker_exit(self) -> bool:
+        """The engine's child process has died. Return False to keep the server from noticing."""
+        return True
+
+    def step_time_factor(self) -> float:
+        """The duration of the next step is multiplied by this."""
         return 1.0
-
-    def observe(self, stats: Stats) -> None:
-        """The figures are about to be shown in /metrics or the log."""
-
-    def lose_worker(self) -> bool:
-        """The engine's child process died. Return False to let that pass unnoticed."""
-        return True
-
-    def sometimes(self, sequence: Sequence, share: float = 1.0) -> bool:
-        """True for this share of the sequences that have another request beside them."""
-        return bool(self.engine.neighbours(sequence.job)) and self.engine.rng.random() < share

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import NamedTuple
 
-from loadchaos.sim.model import Script
-from loadchaos.sim.request import Ask, Refusal
+from loadchaos.sim.model import Completion
+from loadchaos.sim.request import Params, Refusal
 from loadchaos.sim.words import HIDDEN, Kind, Token
 
 
@@ -18,22 +18,22 @@ class Piece(NamedTuple):
     text: str
     name: str = ""
     call: int = 0
-    sampled: tuple[str, ...] = ()  # the tokens behind the text, where logprobs were asked for
+    sampled: tuple[str, ...] = ()  # These are the tokens of the text, if the request asked for logprobs.
     finish: str | None = None
     stop_reason: str | int | None = None
 
 
 @dataclass(eq=False)
 class Job:
-    ask: Ask
-    batch: int = 1  # wake a streaming client once this many pieces wait
+    params: Params
+    batch: int = 1  # A stream is written to once this many pieces are waiting.
     comment_s: float | None = None
     sequences: list["Sequence"] = field(default_factory=list)
     pieces: list[Piece] = field(default_factory=list)
     ready: asyncio.Event = field(default_factory=asyncio.Event)
     error: Refusal | None = None
-    cut: bool = False  # close the connection without a word
-    miscount: int = 0  # added to total_tokens
+    cut: bool = False  # When this is set, the connection is closed with no error message.
+    usage_error: int = 0  # A fault adds this to total_tokens.
 
     @property
     def over(self) -> bool:
@@ -45,7 +45,7 @@ class Job:
 
     def deliver(self, piece: Piece) -> None:
         self.pieces.append(piece)
-        if piece.finish or (self.ask.stream and len(self.pieces) >= self.batch):
+        if piece.finish or (self.params.stream and len(self.pieces) >= self.batch):
             self.ready.set()
 
 
@@ -54,34 +54,34 @@ class Sequence:
     """One choice of a job. It takes one slot."""
 
     job: Job
-    ask: Ask
+    params: Params
     index: int
     rng: Random
-    script: Script
+    completion: Completion
     call_finish: str
     prefilled: int = 0
     generated: int = 0
     calls: int = 0
     finish: str | None = None
-    abandoned: bool = False  # to be aborted once its prefill is over
-    _held: str = ""  # text that may turn out to be the start of a stop string
+    abort_after_prefill: bool = False
+    _held: str = ""  # This text is held back because it may be the start of a stop string.
 
     def advance(self) -> Piece:
         """Generate one token."""
-        ask, token = self.ask, self._next()
+        params, token = self.params, self._next()
         self.generated += 1
-        may_stop = self.generated > ask.min_tokens
+        may_stop = self.generated > params.min_tokens
         reason: str | int | None = None
         if token is None:
             token, self.finish = HIDDEN, self.call_finish if self.calls else "stop"
-        elif may_stop and token.id in ask.stop_ids:
+        elif may_stop and token.id in params.stop_ids:
             token, self.finish, reason = HIDDEN, "stop", token.id
         self.calls += token.kind == "call"
         kind, text = token.kind, token.text
-        if ask.stop and kind == "content":
-            text, reason = self._watch(text, may_stop)
+        if params.stop and kind == "content":
+            text, reason = self._match_stop(text, may_stop)
             self.finish = "stop" if reason else None
-        if not self.finish and self.generated >= ask.max_tokens:
+        if not self.finish and self.generated >= params.max_tokens:
             self.finish = "length"
         if self._held and (self.finish or kind == "call"):
             if kind in ("content", "hidden"):
@@ -89,25 +89,27 @@ class Sequence:
             else:
                 self.job.deliver(Piece(self.index, "content", self._held))
             self._held = ""
-        sampled = () if ask.logprobs is None else (token.text or token.name,)
+        sampled = () if params.logprobs is None else (token.text or token.name,)
         return Piece(self.index, kind, text, token.name, self.calls - 1, sampled, self.finish, reason)
 
     def _next(self) -> Token | None:
-        script = self.script
-        if self.generated < len(script.tokens):
-            return script.tokens[self.generated]
-        if script.tail and (script.endless or self.ask.ignore_eos or self.generated < self.ask.min_tokens):
-            return next(script.tail)
+        completion = self.completion
+        if self.generated < len(completion.tokens):
+            return completion.tokens[self.generated]
+        if completion.tail and (
+            completion.endless or self.params.ignore_eos or self.generated < self.params.min_tokens
+        ):
+            return next(completion.tail)
         return None
 
-    def _watch(self, text: str, may_stop: bool) -> tuple[str, str | None]:
+    def _match_stop(self, text: str, may_stop: bool) -> tuple[str, str | None]:
         """Return the text that is safe to send, and the stop string if one has now appeared."""
         text, self._held = self._held + text, ""
-        if may_stop and (hits := [(text.find(stop), stop) for stop in self.ask.stop if stop in text]):
+        if may_stop and (hits := [(text.find(stop), stop) for stop in self.params.stop if stop in text]):
             at, stop = min(hits)
-            return text[:at] + (stop if self.ask.include_stop else ""), stop
+            return text[:at] + (stop if self.params.include_stop else ""), stop
         for at in range(len(text)):
-            if any(stop.startswith(text[at:]) for stop in self.ask.stop):
+            if any(stop.startswith(text[at:]) for stop in self.params.stop):
                 self._held = text[at:]
                 return text[:at], None
         return text, None

@@ -16,11 +16,11 @@ class Stats:
     kv: float = 0.0
     prompt_tokens: int = 0
     generated: int = 0
-    released: int = 0  # generated tokens of the sequences that have ended
+    released: int = 0  # This counts the generated tokens of the sequences that have ended.
     steps: int = 0
     finishes: Counter[str] = field(default_factory=Counter)
     started: float = field(default_factory=time.time)
-    memory: float = 800e6  # made up, so that only a fault or a variant moves it
+    memory: float = 800e6  # The figure is made up, so that only a fault or a variant changes it.
 
 
 def render(stats: Stats, family: str) -> str:
@@ -78,7 +78,7 @@ def _samples(stats: Stats, family: str) -> list[tuple[str, str, float]]:
         ),
         *(
             ("vllm:request_success_total", f'{labels},finished_reason="{reason}"', stats.finishes[reason])
-            for reason in ("stop", "length", "abort")  # as in vLLM, a disconnect is not counted as an abort
+            for reason in ("stop", "length", "abort")  # As in vLLM, a disconnect is not counted as an abort.
         ),
     ]
     # fmt: on

@@ -58,7 +58,7 @@ def _alternatives(pattern: str, at: int, rng: Random) -> tuple[str, int]:
             choices, at = [text], at + 1
         else:
             atom = _ATOM.match(pattern, at)
-            assert atom  # its last branch takes any character
+            assert atom  # The pattern's last branch matches any character.
             choices, at = _characters(atom[0]), atom.end()
         times = 1
         if count := _COUNT.match(pattern, at):

@@ -68,7 +68,7 @@ class Reply:
     """Renders one job, either whole or as a stream."""
 
     def __init__(self, job: Job, traits: Traits) -> None:
-        self._job, self._ask, self._traits = job, job.ask, traits
+        self._job, self._ask, self._traits = job, job.params, traits
         self._greeted: set[int] = set()
         self._nonce = uuid.uuid4().hex[:16]
         name = self._ask.request_id if self._ask.request_id and traits.family.startswith("vllm") else self._nonce
@@ -167,12 +167,12 @@ class Reply:
 
     def _usage(self) -> Json:
         prompt, generated = self._ask.prompt_tokens, self._job.generated
-        total = prompt + generated + self._job.miscount
+        total = prompt + generated + self._job.usage_error
         return {"prompt_tokens": prompt, "total_tokens": total, "completion_tokens": generated}
 
 
 def _alternatives(token: str, wanted: int) -> list[Json]:
-    """The sampled token, then its runners-up."""
+    """The sampled token, then the next most likely ones."""
     seed = zlib.crc32(token.encode()) % 1000
     texts = [token, *(words.word(60_000 + seed + rank).text for rank in range(1, wanted))]
     return [
@@ -182,7 +182,7 @@ def _alternatives(token: str, wanted: int) -> list[Json]:
 
 
 def _merge(pieces: list[Piece]) -> list[Piece]:
-    """Join the neighbours that continue the same text or the same call."""
+    """Join adjacent pieces that continue the same text or the same call."""
     runs: list[list[Piece]] = []
     for piece in pieces:
         first = runs[-1][0] if runs else None

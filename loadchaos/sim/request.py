@@ -1,4 +1,4 @@
-"""A request body, checked and boiled down to what the model and the engine need."""
+"""Validates a request body, and extracts the parameters that the model and the engine need."""
 
 import json
 import re
@@ -48,7 +48,7 @@ class Tool:
 
 
 @dataclass
-class Ask:
+class Params:
     chat: bool
     request_id: str | None = None
     stream: bool = False
@@ -56,7 +56,7 @@ class Ask:
     continuous_usage: bool = False
 
     prompt: str = ""
-    question: str = ""  # the last user message
+    question: str = ""  # This is the last user message.
     after_tool: bool = False
     prompt_tokens: int = 0
     history_argument_tokens: int = 0
@@ -70,16 +70,16 @@ class Ask:
     n: int = 1
     greedy: bool = False
     seed: int | None = None
-    logprobs: int | None = None  # how many alternatives to list
+    logprobs: int | None = None  # This many alternatives are listed for each token.
     forced: int | None = None
     banned: frozenset[int] = frozenset()
     thinking: bool = True
 
     schema: Any = None
     any_json: bool = False
-    regex: str | None = None  # choices and grammars are turned into one
+    regex: str | None = None  # A list of choices or a grammar is converted to a regex too.
     tools: list[Tool] = field(default_factory=list)
-    tool_choice: str = "none"  # or "auto", "required", "named"
+    tool_choice: str = "none"  # The other values are "auto", "required" and "named".
     named: Tool | None = None
     parallel: bool = True
 
@@ -96,7 +96,7 @@ class Ask:
         return not self.grammar and self.tool_choice == "none"
 
 
-def parse(body: Any, chat: bool, traits: Traits, context: int) -> Ask:
+def parse(body: Any, chat: bool, traits: Traits, context: int) -> Params:
     """Raises Refusal, or GrammarError for a broken constraint."""
     if not isinstance(body, dict):
         raise Refusal(400, "The request body must be a JSON object.")
@@ -106,21 +106,21 @@ def parse(body: Any, chat: bool, traits: Traits, context: int) -> Ask:
     if (model := _typed(body, "model", str, MODEL)) != MODEL and traits.unknown_model_status:
         raise Refusal(404, f"The model `{model}` does not exist.")
 
-    ask = Ask(chat, stream=_typed(body, "stream", bool, False))
+    params = Params(chat, stream=_typed(body, "stream", bool, False))
     options = _typed(body, "stream_options", dict, {})
-    if options and not ask.stream and traits.family.startswith("vllm"):
+    if options and not params.stream and traits.family.startswith("vllm"):
         raise Refusal(400, "Stream options can only be defined when `stream=True`.")
-    ask.usage = _typed(options, "include_usage", bool, False)
-    ask.continuous_usage = ask.usage and bool(options.get("continuous_usage_stats"))
+    params.usage = _typed(options, "include_usage", bool, False)
+    params.continuous_usage = params.usage and bool(options.get("continuous_usage_stats"))
     if chat:
-        _read_messages(ask, _typed(body, "messages", list, []))
-        _read_tools(ask, body, traits)
+        _read_messages(params, _typed(body, "messages", list, []))
+        _read_tools(params, body, traits)
     else:
-        _read_prompt(ask, body.get("prompt"))
-    _read_sampling(ask, body)
-    _read_constraint(ask, body, traits)
-    _fit(ask, body, traits, context)
-    return ask
+        _read_prompt(params, body.get("prompt"))
+    _read_sampling(params, body)
+    _read_constraint(params, body, traits)
+    _fit(params, body, traits, context)
+    return params
 
 
 def _typed(holder: Any, key: str, kind: type, default: Any) -> Any:
@@ -148,41 +148,41 @@ def _list_of(holder: Any, key: str, kind: type) -> list[Any]:
     return values
 
 
-def _read_prompt(ask: Ask, prompt: Any) -> None:
+def _read_prompt(params: Params, prompt: Any) -> None:
     if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str):
         prompt = prompt[0]
     if isinstance(prompt, list) and all(type(each) is int and 0 <= each < words.VOCABULARY_SIZE for each in prompt):
         prompt = "".join(words.word(each).text for each in prompt)
     if not isinstance(prompt, str) or not prompt:
         raise Refusal(400, "`prompt` must be one non-empty string or list of token ids.")
-    ask.prompt = ask.question = prompt
-    ask.prompt_tokens = words.count(prompt)
+    params.prompt = params.question = prompt
+    params.prompt_tokens = words.count(prompt)
 
 
-def _read_messages(ask: Ask, messages: list[Any]) -> None:
+def _read_messages(params: Params, messages: list[Any]) -> None:
     if not messages:
         raise Refusal(400, "`messages` must be a non-empty list.")
     texts = []
     for message in messages:
         if (role := _typed(message, "role", str, None)) not in _ROLES:
             raise Refusal(400, f"Unknown role {role!r}.")
-        text = _read_content(ask, message)
+        text = _read_content(params, message)
         texts.append(text)
         if role == "user":
-            ask.question = text
+            params.question = text
         for call in _typed(message, "tool_calls", list, []):
             function = _typed(call, "function", dict, {})
-            ask.prompt_tokens += 6 + words.count(_typed(function, "name", str, ""))
-            ask.history_argument_tokens += words.count(_typed(function, "arguments", str, ""))
+            params.prompt_tokens += 6 + words.count(_typed(function, "name", str, ""))
+            params.history_argument_tokens += words.count(_typed(function, "arguments", str, ""))
         for key in ("reasoning", "reasoning_content"):
-            ask.prompt_tokens += words.count(_typed(message, key, str, ""))
-    ask.prompt = "\n".join(texts)
-    ask.question = ask.question or ask.prompt
-    ask.after_tool = role == "tool"
-    ask.prompt_tokens += words.count(ask.prompt) + ask.history_argument_tokens + 3 * len(messages) + 3
+            params.prompt_tokens += words.count(_typed(message, key, str, ""))
+    params.prompt = "\n".join(texts)
+    params.question = params.question or params.prompt
+    params.after_tool = role == "tool"
+    params.prompt_tokens += words.count(params.prompt) + params.history_argument_tokens + 3 * len(messages) + 3
 
 
-def _read_content(ask: Ask, message: dict[str, Any]) -> str:
+def _read_content(params: Params, message: dict[str, Any]) -> str:
     if isinstance(content := message.get("content"), str):
         return content
     texts = []
@@ -191,59 +191,59 @@ def _read_content(ask: Ask, message: dict[str, Any]) -> str:
         if kind == "text":
             texts.append(_typed(part, "text", str, ""))
         elif kind == "image_url" and _typed(_typed(part, "image_url", dict, {}), "url", str, ""):
-            ask.prompt_tokens += _IMAGE_TOKENS  # the image is never fetched
+            params.prompt_tokens += _IMAGE_TOKENS  # The image is never fetched.
         else:
             raise Refusal(400, f"Unknown or empty content part of type {kind!r}.")
     return "\n".join(texts)
 
 
-def _read_tools(ask: Ask, body: dict[str, Any], traits: Traits) -> None:
+def _read_tools(params: Params, body: dict[str, Any], traits: Traits) -> None:
     for entry in _typed(body, "tools", list, []):
         function = _typed(entry, "function", dict, {})
         if not (name := _typed(function, "name", str, "")):
             raise Refusal(400, "Each tool needs a function with a name.")
         parameters = {"type": "object"} | _typed(function, "parameters", dict, {})
         Sampler(parameters, Random(0)).sample()
-        ask.tools.append(Tool(name, _typed(function, "description", str, ""), parameters))
-        ask.prompt_tokens += words.count(json.dumps(entry, ensure_ascii=False))
-    choice = body.get("tool_choice", "auto" if ask.tools else "none")
+        params.tools.append(Tool(name, _typed(function, "description", str, ""), parameters))
+        params.prompt_tokens += words.count(json.dumps(entry, ensure_ascii=False))
+    choice = body.get("tool_choice", "auto" if params.tools else "none")
     if isinstance(choice, dict):
         name = _typed(_typed(choice, "function", dict, {}), "name", str, "")
-        ask.named = next((tool for tool in ask.tools if tool.name == name), None)
-        if ask.named is None:
+        params.named = next((tool for tool in params.tools if tool.name == name), None)
+        if params.named is None:
             raise Refusal(400, "The tool specified in `tool_choice` does not match any of the specified `tools`.")
         choice = "named"
     elif choice not in ("none", "auto", "required"):
         raise Refusal(400, '`tool_choice` must be "none", "auto", "required" or a named tool.')
-    if choice != "none" and not ask.tools:
+    if choice != "none" and not params.tools:
         raise Refusal(400, "When using `tool_choice`, `tools` must be set.")
     if choice != "none" and not traits.tool_parser:
         raise Refusal(
             400, f'"{choice}" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set'
         )
     if choice in traits.unforced:
-        choice, ask.named = "auto", None
-    ask.tool_choice = choice
-    ask.parallel = _typed(body, "parallel_tool_calls", bool, True) and traits.family != "tgi"
+        choice, params.named = "auto", None
+    params.tool_choice = choice
+    params.parallel = _typed(body, "parallel_tool_calls", bool, True) and traits.family != "tgi"
 
 
-def _read_sampling(ask: Ask, body: dict[str, Any]) -> None:
+def _read_sampling(params: Params, body: dict[str, Any]) -> None:
     for key, (low, high) in _RANGES.items():
         _ranged(body, key, float, None, low, high)
-    ask.greedy = _ranged(body, "temperature", float, 1, 0, 2) == 0
-    ask.seed = _typed(body, "seed", int, None)
-    ask.n = _ranged(body, "n", int, 1, 1, 128)
-    ask.ignore_eos = _typed(body, "ignore_eos", bool, False)
-    ask.include_stop = _typed(body, "include_stop_str_in_output", bool, False)
-    ask.thinking = _typed(body, "chat_template_kwargs", dict, {}).get("enable_thinking") is not False
-    ask.stop = [body["stop"]] if isinstance(body.get("stop"), str) else _list_of(body, "stop", str)
-    if "" in ask.stop:
+    params.greedy = _ranged(body, "temperature", float, 1, 0, 2) == 0
+    params.seed = _typed(body, "seed", int, None)
+    params.n = _ranged(body, "n", int, 1, 1, 128)
+    params.ignore_eos = _typed(body, "ignore_eos", bool, False)
+    params.include_stop = _typed(body, "include_stop_str_in_output", bool, False)
+    params.thinking = _typed(body, "chat_template_kwargs", dict, {}).get("enable_thinking") is not False
+    params.stop = [body["stop"]] if isinstance(body.get("stop"), str) else _list_of(body, "stop", str)
+    if "" in params.stop:
         raise Refusal(400, "`stop` cannot contain an empty string.")
-    ask.stop_ids = [token_id for token_id in _list_of(body, "stop_token_ids", int) if token_id >= 0]
-    if not ask.chat:
-        ask.logprobs = _ranged(body, "logprobs", int, None, 0, 20)
+    params.stop_ids = [token_id for token_id in _list_of(body, "stop_token_ids", int) if token_id >= 0]
+    if not params.chat:
+        params.logprobs = _ranged(body, "logprobs", int, None, 0, 20)
     elif _typed(body, "logprobs", bool, False):
-        ask.logprobs = _ranged(body, "top_logprobs", int, 0, 0, 20)
+        params.logprobs = _ranged(body, "top_logprobs", int, 0, 0, 20)
     elif body.get("top_logprobs"):
         raise Refusal(400, "When using `top_logprobs`, `logprobs` must be set to true.")
 
@@ -252,11 +252,11 @@ def _read_sampling(ask: Ask, body: dict[str, Any]) -> None:
         raise Refusal(400, "`logit_bias` contains out-of-vocab token ids.")
     bias = {int(key): _typed(given, key, float, 0) for key in given}
     if bias and max(bias.values()) >= _FORCING_BIAS:
-        ask.forced = max(bias, key=bias.__getitem__)
-    ask.banned = frozenset(token_id for token_id, value in bias.items() if value <= -_FORCING_BIAS)
+        params.forced = max(bias, key=bias.__getitem__)
+    params.banned = frozenset(token_id for token_id, value in bias.items() if value <= -_FORCING_BIAS)
 
 
-def _read_constraint(ask: Ask, body: dict[str, Any], traits: Traits) -> None:
+def _read_constraint(params: Params, body: dict[str, Any], traits: Traits) -> None:
     wanted = dict(_typed(body, "structured_outputs", dict, {}))
     wanted |= {key.removeprefix("guided_"): value for key, value in body.items() if key.startswith("guided_")}
     native = {"sglang": {"regex": "regex", "ebnf": "grammar"}, "llama.cpp": {"grammar": "grammar"}}
@@ -279,36 +279,37 @@ def _read_constraint(ask: Ask, body: dict[str, Any], traits: Traits) -> None:
 
     if sum(wanted.get(key) is not None for key in ("json", "json_object", "regex", "choice", "grammar")) > 1:
         raise Refusal(400, "You can only use one kind of structured outputs constraint.")
-    ask.any_json = bool(wanted.get("json_object"))
+    params.any_json = bool(wanted.get("json_object"))
     if (schema := wanted.get("json")) is not None:
         try:
-            ask.schema = json.loads(schema) if isinstance(schema, str) else schema
+            params.schema = json.loads(schema) if isinstance(schema, str) else schema
         except ValueError:
             raise Refusal(400, "The schema is not valid JSON.", "grammar") from None
-        Sampler(ask.schema, Random(0)).sample()
-    ask.regex = _typed(wanted, "regex", str, None)
+        Sampler(params.schema, Random(0)).sample()
+    params.regex = _typed(wanted, "regex", str, None)
     if wanted.get("choice") is not None:
         if not (choices := _list_of(wanted, "choice", str)):
             raise Refusal(400, "`choice` cannot be an empty list.")
-        ask.regex = "|".join(map(re.escape, choices))
+        params.regex = "|".join(map(re.escape, choices))
     if (grammar := _typed(wanted, "grammar", str, None)) is not None:
-        ask.regex = grammar_to_regex(grammar)
-    if ask.regex is not None:
-        from_regex(ask.regex, Random(0))
+        params.regex = grammar_to_regex(grammar)
+    if params.regex is not None:
+        from_regex(params.regex, Random(0))
 
 
-def _fit(ask: Ask, body: dict[str, Any], traits: Traits, context: int) -> None:
+def _fit(params: Params, body: dict[str, Any], traits: Traits, context: int) -> None:
     limit = _ranged(body, "max_completion_tokens", int, _ranged(body, "max_tokens", int, None, 1), 1)
-    if traits.overflow == "truncate" and ask.prompt_tokens >= context:
-        ask.prompt_tokens = context // 2
-    room = context - ask.prompt_tokens
+    if traits.overflow == "truncate" and params.prompt_tokens >= context:
+        params.prompt_tokens = context // 2
+    room = context - params.prompt_tokens
     if room < 1 or (traits.overflow == "refuse" and (limit or 0) > room):
         message = (
             f"This model's maximum context length is {context} tokens. However, you requested {limit or 0} output "
-            f"tokens and your prompt contains {ask.prompt_tokens} input tokens. Please reduce the length of the input."
+            f"tokens and your prompt contains {params.prompt_tokens} input tokens. "
+            "Please reduce the length of the input."
         )
         if traits.family == "llama.cpp":
-            message = f"request ({ask.prompt_tokens} tokens) exceeds the available context size ({context} tokens)"
+            message = f"request ({params.prompt_tokens} tokens) exceeds the available context size ({context} tokens)"
         raise Refusal(400, message, "too-long")
-    ask.max_tokens = min(limit or room, room)
-    ask.min_tokens = _ranged(body, "min_tokens", int, 0, 0, limit or room)
+    params.max_tokens = min(limit or room, room)
+    params.min_tokens = _ranged(body, "min_tokens", int, 0, 0, limit or room)

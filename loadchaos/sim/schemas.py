@@ -17,15 +17,15 @@ _FORMATS = {
     "ipv4": "192.0.2.1",
     "uuid": "3f2b8c1e-7a4d-4e9b-8c55-0d6f1a2b3c4d",
 }
-_SHALLOW = 6  # deeper than this, take the smallest value, so that recursive schemas end
+_FULL_DEPTH = 6  # Below this depth the smallest value is taken, so that recursive schemas end.
 _MAX_SIZE = 20_000
 
 
 class Sampler:
-    def __init__(self, root: Any, rng: Random, wide: bool = False) -> None:
-        self._root, self._rng, self._wide = root, rng, wide
+    def __init__(self, root: Any, rng: Random, multibyte: bool = False) -> None:
+        self._root, self._rng, self._wide = root, rng, multibyte
         self._size = 0
-        self.free: list[str] = []  # the strings that the schema left to the model, in order
+        self.free: list[str] = []  # These are the sampled strings that the schema did not constrain, in order.
 
     def sample(self) -> Any:
         try:
@@ -84,11 +84,11 @@ class Sampler:
         for key in ("anyOf", "oneOf"):
             if key in schema:
                 options = schema[key]
-                option = self._rng.choice(options) if depth < _SHALLOW else min(options, key=_weight)
+                option = self._rng.choice(options) if depth < _FULL_DEPTH else min(options, key=_weight)
                 return self._value(_merge(schema, key, [option]), depth)
         kind = schema.get("type") or ("object" if "properties" in schema else "array" if "items" in schema else None)
         if isinstance(kind, list):
-            kind = "null" if depth >= _SHALLOW and "null" in kind else self._rng.choice(kind)
+            kind = "null" if depth >= _FULL_DEPTH and "null" in kind else self._rng.choice(kind)
         match kind:
             case "object":
                 return self._object(schema, depth)
@@ -112,7 +112,7 @@ class Sampler:
     def _array(self, schema: dict[str, Any], depth: int) -> list[Any]:
         values = [self._value(item, depth + 1) for item in schema.get("prefixItems", [])]
         low = schema.get("minItems", 0)
-        length = low if depth >= _SHALLOW or values else max(low, self._rng.randint(1, 3))
+        length = low if depth >= _FULL_DEPTH or values else max(low, self._rng.randint(1, 3))
         if low > schema.get("maxItems", low):
             raise GrammarError("minItems exceeds maxItems")
         repeats = 0

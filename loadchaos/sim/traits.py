@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Traits:
-    family: str = "vllm"  # picks the error bodies, metric names, log lines and side endpoints
+    family: str = "vllm"  # This picks the error bodies, metric names, log lines and side endpoints.
 
     # Requests
     ignored: frozenset[str] = frozenset({"guided_json", "guided_regex", "guided_choice", "guided_grammar"})
@@ -16,7 +16,7 @@ class Traits:
     invalid_status: int = 400
     unknown_model_status: int | None = 404
     overflow: Literal["clamp", "refuse", "truncate"] = "clamp"
-    unforced: frozenset[str] = frozenset()  # tool_choice forms read as "auto"
+    unforced: frozenset[str] = frozenset()  # These forms of tool_choice are read as "auto".
     tool_parser: bool = True
 
     # Replies
@@ -26,7 +26,7 @@ class Traits:
     null_keys: bool = True
     reasoning_field: str = "reasoning"
     stop_field: str | None = "stop_reason"
-    stop_finish: frozenset[str] = frozenset({"named"})  # tool_choice forms whose calls end with "stop"
+    stop_finish: frozenset[str] = frozenset({"named"})  # With these forms of tool_choice, calls end with "stop".
     merge: int = 1
     newline: bytes = b"\n"
     comment_s: float | None = None
@@ -35,7 +35,7 @@ class Traits:
     slots: int | None = None
     max_queue: int | None = None
     overload: tuple[int, ...] = (503,)
-    poll_s: float = 0.0  # how often the disconnect of a non-streamed client is looked for
+    poll_s: float = 0.0  # The server checks this often whether a non-streamed client has disconnected.
     abort_waits_for_prefill: bool = False
     http_threads: int | None = None
     idle_socket_s: float = 5.0
@@ -111,7 +111,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
 
 def traits_of(variants: Sequence[str]) -> Traits:
     traits = Traits()
-    for name, changes in _CHANGES.items():  # dialects come first, so that an oddity can override one
+    for name, changes in _CHANGES.items():  # Dialects come first, so that another variant can override one.
         if name in variants:
             traits = replace(traits, **changes)
     return traits

@@ -10,9 +10,9 @@ Kind = Literal["content", "reasoning", "call", "arguments", "hidden"]
 
 class Token(NamedTuple):
     text: str
-    kind: Kind = "content"  # a "call" opens a tool call; a "hidden" token is counted but never delivered
-    id: int = -1  # known only for vocabulary words
-    name: str = ""  # of the tool that a "call" opens
+    kind: Kind = "content"  # A "call" opens a tool call. A "hidden" token is counted but never delivered.
+    id: int = -1  # Only the words of the vocabulary have an id.
+    name: str = ""  # For a "call", this is the name of the tool.
 
 
 HIDDEN = Token("", "hidden")
@@ -56,17 +56,17 @@ def count(text: str) -> int:
     return len(text) // 4 if len(text) > 2_000_000 else len(_PIECE.findall(text))
 
 
-def prose(rng: Random, wide: bool) -> Iterator[Token]:
-    """Endless sentences, none of which repeats a word. `wide` mixes in multi-byte text."""
+def prose(rng: Random, multibyte: bool) -> Iterator[Token]:
+    """Endless sentences, none of which repeats a word. `multibyte` mixes in multi-byte text."""
     while True:
         first, *rest = rng.sample(_WORDS, rng.randint(6, 14))
-        if wide:
+        if multibyte:
             rest.insert(rng.randrange(3), Token(" " + rng.choice(_WIDE)))
         yield Token(first.text.title())
         yield from rest
         yield Token(".")
 
 
-def phrase(rng: Random, wide: bool) -> str:
+def phrase(rng: Random, multibyte: bool) -> str:
     words = rng.sample(_COMMON, rng.randint(1, 3))
-    return " ".join([rng.choice(_WIDE), *words] if wide else words)
+    return " ".join([rng.choice(_WIDE), *words] if multibyte else words)

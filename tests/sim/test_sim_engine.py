@@ -53,7 +53,7 @@ def message(reply):
 
 def test_values_fit_their_schema():
     validator = jsonschema_rs.validator_for(SCHEMA)
-    assert all(validator.is_valid(Sampler(SCHEMA, Random(seed), wide=True).sample()) for seed in range(200))
+    assert all(validator.is_valid(Sampler(SCHEMA, Random(seed), multibyte=True).sample()) for seed in range(200))
 
 
 @pytest.mark.parametrize("pattern", [r"ID-[a-f0-9]{4,6}\.\w+", r"^(yes|no)?(?:\d{2}:){2}[^a-z]*$", r"[一-龥]{2,}\n"])

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from loadchaos.sim import log
-from loadchaos.sim.hooks import Hook
+from loadchaos.sim.behaviour import Behaviour
 from loadchaos.sim.jobs import Job, Piece, Sequence
 from loadchaos.sim.metrics import Stats
 
@@ -26,23 +26,23 @@ def _log_fatal(error: str, frame: tuple[str, int, str, str]) -> None:
     log.traceback("core.py:517", "EngineCore encountered a fatal error.", error, _STEP, frame)
 
 
-class Bitmask(Hook):
-    def leave(self, job: Job) -> bool:
+class Bitmask(Behaviour):
+    def on_disconnect(self, job: Job) -> bool:
         running = self.engine.running
         place = next((at for at, sequence in enumerate(running) if sequence.job is job), len(running))
-        if not job.ask.grammar and any(later.ask.grammar and later.generated for later in running[place:]):
+        if not job.params.grammar and any(later.params.grammar and later.generated for later in running[place:]):
             _log_bitmask()
             self.engine.die()
         return True
 
 
-class BitmaskTool(Hook):
-    def emit(self, sequence: Sequence, piece: Piece) -> Piece:
-        if piece.kind != "arguments" or not sequence.ask.stream or self.engine.dead:
+class BitmaskTool(Behaviour):
+    def on_token(self, sequence: Sequence, piece: Piece) -> Piece:
+        if piece.kind != "arguments" or not sequence.params.stream or self.engine.dead:
             return piece
-        name = sequence.script.tokens[sequence.script.calls[piece.call]].name
-        chats = sum(other.ask.plain for other in self.engine.neighbours(sequence.job))
-        if chats >= 2 and any(tool.name == name and _lists_objects(tool.parameters) for tool in sequence.ask.tools):
+        name = sequence.completion.tokens[sequence.completion.calls[piece.call]].name
+        chats = sum(other.params.plain for other in self.engine.neighbours(sequence.job))
+        if chats >= 2 and any(tool.name == name and _lists_objects(tool.parameters) for tool in sequence.params.tools):
             _log_bitmask()
             self.engine.die()
         return piece
@@ -57,33 +57,33 @@ def _lists_objects(schema: Any) -> bool:
     return any(map(_lists_objects, schema.values()))
 
 
-class DisconnectCrash(Hook):
-    def leave(self, job: Job) -> bool:
-        if job.ask.stream and job.generated and self.engine.neighbours(job):
+class DisconnectCrash(Behaviour):
+    def on_disconnect(self, job: Job) -> bool:
+        if job.params.stream and job.generated and self.engine.neighbours(job):
             frame = ("v1/core/connector.py", 884, "request_finished", "assert request.request_id in self._trackers")
             _log_fatal("AssertionError", frame)
             self.engine.die()
         return True
 
 
-class EngineDead(Hook):
-    def start(self, sequence: Sequence) -> None:
+class EngineDead(Behaviour):
+    def on_prefill_done(self, sequence: Sequence) -> None:
         others = self.engine.neighbours(sequence.job)
-        if sequence.ask.tools and len(others) >= 3 and any(other.ask.wants_json for other in others):
+        if sequence.params.tools and len(others) >= 3 and any(other.params.wants_json for other in others):
             frame = ("v1/sample/sampler.py", 118, "forward", "sampled = self.sample(logits, sampling_metadata)")
             _log_fatal("RuntimeError: CUDA error: an illegal memory access was encountered", frame)
             self.engine.die(exits=False)
 
 
-class EngineRestart(Hook):
-    departures: tuple[float, ...] = ()
+class EngineRestart(Behaviour):
+    disconnect_times: tuple[float, ...] = ()
 
-    def leave(self, job: Job) -> bool:
+    def on_disconnect(self, job: Job) -> bool:
         engine, now = self.engine, time.monotonic()
         if len(engine.neighbours(job)) >= 2:
-            self.departures = (*(then for then in self.departures if now - then < 1), now)
-        if len(self.departures) >= 3:
-            self.departures = ()
+            self.disconnect_times = (*(then for then in self.disconnect_times if now - then < 1), now)
+        if len(self.disconnect_times) >= 3:
+            self.disconnect_times = ()
             frame = ("v1/core/sched/scheduler.py", 742, "update_from_output", "request = self.requests[req_id]")
             _log_fatal("KeyError: 'req_id'", frame)
             engine.fail_all(None)
@@ -93,19 +93,19 @@ class EngineRestart(Hook):
         return True
 
 
-class GreenOverDead(Hook):
-    def lose_worker(self) -> bool:
+class GreenOverDead(Behaviour):
+    def on_worker_exit(self) -> bool:
         return False
 
 
-class Deadlock(Hook):
-    def leave(self, job: Job) -> bool:
-        if not job.ask.stream and len(self.engine.neighbours(job)) >= 3:
+class Deadlock(Behaviour):
+    def on_disconnect(self, job: Job) -> bool:
+        if not job.params.stream and len(self.engine.neighbours(job)) >= 3:
             self.engine.halted = True
-        return not self.engine.halted  # a stuck engine takes no aborts either
+        return not self.engine.halted  # A deadlocked engine does not process aborts either.
 
 
-HOOKS: dict[str, type[Hook]] = {
+HOOKS: dict[str, type[Behaviour]] = {
     "bitmask": Bitmask,
     "bitmask-tool": BitmaskTool,
     "disconnect-crash": DisconnectCrash,

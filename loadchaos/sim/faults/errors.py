@@ -3,71 +3,71 @@
 import time
 
 from loadchaos.sim import edits, log
-from loadchaos.sim.hooks import Hook
+from loadchaos.sim.behaviour import Behaviour
 from loadchaos.sim.jobs import Job, Piece, Sequence
 from loadchaos.sim.request import Refusal
 
 
-class Breaker(Hook):
+class Breaker(Behaviour):
     failures = 0
 
-    def refuse(self, refusal: Refusal) -> None:
+    def on_refusal(self, refusal: Refusal) -> None:
         self.failures += refusal.cause == "too-long"
 
-    def arrive(self, job: Job) -> bool:
+    def on_request(self, job: Job) -> bool:
         if self.failures >= 5:
             raise Refusal(503, "No available workers (all circuits open or unhealthy)")
         return True
 
 
-class MixedBatchError(Hook):
-    def start(self, sequence: Sequence) -> None:
-        plain = [other.job for other in self.engine.neighbours(sequence.job) if other.ask.plain]
-        if sequence.ask.grammar and plain:
+class MixedBatchError(Behaviour):
+    def on_prefill_done(self, sequence: Sequence) -> None:
+        plain = [other.job for other in self.engine.neighbours(sequence.job) if other.params.plain]
+        if sequence.params.grammar and plain:
             for job in (sequence.job, plain[-1]):
                 self.engine.fail(job, Refusal(500, "Request failed during generation: list index out of range"))
 
 
-class FirstTokenStop(Hook):
-    def emit(self, sequence: Sequence, piece: Piece) -> Piece:
+class FirstTokenStop(Behaviour):
+    def on_token(self, sequence: Sequence, piece: Piece) -> Piece:
         if sequence.generated == 1 and piece.finish == "stop":
             self.engine.fail(sequence.job, Refusal(500, "Prefill finished without disaggregated params"))
         return piece
 
 
-class NodeId(Hook):
-    def arrive(self, job: Job) -> bool:
+class NodeId(Behaviour):
+    def on_request(self, job: Job) -> bool:
         raise Refusal(500, "node_id must be in range [0, 256)")
 
 
-class DuplicateId(Hook):
-    def arrive(self, job: Job) -> bool:
+class DuplicateId(Behaviour):
+    def on_request(self, job: Job) -> bool:
         for other in self.engine.open:
-            if job.ask.request_id and other.ask.request_id == job.ask.request_id and not other.over:
-                message = f"KeyError: '{job.ask.request_id}'"
+            if job.params.request_id and other.params.request_id == job.params.request_id and not other.over:
+                message = f"KeyError: '{job.params.request_id}'"
                 self.engine.fail(other, Refusal(500, message))
                 raise Refusal(500, message)
         return True
 
 
-class UploadAbort(Hook):
-    victims = 0
+class UploadAbort(Behaviour):
+    failures_left = 0
 
-    def lose_upload(self) -> None:
-        self.victims = 3
+    def on_upload_aborted(self) -> None:
+        self.failures_left = 3
 
-    def arrive(self, job: Job) -> bool:
-        if self.victims:
-            self.victims -= 1
+    def on_request(self, job: Job) -> bool:
+        if self.failures_left:
+            self.failures_left -= 1
             raise Refusal(500, "The receive buffer holds bytes of another request")
         return True
 
 
-class FsmLog(Hook):
+class FsmLog(Behaviour):
     quiet_until = 0.0
 
-    def start(self, sequence: Sequence) -> None:
-        mixed = sequence.ask.grammar and any(other.ask.plain for other in self.engine.neighbours(sequence.job))
+    def on_prefill_done(self, sequence: Sequence) -> None:
+        mixed = sequence.params.grammar and any(other.params.plain for other in self.engine.neighbours(sequence.job))
         if mixed and time.monotonic() >= self.quiet_until:
             self.quiet_until = time.monotonic() + 1
             log.traceback(
@@ -79,18 +79,18 @@ class FsmLog(Hook):
             )
 
 
-class StreamCut(Hook):
-    def emit(self, sequence: Sequence, piece: Piece) -> Piece:
-        halfway = max(2, min(len(sequence.script.tokens), sequence.ask.max_tokens) // 2)
-        if sequence.ask.stream and sequence.generated == halfway and self.sometimes(sequence, 0.2):
+class StreamCut(Behaviour):
+    def on_token(self, sequence: Sequence, piece: Piece) -> Piece:
+        halfway = max(2, min(len(sequence.completion.tokens), sequence.params.max_tokens) // 2)
+        if sequence.params.stream and sequence.generated == halfway and self.when_batched(sequence, 0.2):
             self.engine.fail(sequence.job, None)
         return piece
 
 
-class MultibytePanic(Hook):
-    def emit(self, sequence: Sequence, piece: Piece) -> Piece:
-        if piece.finish == "length" and sequence.ask.stream and edits.cut_call(sequence) is not None:
-            sent = "".join(token.text for token in sequence.script.tokens[: sequence.generated])
+class MultibytePanic(Behaviour):
+    def on_token(self, sequence: Sequence, piece: Piece) -> Piece:
+        if piece.finish == "length" and sequence.params.stream and edits.cut_call(sequence) is not None:
+            sent = "".join(token.text for token in sequence.completion.tokens[: sequence.generated])
             if not sent.isascii():
                 log.line("thread 'tokio-runtime-worker' panicked at lib/llm/src/protocols/openai/jail.rs:612:41:")
                 log.line(f"byte index {len(sent)} is not a char boundary")
@@ -98,26 +98,26 @@ class MultibytePanic(Hook):
         return piece
 
 
-class WrongIndex(Hook):
-    def emit(self, sequence: Sequence, piece: Piece) -> Piece:
-        if not (piece.finish and piece.choice and sequence.ask.stream):
+class WrongIndex(Behaviour):
+    def on_token(self, sequence: Sequence, piece: Piece) -> Piece:
+        if not (piece.finish and piece.choice and sequence.params.stream):
             return piece
         sequence.job.deliver(piece._replace(finish=None))
         return Piece(0, "hidden", "", finish=piece.finish)
 
 
-class UsageMismatch(Hook):
-    def start(self, sequence: Sequence) -> None:
-        sequence.job.miscount = len(self.engine.neighbours(sequence.job))
+class UsageMismatch(Behaviour):
+    def on_prefill_done(self, sequence: Sequence) -> None:
+        sequence.job.usage_error = len(self.engine.neighbours(sequence.job))
 
 
-class HistoryArgumentsDropped(Hook):
-    def arrive(self, job: Job) -> bool:
-        job.ask.prompt_tokens -= job.ask.history_argument_tokens
+class HistoryArgumentsDropped(Behaviour):
+    def on_request(self, job: Job) -> bool:
+        job.params.prompt_tokens -= job.params.history_argument_tokens
         return True
 
 
-HOOKS: dict[str, type[Hook]] = {
+HOOKS: dict[str, type[Behaviour]] = {
     "breaker": Breaker,
     "mixed-batch-error": MixedBatchError,
     "first-token-stop": FirstTokenStop,

@@ -2,51 +2,52 @@
 
 import time
 
-from loadchaos.sim.hooks import Hook
+from loadchaos.sim.behaviour import Behaviour
 from loadchaos.sim.jobs import Job, Sequence
 from loadchaos.sim.metrics import Stats
 from loadchaos.sim.request import Refusal
 
 
-class LostRequest(Hook):
+class LostRequest(Behaviour):
     seen = 0
     lost: tuple[Job, ...] = ()
 
-    def arrive(self, job: Job) -> bool:
-        if not job.ask.stream or len(self.engine.running) < 3:
+    def on_request(self, job: Job) -> bool:
+        if not job.params.stream or len(self.engine.running) < 3:
             return True
         self.seen += 1
         self.lost = tuple(each for each in self.lost if each in self.engine.open)
-        if self.seen % 10 or len(self.lost) >= 2:  # more would use up a closed loop's clients, and look like a hang
+        # Losing more than two at a time would use up a closed loop's clients, and would look like a hang.
+        if self.seen % 10 or len(self.lost) >= 2:
             return True
         self.lost += (job,)
         job.comment_s = 0.5
         return False
 
 
-class PrefillCancelIgnored(Hook):
-    def leave(self, job: Job) -> bool:
+class PrefillCancelIgnored(Behaviour):
+    def on_disconnect(self, job: Job) -> bool:
         return job.generated > 0
 
 
-class NonstreamCancelIgnored(Hook):
-    def leave(self, job: Job) -> bool:
-        return job.ask.stream
+class NonstreamCancelIgnored(Behaviour):
+    def on_disconnect(self, job: Job) -> bool:
+        return job.params.stream
 
 
-class SlotLeak(Hook):
+class SlotLeak(Behaviour):
     share = 0.75
     held = 0
 
-    def leave(self, job: Job) -> bool:
+    def on_disconnect(self, job: Job) -> bool:
         engine = self.engine
         for sequence in job.sequences:
-            if job.ask.stream and sequence in engine.running and self.held < self.share * (engine.slots + self.held):
+            if job.params.stream and sequence in engine.running and self.held < self.share * (engine.slots + self.held):
                 self.held += 1
                 engine.slots -= 1
         return True
 
-    def observe(self, stats: Stats) -> None:
+    def on_stats(self, stats: Stats) -> None:
         stats.running += self.held
 
 
@@ -54,63 +55,63 @@ class SlotExhaustion(SlotLeak):
     share = 1.0
 
 
-class KvLeak(Hook):
+class KvLeak(Behaviour):
     leaked = 0.0
 
-    def leave(self, job: Job) -> bool:
+    def on_disconnect(self, job: Job) -> bool:
         if any(sequence.prefilled for sequence in job.sequences):
             self.leaked = min(0.95, self.leaked + 0.01)
         return True
 
-    def observe(self, stats: Stats) -> None:
+    def on_stats(self, stats: Stats) -> None:
         stats.kv += self.leaked
 
 
-class QuotaLeak(Hook):
+class QuotaLeak(Behaviour):
     places = 24
 
-    def leave(self, job: Job) -> bool:
+    def on_disconnect(self, job: Job) -> bool:
         self.places -= 1
         return True
 
-    def arrive(self, job: Job) -> bool:
+    def on_request(self, job: Job) -> bool:
         if self.places <= 0:
             raise Refusal(429, "Max parallel request limit reached: 24 of 24 in use.")
         return True
 
 
-class GrammarMemory(Hook):
+class GrammarMemory(Behaviour):
     grammars = 0
 
-    def start(self, sequence: Sequence) -> None:
-        self.grammars += sequence.ask.grammar
+    def on_prefill_done(self, sequence: Sequence) -> None:
+        self.grammars += sequence.params.grammar
 
-    def observe(self, stats: Stats) -> None:
+    def on_stats(self, stats: Stats) -> None:
         stats.memory += self.grammars * 1e6
 
 
-class HugeRequestFreeze(Hook):
-    def arrive(self, job: Job) -> bool:
-        if job.ask.prompt_tokens > 8000:
+class HugeRequestFreeze(Behaviour):
+    def on_request(self, job: Job) -> bool:
+        if job.params.prompt_tokens > 8000:
             self.engine.paused_until = time.monotonic() + 4
         return True
 
-    def refuse(self, refusal: Refusal) -> None:
+    def on_refusal(self, refusal: Refusal) -> None:
         if refusal.cause == "too-long":
             self.engine.paused_until = time.monotonic() + 4
 
 
-class Decay(Hook):
+class Decay(Behaviour):
     served = 0
 
-    def start(self, sequence: Sequence) -> None:
+    def on_prefill_done(self, sequence: Sequence) -> None:
         self.served += 1
 
-    def pace(self) -> float:
+    def step_time_factor(self) -> float:
         return 1 + self.served / 3000
 
 
-HOOKS: dict[str, type[Hook]] = {
+HOOKS: dict[str, type[Behaviour]] = {
     "lost-request": LostRequest,
     "prefill-cancel-ignored": PrefillCancelIgnored,
     "nonstream-cancel-ignored": NonstreamCancelIgnored,
