@@ -1,11 +1,129 @@
 """One module for each API. Nothing else knows the shape of a body or of a reply on the wire. No I/O."""
 
+import json
+from collections.abc import Callable
+
 from msgspec.structs import replace
 
-from loadchaos.apis import chat
+from loadchaos.apis import chat, completions
+from loadchaos.apis.api import ApiSpec
+from loadchaos.apis.assemble import Assembler
 from loadchaos.apis.promises import Promises
-from loadchaos.data.op import Op
+from loadchaos.apis.request import Request, Turn, answered_calls, assistant, user
+from loadchaos.data.exchange import Call, Reply
+from loadchaos.data.op import Api, Op
+from loadchaos.data.units import Json
+
+APIS: dict[Api, ApiSpec] = {"chat": chat.SPEC, "completions": completions.SPEC}
+_MAX_ANSWERED_CALLS = 8
+
+
+def path_of(api: Api) -> str:
+    return APIS[api].path
+
+
+def api_of(body: Json) -> Api | None:
+    """The API that a user's body is written for; None if it holds no prompt."""
+    return next((api for api, spec in APIS.items() if spec.input_field in body), None)
+
+
+def encode(request: Request, api: Api = "chat") -> Op:
+    return Op(APIS[api].encode(request, {}), api=api)
 
 
 def promises_of(op: Op) -> Promises:
-    return replace(chat.promises(op.body), templated=op.api == "chat")
+    return APIS[op.api].promises(op.body)
+
+
+def decoder(api: Api, *, streamed: bool, token_limit: int, status: int = 200) -> Assembler:
+    return Assembler(streamed=streamed, token_limit=token_limit, status=status)
+
+
+def changed(op: Op, changes: Request) -> Op:
+    """The op with the fields that `changes` sets written over its body. The rest of the body stays as it is."""
+    return replace(op, body=APIS[op.api].encode(changes, op.body))
+
+
+def with_model(op: Op, model: str) -> Op:
+    """An empty name removes the model."""
+    return changed(op, Request(model=model))
+
+
+def with_limit(op: Op, max_tokens: int | None) -> Op:
+    return changed(op, Request(max_tokens=max_tokens or 0))
+
+
+def with_streaming(op: Op, streamed: bool, *, wants_usage: bool = True) -> Op:
+    return changed(op, Request(streamed=streamed, wants_usage=wants_usage))
+
+
+def with_extra(op: Op, *extras: Json) -> Op:
+    """The op with a user's extra fields laid over its body. Objects merge, and null removes a field."""
+    return replace(op, body=merged(op.body, *extras))
+
+
+def with_defaults(op: Op, model: str, extra: Json) -> Op:
+    """The op with this model and these extra fields, where its body has none of its own."""
+    return replace(op, body=merged(encode(Request(model=model), op.api).body, extra) | op.body)
+
+
+def merged(body: Json, *extras: Json) -> Json:
+    """The body with each set of extra fields laid over it. Objects merge, and null removes a field."""
+    for extra in filter(None, extras):
+        body = dict(body)
+        for key, value in extra.items():
+            if value is None:
+                body.pop(key, None)
+            elif isinstance(value, dict) and isinstance(body.get(key), dict):
+                body[key] = merged(body[key], value)
+            else:
+                body[key] = value
+    return body
+
+
+def turns_of(op: Op) -> list[Turn]:
+    return APIS[op.api].turns(op.body)
+
+
+def texts_of(op: Op) -> list[str]:
+    """The texts of the conversation."""
+    return [turn.text for turn in turns_of(op) if turn.text is not None]
+
+
+def map_texts(op: Op, change: Callable[[str], str]) -> Op:
+    turns = [turn if turn.text is None else replace(turn, text=change(turn.text)) for turn in turns_of(op)]
+    return changed(op, Request(turns=turns or None))
+
+
+def anonymized(op: Op, reword: Callable[[str], str], image: str) -> Op:
+    """The op with every text that a person wrote reworded, and every image replaced by this URL."""
+    return replace(op, body=APIS[op.api].anonymized(op.body, reword, image))
+
+
+def next_turn(op: Op, reply: Reply) -> Op:
+    """The op with the reply appended to its conversation, and a result for each call in it that was whole."""
+    choice = reply.first
+    calls = [
+        Call(call.id or f"call{number:05}", call.name, call.arguments)
+        for number, call in enumerate(choice.calls[:_MAX_ANSWERED_CALLS])
+        if call.name and _is_object(call.arguments)
+    ]
+    turns = (
+        answered_calls(calls, choice.content) if calls else [assistant(choice.content or "One moment."), user("Go on.")]
+    )
+    return changed(op, Request(turns=[*turns_of(op), *turns]))
+
+
+def _is_object(arguments: str) -> bool:
+    try:
+        return isinstance(json.loads(arguments), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def prompt_tokens(op: Op) -> int:
+    """A generous guess at the size of the prompt, with its template and tools."""
+    body = op.body
+    encoded = json.dumps([body.get(APIS[op.api].input_field), body.get("tools")], ensure_ascii=False)
+    wide = len(encoded.encode()) - len(encoded)
+    return encoded.count(" ") + encoded.count('"') + 2 * wide + (201 if "tools" in body else 65)

@@ -16,8 +16,9 @@ from loadchaos.apis.frames import (
     read_refusal,
     salvage,
 )
+from loadchaos.apis.logprobs import MAX_LOGPROBS, has_logprobs, logprobs_in
 from loadchaos.apis.sse import Framer
-from loadchaos.data.exchange import Call, Choice, Flaw, Reply, clip
+from loadchaos.data.exchange import Call, Choice, Flaw, Logprob, Reply, clip
 
 MAX_HELD_BYTES = 16 << 20
 """The most that one response may make us keep: a line, a whole body, or the text of a stream."""
@@ -31,16 +32,17 @@ _SPARE_MOULDS = 8
 class _Draft:
     """One choice so far. Text is kept as bytes: appending is cheap and ten thousand streams stay small."""
 
-    __slots__ = ("calls", "content", "finish", "reasoning")
+    __slots__ = ("calls", "content", "finish", "logprobs", "reasoning")
 
     def __init__(self) -> None:
         self.content, self.reasoning = bytearray(), bytearray()
         self.calls: dict[int, tuple[Call, bytearray]] = {}
         self.finish: str | None = None
+        self.logprobs: list[Logprob] = []
 
     def choice(self) -> Choice:
         calls = [Call(call.id, call.name, arguments.decode()) for call, arguments in self.calls.values()]
-        return Choice(self.content.decode(), self.reasoning.decode(), calls, self.finish)
+        return Choice(self.content.decode(), self.reasoning.decode(), calls, self.finish, self.logprobs)
 
 
 def _is_only_text(frame: Frame, index: int, text: str) -> bool:
@@ -60,6 +62,7 @@ class Assembler:
         self._framer: Framer | None = None
         self._mould: ChunkTemplate | None = None
         self._moulds_left = _SPARE_MOULDS
+        self._logprob_events_left = MAX_LOGPROBS
         self._whole = bytearray()
         self._is_whole = status != 200 or not streamed
         self._head = bytearray()
@@ -187,11 +190,16 @@ class Assembler:
                 self._flaw("id-changed", f"{clip(reply.id, 80)}, then {clip(frame.id, 80)}")
             reply.id = reply.id or frame.id
         if frame.usage is not None:
-            reply.usage = frame.usage
+            reply.usage = frame.usage.neutral()
         if frame.error or (frame.message and not frame.choices):
             reply.error = reply.error or read_refusal(data)
         if frame.choices:
             self._choices(frame, data)
+            if self._logprob_events_left and has_logprobs(data):
+                self._logprob_events_left -= 1
+                for index, entries in logprobs_in(data):
+                    if draft := self._drafts.get(index):
+                        draft.logprobs += entries[: MAX_LOGPROBS - len(draft.logprobs)]
         return frame
 
     def _not_a_frame(self, data: bytes) -> Frame | None:

@@ -28,6 +28,9 @@ def constrain(kind: str, style: str, answers: list[str]) -> Json:
     return {"ebnf" if style == "ebnf" and kind == "grammar" else kind: value}
 
 
+_FIELDS = frozenset(field for kind in KINDS for style in STYLES for field in constrain(kind, style, []))
+
+
 def constraint_in_style(body: Json, style: str) -> tuple[str, str] | None:
     """The kind of a body's constraint in this style and a regex of what it allows, where one can be given."""
     for kind in KINDS:
@@ -45,6 +48,8 @@ def constraint_in_style(body: Json, style: str) -> tuple[str, str] | None:
 
 
 def constraint_in(body: Json) -> Constraint | None:
+    if _FIELDS.isdisjoint(body):
+        return None
     for style in STYLES:
         if found := constraint_in_style(body, style):
             return Constraint(cast(Any, found[0]), style, found[1])

@@ -40,10 +40,30 @@ class FrameChoice(Struct, gc=False):
     finish_reason: str | None = None
 
 
+class FrameUsage(Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+    # These are optional extras, so a value of an odd type is ignored and is no flaw.
+    reasoning_tokens: Any = None
+    prompt_tokens_details: Any = None
+    completion_tokens_details: Any = None
+
+    def neutral(self) -> Usage:
+        reasoning = _detail(self.completion_tokens_details, "reasoning_tokens") or self.reasoning_tokens
+        cached = _detail(self.prompt_tokens_details, "cached_tokens")
+        extras = (count if type(count) is int else None for count in (reasoning, cached))
+        return Usage(self.prompt_tokens, self.completion_tokens, self.total_tokens, *extras)
+
+
+def _detail(details: Any, name: str) -> Any:
+    return details.get(name) if isinstance(details, dict) else None
+
+
 class Frame(Struct, gc=False):
     id: str | None = None
     choices: list[FrameChoice] | None = None
-    usage: Usage | None = None
+    usage: FrameUsage | None = None
     error: Any = None
     message: Any = None
 

@@ -55,17 +55,29 @@ class Call(Struct):
     arguments: str = ""
 
 
+class Logprob(Struct, frozen=True, omit_defaults=True):
+    token: str
+    logprob: float | None
+    """None when the server gave no finite number."""
+    top: tuple["Logprob", ...] = ()
+    """The likeliest tokens at this position."""
+
+
 class Choice(Struct):
     content: str = ""
     reasoning: str = ""
     calls: list[Call] = []
     finish: str | None = None
+    logprobs: list[Logprob] = []
+    """Those of the first tokens only."""
 
 
 class Usage(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    cached_tokens: int | None = None
 
 
 class Refusal(Struct):

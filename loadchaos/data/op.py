@@ -37,6 +37,8 @@ class Expect(Struct, frozen=True, omit_defaults=True):
     status: int | None = None
     invalid: bool = False
     """The request is wrong on purpose, so a refusal is the right answer."""
+    may_refuse: Literal["", "too-long", "any"] = ""
+    """The request is valid, yet a 4xx is no fault: one that says it does not fit the context, or any."""
 
 
 class Op(Struct, frozen=True, omit_defaults=True):
@@ -64,6 +66,12 @@ class Op(Struct, frozen=True, omit_defaults=True):
     """The setting that varies across this workload, for finding a boundary."""
     level: int = 0
     """The swept setting's value here."""
+
+    @property
+    def may_refuse(self) -> Literal["", "too-long", "any"]:
+        """`expect.may_refuse`, which release 0.1.0 wrote as tags in its run folders and shrunk profiles."""
+        by_tag: Literal["", "too-long"] = "too-long" if "context-edge" in self.tags else ""
+        return "any" if "same-id" in self.tags else self.expect.may_refuse or by_tag
 
     @property
     def streamed(self) -> bool:

@@ -1,0 +1,38 @@
+"""The Completions API. It differs from Chat Completions in its prompt and in how it asks for logprobs."""
+
+from dataclasses import replace
+from functools import partial
+
+from loadchaos.apis import chat
+from loadchaos.apis.request import Request, Turn
+from loadchaos.data.units import Json
+
+
+def encode(request: Request, base: Json) -> Json:
+    """`base` may be a chat body, if the request brings the turns that take the place of its messages."""
+    body = chat.with_options(request, dict(base))
+    if request.turns is not None:
+        body.pop("messages", None)
+        ends_as_written = bool(request.turns) and isinstance(request.turns[-1].original, str)
+        texts = [turn.text for turn in request.turns if turn.text is not None]
+        body["prompt"] = "\n".join(texts) + ("" if ends_as_written else "\n")
+    if body.get("logprobs") is True and (request.logprobs is not None or "messages" in base):
+        body.pop("top_logprobs", None)
+        body["logprobs"] = 1
+    return body
+
+
+def turns(body: Json) -> list[Turn]:
+    """A prompt that is a batch, or token ids, has no turns."""
+    prompt = body.get("prompt")
+    return [Turn("user", prompt, original=prompt)] if isinstance(prompt, str) else []
+
+
+SPEC = replace(
+    chat.SPEC,
+    path="/v1/completions",
+    input_field="prompt",
+    encode=encode,
+    promises=partial(chat.promises, templated=False),
+    turns=turns,
+)

@@ -1,0 +1,47 @@
+"""The logprobs in a chat or completions document.
+
+They are read apart from the rest, and leniently: a token may be half a character, which is no flaw of the reply.
+"""
+
+import json
+import re
+from math import isfinite
+from typing import Any
+
+from loadchaos.data.exchange import Logprob, clip
+
+MAX_LOGPROBS = 32
+"""The most tokens of a choice whose logprobs are kept, so that memory and the cost of a long reply stay small."""
+_MAX_ALTERNATIVES, _MAX_TOKEN_CHARS = 20, 100
+
+has_logprobs = re.compile(rb'"logprobs"\s*:\s*\{').search
+
+
+def logprobs_in(data: bytes) -> list[tuple[int, list[Logprob]]]:
+    """Each choice's index and entries. A document of an unknown shape has none."""
+    try:
+        choices = json.loads(data.decode(errors="replace"))["choices"]
+        return [(choice.get("index", 0), _entries(choice.get("logprobs") or {})) for choice in choices]
+    except (ValueError, RecursionError, LookupError, TypeError, AttributeError, OverflowError):
+        return []
+
+
+def _entries(logprobs: Any) -> list[Logprob]:
+    if "tokens" not in logprobs:
+        return [
+            _entry(each["token"], each["logprob"], [(t["token"], t["logprob"]) for t in each.get("top_logprobs") or ()])
+            for each in (logprobs.get("content") or [])[:MAX_LOGPROBS]
+        ]
+    # The Completions API sends parallel lists.
+    tokens = logprobs["tokens"][:MAX_LOGPROBS]
+    tops = logprobs.get("top_logprobs") or [None] * len(tokens)
+    columns = zip(tokens, logprobs["token_logprobs"], tops, strict=False)
+    return [_entry(token, logprob, list((top or {}).items())) for token, logprob, top in columns]
+
+
+def _entry(token: Any, logprob: Any, top: list[tuple[Any, Any]]) -> Logprob:
+    return Logprob(
+        clip(str(token), _MAX_TOKEN_CHARS).encode(errors="replace").decode(),
+        float(logprob) if isinstance(logprob, int | float) and isfinite(logprob) else None,
+        tuple(_entry(*each, []) for each in top[:_MAX_ALTERNATIVES]),
+    )
