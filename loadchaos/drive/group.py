@@ -103,10 +103,10 @@ class Group:
         if op.leave and op.leave.event != "upload":
             self._at(op.leave, flight, flight.leave)
         airspace.flights[row.key] = flight
-        exchange = await flight.fly(airspace.client)
+        exchange = await flight.send(airspace.client)
         del airspace.flights[row.key]
         self._judge(exchange)
-        flight.settle(exchange)
+        flight.announce_end(exchange)
 
     def _judge(self, exchange: Exchange) -> None:
         airspace, row = self._airspace, exchange.row

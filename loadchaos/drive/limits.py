@@ -1,4 +1,4 @@
-"""The limit on open files, which every stream counts against."""
+"""The limit on open files. Each open request needs one, for its socket."""
 
 import fcntl
 import os
@@ -6,7 +6,8 @@ import resource
 from contextlib import suppress
 
 _MORE_THAN_ANY_LOAD = 1 << 20
-_MACOS_MOST = 10_240
+_MACOS_MAX = 10_240
+"""macOS may report no hard limit, and still refuse a soft limit above this one."""
 _RESERVED = 16_384
 
 
@@ -15,7 +16,7 @@ def raise_descriptor_limit() -> float:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY:
         return float("inf")
-    for wanted in (_MORE_THAN_ANY_LOAD if hard == resource.RLIM_INFINITY else hard, _MACOS_MOST):
+    for wanted in (_MORE_THAN_ANY_LOAD if hard == resource.RLIM_INFINITY else hard, _MACOS_MAX):
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
             return max(soft, wanted)
@@ -23,6 +24,9 @@ def raise_descriptor_limit() -> float:
 
 
 def reserve_descriptors(limit: float) -> None:
-    """Grow the kernel's table of them now: once there are threads, each doubling stops the process for 20 ms."""
+    """Make the kernel grow its table of open files now, by opening one with a high number.
+
+    Once the process has threads, each doubling of that table stops it for 20 ms, which would be measured as latency.
+    """
     with suppress(OSError):
         os.close(fcntl.fcntl(0, fcntl.F_DUPFD, int(min(limit, _RESERVED)) - 1))
