@@ -1,6 +1,6 @@
-"""The Ray actor that holds one worker process, so that Ray's threads never disturb a timestamp.
+"""The Ray actor. It runs one worker as a child process, so that Ray's threads never delay a timestamp.
 
-It travels by value and imports only the standard library: a node without loadchaos must be able to say so.
+This module is pickled by value and imports only the standard library, so that a node without loadchaos can report that.
 """
 
 import hashlib
@@ -16,21 +16,24 @@ from pathlib import Path
 from typing import NamedTuple
 
 _POLL_S = 1.0
-_FORSAKEN_S = 60.0
+_UNREAD_LIMIT_S = 60.0
+"""The worker is killed when the supervisor has not read from it for this long."""
 _VERSION_QUERY = ("-P", "-c", "import loadchaos.drive.worker; print(loadchaos.__version__)")
 
 
 class Node(NamedTuple):
     name: str
     network: str
-    """Equal where 127.0.0.1 means the same thing."""
+    """Two nodes have the same value if they share a loopback interface."""
     version: str
-    """Of loadchaos; empty if it cannot be imported."""
-    complaint: str
+    """The version of loadchaos on the node. It is empty if loadchaos cannot be imported there."""
+    import_error: str
     digests: dict[str, str]
+    """The SHA-256 of each file that the worker will open, by path."""
 
 
 def network() -> str:
+    """An identifier of this machine and network namespace."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
     except OSError:
@@ -38,7 +41,7 @@ def network() -> str:
 
 
 def digest(path: str) -> str:
-    """Empty if the file cannot be read."""
+    """The file's SHA-256, or an empty string if it cannot be read."""
     try:
         with open(path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -49,15 +52,15 @@ def digest(path: str) -> str:
 class LoadchaosWorker:
     def __init__(self) -> None:
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._asked = time.monotonic()
+        self._last_read_at = time.monotonic()
 
-    def survey(self, files: list[str]) -> Node:
+    def describe_node(self, files: list[str]) -> Node:
         from ray.util import get_node_ip_address
 
         done = subprocess.run([sys.executable, *_VERSION_QUERY], capture_output=True, text=True)
-        complaint = done.stderr.strip().rpartition("\n")[2]
+        import_error = done.stderr.strip().rpartition("\n")[2]
         name = f"{socket.gethostname()} ({get_node_ip_address()})"
-        return Node(name, network(), done.stdout.strip(), complaint, {path: digest(path) for path in files})
+        return Node(name, network(), done.stdout.strip(), import_error, {path: digest(path) for path in files})
 
     def clock(self) -> float:
         return time.monotonic()
@@ -66,36 +69,36 @@ class LoadchaosWorker:
         # However this actor ends, the worker's input closes, and it exits.
         command = [sys.executable, "-P", "-m", "loadchaos.drive.worker"]
         self._worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self._asked = time.monotonic()
-        for job in (self._listen, self._end_if_forsaken):
+        self._last_read_at = time.monotonic()
+        for job in (self._collect_output, self._kill_worker_if_unread):
             threading.Thread(target=job, daemon=True).start()
 
     def write(self, line: bytes) -> None:
         assert self._worker.stdin is not None
-        with suppress(BrokenPipeError):  # `read` tells of it.
+        with suppress(BrokenPipeError):  # The worker has ended, which `read` reports.
             self._worker.stdin.write(line)
             self._worker.stdin.flush()
 
     def read(self) -> tuple[list[bytes], float, float]:
-        """New lines, an empty one after the last, and when the call began and ended.
+        """Return the worker's new output lines, and the times at which this call began and ended.
 
-        It returns soon even with none, as a heartbeat.
+        An empty line means that the worker has ended. The call returns soon even with no lines, as a heartbeat.
         """
-        self._asked, lines = time.monotonic(), []
+        self._last_read_at, lines = time.monotonic(), []
         with suppress(queue.Empty):
             lines.append(self._lines.get(timeout=_POLL_S))
             while True:
                 lines.append(self._lines.get_nowait())
-        return lines, self._asked, time.monotonic()
+        return lines, self._last_read_at, time.monotonic()
 
-    def _listen(self) -> None:
+    def _collect_output(self) -> None:
         assert self._worker.stdout is not None
         while (line := self._worker.stdout.readline()).endswith(b"\n"):
             self._lines.put(line)
         self._lines.put(b"")
 
-    def _end_if_forsaken(self) -> None:
-        # A node cut off from the supervisor may still reach the server.
-        while time.monotonic() - self._asked < _FORSAKEN_S:
+    def _kill_worker_if_unread(self) -> None:
+        # A node that has lost the supervisor may still reach the server, and must not go on sending load to it.
+        while time.monotonic() - self._last_read_at < _UNREAD_LIMIT_S:
             time.sleep(_POLL_S)
         self._worker.kill()

@@ -60,7 +60,7 @@ def test_a_loopback_url_is_refused_for_a_node_elsewhere():
     here = actor.Node("b", actor.network(), __version__, "", {})
     bridge.check_node(here, {}, loopback=True)
     bridge.check_node(here._replace(network="another"), {}, loopback=False)
-    with pytest.raises(bridge.Trouble, match="loopback"):
+    with pytest.raises(bridge.NodeError, match="loopback"):
         bridge.check_node(here._replace(network="another"), {}, loopback=True)
 
 
@@ -74,7 +74,7 @@ def test_only_impossible_stamps_are_drift():
     assert bridge.drift(100, 104, 105, 110) == 0
     assert bridge.drift(100, 100.25, 110.25, 110) == 0.25
     assert bridge.drift(100, 99.75, 109.75, 110) == -0.25
-    with pytest.raises(bridge.Trouble, match=r"jumped by \+1\.0 s"):
+    with pytest.raises(bridge.NodeError, match=r"jumped by \+1\.0 s"):
         bridge.drift(100, 101, 111, 110)
 
 
