@@ -46,7 +46,7 @@ def init(
     Example: loadchaos init bug.yaml --from-curl report.txt
     """
     from loadchaos.data.errors import UsageError
-    from loadchaos.inputs.encoding import decode_text, read_text
+    from loadchaos.inputs.text import decode_text, read_text
     from loadchaos.profile.starter import starter_from_bundled, starter_from_curl
     from loadchaos.profile.variables import names_in
 

@@ -1,4 +1,4 @@
-"""Every key of a profile, with its default."""
+"""Every key of a profile, with its default. A field added here is a legal key, and is in the JSON Schema."""
 
 from typing import Annotated, Literal
 
@@ -8,13 +8,30 @@ from loadchaos.data.baseline import FeatureName
 from loadchaos.data.codes import Code
 from loadchaos.data.finding import Severity
 from loadchaos.data.op import Api, Expect, Op
-from loadchaos.data.units import Bytes, Count, FilePath, Json, Seconds, Share, Span
+from loadchaos.data.units import (
+    Bytes,
+    Command,
+    Count,
+    FilePath,
+    Json,
+    Seconds,
+    Share,
+    ShareOrBoolean,
+    Span,
+    about,
+    unit,
+)
 
 Positive = Annotated[float, Meta(gt=0)]
 Natural = Annotated[int, Meta(ge=0)]
 Language = Literal["english", "chinese", "russian", "arabic", "hindi", "emoji"]
 Format = Literal["json_object", "json_schema", "regex", "choice", "grammar"]
 ToolChoice = Literal["auto", "required", "named"]
+Notes = Annotated[dict[str, str], unit("notes")]
+# The legal names of these three are in NAMES in profile/keys.py, as the layers above define them.
+Feature = Annotated[FeatureName, unit("feature")]
+Ingredient = Annotated[str, unit("ingredient")]
+IngredientShares = Annotated[dict[Annotated[str, unit("addable-ingredient")], Share], unit("shares")]
 
 DEFAULT_DURATION_S = 60.0
 DEFAULT_CONCURRENCY = 8
@@ -23,46 +40,35 @@ DEFAULT_CONCURRENCY = 8
 class Target(Struct, frozen=True):
     """The server under test."""
 
-    url: str = ""
-    """There is no default: load goes only where you name."""
-    model: str = ""
-    """The default is the first of /v1/models."""
-    api_key_env: str = "OPENAI_API_KEY"
-    """The variable that holds the key."""
-    headers: dict[str, str] = {}
-    """Sent with every request, probes included."""
-    extra: Json = {}
-    """Merged into every request's body, probes included; null removes a field."""
-    launch: str = ""
-    """A shell command that runs the server in the foreground. loadchaos starts, watches and restarts it."""
-    restart: str = ""
-    """A shell command that restarts a server run by something else."""
+    url: Annotated[str, about("There is no default: load goes only where you name.")] = ""
+    model: Annotated[str, about("The default is the first of /v1/models.")] = ""
+    api_key_env: Annotated[str, about("The variable that holds the key.")] = "OPENAI_API_KEY"
+    headers: Annotated[dict[str, str], about("Sent with every request, probes included.")] = {}
+    extra: Annotated[Json, about("Merged into every request's body, probes included; null removes a field.")] = {}
+    launch: Annotated[
+        Command,
+        about("A shell command that runs the server in the foreground. loadchaos starts, watches and restarts it."),
+    ] = ""
+    restart: Annotated[Command, about("A shell command that restarts a server run by something else.")] = ""
     max_restarts: Natural = 3
-    ready_timeout: Seconds = 600.0
-    """How long a launched or restarted server may take to answer."""
-    log: FilePath = ""
-    """The log file of a server started elsewhere."""
-    logs: dict[str, str] = {}
-    """Shell commands that print logs, by label. Each is started again when it ends."""
-    health_url: str = ""
-    """The default is /health beside /v1."""
-    metrics_url: list[str] = []
-    """One URL, or one for each replica. The default is /metrics beside /v1."""
-    replicas: Count = 1
-    """Behind a balancer, probes are repeated so as to reach each."""
-    replica_header: str = ""
-    """A response header that names the replica, to split figures by."""
-    context: Natural = 0
-    """The context length in tokens, where the server does not say."""
-    stop_token_ids: list[int] = []
-    """The model's own stop ids, for the `stop-token` ingredient."""
+    ready_timeout: Annotated[Seconds, about("How long a launched or restarted server may take to answer.")] = 600.0
+    log: Annotated[FilePath, about("The log file of a server started elsewhere.")] = ""
+    logs: Annotated[
+        dict[str, Command], about("Shell commands that print logs, by label. Each is started again when it ends.")
+    ] = {}
+    health_url: Annotated[str, about("The default is /health beside /v1.")] = ""
+    metrics_url: Annotated[
+        list[str], about("One URL, or one for each replica. The default is /metrics beside /v1.")
+    ] = []
+    replicas: Annotated[Count, about("Behind a balancer, probes are repeated so as to reach each.")] = 1
+    replica_header: Annotated[str, about("A response header that names the replica, to split figures by.")] = ""
+    context: Annotated[Natural, about("The context length in tokens, where the server does not say.")] = 0
+    stop_token_ids: Annotated[list[int], about("The model's own stop ids, for the `stop-token` ingredient.")] = []
     ca_file: FilePath = ""
     client_cert: FilePath = ""
     client_key: FilePath = ""
-    insecure: bool = False
-    """Do not verify the server's certificate."""
-    notes: dict[str, str] = {}
-    """Shown in reports: the image, the flags."""
+    insecure: Annotated[bool, about("Do not verify the server's certificate.")] = False
+    notes: Annotated[Notes, about("Shown in reports: the image, the flags.")] = {}
 
 
 class Stage(Struct, frozen=True):
@@ -71,26 +77,25 @@ class Stage(Struct, frozen=True):
     duration: Seconds
     concurrency: Count | None = None
     rate: Positive | None = None
-    ramp: bool = False
-    """Move steadily to this level from the previous stage's, or from nothing."""
+    ramp: Annotated[bool, about("Move steadily to this level from the previous stage's, or from nothing.")] = False
 
 
 class Load(Struct, frozen=True):
     """How much is sent: one of concurrency, rate and stages."""
 
-    duration: Seconds | None = None
-    """1m, unless `requests`, `stages` or scripts alone end the run. With stages, they are scaled to fit."""
+    duration: Annotated[
+        Seconds | None,
+        about("1m, unless `requests`, `stages` or scripts alone end the run. With stages, they are scaled to fit."),
+    ] = None
     requests: Count | None = None
-    concurrency: Count | None = None
-    """Closed loop: this many clients. The default is 8."""
-    rate: Positive | None = None
-    """Open loop: this many arrivals a second, whatever the server does."""
+    concurrency: Annotated[Count | None, about("Closed loop: this many clients. The default is 8.")] = None
+    rate: Annotated[Positive | None, about("Open loop: this many arrivals a second, whatever the server does.")] = None
     arrivals: Literal["constant", "poisson", "bursts"] = "poisson"
-    burst: Count = 10
-    """Arrivals in each burst."""
+    burst: Annotated[Count, about("Arrivals in each burst.")] = 10
     stages: list[Stage] = []
-    max_in_flight: Count = 10_000
-    """In open loop, arrivals beyond this wait, and are recorded as late."""
+    max_in_flight: Annotated[Count, about("In open loop, arrivals beyond this wait, and are recorded as late.")] = (
+        10_000
+    )
 
 
 class Sweep(Struct, frozen=True):
@@ -106,57 +111,63 @@ class Workload(Struct, frozen=True):
     """One kind of request in the mix."""
 
     kind: Literal["chat", "structured", "tools", "custom"] = "chat"
-    name: str = ""
-    """The default is the kind, numbered if it repeats."""
+    name: Annotated[str, about("The default is the kind, numbered if it repeats.")] = ""
     weight: Positive = 1.0
-    stream: Share | None = None
-    """The share streamed: 0.8, or for `custom` what the body says."""
-    max_tokens: Span | None = None
-    """32 to 256 for chat, enough for the answer in structured and tools, and for `custom` what the body says."""
-    prompt_tokens: Span = (8, 48)
-    """Of filler text, counted as words."""
+    stream: Annotated[ShareOrBoolean | None, about("The share streamed: 0.8, or for `custom` what the body says.")] = (
+        None
+    )
+    max_tokens: Annotated[
+        Span | None,
+        about(
+            "32 to 256 for chat, enough for the answer in structured and tools, and for `custom` what the body says."
+        ),
+    ] = None
+    prompt_tokens: Annotated[Span, about("The length of the filler text, in words.")] = (8, 48)
     languages: list[Language] = field(default_factory=lambda: ["english"])
     model: str = ""
     api: Api = "chat"
-    extra: Json = {}
-    """Merged into the body; null removes a field."""
+    extra: Annotated[Json, about("Merged into the body; null removes a field.")] = {}
     headers: dict[str, str] = {}
-    ingredients: dict[str, Share] = {}
-    """Hunt ingredients, each with the share of requests that gets it."""
+    ingredients: Annotated[
+        IngredientShares, about("Hunt ingredients, each with the share of requests that gets it.")
+    ] = {}
     sweep: Sweep | None = None
-    turns: Span = (1, 1)
-    """chat: user messages in the conversation."""
-    prefix_tokens: Count = 64
-    """The length of the prefix that the `shared-prefix` ingredient adds."""
-    formats: list[Format] = field(default_factory=lambda: ["json_object", "json_schema"])
-    """structured: the constraints to use."""
-    depth: Span = (1, 3)
-    """structured and tools: the nesting of schemas; 1 is flat."""
-    tool_choice: list[ToolChoice] = field(default_factory=lambda: ["auto", "required", "named"])
-    """tools: the forms to use."""
-    parallel: Share = 0.2
-    """tools: the share that asks for two calls."""
-    no_parameters: Share = 0.15
-    """tools: the share whose tool has no parameters."""
-    second_turn: Share = 0.25
-    """tools: the share followed by a turn that returns the call's result."""
-    body: Json | None = None
-    """custom: a request body."""
-    file: FilePath = ""
-    """custom: request bodies, OpenAI batch lines or ShareGPT conversations (JSON, JSON Lines), or a prompt a line."""
-    expect: Expect = Expect()
-    """custom: what each reply must satisfy."""
+    turns: Annotated[Span, about("user messages in the conversation.", kinds=("chat",))] = (1, 1)
+    prefix_tokens: Annotated[Count, about("The length of the prefix that the `shared-prefix` ingredient adds.")] = 64
+    formats: Annotated[list[Format], about("the constraints to use.", kinds=("structured",))] = field(
+        default_factory=lambda: ["json_object", "json_schema"]
+    )
+    depth: Annotated[Span, about("the nesting of schemas; 1 is flat.", kinds=("structured", "tools"))] = (1, 3)
+    tool_choice: Annotated[list[ToolChoice], about("the forms to use.", kinds=("tools",))] = field(
+        default_factory=lambda: ["auto", "required", "named"]
+    )
+    parallel: Annotated[Share, about("the share that asks for two calls.", kinds=("tools",))] = 0.2
+    no_parameters: Annotated[Share, about("the share whose tool has no parameters.", kinds=("tools",))] = 0.15
+    second_turn: Annotated[
+        Share, about("the share followed by a turn that returns the call's result.", kinds=("tools",))
+    ] = 0.25
+    body: Annotated[Json | None, about("a request body.", kinds=("custom",))] = None
+    file: Annotated[
+        FilePath,
+        about(
+            "request bodies, OpenAI batch lines or ShareGPT conversations (JSON, JSON Lines), or a prompt a line.",
+            kinds=("custom",),
+        ),
+    ] = ""
+    expect: Annotated[Expect, about("what each reply must satisfy.", kinds=("custom",))] = Expect()
 
 
 class Chaos(Struct, frozen=True):
     """How clients and processes misbehave."""
 
-    cancel: Share = 0.3
-    """The share of requests whose client leaves; 0 also turns off scripted kills and cancel probes."""
-    reset: Share = 0.5
-    """The share of those that leave by RST rather than FIN."""
-    processes: list[Literal["kill", "pause"]] = []
-    """Faults to inject into a child of the launched server, once each, after the load."""
+    cancel: Annotated[
+        Share, about("The share of requests whose client leaves; 0 also turns off scripted kills and cancel probes.")
+    ] = 0.3
+    reset: Annotated[Share, about("The share of those that leave by RST rather than FIN.")] = 0.5
+    processes: Annotated[
+        list[Literal["kill", "pause"]],
+        about("Faults to inject into a child of the launched server, once each, after the load."),
+    ] = []
 
 
 class Script(Struct, frozen=True):
@@ -170,25 +181,19 @@ class Script(Struct, frozen=True):
 class Hunt(Struct, frozen=True):
     """Limits on hunting. A hunt may crash the target."""
 
-    exclude: list[str] = []
-    """Ingredients never to use."""
+    exclude: Annotated[list[Ingredient], about("Ingredients never to use.")] = []
     max_concurrency: Count = 64
-    max_tokens: Count | None = None
-    """A cap on every request's output."""
+    max_tokens: Annotated[Count | None, about("A cap on every request's output.")] = None
     max_prompt_tokens: Count | None = None
-    stop_on_first: bool = False
-    """End at the first error finding."""
+    stop_on_first: Annotated[bool, about("End at the first error finding.")] = False
 
 
 class Patience(Struct, frozen=True):
     """Left out, each is derived from the measured baseline and the load."""
 
-    first_token: Seconds | None = None
-    """Silence before the first token."""
-    token_gap: Seconds | None = None
-    """Silence inside a stream."""
-    drain: Seconds | None = None
-    """For the server to go idle once its clients are gone."""
+    first_token: Annotated[Seconds | None, about("Silence before the first token.")] = None
+    token_gap: Annotated[Seconds | None, about("Silence inside a stream.")] = None
+    drain: Annotated[Seconds | None, about("For the server to go idle once its clients are gone.")] = None
 
 
 class Limits(Struct, frozen=True):
@@ -203,8 +208,7 @@ class Limits(Struct, frozen=True):
 class Slo(Struct, frozen=True):
     """Thresholds; missing one is an `slo` error."""
 
-    workload: str = ""
-    """The default is the whole load."""
+    workload: Annotated[str, about("The default is the whole load.")] = ""
     ttft: Limits = Limits()
     itl: Limits = Limits()
     tpot: Limits = Limits()
@@ -219,52 +223,49 @@ class Rule(Struct, frozen=True):
     """A change to the verdict on findings of one code."""
 
     code: Code
-    matching: str = ""
-    """Only findings whose title, cause or evidence holds this text."""
+    matching: Annotated[str, about("Only findings whose title, cause or evidence holds this text.")] = ""
     severity: Severity | None = None
-    tolerate: Share | None = None
-    """A warning as long as its rate is at most this."""
-    mute: str = ""
-    """The reason why this known finding does not fail the run."""
+    tolerate: Annotated[Share | None, about("A warning as long as its rate is at most this.")] = None
+    mute: Annotated[str, about("The reason why this known finding does not fail the run.")] = ""
 
 
 class Notify(Struct, frozen=True):
     """Who is told of a run that does not pass."""
 
-    webhook: str = ""
-    """Gets a JSON POST."""
+    webhook: Annotated[str, about("Gets a JSON POST.")] = ""
 
 
 class Recording(Struct, frozen=True):
     """What the run's folder keeps."""
 
-    exchanges: Bytes = 100_000_000
-    """The disk space for whole requests and replies; 0 keeps only evidence and samples."""
+    exchanges: Annotated[
+        Bytes, about("The disk space for whole requests and replies; 0 keeps only evidence and samples.")
+    ] = 100_000_000
 
 
 class Profile(Struct, frozen=True):
     """What to send to which server, and how to judge it."""
 
     description: str = ""
-    seed: int | None = None
-    """Fixes each request's body and cancel point, not its timing. The default is random."""
+    seed: Annotated[
+        int | None, about("Fixes each request's body and cancel point, not its timing. The default is random.")
+    ] = None
     mode: Literal["load", "hunt", "nightly"] = "load"
     target: Target = field(default_factory=Target)
     load: Load = field(default_factory=Load)
-    workloads: list[Workload] = []
-    """The default is chat, structured and tools at 6:2:2, unless there are scripts."""
-    scripts: list[Script] = []
-    """Run one after another: alone, or over the workloads if there are any."""
+    workloads: Annotated[list[Workload], about("Without these or scripts: chat, structured and tools at 6:2:2.")] = []
+    scripts: Annotated[
+        list[Script], about("Run one after another: alone, or over the workloads if there are any.")
+    ] = []
     chaos: Chaos = field(default_factory=Chaos)
     hunt: Hunt = field(default_factory=Hunt)
     patience: Patience = Patience()
-    probes: bool = True
-    """False leaves out feature probes, cancel probes and the known-good requests during the load."""
-    require: list[FeatureName] = []
-    """Features that the server must enforce."""
+    probes: Annotated[
+        bool, about("False leaves out feature probes, cancel probes and the known-good requests during the load.")
+    ] = True
+    require: Annotated[list[Feature], about("Features that the server must enforce.")] = []
     slo: list[Slo] = []
     findings: list[Rule] = []
-    workers: Count | None = None
-    """The default is as many as the load needs and the cores allow."""
+    workers: Annotated[Count | None, about("The default is as many as the load needs and the cores allow.")] = None
     notify: Notify = Notify()
     record: Recording = Recording()

@@ -1,20 +1,25 @@
 """Users' own requests, read from their file one at a time."""
 
-import io
+import json
 import mmap
 import re
+import shutil
+import tempfile
 from array import array
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 
 from loadchaos.data.errors import UsageError
 from loadchaos.data.units import Json
-from loadchaos.inputs.encoding import HEAD_BYTES, decode_text, detect_encoding
 
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
+_HEAD_BYTES = 4096
+"""The format is told from this much of the file's start."""
+_LINE = re.compile(rb"[^\r\n]+")
+_BOM = "\ufeff".encode()
 _MOST_PROBLEMS = 10
 _STRICT = "JSON allows no NaN, Infinity, single quotes or trailing commas"
 _NUMERIC_FIELDS = ("max_tokens", "max_completion_tokens", "n", "temperature", "top_p", "top_k", "seed")
@@ -80,71 +85,83 @@ class RequestsFile:
     @cached_property
     def _entries(self) -> "_Lines | _Array":
         try:
-            with self._path.open("rb") as file:
-                head = file.read(HEAD_BYTES)
-                data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if head else b""
+            data = _map_as_utf8(self._path)
         except OSError as error:
             raise UsageError(f"{self._path}: cannot be read: {error.strerror}") from None
-        encoding, mark = detect_encoding(head)
-        start = head[mark:].decode(encoding, "replace").lstrip("\ufeff \t\r\n")
+        except UnicodeError as error:
+            raise UsageError(f"{self._path}: {error}; save the file as UTF-8") from None
+        start = str(data[:_HEAD_BYTES], "utf-8", "replace").lstrip("\ufeff \t\r\n")
         suffix = self._path.suffix.lower()
         if "\0" in start or suffix in (".gz", ".zip", ".zst", ".parquet", ".xlsx"):
             raise UsageError(f"{self._path}: not a text file; unpack it, or export it as JSON Lines")
-        is_json = suffix in (".json", *_JSON_LINES_SUFFIXES) or bool(re.match(r'(\[\s*)?\{\s*"', start))
         if suffix == ".json" and start.startswith(("#", "//", "/*", "```")):
             raise UsageError(f"{self._path}:1: JSON has no comments or code fences; start the file at its [ or {{")
+        is_json = suffix in (".json", *_JSON_LINES_SUFFIXES) or bool(re.match(r'(\[\s*)?\{\s*"', start))
         if is_json and start.startswith(("[", "{")):
-            document = memoryview(data)[mark:] if encoding == "utf-8" else None
-            if document is None and not re.match(r"\{.*\}[ \t]*[\r\n]", start):
-                document = memoryview(decode_text(data[:], str(self._path)).encode())
             try:
-                if document is not None:
-                    return _Array(document, is_array=start.startswith("["))
+                return _Array(data, is_array=start.startswith("["))
             except (msgspec.DecodeError, RecursionError) as error:
-                if document is not None and re.match(r"[\[{]\s*[\r\n]|\[\s*\{(?!.*\]\s*[\r\n]+\[)", start):
-                    raise UsageError(f"{self._path}:{_error_line(document, error)}: {error}; {_STRICT}") from None
-        return _Lines(self._path, data, encoding, mark, is_json=is_json)
+                # A file that starts like one document is a broken document. Any other is read as JSON Lines.
+                if re.match(r"[\[{]\s*[\r\n]|\[\s*\{(?!.*\]\s*[\r\n]+\[)", start):
+                    offset = re.search(r"\(byte (\d+)\)", str(error))
+                    line = _line_at(data, int(offset[1]) if offset else len(data) - 1)
+                    raise UsageError(f"{self._path}:{line}: {error}; {_STRICT}") from None
+        return _Lines(data, is_json=is_json)
+
+
+def _map_as_utf8(path: Path) -> memoryview:
+    """Maps the file into memory. msgspec reads only UTF-8, so a file in another encoding is mapped through a copy."""
+    with path.open("rb") as file:
+        head = file.read(4)
+        encoding = json.detect_encoding(head)
+        if encoding.startswith("utf-8"):
+            return _map(file)[len(_BOM) if head.startswith(_BOM) else 0 :]
+    with path.open(encoding=encoding) as text, tempfile.TemporaryFile("w+", encoding="utf-8") as copy:
+        shutil.copyfileobj(text, copy)
+        copy.flush()
+        return _map(copy)
+
+
+def _map(file: IO[Any]) -> memoryview:
+    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.tell() else b"")
+
+
+def _line_at(data: memoryview, offset: int) -> int:
+    return sum(1 for _ in re.finditer(rb"\r\n?|\n", data[:offset])) + 1
 
 
 class _Lines:
-    def __init__(self, path: Path, data: mmap.mmap | bytes, encoding: str, mark: int, *, is_json: bool) -> None:
-        self._data, self._encoding, self._is_json = data, encoding, is_json
-        self._starts, self._ends, self._numbers = array("Q"), array("Q"), array("Q")
-        # As Latin-1, UTF-8 splits into the same lines, and a character is a byte.
-        wide = encoding != "utf-8"
-        position = mark
-        with path.open("rb") as file:
-            file.seek(mark)
-            lines = io.TextIOWrapper(file, encoding if wide else "latin-1", "replace", newline="")
-            for number, line in enumerate(lines, 1):
-                start, position = position, position + len(line.encode(encoding) if wide else line)
-                content = line.strip(" \t\r\n\x1a")
-                if content and not (is_json and content.startswith(("#", "//", "```"))):
-                    self._starts.append(start)
-                    self._ends.append(position)
-                    self._numbers.append(number)
+    """A file with an entry on each line."""
+
+    def __init__(self, data: memoryview, *, is_json: bool) -> None:
+        self._data, self._is_json = data, is_json
+        self._starts, self._ends = array("Q"), array("Q")
+        for line in _LINE.finditer(data):
+            content = line[0].strip(b" \t\x1a")
+            if content and not (is_json and content.startswith((b"#", b"//", b"```"))):
+                self._starts.append(line.start())
+                self._ends.append(line.end())
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def read(self, index: int) -> Any:
         # Files joined with cat keep their byte order marks.
-        line = self._data[self._starts[index] : self._ends[index]].decode(self._encoding).strip("\ufeff \t\r\n\x1a")
+        line = str(self._data[self._starts[index] : self._ends[index]], "utf-8").strip("\ufeff \t\x1a")
         return msgspec.json.decode(line) if self._is_json else line
 
     def where(self, index: int) -> str:
-        return str(self._numbers[index])
+        return str(_line_at(self._data, self._starts[index]))
 
 
 class _Array:
-    def __init__(self, document: memoryview, *, is_array: bool) -> None:
-        self._document = document
+    """A file that is one JSON document: an array of entries, or a single entry."""
+
+    def __init__(self, data: memoryview, *, is_array: bool) -> None:
+        self._data = data
         # A Raw points into the mapped file, so a large array is scanned but not copied.
-        self._items = (
-            msgspec.json.decode(document, type=list[msgspec.Raw])
-            if is_array
-            else [msgspec.json.decode(document, type=msgspec.Raw)]
-        )
+        decode = msgspec.json.decode
+        self._items = decode(data, type=list[msgspec.Raw]) if is_array else [decode(data, type=msgspec.Raw)]
 
     def __len__(self) -> int:
         return len(self._items)
@@ -153,17 +170,8 @@ class _Array:
         return msgspec.json.decode(self._items[index])
 
     def where(self, index: int) -> str:
-        found = re.search(re.escape(bytes(self._items[index])[:4096]), self._document)
-        return f"{_line_at(self._document, found.start() if found else 0)}: entry {index + 1}"
-
-
-def _line_at(document: memoryview, offset: int) -> int:
-    return sum(1 for _ in re.finditer(b"\n", document[:offset])) + 1
-
-
-def _error_line(document: memoryview, error: Exception) -> int:
-    offset = re.search(r"\(byte (\d+)\)", str(error))
-    return _line_at(document, int(offset[1]) if offset else len(document) - 1)
+        found = re.search(re.escape(bytes(self._items[index])[:_HEAD_BYTES]), self._data)
+        return f"{_line_at(self._data, found.start() if found else 0)}: entry {index + 1}"
 
 
 def _request(entry: Any) -> Json | None:

@@ -1,4 +1,4 @@
-"""The mistakes that no single value's type shows. Each check yields a key and what to do about it."""
+"""Finds the mistakes that a value's type cannot show. Each check yields a key and what to do about it."""
 
 import os
 import re
@@ -9,33 +9,34 @@ from loadchaos.data.address import parse_address
 from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Cue, Expect, Op
 from loadchaos.data.profile import Load, Profile, Script, Target, Workload
-from loadchaos.profile.convert import Reading
+from loadchaos.inputs.requests_file import RequestsFile
+from loadchaos.inputs.shell import NAME
+from loadchaos.profile.convert import Conversion
+from loadchaos.profile.keys import default_of, fields_of
 from loadchaos.profile.mistakes import Key, suggest
-from loadchaos.profile.shapes import WORKLOAD, kinds_of
-from loadchaos.profile.variables import NAME
 
-Objections = Iterator[tuple[Key, str]]
+Problems = Iterator[tuple[Key, str]]
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _FRAMING_HEADERS = ("content-length", "transfer-encoding")
 
 
-def check_profile(reading: Reading, profile: Profile, *, need_url: bool) -> None:
-    """`profile` is the reading's, with its names filled in."""
+def check_profile(conversion: Conversion, profile: Profile, *, need_url: bool) -> None:
+    """`profile` is the conversion's, with its names filled in."""
     if need_url and not profile.target.url:
-        reading.refuse(("target", "url"), "no server is named; add --url http://HOST:PORT, or set target.url")
-    if ("target", "api_key_env") in reading.places or os.environ.get(profile.target.api_key_env):
+        conversion.refuse(("target", "url"), "no server is named; add --url http://HOST:PORT, or set target.url")
+    if ("target", "api_key_env") in conversion.places or os.environ.get(profile.target.api_key_env):
         for key, message in _api_key(profile.target.api_key_env):
-            reading.refuse(key, message)
-    for key, message in _objections(profile):
+            conversion.refuse(key, message)
+    for key, message in _problems(profile):
         # A kind that could not be read says nothing about which keys belong.
-        if (*key[:2], "kind") not in reading.failed:
-            reading.refuse(key, message)
-    _check_requests_files(reading, profile)
+        if (*key[:2], "kind") not in conversion.failed:
+            conversion.refuse(key, message)
+    _check_requests_files(conversion, profile)
 
 
-def _objections(profile: Profile) -> Objections:
+def _problems(profile: Profile) -> Problems:
     yield from _target(profile.target)
     yield from _url(("notify", "webhook"), profile.notify.webhook, whole=True)
     yield from _load(profile.load)
@@ -49,10 +50,10 @@ def _objections(profile: Profile) -> Objections:
         yield ("chaos", "processes"), "only a server that loadchaos starts can be killed or paused; set target.launch"
     for name in profile.patience.__struct_fields__:
         yield from _not_zero(("patience", name), getattr(profile.patience, name))
-    yield from _judgement(profile)
+    yield from _slos_and_rules(profile)
 
 
-def _api_key(variable: str) -> Objections:
+def _api_key(variable: str) -> Problems:
     key = ("target", "api_key_env")
     value = os.environ.get(variable, "").strip()
     if not variable:
@@ -66,7 +67,7 @@ def _api_key(variable: str) -> Objections:
         yield key, f"the key in {variable} holds a line break or a character outside ASCII; export it again"
 
 
-def _target(target: Target) -> Objections:
+def _target(target: Target) -> Problems:
     yield from _url(("target", "url"), target.url)
     yield from _url(("target", "health_url"), target.health_url, whole=True)
     for index, url in enumerate(target.metrics_url):
@@ -86,7 +87,7 @@ def _target(target: Target) -> Objections:
             yield ("target", "logs", label), "is empty; write a command that prints the log"
 
 
-def _url(key: Key, url: str, *, whole: bool = False) -> Objections:
+def _url(key: Key, url: str, *, whole: bool = False) -> Problems:
     try:
         if url:
             parse_address(url)
@@ -96,17 +97,17 @@ def _url(key: Key, url: str, *, whole: bool = False) -> Objections:
         yield key, f"not a usable URL: {error}"
 
 
-def _file(key: Key, path: str) -> Objections:
+def _file(key: Key, path: str) -> Problems:
     if path and not os.path.isfile(path):
         yield key, f"no such file: {path} (a relative path starts from the profile's folder)"
 
 
-def _not_zero(key: Key, seconds: float | None) -> Objections:
+def _not_zero(key: Key, seconds: float | None) -> Problems:
     if seconds == 0:
         yield key, "must be longer than 0; write a duration such as 30s, or leave it out"
 
 
-def _headers(key: Key, headers: Mapping[str, str]) -> Objections:
+def _headers(key: Key, headers: Mapping[str, str]) -> Problems:
     seen = set()
     for name, value in headers.items():
         if not _HEADER_NAME.fullmatch(name):
@@ -120,14 +121,14 @@ def _headers(key: Key, headers: Mapping[str, str]) -> Objections:
         seen.add(name.lower())
 
 
-def _unique(key: Key, names: list[str]) -> Objections:
+def _unique(key: Key, names: list[str]) -> Problems:
     first: dict[str, int] = {}
     for index, name in enumerate(names):
         if first.setdefault(name, index) != index:
             yield (*key, index, "name"), f"item {first[name]} has this name too; rename one"
 
 
-def _load(load: Load) -> Objections:
+def _load(load: Load) -> Problems:
     levels = [name for name in ("concurrency", "rate", "stages") if getattr(load, name)]
     if len(levels) > 1:
         yield ("load", levels[-1]), f"{' and '.join(levels)} each set how much is sent; keep only one"
@@ -142,9 +143,11 @@ def _load(load: Load) -> Objections:
             yield key, f"stages cannot mix concurrency and rate; use {'concurrency' if closed else 'rate'} here too"
 
 
-def _workload(key: Key, workload: Workload) -> Objections:
-    for name, field in WORKLOAD.fields.items():
-        if getattr(workload, name) != field.default and workload.kind not in (kinds := kinds_of(name)):
+def _workload(key: Key, workload: Workload) -> Problems:
+    for name, field in fields_of(Workload).items():
+        extras = [meta.extra or {} for meta in getattr(field.type, "__metadata__", ())]
+        kinds = [kind for extra in extras for kind in extra.get("kinds", ())]
+        if kinds and workload.kind not in kinds and getattr(workload, name) != default_of(field):
             yield (*key, name), f"a {workload.kind} workload has no such key; remove it, or set kind: {kinds[0]}"
     if workload.kind == "custom" and (workload.body is None) == (not workload.file):
         yield key, "a custom workload needs exactly one of body and file"
@@ -162,7 +165,7 @@ def _workload(key: Key, workload: Workload) -> Objections:
     yield from _expect((*key, "expect"), workload.expect)
 
 
-def _expect(key: Key, expect: Expect) -> Objections:
+def _expect(key: Key, expect: Expect) -> Problems:
     try:
         re.compile(expect.regex or "")
     except (re.error, OverflowError, RecursionError) as error:
@@ -182,7 +185,7 @@ def _never_retrieve(uri: str) -> None:
     raise ValueError("references are never fetched; copy the target under $defs")
 
 
-def _script(key: Key, script: Script) -> Objections:
+def _script(key: Key, script: Script) -> Problems:
     names = [step.name for step in script.steps]
     if not names:
         yield key, "is empty; add a step with a body"
@@ -199,7 +202,7 @@ def _script(key: Key, script: Script) -> Objections:
             yield (*key, names.index(cycle[0])), f"steps {verb} each other ({' -> '.join(cycle)}); break the cycle"
 
 
-def _step(key: Key, step: Op, names: list[str]) -> Objections:
+def _step(key: Key, step: Op, names: list[str]) -> Problems:
     references = {
         ("start", "of"): step.start.of,
         ("leave", "of"): step.leave.of if step.leave else "",
@@ -218,7 +221,7 @@ def _step(key: Key, step: Op, names: list[str]) -> Objections:
     yield from _expect((*key, "expect"), step.expect)
 
 
-def _cue(key: Key, cue: Cue, *, own_leave: bool) -> Objections:
+def _cue(key: Key, cue: Cue, *, own_leave: bool) -> Problems:
     if cue.event == "upload" and not own_leave:
         yield (*key, "event"), "upload is only for a step's own leave; use sent"
     if cue.event == "tick" and not cue.delay:
@@ -227,7 +230,7 @@ def _cue(key: Key, cue: Cue, *, own_leave: bool) -> Objections:
         yield (*key, "count"), "only token and tool events are counted; set event: token, or remove it"
 
 
-def _judgement(profile: Profile) -> Objections:
+def _slos_and_rules(profile: Profile) -> Problems:
     names = [workload.name for workload in profile.workloads]
     for script in profile.scripts:
         names += [script.name, *(step.workload for step in script.steps)]
@@ -243,15 +246,13 @@ def _judgement(profile: Profile) -> Objections:
             yield ("findings", index), "this rule changes nothing; add severity, tolerate, or mute with a reason"
 
 
-def _check_requests_files(reading: Reading, profile: Profile) -> None:
+def _check_requests_files(conversion: Conversion, profile: Profile) -> None:
     files = {workload.file: index for index, workload in enumerate(profile.workloads) if os.path.isfile(workload.file)}
     for path, index in files.items():
-        from loadchaos.inputs.requests_file import RequestsFile
-
         try:
             problems, warnings = RequestsFile(path).check()
         except UsageError as error:
             problems, warnings = [str(error)], []
-        reading.mistakes.warnings += warnings
+        conversion.mistakes.warnings += warnings
         for problem in problems:
-            reading.mistakes.include(reading.place(("workloads", index, "file")), problem)
+            conversion.mistakes.include(conversion.place(("workloads", index, "file")), problem)

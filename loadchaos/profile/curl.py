@@ -16,9 +16,9 @@ from loadchaos.data.errors import UsageError
 from loadchaos.data.profile import Profile, Target, Workload
 from loadchaos.data.redact import Redactor
 from loadchaos.data.units import Json
-from loadchaos.inputs.encoding import read_text
+from loadchaos.inputs.shell import SUBSTITUTION, Command, find_commands
+from loadchaos.inputs.text import read_text
 from loadchaos.profile.secrets import find_secrets, looks_secret, without_scheme
-from loadchaos.profile.shell import SUBSTITUTION, Command, find_commands
 from loadchaos.profile.write import dump_profile
 
 _SHORT = {"H": "header", "d": "data", "u": "user", "k": "insecure", "b": "cookie", "A": "user-agent"}
@@ -55,7 +55,7 @@ class _Importer:
     def __init__(self, folder: Path) -> None:
         self.warnings: list[str] = []
         self._folder = folder
-        # A variable travels as a unique word, which the writer turns into ${NAME} as it would a secret.
+        # A variable is replaced by a unique word, which the writer later turns into ${NAME} as it does a secret.
         self._mark = f"v{os.urandom(6).hex()}"
         self._placeholders: dict[str, str] = {}
 

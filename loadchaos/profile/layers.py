@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from loadchaos.data.errors import UsageError
-from loadchaos.inputs.encoding import read_text
+from loadchaos.data.profile import Profile
+from loadchaos.inputs.text import read_text
 from loadchaos.profile.catalog import bundled_profiles, find_profile
+from loadchaos.profile.convert import long_form
+from loadchaos.profile.keys import form_of, member_of
 from loadchaos.profile.mistakes import Mistakes, Place
-from loadchaos.profile.shapes import PROFILE, Shape
 from loadchaos.profile.spelling import read_duration
-from loadchaos.profile.sugar import desugar
 from loadchaos.profile.tree import MAX_DEPTH, Node, from_data, parse_yaml
 from loadchaos.profile.variables import expand
 
@@ -20,7 +21,6 @@ MAX_EXTENDS = 16
 DEFAULT_WORKLOADS = [{"kind": "chat", "weight": 6}, {"kind": "structured", "weight": 2}, {"kind": "tools", "weight": 2}]
 _LEVELS = {"concurrency", "rate", "stages"}
 _ENDS = {"duration", "requests"}
-_ANY = Shape("json")
 
 
 def read_tree(path: Path, mistakes: Mistakes, extended_by: tuple[Path, ...] = ()) -> Node:
@@ -56,7 +56,7 @@ def extend(tree: Node, mistakes: Mistakes, chain: tuple[Path, ...] = ()) -> Node
         mistakes.add(base.place, ("extends",), str(error))
         return tree
     merged = _merge(read_tree(path, mistakes, chain), tree)
-    return _displace(merged, _load_keys(tree), set())
+    return _drop_alternatives(merged, _load_keys(tree), set())
 
 
 def override(tree: Node, options: Mapping[str, Any], sets: Sequence[str], mistakes: Mistakes) -> Node:
@@ -71,15 +71,15 @@ def override(tree: Node, options: Mapping[str, Any], sets: Sequence[str], mistak
     for level in flags, assignments:
         given: set[str] = set()
         for key, node in level:
-            if key[0] == "workloads" and len(key) > 1 and not _members(tree).keys() & {"workloads", "scripts"}:
-                tree = _put(tree, PROFILE, ("workloads",), from_data(DEFAULT_WORKLOADS, tree.place, mistakes))
+            if key[0] == "workloads" and len(key) > 1 and not tree.members.keys() & {"workloads", "scripts"}:
+                tree = _put(tree, Profile, ("workloads",), from_data(DEFAULT_WORKLOADS, tree.place, mistakes))
             try:
-                tree = _put(tree, PROFILE, key, node)
+                tree = _put(tree, Profile, key, node)
             except ValueError as error:
                 mistakes.add(node.place, key, str(error))
             if key[0] == "load" and len(key) <= 2:
-                given |= _load_keys(_put(Node({}, node.place), PROFILE, key, node))
-        tree = _displace(tree, given, earlier)
+                given |= _load_keys(_put(Node({}, node.place), Profile, key, node))
+        tree = _drop_alternatives(tree, given, earlier)
         earlier = given
     return tree
 
@@ -90,10 +90,15 @@ def _assignment(text: str, place: Place, mistakes: Mistakes) -> tuple[tuple[str,
     if not equals or not all(key) or len(key) > MAX_DEPTH:
         mistakes.add(place, (), "write KEY=VALUE, as in --set load.duration=90s")
         return None
-    shape = PROFILE
+    annotation: Any = Profile
     for part in key:
-        shape = _inner(shape.item if shape.kind == "list" and not part.isdecimal() else shape, part)
-    if shape.kind in ("text", "command", "path") and not re.fullmatch(r"""\s*("([^"\\]|\\.)*"|'[^']*')\s*""", value):
+        # The index may be left out of a list that has one item.
+        if form_of(annotation) == "list" and not part.isdecimal():
+            annotation = member_of(annotation)
+        annotation = member_of(annotation, part)
+    if form_of(annotation) in ("str", "command", "path") and not re.fullmatch(
+        r"""\s*("([^"\\]|\\.)*"|'[^']*')\s*""", value
+    ):
         # The shell has already quoted it once, and a command is seldom a valid YAML value.
         return key, Node(value, place, plain=True)
     try:
@@ -103,54 +108,48 @@ def _assignment(text: str, place: Place, mistakes: Mistakes) -> tuple[tuple[str,
         return None
 
 
-def _inner(shape: Shape, name: str) -> Shape:
-    return shape.item if shape.items else shape.fields.get(name, _ANY)
-
-
-def _members(node: Node | None) -> dict[str, Node]:
-    return node.value if node and isinstance(node.value, dict) else {}
+def section_of(tree: Node, name: str) -> dict[str, Node]:
+    return tree.members[name].members if name in tree.members else {}
 
 
 def _merge(base: Node | None, over: Node) -> Node:
     """Mappings merge key by key; anything else is replaced."""
     if not isinstance(over.value, dict):
         return over
-    under = _members(base)
+    under = base.members if base else {}
     return Node(under | {name: _merge(under.get(name), item) for name, item in over.value.items()}, over.place)
 
 
-def _put(tree: Node | None, shape: Shape, key: Sequence[str], node: Node, holder: str = "") -> Node:
-    """A copy with one value set: aliases share their nodes, so nothing is changed in place."""
+def _put(tree: Node | None, annotation: Any, key: Sequence[str], node: Node, parent: str = "") -> Node:
+    """A copy of the tree with one value set. Aliases share their nodes, so nothing is changed in place."""
     if not key:
-        return node if holder.isdecimal() else _merge(tree, node)
-    name, rest = key[0], key[1:]
-    place = tree.place if tree else node.place
-    tree = desugar(tree, shape, holder) if tree else None
-    items = list(tree.value) if tree and isinstance(tree.value, list) else []
-    if shape.kind not in ("list", "span") and not items:
-        members = _members(tree)
-        return Node(members | {name: _put(members.get(name), _inner(shape, name), rest, node, name)}, place)
-    if not name.isdecimal() and shape.kind == "list" and len(items) <= 1:
+        return node if parent.isdecimal() else _merge(tree, node)
+    name, rest, form = key[0], key[1:], form_of(annotation)
+    tree = long_form(tree, annotation) if tree else Node({}, node.place)
+    items = list(tree.value) if isinstance(tree.value, list) else []
+    if form not in ("list", "span") and not items:
+        member = _put(tree.members.get(name), member_of(annotation, name), rest, node, name)
+        return Node(tree.members | {name: member}, tree.place)
+    if not name.isdecimal() and form == "list" and len(items) <= 1:
         name, rest = "0", key
     if not name.isdecimal() or int(name) > len(items):
-        raise ValueError(f"{holder} is a list of {len(items)}; after it, write an index from 0 to {len(items)} (new)")
+        raise ValueError(f"{parent} is a list of {len(items)}; after it, write an index from 0 to {len(items)} (new)")
     index = int(name)
-    items[index : index + 1] = [
-        _put(items[index] if index < len(items) else None, _inner(shape, name), rest, node, name)
-    ]
-    return Node(items, place)
+    old = items[index] if index < len(items) else None
+    items[index : index + 1] = [_put(old, member_of(annotation, name), rest, node, name)]
+    return Node(items, tree.place)
 
 
 def _load_keys(tree: Node) -> set[str]:
-    return {name for name, node in _members(_members(tree).get("load")).items() if not node.null and node.value != []}
+    return {name for name, node in section_of(tree, "load").items() if not node.null and node.value != []}
 
 
-def _displace(tree: Node, given: set[str], earlier: set[str]) -> Node:
-    """Drop the load settings that those just `given` stand in for. `earlier` were given by flags."""
-    load = _members(tree).get("load")
+def _drop_alternatives(tree: Node, given: set[str], earlier: set[str]) -> Node:
+    """Drops the load settings that the `given` ones replace, such as concurrency for rate. Flags gave `earlier`."""
+    load = tree.members.get("load")
     if load is None or not given:
         return tree
-    kept = dict(_members(load))
+    kept = load.members
     dropped = (_LEVELS if given & _LEVELS else set()) - given
     # New stages bring their own length: scaling them to an inherited duration would surprise.
     dropped |= (_ENDS if given & (_ENDS | {"stages"}) else set()) - given - earlier
@@ -158,7 +157,6 @@ def _displace(tree: Node, given: set[str], earlier: set[str]) -> Node:
     kept = {name: node for name, node in kept.items() if name not in dropped}
     if stages and "stages" in dropped and "duration" not in kept and "requests" not in given | earlier:
         with suppress(KeyError, ValueError):
-            parts = stages.value if isinstance(stages.value, list) else [stages]
-            if total := sum(read_duration(expand(str(_members(part)["duration"].value))) for part in parts):
+            if total := sum(read_duration(expand(str(part.members["duration"].value))) for part in stages.items):
                 kept["duration"] = Node(repr(total), stages.place)
-    return Node(_members(tree) | {"load": Node(kept, load.place)}, tree.place)
+    return Node(tree.members | {"load": Node(kept, load.place)}, tree.place)

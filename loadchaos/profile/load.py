@@ -17,8 +17,8 @@ from loadchaos.data.profile import Profile, Script, Workload
 from loadchaos.data.redact import Redactor
 from loadchaos.profile.catalog import find_profile
 from loadchaos.profile.checks import check_profile
-from loadchaos.profile.convert import Reading
-from loadchaos.profile.layers import DEFAULT_WORKLOADS, extend, override, read_tree
+from loadchaos.profile.convert import Conversion
+from loadchaos.profile.layers import DEFAULT_WORKLOADS, extend, override, read_tree, section_of
 from loadchaos.profile.mistakes import Mistakes, Place
 from loadchaos.profile.secrets import find_secrets
 from loadchaos.profile.tree import Node, from_data
@@ -67,18 +67,18 @@ def load_profile(
     mistakes = Mistakes()
     name, tree = _read(source, mistakes)
     sets = [*_commands_left_out(tree, options.get("target.url"), sets, mistakes), *sets]
-    reading = Reading(override(tree, options, sets, mistakes), mistakes)
-    resolved = _with_defaults(reading.profile)
+    conversion = Conversion(override(tree, options, sets, mistakes), mistakes)
+    resolved = _with_defaults(conversion.profile)
     profile = _with_names(resolved)
-    check_profile(reading, profile, need_url=need_url)
-    redactor = Redactor(find_secrets(profile, reading.templates))
+    check_profile(conversion, profile, need_url=need_url)
+    redactor = Redactor(find_secrets(profile, conversion.templates))
     try:
         mistakes.raise_any()
     except UsageError as error:
         raise UsageError(redactor.text(str(error))) from None
 
     # The seed is written as its value, so that the file repeats this run whatever the variable holds later.
-    templates = {key: template for key, template in reading.templates.items() if key != ("seed",)}
+    templates = {key: template for key, template in conversion.templates.items() if key != ("seed",)}
     yaml = dump_profile(resolved, redactor, templates)
     invented = [new for new in dict.fromkeys(names_in(yaml)) if new.startswith(SECRET_PREFIX) and new not in os.environ]
     if invented:
@@ -92,12 +92,7 @@ def load_profile(
 
 def _commands_left_out(tree: Node, url: str | None, sets: Sequence[str], mistakes: Mistakes) -> list[str]:
     """A profile's launch and restart commands serve its own port, and are left out when --url names another."""
-    target = tree.value.get("target") if isinstance(tree.value, dict) else None
-    written = (
-        {key: str(node.value) for key, node in target.value.items()}
-        if target and isinstance(target.value, dict)
-        else {}
-    )
+    written = {key: str(node.value) for key, node in section_of(tree, "target").items()}
     if not url or not written.get("url") or "$" in written["url"] + written.get("launch", ""):
         return []
     try:
@@ -114,9 +109,9 @@ def _commands_left_out(tree: Node, url: str | None, sets: Sequence[str], mistake
 
 
 def read_description(path: Path) -> str:
-    """Without checking the rest, which may need variables or flags that only a run has."""
+    """The other keys are not checked, as they may need variables or flags that only a run has."""
     mistakes = Mistakes()
-    return " ".join(Reading(read_tree(path, mistakes), mistakes).profile.description.split())
+    return " ".join(Conversion(read_tree(path, mistakes), mistakes).profile.description.split())
 
 
 def _read(source: str | Path | Mapping[str, Any], mistakes: Mistakes) -> tuple[str, Node]:

@@ -1,7 +1,8 @@
-"""Mistakes, collected so that all are told at once, each where it was made."""
+"""Mistakes, collected so that all are reported at once, each with its file and line."""
 
 import re
 from collections.abc import Iterable
+from difflib import get_close_matches
 from pathlib import Path
 
 from msgspec import Struct
@@ -9,7 +10,7 @@ from msgspec import Struct
 from loadchaos.data.errors import UsageError
 
 Key = tuple[str | int, ...]
-"""The way to a value: ("workloads", 0, "weight")."""
+"""The path to a value, such as ("workloads", 0, "weight")."""
 
 _MOST_SHOWN = 50
 
@@ -18,9 +19,9 @@ class Place(Struct, frozen=True):
     """Where a value was written."""
 
     source: str
-    """A file or a flag."""
+    """The name of a file or a flag."""
     folder: Path
-    """What its relative paths start from."""
+    """The folder that its relative paths start from."""
     line: int = 0
 
     def __str__(self) -> str:
@@ -32,14 +33,15 @@ def dotted(key: Key) -> str:
     return ".".join(re.sub(r"(?s)[:=\s].*", "...", str(part))[:60] for part in key)
 
 
+def closest(word: str, known: Iterable[str]) -> str | None:
+    return next(iter(get_close_matches(word.lower(), list(known), n=1)), None)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The likely fix for a word that is not one of those known."""
-    from difflib import get_close_matches
-
     names = [name for name in known if name]
-    close = get_close_matches(word.lower(), names, n=1)
-    if close:
-        return f"did you mean {close[0]}?"
+    if close := closest(word, names):
+        return f"did you mean {close}?"
     return f"use one of {', '.join(names)}" if names else "there is none to choose from"
 
 
@@ -53,14 +55,14 @@ class Mistakes:
     def add(self, place: Place, key: Key, message: str) -> None:
         self._found[f"{place}: {dotted(key)}: {message}" if key else f"{place}: {message}"] = place
 
-    def include(self, place: Place, told: str) -> None:
+    def include(self, place: Place, message: str) -> None:
         """Add a mistake that already says where it is."""
-        self._found[told] = place
+        self._found[message] = place
 
     def raise_any(self) -> None:
         if not self._found:
             return
-        lines = sorted(self._found, key=lambda told: (self._found[told].source, self._found[told].line))
+        lines = sorted(self._found, key=lambda line: (self._found[line].source, self._found[line].line))
         if len(lines) == 1:
             raise UsageError(lines[0])
         more = [f"and {len(lines) - _MOST_SHOWN} more"] if len(lines) > _MOST_SHOWN else []

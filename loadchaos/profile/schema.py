@@ -1,109 +1,65 @@
-"""The JSON Schema of a profile, short forms included, for editors."""
+"""The JSON Schema of a profile, for editors. msgspec writes it, and the short forms are added here."""
 
-import inspect
-from typing import Any
+import msgspec
 
-from msgspec import to_builtins
-
-from loadchaos.data.op import Cue
+from loadchaos.data.profile import Profile
 from loadchaos.data.units import Json
-from loadchaos.profile.shapes import PROFILE, Shape, describe
-from loadchaos.profile.spelling import write_duration
-from loadchaos.profile.sugar import NOTES_LABEL
+from loadchaos.profile.keys import NAMES
 
 _NUMBER = r"[0-9]*\.?[0-9]+"
-_VARIABLE = {"$ref": "#/$defs/Variable"}
-_SCALARS: dict[str, Json] = {
-    "Variable": {"type": "string", "pattern": r"\$\{[A-Za-z_]", "description": "${VAR} or ${VAR:-default}"},
-    "Duration": {
-        "type": ["number", "string"],
-        "minimum": 0,
-        "pattern": rf"^({_NUMBER} *([MSHDmshd][A-Za-z]*)? *)+$|\$\{{",
-        "examples": ["500ms", "90s", "1h30m"],
-    },
-    "Share": {
-        "type": ["number", "string"],
-        "minimum": 0,
-        "maximum": 1,
-        "pattern": rf"^{_NUMBER} *%$|\$\{{",
-        "examples": [0.3, "30%"],
-    },
+_VARIABLE = {"type": "string", "pattern": r"\$\{[A-Za-z_]"}
+_DURATION = {"type": "string", "pattern": rf"^({_NUMBER} *([MSHDmshd][A-Za-z]*)? *)+$", "examples": ["90s", "1h30m"]}
+_PERCENT = {"type": "string", "pattern": rf"^{_NUMBER} *%$", "examples": ["30%"]}
+_OTHER_SPELLINGS: dict[str, list[Json]] = {
+    "duration": [_DURATION],
+    "share": [_PERCENT],
+    "share-or-boolean": [_PERCENT, {"type": "boolean"}],
+    "size": [{"type": "string", "pattern": rf"^{_NUMBER} *([KMGTkmgt]i?[Bb]|[Bb])?$", "examples": ["100MB"]}],
+    "notes": [{"type": "string"}],
 }
 
 
 def profile_schema() -> Json:
-    definitions = dict(_SCALARS)
-    root = _object(PROFILE, definitions)
-    root["properties"] = {
+    sections = msgspec.json.schema(Profile)["$defs"]
+    for section in sections.values():
+        section["additionalProperties"] = False
+        for name, schema in section["properties"].items():
+            notes = {word: schema.pop(word) for word in ("description", "default") if word in schema}
+            null = [] if name in section["required"] else [{"type": "null"}]
+            section["properties"][name] = notes | {"anyOf": _forms(schema) + null}
+    root = sections.pop("Profile")
+    root["properties"] |= {
         "$schema": {"type": "string"},
         "extends": {"type": "string", "description": "A file or a bundled profile whose keys this one inherits."},
-        **root["properties"],
     }
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": "loadchaos profile",
-        **root,
-        "$defs": dict(sorted(definitions.items())),
-    }
+    draft = "https://json-schema.org/draft/2020-12/schema"
+    return {"$schema": draft, **root, "title": "loadchaos profile", "$defs": sections}
 
 
-def _object(shape: Shape, definitions: Json) -> Json:
-    properties = {}
-    for name, field in shape.fields.items():
-        schema = _schema(field, definitions)
-        if name == NOTES_LABEL:
-            schema = _any_of(schema, {"type": "string"})
-        if not field.required:
-            schema = _any_of(schema, {"type": "null"})
-        if description := describe(shape.cls, name):
-            schema = {"description": description, **schema}
-        if not field.required and field.kind != "struct" and field.default not in (None, "", [], {}, ()):
-            default = write_duration(field.default) if field.kind == "duration" else field.default
-            schema = {**schema, "default": list(default) if field.kind == "span" else to_builtins(default)}
-        properties[name] = schema
-    required = [name for name, field in shape.fields.items() if field.required]
-    return {
-        "description": inspect.getdoc(shape.cls),
-        "type": "object",
-        "properties": properties,
-        **({"required": required} if required else {}),
-        "additionalProperties": False,
-    }
+def _forms(schema: Json) -> list[Json]:
+    """A schema for each way in which a value may be written."""
+    unit = schema.pop("unit", "")
+    others = _OTHER_SPELLINGS.get(unit, [])
+    match schema:
+        case {"anyOf": members}:
+            return [form for member in members if member != {"type": "null"} for form in _forms(member)]
+        case {"$ref": reference}:
+            return [schema, *_forms({"type": "number", "unit": "duration"})] if reference == "#/$defs/Cue" else [schema]
+        case {"prefixItems": [item, _]}:
+            forms = _forms(item)
+            return [{"type": "array", "items": {"anyOf": forms}, "minItems": 1, "maxItems": 2}, *forms]
+        case {"items": item}:
+            return _one_or_list(_forms(item))
+        case {"additionalProperties": item}:
+            mapping = {"type": "object", "additionalProperties": {"anyOf": _forms(item)}}
+            names = {"enum": list(NAMES["addable-ingredient"])}
+            return _one_or_list([mapping | {"propertyNames": names}, names]) if unit == "shares" else [mapping, *others]
+        case {"type": "object"}:
+            return [schema]
+        case {"type": "string"} if unit not in NAMES and "enum" not in schema:
+            return [{"type": ["string", "number", "boolean"]}]
+    return [{"enum": list(NAMES[unit])} if unit in NAMES else schema, *others, _VARIABLE]
 
 
-def _schema(shape: Shape, definitions: Json) -> Json:
-    match shape.kind:
-        case "struct":
-            definitions[shape.cls.__name__] = _object(shape, definitions)
-            return _any_of(_reference(shape.cls.__name__), *([_reference("Duration")] if shape.cls is Cue else []))
-        case "list" | "span":
-            item = _schema(shape.item, definitions)
-            length = {"minItems": 1, "maxItems": 2} if shape.kind == "span" else {}
-            return _any_of({"type": "array", "items": item, **length}, item)
-        case "map":
-            mapping = {"type": "object", "additionalProperties": _schema(shape.item, definitions)}
-            if not shape.choices:
-                return mapping
-            name = {"enum": list(shape.choices)}
-            mapping["propertyNames"] = name
-            return _any_of(mapping, {"type": "array", "items": _any_of(name, mapping)}, name)
-        case "json":
-            return {"type": "object"}
-        case "choice":
-            return _any_of({"enum": list(shape.choices)}, _VARIABLE)
-        case "duration" | "share":
-            return _any_of(_reference(shape.kind.title()), *([{"type": "boolean"}] if shape.switch else []))
-        case "integer" | "number" | "boolean":
-            bounds = {"minimum": shape.minimum, "exclusiveMinimum": shape.above, "maximum": shape.maximum}
-            given = {name: bound for name, bound in bounds.items() if bound is not None}
-            return _any_of({"type": shape.kind, **given}, _VARIABLE)
-    return {"type": ["string", "number", "boolean"]}
-
-
-def _reference(name: str) -> Json:
-    return {"$ref": f"#/$defs/{name}"}
-
-
-def _any_of(*schemas: Any) -> Json:
-    flat = [member for schema in schemas for member in schema.get("anyOf", [schema])]
-    return {"anyOf": flat} if len(flat) > 1 else dict(flat[0])
+def _one_or_list(forms: list[Json]) -> list[Json]:
+    return [{"type": "array", "items": {"anyOf": forms}}, *forms]

@@ -13,8 +13,9 @@ from msgspec import to_builtins
 from loadchaos.data.address import parse_address
 from loadchaos.data.profile import Profile
 from loadchaos.data.redact import SHORTEST_SECRET
+from loadchaos.inputs.shell import NAME
 from loadchaos.profile.mistakes import Key
-from loadchaos.profile.variables import NAME, REFERENCE, SECRET_PREFIX, names_in
+from loadchaos.profile.variables import REFERENCE, SECRET_PREFIX, names_in
 
 _SECRET_WORD = re.compile(r"secret|passw(or)?d|passphrase|credential|authorization|cookie|signature")
 _SECRET_END = re.compile(r"(^|_|api|access|auth)(key|token)(_?\d+)?$|api_?keys$|(^|_)(auth|sig|pass|jwt|bearer)$")
@@ -37,7 +38,7 @@ _SHORTEST_GUESS = 16
 
 
 def looks_secret(name: str) -> bool:
-    """Of a header, a variable, a flag, a query parameter or a field."""
+    """Whether the name of a header, variable, flag, query parameter or field suggests that its value is a secret."""
     words = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
     return not _HARMLESS.search(words) and bool(_SECRET_WORD.search(words) or _SECRET_END.search(words))
 
@@ -105,7 +106,7 @@ def _in_data(value: Any, key: Key) -> Iterator[str]:
 
 
 def _in_url(url: str) -> Iterator[str]:
-    """Its credentials, in each form that they travel in, and the values of its secret parameters."""
+    """A URL's credentials, in each form in which they are sent, and the values of its secret parameters."""
     address, _, query = url.partition("?")
     credentials = re.split("[/#]", address.split("://", 1)[-1])[0].rpartition("@")[0]
     if credentials:
@@ -120,7 +121,7 @@ def _in_url(url: str) -> Iterator[str]:
 
 
 def _in_webhook(url: str) -> Iterator[str]:
-    """Its path is its password, and an error message may quote the path alone."""
+    """A webhook's path is its password, and an error message may quote the path alone."""
     path = "".join(url.split("://", 1)[-1].partition("/")[1:])
     yield from (url, path if len(path) >= _SHORTEST_GUESS else "", *_in_url(url))
 

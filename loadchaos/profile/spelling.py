@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Collection
 from decimal import Decimal
 from typing import Any
 
@@ -38,7 +38,7 @@ _NOT_FINITE = re.compile(r"[-+]?\.(?:inf|nan)", re.IGNORECASE)
 def _decimal(text: str, fix: str) -> Decimal:
     if re.fullmatch(r"[-+]?[0-9.]+,[0-9,.]+", text):
         raise ValueError("a comma in a number is ambiguous; write 1000 or 0.5")
-    if not _NUMBER.fullmatch(text) or not math.isfinite(float(Decimal(text))):
+    if not _NUMBER.fullmatch(text) or not math.isfinite(float(text)):
         raise ValueError(fix)
     return Decimal(text)
 
@@ -80,11 +80,9 @@ def read_duration(text: str) -> float:
     fix = "write a duration, such as 500ms, 90s, 2 min or 1h30m"
     if _NUMBER.fullmatch(text):
         return float(_decimal(text, fix))
-    text, position, total = text.lower(), 0, Decimal(0)
-    while (part := _DURATION_PART.match(text, position)) and part[2] in _SECONDS_IN:
-        total += Decimal(part[1]) * _SECONDS_IN[part[2]]
-        position = part.end()
-    if not text or position < len(text) or not math.isfinite(float(total)):
+    parts = _DURATION_PART.findall(text.lower())
+    total = sum(Decimal(number) * _SECONDS_IN.get(unit, Decimal("NaN")) for number, unit in parts)
+    if not parts or _DURATION_PART.sub("", text.lower()) or not math.isfinite(total):
         raise ValueError(fix)
     return float(total)
 
@@ -99,6 +97,17 @@ def read_size(text: str) -> int:
     return read_integer(str(int(_decimal(number.rstrip(), fix) * _BYTES_IN[unit])))
 
 
+READERS: dict[str, Callable[[str], Any]] = {
+    "int": read_integer,
+    "float": read_number,
+    "bool": read_boolean,
+    "duration": read_duration,
+    "size": read_size,
+    "share": read_share,
+    "share-or-boolean": lambda text: float(read_boolean(text)) if text.lower() in TRUTHS else read_share(text),
+}
+
+
 def write_duration(seconds: float) -> str:
     """The shortest usual spelling that reads back exactly."""
     exact = Decimal(repr(float(seconds)))
@@ -111,7 +120,7 @@ def write_duration(seconds: float) -> str:
     return "".join(f"{count}{unit}" for unit, count in parts.items() if count)
 
 
-def read_choice(text: str, choices: Sequence[str]) -> str:
+def read_choice(text: str, choices: Collection[str]) -> str:
     def fold(word: str) -> str:
         return re.sub(r"[-_\s.]", "", unicodedata.normalize("NFKC", word).lower())
 

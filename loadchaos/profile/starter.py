@@ -7,7 +7,7 @@ from loadchaos.data.address import parse_address
 from loadchaos.data.errors import UsageError
 from loadchaos.data.profile import Profile, Target
 from loadchaos.data.redact import Redactor
-from loadchaos.inputs.encoding import read_text
+from loadchaos.inputs.text import read_text
 from loadchaos.profile.catalog import bundled_profiles
 from loadchaos.profile.curl import import_curl
 from loadchaos.profile.mistakes import suggest

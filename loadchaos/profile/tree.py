@@ -16,12 +16,12 @@ from loadchaos.profile.mistakes import Key, Mistakes, Place
 
 MAX_DEPTH = 128
 MAX_VALUES = 1_000_000
-_CHARACTERS_A_VALUE = 64
+_CHARACTERS_PER_VALUE = 64
 """A long text counts as several values, so that aliases cannot multiply it either."""
 
 # The parser refuses or rewrites characters that a JSON string may hold, and takes the braces of ${VAR} inside
-# {...} for structure. They pass through it in disguise.
-_AWKWARD = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
+# {...} for structure. Both are masked before parsing, and restored afterwards.
+_MISREAD = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*(?::-[^{}\"'\n]*)?)\}")
 _MASK = "\ufdd0\ufdef\ufdd1"
 _MASKED = re.compile(_MASK + "([0-9a-f]{4})")
@@ -48,6 +48,16 @@ class Node(Struct):
     def null(self) -> bool:
         return self.plain and self.value in ("", "~", "null", "Null", "NULL")
 
+    @property
+    def members(self) -> "dict[str, Node]":
+        """The members of a mapping, or none for any other value."""
+        return self.value if isinstance(self.value, dict) else {}
+
+    @property
+    def items(self) -> "list[Node]":
+        """The items of a list. Any other value counts as a list of one."""
+        return self.value if isinstance(self.value, list) else [self]
+
 
 def parse_yaml(text: str, place: Place, mistakes: Mistakes) -> Node:
     """Raises UsageError where reading cannot go on. A `place` at line 0 is a flag, which has no lines."""
@@ -56,9 +66,9 @@ def parse_yaml(text: str, place: Place, mistakes: Mistakes) -> Node:
         where = builder.at(text.count("\n", 0, control.start()))
         raise UsageError(f'{where}: a control character; remove it, or write "\\u{ord(control[0]):04x}"')
     if text.lstrip().startswith("```"):
-        # Copied from a Markdown page, fence and all.
+        # The text was copied from a Markdown page together with its code fence.
         text = re.sub(r"(?m)^```\w* *$", "", text)
-    masked = _AWKWARD.sub(lambda match: _mask(match[0]), text)
+    masked = _MISREAD.sub(lambda match: _mask(match[0]), text)
     masked = _VARIABLE.sub(lambda match: f"${_mask('{')}{match[1]}{_mask('}')}", masked)
     yaml = YAML(typ="safe", pure=True)
     yaml.Scanner = _TabScanner
@@ -98,7 +108,7 @@ def _mask(character: str) -> str:
 
 
 def _explain(error: MarkedYAMLError, text: str, builder: "_Builder") -> str:
-    """The parser's own message quotes the line, which may hold a secret."""
+    """Describes a syntax error without the parser's own excerpt of the line, which may hold a secret."""
     problem = str(error.problem)
     if "'\\t'" in problem:
         tabbed = [index for index, line in enumerate(text.split("\n")) if re.match(r" *\t\s*[^\s#]", line)]
@@ -158,7 +168,7 @@ class _Builder:
             self._count(values, len(key) + levels, place)
             return replace(self._anchors[event.anchor])
         values_before, deepest_before, self._deepest = self._values, self._deepest, 0
-        self._count(1 + len(getattr(event, "value", "")) // _CHARACTERS_A_VALUE, len(key), place)
+        self._count(1 + len(getattr(event, "value", "")) // _CHARACTERS_PER_VALUE, len(key), place)
         tag = str(event.tag or "").removeprefix("tag:yaml.org,2002:")
         if tag not in ("", "str", "int", "float", "bool", "null", "seq", "map"):
             self._mistakes.add(place, key, "YAML tags are not supported; quote text that starts with !")
@@ -183,7 +193,7 @@ class _Builder:
                 raise UsageError(f"{name.place}: a key must be text; quote a value that starts with {{ or [")
             item = replace(self._node(next(stream), stream, (*key, name.value)), place=name.place)
             if name.plain and name.value == "<<":
-                for part in item.value if isinstance(item.value, list) else [item]:
+                for part in item.items:
                     if isinstance(part.value, dict):
                         merged = part.value | merged
                     else:

@@ -4,7 +4,8 @@ import os
 import re
 from typing import Literal
 
-NAME = "[A-Za-z_][A-Za-z0-9_]*"
+from loadchaos.inputs.shell import NAME
+
 REFERENCE = re.compile(rf"\$\$\{{|\$\{{(?:(?P<name>{NAME})(?::-(?P<default>[^{{}}]*))?\}})?")
 """An escape, a variable, or a `${` that is neither."""
 SECRET_PREFIX = "LOADCHAOS_SECRET_"

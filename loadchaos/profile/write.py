@@ -6,13 +6,16 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec import Struct
+
 from loadchaos.data.op import Cue
 from loadchaos.data.profile import Profile, Workload
 from loadchaos.data.redact import Redactor
+from loadchaos.inputs.shell import NAME
+from loadchaos.profile.keys import default_of, fields_of, form_of, member_of
 from loadchaos.profile.mistakes import Key
-from loadchaos.profile.shapes import PROFILE, Shape
 from loadchaos.profile.spelling import TRUTHS, write_duration
-from loadchaos.profile.variables import NAME, REFERENCE
+from loadchaos.profile.variables import REFERENCE
 
 _WIDTH = 110
 _PLAIN = re.compile(r"[A-Za-z/][\w./@+=-]*(?:(?::| )[\w./@+=-]+)*", re.ASCII)
@@ -25,7 +28,7 @@ Written = str | list["Written"] | dict[str, "Written"]
 
 def dump_profile(profile: Profile, redactor: Redactor, templates: Mapping[Key, str] | None = None) -> str:
     """Defaults are left out and secrets become placeholders. `templates` are written in place of their values."""
-    written = _Writer(redactor, templates or {}).value(profile, PROFILE, ())
+    written = _Writer(redactor, templates or {}).value(profile, Profile, ())
     return "\n".join(_block(written, "") if written else ["{}"]) + "\n"
 
 
@@ -45,65 +48,57 @@ class _Writer:
         self._redactor = redactor
         self._templates = templates
 
-    def value(self, value: Any, shape: Shape, key: Key) -> Written:
+    def value(self, value: Any, annotation: Any, key: Key) -> Written:
+        form = form_of(annotation)
+        # Text in a body is always quoted, so that a body reads as JSON.
+        write_text = _json_string if form == "json" else quote
         if key in self._templates:
-            return quote(self._template(self._templates[key], command=shape.kind == "command"))
-        match shape.kind:
-            case _ if value is None:
-                return "null"
-            case "struct":
-                return self._struct(value, shape, key)
-            case "map":
-                return {quote(name): self.value(item, shape.item, (*key, name)) for name, item in value.items()}
-            case "span" if value[0] == value[1] and not self._templated(key):
-                return str(value[0])
-            case "list" | "span":
-                return [self.value(item, shape.item, (*key, index)) for index, item in enumerate(value)]
-            case "json":
-                return self._json(value, key)
-            case "duration":
+            template = self._template(self._templates[key], command=form == "command")
+            return template if form == "json" and not isinstance(value, str) else write_text(template)
+        match value:
+            case Struct():
+                return self._section(value, annotation, key)
+            case dict():
+                member = member_of(annotation)
+                return {write_text(str(name)): self.value(item, member, (*key, name)) for name, item in value.items()}
+            case (low, high) if form == "span" and low == high and not self._templated(key):
+                return str(low)
+            case list() | tuple():
+                return [self.value(item, member_of(annotation), (*key, index)) for index, item in enumerate(value)]
+            case str():
+                return write_text(self._text(value, command=form == "command"))
+            case int() | float() if form == "duration":
                 return write_duration(value)
-            case "text" | "path" | "choice" | "command":
-                return quote(self._text(value, command=shape.kind == "command"))
-        return json.dumps(value).removesuffix(".0")
+        return json.dumps(value) if form == "json" else json.dumps(value).removesuffix(".0")
 
-    def _struct(self, value: Any, shape: Shape, key: Key) -> Written:
+    def _section(self, value: Any, annotation: Any, key: Key) -> Written:
+        fields = fields_of(annotation)
         names = [
             name
-            for name, field in shape.fields.items()
-            if getattr(value, name) != field.default
+            for name, field in fields.items()
+            if getattr(value, name) != default_of(field)
             or self._templated((*key, name))
             or (isinstance(value, Workload) and name == "kind")
             # Beside `of`, a missing event would be read as `end`.
             or (isinstance(value, Cue) and name == "event" and value.of)
         ]
         if isinstance(value, Cue) and names in ([], ["delay"]):
-            return self.value(value.delay, shape.fields["delay"], (*key, "delay"))
+            return self.value(value.delay, fields["delay"].type, (*key, "delay"))
         names.sort(key=lambda name: {"name": -1, "body": 1, "steps": 1}.get(name, 0))
-        return {name: self.value(getattr(value, name), shape.fields[name], (*key, name)) for name in names}
+        return {name: self.value(getattr(value, name), fields[name].type, (*key, name)) for name in names}
 
     def _templated(self, key: Key) -> bool:
         return any(inner[: len(key)] == key for inner in self._templates)
 
-    def _json(self, value: Any, key: Key) -> Written:
-        if key in self._templates:
-            template = self._template(self._templates[key], command=False)
-            return _json_string(template) if isinstance(value, str) else template
-        if isinstance(value, dict):
-            return {_json_string(str(name)): self._json(item, (*key, name)) for name, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._json(item, (*key, index)) for index, item in enumerate(value)]
-        return _json_string(self._text(value, command=False)) if isinstance(value, str) else json.dumps(value)
-
     def _text(self, text: str, *, command: bool) -> str:
-        def protect(match: re.Match[str]) -> str:
+        def escape_unless_variable(match: re.Match[str]) -> str:
             if match[1] and self._redactor.restore(match[0]) != match[0]:
                 return match[0]
             if command and match[1] and (match[2] or match[1] in os.environ):
                 return match[0]
             return "$" + match[0]
 
-        return _OPENING.sub(protect, self._redact(text, command=command))
+        return _OPENING.sub(escape_unless_variable, self._redact(text, command=command))
 
     def _template(self, template: str, *, command: bool) -> str:
         def without_secret_default(match: re.Match[str]) -> str:
@@ -117,7 +112,7 @@ class _Writer:
             return self._redactor.text(text)
 
         def reopen(match: re.Match[str]) -> str:
-            # The shell expands nothing between single quotes, so a new placeholder steps out of them.
+            # The shell expands nothing between single quotes, so they are closed around a new placeholder.
             hidden = self._redactor.text(match[0])
             if not match[0].startswith("'"):
                 return hidden

@@ -2,16 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import jsonschema_rs
 import pytest
 from ruamel.yaml import YAML
 
+from loadchaos.data.profile import Profile
 from loadchaos.profile.catalog import bundled_profiles
+from loadchaos.profile.keys import fields_of, sections
 from loadchaos.profile.schema import profile_schema
-from loadchaos.profile.shapes import PROFILE, Shape
 
 DOCS = Path(__file__).parents[2] / "docs"
 REFERENCE = (DOCS / "profile.md").read_text(encoding="utf-8")
@@ -20,25 +20,17 @@ PROFILES = EXAMPLES | {name: path.read_text(encoding="utf-8") for name, path in 
 VALIDATOR = jsonschema_rs.validator_for(profile_schema())
 
 
-def structs(shape: Shape) -> Iterator[Shape]:
-    if shape.kind == "struct":
-        yield shape
-    for inner in (*shape.fields.values(), *shape.items):
-        yield from structs(inner)
-
-
 def test_every_key_has_a_row():
     tables = [set(re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)) for table in REFERENCE.split("\n\n")]
     missing = {
-        shape.cls.__name__: min((shape.fields.keys() - table for table in tables), key=len)
-        for shape in structs(PROFILE)
+        key: min((fields_of(section).keys() - table for table in tables), key=len) for key, section in sections(Profile)
     }
     assert {name: keys for name, keys in missing.items() if keys} == {}
 
 
 def test_the_schema_file_is_current():
     saved = json.loads((DOCS / "profile.schema.json").read_text(encoding="utf-8"))
-    assert saved == profile_schema(), "run: loadchaos schema > docs/profile.schema.json"
+    assert saved == json.loads(json.dumps(profile_schema())), "run: loadchaos schema > docs/profile.schema.json"
 
 
 @pytest.mark.parametrize("name", PROFILES)

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from msgspec import Struct
 
 from loadchaos.data.errors import UsageError
-from loadchaos.profile.variables import NAME
 
+NAME = "[A-Za-z_][A-Za-z0-9_]*"
+"""The name of an environment variable."""
 _VARIABLE = rf"\$(?:\{{(?P<braced>{NAME})(?::-[^{{}}]*)?\}}|(?P<bare>{NAME}))"
 _TOKEN = re.compile(
     # A pasted continuation often has spaces after it; ^ and ` are those of cmd and PowerShell.
