@@ -1,7 +1,10 @@
 """These tests use only what users can: the command line, `import loadchaos` and the files of a run folder."""
 
+import runpy
 import shutil
+import sys
 from pathlib import Path
+from subprocess import CompletedProcess
 
 import pytest
 
@@ -10,6 +13,20 @@ import pytest
 def stored(tmp_path):
     """A copy of the files that loadchaos 0.1.0 wrote, because commands write to the folders that they open."""
     return shutil.copytree(Path(__file__).parent / "format1", tmp_path / "format1")
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch):
+    """`python -m loadchaos` in this process, because starting an interpreter costs more than most commands do."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["loadchaos", *map(str, arguments)])
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            runpy.run_module("loadchaos", run_name="__main__")
+        return CompletedProcess(arguments, stop.value.code or 0, *capfd.readouterr())
+
+    return run
 
 
 @pytest.fixture

@@ -4,12 +4,10 @@ import inspect
 import json
 import re
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing
 
 import pytest
-from harness import cli, read_summary, simulator
+from harness import read_summary, simulator
 
 import loadchaos
 
@@ -17,48 +15,38 @@ COLUMNS = [
     "key", "round", "workload", "planned", "sent", "probe", "first", "end", "outcome", "status", "left", "chunks",
     "tokens", "estimated", "prompt_tokens", "judged", "flagged", "replica", "request_id",
 ]  # fmt: skip
-MANY_COMMANDS = """
-import contextlib, io, json, runpy, sys
-
-results = []
-for arguments in json.load(sys.stdin):
-    sys.argv, status = ["loadchaos", *arguments], 0
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        try:
-            runpy.run_module("loadchaos", run_name="__main__")
-        except SystemExit as stop:
-            status = stop.code or 0
-    results.append([status, output.getvalue()])
-json.dump(results, sys.stdout)
-"""
+# A schema need not state a default that is a list, so these are tested by their effect, on a workload of this kind.
+LIST_DEFAULTS = {".workloads.languages": "chat", ".workloads.formats": "structured", ".workloads.tool_choice": "tools"}
 
 
-def outputs(commands):
-    """What each command prints. They share one interpreter, because starting it costs more than they do."""
-    commands = [[str(argument) for argument in command] for command in commands]
-    done = subprocess.run(
-        [sys.executable, "-c", MANY_COMMANDS], input=json.dumps(commands), capture_output=True, text=True, check=True
-    )
-    results = json.loads(done.stdout)
-    assert [command for command, (status, _) in zip(commands, results, strict=True) if status] == [], done.stderr
-    return [output for _, output in results]
+def outputs(cli, commands):
+    """What each command prints. All of them must succeed."""
+    results = [cli(*command) for command in commands]
+    assert [done for done in results if done.returncode] == []
+    return [done.stdout for done in results]
 
 
-def test_commands_and_flags(stored):
+def test_commands_and_flags(cli, stored):
     flags = json.loads((stored / "flags.json").read_text())
-    version, *helps = outputs([["--version"], *([command, "--help"] for command in flags)])
+    version, *helps = outputs(cli, [["--version"], *([command, "--help"] for command in flags)])
     assert version.split() == ["loadchaos", loadchaos.__version__]
     for (command, old), text in zip(flags.items(), helps, strict=True):
         assert set(old) <= set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", text.partition("Options:")[2])), command
+
+
+def normalized(default):
+    """The same default may be written as 600, 600.0 or 10m."""
+    if isinstance(default, str) and (duration := re.fullmatch(r"(\d+)([sm])", default)):
+        return float(duration[1]) * {"s": 1, "m": 60}[duration[2]]
+    return json.loads(json.dumps(default), parse_int=float)
 
 
 def schema_facts(schema):
     """Every key's path, with its default and its named values, however the schema's definitions are arranged."""
 
     def walk(node, path):
-        if "default" in node:
-            # A number may be written as 5 or as 5.0.
-            yield path, "default", repr(json.loads(json.dumps(node["default"]), parse_int=float))
+        if "default" in node and path not in LIST_DEFAULTS:
+            yield path, "default", repr(normalized(node["default"]))
         yield from ((path, "value", value) for value in node.get("enum", [node["const"]] if "const" in node else []))
         if "$ref" in node:
             yield from walk(schema["$defs"][node["$ref"].rpartition("/")[2]], path)
@@ -74,19 +62,30 @@ def schema_facts(schema):
     return set(walk(schema, ""))
 
 
-def test_profile_keys_with_their_defaults_and_values(stored):
+def test_profile_keys_with_their_defaults_and_values(cli, stored):
     old = schema_facts(json.loads((stored / "schema.json").read_text()))
     assert {(".mode", "default", "'load'"), (".mode", "value", "hunt"), (".target.url", "key", "")} <= old
     assert old - schema_facts(json.loads(cli("schema").stdout)) == set()
+
+
+@pytest.mark.parametrize(("path", "kind"), LIST_DEFAULTS.items())
+def test_a_key_that_is_left_out_has_its_old_list(cli, stored, path, kind):
+    key = path.rpartition(".")[2]
+    default = json.loads((stored / "schema.json").read_text())["$defs"]["Workload"]["properties"][key]["default"]
+    workloads = [{"kind": kind}, {"kind": kind, key: default}, {"kind": kind, key: [*default, default[0]]}]
+    left_out, given, other = outputs(
+        cli, [["validate", "mixed", "--seed=1", f"--set=workloads={json.dumps([each])}"] for each in workloads]
+    )
+    assert left_out == given != other
 
 
 def planned(text):
     return [json.loads(line[2:]) for line in text.splitlines() if line.startswith("# {")]
 
 
-def test_stored_profiles_are_valid_and_bundled_names_stay(stored):
+def test_stored_profiles_are_valid_and_bundled_names_stay(cli, stored):
     paths = [*stored.glob("profiles/*.yaml"), *stored.glob("runs/*/*.yaml")]
-    listing, *texts = outputs([["profiles"], *(["validate", path] for path in paths)])
+    listing, *texts = outputs(cli, [["profiles"], *(["validate", path] for path in paths)])
     assert [path for path, text in zip(paths, texts, strict=True) if not planned(text)] == []
     bundled = {path.stem for path in stored.glob("profiles/*.yaml")} - {"init", "init-from-curl"}
     assert len(bundled) == 10
@@ -94,11 +93,11 @@ def test_stored_profiles_are_valid_and_bundled_names_stay(stored):
 
 
 @pytest.mark.parametrize("seed", [1, 7, 20260301])
-def test_a_seed_plans_the_same_mixed_load(stored, lost, seed):
+def test_a_seed_plans_the_same_mixed_load(cli, stored, lost, seed):
     old = planned((stored / f"validate/mixed-{seed}.txt").read_text())
     assert len(old) >= 5
     profiles = ["mixed", stored / "profiles/mixed.yaml", stored / "profiles/init.yaml"]
-    for text in outputs(["validate", profile, "--seed", seed] for profile in profiles):
+    for text in outputs(cli, [["validate", profile, "--seed", seed] for profile in profiles]):
         new = planned(text)
         assert lost(old, new) == []
         assert [op["body"] for op in new] == [op["body"] for op in old]
@@ -141,7 +140,7 @@ def test_a_stored_profile_gives_the_same_summary_keys_and_columns(stored, tmp_pa
     assert load_rows(out) == load_rows(stored / "runs/failed")
 
 
-def test_exit_codes(stored, tmp_path):
+def test_exit_codes(cli, stored, tmp_path):
     shrunk = stored / "runs/shrunk/F1.yaml"
 
     def status(url, name, *flags):

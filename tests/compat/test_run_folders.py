@@ -6,7 +6,7 @@ from contextlib import closing
 from xml.etree import ElementTree
 
 import pytest
-from harness import cli, read_summary, simulator
+from harness import read_summary, simulator
 
 RUNS = ["passed", "failed", "hunt", "killed", "shrunk"]
 
@@ -18,7 +18,7 @@ def request_rows(folder):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_report_gives_every_stored_value_again(stored, lost, name):
+def test_report_gives_every_stored_value_again(cli, stored, lost, name):
     run = stored / "runs" / name
     old = json.loads((stored / "runs/killed.summary.json").read_text()) if name == "killed" else read_summary(run)
     for report in ("summary.json", "summary.md", "junit.xml"):
@@ -46,7 +46,7 @@ def test_report_gives_every_stored_value_again(stored, lost, name):
         ("hunt", "hunt", 0, {"crash": "persisting"}),
     ],
 )
-def test_compare(stored, old, new, status, changes):
+def test_compare(cli, stored, old, new, status, changes):
     done = cli("compare", stored / "runs" / old, stored / "runs" / new, "--json")
     assert done.returncode == status, done.stderr
     comparison = json.loads(done.stdout)
@@ -57,7 +57,7 @@ def test_compare(stored, old, new, status, changes):
     }  # fmt: skip
 
 
-def test_history_lists_every_run(stored):
+def test_history_lists_every_run(cli, stored):
     done = cli("history", stored / "runs")
     assert (done.returncode, done.stderr) == (0, "")
     page = (stored / "runs/index.html").read_text()
@@ -68,14 +68,14 @@ def test_history_lists_every_run(stored):
     ("name", "faults", "status"),
     [("killed", ["--fault", "wrong-index"], 1), ("shrunk", ["--fault", "wrong-index"], 1), ("hunt", [], 0)],
 )
-def test_replay_sends_the_stored_traffic(stored, tmp_path, name, faults, status):
+def test_replay_sends_the_stored_traffic(cli, stored, tmp_path, name, faults, status):
     with simulator(tmp_path, "--step-ms", "1", *faults) as sim:
         done = cli("replay", stored / "runs" / name, "--finding", "F1", "--url", sim.url, "--times", 1)
     assert done.returncode == status, done.stderr
     assert f"recurred {status} of 1" in done.stdout
 
 
-def test_shrink_adds_its_result_and_keeps_the_rest(stored, lost, tmp_path):
+def test_shrink_adds_its_result_and_keeps_the_rest(cli, stored, lost, tmp_path):
     run = stored / "runs/failed"
     old, rows = read_summary(run), request_rows(run)
     with simulator(tmp_path, "--step-ms", "1", "--fault", "wrong-index") as sim:
