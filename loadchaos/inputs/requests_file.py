@@ -12,6 +12,8 @@ from typing import IO, Any
 
 import msgspec
 
+from loadchaos.apis import api_of, encode
+from loadchaos.apis.request import Request, Turn, user
 from loadchaos.data.errors import UsageError
 from loadchaos.data.units import Json
 
@@ -93,7 +95,7 @@ class RequestsFile:
         start = str(data[:_HEAD_BYTES], "utf-8", "replace").lstrip("\ufeff \t\r\n")
         suffix = self._path.suffix.lower()
         if "\0" in start or suffix in (".gz", ".zip", ".zst", ".parquet", ".xlsx"):
-            raise UsageError(f"{self._path}: not a text file; unpack it, or export it as JSON Lines")
+            raise UsageError(f"{self._path}: not a text file; unpack it, or save it as JSON Lines or text in UTF-8")
         if suffix == ".json" and start.startswith(("#", "//", "/*", "```")):
             raise UsageError(f"{self._path}:1: JSON has no comments or code fences; start the file at its [ or {{")
         is_json = suffix in (".json", *_JSON_LINES_SUFFIXES) or bool(re.match(r'(\[\s*)?\{\s*"', start))
@@ -176,24 +178,24 @@ class _Array:
 
 def _request(entry: Any) -> Json | None:
     if isinstance(entry, str):
-        return {"messages": [{"role": "user", "content": entry}]}
+        return encode(Request(turns=[user(entry)])).body
     if isinstance(entry, list):
         entry = {"messages": entry}
     if not isinstance(entry, dict):
         raise ValueError('not a request; write an object such as {"messages": [...]}')
     if isinstance(entry.get("body"), dict):
         entry = entry["body"]
+    if not api_of(entry):
+        turns = entry.get("conversations", entry.get("conversation"))
+        if not isinstance(turns, list):
+            raise ValueError("a request needs messages or prompt, a batch line body, and ShareGPT conversations")
+        return _conversation(turns)
     if "messages" in entry:
         messages = entry["messages"]
         if not messages or not isinstance(messages, list) or not all(_is_message(item) for item in messages):
             raise ValueError('messages must be a list such as [{"role": "user", "content": "Hello"}]')
-    elif "prompt" in entry:
-        if not isinstance(entry["prompt"], str | list):
-            raise ValueError("prompt must be text or a list")
-    elif isinstance(turns := entry.get("conversations", entry.get("conversation")), list):
-        return _conversation(turns)
-    else:
-        raise ValueError("a request needs messages or prompt, a batch line body, and ShareGPT conversations")
+    elif not isinstance(entry.get("prompt", ""), str | list):
+        raise ValueError("prompt must be text or a list")
     return dict(entry)
 
 
@@ -202,7 +204,7 @@ def _is_message(item: Any) -> bool:
 
 
 def _conversation(turns: list[Any]) -> Json | None:
-    """Up to the user's last turn, so that the server has something to answer."""
+    """A ShareGPT conversation up to the user's last turn, so that the server has something to answer."""
     messages = []
     for turn in turns:
         members = turn if isinstance(turn, dict) else {}
@@ -210,7 +212,7 @@ def _conversation(turns: list[Any]) -> Json | None:
         if not isinstance(speaker, str) or not isinstance(text, str):
             raise ValueError('each turn must be like {"from": "human", "value": "Hello"}')
         role = _ROLES.get(speaker.lower(), speaker.lower())
-        messages.append({"role": role if role in ("system", "user") else "assistant", "content": text})
-    while messages and messages[-1]["role"] != "user":
+        messages.append(Turn(role if role in ("system", "user") else "assistant", text))
+    while messages and messages[-1].role != "user":
         messages.pop()
-    return {"messages": messages} if messages else None
+    return encode(Request(turns=messages)).body if messages else None

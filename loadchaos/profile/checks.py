@@ -2,23 +2,28 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
+from typing import Any
 
+from msgspec import Struct
+
+from loadchaos.apis import api_of
 from loadchaos.data.address import parse_address
 from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Cue, Expect, Op
-from loadchaos.data.profile import Load, Profile, Script, Target, Workload
+from loadchaos.data.profile import Limits, Load, Patience, Profile, Rule, Script, Stage, Target, Workload
 from loadchaos.inputs.requests_file import RequestsFile
 from loadchaos.inputs.shell import NAME
 from loadchaos.profile.convert import Conversion
-from loadchaos.profile.keys import default_of, fields_of
+from loadchaos.profile.keys import default_of, fields_of, form_of
 from loadchaos.profile.mistakes import Key, suggest
 
 Problems = Iterator[tuple[Key, str]]
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_NO_ZERO_DURATIONS = (Target, Load, Stage, Patience, Limits)
 _FRAMING_HEADERS = ("content-length", "transfer-encoding")
 
 
@@ -29,28 +34,41 @@ def check_profile(conversion: Conversion, profile: Profile, *, need_url: bool) -
     if ("target", "api_key_env") in conversion.places or os.environ.get(profile.target.api_key_env):
         for key, message in _api_key(profile.target.api_key_env):
             conversion.refuse(key, message)
-    for key, message in _problems(profile):
+    for key, message in _problems((), profile):
         # A kind that could not be read says nothing about which keys belong.
         if (*key[:2], "kind") not in conversion.failed:
             conversion.refuse(key, message)
     _check_requests_files(conversion, profile)
 
 
-def _problems(profile: Profile) -> Problems:
-    yield from _target(profile.target)
-    yield from _url(("notify", "webhook"), profile.notify.webhook, whole=True)
-    yield from _load(profile.load)
-    yield from _unique(("workloads",), [workload.name for workload in profile.workloads])
-    for index, workload in enumerate(profile.workloads):
-        yield from _workload(("workloads", index), workload)
+def _problems(key: Key, value: Any) -> Problems:
+    """Checks each section by its type, wherever in the profile it is."""
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _problems((*key, index), item)
+    elif isinstance(value, Struct):
+        if check := _CHECKS.get(type(value)):
+            yield from check(key, value)
+        yield from _headers((*key, "headers"), getattr(value, "headers", {}))
+        for name, field in fields_of(value.__class__).items():
+            item = getattr(value, name)
+            if item == 0 and form_of(field.type) == "duration" and isinstance(value, _NO_ZERO_DURATIONS):
+                yield (*key, name), "must be longer than 0; write a duration such as 30s, or leave it out"
+            yield from _problems((*key, name), item)
+
+
+def _profile(key: Key, profile: Profile) -> Problems:
+    names = [workload.name for workload in profile.workloads]
+    yield from _unique(("workloads",), names)
     yield from _unique(("scripts",), [script.name for script in profile.scripts])
-    for index, script in enumerate(profile.scripts):
-        yield from _script(("scripts", index, "steps"), script)
+    yield from _url(("notify", "webhook"), profile.notify.webhook, whole=True)
     if profile.chaos.processes and not profile.target.launch:
         yield ("chaos", "processes"), "only a server that loadchaos starts can be killed or paused; set target.launch"
-    for name in profile.patience.__struct_fields__:
-        yield from _not_zero(("patience", name), getattr(profile.patience, name))
-    yield from _slos_and_rules(profile)
+    for script in profile.scripts:
+        names += [script.name, *(step.workload for step in script.steps)]
+    for index, slo in enumerate(profile.slo):
+        if slo.workload and slo.workload not in names:
+            yield ("slo", index, "workload"), f"no workload has that name; {suggest(slo.workload, names)}"
 
 
 def _api_key(variable: str) -> Problems:
@@ -67,24 +85,22 @@ def _api_key(variable: str) -> Problems:
         yield key, f"the key in {variable} holds a line break or a character outside ASCII; export it again"
 
 
-def _target(target: Target) -> Problems:
-    yield from _url(("target", "url"), target.url)
-    yield from _url(("target", "health_url"), target.health_url, whole=True)
+def _target(key: Key, target: Target) -> Problems:
+    yield from _url((*key, "url"), target.url)
+    yield from _url((*key, "health_url"), target.health_url, whole=True)
     for index, url in enumerate(target.metrics_url):
-        yield from _url(("target", "metrics_url", index), url, whole=True)
-    yield from _headers(("target", "headers"), target.headers)
-    yield from _not_zero(("target", "ready_timeout"), target.ready_timeout)
+        yield from _url((*key, "metrics_url", index), url, whole=True)
     for name in ("ca_file", "client_cert", "client_key"):
-        yield from _file(("target", name), getattr(target, name))
+        yield from _file((*key, name), getattr(target, name))
     if target.client_key and not target.client_cert:
-        yield ("target", "client_key"), "needs its certificate; set target.client_cert"
+        yield (*key, "client_key"), "needs its certificate; set target.client_cert"
     if target.replica_header and not _HEADER_NAME.fullmatch(target.replica_header):
-        yield ("target", "replica_header"), "write only the header's name, as in X-Served-By"
+        yield (*key, "replica_header"), "write only the header's name, as in X-Served-By"
     if os.path.isdir(target.log):
-        yield ("target", "log"), "this is a folder; name the log file in it"
+        yield (*key, "log"), "this is a folder; name the log file in it"
     for label, command in target.logs.items():
         if not command:
-            yield ("target", "logs", label), "is empty; write a command that prints the log"
+            yield (*key, "logs", label), "is empty; write a command that prints the log"
 
 
 def _url(key: Key, url: str, *, whole: bool = False) -> Problems:
@@ -100,11 +116,6 @@ def _url(key: Key, url: str, *, whole: bool = False) -> Problems:
 def _file(key: Key, path: str) -> Problems:
     if path and not os.path.isfile(path):
         yield key, f"no such file: {path} (a relative path starts from the profile's folder)"
-
-
-def _not_zero(key: Key, seconds: float | None) -> Problems:
-    if seconds == 0:
-        yield key, "must be longer than 0; write a duration such as 30s, or leave it out"
 
 
 def _headers(key: Key, headers: Mapping[str, str]) -> Problems:
@@ -128,19 +139,17 @@ def _unique(key: Key, names: list[str]) -> Problems:
             yield (*key, index, "name"), f"item {first[name]} has this name too; rename one"
 
 
-def _load(load: Load) -> Problems:
+def _load(key: Key, load: Load) -> Problems:
     levels = [name for name in ("concurrency", "rate", "stages") if getattr(load, name)]
     if len(levels) > 1:
-        yield ("load", levels[-1]), f"{' and '.join(levels)} each set how much is sent; keep only one"
-    yield from _not_zero(("load", "duration"), load.duration)
+        yield (*key, levels[-1]), f"{' and '.join(levels)} each set how much is sent; keep only one"
     closed = next((stage.rate is None for stage in load.stages if stage.rate or stage.concurrency), True)
     for index, stage in enumerate(load.stages):
-        key = ("load", "stages", index)
-        yield from _not_zero((*key, "duration"), stage.duration)
+        where = (*key, "stages", index)
         if (stage.concurrency is None) == (stage.rate is None):
-            yield key, "a stage needs exactly one of concurrency and rate"
+            yield where, "a stage needs exactly one of concurrency and rate"
         elif (stage.rate is None) != closed:
-            yield key, f"stages cannot mix concurrency and rate; use {'concurrency' if closed else 'rate'} here too"
+            yield where, f"stages cannot mix concurrency and rate; use {'concurrency' if closed else 'rate'} here too"
 
 
 def _workload(key: Key, workload: Workload) -> Problems:
@@ -151,7 +160,7 @@ def _workload(key: Key, workload: Workload) -> Problems:
             yield (*key, name), f"a {workload.kind} workload has no such key; remove it, or set kind: {kinds[0]}"
     if workload.kind == "custom" and (workload.body is None) == (not workload.file):
         yield key, "a custom workload needs exactly one of body and file"
-    if workload.body is not None and not {"messages", "prompt"} & {*workload.body, *workload.extra}:
+    if workload.body is not None and not api_of(workload.body | workload.extra):
         yield (*key, "body"), "a request needs messages or prompt; add one"
     if workload.kind == "tools" and workload.api == "completions":
         yield (*key, "api"), "the completions API has no tools; remove this key"
@@ -161,8 +170,6 @@ def _workload(key: Key, workload: Workload) -> Problems:
     if workload.sweep and workload.sweep.start > workload.sweep.stop:
         yield (*key, "sweep"), "start is beyond stop; swap the two"
     yield from _file((*key, "file"), workload.file)
-    yield from _headers((*key, "headers"), workload.headers)
-    yield from _expect((*key, "expect"), workload.expect)
 
 
 def _expect(key: Key, expect: Expect) -> Problems:
@@ -186,7 +193,7 @@ def _never_retrieve(uri: str) -> None:
 
 
 def _script(key: Key, script: Script) -> Problems:
-    names = [step.name for step in script.steps]
+    key, names = (*key, "steps"), [step.name for step in script.steps]
     if not names:
         yield key, "is empty; add a step with a body"
     yield from _unique(key, names)
@@ -217,8 +224,6 @@ def _step(key: Key, step: Op, names: list[str]) -> Problems:
     yield from _cue((*key, "start"), step.start, own_leave=False)
     if step.leave:
         yield from _cue((*key, "leave"), step.leave, own_leave=step.leave.of in ("", step.name))
-    yield from _headers((*key, "headers"), step.headers)
-    yield from _expect((*key, "expect"), step.expect)
 
 
 def _cue(key: Key, cue: Cue, *, own_leave: bool) -> Problems:
@@ -230,20 +235,20 @@ def _cue(key: Key, cue: Cue, *, own_leave: bool) -> Problems:
         yield (*key, "count"), "only token and tool events are counted; set event: token, or remove it"
 
 
-def _slos_and_rules(profile: Profile) -> Problems:
-    names = [workload.name for workload in profile.workloads]
-    for script in profile.scripts:
-        names += [script.name, *(step.workload for step in script.steps)]
-    for index, slo in enumerate(profile.slo):
-        if slo.workload and slo.workload not in names:
-            yield ("slo", index, "workload"), f"no workload has that name; {suggest(slo.workload, names)}"
-        for figure in ("ttft", "itl", "tpot", "e2e"):
-            limits = getattr(slo, figure)
-            for name in limits.__struct_fields__:
-                yield from _not_zero(("slo", index, figure, name), getattr(limits, name))
-    for index, rule in enumerate(profile.findings):
-        if rule.severity is None and rule.tolerate is None and not rule.mute:
-            yield ("findings", index), "this rule changes nothing; add severity, tolerate, or mute with a reason"
+def _rule(key: Key, rule: Rule) -> Problems:
+    if rule.severity is None and rule.tolerate is None and not rule.mute:
+        yield key, "this rule changes nothing; add severity, tolerate, or mute with a reason"
+
+
+_CHECKS: dict[type, Callable[[Key, Any], Problems]] = {
+    Profile: _profile,
+    Target: _target,
+    Load: _load,
+    Workload: _workload,
+    Expect: _expect,
+    Script: _script,
+    Rule: _rule,
+}
 
 
 def _check_requests_files(conversion: Conversion, profile: Profile) -> None:

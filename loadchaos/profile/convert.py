@@ -15,6 +15,7 @@ from loadchaos.profile.spelling import READERS, read_choice, read_unquoted
 from loadchaos.profile.tree import Node
 from loadchaos.profile.variables import escape, expand, names_in
 
+# msgspec reports a number that is out of bounds as "Expected `int` >= 1".
 _BOUNDS = {">=": "at least", ">": "more than", "<=": "at most", "<": "less than"}
 
 

@@ -9,7 +9,7 @@ from loadchaos.data.profile import Profile, Target
 from loadchaos.data.redact import Redactor
 from loadchaos.inputs.text import read_text
 from loadchaos.profile.catalog import bundled_profiles
-from loadchaos.profile.curl import import_curl
+from loadchaos.profile.from_curl import import_curl
 from loadchaos.profile.mistakes import suggest
 from loadchaos.profile.secrets import find_secrets
 from loadchaos.profile.variables import escape

@@ -1,5 +1,7 @@
 """Each mistake is told with its file, line, key and fix."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -83,6 +85,15 @@ def test_all_mistakes_come_at_once(refusal):
         "  p.yaml:5: workloads.0.kind: cannot use costum: did you mean custom?",
         "  p.yaml:6: slo.0.workload: no workload has that name; use one of chat",
     ]
+
+
+def test_legal_keys_do_not_depend_on_docstrings():
+    Path("p.yaml").write_text("workloads: {kind: chat, turns: 2, parallel: 1}")
+    program = "from loadchaos.profile.load import load_profile; load_profile('p.yaml', need_url=False)"
+    done = subprocess.run([sys.executable, "-OO", "-c", program], capture_output=True, text=True, check=False)
+    assert done.stderr.endswith(
+        "UsageError: p.yaml:1: workloads.0.parallel: a chat workload has no such key; remove it, or set kind: tools\n"
+    )
 
 
 def test_a_schema_reference_is_never_retrieved(refusal, tmp_path):

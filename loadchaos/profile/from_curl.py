@@ -1,37 +1,27 @@
-"""curl commands, as pasted from a bug report, become a profile."""
+"""Turns curl commands, as pasted from a bug report, into a profile."""
 
-import json
-import math
 import os
 import re
-from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from loadchaos.apis import APIS, api_of, path_of
 from loadchaos.data.errors import UsageError
 from loadchaos.data.profile import Profile, Target, Workload
 from loadchaos.data.redact import Redactor
-from loadchaos.data.units import Json
+from loadchaos.inputs.curl import body_of, options_of
 from loadchaos.inputs.shell import SUBSTITUTION, Command, find_commands
-from loadchaos.inputs.text import read_text
 from loadchaos.profile.secrets import find_secrets, looks_secret, without_scheme
 from loadchaos.profile.write import dump_profile
 
-_SHORT = {"H": "header", "d": "data", "u": "user", "k": "insecure", "b": "cookie", "A": "user-agent"}
-_SHORT_WITH_VALUE = "HdubAXoemwxEFTcCDKrUYyz"
 _DATA = ("data", "data-raw", "data-binary", "data-ascii", "json")
 _AS_HEADER = {"cookie": "Cookie", "user-agent": "User-Agent"}
-_LONG_WITH_VALUE = re.compile(
-    r"header|url|user|cookie|user-agent|oauth2-bearer|json|data.*|request|output|write-out|max-time|.*-timeout|retry"
-    r"|retry-delay|referer|proxy|proxy-user|noproxy|resolve|cacert|capath|cert|key|form|dump-header|limit-rate|config"
-)
 _NOT_IMPORTED = ("cacert", "cert", "key", "proxy", "resolve", "config", "x", "E", "K")
 _AUTOMATIC_HEADERS = re.compile(r"content-(type|length)|accept(-encoding)?|connection|transfer-encoding|expect")
-_ENDPOINT = re.compile(r"(?P<root>.*?)(?P<version>/v1)?(?P<chat>/chat)?/completions/?(?P<query>\?.*)?")
+_APIS_BY_PATH = {path_of(api).removeprefix("/v1"): api for api in APIS}
+_ENDPOINT = re.compile(rf"(?P<root>.*?)(?P<version>/v1)?(?P<path>{'|'.join(_APIS_BY_PATH)})/?(?P<query>\?.*)?")
 _KEY_VARIABLE = Target().api_key_env
 
 
@@ -46,7 +36,7 @@ def import_curl(text: str, label: str, folder: Path, url: str = "") -> tuple[str
     commands = find_commands(text, "curl", label, importer.variable)
     requests = [request for command in commands if (request := importer.request(command))]
     if not requests:
-        nothing = f"{label}: no curl command here posts a JSON body to /v1/chat/completions or /v1/completions"
+        nothing = f"{label}: no curl command here posts a JSON body to {' or '.join(map(path_of, APIS))}"
         raise UsageError("\n  ".join([nothing, *importer.warnings]))
     return importer.profile(requests, url), importer.warnings
 
@@ -65,14 +55,14 @@ class _Importer:
         return word
 
     def request(self, command: Command) -> _Request | None:
-        options = list(_options(command.words))
+        options = list(options_of(command.words))
         urls = [value for name, value in options if name == "url"]
         endpoint = next(filter(None, map(_ENDPOINT.fullmatch, urls)), None)
         data = [(name, value) for name, value in options if name in _DATA]
         if not data or not (endpoint or any(url.endswith(self._mark) for url in urls)):
             self._warn(command, "skipped, as it posts nothing to a completions endpoint")
             return None
-        body = self._body(command, *data[-1])
+        body = body_of(command, *data[-1], self._folder, self.warnings)
         url = endpoint["root"] + (endpoint["query"] or "") if endpoint else urls[0]
         if endpoint and not endpoint["version"] and not endpoint["root"].endswith(self._mark):
             self._warn(command, "the URL has no /v1, which loadchaos adds; check target.url")
@@ -93,10 +83,8 @@ class _Importer:
             api_key_env=key_variable,
             insecure=("insecure", "") in options,
         )
-        is_chat = endpoint["chat"] if endpoint else "messages" in body
-        return _Request(
-            target, Workload("custom", api="chat" if is_chat else "completions", headers=headers, body=body)
-        )
+        api = _APIS_BY_PATH[endpoint["path"]] if endpoint else api_of(body)
+        return _Request(target, Workload("custom", api=api or "chat", headers=headers, body=body))
 
     def profile(self, requests: list[_Request], url: str) -> str:
         target = requests[0].target
@@ -144,50 +132,3 @@ class _Importer:
             else:
                 headers[name] = value
         return headers, key_variable
-
-    def _body(self, command: Command, option: str, text: str) -> Json:
-        def last_wins(pairs: list[tuple[str, Any]]) -> Json:
-            for name, times in Counter(name for name, _ in pairs).items():
-                if times > 1:
-                    self._warn(command, f'"{name}" is repeated in the JSON; the last one is kept')
-            return dict(pairs)
-
-        if text == "@-":
-            if command.stdin is None:
-                raise UsageError(f"{command.where}: the body comes from a pipe; save it in a file and write -d @FILE")
-            text = command.stdin
-        elif text.startswith("@") and option != "data-raw":
-            path = self._folder / text[1:]
-            text = read_text(path if os.path.exists(path) else Path(text[1:]), f"{command.where}: {text[1:]}")
-        try:
-            body = json.loads(
-                text, object_pairs_hook=last_wins, strict=False, parse_float=_finite, parse_constant=_finite
-            )
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"{command.where}: the body is not valid JSON: {error}") from None
-        if not isinstance(body, dict) or not {"messages", "prompt"} & body.keys():
-            raise UsageError(f"{command.where}: the body must be a JSON object with messages or prompt")
-        return body
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a finite number")
-    return number
-
-
-def _options(words: list[str]) -> Iterator[tuple[str, str]]:
-    """Each option by its long name, with its value; a bare word is a `url`."""
-    rest = iter(words)
-    for word in rest:
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            yield name, next(rest, "") if not equals and _LONG_WITH_VALUE.fullmatch(name) else value
-        elif word.startswith("-"):
-            for position, letter in enumerate(word[1:], 2):
-                if letter in _SHORT_WITH_VALUE:
-                    yield _SHORT.get(letter, letter), word[position:] or next(rest, "")
-                    break
-                yield _SHORT.get(letter, letter), ""
-        else:
-            yield "url", word
