@@ -3,21 +3,37 @@
 import re
 from collections.abc import Iterator
 
-from loadchaos.check.reply.structure import leading_value, misfit
-from loadchaos.data.exchange import Choice, Exchange, clip
+from loadchaos.check.reply.case import Case, Checks, Result
+from loadchaos.data.exchange import Choice, clip
 from loadchaos.data.finding import Symptom
+from loadchaos.data.json_values import leading_value, misfit
 from loadchaos.data.op import Expect
+
+checks = Checks()
+
+
+@checks.define(
+    "Replies meet the profile's `expect`",
+    "slo",
+    "No request with an `expect` was answered. Add one to a `custom` workload or to a script's step.",
+    needs="nothing",
+)
+def _as_expected(case: Case) -> Result:
+    expect, status = case.exchange.op.expect, case.exchange.row.status
+    has_status = expect.status is not None and status != 0 and case.outcome in ("completed", "failed")
+    if has_status and status != expect.status:
+        return [_missed("status", f"HTTP {expect.status}.", f"HTTP {status}")]
+    expects_text = expect.contains or expect.regex or expect.finish_reason or expect.schema is not None
+    if expects_text and case.choices and case.outcome == "completed":
+        return [symptom for choice in case.choices for symptom in _misses(expect, choice)]
+    return [] if has_status else None
 
 
 def _missed(key: str, promise: str, seen: str) -> Symptom:
     return Symptom("slo", f"expect.{key}", f"A reply missed the profile's `expect.{key}`", promise, seen)
 
 
-def wrong_status(exchange: Exchange) -> Symptom:
-    return _missed("status", f"HTTP {exchange.op.expect.status}.", f"HTTP {exchange.row.status}")
-
-
-def check(expect: Expect, choice: Choice) -> Iterator[Symptom]:
+def _misses(expect: Expect, choice: Choice) -> Iterator[Symptom]:
     text = choice.content or (choice.calls[0].arguments if choice.calls else "")
     if expect.finish_reason is not None and choice.finish != expect.finish_reason:
         yield _missed("finish_reason", f"`{expect.finish_reason}`.", clip(f"`{choice.finish}`", 80))

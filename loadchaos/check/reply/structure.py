@@ -1,132 +1,121 @@
 """Structured output: JSON, schemas and the vendors' constraints."""
 
-import json
 from collections.abc import Iterator
-from functools import lru_cache
-from typing import Any, cast
 
-import msgspec
-
-from loadchaos.apis.constraints import constraint_in_style
-from loadchaos.data.baseline import Baseline, FeatureName
-from loadchaos.data.exchange import Choice, Exchange, clip
+from loadchaos.apis import promises_of
+from loadchaos.check.reply.case import Case, Checks, Result, result
+from loadchaos.data.exchange import Choice, clip
 from loadchaos.data.finding import Confidence, Symptom
+from loadchaos.data.json_values import leading_value as leading_value
+from loadchaos.data.json_values import misfit as misfit
 from loadchaos.data.op import Op
-from loadchaos.data.units import Json
 
-_CORE_KEYWORDS = {"type", "const", "enum", "required", "additionalProperties"}
-"""Every grammar engine enforces these; the others, such as `pattern` or `minimum`, only some do."""
-_TRAILING_BLANKS = 64
-_DECODER = json.JSONDecoder(strict=False)
+checks = Checks()
 
+TRAILING_BLANKS = 64
+"""A grammar may allow some whitespace after the value. This much of it, up to the limit, means that it never ends."""
 
-class Misfit(msgspec.Struct, frozen=True):
-    message: str
-    is_core: bool
-
-
-def leading_value(text: str) -> tuple[Any, str] | None:
-    """The JSON value that the text starts with and the text after it, if there is a whole one."""
-    text = text.lstrip()
-    try:
-        value, end = _DECODER.raw_decode(text)
-    except (ValueError, RecursionError):
-        return None
-    return value, text[end:]
+_JSON_STARTS = '{["-0123456789tfn'
+_NO_JSON = (
+    "No reply under an enforced `response_format` got to the end of its JSON value. "
+    "Add a `structured` workload, or raise its `max_tokens`."
+)
 
 
-def misfit(value: Any, schema: Json) -> Misfit | None:
-    """The first way in which a value breaks a schema. A schema that cannot be used objects to nothing."""
-    if (validator := _validator(msgspec.json.encode(schema))) is None:
-        return None
-    try:
-        error = next(iter(validator.iter_errors(value)), None)
-    except (ValueError, RecursionError):
-        return Misfit("the value is too deep, or holds half a character", is_core=False)
-    if error is None:
-        return None
-    path = "".join(f"/{step}" for step in error.instance_path) or "the top level"
-    return Misfit(clip(f"{error.message} (at {path})", 300), bool(_CORE_KEYWORDS.intersection(error.schema_path[-1:])))
-
-
-@lru_cache(maxsize=256)
-def _validator(schema: bytes) -> Any:
-    import jsonschema_rs
-
-    def refuse(uri: str) -> Any:
-        raise ValueError(f"references are not followed: {uri}")
-
-    try:
-        return jsonschema_rs.validator_for(msgspec.json.decode(schema), retriever=refuse)
-    except (ValueError, jsonschema_rs.ReferencingError):
-        return None
-
-
-def json_format(body: Json) -> tuple[FeatureName, Json] | None:
-    """The kind of JSON that a body asks for, and its schema."""
-    wanted = body.get("response_format")
-    if not isinstance(wanted, dict) or wanted.get("type") not in ("json_object", "json_schema"):
-        return None
-    holder = wanted.get("json_schema")
-    schema = holder.get("schema") if isinstance(holder, dict) else None
-    return wanted["type"], schema if isinstance(schema, dict) else {}
-
-
-def is_constrained(body: Json, baseline: Baseline) -> bool:
-    return (wanted := json_format(body)) is not None and baseline.enforces(wanted[0])
-
-
-def was_cut(op: Op, choice: Choice) -> bool:
-    """Whether the request itself may have ended the reply in the middle."""
-    stopped = op.body.get("stop") or op.body.get("stop_token_ids")
-    return choice.finish in ("length", "content_filter", "repetition") or bool(stopped)
-
-
-def check(exchange: Exchange, choice: Choice, baseline: Baseline) -> Iterator[Symptom]:
-    op, wanted = exchange.op, json_format(exchange.op.body)
-    if wanted and baseline.enforces(wanted[0]) and not choice.calls:
-        yield from _json(op, choice, wanted[1])
-    elif baseline.constraint_style and (constraint := constraint_in_style(op.body, baseline.constraint_style)):
-        kind, pattern = constraint
-        judgeable = baseline.enforces(cast(FeatureName, kind)) and not was_cut(op, choice)
-        # The validator's regex engine bounds its own backtracking, which Python's does not.
-        if judgeable and misfit(choice.content.strip(), {"pattern": rf"^\s*(?:{pattern})\s*$"}):
-            title, promise = f"A reply breaks its {kind} constraint", f"It matches {clip(pattern, 120)}"
-            yield Symptom("bad-json", kind, title, promise, clip(choice.content, 200), where="content")
-
-
-def _json(op: Op, choice: Choice, schema: Json) -> Iterator[Symptom]:
-    text, cut = choice.content, was_cut(op, choice)
-    promise = "The reply is one JSON value" + (" that fits the schema." if schema else ".")
-
-    def symptom(cause: str, title: str, seen: str, confidence: Confidence = "certain", mark: str = "") -> Symptom:
-        return Symptom("bad-json", cause, title, promise, seen, confidence, "content", mark)
-
-    if (found := leading_value(text)) is None:
-        if text.strip() and text.lstrip()[0] not in '{["-0123456789tfn':
-            yield symptom("not-json", "Structured output is not JSON", clip(text, 200), mark=text[:80])
-        elif not cut:
-            # A model may end its turn while it still reasons, before the grammar applies.
-            confidence: Confidence = "control" if choice.reasoning and not text.strip() else "certain"
-            seen = f"finish_reason `{choice.finish}` after {'…' * (len(text) > 160) + text[-160:]!r}"
-            yield symptom("not-json", "Structured output is not JSON", seen, confidence, text[-40:])
-        return
-    value, rest = found
-    if not op.body.get("ignore_eos") and (
-        rest.strip() or (len(rest) >= _TRAILING_BLANKS and choice.finish == "length")
-    ):
-        seen = f"after the value came {clip(rest, 120)!r}"
-        title = "Generation went on after the JSON value was finished"
-        yield Symptom("runaway", "json", title, promise, seen, where="content", mark=rest[:2000])
-    elif schema and isinstance(value, dict | list if cut else object) and (wrong := misfit(value, schema)):
-        if "\ufffd" in wrong.message + text and wrong.message.find("was expected") > 0:
-            yield split_constant(text, "content")
-        cause = "schema" if wrong.is_core else "keyword"
-        yield symptom(
-            cause, "Structured output breaks its schema", wrong.message, "certain" if wrong.is_core else "control"
-        )
+def is_json_enforced(case: Case) -> bool:
+    return case.promises.json != "" and case.baseline.enforces(case.promises.json)
 
 
 def split_constant(text: str, where: str) -> Symptom:
     title, promise = "A character of a known answer came as U+FFFD", "A character that spans tokens arrives whole."
     return Symptom("bad-encoding", "replaced", title, promise, clip(text, 200), where=where, mark="\ufffd")
+
+
+@checks.define("Generation ends when the JSON value is finished", "runaway", _NO_JSON)
+def _ends_after_value(case: Case) -> Result:
+    if not is_json_enforced(case) or case.promises.ignore_eos:
+        return None
+    tested = False
+    for choice in case.choices:
+        if choice.calls or (found := leading_value(choice.content)) is None:
+            continue
+        tested, rest = True, found[1]
+        if rest.strip() or (len(rest) >= TRAILING_BLANKS and choice.finish == "length"):
+            title = "Generation went on after the JSON value was finished"
+            seen = f"after the value came {clip(rest, 120)!r}"
+            return [Symptom("runaway", "json", title, _promise(case), seen, where="content", mark=rest[:2000])]
+    return [] if tested else None
+
+
+@checks.define("Structured output is JSON that fits its schema", "bad-json", _NO_JSON)
+def _fits_schema(case: Case) -> Result:
+    if not is_json_enforced(case):
+        return None
+    symptoms: list[Symptom] = []
+    tested = False
+    for choice in case.choices:
+        if choice.calls:
+            continue
+        if (found := leading_value(choice.content)) is None:
+            symptoms += _not_json(case, choice)
+        # A number that was cut still parses, but is not the value that the model was writing.
+        elif isinstance(found[0], dict | list) or not case.was_cut(choice):
+            tested = True
+            symptoms += _off_schema(case, choice.content, found[0])
+    return result(symptoms, tested=tested)
+
+
+@checks.define(
+    "Text obeys its regex, choice or grammar",
+    "bad-json",
+    "No reply was completed under a regex, choice or grammar that the server enforces. `hunt` sends such requests.",
+)
+def _obeys_constraint(case: Case) -> Result:
+    constraint, baseline = case.promises.constraint, case.baseline
+    if constraint is None or constraint.style != baseline.constraint_style or not baseline.enforces(constraint.kind):
+        return None
+    texts = [choice.content for choice in case.choices if not case.was_cut(choice)]
+    if not texts or is_json_enforced(case):
+        return None
+    title, promise = f"A reply breaks its {constraint.kind} constraint", f"It matches {clip(constraint.pattern, 120)}"
+    # The schema validator's regex engine bounds its own backtracking, which Python's does not.
+    schema = {"pattern": rf"^\s*(?:{constraint.pattern})\s*$"}
+    return [
+        Symptom("bad-json", constraint.kind, title, promise, clip(text, 200), where="content")
+        for text in texts
+        if misfit(text.strip(), schema)
+    ]
+
+
+def _promise(case: Case) -> str:
+    return "The reply is one JSON value" + (" that fits the schema." if case.promises.schema else ".")
+
+
+def _not_json(case: Case, choice: Choice) -> Iterator[Symptom]:
+    text, title = choice.content, "Structured output is not JSON"
+    if text.strip() and text.lstrip()[0] not in _JSON_STARTS:
+        yield Symptom("bad-json", "not-json", title, _promise(case), clip(text, 200), "certain", "content", text[:80])
+    elif not case.was_cut(choice):
+        # A model may end its turn while it still reasons, before the grammar applies.
+        confidence: Confidence = "control" if choice.reasoning and not text.strip() else "certain"
+        seen = f"finish_reason `{choice.finish}` after {'…' * (len(text) > 160) + text[-160:]!r}"
+        yield Symptom("bad-json", "not-json", title, _promise(case), seen, confidence, "content", text[-40:])
+
+
+def _off_schema(case: Case, text: str, value: object) -> Iterator[Symptom]:
+    if not case.promises.schema or (wrong := misfit(value, case.promises.schema)) is None:
+        return
+    # "was expected" is how the validator reports a wrong `const`.
+    if "\ufffd" in wrong.message + text and "was expected" in wrong.message:
+        yield split_constant(text, "content")
+    title = "Structured output breaks its schema"
+    if wrong.is_core:
+        yield Symptom("bad-json", "schema", title, _promise(case), wrong.message, "certain", "content")
+    else:
+        yield Symptom("bad-json", "keyword", title, _promise(case), wrong.message, "control", "content")
+
+
+def json_format(body: dict[str, object]) -> tuple[str, dict[str, object]]:
+    """Only features.py uses this."""
+    promises = promises_of(Op(body))
+    return promises.json, promises.schema

@@ -1,165 +1,138 @@
-"""Checks on the text of a choice. They hold for part of a reply as well as for the whole."""
+"""Whether the text of a reply is readable. These checks hold for a part of a reply as well as for the whole."""
 
-import json
 import re
 import unicodedata
-from collections.abc import Iterator
 
-from loadchaos.data.baseline import Baseline
+from loadchaos.check.reply.case import NO_TEXT, Case, Checks, Result, around
+from loadchaos.check.reply.isolation import NAN_RUN, is_forced_token
 from loadchaos.data.exchange import Choice, clip
 from loadchaos.data.finding import Symptom
-from loadchaos.data.op import Op
-from loadchaos.plan.marker import markers_in
-from loadchaos.plan.modifiers import FORCING_BIAS
 
+checks = Checks()
+
+_BANGS = 24
+"""Logits that are all NaN give token 0, which is `!` in most vocabularies. Excited prose stays far below this run."""
+_BANGS_ALONE = 8
+"""A shorter run is enough when the reply holds nothing else."""
+_BANGS_ASKED = 4
+"""A request that holds a run of this length may lead the model to go on with it."""
+_LOOP_TIMES, _LOOP_CHARS = 10, 120
+"""A loop repeats its unit this often and over this many characters, which a list or a table's rule rarely does."""
+_SHORT_LOOP_TIMES = 48
+"""A unit of one or two characters is a loop at this count, so that replies with a small limit can show one."""
+_LONGEST_UNIT = 40
+"""In characters. A longer unit is a repeated sentence, which healthy small models write."""
+_LOOP_ASKED = 3
+"""A request that repeats the unit this often has invited the loop."""
+_SALAD_SCRIPTS = 4
+"""Random tokens draw on many alphabets at once, and an answer to an ASCII prompt on one or two."""
+
+_EVERYDAY_SCRIPTS = {"LATIN", "HIRAGANA", "KATAKANA", "FULLWIDTH", "MODIFIER", "MATHEMATICAL"}
 _MARKUP = re.compile(
     r"</?(?:think|mm:think|tool_call|minimax:tool_call|arg_key|arg_value)>|<(?:function|parameter)=|<invoke name="
     r"|<parameter name=|<\|(?:im_start|im_end|python_tag|eom_id|eot_id|observation|start|channel|message|constrain|end"
     r"|call|return|open|sep|close|endoftext|tool_call[a-z_]*)\|>|\[/?(?:TOOL_CALLS|ARGS|THINK)\]|<｜(?:tool▁|DSML｜)"
     r"|<\|(?:tool_call|channel)>|<(?:tool_call|channel)\|>"
 )
-_SHAPING_FIELDS = ("response_format", "tools", "structured_outputs", "grammar", "regex", "ebnf", "min_tokens")
-_BANGS = "!" * 24
-_LOOP_CHARS, _LOOP_TIMES, _LONGEST_UNIT = 120, 10, 40
-_STOP_OVERHANG = 16
-"""Some servers keep the token that completes a stop string."""
 _READABLE = "Generated text is readable."
 
 
-def check(op: Op, choice: Choice, baseline: Baseline) -> Iterator[Symptom]:
-    parts = [("content", choice.content), ("reasoning", choice.reasoning)]
-    parts += [(f"the arguments of {clip(call.name, 40)}", call.arguments) for call in choice.calls]
-    steered = bool(op.body.get("logit_bias"))
-    for where, text in parts:
-        if not text:
+@checks.define("Text does not loop or turn to garbage", "degenerate", NO_TEXT, needs="part")
+def _readable(case: Case) -> Result:
+    if not case.texts:
+        return None
+    if case.promises.logit_bias:
+        # A bias can make any model write anything, unless it forces one known token.
+        if not is_forced_token(case):
+            return None
+        token = case.baseline.forced_text.strip()
+        return [_bangs(text, "content") for _, text, _ in case.texts if NAN_RUN in text.replace(token, "")]
+    symptoms = []
+    for where, text, choice in case.texts:
+        if _has_bangs(text) and not case.request_holds("!" * _BANGS_ASKED):
+            symptoms.append(_bangs(text, where))
+        # Under ignore_eos a model writes past its own end, where any model may loop or pad.
+        elif not case.promises.ignore_eos and (found := _loop(case, where, text, choice) or _salad(case, where, text)):
+            symptoms.append(found)
+    return symptoms
+
+
+@checks.define("Multi-byte characters arrive whole", "bad-encoding", NO_TEXT, needs="part", owns_failures=True)
+def _characters_whole(case: Case) -> Result:
+    for where, text, _ in case.texts:
+        # A limit may cut the last character in half, so U+FFFD at the very end is no fault.
+        if "\ufffd" in text.rstrip("\ufffd") and not case.request_holds("\ufffd"):
+            title = "Text holds U+FFFD where a character should be"
+            promise, seen = "A character that spans tokens arrives whole.", around(text, "\ufffd")
+            return [Symptom("bad-encoding", "replaced", title, promise, seen, "control", where, "\ufffd")]
+    return [] if case.texts else None
+
+
+@checks.define(
+    "Tool and reasoning markup stays out of the text",
+    "markup-leak",
+    "No chat reply held any text, apart from those under `ignore_eos`. Add a `chat` workload.",
+    needs="part",
+)
+def _no_markup(case: Case) -> Result:
+    promises, tested = case.promises, False
+    if not promises.templated or promises.ignore_eos:
+        return None
+    for choice in case.choices:
+        # A call that was cut, or is not over yet, cannot be parsed and rightly comes as text.
+        if not choice.content or (promises.tools and (choice.finish in (None, "length") or case.has_stops)):
             continue
-        yield from _foreign(op, where, text, baseline)
-        if not steered:
-            yield from _garbage(op, where, text, choice.finish)
-        if "\ufffd" in text.rstrip("\ufffd") and not _asked(op, "\ufffd"):
-            yield Symptom(
-                "bad-encoding", "replaced", "Text holds U+FFFD where a character should be",
-                "A character that spans tokens arrives whole.", around(text, "\ufffd"), "control", where, "\ufffd",
-            )  # fmt: skip
-    if choice.content:
-        yield from _markup(op, choice, baseline)
-        yield from _past_stop(op, choice, baseline)
-    if steered:
-        yield from _forced(op, choice, baseline)
-
-
-def around(text: str, mark: str, reach: int = 60) -> str:
-    at = max(0, text.find(mark))
-    return ("…" if at > reach else "") + clip(text[max(0, at - reach) :], 2 * reach + min(len(mark), reach))
+        tested, found = True, markup_in(choice.content)
+        if not found or ("thinks-aloud" in case.baseline.habits and "think" in found.lower()):
+            continue
+        if not case.request_holds(found):
+            title, promise = "Raw markup reached the text", "Tool and reasoning markers are parsed out."
+            seen = around(choice.content, found)
+            return [Symptom("markup-leak", "content", title, promise, seen, "control", "content", found)]
+    return [] if tested else None
 
 
 def markup_in(text: str) -> str:
     return found[0] if ("<" in text or "[" in text) and (found := _MARKUP.search(text)) else ""
 
 
-def repeated_tail(text: str, times: int = _LOOP_TIMES, chars: int = 0) -> str:
-    """The short unit that the text ends by repeating at least this often and over this many characters."""
-    tail = text[-1200:]
-    for size in range(1, min(_LONGEST_UNIT, len(tail) // times) + 1):
-        if tail[-1] == tail[-1 - size] and tail.endswith(tail[-size:] * max(times, chars // size)):
-            return tail[-size:]
+def repeated_tail(text: str, times: int, chars: int = 0) -> str:
+    """The shortest unit that the text ends by repeating at least this often and over this many characters."""
+    last = len(text) - 1
+    earliest, at = max(0, last - min(_LONGEST_UNIT, len(text) // times)), last
+    # A unit ends with the text's last character, so only the earlier places of that character need a look.
+    while (at := text.rfind(text[-1:], earliest, max(0, at))) >= 0 and (size := last - at) > 0:
+        if text.endswith(text[-size:] * max(times, chars // size)):
+            return text[-size:]
     return ""
 
 
-def is_forced_token(op: Op, baseline: Baseline) -> bool:
-    """Whether every token of the reply can only be the one that the baseline saw forced."""
-    forcing = op.body.get("logit_bias") == {str(baseline.forced_token): FORCING_BIAS}
-    shaped = any(key in _SHAPING_FIELDS or key.startswith("guided_") or key.endswith("_penalty") for key in op.body)
-    return forcing and baseline.enforces("logit_bias") and not shaped
-
-
-def _asked(op: Op, text: str) -> bool:
-    """Whether the request itself holds this text."""
-    return json.dumps(text, ensure_ascii=False)[1:-1] in json.dumps(op.body, ensure_ascii=False)
-
-
-def _foreign(op: Op, where: str, text: str, baseline: Baseline) -> Iterator[Symptom]:
-    for found in dict.fromkeys(markers_in(text)):
-        if not _asked(op, found):
-            yield Symptom(
-                "cross-talk", "marker", "A reply holds another request's marker",
-                "Nothing of one request reaches another's reply.", around(text, found), "certain", where, found,
-            )  # fmt: skip
-            return
-    run = baseline.forced_text * 4
-    if run and run in text and not op.body.get("logit_bias") and not _asked(op, baseline.forced_text.strip()):
-        yield Symptom(
-            "cross-talk", "bias", "A reply repeats the token that other requests force",
-            "One request's logit_bias does not touch another.", around(text, run), "certain", where, run,
-        )  # fmt: skip
+def _has_bangs(text: str) -> bool:
+    return "!" in text and "!" * _BANGS_ALONE in text and ("!" * _BANGS in text or not text.strip("! \n"))
 
 
 def _bangs(text: str, where: str) -> Symptom:
-    """Token 0 in most vocabularies, and so what logits that are all NaN give."""
     run, title = max(re.findall("!+", text), key=len), "A reply turned into a run of `!`"
-    return Symptom("degenerate", "bangs", title, _READABLE, around(text, run[:24]), "certain", where, run[:2000])
+    return Symptom("degenerate", "bangs", title, _READABLE, around(text, run[:_BANGS]), where=where, mark=run[:2000])
 
 
-def _garbage(op: Op, where: str, text: str, finish: str | None) -> Iterator[Symptom]:
-    if "!!!!!!!!" in text and (_BANGS in text or not text.strip("! \n")) and not _asked(op, "!!!!"):
-        yield _bangs(text, where)
-    if op.body.get("ignore_eos"):
-        return  # Past its end, any model may loop or pad.
+def _loop(case: Case, where: str, text: str, choice: Choice) -> Symptom | None:
     # A loop that the model left by itself is no fault of the engine's.
-    unit = repeated_tail(text, chars=_LOOP_CHARS) or repeated_tail(text, times=48) if finish in (None, "length") else ""
-    if unit and not (unit.strip() and _asked(op, unit * 3)):
-        cause, title = ("loop", "A reply loops") if unit.strip() else ("blanks", "A reply runs on in whitespace")
-        seen = f"it ends by repeating {unit!r}"
-        yield Symptom("degenerate", cause, title, _READABLE, seen, "control", where, unit * _LOOP_TIMES)
-    elif not text.isascii() and len(_scripts(text)) >= 4 and str(op.body).isascii():
-        seen = clip(text, 160)
-        yield Symptom("degenerate", "salad", "A reply is a jumble of scripts", _READABLE, seen, "control", where)
+    if choice.finish not in (None, "length"):
+        return None
+    unit = repeated_tail(text, _LOOP_TIMES, _LOOP_CHARS) or repeated_tail(text, _SHORT_LOOP_TIMES)
+    if not unit or (unit.strip() and case.request_holds(unit * _LOOP_ASKED)):
+        return None
+    cause, title = ("loop", "A reply loops") if unit.strip() else ("blanks", "A reply runs on in whitespace")
+    seen = f"it ends by repeating {unit!r}"
+    return Symptom("degenerate", cause, title, _READABLE, seen, "control", where, unit * _LOOP_TIMES)
 
 
-def _scripts(text: str) -> set[str]:
-    names = {unicodedata.name(letter, "").partition(" ")[0] for letter in set(text) if letter.isalpha()}
-    return names - {"LATIN", "HIRAGANA", "KATAKANA", "FULLWIDTH", "MODIFIER", "MATHEMATICAL"}
-
-
-def _markup(op: Op, choice: Choice, baseline: Baseline) -> Iterator[Symptom]:
-    # A call that was cut, or is not over yet, cannot be parsed and rightly comes as text.
-    may_be_cut = choice.finish in (None, "length") or op.body.get("stop") or op.body.get("stop_token_ids")
-    if op.api != "chat" or op.body.get("ignore_eos") or (op.body.get("tools") and may_be_cut):
-        return
-    found = markup_in(choice.content)
-    if found and not ("thinks-aloud" in baseline.habits and "think" in found.lower()) and not _asked(op, found):
-        yield Symptom(
-            "markup-leak", "content", "Raw markup reached the text", "Tool and reasoning markers are parsed out.",
-            around(choice.content, found), "control", "content", found,
-        )  # fmt: skip
-
-
-def _past_stop(op: Op, choice: Choice, baseline: Baseline) -> Iterator[Symptom]:
-    stops = op.body.get("stop")
-    if not stops or not baseline.enforces("stop") or op.body.get("min_tokens") or op.body.get("echo"):
-        return
-    for stop in stops if isinstance(stops, list) else [stops]:
-        if isinstance(stop, str) and stop and len(choice.content.partition(stop)[2]) > _STOP_OVERHANG:
-            yield Symptom(
-                "runaway", "stop", "Generation went past a stop string", f"The reply ends at {stop!r}.",
-                around(choice.content, stop), "certain", "content", stop,
-            )  # fmt: skip
-
-
-def _forced(op: Op, choice: Choice, baseline: Baseline) -> Iterator[Symptom]:
-    text, token, stop_ids = choice.reasoning + choice.content, baseline.forced_text, op.body.get("stop_token_ids")
-    if stop_ids == [baseline.forced_token] and baseline.enforces("stop_token_ids"):
-        if token * 3 in text and not op.body.get("min_tokens") and not op.body.get("ignore_eos"):
-            yield Symptom(
-                "runaway", "stop-token", "Generation went past a stop token",
-                f"The reply ends at token {baseline.forced_token} ({token!r}).", around(text, token), mark=token * 3,
-            )  # fmt: skip
-    elif is_forced_token(op, baseline) and not op.body.get("stop") and not stop_ids:
-        stray = text.replace(token.strip(), "").strip()
-        if "!!!" in stray:
-            yield _bangs(text, "content")
-        elif stray:
-            yield Symptom(
-                "cross-talk", "unforced", "A request lost its own sampling settings",
-                f"With a logit_bias of {FORCING_BIAS}, every token is {token!r}.", clip(text, 160), mark=stray[:40],
-            )  # fmt: skip
+def _salad(case: Case, where: str, text: str) -> Symptom | None:
+    if text.isascii():
+        return None
+    scripts = {unicodedata.name(letter, "").partition(" ")[0] for letter in set(text) if letter.isalpha()}
+    if len(scripts - _EVERYDAY_SCRIPTS) < _SALAD_SCRIPTS or not str(case.exchange.op.body).isascii():
+        return None
+    title = "A reply is a jumble of scripts"
+    return Symptom("degenerate", "salad", title, _READABLE, clip(text, 160), "control", where)

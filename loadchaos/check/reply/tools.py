@@ -2,30 +2,59 @@
 
 from collections.abc import Iterator
 
-from loadchaos.check.reply.structure import leading_value, misfit, split_constant, was_cut
+from loadchaos.apis import promises_of
+from loadchaos.check.reply.case import Case, Checks, Result, result
+from loadchaos.check.reply.structure import split_constant
 from loadchaos.check.reply.text import markup_in
-from loadchaos.data.baseline import Baseline
-from loadchaos.data.exchange import Call, Choice, Exchange, clip
+from loadchaos.data.exchange import Call, Choice, clip
 from loadchaos.data.finding import Confidence, Symptom
+from loadchaos.data.json_values import leading_value, misfit
+from loadchaos.data.op import Op
 from loadchaos.data.units import Json
 
-
-def offered(body: Json) -> dict[str, Json]:
-    tools = body.get("tools")
-    functions = [tool.get("function") for tool in tools if isinstance(tool, dict)] if isinstance(tools, list) else []
-    return {str(function.get("name")): function for function in functions if isinstance(function, dict)}
+checks = Checks()
 
 
-def named_choice(body: Json) -> str | None:
-    choice = body.get("tool_choice")
-    function = choice.get("function") if isinstance(choice, dict) else None
-    return str(function.get("name")) if isinstance(function, dict) else None
+def is_call_forced(case: Case) -> bool:
+    wanted = case.promises.tool_choice
+    if wanted == "named":
+        return case.baseline.enforces("tool_named")
+    return wanted == "required" and case.baseline.enforces("tool_required")
 
 
-def is_forced(body: Json, baseline: Baseline) -> bool:
-    if named_choice(body):
-        return baseline.enforces("tool_named")
-    return body.get("tool_choice") == "required" and baseline.enforces("tool_required")
+@checks.define(
+    "A tool call that is forced or announced arrives",
+    "bad-tool-call",
+    "No reply was due to hold a call. Add a `tools` workload, on a server that enforces `tool_choice`.",
+)
+def _call_arrives(case: Case) -> Result:
+    if not case.promises.tools:
+        return None
+    forced = is_call_forced(case)
+    due = [each for each in case.choices if (forced or each.finish == "tool_calls") and not case.was_cut(each)]
+    return [_missing(choice) for choice in due if not choice.calls] if due else None
+
+
+@checks.define(
+    "Tool calls name an offered tool and fit its schema",
+    "bad-tool-call",
+    "No reply held a whole tool call. Add a `tools` workload, turn on the server's tool parser, or raise `max_tokens`.",
+)
+def _calls_well_formed(case: Case) -> Result:
+    symptoms: list[Symptom] = []
+    tested = False
+    for choice in case.choices:
+        if not choice.calls:
+            continue
+        ids = [call.id for call in choice.calls if call.id]
+        if len(set(ids)) < len(ids):
+            title = "Two calls share an id"
+            symptoms.append(_symptom("same-id", title, "Each call has its own id.", clip(str(ids), 160)))
+        is_last_cut = case.was_cut(choice) and leading_value(choice.calls[-1].arguments) is None
+        for call in choice.calls[:-1] if is_last_cut else choice.calls:
+            tested = True
+            symptoms += _call(case, choice, call)
+    return result(symptoms, tested=tested)
 
 
 def _symptom(
@@ -34,85 +63,79 @@ def _symptom(
     return Symptom("bad-tool-call", cause, title, promise, seen, confidence, "tool_calls", mark)
 
 
-def check(exchange: Exchange, choice: Choice, baseline: Baseline) -> Iterator[Symptom]:
-    body = exchange.op.body
-    if not choice.calls and not body.get("tools"):
-        return
-    forced, cut = is_forced(body, baseline), was_cut(exchange.op, choice)
-    if not choice.calls and not cut:
-        seen = f"finish_reason `{choice.finish}` and no call; the text is {clip(choice.content, 120)!r}{_leak(choice)}"
-        if choice.finish == "tool_calls":
-            yield _symptom("missing", "A tool call is missing", "`tool_calls` comes with a call.", seen)
-        elif forced:
-            promise = "This tool_choice forces a call, as it did at the start."
-            confidence: Confidence = (
-                "control" if choice.reasoning and not choice.content and not _leak(choice) else "certain"
-            )
-            yield _symptom("missing", "A tool call is missing", promise, seen, confidence)
-    ids = [call.id for call in choice.calls if call.id]
-    if len(set(ids)) < len(ids):
-        yield _symptom("same-id", "Two calls share an id", "Each call has its own id.", clip(str(ids), 160))
-    for call in choice.calls:
-        if not (cut and call is choice.calls[-1] and leading_value(call.arguments) is None):
-            yield from _call(exchange, choice, call, baseline)
+def _missing(choice: Choice) -> Symptom:
+    title, markup = "A tool call is missing", _raw_markup(choice)
+    seen = f"finish_reason `{choice.finish}` and no call; the text is {clip(choice.content, 120)!r}{markup}"
+    if choice.finish == "tool_calls":
+        return _symptom("missing", title, "`tool_calls` comes with a call.", seen)
+    # A model may end its turn while it still reasons, before the call is forced.
+    confidence: Confidence = "control" if choice.reasoning and not choice.content and not markup else "certain"
+    return _symptom("missing", title, "This tool_choice forces a call, as it did at the start.", seen, confidence)
 
 
-def _leak(choice: Choice) -> str:
+def _raw_markup(choice: Choice) -> str:
+    """A note on where the call went, if the parser left it in the text."""
     places = (("reasoning", choice.reasoning), ("content", choice.content))
     return next((f"; raw {found} is in `{where}`" for where, text in places if (found := markup_in(text))), "")
 
 
-def _ran_out(exchange: Exchange, call: Call) -> bool:
-    """Whether max_tokens is what broke the call. Without usage, only JSON that stops in the middle shows it."""
-    spent, limit = exchange.reply.usage and exchange.reply.usage.completion_tokens, exchange.op.max_tokens
-    if not limit or exchange.op.choices > 1:
-        return False
-    text = call.arguments.strip()
-    return spent >= limit if spent else text.startswith('{"') and not text.endswith("}")
-
-
-def _cut(choice: Choice, call: Call) -> Symptom:
+def _cut_by_limit(case: Case, choice: Choice, call: Call) -> Symptom | None:
+    """The symptom for a broken call, if max_tokens broke it: a parser may leave nothing of it, a piece, or `{}`."""
+    usage, limit = case.exchange.reply.usage, case.promises.max_tokens
+    if not limit or case.promises.choices > 1 or call is not choice.calls[-1]:
+        return None
+    spent, text = usage.completion_tokens if usage else None, call.arguments.strip()
+    # Without usage, only JSON that stops in the middle shows that the limit was reached.
+    ran_out = spent >= limit if spent else text.startswith('{"') and not text.endswith("}")
+    if not ran_out:
+        return None
     seen = f"finish_reason `{choice.finish}` with arguments {clip(call.arguments, 160)!r}"
     promise = "A call that is cut short ends with `length`."
     return _symptom("cut", "A cut call is reported as complete", promise, seen, mark=call.arguments[-40:])
 
 
-def _call(exchange: Exchange, choice: Choice, call: Call, baseline: Baseline) -> Iterator[Symptom]:
-    body, forced = exchange.op.body, is_forced(exchange.op.body, baseline)
-    tools, named = offered(body), named_choice(body) if forced else None
-    # Unforced, a call is the model's own text, and the model may get it wrong.
+def _call(case: Case, choice: Choice, call: Call) -> Iterator[Symptom]:
+    forced = is_call_forced(case)
+    tools, named = {tool.name: tool for tool in case.promises.tools}, case.promises.named_tool if forced else ""
+    # A call that is not forced is the model's own text, and the model may get it wrong.
     confidence: Confidence = "certain" if forced else "control"
     if call.name not in tools or (named and call.name != named):
         promise, seen = f"A call to {named or ' or '.join(tools) or 'no tool'}.", f"a call to {clip(call.name, 80)!r}"
-        yield _symptom(
-            "name", "A call names the wrong tool", promise, seen, confidence if call.name else "certain", call.name
-        )
+        confidence = confidence if call.name else "certain"
+        yield _symptom("name", "A call names the wrong tool", promise, seen, confidence, call.name)
         return
-    schema = tools[call.name].get("parameters")
-    schema = schema if isinstance(schema, dict) else {}
+    tool, cut = tools[call.name], _cut_by_limit(case, choice, call)
     promise = f"The arguments of {call.name} are one JSON object that fits its schema."
-    # Whatever a parser makes of a call that max_tokens cut, nothing, a piece or `{}`, it is one fault.
-    cut = _cut(choice, call) if call is choice.calls[-1] and _ran_out(exchange, call) else None
     if not call.arguments.strip():
-        if schema.get("required"):
+        if tool.parameters.get("required"):
             # A model that gives no arguments writes `{}`, so an empty string is the server's doing.
-            seen = f"arguments: {call.arguments!r}{_leak(choice)}"
+            seen = f"arguments: {call.arguments!r}{_raw_markup(choice)}"
             yield cut or _symptom("empty", "A call has empty arguments", promise, seen)
     elif (found := leading_value(call.arguments)) is None:
         title, seen = "A call's arguments are not JSON", clip(call.arguments, 200)
         yield cut or _symptom("not-json", title, promise, seen, confidence, call.arguments[-40:])
-    elif found[1].strip() and not body.get("ignore_eos"):
+    elif found[1].strip() and not case.promises.ignore_eos:
+        # A second whole value is another call, which the parser joined to this one.
         confidence = "certain" if leading_value(found[1]) else confidence
         title = "A call's arguments hold more than one value"
         yield _symptom("merged", title, promise, clip(call.arguments, 200), confidence, found[1][:200])
-    elif wrong := misfit(found[0], schema):
+    elif wrong := misfit(found[0], tool.parameters):
         if cut and choice.finish == "length":
             return  # A parser may close what was cut, so long as the reply says that it was.
-        held = forced and wrong.is_core and bool(tools[call.name].get("strict")) and baseline.enforces("strict")
-        if held and "\ufffd" in call.arguments:
-            yield split_constant(call.arguments, "tool_calls")
         title = "A call's arguments break the schema"
-        if not held:
+        if not (forced and wrong.is_core and tool.strict and case.baseline.enforces("strict")):
             yield _symptom("unforced-schema", title, promise, wrong.message, "control")
+        elif "\ufffd" in call.arguments:
+            yield split_constant(call.arguments, "tool_calls")
         else:
             yield cut or _symptom("schema", title, promise, wrong.message)
+
+
+def offered(body: Json) -> dict[str, Json]:
+    """Only features.py uses this."""
+    return {tool.name: {"parameters": tool.parameters} for tool in promises_of(Op(body)).tools}
+
+
+def named_choice(body: Json) -> str:
+    """Only features.py uses this."""
+    return promises_of(Op(body)).named_tool

@@ -1,71 +1,132 @@
 """Two requests that differ in one thing. Text drifts with the batch, so structure and counts are compared."""
 
-from loadchaos.check.reply.structure import leading_value
+from loadchaos.apis import promises_of, turns_of
+from loadchaos.check.reply.case import Case, Checks, Result
+from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Symptom
+from loadchaos.data.json_values import leading_value
 
-_AFTER_THE_VALUE, _LONG_ANSWER = 4, 400
-"""In characters."""
+checks = Checks()
+"""These run only when both replies are complete and neither has a symptom that would explain a difference."""
+
+_MISSING_WORDS = 2
+"""One word may differ where the limit cut the two replies."""
+_DISTINCT_WORDS = 8
+"""A text with fewer different words may stand inside another text by chance."""
+_NOT_A_LOOP = 0.5
+"""The share of different words that shows a text to be no loop. In a loop, any shorter text fits inside the longer."""
+_SAME_AFTER, _BROKEN_CHARS = 6, 4
+"""Two replies are one generation if this many characters agree again, within that many of the damage."""
+_AFTER_THE_VALUE = 4
+"""A newline or two may follow a JSON value before the stop token. This many characters show that it had its chance."""
+_LONG_ANSWER = 400
+"""In characters. A value that is still open after this many has had many chances to close."""
+
+_HUNT_SENDS_PAIRS = "`hunt` sends such pairs, and so does a script's step with `twin`."
+
+
+@checks.define(
+    "A streamed reply agrees with the same reply not streamed",
+    "lost-output",
+    f"No request was completed both streamed and not. {_HUNT_SENDS_PAIRS}",
+)
+def _same_both_ways(case: Case) -> Result:
+    if case.twin is None or promises_of(case.twin.op).streamed == case.promises.streamed:
+        return None
+    streamed, whole = (case.exchange, case.twin) if case.promises.streamed else (case.twin, case.exchange)
+    found = _two_lengths(streamed, whole) or _lost_words(streamed, whole) or _broken_character(streamed, whole)
+    return [found] if found else []
+
+
+@checks.define(
+    "The arguments of past tool calls reach the prompt",
+    "protocol",
+    f"No two requests that differ in a past tool call were completed with `usage`. {_HUNT_SENDS_PAIRS}",
+)
+def _history_reaches_prompt(case: Case) -> Result:
+    if case.twin is None or promises_of(case.twin.op).streamed != case.promises.streamed:
+        return None
+    one, other = case.twin.row.prompt_tokens, case.exchange.row.prompt_tokens
+    if not one or not other or _same_prompt(case.twin, case.exchange):
+        return None
+    if one != other:
+        return []
+    title = "The arguments of past tool calls do not reach the prompt"
+    promise = "Longer arguments in the history make a longer prompt."
+    return [Symptom("protocol", "history", title, promise, f"{one} prompt tokens both times", "hint")]
+
+
+@checks.define(
+    "Stop tokens still work under `response_format`",
+    "runaway",
+    f"No request with a stop token was completed both with `response_format` and without. {_HUNT_SENDS_PAIRS}",
+)
+def _stops_under_format(case: Case) -> Result:
+    if case.twin is None or case.promises.json or case.choices[0].finish != "stop":
+        return None
+    promises, formatted = promises_of(case.twin.op), case.twin.reply.first
+    if not promises.json or promises.streamed != case.promises.streamed or not _same_prompt(case.twin, case.exchange):
+        return None
+    if formatted.finish != "length":
+        return []
+    # A grammar masks the stop token until the value is finished, so a tight limit may come first. A forced stop token
+    # that is allowed and ignored fills the text, which the check of stop tokens sees.
+    if found := leading_value(formatted.content):
+        could_stop = len(found[1]) >= _AFTER_THE_VALUE
+    else:
+        could_stop = len(formatted.content) >= _LONG_ANSWER and not promises.logit_bias
+    if not could_stop:
+        return None
+    title = "A request stops without response_format and runs to its limit with it"
+    promise = "A stop token ends generation under a grammar too."
+    return [Symptom("runaway", "pair", title, promise, clip(formatted.content, 160), "hint")]
+
+
+def _same_prompt(one: Exchange, other: Exchange) -> bool:
+    return turns_of(one.op) == turns_of(other.op)
+
+
+def _two_lengths(streamed: Exchange, whole: Exchange) -> Symptom | None:
+    one, other = streamed.row.prompt_tokens, whole.row.prompt_tokens
+    if not one or not other or one == other:
+        return None
+    title, promise = "One prompt has two lengths, streamed and not", "The same prompt_tokens both ways."
+    return Symptom("protocol", "pair-prompt", title, promise, f"{one} streamed, {other} not", "hint", "usage")
+
+
+def _lost_words(streamed: Exchange, whole: Exchange) -> Symptom | None:
+    """Finds a stream that is the whole reply with some words left out, for the same count of tokens."""
+    part, text = streamed.reply.first.content.rstrip("\ufffd"), whole.reply.first.content
+    came, words = part.split(), text.split()
+    missing, remaining = len(words) - len(came), iter(words)
+    if streamed.row.tokens != whole.row.tokens or missing < _MISSING_WORDS:
+        return None
+    if len(set(came)) < _DISTINCT_WORDS or len(set(words)) <= _NOT_A_LOOP * len(words):
+        return None
+    if not all(word in remaining for word in came):
+        return None
+    title = "A stream lacks words that the whole reply has"
+    seen = f"{missing} words fewer, for the same {whole.row.tokens} tokens: {clip(part, 200)}"
+    return Symptom("lost-output", "part", title, clip(text, 200), seen, where="content")
+
+
+def _broken_character(streamed: Exchange, whole: Exchange) -> Symptom | None:
+    pieces, text = streamed.reply.first.content.rstrip("\ufffd"), whole.reply.first.content
+    before, damage, rest = pieces.partition("\ufffd")
+    if not damage or "\ufffd" in text or not text.startswith(before):
+        return None
+    at, after = len(before), rest.lstrip("\ufffd")[:_SAME_AFTER]
+    if len(after) < _SAME_AFTER or after not in text[at : at + _BROKEN_CHARS + _SAME_AFTER] or text[at].isascii():
+        return None
+    title, start = "A stream breaks a character that the whole reply gets right", max(0, at - 30)
+    promise, seen = f"…{text[start : at + 10]}", f"…{pieces[start : start + 40]}"
+    return Symptom("bad-encoding", "replaced", title, promise, seen, where="content", mark="\ufffd")
 
 
 def compare(first: Exchange, second: Exchange) -> Symptom | None:
+    """For a caller that does not pass the twin to `judge`."""
     if any(each.row.outcome != "completed" or each.row.flagged or not each.reply.choices for each in (first, second)):
         return None
-    if first.op.streamed != second.op.streamed:
-        return _both_ways(*sorted((first, second), key=lambda each: not each.op.streamed))
-    one, other = first.row.prompt_tokens, second.row.prompt_tokens
-    if first.op.body.get("messages") != second.op.body.get("messages"):
-        if one and one == other:
-            return Symptom(
-                "protocol", "history", "The arguments of past tool calls do not reach the prompt",
-                "Longer arguments in the history make a longer prompt.", f"{one} prompt tokens both times", "hint",
-            )  # fmt: skip
-    elif first.reply.first.finish == "length" and second.reply.first.finish == "stop" and _could_stop(first):
-        return Symptom(
-            "runaway", "pair", "A request stops without response_format and runs to its limit with it",
-            "A stop token ends generation under a grammar too.", clip(first.reply.first.content, 160), "hint",
-        )  # fmt: skip
-    return None
-
-
-def _could_stop(formatted: Exchange) -> bool:
-    """A grammar masks the stop token, so a tight limit may come first."""
-    text = formatted.reply.first.content
-    if found := leading_value(text):
-        return len(found[1]) >= _AFTER_THE_VALUE
-    # A forced stop token that was allowed and ignored fills the text, which the check of text sees.
-    return len(text) >= _LONG_ANSWER and "logit_bias" not in formatted.op.body
-
-
-def _both_ways(streamed: Exchange, whole: Exchange) -> Symptom | None:
-    counts = streamed.row.prompt_tokens, whole.row.prompt_tokens
-    if all(counts) and counts[0] != counts[1]:
-        return Symptom(
-            "protocol", "pair-prompt", "One prompt has two lengths, streamed and not",
-            "The same prompt_tokens both ways.", f"{counts[0]} streamed, {counts[1]} not", "hint", "usage",
-        )  # fmt: skip
-    pieces, text = streamed.reply.first.content.rstrip("\ufffd"), whole.reply.first.content
-    if streamed.row.tokens == whole.row.tokens and (missing := _missing_words(pieces, text)) >= 2:
-        return Symptom(
-            "lost-output", "part", "A stream lacks words that the whole reply has", clip(text, 200),
-            f"{missing} words fewer, for the same {whole.row.tokens} tokens: {clip(pieces, 200)}", where="content",
-        )  # fmt: skip
-    before = pieces.partition("\ufffd")[0]
-    after = pieces[len(before) :].lstrip("\ufffd")[:6]
-    # The same text on both sides of the damage shows that it is one generation, decoded in two ways.
-    same_generation = text.startswith(before) and len(after) == 6 and after in text[len(before) :][:10]
-    if before != pieces and "\ufffd" not in text and same_generation and not text[len(before)].isascii():
-        return Symptom(
-            "bad-encoding", "replaced", "A stream breaks a character that the whole reply gets right",
-            f"…{text[max(0, len(before) - 30) : len(before) + 10]}", f"…{pieces[max(0, len(before) - 30) :][:40]}",
-            where="content", mark="\ufffd",
-        )  # fmt: skip
-    return None
-
-
-def _missing_words(part: str, whole: str) -> int:
-    """How many words must go from the whole to leave the part; 0 if the part is another text, or a loop."""
-    wanted, words = part.split(), whole.split()
-    remaining = iter(words)
-    is_within = len(set(wanted)) >= 8 and all(word in remaining for word in wanted)
-    return len(words) - len(wanted) if is_within and len(set(words)) > len(words) / 2 else 0
+    case = Case(second, promises_of(second.op), Baseline(), "completed", [second.reply.first], [], first)
+    return next((symptom for each in checks for symptom in each.function(case) or ()), None)

@@ -1,0 +1,83 @@
+"""What a check is given, what it returns, and how it is defined."""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+from loadchaos.apis.promises import Promises
+from loadchaos.data.baseline import Baseline
+from loadchaos.data.codes import Code
+from loadchaos.data.coverage import Check
+from loadchaos.data.exchange import Choice, Exchange, Outcome, clip
+from loadchaos.data.finding import Symptom
+
+
+class Case(Struct, gc=False):
+    """One exchange, with all that is needed to judge it."""
+
+    exchange: Exchange
+    promises: Promises
+    baseline: Baseline
+    outcome: Outcome
+    choices: list[Choice]
+    """Empty when there is no reply to read: the request failed, was refused, or was invalid on purpose."""
+    texts: list[tuple[str, str, Choice]]
+    """Each text of the choices that is not empty: where it stands, the text, and its choice."""
+    twin: Exchange | None = None
+
+    @property
+    def has_stops(self) -> bool:
+        return bool(self.promises.stops or self.promises.stop_token_ids)
+
+    def was_cut(self, choice: Choice) -> bool:
+        """Whether the request's own limit or stops, or a filter, may have ended this choice in the middle."""
+        return choice.finish in ("length", "content_filter", "repetition") or self.has_stops
+
+    def request_holds(self, text: str) -> bool:
+        """Whether the text stands anywhere in the request, so that the model may have copied it."""
+        return json.dumps(text, ensure_ascii=False)[1:-1] in json.dumps(self.exchange.op.body, ensure_ascii=False)
+
+
+Result = list[Symptom] | None
+"""A check's symptoms. An empty list is a pass, and None says that the check could not have failed on this exchange."""
+
+Needs = Literal["nothing", "part", "whole"]
+"""How much of a reply a check needs. `part` is what a client had read when it left."""
+
+
+class ReplyCheck(Struct, frozen=True):
+    check: Check
+    function: Callable[[Case], Result]
+    needs: Needs
+    owns_failures: bool
+    """A failed request or a flaw on the wire that has this check's code is counted under this check."""
+
+
+class Checks(list[ReplyCheck]):
+    """The checks of one module, in the order of their definitions."""
+
+    def define(
+        self, name: str, code: Code, why_not: str, *, needs: Needs = "whole", owns_failures: bool = False
+    ) -> Callable[[Callable[[Case], Result]], Callable[[Case], Result]]:
+        def add(function: Callable[[Case], Result]) -> Callable[[Case], Result]:
+            self.append(ReplyCheck(Check(name, code, why_not), function, needs, owns_failures))
+            return function
+
+        return add
+
+
+def result(symptoms: Iterable[Symptom], *, tested: bool) -> Result:
+    """For a check that may find a fault in a reply that is too short to count as a pass."""
+    return list(symptoms) or ([] if tested else None)
+
+
+def around(text: str, mark: str, reach: int = 60) -> str:
+    """A quotation of the text on both sides of the mark."""
+    at = max(0, text.find(mark))
+    return ("…" if at > reach else "") + clip(text[max(0, at - reach) :], 2 * reach + min(len(mark), reach))
+
+
+NO_REPLY = "No reply was completed. See how the requests failed, or lower `chaos.cancel`."
+NO_TEXT = "No reply held any text. See how the requests failed, or raise `max_tokens`."

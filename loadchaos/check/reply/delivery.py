@@ -1,0 +1,111 @@
+"""The tokens that a server counted, against the text that it delivered."""
+
+import re
+
+from loadchaos.check.reply.case import Case, Checks, Result
+from loadchaos.check.reply.isolation import is_forced_token
+from loadchaos.check.reply.tools import is_call_forced
+from loadchaos.check.reply.usage import counted_tokens, delivered_text, miscount
+from loadchaos.data.exchange import clip
+from loadchaos.data.finding import Confidence, Symptom
+
+checks = Checks()
+
+_UNSEEN_TOKENS = 8
+"""End, control and partial-character tokens are counted and rightly not delivered."""
+_UNSEEN_AROUND_TEXT = 2 * _UNSEEN_TOKENS
+"""A reply that has text may have such tokens both before it and after it."""
+_CALL_OPENING_TOKENS = 32
+"""A parser holds back a call until it has read the name. This is allowed if the baseline did not measure it."""
+_LETTERS_PER_TOKEN = 2
+"""Ordinary words take at least this many letters for each token, on average, in the vocabularies in use."""
+
+_WORD = re.compile(rb" ?(?<![A-Za-z])([A-Za-z][a-z]{1,15})(?![A-Za-z])")
+_PART_LOST = "Part of a reply was counted and not delivered"
+
+
+@checks.define(
+    "Every token that is counted is delivered",
+    "lost-output",
+    "No reply had `usage` that can be held against its text, as stops, `n` and hidden reasoning prevent that. "
+    "Add a plain `chat` workload.",
+)
+def _all_delivered(case: Case) -> Result:
+    promises, choice = case.promises, case.choices[0]
+    if (tokens := _visible_tokens(case)) is None:
+        return None
+    text = delivered_text(case)
+    if is_forced_token(case):
+        return _forced_tokens(case, tokens, text)
+    # These two can make a model write special tokens, which have no text.
+    if promises.ignore_eos or promises.logit_bias:
+        return None
+    if not text:
+        if promises.tools and choice.finish == "length":
+            return _dropped_call(case, tokens)
+        if tokens > _UNSEEN_TOKENS:
+            title = "A reply is empty though tokens were counted"
+            return [_lost(case, "all", title, "control" if promises.tools else "certain")]
+        if choice.finish == "stop" and promises.templated:
+            promise, seen = "A question gets an answer.", "no text, finish_reason `stop`"
+            return [Symptom("degenerate", "empty", "A reply is empty", promise, seen, "control")]
+        return None
+    # The markup around a call is counted and not delivered, and its length is not known.
+    if promises.tools or not _is_too_little(text, case.exchange.row.chunks, tokens - _UNSEEN_AROUND_TEXT):
+        return []
+    is_impossible = tokens - _UNSEEN_AROUND_TEXT > len(text.encode())
+    return [_lost(case, "part", _PART_LOST, "certain" if is_impossible else "control")]
+
+
+def _visible_tokens(case: Case) -> int | None:
+    """The count of tokens, unless some may rightly have been withheld or some text rightly not counted."""
+    promises, choice, usage = case.promises, case.choices[0], case.exchange.reply.usage
+    if usage is None or "thinks-unseen" in case.baseline.habits:
+        return None
+    if (usage.reasoning_tokens or promises.switches_reasoning) and not choice.reasoning:
+        return None
+    if promises.echo or case.has_stops or promises.choices > 1 or choice.finish == "content_filter":
+        return None
+    return usage.completion_tokens
+
+
+def _lost(case: Case, cause: str, title: str, confidence: Confidence) -> Symptom:
+    text, finish = clip(delivered_text(case), 100), case.choices[0].finish
+    seen = f"{counted_tokens(case)} tokens counted, finish_reason `{finish}`, and delivered: {text!r}"
+    return Symptom("lost-output", cause, title, "Every token that is counted is delivered.", seen, confidence)
+
+
+def _forced_tokens(case: Case, tokens: int, text: str) -> list[Symptom]:
+    """With one token forced, the tokens in the text can be counted exactly."""
+    came, limit = text.count(case.baseline.forced_text.strip()), case.promises.max_tokens
+    if came < min(tokens, limit or tokens):
+        return [_lost(case, "part", _PART_LOST, "certain")]
+    if came > tokens:
+        seen = f"the forced token came {came} times, and {tokens} tokens were counted"
+        return [miscount("low", "More was delivered than was generated", "Each token is delivered once.", seen)]
+    if case.choices[0].finish == "stop" and not case.promises.ignore_eos:
+        promise = "A reply of forced tokens can end only at its limit, with `length`."
+        seen = f"`stop` after {tokens} of {limit} tokens"
+        return [Symptom("stream-cut", "invented-stop", "A cut reply is reported as finished", promise, seen, "control")]
+    return []
+
+
+def _dropped_call(case: Case, tokens: int) -> Result:
+    """A parser may hold back the opening of a call that the limit cuts, but not its arguments."""
+    is_measured = case.baseline.call_tokens > 0 and is_call_forced(case)
+    name_tokens = max(len(tool.name) for tool in case.promises.tools) // _LETTERS_PER_TOKEN
+    if tokens <= (case.baseline.call_tokens + name_tokens if is_measured else _CALL_OPENING_TOKENS):
+        return None
+    how = "streamed" if case.promises.streamed else "not streamed"
+    title = f"A call cut by max_tokens was dropped ({how})"
+    return [_lost(case, f"cut-call {how}", title, "certain" if is_measured else "hint")]
+
+
+def _is_too_little(text: str, chunks: int, tokens: int) -> bool:
+    """Whether the text is too short for this many tokens. Outside ordinary words, each byte may be a token."""
+    # A chunk holds at least one token. The second test is a cheap bound that spares most replies the regex.
+    if tokens <= chunks or tokens <= (len(text) - text.count(" ")) / _LETTERS_PER_TOKEN:
+        return False
+    parts = _WORD.split(text.encode())
+    between, words = parts[::2], parts[1::2]
+    return tokens > sum(map(len, between)) + sum(map(len, words)) / _LETTERS_PER_TOKEN

@@ -1,0 +1,358 @@
+"""Each check of a single reply, on literal exchanges: guilty ones, innocent ones, and ones that cannot test it."""
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from loadchaos.check.reply import envelope
+from loadchaos.check.reply.text import repeated_tail
+from loadchaos.check.reply.verdict import CHECKS, judge
+from loadchaos.data.baseline import Baseline, Feature
+from loadchaos.data.exchange import Call, Choice, Exchange, Flaw, Refusal, Reply, Row, Usage
+from loadchaos.data.op import Expect, Op
+from loadchaos.plan.marker import marker
+
+ENFORCED = "usage json_object json_schema tools tool_required tool_named strict stop stop_token_ids n logit_bias regex"
+BASELINE = Baseline(
+    features={name: Feature("enforced") for name in ENFORCED.split()},
+    forced_token=7,
+    forced_text=" cat",
+    call_tokens=10,
+    habits={"sends-done", "counts-right"},
+    constraint_style="structured_outputs",
+)
+NOTHING_ENFORCED = Baseline()
+
+SCHEMA = {"type": "object", "properties": {"code": {"const": "é7"}, "n": {"minimum": 3}}, "required": ["code"]}
+RIGHT = '{"code": "é7"}'
+FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}}
+TOOLS = {"tools": [{"type": "function", "function": {"name": "save", "parameters": SCHEMA, "strict": True}}]}
+REQUIRED = TOOLS | {"tool_choice": "required"}
+FORCED = {"logit_bias": {"7": 100}}
+STOP_TOKEN = {"stop_token_ids": [7]}
+REGEX = {"structured_outputs": {"regex": "(yes|no)"}}
+MARKER = marker(1, 2)
+PROSE = "The quick brown fox jumps over one lazy dog near that old mill today."
+LONG_JSON = '{"story": "' + " ".join(f"word{number}" for number in range(60))
+
+
+def asking(text):
+    return {"messages": [{"role": "user", "content": text}]}
+
+
+def said(text="Hello there.", finish="stop", *, body=None, tokens=None, prompt=9, calls=(), expect=None, **fields):
+    """An exchange with one choice, as a worker has it before the verdict."""
+    op = Op(asking("Hi.") | {"max_tokens": 100} | (body or {}), expect=expect or Expect())
+    tokens = tokens if tokens is not None else op.body["max_tokens"] if finish == "length" else len(text.split()) + 1
+    choices = {0: Choice(text, fields.pop("reasoning", ""), list(calls), finish)}
+    status, chunks, ending = fields.pop("status", 200), fields.pop("chunks", 0), fields.pop("ending", "whole")
+    reply = replace(Reply("1", choices, Usage(prompt, tokens, prompt + tokens), done=True), **fields)
+    row = Row("1.0.a", 1, "chat", 0, 0, status=status, chunks=chunks, tokens=tokens, prompt_tokens=prompt)
+    return Exchange(op, row, reply, ending)
+
+
+def refused(status, message="Oops", **fields):
+    return said(status=status, error=Refusal(message, status), choices={}, usage=None, **fields)
+
+
+def called(arguments, finish="tool_calls", *, name="save", body=REQUIRED, tokens=20):
+    return said("", finish, body=body, tokens=tokens, calls=[Call("c1", name, arguments)])
+
+
+def left(text, **fields):
+    return said(text, None, ending="left", usage=None, **fields)
+
+
+def after(first, second):
+    """A pair, of which the first has been judged."""
+    first.row.outcome, first.row.flagged = "completed", bool(judge(first, BASELINE).symptoms)
+    return second, BASELINE, first
+
+
+def with_past_call(arguments):
+    call = {"id": "c", "type": "function", "function": {"name": "save", "arguments": arguments}}
+    return {"messages": [{"role": "user", "content": "Hi."}, {"role": "assistant", "tool_calls": [call]}]}
+
+
+def streamed(text, **fields):
+    return said(text, body={"stream": True}, **fields)
+
+
+def stop_pair(text, finish="length", stop=STOP_TOKEN):
+    formatted = said(text, finish, body=stop | {"response_format": {"type": "json_object"}})
+    return after(formatted, said("Done", body=stop))
+
+
+PASSED, UNTESTED = "passed", "untested"
+INVALID = Expect(invalid=True)
+ENDED = Choice("a", finish="stop")
+
+TABLE = {
+    "Valid requests are answered without an error": [
+        (refused(500, "Engine 17 died"), "server-error Engine … died certain"),
+        (refused(504), f"server-error {envelope.GATEWAY_TIMEOUT} certain"),
+        (refused(400, "Bad"), "server-error refused Bad control"),
+        (refused(400, "over the context length"), "server-error too-long hint"),
+        (refused(503, chunks=3), "server-error Oops certain"),
+        (said(status=0, ending="refused", choices={}), f"server-error {envelope.CONNECT} certain"),
+        (said(finish="abort"), "server-error abort certain"),
+        (said(), PASSED),
+        (refused(429), UNTESTED),
+        (refused(401), UNTESTED),
+        (refused(400, "over the context length", expect=Expect(may_refuse="too-long")), UNTESTED),
+        (refused(409, expect=Expect(may_refuse="any")), UNTESTED),
+        (said(status=0, ending="local", choices={}), UNTESTED),
+        (left("Hel"), UNTESTED),
+    ],
+    "Replies are not cut off": [
+        (said("Hel", None, ending="cut"), "stream-cut cut certain"),
+        (said("no " * 31, None), "stream-cut loop hint"),
+        (said(), PASSED),
+        (left("Hel"), UNTESTED),
+    ],
+    "Responses keep to the API's wire format": [
+        (said(flaws=[Flaw("id-changed", "a, then b")]), "protocol id-changed certain"),
+        (left("", choices={}, flaws=[Flaw("not-json", "{")]), "protocol not-json certain"),
+        (said(choices={}), "protocol no-choices certain"),
+        (said(choices={0: ENDED, 1: Choice("b")}), "protocol choice-unfinished certain"),
+        (called(RIGHT, None), "protocol call-unfinished hint"),
+        (said(body={"n": 2}, choices={0: ENDED, 1: ENDED}, flaws=[Flaw("id-changed", "")]), PASSED),
+        (refused(429), UNTESTED),
+    ],
+    "Invalid requests get a 4xx, not a 5xx": [
+        (refused(500, expect=INVALID), "server-error invalid hint"),
+        (refused(400, expect=INVALID), PASSED),
+        (refused(401, expect=INVALID), UNTESTED),
+        (refused(503, expect=INVALID), UNTESTED),
+        (said(), UNTESTED),
+    ],
+    "No reply holds text from another request": [
+        (said(f"See {MARKER}."), "cross-talk marker certain"),
+        (left("", reasoning=f"See {MARKER}."), "cross-talk marker certain"),
+        (said(f"See {MARKER}.", body=asking(MARKER)), PASSED),
+        (said(f"See {MARKER[:-2]}zz."), PASSED),
+        (left(""), UNTESTED),
+    ],
+    "Sampling settings stay with their own request": [
+        (said("A cat cat cat cat."), "cross-talk bias certain"),
+        (said(" cat dog", "length", body=FORCED | {"max_tokens": 2}), "cross-talk unforced certain"),
+        (said("A cat cat cat cat.", body=asking("Say cat.")), PASSED),
+        (said("cat cat", "length", body=FORCED | {"max_tokens": 2}), PASSED),
+        (said(" cat dog", body=FORCED | {"frequency_penalty": 2}), UNTESTED),
+        ((said(), NOTHING_ENFORCED), UNTESTED),
+    ],
+    "Text does not loop or turn to garbage": [
+        (said("Well" + "!" * 24), "degenerate bangs certain"),
+        (said("!" * 8, body=FORMAT), "degenerate bangs certain"),
+        (said(" cat!!!", "length", body=FORCED | {"max_tokens": 4}), "degenerate bangs certain"),
+        (said("and so on " * 30, "length"), "degenerate loop control"),
+        (left("Hi" + "\n" * 48), "degenerate blanks control"),
+        (said("да ναι כן 是"), "degenerate salad control"),
+        (said("Well" + "!" * 23), PASSED),
+        (said("and so on " * 30), PASSED),
+        (said("and so on " * 30, "length", body={"ignore_eos": True}), PASSED),
+        (said("да ναι כן 是", body=asking("да?")), PASSED),
+        (said("!" * 30, body={"logit_bias": {"0": 50}}), UNTESTED),
+    ],
+    "Multi-byte characters arrive whole": [
+        (said("caf\ufffd au lait"), "bad-encoding replaced control"),
+        (said(flaws=[Flaw("encoding", r"\xc3")]), "bad-encoding encoding certain"),
+        (said('{"code": "\ufffd7"}', body=FORMAT), "bad-encoding replaced certain"),
+        (called('{"code": "\ufffd7"}'), "bad-encoding replaced certain"),
+        (said("caf\ufffd"), PASSED),
+        (left(""), UNTESTED),
+    ],
+    "Tool and reasoning markup stays out of the text": [
+        (said("<tool_call>{}"), "markup-leak content control"),
+        ((said("<think>Hm"), Baseline(habits={"thinks-aloud"})), PASSED),
+        (said("<think>", body=asking("Write <think>.")), PASSED),
+        (said("<tool_call>{", "length", body=TOOLS), UNTESTED),
+    ],
+    "Generation ends at a stop string": [
+        (said(PROSE, body={"stop": "fox"}), "runaway stop certain"),
+        (said("The quick brown foxes", body={"stop": ["fox"]}), PASSED),
+        (said("The quick", "length", body={"stop": ["fox"]}), UNTESTED),
+        (said(PROSE, body={"stop": ["fox"], "min_tokens": 50}), UNTESTED),
+        ((said(PROSE, body={"stop": ["fox"]}), NOTHING_ENFORCED), UNTESTED),
+        (said(PROSE), UNTESTED),
+    ],
+    "Generation ends at a stop token": [
+        (said(" cat" * 3, body=FORCED | STOP_TOKEN), "runaway stop-token certain"),
+        (said(" cat", body=FORCED | STOP_TOKEN), PASSED),
+        (said(" cat" * 3, body=FORCED | STOP_TOKEN | {"ignore_eos": True}), UNTESTED),
+        (said(body={"stop_token_ids": [8]}), UNTESTED),
+    ],
+    "Generation ends when the JSON value is finished": [
+        (said(RIGHT + " And more", body=FORMAT), "runaway json certain"),
+        (said(RIGHT + " " * 64, "length", body=FORMAT), "runaway json certain"),
+        (said(RIGHT + "\n\n", body=FORMAT), PASSED),
+        (said(RIGHT + " And more", body=FORMAT | {"ignore_eos": True}), UNTESTED),
+    ],
+    "Structured output is JSON that fits its schema": [
+        (said("Sure!", body=FORMAT), "bad-json not-json certain"),
+        (said('{"code": ', body=FORMAT), "bad-json not-json certain"),
+        (said("", body=FORMAT, reasoning="Hm."), "bad-json not-json control"),
+        (said('{"code": "8"}', body=FORMAT), "bad-json schema certain"),
+        (said('{"code": "é7", "n": 1}', body=FORMAT), "bad-json keyword control"),
+        (said(RIGHT, body=FORMAT), PASSED),
+        (said('{"code": ', "length", body=FORMAT | {"max_tokens": 4}), UNTESTED),
+        ((said("Sure!", body=FORMAT), NOTHING_ENFORCED), UNTESTED),
+        (left('{"code": ', body=FORMAT), UNTESTED),
+    ],
+    "Text obeys its regex, choice or grammar": [
+        (said("maybe", body=REGEX), "bad-json regex certain"),
+        (said(" yes\n", body=REGEX), PASSED),
+        (said("ye", "length", body=REGEX | {"max_tokens": 1}), UNTESTED),
+        (said("maybe", body={"guided_regex": "(yes|no)"}), UNTESTED),
+    ],
+    "A tool call that is forced or announced arrives": [
+        (said(body=REQUIRED), "bad-tool-call missing certain"),
+        (said("", "tool_calls", body=TOOLS), "bad-tool-call missing certain"),
+        (said("", body=REQUIRED, reasoning="Hm."), "bad-tool-call missing control"),
+        (called(RIGHT), PASSED),
+        (said(body=TOOLS), UNTESTED),
+        ((said(body=REQUIRED), NOTHING_ENFORCED), UNTESTED),
+    ],
+    "Tool calls name an offered tool and fit its schema": [
+        (called(RIGHT, name="load"), "bad-tool-call name certain"),
+        (called(RIGHT, name="load", body=TOOLS), "bad-tool-call name control"),
+        (called(""), "bad-tool-call empty certain"),
+        (called("{}"), "bad-tool-call schema certain"),
+        (called("{}", body=TOOLS), "bad-tool-call unforced-schema control"),
+        (called('{"code": "'), "bad-tool-call not-json certain"),
+        (called(RIGHT * 2, body=TOOLS), "bad-tool-call merged certain"),
+        (said("", body=TOOLS, tokens=20, calls=[Call("c", "save", RIGHT)] * 2), "bad-tool-call same-id certain"),
+        *((called(rest, tokens=100), "bad-tool-call cut certain") for rest in ("", "{}", '{"code": "')),
+        (called(RIGHT, tokens=100), PASSED),
+        (called("{}", "length", tokens=100), PASSED),
+        (called('{"code": "', "length", tokens=100), UNTESTED),
+    ],
+    "Replies meet the profile's `expect`": [
+        (said(expect=Expect(contains="42")), "slo expect.contains certain"),
+        (said(expect=Expect(regex=r"\d")), "slo expect.regex certain"),
+        (said("{}", expect=Expect(schema=SCHEMA)), "slo expect.schema certain"),
+        (said(expect=Expect(finish_reason="length")), "slo expect.finish_reason certain"),
+        (said(expect=Expect(status=400)), "slo expect.status certain"),
+        (said("It is 42.", expect=Expect(contains="42", status=200)), PASSED),
+        (refused(500, expect=Expect(status=500)), PASSED),
+        (refused(429, expect=Expect(status=200)), UNTESTED),
+        (left("It is", expect=Expect(contains="42")), UNTESTED),
+        (said(), UNTESTED),
+    ],
+    "Token counts in `usage` add up": [
+        (said(usage=None), "protocol usage-missing certain"),
+        (said(usage=Usage(9, 3, 11)), "protocol usage-sum certain"),
+        (said(PROSE, tokens=2), "protocol usage-low certain"),
+        (said(" cat" * 5, "length", body=FORCED | {"max_tokens": 4}), "protocol usage-low certain"),
+        ((said(usage=Usage(9, 3, 50)), Baseline(reasoning_tokens=256)), PASSED),
+        (said(PROSE, tokens=2, body={"echo": True}), PASSED),
+        (streamed("Hello.", usage=None), UNTESTED),
+    ],
+    "Replies end at `max_tokens`, no later and no sooner": [
+        (said(PROSE, "length", body={"max_tokens": 12}, tokens=14), "runaway max-tokens certain"),
+        (said(PROSE, None, ending="flood", flaws=[Flaw("endless", "no end")]), "runaway endless certain"),
+        (said(PROSE, "length", tokens=14), "protocol early-length control"),
+        (said(PROSE, "length", body={"max_tokens": 13}, tokens=14), PASSED),
+        (said(PROSE, "length", tokens=14, prompt=2000), PASSED),
+        (said(), UNTESTED),
+    ],
+    "Every token that is counted is delivered": [
+        (said("", tokens=9), "lost-output all certain"),
+        (said("", tokens=1), "degenerate empty control"),
+        (said("Hi.", tokens=20), "lost-output part certain"),
+        (said(" word" * 30, tokens=90), "lost-output part control"),
+        (said(" cat" * 3, "length", body=FORCED | {"max_tokens": 4}), "lost-output part certain"),
+        (said(" cat" * 3, body=FORCED, tokens=3), "stream-cut invented-stop control"),
+        (said("", "length", body=REQUIRED), "lost-output cut-call not streamed certain"),
+        (said(" word" * 30, tokens=90, chunks=90), PASSED),
+        *((said(unit * 30, tokens=len(unit.encode()) * 30), PASSED) for unit in (" \t", " \n", " 7", " é", "YU", "yu")),
+        (said("", "length", body=REQUIRED | {"max_tokens": 12}), UNTESTED),
+        (said("Hi.", usage=Usage(9, 90, 99, reasoning_tokens=88)), UNTESTED),
+        (said("Hi.", tokens=90, body={"reasoning_effort": "high"}), UNTESTED),
+    ],
+    "Every choice comes, and ends as the API says": [
+        (said(body={"n": 2}), "protocol index certain"),
+        (said(finish="done"), "protocol finish certain"),
+        (streamed("Hello.", done=False), "protocol no-done certain"),
+        ((said(body={"n": 2}), NOTHING_ENFORCED), PASSED),
+        ((streamed("Hello.", done=False), NOTHING_ENFORCED), PASSED),
+        (left("Hel"), UNTESTED),
+    ],
+    "A streamed reply agrees with the same reply not streamed": [
+        (after(streamed(PROSE), said(PROSE, prompt=10)), "protocol pair-prompt hint"),
+        (after(said(PROSE, tokens=15), streamed(PROSE[10:], tokens=15)), "lost-output part certain"),
+        (after(said("Un café au lait."), streamed("Un caf\ufffd au lait.")), "bad-encoding replaced certain"),
+        (after(streamed("Un caf\ufffd au lait."), said("Un café au lait.")), "bad-encoding replaced certain"),
+        (after(streamed(PROSE), said("Another answer altogether.")), PASSED),
+        (after(streamed("!" * 30), said(PROSE, prompt=10)), UNTESTED),
+        (said(), UNTESTED),
+    ],
+    "The arguments of past tool calls reach the prompt": [
+        (after(said(body=with_past_call("{}")), said(body=with_past_call(RIGHT))), "protocol history hint"),
+        (after(said(body=with_past_call("{}")), said(body=with_past_call(RIGHT), prompt=14)), PASSED),
+        (after(said(), said(body={"temperature": 0})), UNTESTED),
+    ],
+    "Stop tokens still work under `response_format`": [
+        (stop_pair(LONG_JSON), "runaway pair hint"),
+        (stop_pair(RIGHT + " " * 20, stop=FORCED | STOP_TOKEN), "runaway pair hint"),
+        (stop_pair(RIGHT, "stop"), PASSED),
+        *((stop_pair(text), UNTESTED) for text in ("", '{"season": "green",', RIGHT, RIGHT + "\n")),
+        (stop_pair(LONG_JSON, stop=FORCED | STOP_TOKEN), UNTESTED),
+    ],
+}  # fmt: skip
+ROWS = [
+    pytest.param(name, given if isinstance(given, tuple) else (given, BASELINE), wanted, id=f"{name}: {wanted}")
+    for name, rows in TABLE.items()
+    for given, wanted in rows
+]
+
+
+@pytest.mark.parametrize(("name", "given", "wanted"), ROWS)
+def test_a_check(name, given, wanted):
+    judgement = judge(*given)
+    symptoms = [f"{each.code} {each.cause} {each.confidence}" for each in judgement.symptoms]
+    assert symptoms == ([] if wanted in (PASSED, UNTESTED) else [wanted])
+    assert (name in judgement.checked) == (wanted != UNTESTED)
+    assert len(set(judgement.checked)) == len(judgement.checked)
+
+
+def test_a_stored_exchange_gets_the_same_verdict():
+    for row in ROWS:
+        live, *rest = row.values[1]
+        judgement = judge(live, *rest)
+        stored = msgspec.json.decode(msgspec.json.encode(live), type=Exchange)
+        stored.row.outcome, stored.row.judged = judgement.outcome, judgement.judged
+        stored.row.flagged = bool(judgement.symptoms)
+        assert judge(stored, *rest) == judgement, row.id
+
+
+def test_every_check_has_guilty_and_innocent_cases():
+    assert sorted(TABLE) == sorted(check.name for check in CHECKS)
+    for check in CHECKS:
+        verdicts = {wanted.split()[0] for _, wanted in TABLE[check.name]}
+        assert {check.code, PASSED, UNTESTED} <= verdicts, check.name
+
+
+@pytest.mark.parametrize(
+    ("exchange", "outcome", "judged"),
+    [
+        (said(), "completed", True),
+        (said('{"code": ', "length", body=FORMAT | {"max_tokens": 4}), "completed", False),
+        (said("", "length", reasoning="Hm", body={"max_tokens": 1}), "completed", False),
+        (left("Hel"), "cancelled", False),
+        (refused(429), "shed", False),
+        (refused(429, expect=Expect(status=429)), "completed", True),
+        (refused(500), "failed", False),
+        (said(expect=Expect(status=400)), "completed", False),
+    ],
+)
+def test_how_an_exchange_is_counted(exchange, outcome, judged):
+    judgement = judge(exchange, BASELINE)
+    assert (judgement.outcome, judgement.judged) == (outcome, judged)
+
+
+@pytest.mark.parametrize(
+    ("text", "unit"), [("", ""), ("a", ""), ("aaa", "a"), ("x abab ab ab ab", " ab"), ("abaabaaba", "aba"), (PROSE, "")]
+)
+def test_the_unit_that_a_text_ends_by_repeating(text, unit):
+    assert repeated_tail(text, 3) == unit
