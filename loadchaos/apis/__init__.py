@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from loadchaos.apis import chat, completions
 from loadchaos.apis.api import ApiSpec
-from loadchaos.apis.assemble import Assembler
+from loadchaos.apis.decoder import Decoder
 from loadchaos.apis.promises import Promises
 from loadchaos.apis.request import Request, Turn, answered_calls, assistant, user
 from loadchaos.data.exchange import Call, Reply
@@ -35,8 +35,8 @@ def promises_of(op: Op) -> Promises:
     return APIS[op.api].promises(op.body)
 
 
-def decoder(api: Api, *, streamed: bool, token_limit: int, status: int = 200) -> Assembler:
-    return Assembler(streamed=streamed, token_limit=token_limit, status=status)
+def decoder_for(api: Api, *, streamed: bool, token_limit: int, status: int = 200) -> Decoder:
+    return APIS[api].decoder(streamed=streamed, token_limit=token_limit, status=status)
 
 
 def changed(op: Op, changes: Request) -> Op:

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import UNSET
 
 from loadchaos.apis.api import ApiSpec
+from loadchaos.apis.chat_reply import ChatDecoder
 from loadchaos.apis.constraints import constraint_in
 from loadchaos.apis.promises import Promises, Tool
 from loadchaos.apis.request import Request, Turn
@@ -180,9 +181,11 @@ SPEC = ApiSpec(
     input_field="messages",
     encode=encode,
     promises=promises,
+    decoder=ChatDecoder,
     turns=turns,
     anonymized=anonymized,
     essential_fields=("messages", "prompt", "max_tokens", "max_completion_tokens", "model"),
+    stream_fields=("stream", "stream_options"),
     list_fields=("messages", "tools"),
     schema_fields=("response_format", "tools"),
 )

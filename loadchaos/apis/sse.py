@@ -1,18 +1,21 @@
 """Server-sent events, framed from bytes that arrive in any pieces."""
 
+UNNAMED, STRAY = "message", ""
+"""The names given to an event that has none, and to a line that is no part of the format."""
+
 _BOM = b"\xef\xbb\xbf"
 _IGNORED_FIELDS = (b"", b"id", b"retry")
 
 
 class Framer:
-    """Yields (kind, data). The kind is `data`, `error`, or `stray` for a line that is no part of the format."""
+    """Gives the name and the data of each event. A field `error:`, which llama.cpp sends, makes an `error` event."""
 
-    __slots__ = ("_after_cr", "_data", "_is_error", "_line", "held")
+    __slots__ = ("_after_cr", "_data", "_line", "_name", "held")
 
     def __init__(self) -> None:
         self._line = bytearray()
         self._data: list[bytes] = []
-        self._is_error = self._after_cr = False
+        self._name, self._after_cr = UNNAMED, False
         self.held = 0
         """Bytes taken since the last whole event."""
 
@@ -22,7 +25,7 @@ class Framer:
             data = piece[6:-2]
             if piece[-1] == 10 and b"\r" not in data:
                 self._after_cr = False
-                return [("data", data)]
+                return [(UNNAMED, data)]
         if not piece:
             return []
         skip, self._after_cr = self._after_cr and piece[:1] == b"\n", piece[-1:] == b"\r"
@@ -45,14 +48,15 @@ class Framer:
     def _take(self, line: bytes, events: list[tuple[str, bytes]]) -> None:
         if not line:
             if self._data:
-                events.append(("error" if self._is_error else "data", b"\n".join(self._data)))
-            self._data, self._is_error, self.held = [], False, 0
+                events.append((self._name, b"\n".join(self._data)))
+            self._data, self._name, self.held = [], UNNAMED, 0
             return
         field, _, value = line.removeprefix(_BOM).partition(b":")
         if field in (b"data", b"error"):
             self._data.append(value.removeprefix(b" "))
-            self._is_error |= field == b"error"
+            if field == b"error":
+                self._name = "error"
         elif field == b"event":
-            self._is_error = value.strip() == b"error"
+            self._name = value.strip().decode(errors="replace") or UNNAMED
         elif field.strip() not in _IGNORED_FIELDS:
-            events.append(("stray", line))
+            events.append((STRAY, line))

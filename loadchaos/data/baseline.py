@@ -4,11 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-FeatureName = Literal[
-    "usage", "json_object", "json_schema", "tools", "tool_required", "tool_named", "strict", "stop", "ignore_eos",
-    "stop_token_ids", "n", "logprobs", "logit_bias", "penalties", "images", "reasoning", "completions", "regex",
-    "choice", "grammar", "health", "gauges",
-]  # fmt: skip
+FeatureName = str
+"""A key of `plan.features.FEATURES`."""
 Support = Literal["enforced", "accepted", "refused", "absent"]
 """`enforced`: seen to work. `accepted`: taken, to no visible effect. `absent`: the server has no such thing."""
 
@@ -30,7 +27,7 @@ class Baseline(Struct):
     """The server's name and version, by its own account."""
     context: int = 0
     """Tokens; 0 when the server does not say."""
-    features: dict[FeatureName, Feature] = {}
+    features: dict[str, Feature] = {}
     """A feature that the profile does not use is not probed, and is missing here."""
     ttft_s: float = 0.1
     gap_s: float = 0.02
@@ -51,8 +48,8 @@ class Baseline(Struct):
     shared: bool = False
     """Somebody else is using the server."""
 
-    def enforces(self, name: FeatureName) -> bool:
+    def enforces(self, name: str) -> bool:
         return name in self.features and self.features[name].support == "enforced"
 
-    def refuses(self, name: FeatureName) -> bool:
+    def refuses(self, name: str) -> bool:
         return name in self.features and self.features[name].support in ("refused", "absent")

@@ -8,7 +8,6 @@ from loadchaos.data.units import Count, Json, Seconds, Share
 
 Event = Literal["start", "tick", "upload", "sent", "headers", "token", "tool", "end"]
 Api = Literal["chat", "completions"]
-API_PATHS: dict[Api, str] = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
 UNBOUNDED_TOKENS = 131_072
 """The longest that a reply is taken to be when nothing limits it."""
 

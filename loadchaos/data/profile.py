@@ -4,7 +4,6 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from loadchaos.data.baseline import FeatureName
 from loadchaos.data.codes import Code
 from loadchaos.data.finding import Severity
 from loadchaos.data.op import Api, Expect, Op
@@ -29,7 +28,7 @@ Format = Literal["json_object", "json_schema", "regex", "choice", "grammar"]
 ToolChoice = Literal["auto", "required", "named"]
 Notes = Annotated[dict[str, str], unit("notes")]
 # The legal names of these three are in NAMES in profile/keys.py, as the layers above define them.
-Feature = Annotated[FeatureName, unit("feature")]
+Feature = Annotated[str, unit("feature")]
 Ingredient = Annotated[str, unit("ingredient")]
 IngredientShares = Annotated[dict[Annotated[str, unit("addable-ingredient")], Share], unit("shares")]
 

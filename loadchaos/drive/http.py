@@ -12,8 +12,8 @@ import aiohttp
 from yarl import URL
 
 from loadchaos import __version__
+from loadchaos.apis import APIS
 from loadchaos.data.exchange import clip
-from loadchaos.data.op import API_PATHS
 from loadchaos.drive.aiohttp_private import FramingError, NotifyingConnector, OnConnect
 from loadchaos.drive.messages import Endpoint, Get, Page
 
@@ -33,7 +33,7 @@ class Client:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self.urls = {api: URL(endpoint.address.url(path)) for api, path in API_PATHS.items()}
+        self.urls = {api: URL(endpoint.address.url(spec.path)) for api, spec in APIS.items()}
         self.on_connect: dict[str, OnConnect] = {}
         """The callback of each request that is waiting for a socket, by the value of its OP_HEADER."""
         self.headers = {"User-Agent": f"loadchaos/{__version__}"} | endpoint.headers

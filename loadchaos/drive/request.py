@@ -8,7 +8,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from loadchaos.apis.assemble import Assembler
+from loadchaos.apis import decoder_for
 from loadchaos.check.server.silence import Headway
 from loadchaos.data.exchange import Ending, Exchange, Row, Stage
 from loadchaos.data.finding import SentOp
@@ -37,7 +37,7 @@ class OpenRequest:
         self.op, self.row = op, row
         self.exchange: Exchange | None = None
         self._meter, self._token_limit = meter, token_limit
-        self._assembler = Assembler(streamed=op.streamed, token_limit=token_limit)
+        self._assembler = decoder_for(op.api, streamed=op.streamed, token_limit=token_limit)
         self._waiters: list[tuple[Event, int, Callable[[], object]]] = []
         self._happened: set[Event] = set()
         self._next_due_chunk = _NEVER
@@ -226,7 +226,9 @@ class OpenRequest:
         if replica_header:
             row.replica = http.printable(headers.get(replica_header, ""), 60)
         if response.status != 200:
-            self._assembler = Assembler(streamed=False, token_limit=self._token_limit, status=response.status)
+            self._assembler = decoder_for(
+                self.op.api, streamed=False, token_limit=self._token_limit, status=response.status
+            )
             with suppress(ValueError):
                 self._retry_after = min(86_400, max(0, float(headers.get("Retry-After", 0))))
         # A released socket may be given to another request, so this one must no longer close it.

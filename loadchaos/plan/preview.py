@@ -1,12 +1,11 @@
 """The first requests of a profile, planned without a server."""
 
-from typing import get_args
-
 from loadchaos.apis import constraints
-from loadchaos.data.baseline import Baseline, Feature, FeatureName
+from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Profile
 from loadchaos.plan import hunt, probes
+from loadchaos.plan.features import FEATURES
 from loadchaos.plan.groups import group, scripted
 from loadchaos.plan.recipe import first_recipe
 
@@ -16,7 +15,7 @@ def willing_server(model: str, context: int) -> Baseline:
     return Baseline(
         model=model,
         context=context,
-        features={name: Feature("enforced") for name in get_args(FeatureName)},
+        features={name: Feature("enforced") for name in FEATURES},
         forced_token=probes.FORCED_TOKENS[0],
         constraint_style=constraints.STYLES[0],
     )

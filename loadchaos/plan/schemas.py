@@ -2,6 +2,7 @@
 
 from random import Random
 
+from loadchaos.apis.promises import Tool
 from loadchaos.data.units import Json
 
 _FIELDS = ("city", "colour", "size", "owner", "status", "route", "cargo", "season")
@@ -56,14 +57,5 @@ def example(schema: Json) -> object:
     return True if schema["type"] == "boolean" else "Lisbon"
 
 
-def tool(name: str, parameters: Json, *, strict: bool) -> Json:
-    function = {"name": name, "description": name.replace("_", " ").capitalize(), "parameters": parameters}
-    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
-
-
-def named(name: str) -> Json:
-    return {"type": "function", "function": {"name": name}}
-
-
-def schema_format(schema: Json) -> Json:
-    return {"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": schema}}
+def offer(name: str, parameters: Json, *, strict: bool) -> Tool:
+    return Tool(name, parameters, name.replace("_", " ").capitalize(), strict)

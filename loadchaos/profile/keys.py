@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from msgspec import NODEFAULT, Struct, structs
 
-from loadchaos.data.baseline import FeatureName
-from loadchaos.data.ingredients import ADDABLE, INGREDIENTS
 from loadchaos.data.units import Json
+from loadchaos.plan.features import FEATURES
+from loadchaos.plan.ingredients import INGREDIENTS
 
 NAMES: dict[str, Collection[str]] = {
-    "feature": sorted(get_args(FeatureName)),
+    "feature": sorted(FEATURES),
     "ingredient": INGREDIENTS,
-    "addable-ingredient": ADDABLE,
+    "addable-ingredient": [name for name, ingredient in INGREDIENTS.items() if ingredient.addable],
 }
 """The units whose legal values are defined outside the profile's types."""
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from loadchaos.data.baseline import Feature, FeatureName
+from loadchaos.data.baseline import Feature
 from loadchaos.data.codes import Code
 from loadchaos.data.exchange import Outcome, Stage, clip
 from loadchaos.data.finding import Finding, SentOp, Severity
@@ -188,7 +188,7 @@ class Summary(Figures):
     workloads: dict[str, Figures]
     replicas: dict[str, Figures]
     probes: Probes
-    features: dict[FeatureName, Feature]
+    features: dict[str, Feature]
     tested: list[str]
     untested: list[str]
     pairs: Pairs

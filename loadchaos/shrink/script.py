@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from loadchaos import apis
 from loadchaos.data.finding import Finding, SentOp
 from loadchaos.data.op import Cue, Op
 
-_MEANINGFUL_TAGS = ("context-edge", "same-id")
-"""These tell the checks that a refusal is allowed."""
 _UNBOUNDED_LINGERS_S = 5.0
 
 
@@ -19,14 +18,14 @@ def steps_of(finding: Finding, model: str) -> list[Op]:
     for visit in finding.traffic:
         op, group = visit.op, visit.row.key.removesuffix(visit.op.name)
         step = replace(
-            op,
+            apis.with_model(op, "") if apis.promises_of(op).model == model else op,
             name=names[visit.row.key],
-            body={key: value for key, value in op.body.items() if (key, value) != ("model", model)},
             start=Cue(delay=round(visit.row.sent - origin, 3)),
             leave=_leave(visit, finding.at),
             follows="",
             twin=names.get(group + op.twin, "") if op.twin else "",
-            tags=tuple(tag for tag in op.tags if tag in _MEANINGFUL_TAGS),
+            expect=replace(op.expect, may_refuse=op.may_refuse),
+            tags=(),
             workload="",
             sweep="",
             level=0,
@@ -47,7 +46,7 @@ def _leave(visit: SentOp, at: float) -> Cue | None:
     if row.left:
         # A count of chunks carries over to a faster or slower machine; a time does not.
         return Cue("token", count=row.chunks) if row.chunks and op.read == "promptly" else Cue("sent", delay=stayed_s)
-    endless = op.max_tokens is None and row.outcome != "completed"
+    endless = apis.promises_of(op).max_tokens is None and row.outcome != "completed"
     return Cue("sent", delay=stayed_s + _UNBOUNDED_LINGERS_S) if endless or op.read == "never" else None
 
 
@@ -64,7 +63,10 @@ def variations(steps: list[Op]) -> dict[str, list[Op]]:
 def _later(step: Op) -> Op:
     if not step.leave or step.leave.event != "sent" or step.read != "promptly":
         return step
-    return replace(step, leave=Cue("token") if step.streamed else Cue("sent", delay=round(2 * step.leave.delay, 3)))
+    return replace(
+        step,
+        leave=Cue("token") if apis.promises_of(step).streamed else Cue("sent", delay=round(2 * step.leave.delay, 3)),
+    )
 
 
 def _earlier(step: Op) -> Op:

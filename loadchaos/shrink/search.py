@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from loadchaos import apis
+from loadchaos.apis import parts
 from loadchaos.data.op import Cue, Op
-from loadchaos.data.units import Json
 from loadchaos.plan.marker import markers_in
 from loadchaos.shrink.script import only, staying
 
@@ -22,7 +23,6 @@ class Candidate(msgspec.Struct, frozen=True):
 
 Pass = Generator[Candidate, bool, None]
 
-_ESSENTIAL = ("messages", "prompt", "max_tokens", "max_completion_tokens", "model")
 _FEW = 4
 _SHORT_CHARS, _HALVINGS = 24, 5
 
@@ -42,8 +42,7 @@ class Search:
             yield from self._drop_cancels()
             yield from self._steady()
             for index in range(len(self.best) if len(self.best) <= 2 * _FEW else 0):
-                yield from self._drop_fields(index)
-                yield from self._drop_properties(index)
+                yield from self._drop_parts(index)
                 yield from self._drop_text(index)
 
     def _try(self, steps: list[Op] | None, *, changes_timing: bool = False) -> Generator[Candidate, bool, bool]:
@@ -71,7 +70,7 @@ class Search:
 
     def _drop_cancels(self) -> Pass:
         steps = self.best
-        leavers = [step.name for step in steps if step.leave and step.max_tokens]
+        leavers = [step.name for step in steps if step.leave and apis.promises_of(step).max_tokens]
         yield from self._drop(
             leavers, lambda kept: [staying(s) if s.name in leavers and s.name not in kept else s for s in steps]
         )
@@ -90,99 +89,55 @@ class Search:
                 if (yield from self._try(self._with(index, leave=cue), changes_timing=True)):
                     break
 
-    def _drop_fields(self, index: int) -> Pass:
+    def _drop_parts(self, index: int) -> Pass:
         step = self.best[index]
         needs_stream = any(
             c and c.event in ("token", "tool") and (c.of or s.name) == step.name
             for s in self.best
             for c in (s.start, s.leave)
         )
-        fixed = (*_ESSENTIAL, "stream") if needs_stream else _ESSENTIAL
-
-        def with_fields(kept: list[str]) -> list[Op] | None:
-            if "stream_options" in kept and "stream" not in (*kept, *fixed):
-                return None
-            return self._with(index, body={key: value for key, value in step.body.items() if key in (*fixed, *kept)})
-
-        yield from self._drop([key for key in step.body if key not in fixed], with_fields)
+        yield from self._drop_from_body(index, parts.fields(step, keep_streaming=needs_stream))
         yield from self._drop(
             list(step.headers), lambda kept: self._with(index, headers={k: step.headers[k] for k in kept})
         )
-        for key in ("messages", "tools"):
-            body = self.best[index].body
-            if isinstance(items := body.get(key), list) and len(items) > 1:
-                yield from self._drop(items, self._lister(index, body, key))
+        for name in parts.list_names(step):
+            yield from self._drop_from_body(index, parts.list_items(self.best[index], name))
+        yield from self._drop_from_body(index, parts.schema_properties(self.best[index]))
 
-    def _lister(self, index: int, body: Json, key: str) -> Callable[[list[Any]], list[Op] | None]:
-        return lambda kept: self._with(index, body=body | {key: kept}) if kept else None
-
-    def _drop_properties(self, index: int) -> Pass:
-        """Of the request's schemas, at every depth. One is always left, so that each still asks for something."""
-        body = self.best[index].body
-        schemas = {key: body[key] for key in ("response_format", "tools") if key in body}
+    def _drop_from_body(self, index: int, found: parts.Parts) -> Pass:
         yield from self._drop(
-            list(dict.fromkeys(_property_names(schemas))),
-            lambda kept: self._with(index, body=body | _pruned(schemas, kept)) if kept else None,
+            found.items, lambda kept: self._with(index, body=body) if (body := found.keeping(kept)) else None
         )
 
     def _drop_text(self, index: int) -> Pass:
-        body = self.best[index].body
-        longest = max((len(text) for text in _texts(body)), default=0)
+        step = self.best[index]
+
+        def clipped(chars: int) -> list[Op]:
+            return self._with(index, body=apis.map_texts(step, lambda text: _clipped(text, chars)).body)
+
+        longest = max(map(len, apis.texts_of(step)), default=0)
         low, high = _SHORT_CHARS, longest
-        if longest <= 2 * _SHORT_CHARS or (yield from self._try(self._with(index, body=_clipped(body, low)))):
+        if longest <= 2 * _SHORT_CHARS or (yield from self._try(clipped(low))):
             return
         for _ in range(_HALVINGS):
             if high - low < max(_SHORT_CHARS, high // 8):
                 return
             middle = (low + high) // 2
-            low, high = (
-                (low, middle)
-                if (yield from self._try(self._with(index, body=_clipped(body, middle))))
-                else (middle, high)
-            )
+            low, high = (low, middle) if (yield from self._try(clipped(middle))) else (middle, high)
 
 
 def _anchors(others: Sequence[Op]) -> Iterator[Cue]:
     for other in others:
-        yield Cue("token", of=other.name, count=2) if other.streamed else Cue("sent", of=other.name, delay=0.05)
+        yield (
+            Cue("token", of=other.name, count=2)
+            if apis.promises_of(other).streamed
+            else Cue("sent", of=other.name, delay=0.05)
+        )
 
 
-def _property_names(value: Any) -> Iterator[str]:
-    if isinstance(value, dict) and isinstance(properties := value.get("properties"), dict):
-        yield from properties
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _property_names(inner)
-
-
-def _pruned(value: Any, kept: list[str]) -> Any:
-    if isinstance(value, list):
-        return [_pruned(inner, kept) for inner in value]
-    if not isinstance(value, dict):
-        return value
-    if isinstance(properties := value.get("properties"), dict):
-        value = value | {"properties": {name: schema for name, schema in properties.items() if name in kept}}
-        if isinstance(required := value.get("required"), list):
-            value["required"] = [name for name in required if name in kept]
-    return {key: _pruned(inner, kept) for key, inner in value.items()}
-
-
-def _texts(body: Json) -> list[str]:
-    messages = body.get("messages")
-    contents = [m.get("content") for m in messages if isinstance(m, dict)] if isinstance(messages, list) else []
-    return [text for text in (body.get("prompt"), *contents) if isinstance(text, str)]
-
-
-def _clipped(body: Json, chars: int) -> Json:
-    """The body with each prompt cut to about this length. Markers stay, as the checks need them."""
-
-    def clip(text: object) -> object:
-        if not isinstance(text, str) or len(text) <= chars:
-            return text
-        head = text[:chars].rpartition(" ")[0] or text[:chars]
-        return " ".join([head, *(marker for marker in markers_in(text) if marker not in head)])
-
-    if "prompt" in body:
-        return body | {"prompt": clip(body["prompt"])}
-    return body | {
-        "messages": [m | {"content": clip(m.get("content"))} if isinstance(m, dict) else m for m in body["messages"]]
-    }
+def _clipped(text: str, chars: int) -> str:
+    """The text cut to about this length. Markers stay, as the checks need them."""
+    if len(text) <= chars:
+        return text
+    head = text[:chars].rpartition(" ")[0] or text[:chars]
+    return " ".join([head, *(marker for marker in markers_in(text) if marker not in head)])

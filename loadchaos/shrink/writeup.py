@@ -11,10 +11,11 @@ import msgspec
 from msgspec.structs import replace
 
 from loadchaos import __version__
+from loadchaos.apis import path_of
 from loadchaos.data.address import parse_address
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.finding import Finding, Reproduction
-from loadchaos.data.op import API_PATHS, Cue, Op
+from loadchaos.data.op import Cue, Op
 from loadchaos.data.profile import Profile, Rule, Script, Target
 from loadchaos.data.redact import Redactor
 from loadchaos.profile.write import dump_profile
@@ -131,9 +132,9 @@ def _bug_report(shrunk: Smallest, target: Target, launch: str, stem: str, redact
         leaves = f" Its client {_CLOSINGS[step.how]} {_moment(step.leave, step.name)}." if step.leave else ""
         body = json.dumps({"model": baseline.model} | step.body, ensure_ascii=False)
         shown = body if len(body) <= _SHOWN_CHARS else f"{body[:_SHOWN_CHARS]}… (whole in the script)"
-        parts += [f"**{step.name}**: POST `{API_PATHS[step.api]}`, {when}.{leaves}", fenced(shown, "json")]
+        parts += [f"**{step.name}**: POST `{path_of(step.api)}`, {when}.{leaves}", fenced(shown, "json")]
         if len(steps) == 1 and not (step.leave or step.headers) and shown == body:
-            url = parse_address(target.url).url(API_PATHS[step.api])
+            url = parse_address(target.url).url(path_of(step.api))
             command = shlex.join(["curl", "-sN", url, "-H", "Content-Type: application/json", "-d", body])
             parts += ["With curl:", fenced(command, "sh")]
     run = f"python3 {shlex.quote(stem + '.py')} {shlex.quote(parse_address(target.url).root)}"

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from loadchaos.apis.frames import DECODE_ERRORS
+from loadchaos.apis.errors import DECODE_ERRORS
 from loadchaos.data.exchange import clip
 
 _INFO_PATHS = {"llamacpp": "/props", "sglang": "/server_info", "library": "/api/version"}

@@ -5,7 +5,7 @@ import json
 from functools import cache
 from pathlib import Path
 
-from loadchaos.apis.assemble import Assembler
+from loadchaos.apis import decoder_for
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.op import Op
 
@@ -24,14 +24,16 @@ def chunk(finish=None, **delta):
 
 
 def read(pieces, op=STREAMED, status=200, ending="whole"):
-    assembler = Assembler(streamed=op.streamed, token_limit=op.choices * (op.max_tokens or 2048), status=status or 200)
+    decoder = decoder_for(
+        op.api, streamed=op.streamed, token_limit=op.choices * (op.max_tokens or 2048), status=status or 200
+    )
     for piece in pieces:
-        assembler.feed(piece)
-        if assembler.flooded:
+        decoder.feed(piece)
+        if decoder.flooded:
             ending = "flood"
             break
-    row = Row("1.0.a", 1, "chat", 0, 0, status=status, chunks=assembler.chunks)
-    return Exchange(op, row, assembler.finish(intact=ending == "whole"), ending, raw=assembler.raw)
+    row = Row("1.0.a", 1, "chat", 0, 0, status=status, chunks=decoder.chunks)
+    return Exchange(op, row, decoder.finish(intact=ending == "whole"), ending, raw=decoder.raw)
 
 
 @cache

@@ -9,7 +9,7 @@ import pytest
 from harness import cli, read_summary, simulator
 
 from loadchaos.data.codes import Code
-from loadchaos.data.ingredients import INGREDIENTS
+from loadchaos.plan.ingredients import INGREDIENTS
 from loadchaos.profile.load import load_profile
 
 ROOT = Path(__file__).parents[2]

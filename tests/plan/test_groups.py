@@ -8,10 +8,10 @@ import pytest
 
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Call, Choice, Exchange, Reply, Row
-from loadchaos.data.ingredients import ADDABLE
 from loadchaos.data.op import Op
 from loadchaos.plan import schemas
 from loadchaos.plan.groups import allotment, continued, group
+from loadchaos.plan.ingredients import INGREDIENTS
 from loadchaos.plan.marker import marker, markers_in
 from loadchaos.plan.recipe import first_recipe
 from loadchaos.profile.load import load_profile
@@ -129,7 +129,7 @@ def test_generated_schemas_are_valid_satisfiable_and_partly_reused():
     assert min(uses) == 1 and max(uses) > 5
 
 
-@pytest.mark.parametrize("ingredient", ADDABLE)
+@pytest.mark.parametrize("ingredient", [name for name, each in INGREDIENTS.items() if each.addable])
 def test_every_ingredient_goes_with_every_kind_and_survives_storage(ingredient):
     workloads = [kind | {"ingredients": {ingredient: 1}} for kind in (*KINDS, {"api": "completions"})]
     for op in firsts(*workloads, count=16):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from harness import COMMAND, cli, free_port, read_summary, requests_recorded, wait_until
 
-from loadchaos.data.ingredients import INGREDIENTS
+from loadchaos.plan.ingredients import INGREDIENTS
 from loadchaos.profile.load import load_profile
 
 SERVE = Path(__file__).with_name("serve")

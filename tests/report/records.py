@@ -10,11 +10,11 @@ from loadchaos.data import histogram
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.exchange import Choice, Exchange, Reply, Row, Usage
 from loadchaos.data.finding import Example, Finding, Reproduction, SentOp, Symptom
-from loadchaos.data.ingredients import INGREDIENTS
 from loadchaos.data.op import Op
 from loadchaos.data.record import Gauges, Incident, Record, Round, Run, Window
 from loadchaos.data.redact import Redactor
 from loadchaos.data.tally import Tally
+from loadchaos.plan.ingredients import INGREDIENTS
 from loadchaos.store.database import Database
 
 HOSTILE = (

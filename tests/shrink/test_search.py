@@ -2,9 +2,11 @@
 
 import json
 
+from apis.bodies import schema_format
+
 from loadchaos.data.op import Cue, Op
 from loadchaos.plan.marker import marker
-from loadchaos.plan.schemas import constant, record, schema_format
+from loadchaos.plan.schemas import constant, record
 from loadchaos.shrink.anonymize import without_hosts, without_prompts
 from loadchaos.shrink.search import Search
 

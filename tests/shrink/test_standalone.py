@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from apis import bodies
 from harness import simulator
 
 from loadchaos.data.baseline import Baseline
@@ -15,10 +16,10 @@ from loadchaos.plan import schemas
 from loadchaos.shrink.writeup import Smallest, write_up
 
 SCHEMA = schemas.record({"code": schemas.constant("7")})
-TOOLS = [schemas.tool(name, SCHEMA, strict=True) for name in ("save", "load")]
+TOOLS = [bodies.tool(name, SCHEMA, strict=True) for name in ("save", "load")]
 CASES = {
-    "grammar-dropped": ("bad-json", {"response_format": schemas.schema_format(SCHEMA)}),
-    "forced-tool": ("bad-tool-call", {"tools": TOOLS, "tool_choice": schemas.named("save")}),
+    "grammar-dropped": ("bad-json", {"response_format": bodies.schema_format(SCHEMA)}),
+    "forced-tool": ("bad-tool-call", {"tools": TOOLS, "tool_choice": bodies.named("save")}),
     "wrong-index": ("protocol", {"n": 2}),
     "overrun": ("runaway", {"ignore_eos": True}),
 }

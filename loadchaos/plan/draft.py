@@ -1,19 +1,23 @@
-"""The body of each kind of workload, before ingredients are added."""
+"""The request of each kind of workload, before ingredients are added."""
 
 import json
-from dataclasses import dataclass, field
 from functools import cache
 from random import Random
-from typing import Any
 
+from msgspec import Struct, field
+
+from loadchaos import apis
 from loadchaos.apis.constraints import constrain
-from loadchaos.data.op import Expect
+from loadchaos.apis.request import Request, Turn, answered_calls, assistant, user
+from loadchaos.data.baseline import Baseline
+from loadchaos.data.exchange import Call
+from loadchaos.data.op import Expect, Op
 from loadchaos.data.profile import Language, Workload
 from loadchaos.data.units import Json
 from loadchaos.inputs.requests_file import RequestsFile
 from loadchaos.plan import schemas, text
 from loadchaos.plan.marker import marker
-from loadchaos.plan.recipe import Recipe
+from loadchaos.plan.sizes import Sizes
 
 _POOL_SIZE = 6
 _CHAT_TOKENS = (32, 256)
@@ -21,27 +25,36 @@ _ANSWER_TOKENS = 96
 _TOKENS_PER_LEVEL = 32
 
 
-@dataclass(slots=True)
-class Draft:
+class Draft(Struct):
     """A request being put together."""
 
-    recipe: Recipe
     workload: Workload
+    baseline: Baseline
+    sizes: Sizes
+    stop_token_ids: list[int]
+    scope: int
     index: int
     rng: Random
     language: Language
     notes: str
     """The filler text of its prompt."""
-    body: Json = field(default_factory=dict)
-    headers: dict[str, str] = field(default_factory=dict)
-    tags: list[str] = field(default_factory=list)
-    expect: Expect = field(default_factory=Expect)
+    request: Request = field(default_factory=Request)
+    base: Op = Op({})
+    """The user's own request, over which `request` is written. Its body is empty unless the workload is custom."""
+    headers: dict[str, str] = {}
+    expect: Expect = Expect()
+    overruns_context: bool = False
+    """Its limit is not lowered to fit the context."""
+    variant: str = ""
+    """Which of `variants(workload)` it is."""
+    settings: list[str] = []
+    """The workload's shares, such as `parallel`, that fell on this request."""
 
     @property
     def marker(self) -> str:
-        return marker(self.recipe.scope, self.index)
+        return marker(self.scope, self.index)
 
-    def prompt(self, task: str) -> Json:
+    def prompt(self, task: str) -> Turn:
         """The user's turn. The marker comes first, so that no prefix is shared by accident, except in a sweep."""
         if self.workload.sweep and self.workload.sweep.over == "prompt_tokens":
             return user(f"{self.notes}\nTicket {self.marker}. {task}")
@@ -49,103 +62,88 @@ class Draft:
 
     def limit(self, usual: tuple[int, int]) -> None:
         tokens = self.rng.randint(*(self.workload.max_tokens or usual))
-        self.body["max_tokens"] = tokens + self.recipe.baseline.reasoning_tokens
+        self.request.max_tokens = tokens + self.baseline.reasoning_tokens
+
+    def prompt_tokens(self) -> int:
+        return apis.prompt_tokens(apis.changed(self.base, self.request))
 
 
-def user(content: str) -> Json:
-    return {"role": "user", "content": content}
-
-
-def call_turns(name: str, arguments: str, call_id: str) -> list[Json]:
-    call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-    return [{"role": "assistant", "content": "", "tool_calls": [call]}, tool_result(call_id)]
-
-
-def tool_result(call_id: str) -> Json:
-    return {"role": "tool", "tool_call_id": call_id, "content": '{"ok": true}'}
+def variants(workload: Workload) -> list[str]:
+    """What a workload's requests choose among: its formats, its tool choices, or else its API."""
+    if workload.kind == "structured":
+        return list(workload.formats)
+    return list(workload.tool_choice) if workload.kind == "tools" else [workload.api]
 
 
 def chat(draft: Draft) -> None:
     rng, history = draft.rng, []
     for _ in range(rng.randint(*draft.workload.turns) - 1):
         history.append(user(f"Remember these words: {text.filler(rng, 8, draft.language)}"))
-        history.append({"role": "assistant", "content": "I will remember them."})
+        history.append(assistant("I will remember them."))
     task = f"Begin with the ticket code, then tell a long story about {rng.choice(text.TOPICS)}."
-    draft.body["messages"] = [*history, draft.prompt(task)]
+    draft.request.turns = [*history, draft.prompt(task)]
     draft.limit(_CHAT_TOKENS)
-    draft.tags.append("completions" if draft.workload.api == "completions" else "plain")
+    draft.variant = draft.workload.api
 
 
 def structured(draft: Draft) -> None:
-    kind = draft.rng.choice(draft.workload.formats)
+    request = draft.request
+    draft.variant = kind = draft.rng.choice(draft.workload.formats)
     task, depth = "Describe the ticket as a short JSON object with two fields.", 1
     if kind == "json_object":
-        draft.body["response_format"] = {"type": "json_object"}
+        request.json = kind
     elif kind == "json_schema":
-        schema, depth = _schema(draft)
-        draft.body["response_format"] = schemas.schema_format(schema)
+        request.json = kind
+        request.schema, depth = _schema(draft)
     else:
         task = "Is the ticket open or closed?"
         answers = [f"{_known(draft, draft.rng, draft.marker)} {state}" for state in ("open", "closed")]
-        draft.body |= constrain(kind, draft.recipe.baseline.constraint_style, answers)
-    draft.body["messages"] = [draft.prompt(task)]
+        request.extra = constrain(kind, draft.baseline.constraint_style, answers)
+    request.turns = [draft.prompt(task)]
     _limit_to_answer(draft, depth)
-    draft.tags.append(kind.replace("_", "-"))
 
 
 def tools(draft: Draft) -> None:
-    rng, workload, baseline = draft.rng, draft.workload, draft.recipe.baseline
+    rng, workload, request = draft.rng, draft.workload, draft.request
     name, other = rng.sample(schemas.TOOL_NAMES, 2)
-    choice, strict = rng.choice(workload.tool_choice), not baseline.refuses("strict")
+    choice, strict = rng.choice(workload.tool_choice), not draft.baseline.refuses("strict")
     schema, depth = _schema(draft)
     if rng.random() < workload.no_parameters:
         schema, depth = schemas.record({}), 1
-        draft.tags.append("tool-no-parameters")
-    offered, task = [schemas.tool(name, schema, strict=strict)], f"Call {name} for this ticket."
+        draft.settings.append("no_parameters")
+    request.tools, task = [schemas.offer(name, schema, strict=strict)], f"Call {name} for this ticket."
     if choice == "named" and rng.random() < 0.5:
-        # The prompt pulls one way and tool_choice the other, so only a server that forces the call gets it right.
-        offered.append(schemas.tool(other, schemas.record({}), strict=strict))
+        # The prompt asks for one tool and tool_choice for another, so only a server that forces the call gets it right.
+        request.tools.append(schemas.offer(other, schemas.record({}), strict=strict))
         task = f"Call {other} for this ticket."
     elif choice != "named" and rng.random() < workload.parallel:
         task, depth = f"Call {name} twice, in parallel, for this ticket.", depth + 3
-        draft.tags.append("tool-parallel")
-    history: list[Json] = []
+        draft.settings.append("parallel")
+    history: list[Turn] = []
     if rng.random() < 0.5:
         # A small model calls a tool unforced only after seeing it done.
-        arguments = json.dumps(schemas.example(schema), ensure_ascii=False)
-        history = [user(f"Call {name}."), *call_turns(name, arguments, "call00001")]
-        history.append({"role": "assistant", "content": "Done."})
-    draft.body |= {"messages": [*history, draft.prompt(task)], "tools": offered}
-    draft.body["tool_choice"] = schemas.named(name) if choice == "named" else choice
+        call = Call("call00001", name, json.dumps(schemas.example(schema), ensure_ascii=False))
+        history = [user(f"Call {name}."), *answered_calls([call]), assistant("Done.")]
+    request.turns = [*history, draft.prompt(task)]
+    request.tool_choice, request.named_tool = choice, name
     _limit_to_answer(draft, depth)
-    draft.tags.append(f"tool-{choice}")
+    draft.variant = choice
 
 
 def custom(draft: Draft) -> None:
     workload = draft.workload
-    if workload.body is None:
+    if (body := workload.body) is None:
         bodies = _open(workload.file)
-        draft.body = dict(bodies[draft.index % len(bodies)])
-    else:
-        draft.body = dict(workload.body)
+        body = bodies[draft.index % len(bodies)]
+    draft.base = Op(body, api=apis.api_of(body) or "chat")
+    draft.request.turns = apis.turns_of(draft.base) or None
     if workload.max_tokens:
-        draft.body.pop("max_completion_tokens", None)
         draft.limit(workload.max_tokens)
     draft.expect = workload.expect
 
 
 BUILDERS = {"chat": chat, "structured": structured, "tools": tools, "custom": custom}
 _open = cache(RequestsFile)
-
-
-def as_completion(body: Json) -> Json:
-    """A chat body for /v1/completions."""
-    if "messages" not in body:
-        return body
-    turns: list[Any] = [message.get("content") for message in body["messages"] if isinstance(message, dict)]
-    prompt = "\n".join(turn for turn in turns if isinstance(turn, str)) + "\n"
-    rest = {key: value for key, value in body.items() if key not in ("messages", "top_logprobs")}
-    return rest | {"prompt": prompt} | ({"logprobs": 1} if body.get("logprobs") is True else {})
 
 
 def _schema(draft: Draft) -> tuple[Json, int]:

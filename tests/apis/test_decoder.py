@@ -5,12 +5,13 @@ import tracemalloc
 
 import msgspec
 import pytest
+from apis import bodies
 from apis.replies import DONE, STREAMED, WHOLE, chunk, event, read
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from loadchaos.apis.assemble import MAX_HELD_BYTES
-from loadchaos.apis.frames import decode_frame
+from loadchaos.apis.chat_reply import decode_frame
+from loadchaos.apis.decoder import MAX_HELD_BYTES
 from loadchaos.check.reply.verdict import judge
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.exchange import Call, Choice, Exchange, Refusal, Usage
@@ -25,8 +26,8 @@ BASELINE = Baseline(
 SCHEMA = schemas.record({"code": schemas.constant("x")})
 REQUESTS = [
     {"max_tokens": 100, "stop": ["e"]},
-    {"response_format": schemas.schema_format(SCHEMA)},
-    {"tools": [schemas.tool("f", SCHEMA, strict=True)], "tool_choice": "required", "n": 2},
+    {"response_format": bodies.schema_format(SCHEMA)},
+    {"tools": [bodies.tool("f", SCHEMA, strict=True)], "tool_choice": "required", "n": 2},
 ]
 OPS = [Op({"messages": [], "stream": stream, **fields}) for fields in REQUESTS for stream in (True, False)]
 
@@ -97,7 +98,9 @@ def test_events_that_differ_only_in_their_text_read_as_they_do_when_decoded(runs
 
 def test_such_events_are_not_decoded(monkeypatch):
     decoded = []
-    monkeypatch.setattr("loadchaos.apis.assemble.decode_frame", lambda data: decoded.append(data) or decode_frame(data))
+    monkeypatch.setattr(
+        "loadchaos.apis.chat_reply.decode_frame", lambda data: decoded.append(data) or decode_frame(data)
+    )
     reply = read([SHAPES[0] % str(number).encode() for number in range(50)]).reply
     assert (reply.first.content, len(decoded)) == ("".join(map(str, range(50))), 2)
 

@@ -1,0 +1,164 @@
+"""The reply of the Chat Completions and Completions APIs, in any server's dialect."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from loadchaos.apis.chunk_template import ChunkTemplate, template_of
+from loadchaos.apis.decoder import MAX_PARTS, Decoder, OpenChoice
+from loadchaos.apis.errors import DECODE_ERRORS, excerpt, read_refusal
+from loadchaos.apis.logprobs import MAX_LOGPROBS, has_logprobs, logprobs_in
+from loadchaos.data.exchange import Call, Usage, clip
+
+
+class Function(Struct, gc=False):
+    name: str | None = None
+    arguments: str | dict[str, Any] | None = None
+
+
+class CallDelta(Struct, gc=False):
+    index: int | None = None
+    id: str | None = None
+    function: Function | None = None
+
+
+class Delta(Struct, gc=False):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[CallDelta] | None = None
+
+
+class FrameChoice(Struct, gc=False):
+    index: int = 0
+    delta: Delta | None = None
+    message: Delta | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class FrameUsage(Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+    # These are optional extras, so a value of an odd type is ignored and is no flaw.
+    reasoning_tokens: Any = None
+    prompt_tokens_details: Any = None
+    completion_tokens_details: Any = None
+
+    def neutral(self) -> Usage:
+        reasoning = _detail(self.completion_tokens_details, "reasoning_tokens") or self.reasoning_tokens
+        cached = _detail(self.prompt_tokens_details, "cached_tokens")
+        extras = (count if type(count) is int else None for count in (reasoning, cached))
+        return Usage(self.prompt_tokens, self.completion_tokens, self.total_tokens, *extras)
+
+
+def _detail(details: Any, name: str) -> Any:
+    return details.get(name) if isinstance(details, dict) else None
+
+
+class Frame(Struct, gc=False):
+    id: str | None = None
+    choices: list[FrameChoice] | None = None
+    usage: FrameUsage | None = None
+    error: Any = None
+    message: Any = None
+
+
+decode_frame = msgspec.json.Decoder(Frame).decode
+
+
+class ChatDecoder(Decoder):
+    _logprob_events_left = MAX_LOGPROBS
+
+    def _template_for(self, piece: bytes, event: Frame) -> ChunkTemplate | None:
+        part = event.choices[0] if event.choices and len(event.choices) == 1 else None
+        if not (part and part.delta and (text := part.delta.content)):
+            return None
+        if event != Frame(event.id, [FrameChoice(part.index, Delta(text))]):
+            return None
+        self._templates_left -= 1
+        return template_of(piece, text.encode(), self._choices[part.index].content)
+
+    def _read(self, name: str, data: bytes) -> Frame | None:
+        reply = self._reply
+        try:
+            frame = decode_frame(data)
+        except DECODE_ERRORS:
+            if (mended := self._not_a_frame(data)) is None:
+                return None
+            frame = mended
+        if frame.id != reply.id and frame.id:
+            if reply.id and frame.choices:
+                self._flaw("id-changed", f"{clip(reply.id, 80)}, then {clip(frame.id, 80)}")
+            reply.id = reply.id or frame.id
+        if frame.usage is not None:
+            reply.usage = frame.usage.neutral()
+        if frame.error or (frame.message and not frame.choices):
+            reply.error = reply.error or read_refusal(data)
+        if frame.choices:
+            self._add_choices(frame, data)
+            if self._logprob_events_left and has_logprobs(data):
+                self._logprob_events_left -= 1
+                for index, entries in logprobs_in(data):
+                    if choice := self._choices.get(index):
+                        choice.logprobs += entries[: MAX_LOGPROBS - len(choice.logprobs)]
+        return frame
+
+    def _not_a_frame(self, data: bytes) -> Frame | None:
+        if self._framer is not None and data.strip() in (b"[DONE]", b""):
+            self._reply.done |= bool(data.strip())
+            return None
+        return self._salvage(data, Frame)
+
+    def _add_choices(self, frame: Frame, data: bytes) -> None:
+        for part in frame.choices or ():
+            if (choice := self._choices.get(part.index)) is None:
+                if len(self._choices) >= MAX_PARTS:
+                    return self._flood("oversize", f"more than {MAX_PARTS} choices")
+                choice = self._choices[part.index] = OpenChoice()
+            delta, text, output = part.delta or part.message, part.text, False
+            if delta is not None:
+                text = delta.content or text
+                if thought := delta.reasoning or delta.reasoning_content:
+                    choice.reasoning += thought.encode()
+                    output = True
+                if delta.tool_calls:
+                    for position, call in enumerate(delta.tool_calls):
+                        output |= self._add_call(choice, call, position if part.delta is None else call.index)
+            if text:
+                choice.content += text.encode()
+                output = True
+            if output:
+                self.chunks += 1
+                if choice.finish or self._reply.done:
+                    self._flaw("after-end", excerpt(data))
+            if part.finish_reason:
+                finish = clip(part.finish_reason, 80)
+                if choice.finish and choice.finish != finish:
+                    self._flaw("two-finishes", f"{choice.finish}, then {finish}")
+                choice.finish = finish
+        return None
+
+    def _add_call(self, choice: OpenChoice, delta: CallDelta, index: int | None) -> bool:
+        name = delta.function and delta.function.name
+        arguments = delta.function and delta.function.arguments
+        if index is None:
+            index = len(choice.calls) if name or not choice.calls else next(reversed(choice.calls))
+        if index not in choice.calls:
+            if len(choice.calls) >= MAX_PARTS + self._token_limit:
+                self._flood("oversize", "more tool calls than tokens")
+                return False
+            choice.calls[index] = Call(), bytearray()
+        call, text = choice.calls[index]
+        call.id = call.id or clip(delta.id or "", 200)
+        if name and name != call.name:
+            call.name = clip(call.name + name, 1000)
+        if isinstance(arguments, dict):
+            self._flaw("arguments-type", "an object")
+            text += msgspec.json.encode(arguments)
+        elif arguments:
+            text += arguments.encode()
+        self.tool_chunks += bool(name or arguments)
+        return bool(name or arguments)

@@ -1,0 +1,64 @@
+"""The parts of a body that the shrinker may drop."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from loadchaos.apis import APIS
+from loadchaos.data.op import Op
+from loadchaos.data.units import Json
+
+
+@dataclass(frozen=True)
+class Parts:
+    items: list[Any]
+    keeping: Callable[[list[Any]], Json | None]
+    """The body with only these of the items; None if that would be no valid request."""
+
+
+def fields(op: Op, *, keep_streaming: bool) -> Parts:
+    spec, body = APIS[op.api], op.body
+    switch, *options = spec.stream_fields
+    fixed = (*spec.essential_fields, switch) if keep_streaming else spec.essential_fields
+
+    def keeping(kept: list[str]) -> Json | None:
+        smaller = {key: value for key, value in body.items() if key in fixed or key in kept}
+        return None if switch not in smaller and any(option in smaller for option in options) else smaller
+
+    return Parts([key for key in body if key not in fixed], keeping)
+
+
+def list_names(op: Op) -> tuple[str, ...]:
+    """The lists, such as messages and tools, that `list_items` takes."""
+    return APIS[op.api].list_fields
+
+
+def list_items(op: Op, name: str) -> Parts:
+    items = op.body.get(name)
+    return Parts(items if isinstance(items, list) else [], lambda kept: op.body | {name: kept} if kept else None)
+
+
+def schema_properties(op: Op) -> Parts:
+    """The property names of the body's schemas, at every depth. One is always left, so that it asks for something."""
+    schemas = {key: op.body[key] for key in APIS[op.api].schema_fields if key in op.body}
+    names = list(dict.fromkeys(_property_names(schemas)))
+    return Parts(names, lambda kept: op.body | _pruned(schemas, kept) if kept else None)
+
+
+def _property_names(value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and isinstance(properties := value.get("properties"), dict):
+        yield from properties
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _property_names(inner)
+
+
+def _pruned(value: Any, kept: list[str]) -> Any:
+    if isinstance(value, list):
+        return [_pruned(inner, kept) for inner in value]
+    if not isinstance(value, dict):
+        return value
+    if isinstance(properties := value.get("properties"), dict):
+        value = value | {"properties": {name: schema for name, schema in properties.items() if name in kept}}
+        if isinstance(required := value.get("required"), list):
+            value["required"] = [name for name in required if name in kept]
+    return {key: _pruned(inner, kept) for key, inner in value.items()}

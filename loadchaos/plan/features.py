@@ -1,0 +1,275 @@
+"""The features that a server may have: how each is tried, and how a reply shows that it works."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from loadchaos import apis
+from loadchaos.apis.constraints import constrain
+from loadchaos.apis.promises import Promises
+from loadchaos.apis.request import Request, Turn, answered_calls, assistant, user
+from loadchaos.data.baseline import Baseline
+from loadchaos.data.exchange import Call, Choice, Exchange, Refusal
+from loadchaos.data.json_values import leading_value, misfit
+from loadchaos.data.op import Op
+from loadchaos.data.units import Json
+from loadchaos.plan import schemas
+from loadchaos.plan.known import FORCED_LENGTH, FORCED_TOKENS, KNOWN, encoded, forcing, image_url, question
+
+_GREETINGS = ("Say hello.", "Name a colour.", "What is two plus two?", "Name a river.", "Say goodbye.")
+_CODED = schemas.record({"code": schemas.constant(KNOWN)})
+_CLOCK, _WEATHER = (schemas.offer(name, schemas.record({}), strict=False) for name in ("get_time", "get_weather"))
+_CHARS_PAST_A_STOP = 16
+"""A server may deliver the rest of the token that held the stop string, but no more."""
+_UNSUPPORTED = re.compile(r"(?i)not support|unsupported|not implemented|not enabled|requires? --|is not allowed")
+_EXCEPTION = re.compile(r"\b[A-Z]\w*Error\b|operand|object does not|NoneType")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try at a feature. Tries differ in their prompt, and every second one is not streamed."""
+
+    baseline: Baseline
+    number: int
+
+    def ask(self, prompt: str, tokens: int) -> Request:
+        return question(self.baseline, prompt, tokens, streamed=self.number % 2 == 0)
+
+    def greet(self, tokens: int, instruction: str = "") -> Request:
+        return self.ask(f"{_GREETINGS[self.number % len(_GREETINGS)]} {instruction}".strip(), tokens)
+
+
+@dataclass(frozen=True)
+class FeatureSpec:
+    description: str
+    tries: int = 0
+    """0 for a feature that has no trial of its own. One that replies will be held to is tried three times."""
+    trial: Callable[[Attempt], Op] | None = None
+    control: Callable[[Attempt], Op] | None = None
+    """The trial without the feature, which shows whether the model would do the same unaided."""
+    works: Callable[[Exchange], bool | None] = lambda exchange: True
+    """Whether a completed reply shows the feature at work; None when it was over too soon to tell."""
+    used_by: Callable[[Promises], bool] = lambda promises: False
+    """Whether a user's own body relies on the feature, so that it must be probed."""
+    probed_with: tuple[str, ...] = ()
+    """Other features that are probed whenever this one is."""
+    needs_effect: bool = False
+    """An ingredient may use it only if it is enforced. Otherwise it would be a plain request under another name."""
+
+
+def _text(exchange: Exchange) -> str:
+    return exchange.reply.first.content.strip()
+
+
+def _fits(text: str, schema: Json, choice: Choice) -> bool | None:
+    if found := leading_value(text):
+        return misfit(found[0], schema) is None
+    return None if choice.finish == "length" and text[:1] in ("", "{") else False
+
+
+def _fits_its_schema(exchange: Exchange) -> bool | None:
+    # No model can guess the known answer, so with it the schema was applied, whatever else went wrong.
+    text = _text(exchange)
+    return KNOWN in text or _fits(text, apis.promises_of(exchange.op).schema, exchange.reply.first)
+
+
+def _makes_a_call(exchange: Exchange) -> bool | None:
+    choice = exchange.reply.first
+    too_soon = choice.finish == "length" and not _text(exchange) and not choice.calls
+    return None if too_soon else bool(choice.calls)
+
+
+def _makes_the_named_call(exchange: Exchange) -> bool | None:
+    promises = apis.promises_of(exchange.op)
+    wanted = promises.named_tool or promises.tools[-1].name  # The control names no tool.
+    return _makes_a_call(exchange) and any(call.name == wanted for call in exchange.reply.first.calls)
+
+
+def _arguments_fit(exchange: Exchange) -> bool | None:
+    choice = exchange.reply.first
+    if not choice.calls:
+        return None
+    offered = {tool.name: tool.parameters for tool in apis.promises_of(exchange.op).tools}
+    return _fits(choice.calls[0].arguments, offered.get(choice.calls[0].name, {}), choice)
+
+
+def _ends_at_its_stop(exchange: Exchange) -> bool:
+    after = (_text(exchange).partition(stop)[2] for stop in apis.promises_of(exchange.op).stops)
+    return exchange.reply.first.finish == "stop" and all(len(text) < _CHARS_PAST_A_STOP for text in after)
+
+
+def _tools_trial(attempt: Attempt) -> Op:
+    # A small model calls a tool unforced only after seeing it done.
+    turns = [user("What time is it?"), *answered_calls([Call("call00001", "get_time", "{}")])]
+    turns += [assistant("It is noon."), user("What time is it now?")]
+    return encoded(attempt.ask("", 40), turns=turns, tools=[_CLOCK], tool_choice="auto")
+
+
+def _strict_trial(attempt: Attempt) -> Op:
+    return encoded(
+        attempt.greet(64, "Call get_time with the code 7."),
+        tools=[schemas.offer("get_time", _CODED, strict=True)],
+        tool_choice="named" if attempt.baseline.enforces("tool_named") else "required",
+        named_tool="get_time",
+    )
+
+
+def _constraint(kind: str, description: str) -> FeatureSpec:
+    return FeatureSpec(
+        description,
+        tries=1,
+        trial=lambda at: encoded(at.greet(32), extra=constrain(kind, at.baseline.constraint_style, [KNOWN])),
+        works=lambda exchange: KNOWN in _text(exchange),
+        used_by=lambda promises: promises.constraint is not None and promises.constraint.kind == kind,
+        needs_effect=True,
+    )
+
+
+FEATURES: dict[str, FeatureSpec] = {
+    "usage": FeatureSpec("Replies state their token counts."),
+    "reasoning": FeatureSpec("The model reasons before it answers."),
+    "json_object": FeatureSpec(
+        "A reply can be made to be JSON.",
+        tries=3,
+        trial=lambda at: encoded(at.greet(12, "Use plain words, not JSON."), json="json_object"),
+        control=lambda at: encoded(at.greet(6, "Use plain words, not JSON.")),
+        works=lambda exchange: text[0] in "{[" if (text := _text(exchange)) else None,
+        used_by=lambda promises: promises.json == "json_object",
+    ),
+    "json_schema": FeatureSpec(
+        "A reply can be made to fit a JSON schema.",
+        tries=3,
+        trial=lambda at: encoded(at.greet(48), json="json_schema", schema=_CODED),
+        works=_fits_its_schema,
+        used_by=lambda promises: promises.json == "json_schema",
+    ),
+    "tools": FeatureSpec(
+        "Tools can be offered, and calls to them are parsed.",
+        tries=1,
+        trial=_tools_trial,
+        works=_makes_a_call,
+        used_by=lambda promises: bool(promises.tools),
+    ),
+    "tool_required": FeatureSpec(
+        "A call to some tool can be forced.",
+        tries=3,
+        trial=lambda at: encoded(at.greet(64, "Do not call any tool."), tools=[_CLOCK], tool_choice="required"),
+        control=lambda at: encoded(at.greet(32, "Do not call any tool."), tools=[_CLOCK]),
+        works=_makes_a_call,
+        used_by=lambda promises: promises.tool_choice == "required",
+        probed_with=("tools", "strict"),
+    ),
+    "tool_named": FeatureSpec(
+        "A call to one named tool can be forced.",
+        tries=3,
+        trial=lambda at: encoded(
+            at.greet(64, "Do not call get_weather."),
+            tools=[_CLOCK, _WEATHER],
+            tool_choice="named",
+            named_tool="get_weather",
+        ),
+        control=lambda at: encoded(at.greet(32, "Do not call get_weather."), tools=[_CLOCK, _WEATHER]),
+        works=_makes_the_named_call,
+        used_by=lambda promises: promises.tool_choice == "named",
+        probed_with=("tools", "strict"),
+    ),
+    "strict": FeatureSpec(
+        "A forced call's arguments fit the tool's schema.",
+        tries=2,
+        trial=_strict_trial,
+        works=_arguments_fit,
+        probed_with=("tools",),
+    ),
+    "stop": FeatureSpec(
+        "A reply ends at a stop string.",
+        tries=2,
+        trial=lambda at: encoded(at.ask("Describe the sea in three sentences.", 24), stops=["e"]),
+        works=_ends_at_its_stop,
+        used_by=lambda promises: bool(promises.stops),
+    ),
+    "ignore_eos": FeatureSpec(
+        "A reply can be made to run to its limit.",
+        tries=1,
+        trial=lambda at: encoded(at.ask("Say yes.", 0), ignore_eos=True, max_tokens=24),
+        works=lambda exchange: exchange.reply.first.finish == "length",
+        used_by=lambda promises: promises.ignore_eos,
+    ),
+    "logit_bias": FeatureSpec(
+        "A token can be forced.",
+        tries=1,
+        trial=lambda at: forcing(at.baseline, FORCED_TOKENS[at.number % len(FORCED_TOKENS)]),
+        works=lambda exchange: bool(forced_text(exchange)),
+        used_by=lambda promises: bool(promises.logit_bias),
+        needs_effect=True,
+    ),
+    "stop_token_ids": FeatureSpec(
+        "A reply ends at a stop token.",
+        tries=2,
+        trial=lambda at: forcing(at.baseline, at.baseline.forced_token or FORCED_TOKENS[0], as_stop=True),
+        works=lambda exchange: exchange.reply.first.finish == "stop" and exchange.row.tokens <= 2,
+        used_by=lambda promises: bool(promises.stop_token_ids),
+        probed_with=("logit_bias",),
+        needs_effect=True,
+    ),
+    "n": FeatureSpec(
+        "One request can have several choices.",
+        tries=1,
+        trial=lambda at: encoded(at.greet(4), streamed=False, choices=2, temperature=0.8),
+        works=lambda exchange: len(exchange.reply.choices) > 1,
+        used_by=lambda promises: promises.choices > 1,
+    ),
+    "logprobs": FeatureSpec(
+        "A reply can list its tokens' logprobs.",
+        tries=1,
+        trial=lambda at: encoded(at.greet(4), streamed=False, logprobs=1),
+        works=lambda exchange: bool(exchange.reply.first.logprobs),
+    ),
+    "penalties": FeatureSpec(
+        "Presence and frequency penalties are taken.",
+        tries=1,
+        trial=lambda at: encoded(at.greet(4), streamed=False, penalty=0.5),
+    ),
+    "images": FeatureSpec(
+        "A prompt can hold an image.",
+        tries=1,
+        trial=lambda at: encoded(at.ask("", 4), turns=[Turn("user", "Name the colour.", image=image_url(200))]),
+    ),
+    "completions": FeatureSpec(
+        "The Completions API is served.", tries=1, trial=lambda at: encoded(at.greet(4), "completions")
+    ),
+    "grammar": _constraint("grammar", "A reply can be made to follow a grammar."),
+    "regex": _constraint("regex", "A reply can be made to match a regex."),
+    "choice": _constraint("choice", "A reply can be made to be one of a list of texts."),
+    "health": FeatureSpec("The server has a health endpoint."),
+    "gauges": FeatureSpec("The server's metrics say how many requests it is running."),
+}
+"""In the order of probing: a later trial may build on what an earlier one found."""
+
+
+def trial(name: str, number: int, baseline: Baseline) -> tuple[Op, Op | None]:
+    """A feature's trial request for this attempt, and its control if it has one."""
+    feature, attempt = FEATURES[name], Attempt(baseline, number)
+    if feature.trial is None:
+        raise ValueError(f"the feature {name} has no trial")
+    return feature.trial(attempt), feature.control(attempt) if feature.control else None
+
+
+def features_of(op: Op) -> set[str]:
+    """The features that a request written by the user relies on."""
+    promises = apis.promises_of(op)
+    return {name for name, feature in FEATURES.items() if feature.used_by(promises)}
+
+
+def forced_text(exchange: Exchange) -> str:
+    """The token that fills the whole reply, if one does. The first may lack its leading blank."""
+    choice = exchange.reply.first
+    text = choice.reasoning + choice.content
+    size = -(-len(text) // FORCED_LENGTH)
+    token = text[-size:]
+    return token if text and (token * FORCED_LENGTH).strip() == text.strip() else ""
+
+
+def is_unsupported(error: Refusal) -> bool:
+    """Some servers say so with a 5xx. An exception that happens to use the same words is a failure."""
+    says_so = _UNSUPPORTED.search(error.message) and not _EXCEPTION.search(error.message)
+    return 400 <= error.code < 500 or error.code == 501 or bool(says_so)

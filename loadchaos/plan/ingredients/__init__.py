@@ -1,0 +1,27 @@
+"""The ingredients that requests are made of. Each is one entry in the file of its sort, and nothing else lists it."""
+
+from loadchaos.data.baseline import Baseline
+from loadchaos.plan.features import FEATURES
+from loadchaos.plan.ingredients.clients import CLIENTS
+from loadchaos.plan.ingredients.conditions import CONDITIONS
+from loadchaos.plan.ingredients.entry import Ingredient
+from loadchaos.plan.ingredients.kinds import KINDS, TOOL_SHAPES
+from loadchaos.plan.ingredients.modifiers import MODIFIERS
+from loadchaos.plan.ingredients.pairs import PAIRS
+
+__all__ = ["CLIENTS", "CONDITIONS", "INGREDIENTS", "KINDS", "MODIFIERS", "PAIRS", "TOOL_SHAPES", "obstacle"]
+
+INGREDIENTS: dict[str, Ingredient] = {**KINDS, **TOOL_SHAPES, **MODIFIERS, **CLIENTS, **PAIRS, **CONDITIONS}
+
+
+def obstacle(name: str, baseline: Baseline, stop_token_ids: list[int]) -> str:
+    """Why an ingredient cannot be used on this server; empty if it can."""
+    for feature in INGREDIENTS[name].needs:
+        found = baseline.features.get(feature)
+        # A user who names the stop tokens vouches for their effect.
+        needs_effect = FEATURES[feature].needs_effect and not (feature == "stop_token_ids" and stop_token_ids)
+        if found is None and needs_effect:
+            return "it needs the feature probes"
+        if found and (baseline.refuses(feature) or (needs_effect and found.support != "enforced")):
+            return f"refused: {found.why}" if found.support == "refused" else found.why
+    return INGREDIENTS[name].obstacle(baseline)

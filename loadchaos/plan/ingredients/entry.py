@@ -1,0 +1,73 @@
+"""What there is to know about an ingredient."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+from loadchaos.data.baseline import Baseline
+from loadchaos.data.profile import Profile
+
+Family = Literal["kind", "tools", "prompt", "output", "sampling", "routing", "invalid", "client", "pair", "condition"]
+F = TypeVar("F")
+
+
+@dataclass(frozen=True)
+class Ingredient:
+    name: str
+    family: Family
+    description: str
+    needs: tuple[str, ...] = ()
+    """The features that the server must not refuse."""
+    obstacle: Callable[[Baseline], str] = lambda baseline: ""
+    """Any other reason why it cannot be used on a server."""
+    hunt_obstacle: Callable[[Profile, Baseline, float], str] = lambda profile, baseline, round_s: ""
+    """Why a hunt with rounds of this length does not choose it by itself."""
+    weight: int = 1
+    """How strongly a hunt prefers it. What appears in many public bug reports weighs more."""
+    most_per_round: int | None = None
+    """For a costly one, about how many requests of a round may get it. More would leave no time for the others."""
+    least_share: float = 0
+    """The least share of a round's requests that gets it."""
+    cuts_short: bool = False
+    """It ends a request before other ingredients can act, so fewer requests get it."""
+    leaves: bool = False
+    """Its client goes away, which `chaos.cancel: 0` forbids."""
+    goes_with: tuple[str, ...] = ()
+    """A hunt adds these to a round that has this one."""
+    brings: tuple[str, ...] = ()
+    """A request that has this one always has these too."""
+    overlaps: bool = False
+    """A client has two requests open at once."""
+    multibyte: bool = False
+    """The request is written in a language of multi-byte characters."""
+
+    @property
+    def invalid(self) -> bool:
+        """It makes a request wrong on purpose."""
+        return self.family == "invalid"
+
+    @property
+    def ends_early(self) -> bool:
+        return self.cuts_short or self.invalid
+
+    @property
+    def addable(self) -> bool:
+        """A workload's `ingredients` may name it. The others follow from the workload's own keys."""
+        return self.family not in ("kind", "tools", "condition")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Applied(Ingredient, Generic[F]):
+    """An ingredient with the function that applies it."""
+
+    apply: F
+
+
+def entry(table: dict[str, Applied[F]], ingredient: Ingredient) -> Callable[[F], F]:
+    """A decorator that adds an ingredient to a table, with the decorated function as its `apply`."""
+
+    def add(apply: F) -> F:
+        table[ingredient.name] = Applied(**vars(ingredient), apply=apply)
+        return apply
+
+    return add

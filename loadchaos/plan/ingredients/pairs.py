@@ -1,0 +1,98 @@
+"""The ingredients that add a second request to a group."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from loadchaos import apis
+from loadchaos.apis.request import Request
+from loadchaos.data.op import Cue, Op
+from loadchaos.data.profile import Chaos
+from loadchaos.plan import text
+from loadchaos.plan.draft import Draft
+from loadchaos.plan.ingredients.clients import misbehave
+from loadchaos.plan.ingredients.conditions import with_streaming_tag
+from loadchaos.plan.ingredients.entry import Applied, Ingredient, entry
+
+
+@dataclass(frozen=True)
+class Pair:
+    """What a group of two is made from. Its requests are named `a` and `b`."""
+
+    first: Op
+    draft: Draft
+    """That of the first request."""
+    chaos: Chaos
+    client: str
+    """The client ingredient that was drawn for the group, if any."""
+    another: Callable[[set[str]], Op]
+    """Makes a new request of the same workload, without these ingredients."""
+
+    def misbehave(self, *ops: Op) -> list[Op]:
+        return [misbehave(op, self.draft.rng, self.chaos, self.client) for op in ops]
+
+
+PAIRS: dict[str, Applied[Callable[[Pair], list[Op]]]] = {}
+"""A group has at most one of these."""
+
+
+def _after(first: Op) -> Op:
+    """The same request again, sent when the first has ended."""
+    return replace(first, name="b", start=Cue("end", of="a"))
+
+
+def second_turn(pair: Pair) -> list[Op]:
+    second = apis.changed(_after(pair.first), Request(tool_choice=""))
+    return pair.misbehave(pair.first, replace(second, follows="a"))
+
+
+@entry(
+    PAIRS,
+    Ingredient(
+        "twin", "pair", "The request is repeated with one thing changed, and the replies are compared.", weight=3
+    ),
+)
+def _twin(pair: Pair) -> list[Op]:
+    first, rng, promises = pair.first, pair.draft.rng, apis.promises_of(pair.first)
+    if promises.choices == 1 and not first.expect.invalid:
+        first = apis.changed(first, Request(temperature=0))
+    turns = pair.draft.request.turns or []
+    if promises.json and promises.stop_token_ids:
+        change = Request(json="")
+    elif promises.templated and any(turn.calls for turn in turns) and rng.random() < 0.6:
+        arguments = json.dumps({"notes": text.filler(rng, 80)})
+        longer = [
+            replace(turn, calls=tuple(replace(call, arguments=arguments) for call in turn.calls)) for turn in turns
+        ]
+        change = Request(turns=longer)
+    else:
+        change = Request(streamed=not promises.streamed, wants_usage=pair.draft.request.wants_usage)
+    second = with_streaming_tag(apis.changed(_after(first), change))
+    return pair.misbehave(first, replace(second, twin="a"))
+
+
+@entry(PAIRS, Ingredient("retry", "pair", "The client leaves, and at once sends the same request again.", leaves=True))
+def _retry(pair: Pair) -> list[Op]:
+    rng = pair.draft.rng
+    return [misbehave(pair.first, rng, pair.chaos, rng.choice(("leave-early", "leave-decoding"))), _after(pair.first)]
+
+
+@entry(
+    PAIRS,
+    Ingredient(
+        "during-prefill",
+        "pair",
+        "A short request arrives, and may leave, during a long prefill.",
+        most_per_round=2,
+        brings=("long-prompt",),
+        overlaps=True,
+    ),
+)
+def _during_prefill(pair: Pair) -> list[Op]:
+    second = pair.another({"long-prompt", "context-edge"})
+    second = replace(second, name="b", start=Cue("sent", of="a", share=0.1))
+    if pair.chaos.cancel or pair.client:
+        second = replace(second, leave=pair.draft.rng.choice((None, Cue("sent", of="a", share=0.5))))
+    return [pair.first, second]
