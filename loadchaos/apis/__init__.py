@@ -59,7 +59,7 @@ def with_streaming(op: Op, streamed: bool, *, wants_usage: bool = True) -> Op:
 
 def with_extra(op: Op, *extras: Json) -> Op:
     """The op with a user's extra fields laid over its body. Objects merge, and null removes a field."""
-    return replace(op, body=merged(op.body, *extras))
+    return replace(op, body=merged(op.body, *extras)) if any(extras) else op
 
 
 def with_defaults(op: Op, model: str, extra: Json) -> Op:

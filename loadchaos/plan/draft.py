@@ -65,7 +65,7 @@ class Draft(Struct):
         self.request.max_tokens = tokens + self.baseline.reasoning_tokens
 
     def prompt_tokens(self) -> int:
-        return apis.prompt_tokens(apis.changed(self.base, self.request))
+        return apis.prompt_tokens(apis.changed(self.base, Request(turns=self.request.turns, tools=self.request.tools)))
 
 
 def variants(workload: Workload) -> list[str]:

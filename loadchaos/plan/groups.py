@@ -21,6 +21,7 @@ from loadchaos.plan.recipe import Recipe
 _PAIR_MAKERS = {name: each.apply for name, each in PAIRS.items()} | {
     name: shape.pair for name, shape in TOOL_SHAPES.items() if shape.pair
 }
+_MULTIBYTE = {name for name, each in INGREDIENTS.items() if each.multibyte}
 _DEFAULT_STREAM_SHARE = 0.8
 _MASK = 2**64 - 1
 
@@ -91,7 +92,7 @@ def _swept(workload: Workload, index: int) -> int:
 
 def _draft(recipe: Recipe, workload: Workload, index: int, rng: Random, drawn: set[str]) -> Draft:
     baseline, sizes, over = recipe.baseline, recipe.sizes, workload.sweep.over if workload.sweep else ""
-    language = rng.choice(text.MULTIBYTE if any(INGREDIENTS[name].multibyte for name in drawn) else workload.languages)
+    language = rng.choice(workload.languages if drawn.isdisjoint(_MULTIBYTE) else text.MULTIBYTE)
     length = min(rng.randint(*workload.prompt_tokens), sizes.max_prompt_tokens or 2**31)
     notes = text.one_word(_swept(workload, index)) if over == "prompt_tokens" else text.filler(rng, length, language)
     draft = Draft(workload, baseline, sizes, recipe.stop_token_ids, recipe.scope, index, rng, language, notes)
@@ -118,7 +119,7 @@ def _modifiers_in(drawn: set[str]) -> list[str]:
 
 def _op(recipe: Recipe, draft: Draft, drawn: set[str], pairing: str) -> Op:
     workload, modifiers = draft.workload, _modifiers_in(drawn)
-    saturated = SATURATE.name if SATURATE.name in recipe.ingredients else ""
+    saturated = [SATURATE.name] if SATURATE.name in recipe.ingredients else []
     op = Op(
         draft.base.body,
         name="a",
@@ -127,11 +128,12 @@ def _op(recipe: Recipe, draft: Draft, drawn: set[str], pairing: str) -> Op:
         headers=draft.headers | workload.headers,
         expect=Expect(invalid=True) if any(MODIFIERS[name].invalid for name in modifiers) else draft.expect,
         workload=workload.name,
-        tags=(*kinds.names_in(draft), *modifiers, *filter(None, (saturated, pairing))),
+        tags=(*kinds.names_in(draft), *modifiers, *saturated),
         sweep=workload.sweep.over if workload.sweep else "",
         level=_swept(workload, draft.index),
     )
-    return with_streaming_tag(apis.with_extra(apis.changed(op, draft.request), recipe.extra, workload.extra))
+    op = with_streaming_tag(apis.with_extra(apis.changed(op, draft.request), recipe.extra, workload.extra))
+    return replace(op, tags=(*op.tags, pairing)) if pairing else op
 
 
 def scripted(recipe: Recipe, script: Script) -> list[Op]:

@@ -1,6 +1,7 @@
 """Markers: words that belong to one request, so that any worker can tell a foreign one."""
 
 import re
+from functools import lru_cache
 from zlib import crc32
 
 _PATTERN = re.compile(r"QX-([a-z]{1,6}-[a-z]{1,8})-([a-z]{5})")
@@ -20,6 +21,7 @@ def _checksum(name: str) -> str:
     return _letters(crc32(name.encode()) % 26**5, 5)
 
 
+@lru_cache(maxsize=64)  # A request asks for its marker several times.
 def marker(scope: int, index: int) -> str:
     name = f"{_letters(scope)}-{_letters(index)}"
     return f"QX-{name}-{_checksum(name)}"

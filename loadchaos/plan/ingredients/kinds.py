@@ -121,5 +121,5 @@ KIND_OF_VARIANT = {variants(kind.workload)[0]: kind.name for kind in _KINDS}
 
 def names_in(draft: Draft) -> list[str]:
     """The kind and the tool shapes of a request that has been built."""
-    shapes = [shape.name for shape in _TOOL_SHAPES if shape.setting in draft.settings]
+    shapes = [shape.name for setting in draft.settings for shape in _TOOL_SHAPES if shape.setting == setting]
     return [*shapes, KIND_OF_VARIANT[draft.variant]] if draft.variant else []
