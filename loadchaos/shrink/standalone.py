@@ -1,17 +1,19 @@
 #!/usr/bin/env python3
-"""Reproduces a fault of an OpenAI-compatible server. It needs only Python 3.9 and its standard library.
+"""Reproduces one fault of an LLM server. It needs only Python 3.9 and its standard library.
 
-    python3 THIS_FILE [URL]
+    python3 THIS_FILE [URL [MODEL]]
 
-It sends the steps in CASE, prints what comes back, and then looks at the server. It exits 1 if it sees a fault by
-itself (a dead server, an error, work for clients that left, a broken promise); read the replies for the rest.
+It sends the steps in CASE, prints what comes back, and looks for the one thing that CASE["assertion"] describes.
+Exit status: 1 the fault was reproduced, 0 it was not, 2 the script cannot tell and says why.
 """
 
 from __future__ import annotations
 
+import argparse
 import asyncio
 import contextlib
 import json
+import operator
 import os
 import re
 import socket
@@ -19,19 +21,154 @@ import ssl
 import struct
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
 CASE: dict[str, Any] = {}
 
-PATIENCE_S = 30
 BEGAN = time.monotonic()
-faults: list[str] = []
+BROKEN = (OSError, EOFError, ValueError, IndexError, asyncio.LimitOverrunError)
+
+
+class CannotTellError(Exception):
+    pass
 
 
 def say(text: str) -> None:
     print(f"{time.monotonic() - BEGAN:6.2f} s  " + re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text), flush=True)
+
+
+class Reply:
+    """What came back, in a form that no API owns."""
+
+    def __init__(self) -> None:
+        self.status, self.error, self.done = 0, "", False
+        self.choices: dict[int, dict[str, Any]] = defaultdict(
+            lambda: {"content": "", "reasoning": "", "finish": "", "calls": {}}
+        )
+        self.usage: list[int | None] = [None, None, None]  # Prompt, completion and total tokens.
+        self.chunks = {"token": 0, "tool": 0}
+        self.silent, self.longest_pause = False, 0.0
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.error and any(choice["finish"] for choice in self.choices.values())
+
+
+def read_document(data: bytes, reply: Reply) -> None:
+    """Adds one event of a stream, or a whole body, to the reply. Nothing else here knows the API's wire format."""
+    reply.done |= data.strip() == b"[DONE]"
+    with contextlib.suppress(ValueError, AttributeError, TypeError):
+        document = json.loads(data.decode(errors="replace"))
+        if error := document.get("error") or (document.get("message") if not document.get("choices") else None):
+            reply.error = str(error.get("message") or error if isinstance(error, dict) else error)
+        if usage := document.get("usage"):
+            reply.usage = [usage.get(f"{part}_tokens") for part in ("prompt", "completion", "total")]
+        for part in document.get("choices") or []:
+            choice = reply.choices[part.get("index", 0)]
+            delta = part.get("delta") or part.get("message") or {"content": part.get("text")}
+            reasoning, calls = delta.get("reasoning") or delta.get("reasoning_content"), delta.get("tool_calls")
+            choice["content"] += delta.get("content") or ""
+            choice["reasoning"] += reasoning or ""
+            choice["finish"] = part.get("finish_reason") or choice["finish"]
+            for position, piece in enumerate(calls or []):
+                call = choice["calls"].setdefault(piece.get("index", position), {"name": "", "arguments": ""})
+                name, arguments = map((piece.get("function") or {}).get, ("name", "arguments"))
+                call["name"] += name if name and name != call["name"] else ""
+                call["arguments"] += json.dumps(arguments) if isinstance(arguments, dict) else arguments or ""
+            reply.chunks["token"] += bool(delta.get("content") or reasoning or calls)
+            reply.chunks["tool"] += bool(calls)
+
+
+# The assertion. A condition is [fact, test, value]. A reply is judged if it meets every condition under "given", and
+# shows the fault if it also meets every condition under "fault".
+
+
+def facts(reply: Reply) -> Iterator[dict[str, Any]]:
+    """One set of facts for each call of each choice."""
+    prompt, tokens, total = reply.usage
+    for choice in list(reply.choices.values()) or [Reply().choices[0]]:
+        calls = list(choice["calls"].values())
+        text = choice["reasoning"] + choice["content"] + "".join(call["arguments"] for call in calls)
+        for call in calls or [{"name": None, "arguments": None}]:
+            yield {
+                "status": reply.status,
+                "error": reply.error,
+                "silent": reply.silent,
+                "longest pause": reply.longest_pause,
+                "got [DONE]": reply.done,
+                "finished choices": sorted(index for index, each in reply.choices.items() if each["finish"]),
+                "finish": choice["finish"],
+                "content": choice["content"],
+                "all text": text,
+                "words": len(text.split()),
+                "call": call["name"],
+                "arguments": call["arguments"],
+                "tokens": tokens,
+                "tokens beyond bytes": None if tokens is None else tokens - len(text.encode(errors="replace")),
+                "total beyond its parts": None if total is None else total - (prompt or 0) - (tokens or 0),
+            }
+
+
+def parsed(text: str) -> tuple[str, Any]:
+    """How the text stands as JSON, and its first value."""
+    try:
+        value, end = json.JSONDecoder(strict=False).raw_decode(text.strip())
+    except (ValueError, RecursionError):
+        return "broken" if text.strip() else "empty", None
+    return "a value and more" if text.strip()[end:] else "one value", value
+
+
+def breaks(value: Any, schema: Any) -> bool:
+    """It knows type, const, enum, required, properties, additionalProperties and items, and lets the rest pass."""
+    if not isinstance(schema, dict):
+        return schema is False
+    kinds = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer", float: "number"}
+    kind = "integer" if isinstance(value, float) and value.is_integer() else kinds.get(type(value), "null")
+    allowed = schema.get("type", kind)
+    if kind not in allowed and not (kind == "integer" and "number" in allowed):
+        return True
+    if value != schema.get("const", value) or value not in schema.get("enum", [value]):
+        return True
+    if isinstance(value, dict):
+        rules = schema.get("properties", {})
+        others = None if "patternProperties" in schema else schema.get("additionalProperties")
+        lacks = any(key not in value for key in schema.get("required", []))
+        return lacks or any(breaks(item, rules.get(key, others)) for key, item in value.items())
+    items = value[len(schema.get("prefixItems", [])) :] if isinstance(value, list) else []
+    return any(breaks(item, schema.get("items")) for item in items)
+
+
+TESTS: dict[str, Callable[[Any, Any], Any]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">": operator.gt,
+    "<": operator.lt,
+    "is none of": lambda fact, values: fact not in values,
+    "matches": lambda text, pattern: re.search(pattern, text),
+    "does not match": lambda text, pattern: not re.search(pattern, text),
+    "as JSON is": lambda text, forms: parsed(text)[0] in forms,
+    "breaks the schema": lambda text, schema: "value" in parsed(text)[0] and breaks(parsed(text)[1], schema),
+}
+
+
+def shows_fault(reply: Reply, rule: dict[str, Any]) -> bool | None:
+    """None if the reply did not get far enough to tell."""
+
+    def meets(known: dict[str, Any], conditions: list[Any]) -> bool:
+        # A fact that is absent meets no condition, except one that asks for its absence.
+        return all(
+            (known[fact] is not None or value is None) and TESTS[test](known[fact], value)
+            for fact, test, value in conditions
+        )
+
+    judged = [known for known in facts(reply) if meets(known, rule["given"])]
+    return any(meets(known, rule["fault"]) for known in judged) if judged else None
+
+
+# Sending.
 
 
 def filled(text: str) -> str:
@@ -43,74 +180,100 @@ def filled(text: str) -> str:
 class Request:
     def __init__(self, step: dict[str, Any]) -> None:
         self.step, self.name = step, step.get("name", "")
-        self.seen = {"sent": 0, "headers": 0, "token": 0, "tool": 0, "end": 0}
-        self.status, self.raw, self.text, self.tokens = 0, b"", "", 0
-        self.finishes: dict[int, str] = {}
-        self.calls: dict[int, dict[str, str]] = {}
+        self.reply, self.raw, self.events = Reply(), b"", set[str]()
+        self.last_output, self.has_left = time.monotonic(), False
         self.writer: asyncio.StreamWriter | None = None
 
-    async def send(self, method: str, path: str) -> None:
-        url = urlsplit(filled(CASE["url"]))
+    async def send(self) -> None:
+        step, url = self.step, urlsplit(filled(CASE["url"]))
         tls = ssl.create_default_context() if url.scheme == "https" else None
         if tls and CASE["insecure"]:
             tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
         reader, self.writer = await asyncio.open_connection(url.hostname, url.port or (443 if tls else 80), ssl=tls)
-        body = filled(json.dumps({"model": CASE["model"], **self.step["body"]})).encode() if method == "POST" else b""
+        body = filled(json.dumps({"model": CASE["model"], **step["body"]})).encode() if "body" in step else b""
         key = os.environ.get(CASE["key_variable"])
         headers = {"Host": url.netloc, "Content-Type": "application/json", "Content-Length": str(len(body))}
         headers |= {"Authorization": f"Bearer {key}"} if key else {}
-        headers |= {"Connection": "close", **CASE["headers"], **self.step.get("headers", {})}
-        head = f"{method} {url.path}{path}{url.query and '?' + url.query} HTTP/1.1\r\n"
+        headers |= {"Connection": "close", **CASE["headers"], **step.get("headers", {})}
+        head = f"{'POST' if body else 'GET'} {url.path}{step['path']}{url.query and '?' + url.query} HTTP/1.1\r\n"
         head += "".join(f"{name}: {filled(value)}\r\n" for name, value in headers.items())
-        half = self.step.get("leave", {}).get("event") == "upload"
+        half = step.get("leave", {}).get("event") == "upload"
         self.writer.write(head.encode() + b"\r\n" + body[: len(body) // 2 if half else None])
-        self.seen["sent"] = 1
+        self.events |= {"upload", "sent"}
         response = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").lower()
-        self.status, self.seen["headers"], pending = int(response.split()[1]), 1, b""
-        if self.step.get("read") == "never":
+        self.reply.status = int(response.split()[1])
+        self.events.add("headers")
+        if step.get("read") == "never":
             await asyncio.Event().wait()
-        async for piece in pieces(reader, response):
+        await self.receive(pieces(reader, response))
+
+    async def receive(self, body: AsyncIterator[bytes]) -> None:
+        reply, pending = self.reply, b""
+        async for piece in body:
             self.raw += piece
+            before, now = reply.chunks["token"], time.monotonic()
             *lines, pending = (pending + piece).split(b"\n")
             for line in lines:
                 if line.startswith(b"data:"):
-                    self.take(line[5:])
-        self.take(self.raw)
+                    read_document(line[5:], reply)
+            # Keep-alive comments are no output.
+            if reply.chunks["token"] > before:
+                reply.longest_pause = max(reply.longest_pause, now - self.last_output if before else 0)
+                self.last_output = now
+        read_document(self.raw, reply)
+        if reply.status != 200 and not reply.error:
+            reply.error = self.raw.decode(errors="replace")[:600] or f"HTTP {reply.status}"
 
-    @property
-    def finish(self) -> str:
-        return next(iter(self.finishes.values()), "")
+    async def run(self, requests: dict[str, Request], began: float) -> Request:
+        """Sends it, until the reply ends, its client is due to leave, or it has been silent for too long."""
+        self.last_output = time.monotonic()
+        cue = wait_for(self.step["leave"], self, requests, began) if "leave" in self.step else asyncio.Event().wait()
+        sending, leaving = tasks = asyncio.ensure_future(self.send()), asyncio.ensure_future(cue)
+        while not (sending.done() or leaving.done() or self.reply.silent):
+            left_s = self.last_output + CASE["silence_s"] - time.monotonic()
+            self.reply.silent = left_s <= 0
+            await asyncio.wait(tasks, timeout=max(0, left_s), return_when=asyncio.FIRST_COMPLETED)
+        self.has_left = leaving.done() and not sending.done()
+        if sending.done():
+            with contextlib.suppress(*BROKEN):
+                sending.result()
+        await self.hang_up()
+        self.events.add("end")
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        return self
 
-    def take(self, data: bytes) -> None:
-        with contextlib.suppress(ValueError, AttributeError, TypeError):
-            frame = json.loads(data)
-            self.tokens = (frame.get("usage") or {}).get("completion_tokens") or self.tokens
-            for choice in frame.get("choices") or []:
-                delta = choice.get("delta") or choice.get("message") or {"content": choice.get("text")}
-                for position, part in enumerate(delta.get("tool_calls") or []):
-                    call = self.calls.setdefault(part.get("index", position), {"name": "", "arguments": ""})
-                    for key in call:
-                        call[key] += (part.get("function") or {}).get(key) or ""
-                self.text += delta.get("content") or ""
-                if choice.get("finish_reason"):
-                    self.finishes[choice.get("index", 0)] = choice["finish_reason"]
-                self.seen["token"] += any(map(delta.get, ("reasoning", "reasoning_content", "content", "tool_calls")))
-                self.seen["tool"] += bool(delta.get("tool_calls"))
+    async def hang_up(self) -> None:
+        if self.writer is None:
+            return
+        with contextlib.suppress(OSError, RuntimeError):
+            if self.has_left and self.step.get("how") == "half-close" and self.writer.can_write_eof():
+                self.writer.write_eof()
+                await asyncio.sleep(2)
+            elif self.has_left and self.step.get("how") == "rst":
+                linger = struct.pack("ii", 1, 0)
+                self.writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+                self.writer.transport.abort()
+        self.writer.close()
 
-    def hang_up(self) -> None:
-        if self.writer:
-            with contextlib.suppress(OSError, RuntimeError):
-                if self.step.get("how") == "rst":
-                    linger = struct.pack("ii", 1, 0)
-                    self.writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
-                    self.writer.transport.abort()
-                self.writer.close()
+    def __str__(self) -> str:
+        reply = self.reply
+        if self.has_left:
+            return f"{self.name}: the client left after {reply.chunks['token']} chunks"
+        words = [f"HTTP {reply.status}" if reply.status else "no response", reply.error[:600]]
+        words += [f"silent for {CASE['silence_s']:g} s"] if reply.silent else []
+        words += [f"{reply.usage[1]} tokens"] if reply.usage[1] is not None else []
+        for choice in reply.choices.values():
+            words += [f"finish {choice['finish']!r}", repr(choice["content"][:1000])]
+            words += [f"call {call}" for call in choice["calls"].values()]
+        return f"{self.name}: " + ", ".join(filter(None, words))
 
 
 async def pieces(reader: asyncio.StreamReader, head: str) -> AsyncIterator[bytes]:
-    if length := re.search(r"content-length: *(\d+)", head):
+    if length := re.search(r"\ncontent-length: *(\d+)", head):
         yield await reader.readexactly(int(length[1]))
-    elif "chunked" in head:
+    elif re.search(r"\ntransfer-encoding:.*chunked", head):
         while size := int((await reader.readuntil(b"\r\n")).split(b";")[0], 16):
             yield (await reader.readexactly(size + 2))[:-2]
     else:
@@ -118,144 +281,148 @@ async def pieces(reader: asyncio.StreamReader, head: str) -> AsyncIterator[bytes
             yield piece
 
 
-async def cue(when: dict[str, Any], own: Request, requests: dict[str, Request], began: float) -> None:
-    event, subject = when.get("event", "start"), requests.get(when.get("of", ""), own)
-    if event == "start":
-        return await asyncio.sleep(began + when.get("delay", 0) - time.monotonic())
-    while subject.seen.get(event, subject.seen["sent"]) < when.get("count", 1) and not subject.seen["end"]:
+async def wait_for(cue: dict[str, Any], own: Request, requests: dict[str, Request], began: float) -> None:
+    event, subject = cue.get("event", "start"), requests.get(cue.get("of", ""), own)
+    if event in ("start", "tick"):
+        return await asyncio.sleep(began + cue.get("delay", 0) - time.monotonic())
+    while not subject.events & {event, "end"} and subject.reply.chunks.get(event, 0) < cue.get("count", 1):
         await asyncio.sleep(0.001)
-    return await asyncio.sleep(when.get("delay", 0.02 if event == "upload" else 0))
+    return await asyncio.sleep(cue.get("delay", 0.02 if event == "upload" else 0))
 
 
 async def play(request: Request, requests: dict[str, Request], began: float) -> None:
-    step = request.step
-    await cue(step.get("start", {}), request, requests, began)
+    await wait_for(request.step.get("start", {}), request, requests, began)
     say(f"{request.name}: sent")
-    path = "/v1/completions" if step.get("api") == "completions" else "/v1/chat/completions"
-    sending = asyncio.ensure_future(request.send("POST", path))
-    leaving = asyncio.ensure_future(
-        cue(step["leave"], request, requests, began) if "leave" in step else asyncio.Event().wait()
-    )
-    progress = None
-    while not (sending.done() or leaving.done()) and progress != (progress := len(request.raw)):
-        await asyncio.wait([sending, leaving], timeout=CASE["silence_s"], return_when=asyncio.FIRST_COMPLETED)
-    if sending.done():
-        report(request, sending.exception())
-    elif leaving.done():
-        say(f"{request.name}: the client leaves after {request.seen['token']} chunks")
-        if step.get("how") == "half-close" and request.writer and request.writer.can_write_eof():
-            request.writer.write_eof()
-            await asyncio.sleep(2)
-    else:
-        faults.append(f"{request.name} was silent for {CASE['silence_s']} s")
-    request.hang_up()
-    request.seen["end"] = 1
-    for task in (sending, leaving):
-        task.cancel()
-    await asyncio.gather(sending, leaving, return_exceptions=True)
+    say(str(await request.run(requests, began)))
 
 
-def report(request: Request, error: BaseException | None) -> None:
-    raw = request.raw.decode(errors="replace")
-    failure = re.search(r'\{ ?"(error|object": ?"error)".*', raw) or (request.status != 200 and re.match(".*", raw))
-    reply = repr(request.text[:1000]) + "".join(f", call {call}" for call in request.calls.values())
-    say(f"{request.name}: HTTP {request.status}, {request.tokens} tokens, finish {request.finish!r}, reply {reply}")
-    if error or failure:
-        say(f"{request.name}: {failure[0][:600] if failure else 'the connection broke'}")
-    if request.step.get("expect", {}).get("invalid"):
-        return
-    if error or failure or not request.finish:
-        faults.append(f"{request.name} failed")
-    elif promise := broken_promise(request, request.step["body"]):
-        faults.append(f"{request.name} {promise}")
+async def ask(step: dict[str, Any]) -> Request:
+    return await Request(step).run({}, 0)
 
 
-def broken_promise(request: Request, body: dict[str, Any]) -> str:
-    """Only the kind of promise that the finding is about is checked."""
-    code, mark, text, calls = CASE["code"], CASE["mark"], request.text, list(request.calls.values())
-    whole, stops, wanted = request.finish != "length", body.get("stop") or [], body.get("response_format")
-    if mark and mark in text + str(calls) and mark not in json.dumps(body, ensure_ascii=False):
-        return f"holds {mark!r}"
-    if code == "bad-json" and whole and wanted and not fits(text, wanted.get("json_schema", {}).get("schema", {})):
-        return "is not the JSON that was asked for"
-    if code == "bad-tool-call" and whole:
-        schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in body.get("tools", [])}
-        if not calls and body.get("tool_choice", "auto") not in ("auto", "none"):
-            return "has no call"
-        if not all(call["name"] in schemas and fits(call["arguments"], schemas[call["name"]]) for call in calls):
-            return f"has a broken call, with finish_reason {request.finish!r}"
-    if code == "runaway" and any(stop in text for stop in ([stops] if isinstance(stops, str) else stops)):
-        return "holds its stop string"
-    if code == "runaway" and request.tokens > body.get("max_tokens", request.tokens) * body.get("n", 1) + 1:
-        return "is longer than max_tokens"
-    if code == "lost-output" and request.tokens > 8 and not (request.seen["token"] or calls):
-        return f"counts {request.tokens} tokens and delivers none"
-    if code == "protocol" and sorted(request.finishes) != list(range(body.get("n", 1))):
-        return f"finishes the choices {sorted(request.finishes)}"
+# Looking at the server.
+
+
+async def read_gauge() -> float | None:
+    page = (await ask({"path": "/metrics"})).raw.decode(errors="replace")
+    for name in CASE["assertion"]["gauge"]:
+        if values := re.findall(rf"(?m)^[\w:]*{re.escape(name)}(?:\{{.*\}})? +([-+.\deE]+)", page):
+            return max(map(float, values))  # Ranks of one engine repeat its figures, so a sum would be too high.
+    return None
+
+
+async def watch_gauge(requests: list[Request], idle: float) -> str:
+    """Says how the gauge stayed above what the remaining clients explain, if it did."""
+    assertion, since = CASE["assertion"], 0.0
+    while True:
+        is_over = all("end" in each.events for each in requests)
+        if is_over:
+            await ask(CASE["probe"])  # Some servers update their gauges only when they do some work.
+        clients = sum(each.step["choices"] for each in requests if each.events & {"sent", "end"} == {"sent"})
+        if (value := await read_gauge()) is None and is_over:
+            raise CannotTellError("/metrics has stopped answering")
+        is_high = value is not None and value > idle + clients + assertion["margin"]
+        since = (since or time.monotonic()) if is_high else 0
+        if since and time.monotonic() - since > assertion["for_s"]:
+            return f"the gauge is at {value:g} with {clients} clients, and has been high for {assertion['for_s']:g} s"
+        if is_over and not is_high:
+            return ""
+        await asyncio.sleep(0.25)
+
+
+async def check_start() -> None:
+    """Refuses to go on unless this is a working server with the right model."""
+    listing = await ask({"path": "/v1/models"})
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        models = [each["id"] for each in json.loads(listing.raw)["data"]]
+        if CASE["check_listing"] and models and CASE["model"] not in models:
+            raise CannotTellError(
+                f"the server has {models}, not {CASE['model']!r}; give MODEL after the URL to use one"
+            )
+    probe, rule = await ask(CASE["probe"]), CASE["assertion"].get("afterwards")
+    if not probe.reply.status and not probe.reply.silent:
+        raise CannotTellError(f"{CASE['url']} does not answer; start the server first")
+    if not probe.reply.is_complete or (rule and shows_fault(probe.reply, rule)):
+        hint = f"; set {CASE['key_variable']}" if probe.reply.status in (401, 403) else ""
+        raise CannotTellError(f"the server fails before any step is sent ({probe}){hint}")
+
+
+def went_wrong(request: Request) -> bool:
+    reply, step = request.reply, request.step
+    if reply.status in (401, 403, 429):
+        return bool(reply.status != step.get("expect", {}).get("status"))
+    return not (reply.is_complete or (request.has_left and not reply.error) or (step["may_fail"] and reply.error))
+
+
+async def attempt(idle: float | None) -> tuple[str, str]:
+    """Sends the steps once. Returns how the fault showed, or else why this attempt could not have shown it."""
+    assertion, began = CASE["assertion"], time.monotonic()
+    requests = {step["name"]: Request(step) for step in CASE["steps"]}
+    watching = [watch_gauge(list(requests.values()), idle)] if idle is not None else []
+    results = await asyncio.gather(*watching, *(play(each, requests, began) for each in requests.values()))
+    if watching and results[0]:
+        return str(results[0]), ""
+    if "afterwards" in assertion:
+        await asyncio.sleep(assertion["after_s"])
+    probe = await ask(CASE["probe"])
+    say(str(probe))
+    if "afterwards" in assertion and shows_fault(probe.reply, assertion["afterwards"]):
+        return str(probe), ""
+    verdicts = {name: shows_fault(requests[name].reply, rule) for name, rule in assertion.get("replies", {}).items()}
+    for name in filter(verdicts.get, verdicts):
+        # A server that dies breaks its open requests in every way, and that is another fault.
+        if probe.reply.is_complete or requests[name].reply.is_complete or requests[name].has_left:
+            return str(requests[name]), ""
+    if not probe.reply.is_complete:
+        raise CannotTellError(f"the server has stopped answering, which is not the fault looked for ({probe})")
+    if wrong := next(filter(went_wrong, requests.values()), None):
+        return "", f"a step failed in another way ({wrong})"
+    if "replies" in assertion and all(verdict is None for verdict in verdicts.values()):
+        return "", "no reply got far enough to show the fault"
+    return "", ""
+
+
+async def reproduce() -> str:
+    """Says how the fault showed, or returns an empty string if it did not."""
+    assertion, doubts = CASE["assertion"], []
+    await check_start()
+    idle = await read_gauge() if "gauge" in assertion else None
+    if "gauge" in assertion and (idle is None or idle >= 1):
+        raise CannotTellError(f"/metrics must show an idle server by one of {assertion['gauge']}, and it shows {idle}")
+    for _ in range(CASE["repeat"]):
+        seen, doubt = await attempt(idle)
+        if seen:
+            return seen
+        doubts.append(doubt)
+    if not assertion:
+        raise CannotTellError("this script has no test for this finding; read the replies above and the server's log")
+    if all(doubts):
+        raise CannotTellError(doubts[-1])
     return ""
 
 
-def fits(text: str, schema: dict[str, Any]) -> bool:
-    """Whether it is JSON, with the required keys and the constants of the schema's top level."""
-    try:
-        value = json.loads(text, strict=False)
-    except ValueError:
-        return False
-    given = value if isinstance(value, dict) else {}
-    constants = {key: rule["const"] for key, rule in schema.get("properties", {}).items() if "const" in rule}
-    return all(key in given for key in schema.get("required", [])) and all(
-        given.get(key, constant) == constant for key, constant in constants.items()
-    )
-
-
-async def fetch(method: str, path: str, body: dict[str, Any]) -> Request:
-    request = Request({"body": body})
-    with contextlib.suppress(OSError, EOFError, ValueError, asyncio.TimeoutError):
-        await asyncio.wait_for(request.send(method, path), PATIENCE_S)
-    request.hang_up()
-    return request
-
-
-async def watch(requests: dict[str, Request]) -> None:
-    """Hold the server's count of running requests against the clients that are still there."""
-    gauge, since = rb"(?m)^\S*(?:num_requests_running|num_running_reqs|requests_processing)(?:\{.*\})? (\S+)", 0.0
-    while counts := re.findall(gauge, (await fetch("GET", "/metrics", {})).raw):
-        running, clients = sum(map(float, counts)), sum(r.seen["sent"] - r.seen["end"] for r in requests.values())
-        since = (since or time.monotonic()) if running > clients else 0
-        if since and time.monotonic() - since > 6:
-            faults.append(f"the server has had {running:.0f} running for {clients} clients, for 6 s")
-            return
-        if not since and all(request.seen["end"] for request in requests.values()):
-            return
-        await asyncio.sleep(0.5)
-
-
-async def main() -> int:
-    CASE["url"] = re.sub(r"(/v1(/chat/completions)?)?/*$", "", sys.argv[1]) if sys.argv[1:] else CASE["url"]
-    CASE["url"] = CASE["url"] if "://" in CASE["url"] else "http://" + CASE["url"]
-    hello = {"messages": [{"role": "user", "content": "Count from 1 to 10."}], "max_tokens": 12, "temperature": 0}
-    if not (before := await fetch("POST", "/v1/chat/completions", hello)).status:
-        say(f"{CASE['url']} does not answer; start the server first")
-        return 2
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("url", nargs="?", default=CASE["url"])
+    parser.add_argument("model", nargs="?", default="")
+    given = parser.parse_args()
+    url = re.sub(r"(/v1(/chat/completions|/completions|/models)?)?/*$", "", given.url, count=1)
+    CASE["url"] = url if "://" in url.partition("?")[0] else "http://" + url
     for line in CASE["story"]:
         say(line)
-    for _ in range(CASE["repeat"]):
-        requests, began = {step["name"]: Request(step) for step in CASE["steps"]}, time.monotonic()
-        watching = [watch(requests)] if CASE["code"] in ("orphan", "leak") else []
-        await asyncio.gather(*(play(request, requests, began) for request in requests.values()), *watching)
-        if faults:
-            break
-    await asyncio.sleep(1)
-    after = await fetch("POST", "/v1/chat/completions", hello)
-    say(
-        f"a small request: {before.text!r} before; now "
-        + (f"HTTP {after.status}, {after.text!r}" if after.status else "no answer")
-    )
-    if before.finish and not after.finish:
-        faults.append("the server no longer answers a small request")
-    say("REPRODUCED: " + "; ".join(faults) if faults else "No fault that this script can see by itself.")
-    return int(bool(faults))
+    try:
+        if given.model and given.model != CASE["model"]:
+            if CASE["assertion"].get("needs_same_model"):
+                raise CannotTellError(f"the fault is recognised by a token id of the model {CASE['model']!r}")
+            CASE["model"] = given.model
+        CASE["check_listing"] &= not given.model
+        seen = asyncio.run(reproduce())
+    except Exception as error:  # Left uncaught, it would exit 1, which means "reproduced".
+        say(f"CANNOT TELL: {error if isinstance(error, CannotTellError) else repr(error)}")
+        return 2
+    say(f"REPRODUCED: {seen}" if seen else "Not reproduced.")
+    return int(bool(seen))
 
 
 if __name__ == "__main__":
-    sys.exit(asyncio.run(main()))
+    sys.exit(main())

@@ -11,22 +11,28 @@ import msgspec
 from msgspec.structs import replace
 
 from loadchaos import __version__
-from loadchaos.apis import path_of
+from loadchaos.apis import encode, path_of, promises_of, with_defaults, with_model
+from loadchaos.apis.request import Request, user
 from loadchaos.data.address import parse_address
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.finding import Finding, Reproduction
 from loadchaos.data.op import Cue, Op
-from loadchaos.data.profile import Profile, Rule, Script, Target
+from loadchaos.data.profile import Patience, Profile, Rule, Script, Target
 from loadchaos.data.redact import Redactor
+from loadchaos.data.units import Json
 from loadchaos.profile.write import dump_profile
 from loadchaos.report.markdown import escape, fenced
 from loadchaos.report.text import line
 from loadchaos.shrink.anonymize import PLACEHOLDER_URL, without_hosts
+from loadchaos.shrink.assertion import assertion_of
 
 _CASE_LINE = "CASE: dict[str, Any] = {}\n"
-_MARKED_CODES = ("degenerate", "markup-leak", "bad-encoding", "cross-talk")
 _CLOSINGS = {"fin": "closes the connection", "rst": "resets the connection", "half-close": "half-closes"}
 _MOST_REPEATS, _SHOWN_CHARS = 20, 6000
+_SILENCE_S = 30.0
+"""How long the script waits for output. It is twice a run's least patience, as the script cannot watch the load."""
+_DRAIN_S = 6.0
+"""How long a server may take to release a request, besides a few first-token times. Some poll for disconnects."""
 
 
 class Smallest(msgspec.Struct, frozen=True):
@@ -72,7 +78,7 @@ def write_up(shrunk: Smallest, profile: Profile, redactor: Redactor, stem: str, 
         recurred=shrunk.recurred,
         trials=shrunk.trials,
         profile=redactor.text(dump_profile(regression, redactor)),
-        script=_standalone(shrunk, target, redactor),
+        script=_standalone(shrunk, target, profile.patience, redactor),
         report=redactor.text(_bug_report(shrunk, target, launch, stem, redactor)),
     )
 
@@ -83,24 +89,44 @@ def _without_hosts(shrunk: Smallest, hosts: list[str]) -> Smallest:
     return replace(shrunk, steps=steps, finding=finding)
 
 
-def _standalone(shrunk: Smallest, target: Target, redactor: Redactor) -> str:
-    finding, address = shrunk.finding, parse_address(target.url)
-    mark = finding.examples[0].symptom.mark[:24] if finding.examples and finding.code in _MARKED_CODES else ""
+def _step(op: Op) -> Json:
+    """The op with what the script would otherwise have to know about its API."""
+    may_fail = op.expect.invalid or bool(op.may_refuse) or op.expect.status not in (None, 200)
+    step: Json = json.loads(msgspec.json.encode(op))
+    return step | {"path": path_of(op.api), "choices": promises_of(op).choices, "may_fail": may_fail}
+
+
+def _probe(shrunk: Smallest) -> Op:
+    """The small request that shows, before and after the steps, whether the server works."""
+    if shrunk.finding.code == "poisoned" and shrunk.finding.examples:
+        op = with_model(shrunk.finding.examples[0].exchange.op, "")
+    else:
+        op = encode(Request(turns=[user("Count from 1 to 10.")], max_tokens=12, temperature=0), shrunk.steps[0].api)
+    return Op(op.body, "a small request", op.api)
+
+
+def _standalone(shrunk: Smallest, target: Target, patience: Patience, redactor: Redactor) -> str:
+    finding, baseline, address = shrunk.finding, shrunk.baseline, parse_address(target.url)
     headers = ({"Authorization": address.authorization} if address.authorization else {}) | target.headers
-    longest_s = max(3 * shrunk.baseline.gap_s * (step.max_tokens or 0) for step in shrunk.steps)
+    # A reply that is not streamed is silent until it ends, and under load its tokens come more slowly.
+    generation_s = max(3 * baseline.gap_s * (promises_of(step).max_tokens or 0) for step in shrunk.steps)
+    silence_s = max(patience.first_token or _SILENCE_S, patience.token_gap or 0) + generation_s
+    drain_s = patience.drain or _DRAIN_S + 5 * baseline.ttft_s
     case = redactor.data(
         {
             "story": [f"{finding.code}: {finding.title}", f"Expected: {finding.promised}", f"Seen: {finding.seen}"],
             "url": address.url(""),
-            "model": shrunk.baseline.model,
-            "steps": json.loads(msgspec.json.encode(shrunk.steps)),
+            "model": baseline.model,
+            # A gateway may serve a model that it does not list.
+            "check_listing": baseline.model in baseline.models,
+            "steps": [_step(step) for step in shrunk.steps],
             "repeat": shrunk.repeat,
+            "assertion": assertion_of(finding, shrunk.steps, baseline, round(drain_s, 1)),
+            "probe": _step(_probe(shrunk)),
+            "silence_s": round(silence_s, 1),
             "headers": headers,
             "key_variable": target.api_key_env,
             "insecure": target.insecure,
-            "mark": mark,
-            "silence_s": round(30 + longest_s),
-            "code": finding.code,
         }
     )
     case["variables"] = [name for name in redactor.variables if f"${{{name}}}" in str(case)]
@@ -130,7 +156,7 @@ def _bug_report(shrunk: Smallest, target: Target, launch: str, stem: str, redact
     for step in steps:
         when = "first" if step.start == Cue() else _moment(step.start, step.name)
         leaves = f" Its client {_CLOSINGS[step.how]} {_moment(step.leave, step.name)}." if step.leave else ""
-        body = json.dumps({"model": baseline.model} | step.body, ensure_ascii=False)
+        body = json.dumps(with_defaults(step, baseline.model, {}).body, ensure_ascii=False)
         shown = body if len(body) <= _SHOWN_CHARS else f"{body[:_SHOWN_CHARS]}… (whole in the script)"
         parts += [f"**{step.name}**: POST `{path_of(step.api)}`, {when}.{leaves}", fenced(shown, "json")]
         if len(steps) == 1 and not (step.leave or step.headers) and shown == body:
@@ -139,6 +165,9 @@ def _bug_report(shrunk: Smallest, target: Target, launch: str, stem: str, redact
             parts += ["With curl:", fenced(command, "sh")]
     run = f"python3 {shlex.quote(stem + '.py')} {shlex.quote(parse_address(target.url).root)}"
     parts += ["The attached script does this with Python's standard library alone:", fenced(run, "sh")]
+    parts.append(
+        "It exits 1 if it sees this fault, 0 if not, and 2 if it cannot tell. A model's name may follow the URL."
+    )
     parts += ["## Expected", escape(finding.promised), "## Seen", fenced(finding.seen)]
     if finding.examples and (exchange := finding.examples[0].exchange).raw:
         parts += [f"The response to {escape(exchange.op.name)} (HTTP {exchange.row.status}):", fenced(exchange.raw)]

@@ -11,9 +11,9 @@ from loadchaos.data.finding import Confidence, Symptom
 
 checks = Checks()
 
-_UNSEEN_TOKENS = 8
+UNSEEN_TOKENS = 8
 """End, control and partial-character tokens are counted and rightly not delivered."""
-_UNSEEN_AROUND_TEXT = 2 * _UNSEEN_TOKENS
+UNSEEN_AROUND_TEXT = 2 * UNSEEN_TOKENS
 """A reply that has text may have such tokens both before it and after it."""
 _CALL_OPENING_TOKENS = 32
 """A parser holds back a call until it has read the name. This is allowed if the baseline did not measure it."""
@@ -43,7 +43,7 @@ def _all_delivered(case: Case) -> Result:
     if not text:
         if promises.tools and choice.finish == "length":
             return _dropped_call(case, tokens)
-        if tokens > _UNSEEN_TOKENS:
+        if tokens > UNSEEN_TOKENS:
             title = "A reply is empty though tokens were counted"
             return [_lost(case, "all", title, "control" if promises.tools else "certain")]
         if choice.finish == "stop" and promises.templated:
@@ -51,9 +51,9 @@ def _all_delivered(case: Case) -> Result:
             return [Symptom("degenerate", "empty", "A reply is empty", promise, seen, "control")]
         return None
     # The markup around a call is counted and not delivered, and its length is not known.
-    if promises.tools or not _is_too_little(text, case.exchange.row.chunks, tokens - _UNSEEN_AROUND_TEXT):
+    if promises.tools or not _is_too_little(text, case.exchange.row.chunks, tokens - UNSEEN_AROUND_TEXT):
         return []
-    is_impossible = tokens - _UNSEEN_AROUND_TEXT > len(text.encode())
+    is_impossible = tokens - UNSEEN_AROUND_TEXT > len(text.encode())
     return [_lost(case, "part", _PART_LOST, "certain" if is_impossible else "control")]
 
 

@@ -10,7 +10,7 @@ from loadchaos.data.finding import Symptom
 
 checks = Checks()
 
-_BANGS = 24
+BANGS = 24
 """Logits that are all NaN give token 0, which is `!` in most vocabularies. Excited prose stays far below this run."""
 _BANGS_ALONE = 8
 """A shorter run is enough when the reply holds nothing else."""
@@ -18,7 +18,7 @@ _BANGS_ASKED = 4
 """A request that holds a run of this length may lead the model to go on with it."""
 _LOOP_TIMES, _LOOP_CHARS = 10, 120
 """A loop repeats its unit this often and over this many characters, which a list or a table's rule rarely does."""
-_SHORT_LOOP_TIMES = 48
+SHORT_LOOP_TIMES = 48
 """A unit of one or two characters is a loop at this count, so that replies with a small limit can show one."""
 _LONGEST_UNIT = 40
 """In characters. A longer unit is a repeated sentence, which healthy small models write."""
@@ -108,19 +108,19 @@ def repeated_tail(text: str, times: int, chars: int = 0) -> str:
 
 
 def _has_bangs(text: str) -> bool:
-    return "!" in text and "!" * _BANGS_ALONE in text and ("!" * _BANGS in text or not text.strip("! \n"))
+    return "!" in text and "!" * _BANGS_ALONE in text and ("!" * BANGS in text or not text.strip("! \n"))
 
 
 def _bangs(text: str, where: str) -> Symptom:
     run, title = max(re.findall("!+", text), key=len), "A reply turned into a run of `!`"
-    return Symptom("degenerate", "bangs", title, _READABLE, around(text, run[:_BANGS]), where=where, mark=run[:2000])
+    return Symptom("degenerate", "bangs", title, _READABLE, around(text, run[:BANGS]), where=where, mark=run[:2000])
 
 
 def _loop(case: Case, where: str, text: str, choice: Choice) -> Symptom | None:
     # A loop that the model left by itself is no fault of the engine's.
     if choice.finish not in (None, "length"):
         return None
-    unit = repeated_tail(text, _LOOP_TIMES, _LOOP_CHARS) or repeated_tail(text, _SHORT_LOOP_TIMES)
+    unit = repeated_tail(text, _LOOP_TIMES, _LOOP_CHARS) or repeated_tail(text, SHORT_LOOP_TIMES)
     if not unit or (unit.strip() and case.request_holds(unit * _LOOP_ASKED)):
         return None
     cause, title = ("loop", "A reply loops") if unit.strip() else ("blanks", "A reply runs on in whitespace")

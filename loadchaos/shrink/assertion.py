@@ -1,0 +1,302 @@
+"""The one thing that a finding saw, as data that the standalone script can evaluate.
+
+An assertion looks at the steps' replies, at a small request sent afterwards, or at a gauge. It is empty when the script
+has no way to see the fault. The facts and tests that a condition may name are in standalone.py.
+"""
+
+import json
+import re
+from typing import Any
+
+from loadchaos.apis import promises_of, prompt_tokens
+from loadchaos.check.reply import envelope
+from loadchaos.check.reply.delivery import UNSEEN_AROUND_TEXT, UNSEEN_TOKENS
+from loadchaos.check.reply.stops import STOP_OVERHANG
+from loadchaos.check.reply.structure import TRAILING_BLANKS
+from loadchaos.check.reply.text import BANGS, SHORT_LOOP_TIMES
+from loadchaos.check.reply.usage import LIMIT_SLACK, SPARE_WORDS, WORDS_PER_TOKEN
+from loadchaos.data.baseline import Baseline
+from loadchaos.data.codes import CODES
+from loadchaos.data.exchange import Exchange
+from loadchaos.data.finding import Example, Finding
+from loadchaos.data.json_values import leading_value
+from loadchaos.data.op import Op
+from loadchaos.data.units import Json
+from loadchaos.plan.marker import markers_in
+from loadchaos.shrink import standalone
+
+Condition = tuple[str, str, Any]
+Rule = dict[str, list[Condition]]
+
+_RUNNING = [
+    "num_requests_running",
+    "num_running_reqs",
+    "requests_processing",
+    "tgi_batch_current_size",
+    "inflight_requests",
+    "active_requests",
+]
+_KV = ["kv_cache_usage_perc", "gpu_cache_usage_perc", ":token_usage", "kv_cache_utilization"]
+_KV_MARGIN = 0.0005
+"""An idle server's KV gauge may differ from its earlier value by rounding."""
+_DYING_S = 1.0
+"""A server that has met a fatal error may go on answering for a moment."""
+_FREEZE_S = 2.0
+"""A pause that is this much longer than the steps' prefill is a freeze, as it is in a run."""
+
+_NO_ERROR: list[Condition] = [("status", "==", 200), ("error", "==", "")]
+_HAS_TEXT: list[Condition] = [*_NO_ERROR, ("all text", "!=", "")]
+_FINISHED: list[Condition] = [*_NO_ERROR, ("finish", "!=", "")]
+_UNCUT: list[Condition] = [*_NO_ERROR, ("finish", "is none of", ["", "length", "content_filter", "repetition"])]
+_COUNTED: list[Condition] = [*_FINISHED, ("tokens", "!=", None)]
+_NOT_REFUSED: list[Condition] = [("status", "is none of", [400, 401, 403, 404, 429])]
+
+
+def assertion_of(finding: Finding, steps: list[Op], baseline: Baseline, drain_s: float) -> Json:
+    example = finding.examples[0] if finding.examples else None
+    match finding.code, finding.cause:
+        case ("orphan", _) | ("leak", "slots"):
+            return {"gauge": _RUNNING, "margin": 0, "for_s": drain_s}
+        case "leak", "kv":
+            return {"gauge": _KV, "margin": _KV_MARGIN, "for_s": drain_s}
+        case "leak", "quota":
+            return _afterwards(_rule([], ("status", "==", 429)), drain_s)
+        case ("crash", _) | ("server-error", envelope.CONNECT):
+            return _afterwards(_rule(_NOT_REFUSED, ("finish", "==", "")), _DYING_S)
+        case "hang", _:
+            return _afterwards(_rule([], ("silent", "==", True)), 0)
+        case "poisoned", cause if cause not in CODES or cause == "server-error":
+            return _afterwards(_rule([("status", "!=", 429)], ("error", "!=", "")), _DYING_S)
+        case "poisoned", _ if example and example.symptom.mark:
+            return _afterwards(_holds([example.symptom.mark[:BANGS]]), 0)
+        case "stalled", _:
+            return {"replies": {step.name: _rule([], ("silent", "==", True)) for step in steps if not step.leave}}
+        case "slowdown", "freeze":
+            prefill_s = baseline.prefill_s * sum(prompt_tokens(step) for step in steps if not step.expect.invalid)
+            rule = _rule(_HAS_TEXT, ("longest pause", ">", round(_FREEZE_S + prefill_s, 1)))
+            return {"replies": {step.name: rule for step in steps if promises_of(step).streamed}}
+    return _of_replies(example, steps, baseline) if example else {}
+
+
+def _afterwards(rule: Rule, after_s: float) -> Json:
+    return {"afterwards": rule, "after_s": after_s}
+
+
+def _of_replies(example: Example, steps: list[Op], baseline: Baseline) -> Json:
+    # A rule that misses the very reply that showed the fault would pass a faulty server.
+    own = _reply_rule(example, example.exchange.op, steps, baseline)
+    if own is None or not standalone.shows_fault(_as_script_reads(example.exchange), own):
+        return {}
+    rules = {step.name: rule for step in steps if (rule := _reply_rule(example, step, steps, baseline))}
+    # Under another model, the forced token's id stands for another text.
+    by_token_id = example.symptom.cause in ("bias", "unforced", "stop-token") or (
+        example.symptom.code in ("lost-output", "stream-cut") and _forces_token(example.exchange.op, baseline)
+    )
+    return {"replies": rules} | ({"needs_same_model": True} if by_token_id else {}) if rules else {}
+
+
+def _as_script_reads(exchange: Exchange) -> standalone.Reply:
+    reply, read = exchange.reply, standalone.Reply()
+    read.status, read.done = exchange.row.status, reply.done
+    read.error = (reply.error.message or "an error") if reply.error else ""
+    if reply.usage:
+        read.usage = [reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens]
+    for index, choice in reply.choices.items():
+        calls = dict(enumerate({"name": call.name, "arguments": call.arguments} for call in choice.calls))
+        read.choices[index].update(content=choice.content, reasoning=choice.reasoning, calls=calls)
+        read.choices[index]["finish"] = choice.finish or ""
+    return read
+
+
+def _rule(given: list[Condition], *fault: Condition) -> Rule:
+    return {"given": given, "fault": list(fault)}
+
+
+def _holds(texts: list[str], fact: str = "all text") -> Rule:
+    return _rule(_HAS_TEXT, (fact, "matches", "|".join(map(re.escape, texts))))
+
+
+def _forces_token(op: Op, baseline: Baseline) -> bool:
+    promises = promises_of(op)
+    is_alone = not (promises.shaped or promises.stops or promises.stop_token_ids)
+    return is_alone and bool(baseline.forced_text) and list(promises.logit_bias) == [str(baseline.forced_token)]
+
+
+def _reply_rule(example: Example, step: Op, steps: list[Op], baseline: Baseline) -> Rule | None:
+    """What the example's symptom looks like in the reply to this step. None if this step cannot show it."""
+    code = example.symptom.code
+    if step.expect.invalid != example.exchange.op.expect.invalid:
+        return None
+    if code == "server-error":
+        return _error_rule(example)
+    if code == "bad-tool-call":
+        return _call_rule(example, step)
+    if code == "slo":
+        return _expect_rule(example, step)
+    return (
+        _text_rule(example, step, steps, baseline) or _end_rule(example, step) or _count_rule(example, step, baseline)
+    )
+
+
+def _error_rule(example: Example) -> Rule:
+    exchange, error = example.exchange, example.exchange.reply.error
+    if error is None:
+        return _rule(_FINISHED, ("finish", "==", example.symptom.cause))
+    status: Condition = ("status", "==", exchange.row.status)
+    if example.symptom.cause in (envelope.GATEWAY_TIMEOUT, "invalid"):
+        return _rule([("status", ">", 0)], status, ("error", "!=", ""))
+    # The parts of the message that stay the same from one request to the next.
+    pattern = ".*".join(re.escape(part.strip()) for part in envelope.gist(error.message).split("…"))
+    return _rule([("status", ">", 0)], status, ("error", "!=", ""), ("error", "matches", pattern))
+
+
+def _text_rule(example: Example, step: Op, steps: list[Op], baseline: Baseline) -> Rule | None:
+    promises, mark, request = promises_of(step), example.symptom.mark, json.dumps(step.body, ensure_ascii=False)
+    token = baseline.forced_text.strip()
+    is_unasked = bool(mark) and json.dumps(mark[:BANGS], ensure_ascii=False)[1:-1] not in request
+    is_free = not promises.logit_bias and not promises.ignore_eos
+    match example.symptom.code, example.symptom.cause:
+        case "cross-talk", "marker":
+            markers = {mark, *markers_in(json.dumps([each.body for each in steps]))}
+            foreign = sorted(each for each in markers if each not in request)
+            return _holds(foreign) if foreign else None
+        case "cross-talk", "bias" if not promises.logit_bias and token not in request:
+            return _holds([mark])
+        case "cross-talk", "unforced" if _forces_token(step, baseline):
+            return _rule(_HAS_TEXT, ("all text", "does not match", rf"\A(?:\s*{re.escape(token)})*\s*\Z"))
+        case "degenerate", "bangs" if is_unasked:
+            return _holds([mark[:BANGS]])
+        case "degenerate", "loop" if is_unasked and is_free:
+            return _holds([mark])
+        case "degenerate", "blanks" if is_free:
+            return _rule(_HAS_TEXT, ("all text", "matches", rf"\s{{{SHORT_LOOP_TIMES}}}\Z"))
+        case "degenerate", "empty" if is_free and not (promises.stops or promises.stop_token_ids):
+            return _rule(_UNCUT, ("all text", "==", ""), ("finish", "==", "stop"))
+        case "markup-leak", _ if is_unasked and not promises.ignore_eos:
+            return _rule(_UNCUT if promises.tools else _HAS_TEXT, ("content", "matches", re.escape(mark)))
+        case "bad-encoding", _ if "\ufffd" not in request:
+            return _rule(_HAS_TEXT, ("all text", "matches", "\ufffd[^\ufffd]"))
+        case "runaway", "stop" if promises.stops and not (promises.min_tokens or promises.echo):
+            stops = "|".join(map(re.escape, promises.stops))
+            return _rule(_HAS_TEXT, ("content", "matches", f"(?s)(?:{stops}).{{{STOP_OVERHANG + 1}}}"))
+        case "runaway", "stop-token" if promises.stop_token_ids == (baseline.forced_token,) and not promises.ignore_eos:
+            return _rule(_NO_ERROR, ("all text", "matches", re.escape(mark)))
+        case "runaway", "json" if promises.json and not promises.ignore_eos:
+            given: list[Condition] = [*_FINISHED, ("content", "as JSON is", ["one value", "a value and more"])]
+            if mark.strip():
+                return _rule(given, ("content", "as JSON is", ["a value and more"]))
+            return _rule(given, ("content", "matches", rf"\s{{{TRAILING_BLANKS}}}\Z"))
+        case "bad-json", _ if not (promises.stops or promises.stop_token_ids):
+            return _structure_rule(example, step)
+    return None
+
+
+def _structure_rule(example: Example, step: Op) -> Rule | None:
+    promises, cause = promises_of(step), example.symptom.cause
+    no_call: Condition = ("call", "==", None)
+    if cause == "not-json" and promises.json:
+        if example.exchange.reply.first.finish == "length":
+            # A limit excuses JSON that breaks off, but not a text that does not even start like JSON.
+            return _rule(_HAS_TEXT, no_call, ("content", "matches", r'\A\s*[^\s{\["\dtfn-]'))
+        return _rule([*_UNCUT, no_call], ("content", "as JSON is", ["broken", "empty"]))
+    if cause in ("schema", "keyword") and promises.schema:
+        return _rule([*_UNCUT, no_call], ("content", "breaks the schema", promises.schema))
+    if promises.constraint and cause == promises.constraint.kind:
+        pattern = rf"\A\s*(?:{promises.constraint.pattern})\s*\Z"
+        try:
+            re.compile(pattern)
+        except re.error:
+            return None  # The server's regex dialect may have more than Python's.
+        return _rule(_UNCUT, ("content", "does not match", pattern))
+    return None
+
+
+def _call_rule(example: Example, step: Op) -> Rule | None:
+    promises, cause, calls = promises_of(step), example.symptom.cause, example.exchange.reply.first.calls
+    if not promises.tools or promises.stops or promises.stop_token_ids:
+        return None
+    has_call: list[Condition] = [*_UNCUT, ("call", "!=", None)]
+    if cause == "missing":
+        is_forced = promises.tool_choice in ("named", "required")
+        announced: list[Condition] = [] if is_forced else [("finish", "==", "tool_calls")]
+        return _rule(_UNCUT, ("call", "==", None), *announced)
+    if cause == "name":
+        names = [promises.named_tool] if promises.named_tool else [tool.name for tool in promises.tools]
+        return _rule(has_call, ("call", "is none of", names))
+    if cause == "cut" and calls and leading_value(calls[-1].arguments) is None:
+        # A fixed server ends the same cut call with `length`, so that ending counts as a pass here.
+        return _rule(_FINISHED, ("finish", "!=", "length"), ("arguments", "as JSON is", ["broken", "empty"]))
+    if form := {"empty": "empty", "not-json": "broken", "merged": "a value and more"}.get(cause):
+        # A tool that takes nothing may rightly get no arguments.
+        exempt = [tool.name for tool in promises.tools if cause == "empty" and not tool.parameters.get("required")]
+        return _rule(has_call, ("call", "is none of", exempt), ("arguments", "as JSON is", [form]))
+    schemas = {tool.name: tool.parameters for tool in promises.tools}
+    for call in calls:
+        if call.name in schemas and standalone.TESTS["breaks the schema"](call.arguments, schemas[call.name]):
+            fault: list[Condition] = [("call", "==", call.name), ("arguments", "breaks the schema", schemas[call.name])]
+            return _rule(_FINISHED if cause == "cut" else has_call, ("finish", "!=", "length"), *fault)
+    return None
+
+
+def _expect_rule(example: Example, step: Op) -> Rule | None:
+    expect, cause, status = step.expect, example.symptom.cause, example.exchange.row.status
+    fact = "arguments" if promises_of(step).tool_choice in ("named", "required") else "content"
+    if cause == "expect.status" and expect.status not in (None, status):
+        return _rule([("status", ">", 0)], ("status", "==", status))
+    if cause == "expect.finish_reason" and expect.finish_reason is not None:
+        return _rule(_FINISHED, ("finish", "!=", expect.finish_reason))
+    if cause == "expect.contains" and expect.contains is not None:
+        return _rule(_FINISHED, (fact, "does not match", re.escape(expect.contains)))
+    if cause == "expect.regex" and expect.regex is not None:
+        return _rule(_FINISHED, (fact, "does not match", expect.regex))
+    if cause == "expect.schema" and expect.schema is not None:
+        return _rule([*_FINISHED, (fact, "as JSON is", ["one value"])], (fact, "breaks the schema", expect.schema))
+    return None
+
+
+def _end_rule(example: Example, step: Op) -> Rule | None:
+    promises = promises_of(step)
+    if step.leave:
+        return None
+    match example.symptom.code, example.symptom.cause:
+        case ("stream-cut", "cut" | "loop") | ("protocol", "call-unfinished" | "no-choices"):
+            return _rule([("error", "==", ""), ("silent", "==", False)], ("finish", "==", ""))
+        case "protocol", "index" | "choice-unfinished":
+            return _rule(_FINISHED, ("finished choices", "!=", list(range(promises.choices))))
+        case "protocol", "finish":
+            return _rule(_FINISHED, ("finish", "==", example.exchange.reply.first.finish))
+        case "protocol", "no-done" if promises.streamed:
+            return _rule(_FINISHED, ("got [DONE]", "==", False))
+    return None
+
+
+def _count_rule(example: Example, step: Op, baseline: Baseline) -> Rule | None:
+    promises, limit = promises_of(step), promises_of(step).max_tokens
+    is_forced, token = _forces_token(step, baseline), re.escape(baseline.forced_text.strip())
+    is_whole = promises.choices == 1 and not (promises.stops or promises.stop_token_ids or promises.echo)
+    is_plain = is_whole and not (promises.ignore_eos or promises.logit_bias or promises.switches_reasoning)
+    at_limit: list[Condition] = [*_COUNTED, ("finish", "==", "length")]
+    match example.symptom.code, example.symptom.cause.partition(" ")[0]:
+        case "runaway", "max-tokens" if limit:
+            return _rule(_COUNTED, ("tokens", ">", limit * promises.choices + LIMIT_SLACK))
+        case "runaway", "endless" if limit:
+            return _rule(_HAS_TEXT, ("words", ">", WORDS_PER_TOKEN * limit + SPARE_WORDS))
+        case "protocol", "usage-missing" if promises.wants_usage:
+            return _rule(_FINISHED, ("tokens", "==", None))
+        case "protocol", "usage-sum":
+            return _rule(_COUNTED, ("total beyond its parts", "<" if baseline.reasoning_tokens else "!=", 0))
+        case "protocol", "early-length" if limit and promises.choices == 1:
+            return _rule(_COUNTED, ("finish", "==", "length"), ("tokens", "<", limit - LIMIT_SLACK))
+        case "stream-cut", "invented-stop" if is_forced:
+            return _rule(_FINISHED, ("finish", "==", "stop"))
+        case "lost-output", "part" if is_forced and is_whole and limit:
+            return _rule(at_limit, ("all text", "does not match", rf"\A(?:\s*{token}){{{limit}}}"))
+        case "lost-output", "part" if is_plain and not promises.tools:
+            return _rule(_COUNTED, ("tokens beyond bytes", ">", UNSEEN_AROUND_TEXT))
+        case "lost-output", "all" if is_plain:
+            return _rule(_COUNTED, ("all text", "==", ""), ("call", "==", None), ("tokens", ">", UNSEEN_TOKENS))
+        # With a smaller limit than the example's, a parser may rightly hold back all that there is of the call.
+        case "lost-output", "cut-call" if is_plain and promises.tools:
+            long_enough: Condition = ("tokens", ">", example.exchange.row.tokens - 1)
+            return _rule([*at_limit, long_enough], ("all text", "==", ""), ("call", "==", None))
+    return None
