@@ -7,10 +7,11 @@ from fnmatch import fnmatch
 import pytest
 from apis.replies import captures, read
 
-from loadchaos.check.reply.features import is_unsupported, works
 from loadchaos.check.reply.verdict import judge
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.op import Expect, Op
+from loadchaos.plan.features import FEATURES as SPECS
+from loadchaos.plan.features import is_unsupported
 
 OLD_LLAMA, LLAMA, TRANSFORMERS, VLLM = "llama.cpp-7700", "llama.cpp-9222", "transformers-5.27.1", "vllm-0.28.0"
 ENFORCED = {
@@ -89,7 +90,7 @@ def test_features_that_are_not_enforced_are_seen(server):
         subject = re.sub(r".*/|(_zeroshot|_prose|_cut)?\..*", "", name)
         if feature := (FEATURES | {"n2": "n"}).get(subject):
             error = exchange.reply.error
-            if is_unsupported(error) if error else works(feature, exchange) is False:
+            if is_unsupported(error) if error else SPECS[feature].works(exchange) is False:
                 failing.add(feature)
     assert failing == NOT_ENFORCED[server]
 
