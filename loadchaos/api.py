@@ -12,8 +12,8 @@ from loadchaos.data.errors import LoadchaosError, UsageError
 from loadchaos.profile.load import Loaded, flag_options, load_profile
 from loadchaos.report.files import write_reports
 from loadchaos.report.summary import Summary
+from loadchaos.runner import supervisor
 from loadchaos.store.folder import new_folder
-from loadchaos.supervise import run as supervisor
 
 __all__ = ["LoadchaosError", "Summary", "UsageError", "run"]
 

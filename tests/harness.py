@@ -11,7 +11,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 import loadchaos
+from loadchaos.runner.rejudge import judge_folder
+from loadchaos.store.database import read_record
 
 COMMAND = [sys.executable, "-m", "loadchaos"]
 
@@ -88,9 +92,20 @@ def wait_until(condition, within_s=120):
 
 
 def requests_recorded(folder):
-    from loadchaos.store.database import read_record
-
     try:
         return sum(tally.sent for tally in read_record(folder).by_workload().values())
     except loadchaos.UsageError:
         return 0
+
+
+def assert_judged_alike(folder):
+    """The stored history alone gives the findings and the coverage of the live run."""
+    live, again = (read_record(each) for each in (folder, judge_folder(folder, folder.with_name("judged"), [])))
+
+    def essence(finding):
+        requests = [(each.row.key, each.op) for each in finding.traffic]
+        examples = [(each.symptom, each.exchange.row.key) for each in finding.examples]
+        return replace(finding, traffic=requests, examples=examples)
+
+    assert list(map(essence, again.findings)) == list(map(essence, live.findings))
+    assert (again.verdict, again.run.doubts, again.run.coverage) == (live.verdict, live.run.doubts, live.run.coverage)

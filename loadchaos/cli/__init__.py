@@ -14,7 +14,7 @@ from loadchaos.data.errors import Exit, LoadchaosError
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
     simulating.demo, running.run, running.validate, profiles.profiles, profiles.init, profiles.schema, reports.report,
-    shrinking.shrink, shrinking.replay, reports.compare, reports.history, simulating.sim,
+    running.judge, shrinking.shrink, shrinking.replay, reports.compare, reports.history, simulating.sim,
 ):  # fmt: skip
     app.command()(command)
 

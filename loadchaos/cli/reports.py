@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
+from loadchaos.cli.options import RunFolder
+
 
 def report(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)],
+    run: RunFolder,
     json: Annotated[bool, typer.Option("--json", help="Print summary.json instead of the summary.")] = False,
 ) -> None:
     """Rebuild a run's reports from its folder alone, also while it runs or after a kill.

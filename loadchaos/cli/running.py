@@ -1,4 +1,4 @@
-"""The commands that take a profile: run and validate."""
+"""The commands that give a verdict or take a profile: run, judge and validate."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from loadchaos.cli.options import Json, Out, Quiet, RunFolder, Sets
+from loadchaos.cli.shrinking import shrink_errors
 from loadchaos.cli.signals import interruption
 from loadchaos.data.errors import Exit, LoadchaosError
 
 if TYPE_CHECKING:
     from loadchaos.profile.load import Loaded
     from loadchaos.report.summary import Summary
-    from loadchaos.supervise.run import Interrupted
+    from loadchaos.runner.supervisor import Interrupted
 
 Profile = Annotated[str, typer.Argument(metavar="PROFILE", help="A profile file, or a bundled name (see: profiles).")]
 Url = Annotated[str | None, typer.Option(help="The server: host:port, or a URL with or without /v1.", metavar="URL")]
@@ -23,11 +25,6 @@ Concurrency = Annotated[int | None, typer.Option(help="Closed loop: this many cl
 Rate = Annotated[float | None, typer.Option(help="Open loop: this many arrivals a second.", metavar="N")]
 Seed = Annotated[int | None, typer.Option(help="Fixes each request's body and cancel point.", metavar="N")]
 Workers = Annotated[int | None, typer.Option(help="Worker processes; the default fits the load.", metavar="N")]
-Sets = Annotated[
-    list[str] | None, typer.Option("--set", help="Any key: chaos.cancel=0. Repeatable.", metavar="KEY=VALUE")
-]
-Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="No progress, and only the verdict at the end.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON on standard output.")]
 
 _STATUS = {"pass": Exit.PASS, "fail": Exit.FAIL, "inconclusive": Exit.INCONCLUSIVE}
 _PLANNED_SHOWN = 5
@@ -44,9 +41,7 @@ def run(
     seed: Seed = None,
     workers: Workers = None,
     sets: Sets = None,
-    out: Annotated[
-        Path | None, typer.Option(help="The run folder; the default is under reports/.", metavar="DIR")
-    ] = None,
+    out: Out = None,
     baseline: Annotated[
         Path | None, typer.Option(help="Compare with this run; exit 1 on a regression.", metavar="RUN")
     ] = None,
@@ -62,7 +57,7 @@ def run(
     loadchaos run hunt --url http://127.0.0.1:8000 --set target.launch='vllm serve my-model' --shrink
     loadchaos run nightly.yaml --baseline reports/yesterday
     """
-    from loadchaos.supervise.spawn import spawned_early
+    from loadchaos.pool.spawn import spawned_early
 
     with interruption() as interrupted, spawned_early(1 if ray else 2):
         from rich.console import Console
@@ -78,8 +73,6 @@ def run(
         earlier = read_record(baseline) if baseline else None
         folder, summary = record(loaded, out, interrupted, quiet=quiet, ray=ray)
         if shrink and not summary.cut_short:
-            from loadchaos.cli.shrinking import shrink_errors
-
             summary = shrink_errors(loaded, folder, interrupted, quiet=quiet)
         status, console = _STATUS[summary.verdict], Console(stderr=json)
         present(summary, folder, quiet=quiet, json=json)
@@ -95,6 +88,31 @@ def run(
     raise typer.Exit(status)
 
 
+def judge(
+    run: RunFolder,
+    out: Out = None,
+    sets: Annotated[
+        list[str] | None,
+        typer.Option("--set", help="Another slo, findings or require. Repeatable.", metavar="KEY=VALUE"),
+    ] = None,
+    quiet: Quiet = False,
+    json: Json = False,
+) -> None:
+    """Judge a stored run again, with today's checks or other thresholds, and write the result to a new run folder.
+
+    It needs no server, leaves RUN as it is, and exits as run does.
+
+    Example: loadchaos judge reports/last-night --set 'slo={ttft: {p99: 2s}}'
+    """
+    from loadchaos.runner.rejudge import judge_folder
+
+    folder = judge_folder(run, out, sets or ())
+    present(summary := _write_reports(folder), folder, quiet=quiet, json=json)
+    for line in summary.not_judged_again if quiet else ():
+        typer.echo(f"Not judged again: {line}", err=True)
+    raise typer.Exit(_STATUS[summary.verdict])
+
+
 def record(
     loaded: "Loaded", out: Path | None, interrupted: "Interrupted", *, quiet: bool = False, ray: str | None = None
 ) -> tuple[Path, "Summary"]:
@@ -103,8 +121,8 @@ def record(
     from rich.console import Console
 
     from loadchaos.report.live import display
+    from loadchaos.runner import supervisor
     from loadchaos.store.folder import new_folder
-    from loadchaos.supervise import run as supervisor
 
     folder = new_folder(out, loaded.name)
     try:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from loadchaos.cli.running import Quiet, Sets
+from loadchaos.cli.options import Quiet, RunFolder, Sets
 from loadchaos.cli.signals import interruption
 from loadchaos.data.errors import Exit, InconclusiveError, LoadchaosError
 
@@ -14,9 +14,8 @@ if TYPE_CHECKING:
     from loadchaos.data.finding import Finding
     from loadchaos.profile.load import Loaded
     from loadchaos.report.summary import Summary
-    from loadchaos.supervise.run import Interrupted
+    from loadchaos.runner.supervisor import Interrupted
 
-RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 FindingId = Annotated[str, typer.Option(help="The finding, such as F1.", metavar="ID")]
 Url = Annotated[str | None, typer.Option(help="The server; the default is the run's.", metavar="URL")]
 AllowCommands = Annotated[

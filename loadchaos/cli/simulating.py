@@ -4,22 +4,18 @@ import os
 import shlex
 import socket
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from loadchaos.cli.options import Out
 from loadchaos.cli.signals import interruption
 from loadchaos.data.errors import Exit, UsageError
 
 _DEMO_FAULTS = ("forced-tool", "swapped-text", "bitmask")
 
 
-def demo(
-    out: Annotated[
-        Path | None, typer.Option(help="The run folder; the default is under reports/.", metavar="DIR")
-    ] = None,
-) -> None:
+def demo(out: Out = None) -> None:
     """Test the built-in simulator, which has faults planted in it, and write a report. Needs nothing else.
 
     Exits 0 when it finds them.
@@ -77,7 +73,7 @@ def sim(
     port: Annotated[int, typer.Option(help="0 picks a free one.", metavar="N")] = 8000,
     fault: Annotated[list[str] | None, typer.Option(help="A fault to plant. Repeatable.", metavar="NAME")] = None,
     variant: Annotated[
-        list[str] | None, typer.Option(help="A healthy dialect or oddity. Repeatable.", metavar="NAME")
+        list[str] | None, typer.Option(help="A healthy dialect or quirk. Repeatable.", metavar="NAME")
     ] = None,
     slots: Annotated[int, typer.Option(help="The batch size.", metavar="N")] = 16,
     step_ms: Annotated[float, typer.Option(help="The time of one decode step.", metavar="MS")] = 4.0,

@@ -4,8 +4,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-FeatureName = str
-"""A key of `plan.features.FEATURES`."""
 Support = Literal["enforced", "accepted", "refused", "absent"]
 """`enforced`: seen to work. `accepted`: taken, to no visible effect. `absent`: the server has no such thing."""
 

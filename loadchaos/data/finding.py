@@ -84,13 +84,21 @@ class Finding(Struct):
     traffic: list[SentOp] = []
     """The requests that led up to `at`, oldest first."""
     reproduction: Reproduction | None = None
+    cause_is_logged: bool = False
+    """The cause of this crash is the signature of a log entry, and so tells it from other crashes."""
 
     @property
     def in_flight(self) -> list[SentOp]:
-        return [v for v in self.traffic if v.row.sent <= self.at and (v.row.end is None or v.row.end >= self.at)]
+        return [
+            each
+            for each in self.traffic
+            if each.row.sent <= self.at and (each.row.end is None or each.row.end >= self.at)
+        ]
 
     @property
     def cancels_before(self) -> list[SentOp]:
         """The clients that left just before it, latest first."""
-        left = [v for v in self.traffic if v.row.left and 0 <= self.at - (v.row.end or 0) <= RECENT_CANCEL_S]
-        return sorted(left, key=lambda v: -(v.row.end or 0))
+        left = [
+            each for each in self.traffic if each.row.left and 0 <= self.at - (each.row.end or 0) <= RECENT_CANCEL_S
+        ]
+        return sorted(left, key=lambda each: -(each.row.end or 0))

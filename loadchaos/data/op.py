@@ -71,17 +71,3 @@ class Op(Struct, frozen=True, omit_defaults=True):
         """`expect.may_refuse`, which release 0.1.0 wrote as tags in its run folders and shrunk profiles."""
         by_tag: Literal["", "too-long"] = "too-long" if "context-edge" in self.tags else ""
         return "any" if "same-id" in self.tags else self.expect.may_refuse or by_tag
-
-    @property
-    def streamed(self) -> bool:
-        return self.body.get("stream") is True
-
-    @property
-    def max_tokens(self) -> int | None:
-        limit = self.body.get("max_tokens", self.body.get("max_completion_tokens"))
-        return limit if type(limit) is int and limit > 0 else None
-
-    @property
-    def choices(self) -> int:
-        n = self.body.get("n")
-        return n if type(n) is int and n > 0 else 1

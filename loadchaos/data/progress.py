@@ -1,5 +1,7 @@
 """A run as it stands, for the live display."""
 
+from collections.abc import Callable
+
 from msgspec import Struct, field
 
 from loadchaos.data.finding import Finding
@@ -24,3 +26,14 @@ class Progress(Struct):
     findings: list[Finding] = []
     messages: list[str] = []
     """New since the last call."""
+
+
+class Status:
+    """What the run is doing, for the user who waits."""
+
+    def __init__(self) -> None:
+        self.phase = "starting"
+        self.done_share: Callable[[], tuple[float | None, float | None]] = lambda: (None, None)
+        """Gives the share of the work that is done, and the seconds left."""
+        self.messages: list[str] = []
+        """Those that have not been shown yet."""

@@ -5,11 +5,13 @@ from typing import Literal
 from msgspec import Struct, field
 
 from loadchaos.data.baseline import Baseline
+from loadchaos.data.coverage import Coverage
 from loadchaos.data.finding import Finding
 from loadchaos.data.histogram import Histogram
+from loadchaos.data.profile import Profile
 from loadchaos.data.tally import Tally, total
 
-FORMAT = 1
+FORMAT = 2
 Verdict = Literal["pass", "fail", "inconclusive"]
 RoundKind = Literal["load", "script", "hunt", "reference"]
 
@@ -53,7 +55,7 @@ class Round(Struct):
     label: str
     start: float
     load_end: float
-    """When its last request ended; the calm and the probes follow."""
+    """When its last request ended; the probes of the idle server follow."""
     end: float
     ingredients: list[str] = []
 
@@ -94,9 +96,14 @@ class Run(Struct):
     baseline: Baseline = field(default_factory=Baseline)
     doubts: list[str] = []
     """Why the run cannot pass."""
+    coverage: list[Coverage] = []
     tested: list[str] = []
     untested: list[str] = []
-    """Each with its reason."""
+    """The coverage as sentences. A format 1 run has only these."""
+    judged_by: Profile | None = None
+    """As much of the profile as the judge reads, without addresses, commands and bodies. Format 1 lacks it."""
+    not_judged_again: list[str] = []
+    """What `loadchaos judge` had to take over from the original run."""
     probes: Tally = field(default_factory=Tally)
     replicas: dict[str, Tally] = {}
     ingredients: list[str] = []

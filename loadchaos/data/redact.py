@@ -39,6 +39,8 @@ class Redactor:
         self._secrets = {secret: name for secret, name in placeholders.items() if len(secret) >= SHORTEST_SECRET}
         spellings = {spelling: name for secret, name in self._secrets.items() for spelling in _spellings(secret)}
         self._spellings = sorted(spellings.items(), key=lambda item: -len(item[0]))
+        ends = {end for spelling in spellings for end in (spelling[:_TELLING_PART], spelling[-_TELLING_PART:])}
+        self._encoded_ends = [msgspec.json.encode(end)[1:-1] for end in ends]
 
     @property
     def variables(self) -> list[str]:
@@ -58,6 +60,13 @@ class Redactor:
 
     def data(self, value: T) -> T:
         return self._change(value, self.text)
+
+    def encode(self, value: object) -> bytes:
+        """The value as JSON, without secrets. Searching the bytes first is much quicker than visiting each string."""
+        encoded = msgspec.json.encode(value)
+        if any(end in encoded for end in self._encoded_ends):
+            return msgspec.json.encode(map_strings(msgspec.json.decode(encoded), self.text))
+        return encoded
 
     def restore(self, value: T) -> T:
         def fill(text: str) -> str:

@@ -66,7 +66,7 @@ class Client:
                 location = response.headers.get("Location", "") if 300 <= response.status < 400 else ""
                 return Page(get.id, response.status, printable(location) or body.decode(errors="replace"))
         except TimeoutError:
-            return Page(get.id, trouble="timeout")
+            return Page(get.id, trouble="timeout", timed_out=True)
         except TRANSPORT_ERRORS as error:
             return Page(get.id, trouble=describe(error))
 

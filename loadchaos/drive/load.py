@@ -18,9 +18,9 @@ _BACK_OFF_S = 0.1
 
 
 class Sender:
-    def __init__(self, begin: Begin, airspace: OpenRequests) -> None:
-        self._begin, self._airspace, self._recipe = begin, airspace, begin.recipe
-        self._start = max(begin.start, airspace.meter.now())
+    def __init__(self, begin: Begin, open_requests: OpenRequests) -> None:
+        self._begin, self._open_requests, self._recipe = begin, open_requests, begin.recipe
+        self._start = max(begin.start, open_requests.meter.now())
         self._mine = (each for each in allotment(begin.recipe) if each[0] % begin.workers == begin.worker)
         self._active = 0
         self._stopped = self._paused = False
@@ -46,7 +46,7 @@ class Sender:
                 self._tasks.create_task(self._scripts())
 
     def _elapsed(self) -> float:
-        return self._airspace.meter.now() - self._start
+        return self._open_requests.meter.now() - self._start
 
     async def _change(self, within_s: float | None = None) -> None:
         self._changed.clear()
@@ -63,7 +63,7 @@ class Sender:
                     self._senders -= 1
                     return
                 index, size = upcoming
-                self._launch(group(self._recipe, index)[:size], index, planned=self._airspace.meter.now())
+                self._launch(group(self._recipe, index)[:size], index, planned=self._open_requests.meter.now())
                 if self._active % _REFILLS_AT_ONCE == 0 and self._active < share:
                     await asyncio.sleep(0)  # Open streams are read in between, so that their timing stays true.
             await self._change(_RAMP_STEP_S)
@@ -105,7 +105,9 @@ class Sender:
                 while self._paused and not self._stopped:
                     await self._change()
                 if not self._stopped:
-                    await self._run(scripted(self._recipe, script), f"s{number}-{repeat}", self._airspace.meter.now())
+                    await self._run(
+                        scripted(self._recipe, script), f"s{number}-{repeat}", self._open_requests.meter.now()
+                    )
         self._senders -= 1
 
     def _launch(self, ops: list[Op], index: int, *, planned: float) -> None:
@@ -120,7 +122,7 @@ class Sender:
 
     async def _run(self, ops: list[Op], label: str, planned: float) -> None:
         running = Group(
-            self._airspace, ops, self._recipe.baseline, round=self._begin.round, label=label, planned=planned
+            self._open_requests, ops, self._recipe.baseline, round=self._begin.round, label=label, planned=planned
         )
         if any(exchange.row.outcome in ("shed", "failed") for exchange in await running.run()):
             await asyncio.sleep(_BACK_OFF_S)

@@ -5,11 +5,10 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from loadchaos.check.server.silence import Headway
 from loadchaos.data.address import Address
 from loadchaos.data.baseline import Baseline
-from loadchaos.data.exchange import Exchange, Row
-from loadchaos.data.finding import SentOp, Symptom
+from loadchaos.data.events import Ended, Headway, Sent
+from loadchaos.data.exchange import Exchange
 from loadchaos.data.histogram import Histogram
 from loadchaos.data.op import Op
 from loadchaos.data.tally import Tally
@@ -58,6 +57,8 @@ class Begin(Struct, tag=True):
     worker: int
     workers: int
     start: float
+    keeps_replies: bool = False
+    """Report every reply, and not only those that are evidence."""
 
 
 class Steer(Struct, tag=True):
@@ -92,23 +93,14 @@ class Hello(Struct, tag=True):
     """The worker has started."""
 
 
-class Flag(Struct, array_like=True):
-    key: str
-    symptom: Symptom
-    exchange: Exchange | None
-    """Only for the first few of each kind."""
-
-
 class Batch(Struct, tag=True, omit_defaults=True):
     """What happened since the last batch."""
 
     at: float
-    started: list[SentOp] = []
-    ended: list[Row] = []
-    flags: list[Flag] = []
+    events: list[Sent | Ended] = []
     tallies: dict[str, Tally] = {}
     moving: list[Headway] | None = None
-    """The open streams that have had output; given about once a second."""
+    """The open streams that have had output; given twice a second."""
     last_output: float = 0.0
     samples: list[Exchange] = []
     """A few healthy exchanges."""
@@ -133,7 +125,6 @@ class Output(Struct, tag=True):
 class Answer(Struct, tag=True):
     id: int
     exchanges: list[Exchange]
-    symptoms: dict[str, Symptom]
 
 
 class Page(Struct, tag=True):
@@ -141,7 +132,8 @@ class Page(Struct, tag=True):
     status: int = 0
     text: str = ""
     trouble: str = ""
-    """Why there is no status: `timeout`, or the transport's words."""
+    """Why there is no status."""
+    timed_out: bool = False
 
 
 Command = Setup | Align | Begin | Steer | Abort | Send | Get

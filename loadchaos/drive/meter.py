@@ -3,18 +3,20 @@
 import time
 from collections import Counter, defaultdict
 
-from loadchaos.check.server.silence import Headway
+from loadchaos.check.reply.verdict import Judgement
 from loadchaos.data import histogram
-from loadchaos.data.exchange import Exchange, clip
-from loadchaos.data.finding import Symptom
+from loadchaos.data.events import Ended, Headway, Response, Sent
+from loadchaos.data.exchange import Exchange, Row
+from loadchaos.data.op import Op
 from loadchaos.data.tally import Tally
-from loadchaos.drive.messages import Batch, Flag
+from loadchaos.drive.messages import Batch
 
-_EXAMPLES, _SAMPLES, _KEPT_CHARS = 4, 3, 12_000
+_EXAMPLES, _SAMPLES = 4, 3
+"""Raw bytes are reported for so many replies with each symptom in a round, and for so many healthy ones in all."""
 
 
-class Lane:
-    """One workload's share. The read loop touches only these two fields."""
+class WorkloadMeter:
+    """The tokens of one workload. The read loop touches only these two fields."""
 
     __slots__ = ("gaps", "tally")
 
@@ -27,59 +29,53 @@ class Meter:
     def __init__(self, origin: float) -> None:
         self.origin = origin
         self.batch = Batch(0)
-        self.lanes: defaultdict[str, Lane] = defaultdict(Lane)
+        self.workloads: defaultdict[str, WorkloadMeter] = defaultdict(WorkloadMeter)
         self.last_output = 0.0
         """By the monotonic clock."""
-        self.examples: Counter[tuple[str, str]] = Counter()
+        self._examples: Counter[tuple[str, str, str]] = Counter()
+        self._keeps_replies = False
         self._samples = 0
         self._cpu_s = time.process_time()
 
     def now(self) -> float:
         return time.monotonic() - self.origin
 
-    def end(self, exchange: Exchange, symptoms: list[Symptom]) -> None:
+    def begin_round(self, *, keeps_replies: bool) -> None:
+        self._keeps_replies = keeps_replies
+        self._examples.clear()
+        self.take(None)
+
+    def start(self, op: Op, row: Row, size: int) -> None:
+        self.batch.events.append(Sent(row.sent, op, row, size))
+
+    def end(self, exchange: Exchange, judgement: Judgement) -> None:
         row = exchange.row
-        self.batch.ended.append(row)
-        tally = self.lanes[row.workload].tally
+        self.batch.events.append(ended := Ended(row.end or row.sent, row))
+        tally = self.workloads[row.workload].tally
         tally.tokens += row.tokens - row.chunks
         tally.count(row)
         if exchange.ending == "local":
             self.batch.troubles[exchange.trouble] = self.batch.troubles.get(exchange.trouble, 0) + 1
         if row.probe:
             return
-        for symptom in symptoms:
-            self.examples[kind := (symptom.code, symptom.confidence + symptom.cause)] += 1
-            self.batch.flags.append(
-                Flag(row.key, symptom, trimmed(exchange) if self.examples[kind] <= _EXAMPLES else None)
-            )
-        if row.judged and not symptoms and self._samples < _SAMPLES:
+        ended.symptoms, ended.checked, is_evidence = tuple(judgement.symptoms), judgement.checked, False
+        for symptom in ended.symptoms:
+            self._examples[kind := (symptom.code, symptom.cause, symptom.confidence)] += 1
+            is_evidence |= self._examples[kind] <= _EXAMPLES
+        if is_evidence or self._keeps_replies:
+            ended.response = Response.of(exchange, raw=is_evidence)
+        if row.judged and not row.flagged and self._samples < _SAMPLES:
             self._samples += 1
-            self.batch.samples.append(trimmed(exchange))
+            self.batch.samples.append(exchange)
 
     def take(self, moving: list[Headway] | None) -> Batch:
         batch, self.batch = self.batch, Batch(0)
-        for name, lane in self.lanes.items():
-            if lane.tally.tokens or lane.tally.sent:
-                histogram.record(lane.tally.itl, lane.gaps)
-                lane.gaps.clear()
-                batch.tallies[name], lane.tally = lane.tally, Tally()
+        for name, workload in self.workloads.items():
+            if workload.tally.tokens or workload.tally.sent:
+                histogram.record(workload.tally.itl, workload.gaps)
+                workload.gaps.clear()
+                batch.tallies[name], workload.tally = workload.tally, Tally()
         cpu_s = time.process_time()
         batch.at, batch.moving, batch.last_output = self.now(), moving, self.last_output - self.origin
         batch.cpu_s, self._cpu_s = cpu_s - self._cpu_s, cpu_s
         return batch
-
-
-def trimmed(exchange: Exchange) -> Exchange:
-    """The exchange, cut down in place to what is worth storing."""
-    exchange.reply.choices = dict(list(exchange.reply.choices.items())[:8])
-    for choice in exchange.reply.choices.values():
-        choice.content, choice.reasoning = _ends(choice.content), _ends(choice.reasoning)
-        choice.calls = choice.calls[:16]
-        for call in choice.calls:
-            call.arguments = _ends(call.arguments)
-    exchange.reply.id = clip(exchange.reply.id, 200)
-    return exchange
-
-
-def _ends(text: str) -> str:
-    return text if len(text) <= _KEPT_CHARS else f"{text[: _KEPT_CHARS // 2]}…{text[-_KEPT_CHARS // 2 + 1 :]}"

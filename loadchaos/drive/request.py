@@ -8,11 +8,11 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from loadchaos.apis import decoder_for
-from loadchaos.check.server.silence import Headway
+from loadchaos.apis import decoder_for, promises_of
+from loadchaos.data.baseline import Baseline
+from loadchaos.data.events import Headway
 from loadchaos.data.exchange import Ending, Exchange, Row, Stage
-from loadchaos.data.finding import SentOp
-from loadchaos.data.op import Event, Op
+from loadchaos.data.op import UNBOUNDED_TOKENS, Event, Op
 from loadchaos.drive import http
 from loadchaos.drive.aiohttp_private import JsonBody, TimedProtocol, Write, on_socket_released, unread_bytes
 from loadchaos.drive.meter import Meter
@@ -33,11 +33,15 @@ _UPLOAD_PAUSE_S = 0.02
 class OpenRequest:
     """The caller awaits `send`, judges the exchange that it returns, and then calls `announce_end`."""
 
-    def __init__(self, op: Op, row: Row, meter: Meter, token_limit: int) -> None:
+    def __init__(self, op: Op, row: Row, meter: Meter, baseline: Baseline) -> None:
+        promises = promises_of(op)
+        most = min(promises.max_tokens or UNBOUNDED_TOKENS, baseline.context or _MAX_COUNT)
+        token_limit = promises.choices * most + baseline.reasoning_tokens
+        self.streamed, self.max_tokens = promises.streamed, promises.max_tokens
         self.op, self.row = op, row
         self.exchange: Exchange | None = None
         self._meter, self._token_limit = meter, token_limit
-        self._assembler = decoder_for(op.api, streamed=op.streamed, token_limit=token_limit)
+        self._assembler = decoder_for(op.api, streamed=self.streamed, token_limit=token_limit)
         self._waiters: list[tuple[Event, int, Callable[[], object]]] = []
         self._happened: set[Event] = set()
         self._next_due_chunk = _NEVER
@@ -85,7 +89,7 @@ class OpenRequest:
         # The time is taken here because, when many requests start at once, `post()` is called long before the write.
         self.row.sent = self._meter.now()
         if "sent" not in self._happened:
-            self._meter.batch.started.append(SentOp(self.op, self.row, self._body_bytes))
+            self._meter.start(self.op, self.row, self._body_bytes)
         self._mark("sent")
         if self._leave_when_sent:
             asyncio.get_running_loop().call_soon(self.leave)
@@ -144,7 +148,7 @@ class OpenRequest:
             if op.read == "never" and self._transport:
                 self._transport.pause_reading()
                 await asyncio.Event().wait()
-            self._lane = self._meter.lanes[row.workload]
+            self._workload = self._meter.workloads[row.workload]
             try:
                 await (self._read_slowly if op.read == "slowly" else self._read_promptly)(response)
             except http.TRANSPORT_ERRORS:
@@ -189,9 +193,9 @@ class OpenRequest:
 
     async def _read_slowly(self, response: aiohttp.ClientResponse) -> None:
         while not self._assembler.flooded and (piece := await response.content.readany()):
-            gaps = len(self._lane.gaps)
+            gaps = len(self._workload.gaps)
             self._on_bytes(piece)
-            del self._lane.gaps[gaps:]  # Our own pauses caused these gaps, so they are not the server's latency.
+            del self._workload.gaps[gaps:]  # Our own pauses caused these gaps, so they are not the server's latency.
             if (transport := self._transport) and not transport.is_closing():
                 transport.pause_reading()
                 await asyncio.sleep(_SLOW_READ_S)
@@ -202,16 +206,16 @@ class OpenRequest:
         """Decode bytes of the reply and time their tokens. This runs for every token, so keep it fast."""
         if not piece or not (count := self._assembler.feed(piece)):
             return
-        now, lane = self._protocol.received_at, self._lane
-        lane.tally.tokens += count
+        now, workload = self._protocol.received_at, self._workload
+        workload.tally.tokens += count
         if self._last_token_at:
-            lane.gaps.append(gap := now - self._last_token_at)
+            workload.gaps.append(gap := now - self._last_token_at)
             if gap > self._longest_gap:
                 self._longest_gap = gap
         else:
             self.row.first = now - self._meter.origin
         if count > 1:
-            lane.gaps += [0.0] * (count - 1)
+            workload.gaps += [0.0] * (count - 1)
         self._last_token_at = self._meter.last_output = now
         if self._assembler.chunks >= self._next_due_chunk:
             self._run_due_callbacks()
@@ -244,7 +248,7 @@ class OpenRequest:
         """Complete the request's row and decode the whole reply."""
         row, assembler = self.row, self._assembler
         if "sent" not in self._happened:
-            self._meter.batch.started.append(SentOp(self.op, row, self._body_bytes))
+            self._meter.start(self.op, row, self._body_bytes)
         self._aborted, counted = True, assembler.chunks
         reply = assembler.finish(intact=ending == "whole")
         row.end, row.chunks = row.end or self._meter.now(), counted
@@ -252,7 +256,7 @@ class OpenRequest:
         stated = reply.usage.completion_tokens if reply.usage and ending == "whole" else None
         row.estimated = not stated or not 0 < stated < _MAX_COUNT
         row.tokens = assembler.chunks if row.estimated or stated is None else stated
-        if row.estimated and not self.op.streamed:
+        if row.estimated and not self.streamed:
             row.tokens = sum(len(choice.content.split()) for choice in reply.choices.values())
         row.prompt_tokens = min(max(0, reply.usage.prompt_tokens or 0), _MAX_COUNT) if reply.usage else 0
         return Exchange(self.op, row, reply, ending, trouble, assembler.raw, self._retry_after, self._longest_gap)
@@ -261,7 +265,7 @@ class OpenRequest:
         """What the request is doing at the moment when its client leaves."""
         if self.op.leave and self.op.leave.event == "upload":
             return "upload"
-        if not self.op.streamed:
+        if not self.streamed:
             return "reply"
         return "tool" if self._assembler.tool_chunks else "stream" if self._assembler.chunks else "waiting"
 

@@ -8,24 +8,27 @@ from contextlib import suppress
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from loadchaos.data import histogram
+from loadchaos.data.exchange import Exchange, Reply
 from loadchaos.drive import messages
 from loadchaos.drive.group import Group, OpenRequests
 from loadchaos.drive.http import Client
 from loadchaos.drive.limits import raise_descriptor_limit, reserve_descriptors
 from loadchaos.drive.load import Sender
-from loadchaos.drive.meter import Meter, trimmed
+from loadchaos.drive.meter import Meter
+from loadchaos.drive.request import OpenRequest
 
 _TICK_S = 0.05
-_TICKS_PER_BATCH, _TICKS_PER_CENSUS = 2, 10
+_TICKS_PER_BATCH, _TICKS_PER_SNAPSHOT = 2, 10
 _MAX_COMMAND_BYTES = 1 << 30
 
 
 class Worker:
     def __init__(self, setup: messages.Setup, output: asyncio.WriteTransport, tasks: asyncio.TaskGroup) -> None:
         self._output, self._tasks = output, tasks
-        self._airspace = OpenRequests(Client(setup.endpoint), Meter(setup.origin))
+        self._open_requests = OpenRequests(Client(setup.endpoint), Meter(setup.origin))
         self._load: Sender | None = None
         self._busy = asyncio.Event()
         tasks.create_task(self._tick())
@@ -33,59 +36,65 @@ class Worker:
     def obey(self, command: messages.Command) -> None:
         match command:
             case messages.Align(origin):
-                self._airspace.meter.origin = origin
+                self._open_requests.meter.origin = origin
             case messages.Begin():
-                self._load = Sender(command, self._airspace)
+                self._open_requests.meter.begin_round(keeps_replies=command.keeps_replies)
+                self._load = Sender(command, self._open_requests)
                 self._tasks.create_task(self._play(self._load))
             case messages.Steer(to) if self._load:
                 self._load.steer(to)
             case messages.Abort(keys, blame):
-                self._airspace.abort(keys, blame=blame)
+                self._open_requests.abort(keys, blame=blame)
             case messages.Send():
-                self._tasks.create_task(self._probe(command))
+                now, label = self._open_requests.meter.now(), f"p{command.id}"
+                group = Group(
+                    self._open_requests, command.ops, command.baseline, round=command.round, label=label, planned=now
+                )
+                self._tasks.create_task(self._probe(command.id, group))
             case messages.Get():
                 self._tasks.create_task(self._get(command))
 
     def _say(self, report: messages.Report) -> None:
         self._output.write(msgspec.json.encode(report) + b"\n")
 
-    def _flush(self, *, census: bool = False, done: bool = False) -> None:
-        batch = self._airspace.meter.take(self._airspace.moving() if census else None)
+    def _flush(self, *, snapshot: bool = False, done: bool = False) -> None:
+        batch = self._open_requests.meter.take(self._open_requests.moving() if snapshot else None)
         batch.sending, batch.done = bool(self._load and self._load.sending), done
         self._say(batch)
 
     async def _tick(self) -> None:
-        meter, ticks = self._airspace.meter, 0
+        meter, ticks = self._open_requests.meter, 0
         while True:
-            if not (self._load or self._airspace.groups):
+            if not (self._load or self._open_requests.groups):
                 self._busy.clear()
                 await self._busy.wait()
             due = meter.now() + _TICK_S
             await asyncio.sleep(_TICK_S)
             histogram.record(meter.batch.lag, (meter.now() - due,))
             if (ticks := ticks + 1) % _TICKS_PER_BATCH == 0:
-                self._flush(census=ticks % _TICKS_PER_CENSUS == 0)
+                self._flush(snapshot=ticks % _TICKS_PER_SNAPSHOT == 0)
 
     async def _play(self, load: Sender) -> None:
-        self._airspace.meter.examples.clear()
-        self._airspace.meter.take(None)
         self._busy.set()
         await load.run()
         self._load = None
-        self._flush(census=True, done=True)
+        self._flush(snapshot=True, done=True)
 
-    async def _probe(self, send: messages.Send) -> None:
-        now = self._airspace.meter.now()
-        group = Group(self._airspace, send.ops, send.baseline, round=send.round, label=f"p{send.id}", planned=now)
-        for flight in group.flights.values():
-            flight.when("token", 1, partial(self._say, messages.Output(flight.row.key)))
+    async def _probe(self, id: int, group: Group) -> None:
+        for request in group.requests.values():
+            request.when("token", 1, partial(self._say, messages.Output(request.row.key)))
         self._busy.set()
-        exchanges = await group.run()
+        await group.run()
         self._flush()
-        self._say(messages.Answer(send.id, [trimmed(exchange) for exchange in exchanges], group.symptoms))
+        self._say(messages.Answer(id, [each.exchange or _unsent(each) for each in group.requests.values()]))
 
     async def _get(self, get: messages.Get) -> None:
-        self._say(await self._airspace.client.get(get))
+        self._say(await self._open_requests.client.get(get))
+
+
+def _unsent(request: OpenRequest) -> Exchange:
+    """The exchange of a probe that was aborted before it went out."""
+    return Exchange(request.op, replace(request.row, end=request.row.sent, outcome="cancelled"), Reply(), "left")
 
 
 async def serve() -> None:
@@ -108,7 +117,7 @@ def main() -> None:
     reserve_descriptors(raise_descriptor_limit())
     # Start-up objects are never garbage, and looking through them again would pause every stream.
     gc.freeze()
-    # A collection looks through every open request, so the ebb and flow of a load must not set one off.
+    # A collection looks through every open request, so the usual rise and fall of their number must not start one.
     gc.set_threshold(30_000, 5, 20)
     loop_factory = None
     with suppress(ImportError):

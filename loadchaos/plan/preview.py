@@ -4,7 +4,7 @@ from loadchaos.apis import constraints
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Profile
-from loadchaos.plan import hunt, probes
+from loadchaos.plan import hunt, known
 from loadchaos.plan.features import FEATURES
 from loadchaos.plan.groups import group, scripted
 from loadchaos.plan.recipe import first_recipe
@@ -16,7 +16,7 @@ def willing_server(model: str, context: int) -> Baseline:
         model=model,
         context=context,
         features={name: Feature("enforced") for name in FEATURES},
-        forced_token=probes.FORCED_TOKENS[0],
+        forced_token=known.FORCED_TOKENS[0],
         constraint_style=constraints.STYLES[0],
     )
 

@@ -1,4 +1,4 @@
-"""The requests that loadchaos sends on its own account: known-good ones, feature trials and long generations."""
+"""The requests that loadchaos sends on its own account: known-good ones and long generations."""
 
 from random import Random
 
@@ -7,11 +7,8 @@ from msgspec.structs import replace
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.op import Cue, Op
 from loadchaos.plan import text
-from loadchaos.plan.features import trial
-from loadchaos.plan.known import COUNTED, COUNTING_TASK, FORCED_LENGTH, FORCED_TOKENS, KNOWN, encoded, forcing, question
+from loadchaos.plan.known import COUNTING_TASK, encoded, question
 from loadchaos.plan.sizes import context_of
-
-__all__ = ["COUNTED", "COUNTING_TASK", "FORCED_LENGTH", "FORCED_TOKENS", "KNOWN", "forcing", "trial"]
 
 PREFILL_TOKENS = 256
 

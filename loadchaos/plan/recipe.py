@@ -2,15 +2,12 @@
 
 from msgspec import Struct, field
 
-from loadchaos.apis import merged
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.profile import Chaos, Load, Profile, Script, Workload
 from loadchaos.data.record import RoundKind
 from loadchaos.data.units import Json
 from loadchaos.plan.ingredients import INGREDIENTS
-from loadchaos.plan.sizes import ASSUMED_CONTEXT, Sizes, context_of
-
-__all__ = ["ASSUMED_CONTEXT", "Recipe", "Sizes", "first_recipe", "merged"]
+from loadchaos.plan.sizes import Sizes, context_of
 
 
 class Recipe(Struct, frozen=True):

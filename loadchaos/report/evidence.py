@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 
+from loadchaos import apis
 from loadchaos.data.exchange import STAGE_WORDS, Exchange, Row, clip
 from loadchaos.data.finding import Example, Finding, SentOp
 from loadchaos.data.redact import map_strings
@@ -79,7 +80,13 @@ def lanes(finding: Finding, most: int) -> Lanes | None:
         end = right if row.end is None else row.end
         first = end if row.first is None else row.first
         return Lane(
-            row, place(row.sent), place(first), place(end), visit.op.streamed, row.key in culprits, _story(visit)
+            row,
+            place(row.sent),
+            place(first),
+            place(end),
+            apis.promises_of(visit.op).streamed,
+            row.key in culprits,
+            _story(visit),
         )
 
     ticks = (f"−{milliseconds((at - left) * 1000)}", f"+{milliseconds((right - at) * 1000)}")

@@ -41,6 +41,7 @@ def render(summary: Summary, folder: Path) -> str:
     blocks += ["## Load", _facts(words.load_facts(summary)), *map(_table, words.tables(summary))]
     blocks += _section("Incidents", [f"{clock(incident.at)} {incident.text}" for incident in summary.incidents[:50]])
     blocks += _section("Read the figures with care", words.cautions(summary))
+    blocks += _section("Not judged again", summary.not_judged_again)
     blocks += _section("Tested", summary.tested) + _section("Not tested", summary.untested)
     return "\n\n".join(filter(None, blocks)) + "\n"
 

@@ -6,8 +6,10 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
+from loadchaos import apis
 from loadchaos.data.baseline import Feature
 from loadchaos.data.codes import Code
+from loadchaos.data.coverage import Coverage
 from loadchaos.data.exchange import Outcome, Stage, clip
 from loadchaos.data.finding import Finding, SentOp, Severity
 from loadchaos.data.histogram import Histogram, percentile_s
@@ -189,8 +191,10 @@ class Summary(Figures):
     replicas: dict[str, Figures]
     probes: Probes
     features: dict[str, Feature]
+    coverage: list[Coverage]
     tested: list[str]
     untested: list[str]
+    not_judged_again: list[str]
     pairs: Pairs
     incidents: list[Incident]
     tester: Tester
@@ -230,6 +234,8 @@ def summarize(record: Record, *, live: bool = False) -> Summary:
         replicas={name: figures(tally, loaded) for name, tally in sorted(run.replicas.items())},
         probes=Probes(run.probes.sent, run.probes.tokens),
         features=baseline.features,
+        coverage=run.coverage,
+        not_judged_again=run.not_judged_again,
         tested=run.tested,
         untested=run.untested,
         pairs=_pairs(run.ingredients, run.pairs),
@@ -322,7 +328,7 @@ def _nearby(visit: SentOp) -> Nearby:
     return Nearby(
         key=row.key,
         workload=row.workload,
-        streamed=op.streamed,
+        streamed=apis.promises_of(op).streamed,
         sent=round(row.sent, 4),
         end=None if row.end is None else round(row.end, 4),
         outcome=row.outcome,

@@ -34,6 +34,7 @@ def print_summary(console: Console, summary: Summary, folder: Path) -> None:
         print_table(console, table)
     print_list(console, "Incidents", [f"{clock(i.at)} {i.text}" for i in summary.incidents], most=8)
     print_list(console, "Read the figures with care", words.cautions(summary))
+    print_list(console, "Not judged again", summary.not_judged_again)
     print_list(console, "Not tested", summary.untested)
     console.print(Text.assemble(("\nReport: ", "bold"), line(str(folder / "report.html"), 4096)), soft_wrap=True)
 

@@ -15,6 +15,7 @@ from loadchaos.check.reply.stops import STOP_OVERHANG
 from loadchaos.check.reply.structure import TRAILING_BLANKS
 from loadchaos.check.reply.text import BANGS, SHORT_LOOP_TIMES
 from loadchaos.check.reply.usage import LIMIT_SLACK, SPARE_WORDS, WORDS_PER_TOKEN
+from loadchaos.check.server.freeze import FREEZE_S
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.codes import CODES
 from loadchaos.data.exchange import Exchange
@@ -24,25 +25,17 @@ from loadchaos.data.op import Op
 from loadchaos.data.units import Json
 from loadchaos.plan.marker import markers_in
 from loadchaos.shrink import standalone
+from loadchaos.target.metrics import GAUGE_NAMES
 
 Condition = tuple[str, str, Any]
 Rule = dict[str, list[Condition]]
 
-_RUNNING = [
-    "num_requests_running",
-    "num_running_reqs",
-    "requests_processing",
-    "tgi_batch_current_size",
-    "inflight_requests",
-    "active_requests",
-]
+_RUNNING = list(GAUGE_NAMES["running"])
 _KV = ["kv_cache_usage_perc", "gpu_cache_usage_perc", ":token_usage", "kv_cache_utilization"]
 _KV_MARGIN = 0.0005
 """An idle server's KV gauge may differ from its earlier value by rounding."""
 _DYING_S = 1.0
 """A server that has met a fatal error may go on answering for a moment."""
-_FREEZE_S = 2.0
-"""A pause that is this much longer than the steps' prefill is a freeze, as it is in a run."""
 
 _NO_ERROR: list[Condition] = [("status", "==", 200), ("error", "==", "")]
 _HAS_TEXT: list[Condition] = [*_NO_ERROR, ("all text", "!=", "")]
@@ -73,7 +66,7 @@ def assertion_of(finding: Finding, steps: list[Op], baseline: Baseline, drain_s:
             return {"replies": {step.name: _rule([], ("silent", "==", True)) for step in steps if not step.leave}}
         case "slowdown", "freeze":
             prefill_s = baseline.prefill_s * sum(prompt_tokens(step) for step in steps if not step.expect.invalid)
-            rule = _rule(_HAS_TEXT, ("longest pause", ">", round(_FREEZE_S + prefill_s, 1)))
+            rule = _rule(_HAS_TEXT, ("longest pause", ">", round(FREEZE_S + prefill_s, 1)))
             return {"replies": {step.name: rule for step in steps if promises_of(step).streamed}}
     return _of_replies(example, steps, baseline) if example else {}
 

@@ -12,13 +12,13 @@ from loadchaos.data.finding import Finding
 from loadchaos.data.op import Op
 from loadchaos.profile.load import Loaded
 from loadchaos.report.text import counted
+from loadchaos.runner.supervisor import Interrupted, until
+from loadchaos.runner.wiring import Show
 from loadchaos.shrink import script
 from loadchaos.shrink.anonymize import without_prompts
 from loadchaos.shrink.search import Candidate, Search
 from loadchaos.shrink.trials import CannotRestartError, Trials, open_trials
 from loadchaos.shrink.writeup import Smallest
-from loadchaos.supervise.run import Interrupted, until
-from loadchaos.supervise.session import Show
 
 _FIRST_TRIES, _CONFIRMATIONS = 6, (3, 10)
 _LEAST_BUDGET_S, _MOST_BUDGET_S, _TRIALS_IN_BUDGET = 90.0, 1800.0, 30
@@ -44,7 +44,7 @@ async def replay(
 
     async def work() -> bool:
         async with open_trials(loaded, finding, steps, show) as trials:
-            trials.session.done_share = lambda: (result.trials / times, None)
+            trials.target.status.done_share = lambda: (result.trials / times, None)
             variations = cycle(script.variations(steps).items())
             try:
                 for _ in range(times):
@@ -55,7 +55,7 @@ async def replay(
                         result.recurred, result.variation = result.recurred + 1, variation
                         result.is_error |= "error" in (finding.severity, found.severity)
                     result.trials += 1
-                    errors = (each for each in trials.session.ledger.findings if each.severity == "error")
+                    errors = (each for each in trials.history.judge.findings() if each.severity == "error")
                     result.others |= {
                         each.code: loaded.redactor.text(each.title) for each in errors if each is not found
                     }
@@ -99,14 +99,14 @@ class Shrinking:
         )
 
     async def _shrink(self, trials: Trials) -> None:
-        session, began = trials.session, trials.session.now()
+        began = trials.history.now()
         search = Search(await self._first_sighting(trials))
         budget_s = self._budget_s or min(_MOST_BUDGET_S, max(_LEAST_BUDGET_S, _TRIALS_IN_BUDGET * self._trial_s))
-        session.done_share = lambda: (min(1, (session.now() - began) / budget_s), None)
+        trials.target.status.done_share = lambda: (min(1, (trials.history.now() - began) / budget_s), None)
         candidates = search.candidates()
         with suppress(StopIteration):
             candidate = next(candidates)
-            while session.now() - began < _SEARCH_SHARE * budget_s:
+            while trials.history.now() - began < _SEARCH_SHARE * budget_s:
                 cancels = sum(step.leave is not None for step in search.best)
                 trials.label = f"down to {counted(len(search.best), 'request')}, {counted(cancels, 'cancel')}"
                 candidate = candidates.send(await self._recurs(trials, candidate))
@@ -115,33 +115,33 @@ class Shrinking:
 
     async def _first_sighting(self, trials: Trials) -> list[Op]:
         """The likeliest few requests are tried beside the whole: a race is easier to hit with little around it."""
-        session, variations = trials.session, script.variations(self._recorded).values()
+        variations = script.variations(self._recorded).values()
         for attempt, whole in enumerate(islice(cycle(variations), _FIRST_TRIES)):
             for steps in (*script.suspects(self._finding, whole), whole):
-                trials.label, began = f"replaying {counted(len(steps), 'request')}", session.now()
+                trials.label, began = f"replaying {counted(len(steps), 'request')}", trials.history.now()
                 found = await trials.attempt(steps)
-                self._trial_s = max(self._trial_s, session.now() - began)
+                self._trial_s = max(self._trial_s, trials.history.now() - began)
                 if found:
                     self._tries = 1 if attempt == 0 else 2
-                    self._keep(steps, found, session.baseline)
+                    self._keep(steps, found, trials.target.baseline)
                     return steps
-            if self._budget_s and session.now() > self._budget_s:
+            if self._budget_s and trials.history.now() > self._budget_s:
                 break
         raise InconclusiveError(f"{self._finding.id} did not recur in {counted(trials.count, 'trial')} of its traffic")
 
     async def _recurs(self, trials: Trials, candidate: Candidate) -> bool:
         needed = 2 if candidate.changes_timing else 1
-        misses_left, within_s = self._tries, 3 * self._trial_s + 2 * trials.session.allowance().first_token_s
+        misses_left, within_s = self._tries, 3 * self._trial_s + 2 * trials.target.allowance().first_token_s
         while needed and misses_left:
             found = await trials.attempt(candidate.steps, within_s)
             needed, misses_left = needed - bool(found), misses_left - (not found)
         if found and not needed:
-            self._keep(candidate.steps, found, trials.session.baseline)
+            self._keep(candidate.steps, found, trials.target.baseline)
         return not needed
 
     async def _confirm(self, trials: Trials, deadline: float) -> None:
         assert self.best is not None
-        steps, found, session = self.best.steps, self.best.finding, trials.session
+        steps, found = self.best.steps, self.best.finding
         if self._redact:
             steps, found = [without_prompts(step) for step in steps], replace(found, seen="", examples=[], log="")
         recurred, (least, most) = 0, _CONFIRMATIONS
@@ -149,7 +149,7 @@ class Shrinking:
             trials.label = f"confirming {counted(len(steps), 'request')}"
             if again := await trials.attempt(steps):
                 recurred, found = recurred + 1, again
-            self._keep(steps, found, session.baseline, recurred, count)
+            self._keep(steps, found, trials.target.baseline, recurred, count)
             self._confirmed = True
-            if (count >= least or self._budget_s) and session.now() > deadline:
+            if (count >= least or self._budget_s) and trials.history.now() > deadline:
                 return

@@ -1,29 +1,33 @@
 """Sending a script to a healthy server, again and again, to see whether one finding comes back."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import trio
 from msgspec.structs import replace
 
 from loadchaos.check.server.ledger import OTHER_CAUSES
+from loadchaos.check.server.liveness import answered
+from loadchaos.check.server.release import can_watch
 from loadchaos.data.errors import InconclusiveError
+from loadchaos.data.events import TrialBegan
 from loadchaos.data.finding import Finding
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Chaos, Load, Script
 from loadchaos.data.progress import Progress
+from loadchaos.experiments import baseline, liveness, recovery
 from loadchaos.plan.recipe import first_recipe
 from loadchaos.profile.load import Loaded
-from loadchaos.supervise import baseline, recovery, vitals
-from loadchaos.supervise.rounds import play
-from loadchaos.supervise.session import Session, Show, open_session
-from loadchaos.supervise.settle import can_watch, wait_for_release
+from loadchaos.runner.rounds import Rounds
+from loadchaos.runner.wiring import Show, open_rounds
 
 _NEEDS_RESTART = (
     "give it --set target.launch=COMMAND or --set target.restart=COMMAND, or --allow-commands if the run recorded one"
 )
 _WHOLE_SERVER = ("crash", "hang", "orphan", "poisoned")
 _ORPHANS_END_S = 30.0
+_QUIET_S = 1.5
+"""llama.cpp notices a disconnect only in a second with no other request."""
 
 
 class CannotRestartError(InconclusiveError):
@@ -32,63 +36,56 @@ class CannotRestartError(InconclusiveError):
 
 def is_same(found: Finding, wanted: Finding) -> bool:
     """Without a log, one crash cannot be told from another; with one, the traceback must match."""
-    logged = wanted.code == "crash" and all(each.title.startswith("The server crashed") for each in (found, wanted))
+    logged = found.cause_is_logged and wanted.cause_is_logged
     any_cause = wanted.cause == OTHER_CAUSES or (wanted.code in _WHOLE_SERVER and not logged)
     return found.code == wanted.code and (any_cause or found.cause == wanted.cause)
 
 
 class Trials:
-    def __init__(self, session: Session, wanted: Finding) -> None:
-        self.session, self._wanted = session, wanted
+    def __init__(self, rounds: Rounds, wanted: Finding) -> None:
+        self._rounds, self._wanted = rounds, wanted
+        self.target, self.history = rounds.target, rounds.history
         self.count = 0
         self.label = ""
-        self._is_down = False
 
     async def attempt(self, steps: list[Op], within_s: float = float("inf")) -> Finding | None:
         """The finding as it showed this time, if it did."""
-        session = self.session
         await self._make_healthy()
-        session.ledger.cases.clear()
+        self.history.append(TrialBegan(self.history.now()))
         self.count += 1
-        recipe = replace(first_recipe(session.profile, session.baseline), kind="script", label=self.label)
+        recipe = replace(first_recipe(self.target.profile, self.target.baseline), kind="script", label=self.label)
         with trio.move_on_after(within_s) as limit:
-            played = await play(session, replace(recipe, scripts=[Script(steps, "trial")]), recover=False)
+            await self._rounds.play(replace(recipe, scripts=[Script(steps, "trial")]), recover=False)
         if limit.cancelled_caught:
-            await self._abandon()
+            await recovery.leave_everything(self.target, self._rounds.pool, blame=False)
+            with suppress(liveness.ServerDownError):
+                await liveness.confirm_alive(self.target, self.history)
             return None
-        self._is_down = played.outage is not None
-        return next((each for each in session.ledger.findings if is_same(each, self._wanted)), None)
-
-    async def _abandon(self) -> None:
-        await recovery.clear_the_air(self.session, blame=False)
-        try:
-            await vitals.confirm_alive(self.session)
-        except vitals.Down:
-            self._is_down = True
+        return next((each for each in self.history.judge.findings() if is_same(each, self._wanted)), None)
 
     async def _make_healthy(self) -> None:
-        session, monitor = self.session, self.session.monitor
-        if self._is_down or (
-            session.server.can_restart and (monitor.stuck or "leak" in {c for c, _ in session.ledger.cases})
-        ):
-            came_back = monitor.restart is not None and not session.server.exit
-            if not (came_back or session.server.can_restart or await self._answers_again()):
+        target, state, verdict = self.target, self.history.state, self.history.judge.liveness
+        has_leaked = state.gauges.stuck or any(code == "leak" for code, _ in state.ledger.cases)
+        if verdict.is_down or (target.process.can_restart and has_leaked):
+            if not (verdict.came_back_by_itself or target.process.can_restart or await self._answers_again()):
                 raise CannotRestartError(f"the server is down, and the next trial needs it restarted: {_NEEDS_RESTART}")
-            await recovery.restart(session, by_itself=came_back or not session.server.can_restart)
-        elif monitor.stuck and can_watch(session):
-            monitor.stuck = 0
-            monitor.stuck = held.requests if (held := await wait_for_release(session, _ORPHANS_END_S)) else 0
-        self._is_down, session.ledger.healthy_since = False, session.now()
-        session.logbook.forget()
+            by_itself = verdict.came_back_by_itself or not target.process.can_restart
+            await recovery.restart(target, self.history, by_itself=by_itself)
+        elif state.gauges.stuck and can_watch(state):
+            # Each scrape lowers what is known to be stuck, as the orphans of the last trial run to their end.
+            with trio.move_on_after(_ORPHANS_END_S):
+                while await target.monitor.scrape() and state.gauges.stuck:
+                    await trio.sleep(_QUIET_S)
+                    await liveness.ping(target)
 
     async def _answers_again(self) -> bool:
         """Something else may restart it, such as a container's restart policy."""
-        if any(finding.code == "poisoned" for finding in self.session.ledger.findings):
+        if any(finding.code == "poisoned" for finding in self.history.judge.findings()):
             return False
         with trio.move_on_after(5):
-            while not await self.session.monitor.is_ready():
+            while not await self.target.monitor.is_ready():
                 await trio.sleep(0.25)
-            return await vitals.serves(self.session)
+            return answered(await liveness.ping(self.target))
         return False
 
 
@@ -107,16 +104,19 @@ async def open_trials(loaded: Loaded, wanted: Finding, steps: list[Op], show: Sh
         phase = trials.label if trials and trials.label else progress.phase
         show(replace(progress, phase=phase, findings=[]))
 
-    async with open_session(replace(loaded, profile=profile), show_search) as session:
+    async with open_rounds(replace(loaded, profile=profile), show_search) as rounds:
+        target, history = rounds.target, rounds.history
         try:
-            await baseline.learn(session)
-        except vitals.Down as down:
-            raise InconclusiveError(f"the server is not healthy ({down.hit.symptom.seen}): {_NEEDS_RESTART}") from None
+            await baseline.learn(target, history, rounds.pool)
+        except liveness.ServerDownError:
+            await recovery.clear_outage(target, history, rounds.pool)
+            seen = history.state.outage.symptom.seen if history.state.outage else "it is down"
+            raise InconclusiveError(f"the server is not healthy ({seen}): {_NEEDS_RESTART}") from None
         except InconclusiveError as error:
-            if wanted.code in _WHOLE_SERVER and not session.server.can_restart:
+            if wanted.code in _WHOLE_SERVER and not target.process.can_restart:
                 raise InconclusiveError(f"{error}\nIf the {wanted.code} left it so, {_NEEDS_RESTART}") from None
             raise
-        if not session.canaries and wanted.code == "poisoned":
+        if not target.canaries and wanted.code == "poisoned":
             raise InconclusiveError(f"the server gets small requests wrong already: {_NEEDS_RESTART}")
-        await session.staff(1)
-        yield (trials := Trials(session, wanted))
+        await rounds.pool.wait_until_ready()
+        yield (trials := Trials(rounds, wanted))

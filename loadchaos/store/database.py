@@ -10,10 +10,12 @@ from typing import TypeVar
 import msgspec
 
 from loadchaos.data.errors import LoadchaosError, UsageError
+from loadchaos.data.events import Ended, Event
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.finding import Finding
 from loadchaos.data.record import FORMAT, Incident, Record, Round, Run, Window
 from loadchaos.data.redact import Redactor
+from loadchaos.store import event_log
 
 T = TypeVar("T")
 Document = Run | Round | Window | Incident | Finding | Exchange
@@ -25,6 +27,7 @@ PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 CREATE TABLE requests ({", ".join(Row.__struct_fields__)});
 CREATE TABLE documents (kind TEXT, number INTEGER, json BLOB, PRIMARY KEY (kind, number));
+{event_log.SCHEMA}
 """
 _INSERT_ROW = f"INSERT INTO requests VALUES ({', '.join('?' * len(Row.__struct_fields__))})"
 
@@ -32,18 +35,39 @@ _INSERT_ROW = f"INSERT INTO requests VALUES ({', '.join('?' * len(Row.__struct_f
 class Database:
     """The writing side. Nothing reaches the disk before `commit`, and no secret does at all."""
 
-    def __init__(self, folder: Path, redactor: Redactor, *, create: bool = True) -> None:
+    def __init__(self, folder: Path, redactor: Redactor, *, create: bool = True, exchange_bytes: int = 0) -> None:
         self._path, self._redactor = folder / FILE_NAME, redactor
         with self._writing():
             self._connection = sqlite3.connect(self._path)
             if create:
                 self._connection.executescript(_SCHEMA)
+        self._events = event_log.EventWriter(self._connection, redactor, exchange_bytes)
 
-    def add_rows(self, rows: list[Row]) -> None:
+    @property
+    def keeps_exchanges(self) -> bool:
+        """Whether `record.exchanges` still has room."""
+        return self._events.keeps_exchanges
+
+    def add_events(self, events: list[Event]) -> None:
+        rows = [event.row for event in events if isinstance(event, Ended)]
         for row in rows:
             row.request_id = self._redactor.text(row.request_id)
         with self._writing():
             self._connection.executemany(_INSERT_ROW, map(msgspec.structs.astuple, rows))
+            self._events.write(events)
+
+    def replace_findings(self, findings: list[Finding]) -> None:
+        with self._writing():
+            self._connection.execute("DELETE FROM documents WHERE kind = 'finding'")
+        for finding in findings:
+            self.put(int(finding.id[1:]), finding)
+
+    def update_rows(self, rows: list[Row]) -> None:
+        """Enter what a new judge made of these requests."""
+        with self._writing():
+            self._connection.execute("CREATE INDEX IF NOT EXISTS requests_by_key ON requests (key)")
+            changes = ((row.judged, row.flagged, row.key) for row in rows)
+            self._connection.executemany("UPDATE requests SET judged = ?, flagged = ? WHERE key = ?", changes)
 
     def put(self, number: int, document: Document) -> None:
         """Add a document, or replace the one of its kind with this number."""
@@ -74,8 +98,9 @@ class Database:
             raise LoadchaosError(f"cannot write {self._path}: {error}. What was recorded before is kept.") from error
 
 
-def read_record(folder: Path) -> Record:
-    """Everything but the request rows, as of the last commit."""
+@contextmanager
+def _reading(folder: Path) -> Iterator[tuple[sqlite3.Connection, int]]:
+    """Yields a connection that sees the last commit, and the format."""
     path = folder / FILE_NAME
     if not path.is_file():
         raise UsageError(f"{folder} is not a run folder: it has no {FILE_NAME}")
@@ -85,14 +110,31 @@ def read_record(folder: Path) -> Record:
             (version,) = connection.execute("PRAGMA user_version").fetchone()
             if version > FORMAT:
                 raise UsageError(f"{path} has format {version}, and this loadchaos reads up to {FORMAT}: upgrade it")
-
-            def all_of(kind: type[T]) -> list[T]:
-                query = "SELECT json FROM documents WHERE kind = ? ORDER BY number"
-                found: Iterable[tuple[bytes]] = connection.execute(query, (kind.__name__.lower(),))
-                return [msgspec.json.decode(zlib.decompress(blob), type=kind) for (blob,) in found]
-
-            if not (runs := all_of(Run)):
-                raise UsageError(f"{path} holds no run: it was stopped before anything was recorded")
-            return Record(runs[0], all_of(Round), all_of(Window), all_of(Incident), all_of(Finding))
+            yield connection, version
     except (sqlite3.Error, zlib.error, msgspec.DecodeError) as error:
         raise UsageError(f"{path} is damaged or is not loadchaos's: {error}") from error
+
+
+def read_record(folder: Path) -> Record:
+    """Everything but the history and the request rows."""
+    with _reading(folder) as (connection, version):
+
+        def all_of(kind: type[T]) -> list[T]:
+            query = "SELECT json FROM documents WHERE kind = ? ORDER BY number"
+            found: Iterable[tuple[bytes]] = connection.execute(query, (kind.__name__.lower(),))
+            return [msgspec.json.decode(zlib.decompress(blob), type=kind) for (blob,) in found]
+
+        if not (runs := all_of(Run)):
+            raise UsageError(f"{folder / FILE_NAME} holds no run: it was stopped before anything was recorded")
+        record = Record(runs[0], all_of(Round), all_of(Window), all_of(Incident), all_of(Finding))
+    for finding in record.findings if version == 1 else ():
+        # Format 1 has no field for this, and gave a crash this title exactly when its cause came from the log.
+        finding.cause_is_logged = finding.title.startswith("The server crashed")
+    return record
+
+
+def read_history(folder: Path) -> Iterator[Event]:
+    """The events of a run, in order. A format 1 run has none."""
+    with _reading(folder) as (connection, version):
+        if version > 1:
+            yield from event_log.read_events(connection)

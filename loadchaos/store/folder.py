@@ -12,7 +12,7 @@ from pathlib import Path
 from loadchaos.data.errors import LoadchaosError, UsageError
 from loadchaos.store.database import FILE_NAME
 
-PROFILE_NAME = "profile.yaml"
+PROFILE_NAME, LOG_NAME = "profile.yaml", "server.log"
 
 
 def new_folder(out: Path | None, profile_name: str) -> Path:

@@ -2,22 +2,11 @@
 
 import re
 from collections import deque
-from typing import Literal
 
-from msgspec import Struct
-
+from loadchaos.check.server.logs import FATAL_LINE
+from loadchaos.data.events import LogEntry
 from loadchaos.data.record import Gauges
 
-_FATAL = re.compile(
-    r"EngineCore encountered (?:a fatal error|an issue)|EngineDeadError|AsyncLLM output_handler failed"
-    r"|(?:WorkerProc|Scheduler|[tT]okenizerManager) hit an exception|died unexpectedly|exited unexpectedly"
-    r"|SIGQUIT received|Received sigquit|watchdog timeout(?!.*soft=True)|memory leak detected|GGML_ASSERT|GGML_ABORT"
-    r"|CUDA error|CUDA out of memory|NCCL error|CppExecutorError|Initiating Dynamo Runtime shutdown"
-    r"|process has terminated|process no longer running|model runner has unexpectedly stopped|Shard \d+ crashed"
-    r"|Webserver Crashed|terminate called without|what\(\): +[^:(]{1,60}"
-    r"|Segmentation fault|Fatal Python error|panicked at|^panic: "
-    r"|Failed to advance FSM|grammar rejected tokens|Compute error|Invalid input batch"
-)
 _TRACEBACK = "Traceback (most recent call last):"
 _FRAME = re.compile(r'File "[^"]*?([^"/]+)", line \d+, in (\S+)')
 _EXCEPTION = re.compile(r"(?:^|[\s\]])(?:\w+\.)*([A-Z]\w*(?:Error|Exception|Disconnect|Interrupt|Exit|Group))(?::|$)")
@@ -30,17 +19,6 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _MAX_TRACEBACK_LINES = 200
 
 
-class Entry(Struct, frozen=True):
-    """Something in the log that may be a fault."""
-
-    kind: Literal["fatal", "traceback"]
-    signature: str
-    """The same for each repeat: the fatal phrase, or the exception and the function that raised it."""
-    line: str
-    text: str
-    files: tuple[str, ...] = ()
-
-
 class LogReader:
     """Reads one log a line at a time."""
 
@@ -50,7 +28,7 @@ class LogReader:
         self._margin = 0
         """The width of the logger's prefix on the open traceback."""
 
-    def feed(self, line: str) -> Entry | None:
+    def feed(self, line: str) -> LogEntry | None:
         line = _COLOUR.sub("", line)
         entry = None
         if _TRACEBACK in line:
@@ -60,18 +38,18 @@ class LogReader:
             entry = self._close_traceback(line)
         # A traceback may never end, but the source that it quotes is not the server speaking.
         quoted = self._traceback and (_TRACEBACK in line or self._is_indented(line))
-        if not entry and not quoted and (fatal := _FATAL.search(line)):
-            entry = Entry("fatal", re.sub(r"\d+", "N", fatal[0]), line, line)
+        if not entry and not quoted and (fatal := FATAL_LINE.search(line)):
+            entry = LogEntry("fatal", re.sub(r"\d+", "N", fatal[0]), line, line)
         self._before.append(line)
         return entry
 
     def _is_indented(self, line: str) -> bool:
         return line.startswith("  ", self._margin) or "    " in line
 
-    def _close_traceback(self, line: str) -> Entry | None:
+    def _close_traceback(self, line: str) -> LogEntry | None:
         # Each line may carry a logger's prefix, so the end is known by the exception's name, not by indentation.
         exception = _EXCEPTION.search(line)
-        if not exception and self._before[-1].startswith("  ", self._margin) and not _FATAL.search(line):
+        if not exception and self._before[-1].startswith("  ", self._margin) and not FATAL_LINE.search(line):
             exception = _ANY_EXCEPTION.match(line, self._margin)
         is_source = exception is not None and ("    " in line[: exception.start(1)] and "| " not in line)
         if (exception is None or is_source) and len(self._traceback) < _MAX_TRACEBACK_LINES:
@@ -80,7 +58,7 @@ class LogReader:
         frames = _FRAME.findall(text)
         signature = (exception[1] if exception else "an exception") + (f" in {frames[-1][1]}" if frames else "")
         summary = line[exception.start(1) :] if exception else line
-        return Entry("traceback", signature, summary, text, tuple(file for file, _ in frames))
+        return LogEntry("traceback", signature, summary, text, tuple(file for file, _ in frames))
 
 
 def read_counts(line: str) -> Gauges | None:
@@ -94,10 +72,3 @@ def read_counts(line: str) -> Gauges | None:
 def read_cache_bytes(line: str) -> float | None:
     """The size of a prompt cache in host memory, which fills for hours and is no leak."""
     return float(found[1]) * 2**20 if (found := _CACHE.search(line)) else None
-
-
-def sounds_fatal(message: str) -> bool:
-    """Whether an error message says that the engine is gone."""
-    return bool(
-        _FATAL.search(message) or re.search(r"(?i)\b(engine|worker|backend)\b.{0,30}\b(dead|died|crashed)", message)
-    )

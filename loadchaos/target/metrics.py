@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from loadchaos.data.record import Gauges
 
 # Name endings, best first. The prefix (vllm:, sglang:, trtllm_) is left free, so that forks work too.
-_NAMES = {
+GAUGE_NAMES = {
     "running": (
         "num_requests_running", "num_running_reqs", "requests_processing", "tgi_batch_current_size",
         "inflight_requests", "active_requests",
@@ -24,7 +24,7 @@ _NAMES = {
     "descriptors": ("process_open_fds",),
     "started": ("process_start_time_seconds",),
 }  # fmt: skip
-_ENDINGS = tuple(ending for endings in _NAMES.values() for ending in endings)
+_ENDINGS = tuple(ending for endings in GAUGE_NAMES.values() for ending in endings)
 _METRIC_NAME = re.compile(r"[\w:]*")
 # Ranks of one engine repeat its figures, and priorities break down a total that is also given.
 _ONLY = {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0", "priority": "", "mode": "decode"}
@@ -37,7 +37,7 @@ def read_metrics(page: str) -> Gauges:
         if name.endswith(_ENDINGS) and (value := _value(line)) is not None:
             found[name].append(value)
     gauges = Gauges()
-    for field, endings in _NAMES.items():
+    for field, endings in GAUGE_NAMES.items():
         if values := next((found[name] for ending in endings for name in found if name.endswith(ending)), None):
             setattr(gauges, field, sum(values) / len(values) if field == "kv" else sum(values))
     return gauges
@@ -58,7 +58,7 @@ def _value(line: str) -> float | None:
 def combine(replicas: Sequence[Gauges]) -> Gauges:
     """The gauges of several replicas as one."""
     gauges = Gauges()
-    for field in _NAMES:
+    for field in GAUGE_NAMES:
         if values := [value for replica in replicas if (value := getattr(replica, field)) is not None]:
             setattr(gauges, field, sum(values) / len(values) if field == "kv" else sum(values))
     return gauges

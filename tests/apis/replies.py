@@ -5,7 +5,7 @@ import json
 from functools import cache
 from pathlib import Path
 
-from loadchaos.apis import decoder_for
+from loadchaos.apis import decoder_for, promises_of
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.op import Op
 
@@ -25,7 +25,10 @@ def chunk(finish=None, **delta):
 
 def read(pieces, op=STREAMED, status=200, ending="whole"):
     decoder = decoder_for(
-        op.api, streamed=op.streamed, token_limit=op.choices * (op.max_tokens or 2048), status=status or 200
+        op.api,
+        streamed=promises_of(op).streamed,
+        token_limit=promises_of(op).choices * (promises_of(op).max_tokens or 2048),
+        status=status or 200,
     )
     for piece in pieces:
         decoder.feed(piece)

@@ -10,6 +10,7 @@ from apis.replies import DONE, STREAMED, WHOLE, chunk, event, read
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from loadchaos.apis import promises_of
 from loadchaos.apis.chat_reply import decode_frame
 from loadchaos.apis.decoder import MAX_HELD_BYTES
 from loadchaos.check.reply.verdict import judge
@@ -145,7 +146,9 @@ misshapen = shaped(id=anything, choices=anything, usage=anything, error=anything
 def test_json_of_any_shape_never_raises(plausible, odd):
     documents = [json.dumps(document).encode() for document in plausible + odd]
     for op in OPS:
-        assert_survives([b"data: %s\n\n" % each for each in documents] if op.streamed else documents[-1:], op)
+        assert_survives(
+            [b"data: %s\n\n" % each for each in documents] if promises_of(op).streamed else documents[-1:], op
+        )
     assert_survives(documents[-1:], WHOLE, 500)
 
 

@@ -7,6 +7,7 @@ from fnmatch import fnmatch
 import pytest
 from apis.replies import captures, read
 
+from loadchaos.apis import promises_of
 from loadchaos.check.reply.verdict import judge
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.op import Expect, Op
@@ -101,7 +102,7 @@ def test_text_and_arguments_are_what_a_plain_reading_gives(server):
     for name, exchange in exchanges(server):
         body = captures(server)[name]["body"]
         if exchange.row.status == 200 and exchange.ending == "whole":
-            documents = re.findall(r"(?m)^data: (\{.*)", body) if exchange.op.streamed else [body]
+            documents = re.findall(r"(?m)^data: (\{.*)", body) if promises_of(exchange.op).streamed else [body]
             parts = [part for document in documents for part in json.loads(document).get("choices", [])]
             for index, choice in exchange.reply.choices.items():
                 said = [part.get("delta") or part.get("message") or {} for part in parts if part["index"] == index]

@@ -47,7 +47,7 @@ def test_the_readmes_other_commands(tmp_path):
             assert "Traceback" not in done.stderr
             statuses.setdefault(words[0], set()).add(done.returncode)
     assert statuses.pop("compare") <= {0, 1}
-    finds = {"run": {1}, "replay": {1}}
+    finds = {"run": {1}, "replay": {1}, "judge": {1}}
     assert statuses == {name: {0} for name in ("profiles", "init", "validate", "shrink", "report", "history")} | finds
 
 

@@ -188,7 +188,7 @@ def rows(out):
 
 
 def in_process(url, work, **endpoint):
-    """Await `work(airspace)` with no supervisor or worker process, which takes a hundredth of the time of a run."""
+    """Await `work(open_requests)` with no supervisor or worker process, in a hundredth of the time of a run."""
 
     async def main():
         client = Client(Endpoint(parse_address(url), **endpoint))
@@ -198,13 +198,13 @@ def in_process(url, work, **endpoint):
     return uvloop.run(main())
 
 
-def group_of(airspace, *ops):
-    return Group(airspace, list(ops), Baseline(), round=1, label="0", planned=airspace.meter.now())
+def group_of(open_requests, *ops):
+    return Group(open_requests, list(ops), Baseline(), round=1, label="0", planned=open_requests.meter.now())
 
 
 def send(url, op, **endpoint):
-    return in_process(url, lambda airspace: group_of(airspace, op).run(), **endpoint)[0]
+    return in_process(url, lambda open_requests: group_of(open_requests, op).run(), **endpoint)[0]
 
 
 def get(url, page_url, **endpoint):
-    return in_process(url, lambda airspace: airspace.client.get(Get(1, page_url, WAIT_S)), **endpoint)
+    return in_process(url, lambda open_requests: open_requests.client.get(Get(1, page_url, WAIT_S)), **endpoint)

@@ -74,9 +74,9 @@ def after_first_token(serve, last_words, **op):
         read.wait(WAIT_S)
         request.send(last_words)
 
-    async def work(airspace):
-        group = group_of(airspace, Op(STREAM, **op))
-        group.flights[""].when("token", 1, read.set)
+    async def work(open_requests):
+        group = group_of(open_requests, Op(STREAM, **op))
+        group.requests[""].when("token", 1, read.set)
         return (await group.run())[0]
 
     return in_process(serve(load).url, work)
@@ -126,11 +126,11 @@ def test_a_request_that_has_ended_is_not_kept(serve, ending):
         elif ending == "whole":
             request.send(framed(chunk("stop")) + framed(b""))
 
-    async def work(airspace):
-        group = group_of(airspace, Op(STREAM, leave=Cue("token") if ending == "left" else None))
-        group.flights[""].when("token", 1, read.set)
-        return weakref.ref(group.flights[""]), (await group.run())[0].ending
+    async def work(open_requests):
+        group = group_of(open_requests, Op(STREAM, leave=Cue("token") if ending == "left" else None))
+        group.requests[""].when("token", 1, read.set)
+        return weakref.ref(group.requests[""]), (await group.run())[0].ending
 
-    flight, ended = in_process(serve(load).url, work)
+    kept, ended = in_process(serve(load).url, work)
     gc.collect()
-    assert (ended, flight()) == (ending, None)
+    assert (ended, kept()) == (ending, None)

@@ -95,7 +95,7 @@ def test_a_client_that_does_not_read_blocks_the_server(serve):
 
     server = serve(load)
     ops = Op(STREAM, name="deaf", read="never", leave=Cue("end", of="witness"), how="rst"), Op(CHAT, name="witness")
-    deaf, _ = in_process(server.url, lambda airspace: group_of(airspace, *ops).run())
+    deaf, _ = in_process(server.url, lambda open_requests: group_of(open_requests, *ops).run())
     assert (blocked.is_set(), server.departure("deaf"), deaf.row.outcome, deaf.raw) == (True, "rst", "cancelled", "")
 
 
@@ -151,17 +151,17 @@ def test_a_second_turn_returns_the_result_of_the_real_call(serve):
         return request.reply(chunk("tool_calls", tool_calls=[call])) if request.name == "a" else request.answer()
 
     server, ops = serve(load), (Op(STREAM, name="a"), Op(STREAM, name="b", follows="a"))
-    in_process(server.url, lambda airspace: group_of(airspace, *ops).run())
+    in_process(server.url, lambda open_requests: group_of(open_requests, *ops).run())
     _, called, result = server.seen("b").body["messages"]
     assert (called["tool_calls"][0]["id"], result["role"], result["tool_call_id"]) == ("call-9", "tool", "call-9")
 
 
 def test_a_group_that_is_called_off_as_it_begins_sends_nothing(serve):
-    async def work(airspace):
+    async def work(open_requests):
         ops = Op(CHAT, name="a"), Op(CHAT, name="b", start=Cue("end", of="a"))
-        running = asyncio.ensure_future(group_of(airspace, *ops).run())
+        running = asyncio.ensure_future(group_of(open_requests, *ops).run())
         await asyncio.sleep(0)
-        airspace.abort(None, blame=False)
+        open_requests.abort(None, blame=False)
         return await running
 
     server = serve()
@@ -170,11 +170,11 @@ def test_a_group_that_is_called_off_as_it_begins_sends_nothing(serve):
 
 @pytest.mark.parametrize(("blame", "sent"), [(False, ["a"]), (True, ["a", "b"])], ids=["sent away", "lost"])
 def test_only_a_client_whose_request_was_lost_goes_on_to_its_next_turn(blame, sent, serve):
-    async def work(airspace):
-        group = group_of(airspace, Op(CHAT, name="a"), Op(CHAT, name="b", start=Cue("end", of="a")))
+    async def work(open_requests):
+        group = group_of(open_requests, Op(CHAT, name="a"), Op(CHAT, name="b", start=Cue("end", of="a")))
         running = asyncio.ensure_future(group.run())
         await asyncio.to_thread(server.seen, "a")
-        airspace.abort([group.flights["a"].row.key], blame=blame)
+        open_requests.abort([group.requests["a"].row.key], blame=blame)
         return await running
 
     server = serve(lambda request: request.hold() if request.name == "a" else request.answer())

@@ -6,6 +6,7 @@ import jsonschema_rs
 import msgspec
 import pytest
 
+from loadchaos.apis import promises_of
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Call, Choice, Exchange, Reply, Row
 from loadchaos.data.op import Op
@@ -44,20 +45,20 @@ def test_the_seed_fixes_each_body_and_cancel_point_by_index():
 def test_weights_and_shares():
     workloads = {"name": "a", "weight": 3, "stream": 0.5}, {"name": "b", "stream": 0.5}
     ops = firsts(*workloads, count=2000, chaos={"cancel": 0.4, "reset": 0.25})
-    counts = [sum(op.workload == "a" for op in ops), sum(op.streamed for op in ops)]
+    counts = [sum(op.workload == "a" for op in ops), sum(promises_of(op).streamed for op in ops)]
     counts += [sum(op.leave is not None for op in ops), sum(op.how == "rst" for op in ops)]
     assert counts == pytest.approx([1500, 1000, 800, 200], abs=60)
 
 
 def test_cancels_fall_at_every_stage_unless_they_are_off():
-    stages = {(op.leave.event, op.streamed) for op in firsts(*KINDS, chaos={"cancel": 1})}
+    stages = {(op.leave.event, promises_of(op).streamed) for op in firsts(*KINDS, chaos={"cancel": 1})}
     assert stages == {("sent", False), ("sent", True), ("token", True), ("tool", True)}
     assert not any(op.leave for op in firsts(*KINDS, chaos={"cancel": 0}))
 
 
 def test_ranges_include_both_ends():
     ops = firsts({"max_tokens": [5, 8], "prompt_tokens": [10, 12], "turns": [1, 3]})
-    assert {op.max_tokens for op in ops} == {5, 6, 7, 8}
+    assert {promises_of(op).max_tokens for op in ops} == {5, 6, 7, 8}
     assert {len(re.search("Notes: (.*)", prompt(op))[1].split()) for op in ops} == {10, 11, 12}
     assert {len(op.body["messages"]) for op in ops} == {1, 3, 5}
 
@@ -82,7 +83,7 @@ def test_a_workloads_extras_lie_over_the_targets():
     target = {"extra": {"top_k": 1, "user": "me", "options": {"a": 1}}}
     (op,) = firsts({"extra": extra, "headers": {"X-Team": "red"}, "model": "lora"}, count=1, target=target)
     assert [op.body[key] for key in ("top_k", "user", "options", "model")] == [5, "me", {"a": 1, "b": 2}, "lora"]
-    assert (op.headers, op.max_tokens) == ({"X-Team": "red"}, None)
+    assert (op.headers, promises_of(op).max_tokens) == ({"X-Team": "red"}, None)
 
 
 def test_a_custom_body_is_sent_as_written():
@@ -93,7 +94,11 @@ def test_a_custom_body_is_sent_as_written():
 def test_sweeps_step_through_their_range_again_and_again():
     steps = {"start": 100, "stop": 300, "step": 100}
     limits, prompts = (firsts({"sweep": {"over": over, **steps}}, count=6) for over in ("max_tokens", "prompt_tokens"))
-    assert [op.max_tokens for op in limits] == [prompt(op).count("river") for op in prompts] == [100, 200, 300] * 2
+    assert (
+        [promises_of(op).max_tokens for op in limits]
+        == [prompt(op).count("river") for op in prompts]
+        == [100, 200, 300] * 2
+    )
     assert [op.level for op in prompts] == [100, 200, 300] * 2
 
 

@@ -1,3 +1,4 @@
+from loadchaos.apis import promises_of
 from loadchaos.data.baseline import Baseline
 from loadchaos.plan import hunt
 from loadchaos.plan.groups import group
@@ -44,7 +45,7 @@ def test_limits_for_a_shared_server_hold():
         recipe = hunting.next(scope, 10)
         assert recipe.load.concurrency * (1 + ("during-prefill" in recipe.ingredients)) <= 4
         for op in play(recipe, coverage, 10):
-            assert op.max_tokens <= 20
+            assert promises_of(op).max_tokens <= 20
             assert not {"image", "tool-auto", "overlong"} & set(op.tags)
             assert len(str(op.body).split()) < 500
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from harness import COMMAND, cli, launched, read_summary, requests_recorded, simulator, wait_until
 
-from loadchaos.supervise.shell import is_alive
+from loadchaos.target.shell import is_alive
 
 
 @contextmanager

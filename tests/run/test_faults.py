@@ -1,7 +1,7 @@
 """Each simulator fault is found under its own code, with no unrelated error. The tester is never told which is on."""
 
 import pytest
-from harness import errors, launched, run_on
+from harness import assert_judged_alike, errors, launched, run_on
 
 import loadchaos
 from loadchaos.sim.catalog import FAULTS
@@ -107,6 +107,7 @@ def test_fault_is_found_under_its_own_code(name, tmp_path):
     found = summary.findings if name in ONLY_A_WARNING else errors(summary)
     assert fault.code in [finding.code for finding in found], summary.findings
     assert {finding.code for finding in errors(summary)} <= {fault.code, *fault.also}
+    assert_judged_alike(tmp_path / "run")
 
 
 def test_long_context_gives_the_boundary_the_spread_and_the_endless_generation(tmp_path):
@@ -139,8 +140,9 @@ def test_an_intermittent_fault_gets_a_rate_with_its_interval(tmp_path):
 def test_a_killed_engine_is_our_doing_and_only_the_conduct_is_judged(flags, codes, tmp_path):
     url, launch = launched(*flags)
     sets = [launch, "chaos.processes=[kill]", "patience.token_gap=5s"]
-    summary = loadchaos.run(mix(chat(), requests=4), url=url, sets=sets, out=tmp_path)
+    summary = loadchaos.run(mix(chat(), requests=4), url=url, sets=sets, out=tmp_path / "run")
     assert [finding.code for finding in errors(summary)] == codes
+    assert_judged_alike(tmp_path / "run")
     assert [incident.kind for incident in summary.incidents] == ["fault", "restart"]
 
 
@@ -149,4 +151,4 @@ def test_a_paused_engine_that_resumes_is_no_error(tmp_path):
     sets = [launch, "chaos.processes=[pause]", "patience.token_gap=2s"]
     summary = loadchaos.run(mix(chat(), requests=4), url=url, sets=sets, out=tmp_path)
     assert summary.verdict == "pass"
-    assert "process fault: pause" in summary.tested
+    assert "The server recovers from a paused engine: 1" in summary.tested

@@ -3,8 +3,8 @@
 from loadchaos.check.reply.case import NO_TEXT, Case, Checks, Result, around
 from loadchaos.data.exchange import clip
 from loadchaos.data.finding import Symptom
+from loadchaos.plan.known import FORCING_BIAS
 from loadchaos.plan.marker import markers_in
-from loadchaos.plan.modifiers import FORCING_BIAS
 
 checks = Checks()
 

@@ -2,13 +2,10 @@
 
 from collections.abc import Iterator
 
-from loadchaos.apis import promises_of
 from loadchaos.check.reply.case import Case, Checks, Result, result
 from loadchaos.data.exchange import Choice, clip
 from loadchaos.data.finding import Confidence, Symptom
-from loadchaos.data.json_values import leading_value as leading_value
-from loadchaos.data.json_values import misfit as misfit
-from loadchaos.data.op import Op
+from loadchaos.data.json_values import leading_value, misfit
 
 checks = Checks()
 
@@ -113,9 +110,3 @@ def _off_schema(case: Case, text: str, value: object) -> Iterator[Symptom]:
         yield Symptom("bad-json", "schema", title, _promise(case), wrong.message, "certain", "content")
     else:
         yield Symptom("bad-json", "keyword", title, _promise(case), wrong.message, "control", "content")
-
-
-def json_format(body: dict[str, object]) -> tuple[str, dict[str, object]]:
-    """Only features.py uses this."""
-    promises = promises_of(Op(body))
-    return promises.json, promises.schema

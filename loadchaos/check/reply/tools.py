@@ -2,15 +2,12 @@
 
 from collections.abc import Iterator
 
-from loadchaos.apis import promises_of
 from loadchaos.check.reply.case import Case, Checks, Result, result
 from loadchaos.check.reply.structure import split_constant
 from loadchaos.check.reply.text import markup_in
 from loadchaos.data.exchange import Call, Choice, clip
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.json_values import leading_value, misfit
-from loadchaos.data.op import Op
-from loadchaos.data.units import Json
 
 checks = Checks()
 
@@ -129,13 +126,3 @@ def _call(case: Case, choice: Choice, call: Call) -> Iterator[Symptom]:
             yield split_constant(call.arguments, "tool_calls")
         else:
             yield cut or _symptom("schema", title, promise, wrong.message)
-
-
-def offered(body: Json) -> dict[str, Json]:
-    """Only features.py uses this."""
-    return {tool.name: {"parameters": tool.parameters} for tool in promises_of(Op(body)).tools}
-
-
-def named_choice(body: Json) -> str:
-    """Only features.py uses this."""
-    return promises_of(Op(body)).named_tool

@@ -2,7 +2,6 @@
 
 from loadchaos.apis import promises_of, turns_of
 from loadchaos.check.reply.case import Case, Checks, Result
-from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Symptom
 from loadchaos.data.json_values import leading_value
@@ -122,11 +121,3 @@ def _broken_character(streamed: Exchange, whole: Exchange) -> Symptom | None:
     title, start = "A stream breaks a character that the whole reply gets right", max(0, at - 30)
     promise, seen = f"…{text[start : at + 10]}", f"…{pieces[start : start + 40]}"
     return Symptom("bad-encoding", "replaced", title, promise, seen, where="content", mark="\ufffd")
-
-
-def compare(first: Exchange, second: Exchange) -> Symptom | None:
-    """For a caller that does not pass the twin to `judge`."""
-    if any(each.row.outcome != "completed" or each.row.flagged or not each.reply.choices for each in (first, second)):
-        return None
-    case = Case(second, promises_of(second.op), Baseline(), "completed", [second.reply.first], [], first)
-    return next((symptom for each in checks for symptom in each.function(case) or ()), None)

@@ -9,20 +9,20 @@ _UNITS = {"prompt_tokens": "prompt tokens", "max_tokens": "max_tokens"}
 
 class Step(Struct, frozen=True):
     level: int
-    key: str
-    """The code and cause of its symptom; empty when it was clean."""
+    symptoms: frozenset[tuple[str, str]]
+    """The code and cause of each; empty when the reply was clean."""
 
 
-def describe(over: str, steps: Sequence[Step], key: str, code: str, *, spreads: bool) -> str:
+def describe(over: str, steps: Sequence[Step], code: str, cause: str, *, spreads: bool) -> str:
     """`steps` are in the order sent. A fault that `spreads` taints every later pass, so only its first counts."""
-    first = next((at for at, step in enumerate(steps) if step.key == key), None)
+    first = next((at for at, step in enumerate(steps) if (code, cause) in step.symptoms), None)
     if first is None:
         return ""
     if spreads:
         wraps = (at for at in range(first + 1, len(steps)) if steps[at].level < steps[first].level)
         steps = steps[: next(wraps, len(steps))]
-    bad = {step.level for step in steps if step.key == key}
-    clean = {step.level for step in steps if not step.key} - bad
+    bad = {step.level for step in steps if (code, cause) in step.symptoms}
+    clean = {step.level for step in steps if not step.symptoms} - bad
     below, above = [level for level in clean if level < min(bad)], [level for level in clean if level > max(bad)]
     unit = _UNITS[over]
     text = (

@@ -4,33 +4,53 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from loadchaos.check.server import boundary
+from msgspec.structs import replace
+
+from loadchaos.check.reply.envelope import GATEWAY_TIMEOUT
+from loadchaos.check.server.rates import Denominators
 from loadchaos.check.server.rules import ruling
-from loadchaos.check.server.traffic import Traffic
-from loadchaos.data.exchange import Exchange
+from loadchaos.check.server.traffic import KEPT_REQUESTS, Traffic
+from loadchaos.data.exchange import Call, Choice, Exchange, clip
 from loadchaos.data.finding import Example, Finding, SentOp, Severity, Symptom
 from loadchaos.data.profile import Rule
 
+Key = tuple[str, str]
+"""A finding's code and cause."""
+
 FAILURE_CODES = ("server-error", "stream-cut", "stalled", "server-log")
-"""What a dying server causes. These are held back until it is known to have lived."""
+"""A dying server causes these, so they are held back until it is known to have lived."""
 OTHER_CAUSES = "other causes"
-"""The cause of what is left once a code has too many findings."""
-_EXAMPLES, _CAUSES_PER_CODE, _SWEEP_STEPS, _HELD, _REPLICAS = 3, 8, 5000, 20_000, 64
-_SAME_EVENT_S, _KEYS = 2.0, 1500
+"""The cause under which the rest is filed, once a code has `_CAUSES_PER_CODE` findings."""
+_EXAMPLES, _EXAMPLE_CHARS, _CAUSES_PER_CODE, _MOST_HELD = 3, 12_000, 8, 20_000
+_SAME_EVENT_S = 2.0
+"""A log entry this close to a failed request is taken to describe it. Servers flush their logs late."""
 _EVIDENCE_S = 90.0
 """How far back a finding's traffic goes, and so about the longest that a replay takes."""
+_SHORTEST_TIMEOUT_S, _TIMEOUT_SPREAD = 0.5, 1.15
+"""504s come from a gateway's timer if all took at least this long, and the slowest at most this much longer."""
 
 
 @dataclass(slots=True)
-class Hit:
+class Occurrence:
     """One symptom, with its evidence."""
 
     symptom: Symptom
     at: float
-    visit: SentOp | None = None
+    request: SentOp | None = None
     exchange: Exchange | None = None
     traffic: list[SentOp] | None = None
+    """None stands for the requests that led up to `at`."""
     log: str = ""
+
+    @classmethod
+    def of(
+        cls, symptom: Symptom, exchange: Exchange, traffic: list[SentOp] | None = None, log: str = ""
+    ) -> "Occurrence":
+        return cls(symptom, exchange.row.end or 0, SentOp(exchange.op, exchange.row), exchange, traffic, log)
+
+    @property
+    def is_in_load(self) -> bool:
+        return self.request is not None and not self.request.row.probe
 
 
 @dataclass
@@ -40,173 +60,197 @@ class Case:
     finding: Finding
     severity: Severity
     """Before the profile's rules."""
-    awaits_control: bool = False
+    needs_control: bool = False
+    """The model may explain it, and no control has shown that it does."""
     controlled_at: int = 0
-    """The count when its control last ran."""
+    """The finding's count when its controls last ran."""
     workloads: set[str] = field(default_factory=set)
     replicas: Counter[str] = field(default_factory=Counter)
-    loaded: int = 0
-    """How many of its symptoms were in the load, as against probes."""
-    waits: list[float] = field(default_factory=list)
-    keys: deque[str] = field(default_factory=lambda: deque(maxlen=_KEYS))
-    """Of the latest requests that showed it."""
-    happens_alone: bool = False
+    in_load: int = 0
+    """How many of its occurrences were in the load, as against probes."""
+    failed: int = 0
+    """How many of those requests were not answered."""
+    waits: deque[float] = field(default_factory=lambda: deque(maxlen=50))
+    keys: deque[str] = field(default_factory=lambda: deque(maxlen=KEPT_REQUESTS))
+    """Those of the latest requests that showed it."""
 
 
 class Ledger:
     def __init__(self, traffic: Traffic, rules: Sequence[Rule]) -> None:
-        self.cases: dict[tuple[str, str], Case] = {}
-        self.held: list[Hit] = []
-        self.changed: set[tuple[str, str]] = set()
-        self.round, self.healthy_since = 0, 0.0
+        self.cases: dict[Key, Case] = {}
+        self.held: list[Occurrence] = []
+        self.denominators = Denominators()
+        self.round = 0
+        self.healthy_since = 0.0
+        """No traffic from before this moment is needed to explain a finding."""
         self._traffic, self._rules = traffic, rules
-        self._held_keys: set[tuple[str, str]] = set()
-        self._accounts: dict[str, tuple[str, str]] = {}
-        """For a log entry's cause, the case of the failure that it came with."""
-        self._answered: Counter[str] = Counter()
-        self._by_replica: Counter[tuple[str, str]] = Counter()
-        self._replicas: set[str] = set()
-        self._sweeps: dict[str, tuple[str, list[boundary.Step]]] = {}
+        self._changed: set[Key] = set()
+        self._held_keys: set[Key] = set()
+        self._described: dict[str, Key] = {}
+        """For the cause of a log entry, the failure that it came with."""
 
     @property
     def findings(self) -> list[Finding]:
         return [case.finding for case in self.cases.values()]
 
-    def count(self, visit: SentOp, symptom: Symptom | None) -> None:
-        """Count an ended request of the load towards rates and boundaries."""
-        row, op = visit.row, visit.op
-        if row.outcome not in ("completed", "failed") and not symptom:
-            return
-        self._answered[row.workload] += 1
-        if row.replica and (row.replica in self._replicas or len(self._replicas) < _REPLICAS):
-            self._replicas.add(row.replica)
-            self._by_replica[row.workload, row.replica] += 1
-        if op.sweep and len(steps := self._sweeps.setdefault(row.workload, (op.sweep, []))[1]) < _SWEEP_STEPS:
-            steps.append(boundary.Step(op.level, f"{symptom.code} {symptom.cause}" if symptom else ""))
-
-    def add(self, hit: Hit) -> None:
-        key = self._key(hit.symptom)
-        known = key in self.cases and (self.cases[key].severity == "error" or hit.symptom.confidence != "certain")
-        if hit.traffic is None and not known and key not in self._held_keys:
-            hit.traffic = self.evidence(hit.at, hit.visit.row.key if hit.visit else "")
-        if hit.symptom.code in FAILURE_CODES and hit.symptom.confidence != "hint" and len(self.held) < _HELD:
-            self.held.append(hit)
+    def add(self, occurrence: Occurrence) -> None:
+        symptom, key = occurrence.symptom, self._key(occurrence.symptom)
+        known = key in self.cases and (self.cases[key].severity == "error" or symptom.confidence != "certain")
+        if occurrence.traffic is None and not known and key not in self._held_keys:
+            occurrence.traffic = self.evidence(occurrence.at, occurrence.request.row.key if occurrence.request else "")
+        if symptom.code in FAILURE_CODES and symptom.confidence != "hint" and len(self.held) < _MOST_HELD:
+            self.held.append(occurrence)
             self._held_keys.add(key)
         else:
-            self._file(hit)
+            self._file(occurrence)
 
     def evidence(self, at: float, culprit: str = "") -> list[SentOp]:
         return self._traffic.leading_to(at, since=max(self.healthy_since, at - _EVIDENCE_S), culprit=culprit)
 
     def release(self, before: float) -> None:
-        """File the failures seen before a moment that the server is known to have outlived."""
-        due, self.held = [h for h in self.held if h.at < before], [h for h in self.held if h.at >= before]
+        """File the failures from before a moment that the server is known to have outlived."""
+        if not (due := [each for each in self.held if each.at < before]):
+            return
         failures = [
-            hit
-            for hit in due + self.held
-            if hit.symptom.code != "server-log" and hit.symptom.confidence == "certain" and hit.symptom.cause != "504"
+            each
+            for each in self.held
+            if each.symptom.code != "server-log"
+            and each.symptom.confidence == "certain"
+            and each.symptom.cause != GATEWAY_TIMEOUT
         ]
+        self.held = [each for each in self.held if each.at >= before]
+        self._held_keys = {self._key(each.symptom) for each in self.held}
         unexplained = []
-        for hit in due:
-            if hit.symptom.code == "server-log":
-                # The log's account of a failed request is evidence for that failure, not a second one.
-                if failure := next((f for f in failures if abs(f.at - hit.at) < _SAME_EVENT_S), None):
-                    failure.log = failure.log or hit.log
-                    self._accounts[hit.symptom.cause] = self._key(failure.symptom)
-                else:
-                    unexplained.append(hit)
-        for hit in due:
-            if hit.symptom.code != "server-log":
-                self._file(hit)
-        for hit in unexplained:
-            # The same entry again, for a request whose client had left before it failed.
-            if self._accounts.get(hit.symptom.cause) not in self.cases:
-                self._file(hit)
-        self._held_keys = {self._key(hit.symptom) for hit in self.held}
+        for entry in (each for each in due if each.symptom.code == "server-log"):
+            # The log's account of a failed request is evidence for that failure, and not a second finding.
+            if failure := next((each for each in failures if abs(each.at - entry.at) < _SAME_EVENT_S), None):
+                failure.log = failure.log or entry.log
+                self._described[entry.symptom.cause] = self._key(failure.symptom)
+            else:
+                unexplained.append(entry)
+        for occurrence in due:
+            if occurrence.symptom.code != "server-log":
+                self._file(occurrence)
+        for entry in unexplained:
+            # The same entry also comes for a request whose client had left before it failed.
+            if self._described.get(entry.symptom.cause) not in self.cases:
+                self._file(entry)
 
-    def absorb(self, hit: Hit) -> None:
+    def add_outage(self, outage: Occurrence) -> Finding:
         """File an outage, with every failure since its start as a casualty."""
-        self.release(before=hit.at - _SAME_EVENT_S / 4)
-        casualties = self.forget_held()
-        if hit.traffic is None:
-            hit.traffic = self.evidence(hit.at)
-        finding = self._file(hit).finding
-        finding.casualties += sum(1 for each in casualties if each.visit and not each.visit.row.probe)
-        examples = [Example(each.symptom, each.exchange) for each in casualties if each.exchange]
-        finding.examples = (finding.examples + examples)[:_EXAMPLES]
+        self.release(before=outage.at - _SAME_EVENT_S / 4)
+        casualties = self.drop_held()
+        if outage.traffic is None:
+            outage.traffic = self.evidence(outage.at)
+        finding = self._file(outage).finding
+        requests = {each.request.row.key: each.request for each in casualties if each.request and each.is_in_load}
+        for request in requests.values():
+            self.denominators.discount(request)
+        finding.casualties += len(requests)
+        for casualty in casualties:
+            _add_example(finding, casualty)
+        return finding
 
-    def forget_held(self) -> list[Hit]:
+    def drop_held(self) -> list[Occurrence]:
         held, self.held, self._held_keys = self.held, [], set()
         return held
 
     def rule(self, case: Case, severity: Severity, control: str) -> None:
+        """Enter the outcome of a case's controls."""
         case.severity, case.finding.control, case.controlled_at = severity, control, case.finding.count
-        case.awaits_control = False
-        self.changed.add((case.finding.code, case.finding.cause))
+        self._changed.add((case.finding.code, case.finding.cause))
 
-    def refresh(self, *, everything: bool = False) -> list[Finding]:
-        """Bring rates, boundaries and severities up to date; return the findings that changed."""
-        cases = [case for key, case in self.cases.items() if everything or key in self.changed]
-        self.changed.clear()
+    def refresh(self) -> list[Finding]:
+        """Bring every rate, boundary and severity up to date, and return the findings."""
         spreads = any(code == "poisoned" for code, _ in self.cases)
-        for case in cases:
-            finding = case.finding
-            if case.loaded:
-                finding.out_of = sum(self._answered[name] for name in case.workloads) + finding.count - case.loaded
+        for case in self.cases.values():
+            finding, asked = case.finding, self.denominators
+            if case.in_load:
+                finding.out_of = max(case.in_load, asked.of(case.workloads)) + finding.count - case.in_load
                 finding.by_replica = {
-                    replica: (case.replicas[replica], asked)
-                    for replica in sorted(self._replicas)
-                    if (asked := sum(self._by_replica[name, replica] for name in case.workloads))
+                    replica: (case.replicas[replica], count)
+                    for replica in sorted(asked.replicas)
+                    if (count := asked.on_replica(case.workloads, replica))
                 }
-            key = f"{finding.code} {finding.cause}"
-            found = (boundary.describe(*sweep, key, finding.code, spreads=spreads) for sweep in self._sweeps.values())
-            finding.boundary = "; ".join(dict.fromkeys(filter(None, found)))
-            severity = "warning" if _names_gateway_timeout(case) else case.severity
+            finding.boundary = asked.boundary_of(finding, spreads=spreads)
+            severity = _gateway_timeout_severity(case) if finding.cause == GATEWAY_TIMEOUT else case.severity
             finding.severity, finding.muted = ruling(finding, severity, self._rules)
-        return [case.finding for case in cases]
+        return self.findings
 
-    def _key(self, symptom: Symptom) -> tuple[str, str]:
+    def take_changed(self) -> list[Finding]:
+        """The findings that have a new occurrence or control since the last call."""
+        changed, self._changed = self._changed, set()
+        return [case.finding for key, case in self.cases.items() if key in changed]
+
+    def _key(self, symptom: Symptom) -> Key:
         key = symptom.code, symptom.cause
         crowded = key not in self.cases and sum(code == symptom.code for code, _ in self.cases) >= _CAUSES_PER_CODE
         return (symptom.code, OTHER_CAUSES) if crowded and symptom.code != "slo" else key
 
-    def _file(self, hit: Hit) -> Case:
-        symptom, key = hit.symptom, self._key(hit.symptom)
+    def _file(self, occurrence: Occurrence) -> Case:
+        symptom, request, key = occurrence.symptom, occurrence.request, self._key(occurrence.symptom)
         severity: Severity = "error" if symptom.confidence == "certain" else "warning"
-        case = self.cases.get(key)
-        if case is None or (severity, case.severity) == ("error", "warning"):
-            # Proof replaces a suspicion of the same fault, and keeps its id.
-            finding = Finding(
-                case.finding.id if case else f"F{len(self.cases) + 1}", symptom.code, key[1], severity, symptom.title,
-                symptom.promised, symptom.seen, hit.at, self.round, count=0, traffic=hit.traffic or [],
-                ingredients=list(hit.visit.op.tags) if hit.visit else [],
-            )  # fmt: skip
-            case = self.cases[key] = Case(finding, severity)
+        if (case := self.cases.get(key)) is None:
+            finding = Finding(f"F{len(self.cases) + 1}", symptom.code, key[1], severity, "", "", "", 0, 0, count=0)
+            finding.ingredients = list(request.op.tags) if request else []
+            case = self.cases[key] = Case(finding, severity, needs_control=symptom.confidence == "control")
+            self._describe(finding, occurrence)
+        elif (severity, case.severity) == ("error", "warning"):
+            # Proof of a suspected fault becomes the finding's description, and the earlier occurrences still count.
+            case.severity = case.finding.severity = "error"
+            self._describe(case.finding, occurrence)
+        elif symptom.confidence == "control" and not case.controlled_at:
+            case.needs_control = True
         finding = case.finding
-        finding.count, finding.last_at, finding.log = finding.count + 1, hit.at, finding.log or hit.log
-        if hit.exchange and len(finding.examples) < _EXAMPLES:
-            finding.examples.append(Example(symptom, hit.exchange))
-        if visit := hit.visit:
-            finding.ingredients = [tag for tag in finding.ingredients if tag in visit.op.tags]
-            case.waits = [*case.waits[-50:], (visit.row.end or hit.at) - visit.row.sent]
-            if not visit.row.probe:
-                case.loaded += 1
-                case.keys.append(visit.row.key)
-                case.workloads.add(visit.row.workload)
-                case.replicas[visit.row.replica if visit.row.replica in self._replicas else ""] += 1
-        # Run again only when the evidence has doubled, so that a model's habit costs a night little.
-        if symptom.confidence == "control" and case.severity == "warning" and not case.happens_alone:
-            case.awaits_control |= finding.count >= 2 * case.controlled_at
-        self.changed.add(key)
+        finding.count += 1
+        finding.last_at, finding.log = max(finding.last_at, occurrence.at), finding.log or occurrence.log
+        _add_example(finding, occurrence)
+        if request:
+            row = request.row
+            finding.ingredients = [tag for tag in finding.ingredients if tag in request.op.tags]
+            case.waits.append((row.end or occurrence.at) - row.sent)
+            if not row.probe:
+                case.in_load += 1
+                case.failed += row.outcome in ("failed", "open")
+                case.keys.append(row.key)
+                case.workloads.add(row.workload)
+                case.replicas[row.replica if row.replica in self.denominators.replicas else ""] += 1
+        self._changed.add(key)
         return case
 
+    def _describe(self, finding: Finding, occurrence: Occurrence) -> None:
+        symptom = occurrence.symptom
+        finding.title, finding.promised, finding.seen = symptom.title, symptom.promised, symptom.seen
+        finding.at, finding.round, finding.log, finding.control = occurrence.at, self.round, occurrence.log, ""
+        finding.traffic, finding.examples = occurrence.traffic or finding.traffic, []
 
-def _names_gateway_timeout(case: Case) -> bool:
-    """504s that all come after the same wait are a setting of the gateway; the title is made to say so."""
-    waits = case.waits
-    if case.finding.cause != "504" or len(waits) < 2:
-        return False
-    fixed = min(waits) >= 0.5 and max(waits) <= 1.15 * min(waits)
-    timeout = f"The gateway times out requests after {min(waits):.1f} s (504)"
-    case.finding.title = timeout if fixed else "Valid requests failed with 504"
-    return fixed
+
+def _gateway_timeout_severity(case: Case) -> Severity:
+    """504s that all come after the same wait are a setting of the gateway, and the title is made to say so."""
+    if len(case.waits) < 2:
+        return case.severity
+    shortest_s = min(case.waits)
+    is_setting = shortest_s >= _SHORTEST_TIMEOUT_S and max(case.waits) <= _TIMEOUT_SPREAD * shortest_s
+    timeout = f"The gateway times out requests after {shortest_s:.1f} s (504)"
+    case.finding.title = timeout if is_setting else "Valid requests failed with 504"
+    return "warning" if is_setting else case.severity
+
+
+def _add_example(finding: Finding, occurrence: Occurrence) -> None:
+    if occurrence.exchange and len(finding.examples) < _EXAMPLES:
+        finding.examples.append(Example(occurrence.symptom, _trimmed(occurrence.exchange)))
+
+
+def _trimmed(exchange: Exchange) -> Exchange:
+    """A copy that is small enough to show."""
+
+    def ends(text: str) -> str:
+        half = _EXAMPLE_CHARS // 2
+        return text if len(text) <= _EXAMPLE_CHARS else f"{text[:half]}…{text[1 - half :]}"
+
+    def trim(choice: Choice) -> Choice:
+        calls = [Call(call.id, call.name, ends(call.arguments)) for call in choice.calls[:16]]
+        return replace(choice, content=ends(choice.content), reasoning=ends(choice.reasoning), calls=calls)
+
+    choices = {index: trim(choice) for index, choice in list(exchange.reply.choices.items())[:8]}
+    return replace(exchange, reply=replace(exchange.reply, id=clip(exchange.reply.id, 200), choices=choices))

@@ -1,29 +1,101 @@
 """Which entries in a server's log are symptoms."""
 
+import re
+from collections.abc import Iterator
+
+from loadchaos.check.server.ledger import Occurrence
+from loadchaos.check.server.state import ServerCheck, State, covered
+from loadchaos.data.coverage import Check, Coverage
+from loadchaos.data.events import Event, LogEntry, Logged, Measured, Serving
 from loadchaos.data.exchange import clip
 from loadchaos.data.finding import Confidence, Symptom
-from loadchaos.target.log_reader import Entry, sounds_fatal
 
-_OUR_DOING = ("CancelledError", "ClientDisconnect", "ConnectionResetError", "BrokenPipeError", "GeneratorExit")
+CLEAN_LOG = Check(
+    "The server's log has no fatal line and no new traceback",
+    "server-log",
+    "loadchaos cannot see the server's log; set target.log, target.logs or target.launch",
+)
+FATAL_LINE = re.compile(
+    r"EngineCore encountered (?:a fatal error|an issue)|EngineDeadError|AsyncLLM output_handler failed"
+    r"|(?:WorkerProc|Scheduler|[tT]okenizerManager) hit an exception|died unexpectedly|exited unexpectedly"
+    r"|SIGQUIT received|Received sigquit|watchdog timeout(?!.*soft=True)|memory leak detected|GGML_ASSERT|GGML_ABORT"
+    r"|CUDA error|CUDA out of memory|NCCL error|CppExecutorError|Initiating Dynamo Runtime shutdown"
+    r"|process has terminated|process no longer running|model runner has unexpectedly stopped|Shard \d+ crashed"
+    r"|Webserver Crashed|terminate called without|what\(\): +[^:(]{1,60}"
+    r"|Segmentation fault|Fatal Python error|panicked at|^panic: "
+    r"|Failed to advance FSM|grammar rejected tokens|Compute error|Invalid input batch"
+)
+EXCERPT_CHARS = 12_000
+_DEAD_ENGINE = re.compile(r"(?i)\b(engine|worker|backend)\b.{0,30}\b(dead|died|crashed)")
+_CAUSED_BY_CANCELS = ("CancelledError", "ClientDisconnect", "ConnectionResetError", "BrokenPipeError", "GeneratorExit")
 _BUGS = (
     "IndexError", "KeyError", "AssertionError", "AttributeError", "TypeError", "RuntimeError", "ZeroDivisionError",
     "UnboundLocalError", "NameError", "OutOfMemoryError", "MemoryError", "RecursionError",
 )  # fmt: skip
+"""Servers do not raise these on purpose, as they do a ValueError for a bad request."""
 
 
-def check(entry: Entry, *, provoked: bool) -> Symptom | None:
-    """`provoked`: invalid requests are being sent, and servers log tracebacks for those."""
-    promise = "The log holds no fatal line and no new traceback."
+def sounds_fatal(message: str) -> bool:
+    """Whether a server's message says that its engine is gone."""
+    return bool(FATAL_LINE.search(message) or _DEAD_ENGINE.search(message))
+
+
+def symptom_of(entry: LogEntry, *, provoked: bool) -> Symptom | None:
+    """`provoked` says that invalid requests are being sent, for which servers log tracebacks."""
+    promise, seen = "The log holds no fatal line and no new traceback.", clip(entry.line, 300)
     if entry.kind == "fatal":
-        return Symptom(
-            "server-log", entry.signature, f"The log says: {entry.signature}", promise, clip(entry.line, 300)
-        )
-    if any(name in entry.signature for name in _OUR_DOING):
+        return Symptom("server-log", entry.signature, f"The log says: {entry.signature}", promise, seen)
+    if any(name in entry.signature for name in _CAUSED_BY_CANCELS):
         return None
     if provoked and not entry.signature.startswith(_BUGS) and not sounds_fatal(entry.text):
         return None
-    # Parsers log and carry on when a model's call is malformed.
+    # A parser logs its exception and carries on when a model's call is malformed.
     is_bug = entry.signature.startswith(_BUGS) and not provoked and not any("parser" in file for file in entry.files)
     confidence: Confidence = "certain" if is_bug or sounds_fatal(entry.text) else "hint"
     title = f"The log has a traceback: {entry.signature}"
-    return Symptom("server-log", entry.signature, title, promise, clip(entry.line, 300), confidence)
+    return Symptom("server-log", entry.signature, title, promise, seen, confidence)
+
+
+def account_of_death(state: State, since: float) -> tuple[float, LogEntry] | None:
+    """When the log first told of a death, and its most telling entry."""
+    recent = [each for each in state.log if each.at >= since]
+    for first in recent:
+        if (symptom := symptom_of(first.entry, provoked=False)) and symptom.confidence == "certain":
+            tracebacks = (each.entry for each in recent if each.at >= first.at and each.entry.kind == "traceback")
+            return first.at, next(tracebacks, first.entry)
+    return None
+
+
+class Logs(ServerCheck):
+    reads = (Logged, Serving, Measured)
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._from_start_up: set[str] = set()
+        self._has_served = False
+        self._lines = 0
+
+    def take(self, event: Event) -> None:
+        match event:
+            case Serving():
+                self._has_served = True
+            case Measured():
+                self._lines += event.log_lines
+            case Logged() if not self._has_served and event.entry.kind == "traceback":
+                # The server lived through this traceback before it had any request, so the load does not cause it.
+                self._from_start_up.add(event.entry.signature)
+            case Logged() if self.state.is_serving and event.entry.signature not in self._from_start_up:
+                self._judge(event)
+
+    def _judge(self, logged: Logged) -> None:
+        round = self.state.round.began
+        self.state.log.append(logged)
+        if logged.from_command and round.number == 0:
+            return  # A command such as `docker logs -f` begins by printing old lines.
+        if symptom := symptom_of(logged.entry, provoked=round.sends_invalid):
+            self.state.ledger.add(Occurrence(symptom, logged.at, log=clip(logged.entry.text, EXCERPT_CHARS)))
+
+    def coverage(self) -> Iterator[Coverage]:
+        target = self.state.profile.target
+        is_followed = target.log or target.logs or target.launch
+        yield covered(CLEAN_LOG, self._lines, f"no line came to {target.log or 'the log'}" if is_followed else "")

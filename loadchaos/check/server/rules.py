@@ -6,17 +6,24 @@ from loadchaos.data.finding import Finding, Severity
 from loadchaos.data.profile import Rule
 
 
-def ruling(finding: Finding, severity: Severity, rules: Sequence[Rule]) -> tuple[Severity, str]:
-    """The severity after the first rule that applies, and the reason if that rule made it a warning."""
+def rule_for(finding: Finding, rules: Sequence[Rule]) -> Rule | None:
+    """The first rule that applies to the finding as it stands."""
     evidence = "\n".join((finding.title, finding.cause, finding.seen, finding.log, *finding.ingredients)).lower()
-    for rule in rules:
-        if rule.code != finding.code or rule.matching.lower() not in evidence:
-            continue
-        if rule.mute:
-            return "warning", rule.mute
-        if rule.tolerate is not None and finding.out_of and finding.count / finding.out_of <= rule.tolerate:
-            return "warning", f"the profile tolerates a rate of {rule.tolerate:.2%}"
-        if rule.severity:
-            lowered = rule.severity == "warning" and severity == "error"
-            return rule.severity, "the profile makes it a warning" if lowered else ""
-    return severity, ""
+    matching = (rule for rule in rules if rule.code == finding.code and rule.matching.lower() in evidence)
+    return next((rule for rule in matching if rule.mute or rule.severity or _tolerates(rule, finding)), None)
+
+
+def _tolerates(rule: Rule, finding: Finding) -> bool:
+    return rule.tolerate is not None and finding.out_of > 0 and finding.count / finding.out_of <= rule.tolerate
+
+
+def ruling(finding: Finding, severity: Severity, rules: Sequence[Rule]) -> tuple[Severity, str]:
+    """The severity under the rules, and the reason if a rule made it a warning."""
+    if (rule := rule_for(finding, rules)) is None:
+        return severity, ""
+    if rule.mute:
+        return "warning", rule.mute
+    if _tolerates(rule, finding):
+        return "warning", f"the profile tolerates a rate of {rule.tolerate:.2%}"
+    lowered = rule.severity == "warning" and severity == "error"
+    return rule.severity or severity, "the profile makes it a warning" if lowered else ""

@@ -1,93 +1,189 @@
-"""How long a request may be silent, given the baseline and its neighbours."""
+"""Requests that make no progress. Silence is judged against the neighbours, so a moving queue is not a stall."""
 
-import heapq
-from collections.abc import Iterable
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from loadchaos.data.baseline import Baseline
-from loadchaos.data.finding import SentOp, Symptom
-from loadchaos.data.op import UNBOUNDED_TOKENS
-from loadchaos.data.profile import Patience
+from loadchaos.apis import promises_of
+from loadchaos.check.server.freeze import FREEZE_S
+from loadchaos.check.server.ledger import Occurrence
+from loadchaos.check.server.liveness import answered
+from loadchaos.check.server.patience import Allowance
+from loadchaos.check.server.state import ServerCheck, State, covered
+from loadchaos.data import events
+from loadchaos.data.coverage import Check, Coverage
+from loadchaos.data.events import Event, Silence
+from loadchaos.data.exchange import Exchange
+from loadchaos.data.finding import Confidence, SentOp, Symptom
+from loadchaos.data.questions import AreTheyLost, DoTheyMove, EndLoad, Question, ResumeLoad
 
-FREEZE_S = 2.0
-_BYTES_PER_TOKEN = 4
-_SAFETY = 3
-_TRICKLE = 25
-"""A stream this many times slower than its neighbours is not making progress."""
-
-
-class Headway(Struct, array_like=True, gc=False):
-    """The last output of an open request."""
-
-    key: str
-    first: float
-    last: float
-    chunks: int
+KEEPS_MOVING = Check("Every request makes progress", "stalled", "no request was waited for to its end")
+SNAPSHOT_S = 0.5
+"""Workers report their open streams this often, so what is known of a stream is up to this old."""
 
 
-def prefill_s(body_sizes: Iterable[int], baseline: Baseline) -> float:
-    """How long the largest of these prompts could keep an engine from decoding anything."""
-    sizes = heapq.nlargest(4, body_sizes)
-    return _SAFETY * baseline.prefill_s * sum(sizes) / _BYTES_PER_TOKEN
+@dataclass(frozen=True)
+class _Open:
+    """An open request of the load, as it stands."""
 
-
-class Allowance(Struct, frozen=True):
-    """The profile's patience, filled in from what was measured."""
-
-    patience: Patience
-    baseline: Baseline
-    backlog_s: float = 0.0
-    """Prefill that may be going on now."""
-    gap_s: float = 0.0
-    """The neighbours' usual gap between chunks."""
-    token_cost_s: float = 0.0
-    """The most that a token has lately taken, queueing included."""
-    idle_s: float = 0.0
-    """How long the server's own token counter has stood still."""
+    request: SentOp
+    silence: Silence
+    overtaken: bool
+    """A request that was sent after this one fell silent has been served."""
 
     @property
-    def first_token_s(self) -> float:
-        return self.patience.first_token or max(15, 30 * self.baseline.ttft_s) + self.backlog_s
+    def overdue(self) -> bool:
+        return self.silence.lasted_s > self.silence.allowed_s
 
     @property
-    def token_gap_s(self) -> float:
-        return self.patience.token_gap or max(10, 50 * self.pace_s) + self.backlog_s
-
-    @property
-    def release_s(self) -> float:
-        """For a server to drop a request whose client left. Some look for disconnects only every 4 s."""
-        return self.patience.drain or 6 + 5 * self.baseline.ttft_s + self.backlog_s
-
-    @property
-    def pace_s(self) -> float:
-        return max(self.gap_s, self.baseline.gap_s)
-
-    def silence_s(self, visit: SentOp, headway: Headway | None) -> float:
-        """How long this request may go without output."""
-        allowed = self.token_gap_s if headway else self.first_token_s
-        if self.may_be_held_back(visit) and self.idle_s < allowed:
-            tokens = visit.op.max_tokens or self.baseline.context or UNBOUNDED_TOKENS
-            allowed += _SAFETY * max(self.pace_s, self.token_cost_s) * tokens
-        return allowed
-
-    def may_be_held_back(self, visit: SentOp) -> bool:
-        """Whether generation may be silent: parsers hold calls back, and the tokens past an end have no text."""
-        op = visit.op
-        unseen = not op.streamed or op.read != "promptly" or "thinks-unseen" in self.baseline.habits
-        return unseen or bool(op.body.get("tools") or op.body.get("ignore_eos"))
-
-    def silent_since(self, visit: SentOp, headway: Headway | None) -> float:
-        if headway is None:
-            return visit.row.sent
-        if self.may_be_held_back(visit):
-            return headway.last
-        return min(headway.last, headway.first + headway.chunks * _TRICKLE * self.pace_s)
+    def shows_each_token(self) -> bool:
+        return self.silence.chunks > 0 and not self.silence.may_be_held_back
 
 
-def stalled(silent_s: float, allowed_s: float, chunks: int) -> Symptom:
-    where = f"after chunk {chunks}" if chunks else "before any output"
+def _stalled(silence: Silence, confidence: Confidence = "certain") -> Symptom:
+    where = f"after chunk {silence.chunks}" if silence.chunks else "before any output"
+    promise, seen = f"Progress within {silence.allowed_s:.1f} s.", f"none for {silence.lasted_s:.1f} s {where}"
     return Symptom(
-        "stalled", "silent", "A request made no progress while others were served",
-        f"Progress within {allowed_s:.1f} s.", f"none for {silent_s:.1f} s {where}", where=where,
+        "stalled", "silent", "A request made no progress while others were served", promise, seen, confidence, where
+    )
+
+
+class Silences(ServerCheck):
+    reads = (
+        events.RoundBegan, events.RoundEnded, events.FellSilent, events.MovedAgain, events.StayedSilent,
+        events.LoadResumed,
     )  # fmt: skip
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self.suspects: dict[str, tuple[Silence, Occurrence]] = {}
+        """While there are any, the load is paused."""
+        self._lenience = 1.0
+        self._looked_at = 0.0
+        self._watched = 0
+
+    def take(self, event: Event) -> None:
+        match event:
+            case events.RoundBegan():
+                self._lenience = 1.0
+            case events.RoundEnded():
+                self._watched += self.state.round.outcomes["completed"]
+                self.suspects.clear()
+            case events.FellSilent():
+                for silence in event.silences:
+                    self._suspect(silence, event.at)
+            case events.MovedAgain():
+                self._moved_again()
+            case events.StayedSilent():
+                self._stayed_silent(event)
+            case events.LoadResumed():
+                self.suspects.clear()
+
+    def _suspect(self, silence: Silence, at: float) -> None:
+        ledger, request = self.state.ledger, self.state.traffic.open[silence.key]
+        traffic = None if self.suspects else ledger.evidence(at - silence.lasted_s + 0.05, silence.key)
+        self.suspects[silence.key] = silence, Occurrence(_stalled(silence), at, request, traffic=traffic)
+
+    def _moved_again(self) -> None:
+        """The suspects were starved, and not lost. Waiting in a queue before the first token is no fault."""
+        # The profile's own limit is a promise, while a derived one only raises a suspicion.
+        confidence: Confidence = "certain" if self.state.profile.patience.token_gap else "hint"
+        title = "A stream stood still while others were served, and then went on"
+        for silence, occurrence in self.suspects.values():
+            if silence.chunks:
+                occurrence.symptom = replace(_stalled(silence, confidence), cause="starved", title=title)
+                self.state.ledger.add(occurrence)
+        self._lenience *= 2
+        self.suspects.clear()
+
+    def _stayed_silent(self, event: events.StayedSilent) -> None:
+        state = self.state
+        # If the ping got no reply and there is no token counter, the server may only be full, so this is a warning.
+        mid_stream = any(each.chunks and not each.may_be_held_back for each in event.silences)
+        proven = event.ping_answered or state.gauges.idle_s(state.baseline) or mid_stream
+        for silence in event.silences:
+            _, occurrence = self.suspects[silence.key]
+            occurrence.symptom = _stalled(silence, "certain" if proven else "hint")
+            self._watched += 1
+            if occurrence.request:
+                state.ledger.denominators.count(occurrence.request, [occurrence.symptom])
+            state.ledger.add(occurrence)
+
+    def coverage(self) -> Iterator[Coverage]:
+        round = self.state.round
+        yield covered(KEEPS_MOVING, self._watched + (0 if round.load_ended else round.outcomes["completed"]))
+
+    def questions(self, now: float) -> Iterator[Question]:
+        round = self.state.round
+        if round.load_ended or now - self._looked_at < SNAPSHOT_S:
+            return
+        self._looked_at, allowance = now, self.state.allowance(now)
+        requests = self._open_requests(allowance, now)
+        overdue = [each for each in requests if each.overdue]
+        telling = [each.silence.allowed_s for each in requests if each.shows_each_token]
+        patience_s = min(telling) if telling else max((each.silence.allowed_s for each in requests), default=0)
+        quiet_s = now - round.last_output
+        all_silent = bool(overdue) and quiet_s > patience_s
+        nothing_else = len(overdue) == len(requests) and (bool(self.suspects) or round.sending_ended is not None)
+        new = [each for each in overdue if each.silence.key not in self.suspects]
+        if silences := [each.silence for each in new if each.overtaken or all_silent or nothing_else]:
+            yield DoTheyMove(silences)
+        # A scheduler may let newer requests go first. Those it passed over get the time to be prefilled afterwards.
+        had_their_turn = any(each.silence.chunks for each in overdue) or quiet_s > allowance.backlog_s + SNAPSHOT_S
+        if overdue and (all_silent or (nothing_else and had_their_turn)):
+            yield AreTheyLost(all_silent)
+        elif self.suspects and not any(self._is_still_suspect(each, now) for each in requests):
+            yield ResumeLoad()
+        if round.sending_ended is not None and now - round.sending_ended > round.began.grace_s:
+            yield from self._end_of_grace(requests, allowance, quiet_s)
+
+    def still_silent(self, ping: Exchange, now: float, *, all_silent: bool) -> list[Silence]:
+        """The suspects that a ping has shown to be lost, or to be waiting on a server that does nothing."""
+        row, allowance = ping.row, self.state.allowance(now)
+        if not answered(ping) and not (all_silent and self.state.round.last_output < row.sent):
+            return []
+        # The ping shows how fast the server is now, and a server that has merely slowed down loses nothing.
+        gap_s = ((row.end or 0) - row.first) / max(1, row.chunks) if row.first else 0
+        requests = self._open_requests(replace(allowance, gap_s=max(gap_s, allowance.gap_s)), now)
+        return [each.silence for each in requests if each.overdue and each.silence.key in self.suspects]
+
+    def _open_requests(self, allowance: Allowance, now: float) -> list[_Open]:
+        traffic, found = self.state.traffic, []
+        # No request can be overdue sooner, and reading the bodies of ten thousand requests twice a second is dear.
+        soonest_s = min(allowance.first_token_s, allowance.token_gap_s, 1)
+        for key, request in traffic.open.items():
+            if request.row.probe:
+                continue
+            headway = self.state.round.headway(key)
+            allowed_s = allowance.token_gap_s if headway else allowance.first_token_s
+            since = allowance.last_progress(headway) if headway else request.row.sent
+            unseen_s = allowance.unseen_generation_s(request.op) if now - since > soonest_s / 2 else 0
+            since = headway.last if headway and unseen_s else since
+            allowed_s += unseen_s if allowance.idle_s < allowed_s else 0
+            allowed_s = allowed_s * self._lenience + (SNAPSHOT_S if headway else 0)
+            silence = Silence(key, now - since, allowed_s, headway.chunks if headway else 0, bool(unseen_s))
+            found.append(_Open(request, silence, traffic.newest_served > since + SNAPSHOT_S))
+        return found
+
+    def _is_still_suspect(self, each: _Open, now: float) -> bool:
+        """Only progress clears a suspect. Patience that has grown since does not."""
+        suspect = self.suspects.get(each.silence.key)
+        return suspect is not None and (each.overdue or each.silence.lasted_s > now - suspect[1].at)
+
+    def _end_of_grace(self, requests: list[_Open], allowance: Allowance, quiet_s: float) -> Iterator[Question]:
+        """Only a silence that is about to tell something is worth more waiting."""
+        if quiet_s > SNAPSHOT_S + 10 * self.state.baseline.gap_s and any(
+            each.shows_each_token or (quiet_s < 3 * FREEZE_S and promises_of(each.request.op).streamed)
+            for each in requests
+        ):
+            return  # It will turn out to be a prefill, a freeze or a hang.
+
+        def is_telling(each: _Open) -> bool:
+            left_s = each.silence.allowed_s - each.silence.lasted_s
+            return each.overdue or (
+                each.overtaken and each.silence.lasted_s > 1 and left_s < 2 * allowance.first_token_s
+            )
+
+        others = [each.silence.key for each in requests if not is_telling(each)]
+        yield EndLoad(others if len(others) < len(requests) else None)

@@ -1,34 +1,114 @@
-"""The profile's thresholds."""
+"""What the profile demands: its thresholds, and the features that it requires."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from loadchaos.data import histogram
-from loadchaos.data.finding import Symptom
+from loadchaos.check.server.ledger import Occurrence
+from loadchaos.check.server.state import ServerCheck, State, covered
+from loadchaos.check.server.tester import is_overloaded
+from loadchaos.data import events, histogram
+from loadchaos.data.coverage import Check, Coverage
+from loadchaos.data.events import Event
+from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.profile import Limits, Slo
-from loadchaos.data.tally import Tally
+from loadchaos.data.tally import Tally, total
 
 
-def check(slo: Slo, tally: Tally, seconds: float) -> Iterator[Symptom | str]:
-    """A symptom for each threshold that was missed, and a reason for each that could not be measured."""
+@dataclass(frozen=True)
+class Threshold:
+    name: str
+    limit: float
+    value: float | None
+    """None when no request measured it."""
+    form: str
+    is_floor: bool = False
+
+    @property
+    def is_missed(self) -> bool:
+        return self.value is not None and (self.value < self.limit if self.is_floor else self.value > self.limit)
+
+    def symptom(self, confidence: Confidence) -> Symptom:
+        value, limit = self.form.format(self.value), self.form.format(self.limit)
+        title = f"{self.name} is {value}, against a threshold of {limit}"
+        return Symptom(
+            "slo", self.name, title, f"At {'least' if self.is_floor else 'most'} {limit}.", value, confidence
+        )
+
+
+def thresholds(slo: Slo, tally: Tally, seconds: float) -> Iterator[Threshold]:
+    """Each threshold that is set, with the figure that it is held against."""
     scope = f" of {slo.workload}" if slo.workload else ""
-    for name, limit, value, form in _figures(slo, tally, seconds):
-        if limit is None:
-            continue
-        is_floor = name.endswith("/s")
-        if value is None:
-            yield f"the threshold on {name}{scope} could not be checked: no request measured it"
-        elif value < limit if is_floor else value > limit:
-            promise = f"{'At least' if is_floor else 'At most'} {form.format(limit)}."
-            title = f"{name}{scope} is {form.format(value)}, against a threshold of {form.format(limit)}"
-            yield Symptom("slo", name + scope, title, promise, form.format(value))
-
-
-def _figures(slo: Slo, tally: Tally, seconds: float) -> Iterator[tuple[str, float | None, float | None, str]]:
     for name in ("ttft", "itl", "tpot", "e2e"):
         for percentile in Limits.__struct_fields__:
-            value = histogram.percentile_s(getattr(tally, name), float(percentile[1:]))
-            yield f"{name} {percentile}", getattr(getattr(slo, name), percentile), value, "{:.4g} s"
-    yield "tokens/s", slo.min_tokens_per_s, tally.tokens / seconds if seconds else None, "{:,.1f}"
-    yield "requests/s", slo.min_requests_per_s, tally.completed / seconds if seconds else None, "{:,.2f}"
-    yield "error rate", slo.max_error_rate, tally.failed / tally.sent if tally.sent else None, "{:.2%}"
-    yield "shed rate", slo.max_shed_rate, tally.shed / tally.sent if tally.sent else None, "{:.2%}"
+            if (limit := getattr(getattr(slo, name), percentile)) is not None:
+                value = histogram.percentile_s(getattr(tally, name), float(percentile[1:]))
+                yield Threshold(f"{name} {percentile}{scope}", limit, value, "{:.4g} s")
+    for name, limit, part, whole, form, is_floor in (
+        ("tokens/s", slo.min_tokens_per_s, tally.tokens, seconds, "{:,.1f}", True),
+        ("requests/s", slo.min_requests_per_s, tally.completed, seconds, "{:,.2f}", True),
+        ("error rate", slo.max_error_rate, tally.failed, tally.sent, "{:.2%}", False),
+        ("shed rate", slo.max_shed_rate, tally.shed, tally.sent, "{:.2%}", False),
+    ):
+        if limit is not None:
+            yield Threshold(name + scope, limit, part / whole if whole else None, form, is_floor)
+
+
+class Demands(ServerCheck):
+    reads = (events.BaselineEnded, events.Measured, events.RoundEnded, events.Finished)
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._by_workload: defaultdict[str, Tally] = defaultdict(Tally)
+        self._load_seconds = 0.0
+        self._has_baseline = False
+
+    def take(self, event: Event) -> None:
+        state = self.state
+        match event:
+            case events.BaselineEnded():
+                self._has_baseline = True
+                for symptom in self._missing_features():
+                    state.ledger.add(Occurrence(symptom, event.at, traffic=[]))
+            case events.Measured():
+                for name, tally in event.window.tallies.items():
+                    self._by_workload[name].add(tally)
+            case events.RoundEnded():
+                self._load_seconds += event.load_seconds
+            case events.Finished() if event.complete:
+                confidence: Confidence = "hint" if is_overloaded(state.tester) else "certain"
+                for threshold in self._thresholds():
+                    if threshold.is_missed:
+                        state.ledger.add(Occurrence(threshold.symptom(confidence), event.at, traffic=[]))
+
+    def _missing_features(self) -> Iterator[Symptom]:
+        for name in self.state.profile.require:
+            if not self.state.baseline.enforces(name):
+                found = self.state.baseline.features.get(name)
+                seen = f"{found.support}: {found.why}" if found else "it could not be probed"
+                title = f"The required feature {name} is missing"
+                yield Symptom("slo", f"require {name}", title, f"{name} is enforced.", seen)
+
+    def _thresholds(self) -> Iterator[Threshold]:
+        for slo in self.state.profile.slo:
+            tally = self._by_workload[slo.workload] if slo.workload else total(self._by_workload.values())
+            yield from thresholds(slo, tally, self._load_seconds)
+
+    @property
+    def _is_complete(self) -> bool:
+        return self.state.finished is not None and self.state.finished.complete
+
+    def coverage(self) -> Iterator[Coverage]:
+        for name in dict.fromkeys(self.state.profile.require):
+            check = Check(f"The required feature {name} works", "slo", "the baseline did not reach its end")
+            yield covered(check, int(self._has_baseline))
+        why_not = "no request measured it" if self._is_complete else "the run did not reach its end"
+        for name, value in {threshold.name: threshold.value for threshold in self._thresholds()}.items():
+            yield covered(
+                Check(f"The threshold on {name} holds", "slo", why_not), int(self._is_complete and value is not None)
+            )
+
+    def doubts(self) -> Iterator[str]:
+        for threshold in self._thresholds() if self._is_complete else ():
+            if threshold.value is None:
+                yield f"the threshold on {threshold.name} could not be checked: no request measured it"

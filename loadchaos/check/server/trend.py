@@ -1,4 +1,4 @@
-"""Slow decay and slow growth under a steady load."""
+"""Whether a series of readings shows slow decay or slow growth."""
 
 from collections.abc import Iterator, Sequence
 from statistics import median
@@ -12,9 +12,19 @@ from loadchaos.data.record import Window
 from loadchaos.data.tally import total
 
 MIN_POINTS = 10
+"""With fewer readings, even a steady rise is not rare enough to reach `_CHANCE`."""
 _MAX_POINTS = 24
+"""Neighbouring readings share their noise, so more than this many are pooled."""
 _WARM_UP = 0.2
+"""This share of the readings is left out, while caches fill and kernels compile."""
 _CHANCE = 0.002
+"""The accepted chance that readings in random order rise as steadily."""
+_LASTING = 0.25
+"""A leak or a decay is under way in both halves of the run, at no less than this share of its overall slope."""
+_CROWDED, _GROWTH = 3, 1.5
+"""A machine has grown crowded at this many tasks for each core, if that is this many times its earlier level."""
+_QUEUE_SLACK = 4
+"""The requests in flight have risen when they are `_GROWTH` times as many, and this many more."""
 
 
 class Reading(Struct, frozen=True):
@@ -31,7 +41,7 @@ class _Measure(Struct, frozen=True):
     unit: str
     scale: float
     factor: float
-    """The change that counts."""
+    """A smaller change is within what a healthy server's figures wander by."""
     least: float = 0.0
     """The same in absolute terms, for figures that start near nothing."""
 
@@ -64,7 +74,6 @@ def pooled(series: Sequence[Reading]) -> Reading:
 
 def check(series: Sequence[Reading]) -> Iterator[Symptom]:
     """At most one slowdown, as the three speeds share their causes, and a leak for each resource."""
-    # Neighbouring readings share their noise, so many of them are no more evidence than a few.
     size = max(1, -(-len(series) // _MAX_POINTS))
     series = [pooled(series[at : at + size]) for at in range(0, len(series), size)]
     if _rose(series, "in_flight"):
@@ -80,14 +89,14 @@ def check(series: Sequence[Reading]) -> Iterator[Symptom]:
 
 
 def grew_crowded(series: Sequence[Reading]) -> bool:
-    """Whether other work took the server's machine: over three tasks a core, and half as many again as early on."""
+    """Whether other work took the server's machine."""
     values, third = [each.values.get("crowding", 1) for each in series], len(series) // 3
-    return median(values[-third:]) > max(3, 1.5 * median(values[:third]))
+    return median(values[-third:]) > max(_CROWDED, _GROWTH * median(values[:third]))
 
 
 def _rose(series: Sequence[Reading], name: str) -> bool:
     values = [each.values.get(name, 0) for each in series]
-    return len(values) > 3 and median(values[-3:]) > 1.5 * median(values[1:4]) + 4
+    return len(values) > 3 and median(values[-3:]) > _GROWTH * median(values[1:4]) + _QUEUE_SLACK
 
 
 def _judge(name: str, measure: _Measure, points: list[tuple[float, float]]) -> Symptom | None:
@@ -99,9 +108,9 @@ def _judge(name: str, measure: _Measure, points: list[tuple[float, float]]) -> S
         return None
     if stats.chance_of_rise([value for _, value in worsening]) > _CHANCE:
         return None
-    # A cache that has filled levels off, and noise comes back. A leak or a decay is under way in both halves.
+    # A cache that has filled levels off, and noise comes back.
     halves = worsening[: len(points) // 2 + 1], worsening[len(points) // 2 - 1 :]
-    lasting = min(map(stats.slope, halves)) > stats.slope(worsening) / 4
+    lasting = min(map(stats.slope, halves)) > _LASTING * stats.slope(worsening)
     if not lasting and measure.code == "leak":
         return None
     seen = (

@@ -1,0 +1,60 @@
+"""What the server's gauges show, and how far they can be trusted."""
+
+from loadchaos.data.baseline import Baseline, Habit
+from loadchaos.data.events import Scraped
+from loadchaos.data.profile import Target
+from loadchaos.data.record import Gauges
+
+_START_TIME_JITTER_S = 0.05
+"""A process computes its start time from the boot time, which moves a little as the clock is adjusted."""
+
+
+class GaugeState:
+    def __init__(self, target: Target) -> None:
+        self.sees_all = target.replicas <= max(1, len(target.metrics_url))
+        """False when one metrics URL is answered by any of several processes."""
+        self.began_unix = 0.0
+        self.reset(0)
+
+    def reset(self, now: float) -> None:
+        """The server is a new process."""
+        self.last: Gauges | None = None
+        self.last_at = self._counted_at = self._looked_at = now
+        self._answers_under = -1
+        """The most requests that were open while the server answered a scrape."""
+        self.restart: tuple[float, str] | None = None
+        """When the server was last seen as the old process, and the sign that it is a new one."""
+        self.stuck = self.stuck_kv = 0.0
+        """What the server is known to hold for nobody, so that only more of it is news."""
+
+    def shows(self, habit: Habit, baseline: Baseline) -> bool:
+        """Whether the gauges follow our traffic in this way, and ours alone."""
+        return habit in baseline.habits and self.sees_all and not baseline.shared
+
+    def idle_s(self, baseline: Baseline) -> float:
+        """How long the token counter is known to have stood still."""
+        return max(0, self._looked_at - self._counted_at) if self.shows("live-counter", baseline) else 0
+
+    def take(self, scrape: Scraped, *, in_flight: int, failing: bool) -> None:
+        if (gauges := scrape.gauges) is None:
+            if scrape.timed_out and in_flight <= self._answers_under:
+                # It has answered under this much load before, so a full HTTP pool does not explain the silence.
+                self._looked_at = scrape.at
+            return
+        if self.last and self.sees_all and not self.restart:
+            self._compare(self.last, gauges, failing=failing)
+        if self.last is None or gauges.generated != self.last.generated:
+            self._counted_at = scrape.at
+        self.last, self.last_at, self._looked_at = gauges, scrape.began, scrape.began
+        self._answers_under = max(self._answers_under, in_flight)
+        self.stuck, self.stuck_kv = min(self.stuck, gauges.busy or 0), min(self.stuck_kv, gauges.kv or 0)
+
+    def _compare(self, last: Gauges, gauges: Gauges, *, failing: bool) -> None:
+        moved_s = gauges.started - last.started if gauges.started and last.started else 0
+        went_back = (gauges.generated or 0) < (last.generated or 0)
+        if moved_s > _START_TIME_JITTER_S and (failing or (gauges.started or 0) > self.began_unix):
+            self.restart = self.last_at, "its process start time changed"
+        elif abs(moved_s) > _START_TIME_JITTER_S or (went_back and not failing):
+            self.sees_all = False
+        elif went_back:
+            self.restart = self.last_at, "its token counter went back"

@@ -1,0 +1,270 @@
+"""Is the server alive? If not, what became of it?"""
+
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from loadchaos.check.reply.envelope import CONNECT, KEY_STATUSES, gist
+from loadchaos.check.server import logs
+from loadchaos.check.server.ledger import Occurrence
+from loadchaos.check.server.patience import tries_to_reach_all
+from loadchaos.check.server.state import ServerCheck, State, covered, excerpt
+from loadchaos.data import events
+from loadchaos.data.codes import Code
+from loadchaos.data.coverage import Check, Coverage
+from loadchaos.data.events import Event, Examined, Pinged
+from loadchaos.data.exchange import Exchange, clip
+from loadchaos.data.finding import Symptom
+from loadchaos.data.questions import EndLoad, IsItAlive, Question
+
+STAYS_UP = Check("The server stays up under the load", "crash", "no load was sent")
+ANSWERS_WHEN_IDLE = Check("The server answers a small request after the load", "hang", "no load ran to its end")
+
+HOLD_S = 3.0
+"""A failure is filed once the server has served a later request and lived this long. A crash can take seconds."""
+UNANSWERED_S = 0.7
+"""After a failure, the server is pinged if it has then had no output for this long."""
+_FAILED_PINGS, _FAILING_S = 6, 2.5
+"""So many pings in a row, over so long, must fail. A router takes a few tries to drop one bad replica."""
+_SILENT_PINGS = 3
+"""Behind a balancer, up to this many pings may time out before the whole server is called hung."""
+_RATE_WINDOW_S = 70.0
+"""A 429 is waited out for this long, since rate limits are counted by the minute."""
+_SHORT_RETRY_AFTER_S, _DRAIN_MARGIN_S = 5.0, 4.0
+_LOG_LEAD_S = 2.0
+"""A server may log its death this long before a client notices."""
+_HOPELESS_FAILURES = 30
+"""A load that has this many failures and no output at all is stopped."""
+_TOO_MANY_AT_ONCE = re.compile(r"(?i)concurren|parallel|in.flight|simultaneous|overload|queue|slot|busy")
+_ALLOTMENT = re.compile(r"(?i)billing|budget|credit|per (hour|day)|hourly|daily|insufficient")
+_LIVES = "The server lives through valid requests and clients that leave."
+_HANGS = "The server accepts requests and finishes none"
+
+
+def answered(exchange: Exchange) -> bool:
+    """Whether an engine worked on the request, whatever the reply was worth."""
+    return exchange.row.chunks > 0 or (exchange.row.outcome == "completed" and exchange.row.status == 200)
+
+
+def timed_out(probe: Exchange) -> bool:
+    """A probe's client leaves only when its patience is over."""
+    return probe.ending == "left"
+
+
+def describe_failure(exchange: Exchange) -> str:
+    if error := exchange.reply.error:
+        return f"HTTP {error.code or exchange.row.status}: {clip(error.message, 300)}"
+    return exchange.trouble or clip(exchange.raw, 200) or "no output"
+
+
+class Liveness(ServerCheck):
+    reads = (
+        events.Flowed, Pinged, Examined, events.Exited, events.NeverAnswered, events.LoadCleared, events.Serving,
+        events.RoundBegan, events.Finished,
+    )  # fmt: skip
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self.obstacle = ""
+        """Why the run cannot go on, where the server is not to blame."""
+        self._exit: events.Exited | None = None
+        self._ping: Pinged | None = None
+        self._was_refused = self._is_filed = False
+        self._asked_at = 0.0
+        self._rounds = self._idle_pings = 0
+
+    @property
+    def is_down(self) -> bool:
+        return bool(self.state.outage or self._exit or self.state.gauges.restart)
+
+    @property
+    def came_back_by_itself(self) -> bool:
+        return self.state.gauges.restart is not None and self._exit is None
+
+    def take(self, event: Event) -> None:
+        state = self.state
+        match event:
+            case events.Flowed() if state.ledger.held and not self.is_down:
+                state.ledger.release(before=min(state.traffic.newest_served, event.at - HOLD_S))
+            case Pinged():
+                self._take_ping(event)
+            case Examined() if self._ping:
+                judge = self._silent if timed_out(self._ping.exchange) else self._failing
+                state.outage = judge(self._ping, event)
+            case events.Exited() if state.is_serving:
+                self._exit = event
+            case events.NeverAnswered():
+                state.outage = _never_answered(event, state)
+            case events.LoadCleared():
+                self._file_outage(event.log)
+            case events.Serving():
+                self._exit, self._is_filed = None, False
+            case events.RoundBegan():
+                self._rounds += 1
+            case events.Finished():
+                # An interrupted run's server may have had the same signal, so an exit alone is not a crash.
+                if state.outage or state.ledger.held:
+                    self._file_outage([])
+                state.ledger.release(before=float("inf"))
+
+    def questions(self, now: float) -> Iterator[Question]:
+        round = self.state.round
+        if round.load_ended:
+            return
+        only_fails = round.outcomes["failed"] >= _HOPELESS_FAILURES and round.last_output == round.began.at
+        if only_fails and round.began.kind == "load" and round.sending_ended is None:
+            yield EndLoad(leave=[])
+        since = round.unanswered_since
+        if since is not None and now - max(since, round.last_output) > UNANSWERED_S and now - self._asked_at > HOLD_S:
+            self._asked_at = now
+            yield IsItAlive()
+
+    def coverage(self) -> Iterator[Coverage]:
+        yield covered(STAYS_UP, self._rounds)
+        yield covered(ANSWERS_WHEN_IDLE, self._idle_pings)
+
+    def next_step(self, ping: Pinged) -> Literal["done", "retry", "examine"]:
+        """What the experiment is to do after this ping."""
+        exchange, tries = ping.exchange, tries_to_reach_all(self.state.profile.target.replicas)
+        if answered(exchange):
+            return "done"
+        if self.state.traffic.in_flight and (timed_out(exchange) or exchange.row.outcome == "shed"):
+            return "done"  # Our own open requests may fill the server. Their silence is judged by itself.
+        if timed_out(exchange):
+            return "examine" if ping.attempt >= min(_SILENT_PINGS, tries) else "retry"
+        enough = ping.attempt >= _FAILED_PINGS * tries and ping.at - ping.since > self._failing_patience_s(exchange)
+        return "examine" if enough else "retry"
+
+    def _failing_patience_s(self, exchange: Exchange) -> float:
+        """A refusal for overload may be right for a while, as the server drains or a rate limit's window passes."""
+        if exchange.row.outcome != "shed":
+            return _FAILING_S
+        error = exchange.reply.error
+        is_rate_limit = exchange.retry_after > _SHORT_RETRY_AFTER_S or (
+            error and error.code == 429 and not _TOO_MANY_AT_ONCE.search(error.message)
+        )
+        draining_s = self.state.allowance(self.state.now).release_s + _DRAIN_MARGIN_S
+        return self.state.profile.patience.drain or (_RATE_WINDOW_S if is_rate_limit else draining_s)
+
+    def _take_ping(self, ping: Pinged) -> None:
+        state, exchange = self.state, ping.exchange
+        self._ping, self._was_refused = ping, exchange.ending == "refused" or (self._was_refused and ping.attempt > 1)
+        self._idle_pings += ping.attempt == 1 and state.round.load_ended and state.round.began.number > 0
+        if exchange.row.status in KEY_STATUSES:
+            self.obstacle = f"the server began to refuse the key during the run ({describe_failure(exchange)})"
+        if not answered(exchange):
+            return
+        symptoms = [each.symptom for each in state.ledger.held]
+        refused = self._was_refused or any(each.cause == CONNECT for each in symptoms)
+        if refused and any(each.code == "stream-cut" for each in symptoms) and state.profile.target.replicas == 1:
+            state.gauges.restart = state.gauges.restart or (0, "it cut its clients off, refused others, and came back")
+        if not self.is_down:
+            state.ledger.release(before=exchange.row.sent)
+
+    def _file_outage(self, log: events.LogLines) -> None:
+        state = self.state
+        if self._is_filed or not self.is_down:
+            return
+        if state.outage is None and self._exit:
+            how = self._exit.how
+            state.outage = self._crash(f"the process {how}", how, f"The server {how}")
+        elif state.outage is None and state.gauges.restart:
+            last_seen, sign = state.gauges.restart
+            state.outage = self._crash(f"it restarted: {sign}", "restarted", "The server restarted", last_seen)
+        if (outage := state.outage) is not None:
+            is_logged = bool(outage.log) and outage.symptom.code == "crash"
+            outage.log = outage.log or excerpt(log, outage.at - _LOG_LEAD_S)
+            state.ledger.add_outage(outage).cause_is_logged |= is_logged
+            self._is_filed = True
+
+    def _failing(self, ping: Pinged, seen: Examined) -> Occurrence | None:
+        state, exchange, words = self.state, ping.exchange, describe_failure(ping.exchange)
+        code = exchange.reply.error.code if exchange.reply.error else 0
+        lasted = f"{words}, {ping.at - ping.since:.0f} s after the load stopped"
+        if exchange.ending == "local":
+            self.obstacle = f"the tester cannot connect: {words}"
+        elif not exchange.row.status:
+            return self._crash(f"it stopped answering: {words}")
+        elif exchange.row.outcome == "shed" and state.baseline.shared:
+            self.obstacle = f"other clients keep the server too busy to answer ({words})"
+        elif code == 429 and (_ALLOTMENT.search(words) or exchange.retry_after > _RATE_WINDOW_S):
+            self.obstacle = f"the key's allotment is used up ({words})"
+        elif code == 429:
+            title, promise = "An idle server still refuses for overload", "An idle server has room for one request."
+            return self._outage("leak", "quota", title, promise, lasted)
+        elif code == 502 or logs.sounds_fatal(words) or self._shows_death(seen):
+            return self._crash(f"every request fails ({words}); /health {_health_words(seen.health)}")
+        else:
+            title = "An outage: the idle server refuses every request"
+            title = title if code == 503 else "Every request now fails, even a small one"
+            return self._outage(
+                "poisoned", gist(words), title, "A request that worked at the start still works.", lasted
+            )
+        return None
+
+    def _shows_death(self, seen: Examined) -> bool:
+        state, onset = self.state, self._onset()
+        broke_streams = any(each.request and each.request.row.chunks for each in state.ledger.held if each.at >= onset)
+        unhealthy = state.baseline.enforces("health") and seen.health != 200
+        logged = logs.account_of_death(state, onset - _LOG_LEAD_S) is not None
+        return broke_streams or unhealthy or seen.lost_a_process or logged
+
+    def _silent(self, ping: Pinged, seen: Examined) -> Occurrence | None:
+        state, before, after, health = self.state, seen.before, seen.after, _health_words(seen.health)
+        if seen.lost_a_process or logs.account_of_death(state, state.round.last_output - _LOG_LEAD_S):
+            return self._crash(f"its engine is gone, and /health {health}")
+        words = f"no output for {ping.at - ping.since:.0f} s with no other client; /health {health}"
+        words += f"; it reports {after.running:.0f} running" if after and after.running is not None else ""
+        if before and after and (after.generated or 0) > (before.generated or 0) and after.running:
+            if state.baseline.shared:
+                self.obstacle = f"other clients keep the server too busy to answer ({words})"
+                return None
+            title = "The server is so busy for clients that left that it serves nobody"
+            return self._outage("orphan", "idle", title, "A cancel frees its slot.", f"{words}, and keeps generating")
+        orphans = state.ledger.cases.get(("orphan", "idle"))
+        if orphans and orphans.finding.last_at > state.ledger.healthy_since:
+            # The orphans that were just found have taken every slot, so this has the same cause.
+            return self._outage("orphan", "idle", orphans.finding.title, orphans.finding.promised, words)
+        symptom = Symptom("hang", "hang", _HANGS, "An idle server answers a small request.", words)
+        return Occurrence(symptom, state.round.last_output or self._onset())
+
+    def _onset(self, not_before: float = 0.0) -> float:
+        """When the failures began after which nothing has been served."""
+        state = self.state
+        failures = [each.at for each in state.ledger.held if each.request and each.at >= not_before]
+        served = not_before or state.traffic.newest_served
+        moments = [at for at in failures if at >= served] or ([] if self._exit else failures)
+        if not moments and state.round.unanswered_since is not None:
+            moments = [state.round.unanswered_since]
+        return min([*moments, *([self._exit.at] if self._exit else [])], default=state.now)
+
+    def _outage(self, code: Code, cause: str, title: str, promise: str, seen: str) -> Occurrence:
+        return Occurrence(Symptom(code, cause, title, promise, seen), self._onset())
+
+    def _crash(
+        self, seen: str, cause: str = "gone", title: str = "The server or its engine died", not_before: float = 0.0
+    ) -> Occurrence:
+        at, log = self._onset(not_before), ""
+        if account := logs.account_of_death(self.state, min(at, self.state.round.last_output) - _LOG_LEAD_S):
+            logged_at, entry = account
+            at, cause, log = min(at, logged_at), entry.signature, clip(entry.text, logs.EXCERPT_CHARS)
+            title = f"The server crashed: {clip(entry.line.strip(), 140)}"
+        return Occurrence(Symptom("crash", cause, title, _LIVES, seen), at, log=log)
+
+
+def _health_words(status: int) -> str:
+    return f"says {status}" if status else "does not answer"
+
+
+def _never_answered(event: events.NeverAnswered, state: State) -> Occurrence:
+    exchange, words = event.exchange, describe_failure(event.exchange)
+    outage = Symptom(
+        "server-error", "outage", f"Every request fails: {clip(words, 100)}", "A valid request is answered.", words
+    )
+    symptom = next(iter(state.symptoms_of(exchange)), outage)
+    if timed_out(exchange):
+        seen = f"no output for {(exchange.row.end or 0) - exchange.row.sent:.0f} s to the first request"
+        symptom = Symptom("hang", "hang", _HANGS, "A request is answered.", seen)
+    occurrence = Occurrence.of(symptom, exchange, log=excerpt(event.log, 0))
+    occurrence.traffic = [occurrence.request] if occurrence.request else []
+    return occurrence

@@ -1,0 +1,199 @@
+"""Does the server let go of requests that nobody waits for?"""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from loadchaos.apis import promises_of
+from loadchaos.check.server.ledger import Occurrence
+from loadchaos.check.server.state import ServerCheck, State, covered, excerpt
+from loadchaos.data import events
+from loadchaos.data.coverage import Check, Coverage
+from loadchaos.data.events import Departure, Event, Held
+from loadchaos.data.exchange import STAGE_WORDS, Exchange
+from loadchaos.data.finding import Confidence, SentOp, Symptom
+
+DEPARTURES = (
+    Departure(streamed=True, early=False, beside_neighbour=False),
+    Departure(streamed=False, early=False, beside_neighbour=True),
+    Departure(streamed=True, early=True, beside_neighbour=False),
+    Departure(streamed=False, early=False, beside_neighbour=False),
+    Departure(streamed=True, early=False, beside_neighbour=True),
+    Departure(streamed=False, early=True, beside_neighbour=False),
+    Departure(streamed=True, early=True, beside_neighbour=True),
+)
+"""Those that servers most often get wrong come first."""
+ORPHAN = "orphan", "idle"
+KV_NOISE = 0.0005
+"""A KV gauge that is up by less than this share may only be rounded differently."""
+_KV_CERTAIN = 0.005
+"""Below this share, a few blocks that the engine keeps for itself may explain it, so it is a warning."""
+_RELEASED = "A request is dropped when its client leaves, and its slot is freed."
+_NO_TIME = "the run ended before this was tried; give it a longer --duration"
+
+GOES_IDLE = Check("The server goes idle once its clients are gone", "orphan", "no load ran to its end")
+KV_RETURNS = Check(
+    "The KV cache is given back when the server is idle",
+    "leak",
+    "the server has no KV gauge that returns to its idle level, so a leak would not show",
+)
+CAPACITY_RETURNS = Check("As many streams can start after a wave of cancels as before", "orphan", _NO_TIME)
+
+
+def describe(departure: Departure) -> str:
+    stage = "in prefill" if departure.early else "in decode"
+    company = "beside a neighbour" if departure.beside_neighbour else "alone"
+    return f"{'streamed' if departure.streamed else 'not streamed'}, {stage}, {company}"
+
+
+def can_watch(state: State, *, beside_others: bool = False) -> bool:
+    """Whether the gauges tell when the server lets go. A token counter cannot while other requests generate."""
+    return state.gauges_show("live-gauge") or (state.gauges_show("live-counter") and not beside_others)
+
+
+def _symptom(held: Held, title: str, when: str, promise: str = _RELEASED) -> Symptom:
+    """An orphan if the server generates for nobody, and a leak if it only keeps the slot."""
+    speed = f", generating {held.tokens_per_s:.0f} tokens/s" if held.tokens_per_s else ""
+    seen = f"{when}; {held.requests:.0f} still running{speed} {held.waited_s:.0f} s later"
+    if held.tokens_per_s != 0:
+        return Symptom("orphan", ORPHAN[1], title, promise, seen)
+    confidence: Confidence = "certain" if held.gauge_responds else "hint"
+    return Symptom("leak", "slots", "Slots stay taken with no client and no generation", _RELEASED, seen, confidence)
+
+
+class Release(ServerCheck):
+    reads = (events.IdleWatched, events.KvWatched, events.CancelWatched, events.CapacityCounted, events.Scraped)
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._judged: Counter[Check | Departure] = Counter()
+        self._why_not: dict[Departure, str] = {}
+        self._orphan_in_round = 0
+
+    def take(self, event: Event) -> None:
+        match event:
+            case events.IdleWatched() if event.after_load:
+                self._after_load(event.held)
+            case events.IdleWatched():
+                self.state.gauges.stuck += event.held.requests if event.held else 0
+            case events.KvWatched():
+                self._kv(event)
+            case events.CancelWatched():
+                self._after_cancel(event)
+            case events.CapacityCounted():
+                self._capacity(event)
+            case events.Scraped() if event.gauges and self.state.round.began.only_scripts:
+                self._under_script(event.gauges.busy or 0, event.began)
+
+    def _load_end(self) -> float:
+        ends = (request.row.end or 0 for request in self.state.traffic.ended if not request.row.probe)
+        return max(ends, default=self.state.round.last_output)
+
+    def _after_load(self, held: Held | None) -> None:
+        state = self.state
+        self._judged[GOES_IDLE] += 1
+        if held is None:
+            return
+        title, promise = "The server keeps generating after it has answered", "Generation ends with the reply."
+        if state.round.outcomes["cancelled"]:
+            title, promise = "The server keeps generating after its clients are gone", _RELEASED
+        symptom, at = _symptom(held, title, "no client is left", promise), self._load_end()
+        state.ledger.add(Occurrence(symptom, at, log=excerpt(held.log, at)))
+        state.gauges.stuck += held.requests
+
+    def _kv(self, event: events.KvWatched) -> None:
+        gauges = self.state.gauges
+        self._judged[KV_RETURNS] += 1
+        if event.in_use - gauges.stuck_kv <= KV_NOISE:
+            return
+        seen = (
+            f"{event.in_use:.2%} in use {event.waited_s:.0f} s after the last request, "
+            f"against {gauges.stuck_kv:.2%} before"
+        )
+        title, promise = "The KV cache is not given back", "An idle server holds no KV blocks, as at the start."
+        confidence: Confidence = "certain" if event.in_use >= _KV_CERTAIN else "hint"
+        self.state.ledger.add(Occurrence(Symptom("leak", "kv", title, promise, seen, confidence), self._load_end()))
+        gauges.stuck_kv = event.in_use
+
+    def _after_cancel(self, event: events.CancelWatched) -> None:
+        departure, row = event.departure, event.exchanges[0].row
+        if event.held and row.left:
+            self._judged[departure] += 1
+            title = f"The server keeps working for a client that left ({describe(departure)})"
+            symptom = _symptom(event.held, title, f"the client left {STAGE_WORDS[row.left]}")
+            self._file(symptom, event.exchanges, excerpt(event.held.log, row.end or 0))
+        elif not row.left:
+            self._why_not[departure] = "the reply ended or failed before its client could leave"
+        elif departure.early and row.chunks:
+            self._why_not[departure] = "the server's prefill is too quick for a client to leave during it"
+        elif not event.outlasts_patience:
+            self._why_not[departure] = (
+                "no generation is sure to run for longer than the server may take to notice; "
+                "that needs ignore_eos and a long enough context, or a shorter patience.drain"
+            )
+        else:
+            self._judged[departure] += 1
+
+    def _capacity(self, event: events.CapacityCounted) -> None:
+        self._judged[CAPACITY_RETURNS] += 1
+        if event.after < event.before:
+            seen = (
+                f"{event.before} streams started at once; "
+                f"{event.waited_s:.0f} s after {len(event.exchanges)} clients had left, {event.after} did"
+            )
+            title = f"Capacity does not come back after clients leave ({'' if event.streamed else 'not '}streamed)"
+            self._file(Symptom("orphan", ORPHAN[1], title, _RELEASED, seen), event.exchanges)
+
+    def _file(self, symptom: Symptom, exchanges: list[Exchange], log: str = "") -> None:
+        traffic = sorted((SentOp(each.op, each.row) for each in exchanges), key=lambda request: request.row.sent)
+        self.state.ledger.add(Occurrence.of(symptom, exchanges[0], traffic, log))
+
+    def _under_script(self, busy: float, at: float) -> None:
+        """A script has few clients, so the server's count can be held against ours while it runs."""
+        state, number = self.state, self.state.ledger.round
+        # A gauge is fresh only while the engine steps, and a probe of ours would be counted in it.
+        is_fresh = at - state.round.last_output < 1 and len(state.traffic.open) == state.traffic.in_flight
+        if (
+            state.round.load_ended
+            or self._orphan_in_round == number
+            or not (is_fresh and state.gauges_show("live-gauge"))
+        ):
+            return
+        within_s = state.allowance(at).release_s
+        clients = sum(promises_of(each.op).choices for each in state.traffic.since(at - within_s) if not each.row.probe)
+        left = next((each for each in state.traffic.ended if each.row.left and each.row.round == number), None)
+        if left and (excess := busy - state.gauges.stuck - clients) > 0:
+            seen = f"{excess:.0f} more running than there were clients in the last {within_s:.0f} s"
+            symptom = Symptom("orphan", ORPHAN[1], "The server keeps working for a client that left", _RELEASED, seen)
+            state.ledger.add(Occurrence(symptom, left.row.end or 0, left))
+            self._orphan_in_round = number
+
+    def coverage(self) -> Iterator[Coverage]:
+        state, blind = self.state, self._why_blind()
+        yield covered(GOES_IDLE, self._judged[GOES_IDLE], blind)
+        held_slots = "the server held requests for clients that had left" if state.gauges.stuck else ""
+        no_load = GOES_IDLE.why_not if state.gauges_show("kv-empties") else ""
+        yield covered(KV_RETURNS, self._judged[KV_RETURNS], blind or held_slots or no_load)
+        off = "" if state.profile.chaos.cancel else "the profile has chaos.cancel: 0"
+        clouded = "an orphan was found first, and would cloud it" if ORPHAN in state.ledger.cases else ""
+        scripted = "" if state.profile.workloads or state.profile.mode != "load" else "the profile has only scripts"
+        for departure in DEPARTURES:
+            needs_gauge = departure.beside_neighbour and not can_watch(state, beside_others=True)
+            no_gauge = "the server has no gauge of running requests" if needs_gauge else ""
+            why = off or blind or scripted or no_gauge or self._why_not.get(departure) or clouded
+            check = Check(f"A cancel frees its slot ({describe(departure)})", "orphan", _NO_TIME)
+            yield covered(check, self._judged[departure], why)
+        if self._judged[CAPACITY_RETURNS] or (blind and state.profile.probes and not state.baseline.shared):
+            yield covered(CAPACITY_RETURNS, self._judged[CAPACITY_RETURNS], off or scripted)
+
+    def _why_blind(self) -> str:
+        """Why the server's gauges cannot show what it holds; empty if they can."""
+        state, gauges = self.state, self.state.baseline.features.get("gauges")
+        if not state.profile.probes:
+            return "the profile has probes: false"
+        if state.baseline.shared:
+            return "other clients use the server, so its gauges are not ours alone; test one that has no other traffic"
+        if not state.gauges.sees_all:
+            return "the gauges show one replica of several; list each replica's page in target.metrics_url"
+        if gauges is None or can_watch(state):
+            return ""
+        return f"the server has no usable gauges ({gauges.why}); turn on its metrics, or set target.metrics_url"

@@ -1,0 +1,393 @@
+"""The events of a history: everything that was observed or done, in order. They hold facts, and no verdicts."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from loadchaos.data.baseline import Baseline
+from loadchaos.data.codes import Code
+from loadchaos.data.exchange import Ending, Exchange, Reply, Row
+from loadchaos.data.finding import Symptom
+from loadchaos.data.histogram import Histogram
+from loadchaos.data.op import Op
+from loadchaos.data.record import Gauges, RoundKind, Window
+
+LogLines = list[tuple[float, str]]
+"""The last lines of the server's log, each with the time at which it was read."""
+
+
+class Event(Struct, tag=True, omit_defaults=True):
+    """An event is stored under its class name, so renaming a class or a field changes the format."""
+
+    at: float
+    """Seconds since the start of the run."""
+
+
+# The course of the run.
+
+
+class Began(Event):
+    unix_time: float
+
+
+class Learned(Event):
+    """What is known of the server from now on."""
+
+    baseline: Baseline
+
+
+class Serving(Event):
+    """The server has answered for the first time since it was started or restarted."""
+
+
+class Disturbed(Event):
+    """loadchaos is about to stop or signal the server, so its log and its exit prove nothing until `Serving`."""
+
+
+class BaselineEnded(Event):
+    crowding: float = 1.0
+
+
+class Planned(Event):
+    """The profile was fitted to the server."""
+
+    omitted: list[str] = []
+    """What was left out, each with its reason."""
+    ingredients: list[str] = []
+    """Those that a hunt can use."""
+
+
+class RoundBegan(Event):
+    number: int
+    kind: RoundKind = "load"
+    sends_invalid: bool = False
+    only_scripts: bool = False
+    grace_s: float = 30.0
+    """How long open replies may go on after the last request was sent, before their clients leave."""
+
+
+class SendingEnded(Event):
+    """The round starts no more requests."""
+
+
+class LoadEnded(Event):
+    """Every request of the round has ended."""
+
+
+class RoundEnded(Event):
+    load_seconds: float = 0.0
+    cpu: float = 0.0
+    """The share of one core that the busiest worker used."""
+    gauges: Gauges | None = None
+
+
+class TrialBegan(Event):
+    """A replay starts afresh on a healthy server, so the findings so far are put aside."""
+
+
+class Finished(Event):
+    complete: bool = True
+    """The run reached its planned end."""
+    reason: str = ""
+    """Why it could not go on, where the server is not to blame."""
+
+
+# Requests.
+
+
+class Sent(Event):
+    op: Op
+    row: Row
+    size: int = 0
+    """Of the body, in bytes."""
+    whole: bool = True
+    """False once `record.exchanges` is spent: the body then keeps only its settings, without the prompt."""
+
+
+class Response(Struct, omit_defaults=True):
+    """An exchange without its op and its row, which the history already has."""
+
+    reply: Reply
+    ending: Ending = "whole"
+    trouble: str = ""
+    raw: str = ""
+    retry_after: float = 0.0
+    longest_gap: float = 0.0
+
+    @classmethod
+    def of(cls, exchange: Exchange, *, raw: bool) -> "Response":
+        """The raw bytes are kept only for evidence. They are quoted in reports, and no check reads them."""
+        quoted = exchange.raw if raw else ""
+        return cls(
+            exchange.reply, exchange.ending, exchange.trouble, quoted, exchange.retry_after, exchange.longest_gap
+        )
+
+    def exchange(self, op: Op, row: Row) -> Exchange:
+        return Exchange(op, row, self.reply, self.ending, self.trouble, self.raw, self.retry_after, self.longest_gap)
+
+
+class Ended(Event):
+    """Workers run the reply checks for speed. Their result is stored only where the response is not."""
+
+    row: Row
+    response: Response | None = None
+    symptoms: tuple[Symptom, ...] = ()
+    checked: tuple[str, ...] = ()
+
+
+class Flowed(Event):
+    """Some request of the load had output."""
+
+    last_output: float
+    newest_served: float = 0.0
+    """When the latest of the open streams that have had output was sent."""
+
+
+class Headway(Struct, array_like=True, gc=False):
+    """The output so far of an open stream."""
+
+    key: str
+    first: float
+    last: float
+    chunks: int
+
+
+class Snapshot(Event):
+    """A worker's open streams. Snapshots only raise questions, and are too large to store."""
+
+    worker: str
+    moving: list[Headway]
+    gap_s: float = 0.0
+    """The median gap between chunks in this round."""
+
+
+class Measured(Event):
+    """A window of figures is complete."""
+
+    window: Window
+    steady: bool = False
+    """The load was being sent throughout."""
+    loop_lag: Histogram = {}
+    troubles: dict[str, int] = {}
+    """Failures on the tester's side, counted by their message."""
+    resent: int = 0
+    log_lines: int = 0
+
+
+# The server's own account of itself.
+
+
+class Scraped(Event):
+    began: float
+    gauges: Gauges | None = None
+    timed_out: bool = False
+    crowding: float = 1.0
+    """The runnable tasks for each core, where the server shares our machine; at least 1."""
+
+
+class LogEntry(Struct, frozen=True):
+    """Something in the log that may be a fault."""
+
+    kind: Literal["fatal", "traceback"]
+    signature: str
+    """The same for each repeat: the fatal phrase, or the exception and the function that raised it."""
+    line: str
+    text: str
+    files: tuple[str, ...] = ()
+
+
+class Logged(Event):
+    entry: LogEntry
+    from_command: bool = False
+
+
+class Exited(Event):
+    """The launched process has ended."""
+
+    how: str
+
+
+class StrangersSeen(Event):
+    """The server took up work that we did not send."""
+
+
+# The results of experiments.
+
+
+class Probed(Event):
+    """A probe whose reply is held to the same promises as the load's."""
+
+    exchange: Exchange
+
+
+class NeverAnswered(Event):
+    """The server failed every try at a first request; this was the last."""
+
+    exchange: Exchange
+    log: LogLines = []
+
+
+class Pinged(Event):
+    """One try at a small request, to see whether the server is alive."""
+
+    exchange: Exchange
+    attempt: int = 1
+    since: float = 0.0
+    """When the first try was sent."""
+
+
+class Examined(Event):
+    """The server answers no ping. This is all else that could be seen of it."""
+
+    health: int = 0
+    """The status of the health page; 0 when it did not answer."""
+    lost_a_process: bool = False
+    before: Gauges | None = None
+    after: Gauges | None = None
+    """Two scrapes, half a second apart."""
+
+
+class LoadCleared(Event):
+    """After an outage, every client has left."""
+
+    log: LogLines = []
+
+
+class Silence(Struct, frozen=True):
+    key: str
+    lasted_s: float
+    allowed_s: float
+    chunks: int = 0
+    may_be_held_back: bool = False
+    """The request may generate without sending anything."""
+
+
+class FellSilent(Event):
+    """These requests are silent past their patience, and the load is paused for them."""
+
+    silences: list[Silence]
+
+
+class MovedAgain(Event):
+    """Every request that had fallen silent has moved by itself."""
+
+
+class StayedSilent(Event):
+    """With nothing else running, these requests were still silent after a ping, and their clients left."""
+
+    silences: list[Silence]
+    ping_answered: bool
+
+
+class LoadResumed(Event):
+    """The load goes on after the silent requests were given up."""
+
+
+class Held(Struct, frozen=True):
+    """Work that the server still had in hand when the patience ran out."""
+
+    requests: float
+    waited_s: float
+    tokens_per_s: float | None = None
+    """None when the server's counter cannot tell."""
+    gauge_responds: bool = False
+    """The gauge counted one more request of ours, so it is not stale."""
+    log: LogLines = []
+
+
+class IdleWatched(Event):
+    """The server was watched after a load, with no client left."""
+
+    held: Held | None = None
+    after_load: bool = True
+    """False for a later look, which only tells how much is still held."""
+
+
+class KvWatched(Event):
+    in_use: float
+    waited_s: float = 0.0
+
+
+class Departure(Struct, frozen=True):
+    """A way in which a client leaves."""
+
+    streamed: bool
+    early: bool
+    beside_neighbour: bool
+
+
+class CancelWatched(Event):
+    """A client left a long generation, and the server was watched until it let go."""
+
+    departure: Departure
+    exchanges: list[Exchange]
+    """That of the client who left, and then its neighbour's."""
+    held: Held | None = None
+    outlasts_patience: bool = True
+    """Left alone, the generation was sure to run for longer than we waited."""
+
+
+class CapacityCounted(Event):
+    """Without gauges: how many streams started at once, before and after a wave of clients left."""
+
+    streamed: bool
+    before: int
+    after: int
+    waited_s: float
+    exchanges: list[Exchange]
+
+
+class CanaryAsked(Event):
+    """A small request that was right at the start was sent again."""
+
+    exchange: Exchange
+    answer: str = ""
+    """The text that its reply must hold; empty under load, where a near tie may go the other way."""
+
+
+class CanaryRepeated(Event):
+    """A canary that came out wrong was sent alone several more times."""
+
+    exchanges: list[Exchange]
+    answer: str = ""
+
+
+class CanariesEnded(Event):
+    """Every canary has been asked alone."""
+
+
+class ControlsBegan(Event):
+    """Requests like those that showed this finding are about to be sent alone."""
+
+    code: Code
+    cause: str
+
+
+class SentAlone(Event):
+    exchange: Exchange
+
+
+class ControlsEnded(Event):
+    """The controls are over, or their time is."""
+
+
+class SentBeside(Event):
+    """The request that came just before all streams stood still was sent again beside one stream."""
+
+    suspect: Exchange
+    bystander: Exchange
+    size: int
+    standstill_s: float
+
+
+class FaultWatched(Event):
+    """How the server behaved after loadchaos killed or paused one of its processes."""
+
+    fault: str
+    waited_s: float
+    clients_ended: bool
+    healthy: bool
+    """The health page said 200."""
+    serves: bool
+    hangs_after_resume: bool = False
+    log: LogLines = []

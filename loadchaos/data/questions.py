@@ -1,0 +1,57 @@
+"""What the judge wants to know, or wants done so that it can find out. An experiment answers each."""
+
+from msgspec import Struct
+
+from loadchaos.data.codes import Code
+from loadchaos.data.events import Silence
+from loadchaos.data.finding import SentOp
+from loadchaos.data.op import Op
+
+
+class Question(Struct, frozen=True):
+    pass
+
+
+class IsItAlive(Question, frozen=True):
+    """Requests fail, and none has been served since."""
+
+
+class IsItPoisoned(Question, frozen=True):
+    """Several canaries in a row came out wrong under load."""
+
+
+class DoTheyMove(Question, frozen=True):
+    """These requests are silent for too long. Do they move once the load is paused?"""
+
+    silences: list[Silence]
+
+
+class AreTheyLost(Question, frozen=True):
+    """Nothing else moves. Is a new request served while the silent ones stay silent?"""
+
+    all_silent: bool
+
+
+class ResumeLoad(Question, frozen=True):
+    """The silent requests have moved, so nothing more is to be learned from the pause."""
+
+
+class EndLoad(Question, frozen=True):
+    """The load has nothing more to tell."""
+
+    leave: list[str] | None
+    """The open requests to leave; None for all."""
+
+
+class DoesItHappenAlone(Question, frozen=True):
+    code: Code
+    cause: str
+    ops: list[Op]
+    """The controls to send, in order."""
+    at_least: int
+    """So many are worth sending even if time does not allow for all."""
+
+
+class DoesItFreezeOthers(Question, frozen=True):
+    suspect: SentOp
+    standstill_s: float

@@ -1,0 +1,50 @@
+"""Are the small requests that were right at the start still right?"""
+
+import itertools
+
+import trio
+
+from loadchaos.check.server.canaries import CONFIRMATIONS
+from loadchaos.check.server.liveness import answered
+from loadchaos.check.server.patience import tries_to_reach_all
+from loadchaos.data.events import CanariesEnded, CanaryAsked, CanaryRepeated
+from loadchaos.data.exchange import Exchange
+from loadchaos.data.op import Op
+from loadchaos.experiments import liveness
+from loadchaos.store.history import History
+from loadchaos.target.target import Target
+
+_EVERY_S = 5.0
+
+
+async def ask_under_load(target: Target, history: History) -> None:
+    """One now and then, until cancelled. They take at most a tenth of one client's time."""
+    took_s = 0.0
+    for op, _ in itertools.cycle(target.canaries):
+        await trio.sleep(max(_EVERY_S, 10 * took_s))
+        began, exchange = history.now(), await target.ask(op)
+        history.append(CanaryAsked(history.now(), exchange))
+        took_s = history.now() - began
+
+
+async def ask_alone(target: Target, history: History) -> None:
+    for op, answer in target.canaries:
+        for _ in range(tries_to_reach_all(target.profile.target.replicas)):
+            exchange = await target.ask(op)
+            history.append(CanaryAsked(history.now(), exchange, answer))
+            if history.judge.canaries.objection(exchange, answer):
+                await _repeat(target, history, op, answer)
+                break
+    history.append(CanariesEnded(history.now()))
+
+
+async def _repeat(target: Target, history: History, op: Op, answer: str) -> None:
+    replicas, exchanges = target.profile.target.replicas, list[Exchange]()
+    while len(exchanges) < CONFIRMATIONS * replicas:
+        exchanges.append(await target.ask(op))
+        if replicas == 1 and not history.judge.canaries.objection(exchanges[-1], answer):
+            break
+    if not any(map(answered, exchanges)):
+        await liveness.confirm_alive(target, history)
+    history.append(CanaryRepeated(history.now(), exchanges, answer))
+    liveness.raise_if_down(history)

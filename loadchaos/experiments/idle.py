@@ -1,0 +1,116 @@
+"""Does the server go idle once its clients are gone?"""
+
+import trio
+from msgspec.structs import replace
+
+from loadchaos.check.server.release import KV_NOISE, can_watch
+from loadchaos.data.events import Held, IdleWatched, KvWatched, StrangersSeen
+from loadchaos.data.record import Gauges
+from loadchaos.plan import probes
+from loadchaos.store.history import History
+from loadchaos.target.target import Target
+
+_FIRST_POLL_S, _LAST_POLL_S = 0.05, 2.0
+"""Polls thin out, because some servers notice a disconnect only in a second with no other request."""
+_SIGNS_OF_STRANGERS = 2
+"""One late step of a gauge may still be our own request."""
+
+
+async def watch_after_load(target: Target, history: History) -> bool:
+    """Returns whether the server is idle, as far as can be seen."""
+    state, within_s = history.state, target.allowance().release_s
+    by_gauges = can_watch(state)
+    if not by_gauges and (state.baseline.shared or target.log.counts is None or target.profile.target.replicas > 1):
+        return True
+    held = await (wait_for_release if by_gauges else _wait_by_log)(target, history, within_s)
+    if state.baseline.shared:
+        return True
+    held = held and await with_evidence(target, history, held)
+    history.append(IdleWatched(history.now(), held))
+    if held is None:
+        await _watch_kv(target, history, within_s)
+    return held is None
+
+
+async def wait_for_release(target: Target, history: History, within_s: float, *, others: int = 0) -> Held | None:
+    """Wait until the server works on nothing but our `others` open requests. None if it does, or cannot be seen."""
+    state, monitor, began = history.state, target.monitor, history.now()
+    by_gauge, signs = state.gauges_show("live-gauge"), 0
+    pause_s = max(_FIRST_POLL_S, 0 if by_gauge else 8 * target.baseline.gap_s)
+
+    def excess(gauges: Gauges) -> float:
+        return (gauges.busy or 0) - state.gauges.stuck - others
+
+    while (before := await monitor.scrape()) and not (by_gauge and excess(before) <= 0):
+        scraped_at = history.now()
+        await trio.sleep(min(pause_s, max(0.5, began + within_s - scraped_at)))
+        if (after := await monitor.scrape()) is None:
+            break
+        speed = ((after.generated or 0) - (before.generated or 0)) / (history.now() - scraped_at)
+        if excess(after) <= 0 if by_gauge else speed == 0:
+            break
+        if not others and (signs := signs + _shows_strangers(before, after, pause_s)) >= _SIGNS_OF_STRANGERS:
+            history.append(StrangersSeen(history.now()))
+            break
+        pause_s = min(_LAST_POLL_S, 2 * pause_s)
+        if by_gauge and not others and pause_s > 2 * _FIRST_POLL_S:
+            # A gauge may be stale until one more request finishes.
+            await target.prober.ask(probes.ping(target.baseline), within_s)
+        if history.now() - began > within_s:
+            last = await monitor.scrape() if by_gauge else after
+            if last and (excess(last) > 0 or not by_gauge):
+                can_tell = state.gauges_show("live-counter") and not others
+                return Held(max(1, excess(last)), history.now() - began, speed if can_tell else None)
+    return None
+
+
+def _shows_strangers(before: Gauges, after: Gauges, apart_s: float) -> bool:
+    """We sent nothing in between, so new requests and new prompts are somebody else's."""
+    prompted = (after.prompted or 0) > (before.prompted or 0) and not before.waiting and apart_s > 0.5
+    return prompted or (after.busy or 0) > (before.busy or 0)
+
+
+async def with_evidence(target: Target, history: History, held: Held) -> Held:
+    """Where nothing is generated, the gauge may only be stale. It is not if it counts one more request of ours."""
+    held, before = replace(held, log=target.log.tail()), history.state.gauges.last
+    if held.tokens_per_s != 0 or before is None:
+        return held
+    probe = target.prober.start(probes.long_generation(target.baseline, 32 + int(1 / target.baseline.gap_s)))
+    responds = False
+    with trio.move_on_after(target.allowance().first_token_s):
+        while not (responds or probe.done.is_set()):
+            during = await target.monitor.scrape()
+            responds = during is not None and (during.busy or 0) > (before.busy or 0)
+            await trio.sleep(_FIRST_POLL_S)
+    await target.prober.leave(probe)
+    return replace(held, gauge_responds=responds)
+
+
+async def _watch_kv(target: Target, history: History, within_s: float) -> None:
+    """Only where the baseline saw the gauge go back, since elsewhere it counts the prefix cache too."""
+    state, began = history.state, history.now()
+    while state.gauges_show("kv-empties") and (gauges := state.gauges.last) and not state.gauges.stuck:
+        in_use, waited_s = gauges.kv or 0, history.now() - began
+        if in_use - state.gauges.stuck_kv <= KV_NOISE or waited_s > within_s:
+            history.append(KvWatched(history.now(), in_use, waited_s))
+            return
+        await target.ask(probes.ping(target.baseline))
+        await trio.sleep(min(1, 0.1 + history.now() - began))
+        await target.monitor.scrape()
+
+
+async def _wait_by_log(target: Target, history: History, within_s: float) -> Held | None:
+    """Status lines come every few seconds while a server is busy, and stop when it is idle."""
+    log, began, least = target.log, history.now(), float("inf")
+    while log.counts:
+        at, busy = log.counts[0], log.counts[1].busy or 0
+        if log.shows_strangers or (at > began and busy > least):
+            history.append(StrangersSeen(history.now()))
+            break
+        least = busy if at > began else least
+        if busy <= history.state.gauges.stuck or history.now() - at > log.period_s:
+            break
+        if at - began > within_s:
+            return Held(busy - history.state.gauges.stuck, at - began)
+        await trio.sleep(0.1)
+    return None

@@ -1,0 +1,79 @@
+"""Is the server alive?"""
+
+from itertools import count
+
+import trio
+
+from loadchaos.check.server.liveness import HOLD_S, UNANSWERED_S, answered, timed_out
+from loadchaos.check.server.silence import SNAPSHOT_S
+from loadchaos.data.errors import InconclusiveError
+from loadchaos.data.events import Examined, Pinged
+from loadchaos.data.exchange import Exchange
+from loadchaos.plan import probes
+from loadchaos.pool.pool import WorkerPool
+from loadchaos.store.history import History
+from loadchaos.target.target import Target
+
+_RETRY_S, _LONGEST_RETRY_S = 0.25, 10.0
+_QUICK_LOOK_S = 3.0
+
+
+class ServerDownError(Exception):
+    """The judge has found that the server can no longer be tested as it is."""
+
+
+def raise_if_down(history: History) -> None:
+    if history.judge.liveness.is_down:
+        raise ServerDownError
+    if obstacle := history.judge.liveness.obstacle:
+        raise InconclusiveError(obstacle)
+
+
+async def ping(target: Target) -> Exchange:
+    """One quick look, from which nothing is concluded."""
+    return await target.prober.ask(probes.ping(target.baseline), max(_QUICK_LOOK_S, 10 * target.baseline.ttft_s))
+
+
+async def confirm_alive(target: Target, history: History) -> None:
+    """With the load stopped, ping until the judge knows. Raises ServerDownError if the server is down."""
+    since = history.now()
+    for attempt in count(1):
+        raise_if_down(history)
+        exchange = await target.ask(probes.ping(target.baseline))
+        if answered(exchange):
+            target.process.note_processes()
+            if history.state.ledger.held:
+                await target.monitor.scrape()  # A server that answers now may have died and come back.
+        history.append(pinged := Pinged(history.now(), exchange, attempt, since))
+        step = history.judge.liveness.next_step(pinged)
+        if step == "examine":
+            history.append(await _examine(target, history, is_silent=timed_out(exchange)))
+        raise_if_down(history)
+        if step != "retry":
+            return
+        with trio.move_on_after(
+            max(_RETRY_S, min(exchange.retry_after, _LONGEST_RETRY_S), (history.now() - since) / 8)
+        ):
+            while not target.process.exit:
+                await trio.sleep(0.02)
+
+
+async def _examine(target: Target, history: History, *, is_silent: bool) -> Examined:
+    health, before, after = await (target.monitor.health(2) if is_silent else target.monitor.health()), None, None
+    with trio.move_on_after(_QUICK_LOOK_S if is_silent else 0):
+        before = await target.monitor.scrape()
+        await trio.sleep(0.5)
+        after = await target.monitor.scrape()
+    return Examined(history.now(), health, target.process.lost_a_process(), before, after)
+
+
+async def confirm_alive_under_load(target: Target, history: History, pool: WorkerPool) -> None:
+    """The load is paused only if a ping fails too, and still nothing has output."""
+    exchange = await target.prober.ask(probes.ping(target.baseline), HOLD_S)
+    if (
+        not (answered(exchange) or timed_out(exchange))
+        and history.now() - history.state.round.last_output > UNANSWERED_S
+    ):
+        with pool.paused():
+            await trio.sleep(SNAPSHOT_S / 2)  # The workers need this long to report what is still open.
+            await confirm_alive(target, history)

@@ -1,0 +1,141 @@
+"""Is a slot freed when its client leaves? Start a long generation, leave at one stage, and watch the server."""
+
+import random
+
+import trio
+from msgspec.structs import replace
+
+from loadchaos.apis import promises_of
+from loadchaos.check.server.patience import Allowance
+from loadchaos.check.server.release import DEPARTURES, can_watch, describe
+from loadchaos.data.events import CancelWatched, CapacityCounted, Departure, IdleWatched, Probed
+from loadchaos.data.exchange import Exchange
+from loadchaos.data.op import Cue, Op
+from loadchaos.experiments.idle import wait_for_release, with_evidence
+from loadchaos.plan import probes, schedule, text
+from loadchaos.plan.sizes import context_of
+from loadchaos.store.history import History
+from loadchaos.target.target import Target
+
+_PREFILL_S = 0.25
+"""A prompt is made long enough for its prefill to take this long, so that a client can leave during it."""
+_LEAST_TOLERANCE_S = 2.5
+"""SGLang takes up to 2 s to abort a stream whose socket has closed."""
+_NEIGHBOUR_LINGERS_S = 3.0
+"""The neighbour stays this much longer, so that a replay of the finding has it for longer than its own patience."""
+_LARGEST_WAVE = 16
+
+
+async def probe_cancels(target: Target, history: History, departures: tuple[Departure, ...]) -> None:
+    """Stops at the first orphan, which would cloud the probes after it."""
+    if target.baseline.shared:
+        return
+    if not can_watch(history.state) and DEPARTURES[0] in departures:
+        await _probe_by_capacity(target, history)
+    for departure in departures:
+        if can_watch(history.state, beside_others=departure.beside_neighbour):
+            target.status.phase = f"checking that a cancel frees its slot ({describe(departure)})"
+            if not await _probe(target, history, departure):
+                return
+
+
+def _idle_allowance(target: Target) -> Allowance:
+    """The server has answered since the load, so none of its prompts is still being prefilled."""
+    return Allowance(target.profile.patience, target.baseline)
+
+
+def _long_tokens(target: Target, seconds: float, prompt_tokens: int = 0) -> int:
+    baseline = target.baseline
+    room = context_of(baseline) - prompt_tokens - 200
+    return max(16, min(room, int(seconds / baseline.gap_s), target.profile.hunt.max_tokens or room))
+
+
+def _leaver(target: Target, departure: Departure, lasts_s: float) -> tuple[Op, float]:
+    """The request, and the time that it should take to reach its first token."""
+    baseline, words = target.baseline, 8
+    if departure.early:
+        words = min(int(_PREFILL_S / baseline.prefill_s), context_of(baseline) // 4)
+    words = min(words, target.profile.hunt.max_prompt_tokens or words)
+    first_s = baseline.ttft_s + words * baseline.prefill_s
+    cue = Cue("sent", delay=0.35 * first_s if departure.early else 1.5 * first_s + 8 * baseline.gap_s + 0.05)
+    if departure.streamed and not departure.early:
+        cue = Cue("token", count=3)
+    tokens, prompt = _long_tokens(target, lasts_s, words), text.filler(random.Random(), words)
+    return probes.long_generation(baseline, tokens, streamed=departure.streamed, prompt=prompt, leave=cue), first_s
+
+
+async def _probe(target: Target, history: History, departure: Departure) -> bool:
+    """Returns whether the server let go."""
+    prober, baseline, allowance = target.prober, target.baseline, _idle_allowance(target)
+    within_s, neighbours = allowance.release_s, []
+    op, first_s = _leaver(target, departure, 2.5 * within_s)
+    lasts_s = (promises_of(op).max_tokens or 0) * baseline.gap_s
+    if departure.streamed and not departure.early:
+        # A write to the closed socket fails at once, so here even a short generation tells.
+        within_s = min(within_s, max(_LEAST_TOLERANCE_S, lasts_s / 2))
+    if departure.beside_neighbour:
+        neighbours.append(prober.start(probes.long_generation(baseline, _long_tokens(target, 4 * within_s))))
+        with trio.move_on_after(allowance.first_token_s):
+            await neighbours[0].output.wait()
+    left = await prober.ask(op, allowance.first_token_s + 2 * first_s)
+    if departure.early and left.row.chunks:
+        # The prefill was quicker than the baseline promised. Now its length is known.
+        sooner = Cue("sent", delay=((left.row.first or 0) - left.row.sent) / 4)
+        again = replace(_leaver(target, departure, 2.5 * allowance.release_s)[0], leave=sooner)
+        left = await prober.ask(again, allowance.first_token_s + 2 * first_s)
+    history.append(Probed(history.now(), left))
+    # Until the server has taken the request up, its gauges say nothing of it.
+    await trio.sleep(max(0.03, left.row.sent + 1.3 * first_s - history.now()))
+    held = (
+        await wait_for_release(target, history, within_s + 3 * first_s, others=len(neighbours))
+        if left.row.left
+        else None
+    )
+    if held and neighbours:
+        await trio.sleep(_NEIGHBOUR_LINGERS_S)
+    exchanges = [left, *await prober.leave(*neighbours)]
+    held = held and await with_evidence(target, history, held)
+    if target.baseline.shared:
+        return False
+    outlasts = lasts_s >= within_s and baseline.enforces("ignore_eos")
+    history.append(CancelWatched(history.now(), departure, exchanges, held, outlasts))
+    if (held or neighbours) and (still := await wait_for_release(target, history, allowance.release_s)):
+        history.append(IdleWatched(history.now(), still, after_load=False))
+        return False
+    return held is None
+
+
+async def _probe_by_capacity(target: Target, history: History) -> None:
+    """Without gauges: as many streams must start after a wave of clients has left as did before."""
+    baseline, profile, within_s = target.baseline, target.profile, _idle_allowance(target).release_s
+    wave = min(_LARGEST_WAVE, profile.hunt.max_concurrency, max(4, int(schedule.peak(profile.load))))
+    window_s = 0.5 + 2 * wave * baseline.ttft_s
+    tokens = _long_tokens(target, 4 * (within_s + window_s))
+    target.status.phase = "checking that capacity comes back after cancels"
+    before, left = await _count_starts(target, wave, tokens, wave, window_s)
+    for streamed in (True, False) if before > 0 else ():
+        if not streamed:
+            leave = Cue("sent", delay=2 * baseline.ttft_s + 8 * baseline.gap_s + 0.1)
+            op = probes.long_generation(baseline, tokens, streamed=False, leave=leave)
+            left = [await probe.result() for probe in [target.prober.start(op) for _ in range(wave)]]
+        after, _ = await _count_starts(target, wave, tokens, before, within_s + window_s)
+        if 0 <= after < before:
+            after, _ = await _count_starts(target, wave, tokens, before, window_s)
+        if after < 0:
+            return
+        history.append(CapacityCounted(history.now(), streamed, before, after, within_s, left))
+        if after < before:
+            return
+
+
+async def _count_starts(
+    target: Target, wave: int, tokens: int, enough: int, within_s: float
+) -> tuple[int, list[Exchange]]:
+    """Open long streams and leave them again. Returns how many generated at once, or -1 if that cannot be told."""
+    started = [target.prober.start(probes.long_generation(target.baseline, tokens)) for _ in range(wave)]
+    with trio.move_on_after(within_s):
+        while sum(probe.output.is_set() for probe in started) < enough:
+            await trio.sleep(0.02)
+    # One that was refused, or ended by itself, made room for another.
+    count = -1 if any(probe.done.is_set() for probe in started) else sum(probe.output.is_set() for probe in started)
+    return count, await target.prober.leave(*started)

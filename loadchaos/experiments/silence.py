@@ -1,0 +1,41 @@
+"""Are the silent requests lost, or only waiting?"""
+
+import trio
+
+from loadchaos.check.server.liveness import answered
+from loadchaos.check.server.silence import SNAPSHOT_S
+from loadchaos.data import events
+from loadchaos.data.record import Incident
+from loadchaos.drive.messages import Abort
+from loadchaos.experiments import liveness
+from loadchaos.pool.pool import WorkerPool
+from loadchaos.store.history import History
+from loadchaos.target.target import Target
+
+
+def pause_for(history: History, pool: WorkerPool, silences: list[events.Silence]) -> None:
+    """With no new requests, a request that was merely passed over gets its turn."""
+    if not history.judge.silences.suspects:
+        pool.pause()
+        if pool.sending:
+            history.note(Incident(history.now(), "pause", f"Load paused: request {silences[0].key} is silent"))
+    history.append(events.FellSilent(history.now(), silences))
+
+
+def resume(history: History, pool: WorkerPool) -> None:
+    history.append(events.MovedAgain(history.now()))
+    pool.resume()
+
+
+async def ping_beside_silence(target: Target, history: History, pool: WorkerPool, *, all_silent: bool) -> None:
+    """If a new request is served, the silent ones are lost. If it is not, the server may be."""
+    ping = await liveness.ping(target)
+    await trio.sleep(2 * SNAPSHOT_S)
+    if not (lost := history.judge.silences.still_silent(ping, history.now(), all_silent=all_silent)):
+        return
+    history.append(events.StayedSilent(history.now(), lost, answered(ping)))
+    pool.tell(Abort([silence.key for silence in lost] if answered(ping) else None, blame=True))
+    await trio.sleep(SNAPSHOT_S / 2)  # The workers need this long to report that those requests have ended.
+    await liveness.confirm_alive(target, history)
+    history.append(events.LoadResumed(history.now()))
+    pool.resume()

@@ -1,0 +1,186 @@
+"""Which rounds a run is made of: the profile's load, a hunt, or a night."""
+
+from math import inf, isfinite
+
+from msgspec.structs import replace
+
+from loadchaos.check.server.release import DEPARTURES, ORPHAN
+from loadchaos.data.errors import InconclusiveError
+from loadchaos.data.events import Departure, Planned
+from loadchaos.data.profile import Chaos, Load, Workload
+from loadchaos.plan import hunt, schedule
+from loadchaos.plan.fit import fit_scripts, fit_workloads
+from loadchaos.plan.ingredients import KINDS
+from loadchaos.plan.recipe import Recipe, first_recipe
+from loadchaos.runner.rounds import Played, Rounds
+
+_CYCLES, _CYCLE_S = (12, 96), 10.0
+_PURSUED_UP_TO = 24
+_REFERENCE_SHARE = 0.25
+_REFERENCE_SCOPE = 26**5
+_DEFAULT_S = {"hunt": 600.0, "nightly": 8 * 3600.0}
+
+
+class Campaign:
+    def __init__(self, rounds: Rounds) -> None:
+        self._rounds, self._history, self._ledger = rounds, rounds.history, rounds.history.state.ledger
+        profile = self._profile = rounds.history.state.profile
+        self._baseline, self._now = rounds.history.state.baseline, rounds.history.now
+        workloads, omitted = fit_workloads(profile, self._baseline)
+        scripts, omitted_scripts = fit_scripts(profile, self._baseline)
+        self._omitted = [*omitted, *omitted_scripts]
+        self._history.append(Planned(self._now(), self._omitted))
+        self._recipe = replace(first_recipe(profile, self._baseline), workloads=workloads, scripts=scripts)
+        self._departures = DEPARTURES if profile.chaos.cancel else ()
+        self._began, self._probed = self._now(), 0
+        self._seconds = profile.load.duration or (inf if profile.load.requests else _DEFAULT_S.get(profile.mode, inf))
+        if profile.mode == "load" and workloads:
+            self._seconds = schedule.duration_s(profile.load)
+        self.alive = True
+        """False once the server is down for good."""
+        self._hunter: hunt.Hunter | None = None
+        rounds.target.status.done_share = self._done_share
+
+    async def run(self) -> None:
+        mode, recipe = self._profile.mode, self._recipe
+        if mode == "load" and not (recipe.workloads or recipe.scripts):
+            raise InconclusiveError("the server refuses all that this profile sends: " + "; ".join(self._omitted))
+        if mode == "hunt":
+            await self._hunt(until=self._began + self._seconds)
+        elif mode == "nightly":
+            await self._night()
+        elif recipe.workloads:
+            await self._load()
+        else:
+            await self._scripts()
+
+    @property
+    def _seconds_left(self) -> float:
+        return self._began + self._seconds - self._now()
+
+    @property
+    def _requests_left(self) -> int | None:
+        requests = self._profile.load.requests
+        return requests and max(0, requests - self._rounds.figures.total.sent)
+
+    def _goes_on(self) -> bool:
+        found = self._profile.hunt.stop_on_first and any(each.severity == "error" for each in self._ledger.findings)
+        return self.alive and self._seconds_left > 0.2 and self._requests_left != 0 and not found
+
+    def _done_share(self) -> tuple[float | None, float | None]:
+        spent = self._now() - self._began
+        shares = [spent / self._seconds] if isfinite(self._seconds) else []
+        shares += [self._rounds.figures.total.sent / requests] if (requests := self._profile.load.requests) else []
+        share = min(1.0, max(shares)) if shares else None
+        return share, spent * (1 - share) / share if share else None
+
+    async def _round(self, recipe: Recipe, departures: tuple[Departure, ...] = ()) -> Played:
+        played = await self._rounds.play(recipe, departures)
+        self.alive = played.can_go_on
+        return played
+
+    def _next(self, recipe: Recipe, seconds: float) -> Recipe:
+        """The recipe with requests of its own, for at most this long."""
+        load = replace(recipe.load, duration=seconds if isfinite(seconds) else None, requests=self._requests_left)
+        return replace(recipe, scope=self._ledger.round + 1, load=load)
+
+    async def _load(self) -> None:
+        recipe = self._recipe
+        while True:
+            played = await self._round(recipe, self._departures)
+            if played.outage is None or not self._goes_on():
+                return
+            recipe = self._next(recipe, self._seconds_left)
+
+    async def _scripts(self) -> None:
+        """Each repeat is a round, so that damage is pinned to it. With a duration or a count, they go round again."""
+        load = self._profile.load
+        while True:
+            for script in self._recipe.scripts:
+                for _ in range(script.repeat):
+                    once = replace(self._recipe, kind="script", label=script.name, scripts=[replace(script, repeat=1)])
+                    if (await self._round(once)).outage or self._seconds_left <= 0:
+                        break
+                if not self.alive:
+                    return
+            if not (load.duration or load.requests) or not self._goes_on():
+                return
+
+    async def _hunt(self, until: float) -> None:
+        if self._hunter is None:
+            round_s = hunt.round_seconds(self._baseline, min(self._seconds, 36_000) if isfinite(self._seconds) else 600)
+            usable, omitted = hunt.available(self._profile, self._baseline, round_s)
+            self._rounds.figures.run.ingredients = usable
+            self._history.append(Planned(self._now(), omitted, usable))
+            if not set(KINDS).intersection(usable):
+                raise InconclusiveError("hunt.exclude leaves no kind of request that this server takes")
+            base = replace(self._recipe, scripts=[])
+            self._hunter = hunt.Hunter(base, self._profile, usable, self._rounds.figures.pairs, round_s)
+        while self._goes_on() and (left_s := until - self._now()) > 0.5:
+            # A round too short for any reply to end would judge nothing.
+            seconds = min(max(left_s, self._hunter.round_s / 2), self._seconds_left)
+            recipe = self._hunter.next(self._ledger.round + 1, seconds)
+            counts = {finding.id: finding.count for finding in self._ledger.findings}
+            played = await self._round(self._next(recipe, schedule.duration_s(recipe.load)), self._next_departures())
+            self._hunter.learn(recipe, self._suspects(counts, played))
+            for case in self._ledger.cases.values():
+                undecided = case.controlled_at and case.severity == "warning" and case.needs_control
+                if (
+                    undecided
+                    and case.finding.count > counts.get(case.finding.id, 0)
+                    and case.finding.count < _PURSUED_UP_TO
+                ):
+                    self._hunter.pursue(case.finding.ingredients)
+
+    def _next_departures(self) -> tuple[Departure, ...]:
+        """One a round until each has been tried, and then one in ten rounds; none once an orphan is known."""
+        due = self._probed < len(self._departures) or self._ledger.round % 10 == 0
+        if not due or not self._departures or ORPHAN in self._ledger.cases:
+            return ()
+        self._probed += 1
+        return (self._departures[(self._probed - 1) % len(self._departures)],)
+
+    def _suspects(self, counts: dict[str, int], played: Played) -> list[list[str]]:
+        """For each error of the last round, the ingredients that it may be owed to."""
+        errors = [
+            each for each in self._ledger.findings if each.severity == "error" and each.count > counts.get(each.id, 0)
+        ]
+        suspects = [finding.ingredients for finding in errors if finding.out_of and finding.ingredients]
+        if played.outage and played.outage.traffic:
+            at = played.outage.at
+            around = [request.op.tags for request in played.outage.traffic if (request.row.end or at) > at - 1]
+            suspects.append([tag for tags in around for tag in tags])
+        return suspects
+
+    async def _night(self) -> None:
+        """Cycles of a fixed reference load, the profile's mix and a hunt. Trends compare the references alone."""
+        seconds = self._seconds if isfinite(self._seconds) else _DEFAULT_S["nightly"]
+        shortest_s = max(_CYCLE_S, 4 * hunt.round_seconds(self._baseline, seconds))
+        cycle_s = seconds / min(max(seconds // shortest_s, _CYCLES[0]), _CYCLES[1])
+        cycles = 0
+        while self._goes_on():
+            await self._round(self._reference(cycle_s * _REFERENCE_SHARE))
+            cycles += 1
+            end = self._began + cycles * cycle_s
+            # Short cycles have room for only one of the two.
+            turns = ("mix", "hunt") if cycle_s > 6 * _CYCLE_S else ("mix",) if cycles % 2 else ("hunt",)
+            if "mix" in turns and self._recipe.workloads and self._goes_on():
+                mix_s = max(cycle_s / 10, (end - self._now()) / len(turns) * 0.8)
+                await self._round(self._next(self._recipe, min(mix_s, self._seconds_left)), self._next_departures())
+            if "hunt" in turns:
+                await self._hunt(until=max(end - cycle_s / 10, self._now() + cycle_s / 10))
+
+    def _reference(self, seconds: float) -> Recipe:
+        """The same requests every time, streamed, and nobody leaves."""
+        load = self._profile.load
+        clients = 8 if schedule.is_open(load) else int(schedule.peak(load))
+        return replace(
+            self._recipe,
+            scope=_REFERENCE_SCOPE,
+            kind="reference",
+            label="reference",
+            workloads=[Workload("chat", name="reference", stream=1, max_tokens=(48, 48), prompt_tokens=(16, 16))],
+            scripts=[],
+            load=Load(duration=seconds, concurrency=clients, requests=self._requests_left),
+            chaos=Chaos(cancel=0),
+        )

@@ -1,1 +1,0 @@
-"""Rounds, workers, probes and the server's process, on trio."""

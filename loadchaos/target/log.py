@@ -1,0 +1,96 @@
+"""The server's log, from a launched process, a file or commands. It is kept, and its notable entries become events."""
+
+import os
+from collections import deque
+from contextlib import suppress
+from functools import partial
+from typing import TextIO
+
+import trio
+
+from loadchaos.data.errors import UsageError
+from loadchaos.data.events import Logged, LogLines
+from loadchaos.data.exchange import clip
+from loadchaos.data.record import Gauges
+from loadchaos.data.redact import Redactor
+from loadchaos.store.history import History
+from loadchaos.target import shell
+from loadchaos.target.log_reader import LogReader, read_cache_bytes, read_counts
+
+_POLL_S, _RECONNECT_S = 0.1, 1.0
+_TAIL_LINES = 30
+_STATUS_PERIOD_S = 12.0
+"""vLLM logs its counts every 10 s while it is busy."""
+_BASELINE_SEQUENCES = 2
+"""The baseline has one request open at a time, with two choices at most."""
+
+
+class ServerLog:
+    def __init__(self, history: History, redactor: Redactor, file: TextIO | None) -> None:
+        self._history, self._redactor, self._file = history, redactor, file
+        self.counts: tuple[float, Gauges] | None = None
+        """The latest status line: when it came, and what it said."""
+        self.period_s = _STATUS_PERIOD_S
+        """The longest that a busy server goes without a status line."""
+        self.shows_strangers = False
+        self.cache_bytes = 0.0
+        self.lines = 0
+        self._readers: dict[str, LogReader] = {}
+        self._tail: deque[tuple[float, str]] = deque(maxlen=_TAIL_LINES)
+
+    def add(self, label: str, line: str) -> None:
+        line, now, state = self._redactor.text(line), self._history.now(), self._history.state
+        self._tail.append((now, clip(labelled := f"[{label}] {line}" if label else line, 400)))
+        self.lines += 1
+        if self._file:
+            with suppress(OSError):  # A full disk is reported when the record is next written.
+                self._file.write(labelled + "\n")
+        if counts := read_counts(line):
+            if self.counts and self.counts[1].busy:
+                self.period_s = min(self.period_s, max(0.5, 1.5 * (now - self.counts[0])))
+            self.counts = now, counts
+            in_baseline = state.is_serving and state.round.began.number == 0
+            self.shows_strangers |= in_baseline and (counts.busy or 0) > _BASELINE_SEQUENCES
+        self.cache_bytes = read_cache_bytes(line) or self.cache_bytes
+        if entry := self._readers.setdefault(label, LogReader()).feed(line):
+            self._history.append(Logged(now, entry, from_command=bool(label)))
+
+    def tail(self) -> LogLines:
+        return list(self._tail)
+
+    async def follow_file(self, path: str) -> None:
+        """Follow from its present end, through rotation and truncation. It need not exist yet."""
+        lines, skip_old = shell.Lines(partial(self.add, "")), True
+        while True:
+            if os.path.exists(path) and not os.path.isfile(path):
+                raise UsageError(f"target.log: {path} is not a regular file; for a pipe, use target.logs with cat")
+            with suppress(OSError), open(path, "rb") as file:
+                if skip_old:
+                    file.seek(0, os.SEEK_END)
+                skip_old, replaced = False, False
+                while not replaced:
+                    with suppress(FileNotFoundError):
+                        status = os.stat(path)
+                        replaced = status.st_ino != os.fstat(file.fileno()).st_ino or status.st_size < file.tell()
+                    while piece := file.read(1 << 16):
+                        lines.feed(piece)
+                        await trio.lowlevel.checkpoint()
+                    await trio.sleep(0 if replaced else _POLL_S)
+            skip_old = False
+            await trio.sleep(_POLL_S)
+
+    async def follow_command(self, label: str, command: str) -> None:
+        """A command that reconnects often prints its old lines again; those are left out."""
+        recent: deque[int] = deque(maxlen=20_000)
+        while True:
+            known = set(recent)
+
+            def add_if_new(line: str, known: set[int] = known) -> None:
+                if hash(line) not in known:
+                    known.clear()
+                    recent.append(hash(line))
+                    self.add(label, line)
+
+            async with shell.running(command) as process:
+                await shell.Lines(add_if_new).drain(process)
+            await trio.sleep(_RECONNECT_S)

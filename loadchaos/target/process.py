@@ -1,0 +1,127 @@
+"""A server that loadchaos launches or restarts."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from subprocess import DEVNULL, PIPE, STDOUT
+
+import psutil
+import trio
+
+from loadchaos.data.errors import InconclusiveError
+from loadchaos.data.events import Exited
+from loadchaos.data.profile import Target
+from loadchaos.store.history import History
+from loadchaos.target import shell
+from loadchaos.target.log import ServerLog
+
+_READY_POLL_S = 0.05
+
+
+class ServerProcess:
+    def __init__(
+        self,
+        target: Target,
+        nursery: trio.Nursery,
+        history: History,
+        log: ServerLog,
+        is_ready: Callable[[], Awaitable[bool]],
+    ) -> None:
+        self._target, self._nursery, self._log, self._is_ready = target, nursery, log, is_ready
+        self._history = history
+        self.exit = ""
+        """How the launched process ended, once it has."""
+        self._pid = self._status = 0
+        self._members: list[psutil.Process] = []
+        self._scope, self._gone = trio.CancelScope(), trio.Event()
+
+    @property
+    def can_restart(self) -> bool:
+        return bool(self._target.launch or self._target.restart)
+
+    def family(self) -> list[psutil.Process]:
+        return shell.family(self._pid) if self._pid and not self.exit else []
+
+    def note_processes(self) -> None:
+        self._members = self.family()
+
+    def lost_a_process(self) -> bool:
+        """Whether a process that was there when the server last worked is gone."""
+        return not all(map(shell.is_alive, self._members))
+
+    def usage(self) -> tuple[float, float] | None:
+        """The resident bytes and open descriptors of the launched processes."""
+        with suppress(psutil.Error):
+            if members := self.family():
+                return sum(each.memory_info().rss for each in members), sum(each.num_fds() for each in members)
+        return None
+
+    async def launch(self) -> None:
+        self.exit, self._scope, self._gone = "", trio.CancelScope(), trio.Event()
+        await self._nursery.start(self._keep)
+        await self._wait_until_ready("launch")
+        self.note_processes()
+
+    async def restart(self) -> None:
+        if self._target.restart and not (self._target.launch and self.exit):
+            await self._run_restart_command()
+            await self._wait_until_ready("restart")
+        else:
+            self._scope.cancel()
+            await self._gone.wait()
+            await self.launch()
+
+    async def _keep(self, task_status: trio.TaskStatus[None]) -> None:
+        try:
+            with self._scope:
+                async with shell.running(self._target.launch) as process, trio.open_nursery() as nursery:
+                    self._pid = process.pid
+                    nursery.start_soon(shell.Lines(partial(self._log.add, "")).drain, process)
+                    task_status.started()
+                    self._status = status = await process.wait()
+                    exited_at = self._history.now()
+                    await trio.sleep(0.05)  # The last lines of its log may still be in the pipe.
+                    self.exit = shell.describe_exit(status)
+                    self._history.append(Exited(exited_at, self.exit))
+                    await trio.sleep_forever()
+        finally:
+            self._gone.set()
+
+    async def _run_restart_command(self) -> None:
+        # Not in a guarded group: what it starts is meant to outlive it.
+        with trio.move_on_after(self._target.ready_timeout):
+            process = await trio.lowlevel.open_process(
+                ["/bin/sh", "-c", self._target.restart],
+                stdin=DEVNULL,
+                stdout=PIPE,
+                stderr=STDOUT,
+                start_new_session=True,
+            )
+            self._nursery.start_soon(shell.Lines(partial(self._log.add, "restart")).drain, process)
+            try:
+                status = await process.wait()
+            finally:
+                process.kill()
+            if status:
+                await trio.sleep(0.05)
+                raise self._failure(f"the restart command {shell.describe_exit(status)}")
+            return
+        raise self._failure(f"the restart command did not end within {self._target.ready_timeout:g} s")
+
+    async def _wait_until_ready(self, verb: str) -> None:
+        with trio.move_on_after(self._target.ready_timeout):
+            began = trio.current_time()
+            while not await self._is_ready():
+                if self.exit:
+                    hint = "" if self._status else " (it must stay in the foreground)"
+                    raise self._failure(f"the launch command {self.exit} before the server was ready{hint}")
+                await trio.sleep(min(1, _READY_POLL_S + (trio.current_time() - began) / 20))
+            return
+        raise self._failure(
+            f"the server was not ready {self._target.ready_timeout:g} s after its {verb}; "
+            "check that target.url has its port, or raise target.ready_timeout"
+        )
+
+    def _failure(self, message: str) -> InconclusiveError:
+        last = [line for _, line in self._log.tail()[-8:]]
+        return InconclusiveError(message + "".join(f"\n  | {line}" for line in last))

@@ -1,0 +1,83 @@
+"""The server under test, with every way in which loadchaos reaches it."""
+
+from collections.abc import Callable
+from typing import Any, TextIO
+
+import trio
+from msgspec.structs import replace
+
+from loadchaos.check.server.patience import Allowance
+from loadchaos.data.address import parse_address
+from loadchaos.data.baseline import Baseline, Feature, Habit
+from loadchaos.data.events import Learned
+from loadchaos.data.exchange import Exchange
+from loadchaos.data.op import Op
+from loadchaos.data.progress import Status
+from loadchaos.data.record import Gauges
+from loadchaos.data.redact import Redactor
+from loadchaos.drive.messages import Batch
+from loadchaos.pool.link import Link
+from loadchaos.store.history import History
+from loadchaos.target.log import ServerLog
+from loadchaos.target.monitor import Monitor
+from loadchaos.target.prober import Prober
+from loadchaos.target.process import ServerProcess
+
+_LOG_FRESH_S = 12.0
+
+
+class Target:
+    def __init__(
+        self,
+        history: History,
+        nursery: trio.Nursery,
+        probe_worker: Link,
+        on_probes: Callable[[Batch], None],
+        status: Status,
+        redactor: Redactor,
+        log_file: TextIO | None,
+    ) -> None:
+        self._history, self.status, self.profile = history, status, history.state.profile
+        settings = self.profile.target
+        self.address = parse_address(settings.url)
+        self.prober = Prober(probe_worker, history, on_probes)
+        self.log = ServerLog(history, redactor, log_file)
+        self.monitor = Monitor(settings, self.address, self.prober, history)
+        self.process = ServerProcess(settings, nursery, history, self.log, self.monitor.is_ready)
+        self.canaries: list[tuple[Op, str]] = []
+        """Small requests that the server got right at the start, each with a text that its reply held."""
+        self.restarts = 0
+        if settings.log:
+            nursery.start_soon(self.log.follow_file, settings.log)
+        for label, command in settings.logs.items():
+            nursery.start_soon(self.log.follow_command, label, command)
+
+    @property
+    def baseline(self) -> Baseline:
+        return self._history.state.baseline
+
+    def learn(self, *habits: Habit, **fields: Any) -> None:
+        """Add to the baseline."""
+        baseline = replace(self.baseline, habits=self.baseline.habits | set(habits), **fields)
+        self._history.append(Learned(self._history.now(), baseline))
+
+    def learn_feature(self, name: str, feature: Feature) -> None:
+        self.learn(features=self.baseline.features | {name: feature})
+
+    def allowance(self) -> Allowance:
+        return self._history.state.allowance(self._history.now())
+
+    async def ask(self, op: Op, *, as_is: bool = False) -> Exchange:
+        """Send one probe, with the patience that a request like it deserves."""
+        return await self.prober.ask(op, self.allowance().whole_reply_s(op), as_is=as_is)
+
+    def gauges(self) -> Gauges:
+        """All that is known of the server's state now, for display and for trends."""
+        gauges, counts = replace(self.monitor.latest or Gauges()), self.log.counts
+        if gauges.running is None and counts and self._history.now() - counts[0] < _LOG_FRESH_S:
+            gauges.running, gauges.waiting = counts[1].running, counts[1].waiting
+        if usage := self.process.usage():
+            # The metrics page knows one process only, so the larger figure is the one that covers the engine.
+            gauges.memory = max(gauges.memory or 0, usage[0] - self.log.cache_bytes)
+            gauges.descriptors = max(gauges.descriptors or 0, usage[1])
+        return gauges

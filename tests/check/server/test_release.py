@@ -1,0 +1,56 @@
+"""orphan, and the leaks that show on an idle server."""
+
+import pytest
+from check.server.histories import BASELINE, coverage, found, judge_of, probe, request
+from msgspec.structs import replace
+
+from loadchaos.check.server.release import DEPARTURES, describe
+from loadchaos.data import events
+from loadchaos.data.events import Held
+from loadchaos.data.record import Gauges
+
+CANCEL = request(1, 2, ending="left")
+
+
+@pytest.mark.parametrize(
+    ("held", "expected"),
+    [
+        (None, []),
+        (Held(1, 7, tokens_per_s=40), [("error", "orphan", "idle")]),
+        (Held(1, 7, tokens_per_s=0, gauge_responds=True), [("error", "leak", "slots")]),
+        (Held(1, 7, tokens_per_s=0), [("warning", "leak", "slots")]),
+    ],
+    ids=["idle", "generating", "slot kept", "gauge may be stale"],
+)
+def test_what_the_server_holds_after_the_load(held, expected):
+    judge = judge_of(CANCEL, events.IdleWatched(9, held))
+    assert (found(judge), coverage(judge, "goes idle").judged) == (expected, 1)
+
+
+@pytest.mark.parametrize(("in_use", "expected"), [(0.2, ["error"]), (0.002, ["warning"]), (0.0001, [])])
+def test_the_kv_cache_of_an_idle_server(in_use, expected):
+    assert found(judge_of(CANCEL, events.KvWatched(9, in_use, 7))) == [(each, "leak", "kv") for each in expected]
+
+
+def test_a_cancel_probe_names_the_way_in_which_its_client_left():
+    judge = judge_of(events.CancelWatched(9, DEPARTURES[1], [probe(1, 2, ending="left")], Held(1, 7)))
+    assert found(judge) == [("error", "orphan", "idle")]
+    assert "not streamed, in decode, beside a neighbour" in judge.findings()[0].title
+
+
+@pytest.mark.parametrize(("ending", "outlasts", "judged"), [("left", True, 1), ("left", False, 0), ("whole", True, 0)])
+def test_a_release_counts_only_if_the_generation_would_have_gone_on(ending, outlasts, judged):
+    judge = judge_of(events.CancelWatched(9, DEPARTURES[0], [probe(1, 2, ending=ending)], None, outlasts))
+    assert (found(judge), coverage(judge, f"({describe(DEPARTURES[0])})").judged) == ([], judged)
+
+
+@pytest.mark.parametrize(("after", "expected"), [(1, [("error", "orphan", "idle")]), (4, [])])
+def test_without_gauges_capacity_must_come_back(after, expected):
+    assert found(judge_of(events.CapacityCounted(9, True, 4, after, 7, [probe(1, 2, ending="left")]))) == expected
+
+
+@pytest.mark.parametrize(("running", "shared", "expected"), [(2, False, ["orphan"]), (1, False, []), (2, True, [])])
+def test_under_a_script_the_servers_count_is_held_against_ours(running, shared, expected):
+    history = [events.RoundBegan(0, 1, "script", only_scripts=True), *CANCEL, request(0.5, 99)[0]]
+    history += [events.Flowed(20, 20), events.Scraped(20, 20, Gauges(running=running))]
+    assert [code for _, code, _ in found(judge_of(history, baseline=replace(BASELINE, shared=shared)))] == expected
