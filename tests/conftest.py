@@ -1,7 +1,10 @@
+import os
 import signal
 
 
 def pytest_configure():
+    # The tests start hundreds of processes, and each would compile the package again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # Under nohup or `&` these come ignored, and the processes that tests send them to would inherit that.
     # A handler that does nothing is not inherited.
     for number in (signal.SIGINT, signal.SIGHUP):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from loadchaos.check.server.canaries import Canaries
 from loadchaos.check.server.controls import Controls
+from loadchaos.check.server.features import Features
 from loadchaos.check.server.freeze import Freezes
 from loadchaos.check.server.liveness import Liveness
 from loadchaos.check.server.logs import Logs
@@ -35,6 +36,7 @@ class Judge:
             self.liveness,
             self.canaries,
             self.silences,
+            Features(state),
             Replies(state),
             Release(state),
             Logs(state),

@@ -25,6 +25,14 @@ class Baseline(Struct):
     """The server's name and version, by its own account."""
     context: int = 0
     """Tokens; 0 when the server does not say."""
+    slots: int = 0
+    """The requests that the server runs at once; 0 when it does not say."""
+    block_tokens: int = 0
+    """The size of a KV cache block; 0 when the server does not say."""
+    kv_tokens: int = 0
+    """The size of the whole KV cache; 0 when the server does not say."""
+    adapters: list[str] = []
+    """The listed models that are adapters of `model`."""
     features: dict[str, Feature] = {}
     """A feature that the profile does not use is not probed, and is missing here."""
     ttft_s: float = 0.1

@@ -220,6 +220,13 @@ class Probed(Event):
     exchange: Exchange
 
 
+class FeatureTried(Event):
+    """The baseline's trials of one feature are over."""
+
+    name: str
+    exchanges: list[Exchange]
+
+
 class NeverAnswered(Event):
     """The server failed every try at a first request; this was the last."""
 

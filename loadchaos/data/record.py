@@ -75,7 +75,21 @@ class TesterHealth(Struct):
     cpu: float = 0.0
     """The busiest worker's share of one core while it had load."""
     local_errors: int = 0
+    crowding: float = 1.0
+    """The median number of runnable tasks for each core, where the server shares our machine; at least 1."""
     warnings: list[str] = []
+
+
+class Regression(Struct):
+    """A finding, feature or figure that is worse than in an earlier run."""
+
+    kind: Literal["finding", "feature", "figure"]
+    name: str
+    text: str
+    old: float | str | None = None
+    new: float | str | None = None
+    interval: tuple[float, float] | None = None
+    """95%, of new minus old."""
 
 
 class Run(Struct):
@@ -96,6 +110,10 @@ class Run(Struct):
     baseline: Baseline = field(default_factory=Baseline)
     doubts: list[str] = []
     """Why the run cannot pass."""
+    caveats: list[str] = []
+    """What limits the worth of a pass, without standing in its way."""
+    regressions: list[Regression] = []
+    """Against the run that `--baseline` names."""
     coverage: list[Coverage] = []
     tested: list[str] = []
     untested: list[str] = []
@@ -122,7 +140,7 @@ class Record(Struct):
 
     @property
     def verdict(self) -> Verdict:
-        if any(finding.severity == "error" for finding in self.findings):
+        if self.run.regressions or any(finding.severity == "error" for finding in self.findings):
             return "fail"
         return "pass" if self.run.state == "finished" and not self.run.doubts else "inconclusive"
 

@@ -2,32 +2,29 @@
 
 import random
 from statistics import median
-from typing import Any
 
 import trio
 
 from loadchaos import apis
-from loadchaos.apis.errors import read_refusal
 from loadchaos.check.reply.envelope import KEY_STATUSES
 from loadchaos.check.server.liveness import answered, describe_failure, timed_out
 from loadchaos.check.server.patience import tries_to_reach_all
 from loadchaos.data.baseline import Feature, Habit
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.events import BaselineEnded, NeverAnswered, Probed, Serving
-from loadchaos.data.exchange import Exchange, clip
+from loadchaos.data.exchange import Exchange
 from loadchaos.experiments import liveness
 from loadchaos.experiments.features import ask_patiently, learn_features
 from loadchaos.experiments.gauges import learn_gauges
+from loadchaos.experiments.identity import identify, key_refused, launch
 from loadchaos.plan import probes
 from loadchaos.plan.fit import wanted_features
 from loadchaos.plan.known import COUNTED
 from loadchaos.plan.sizes import context_of
 from loadchaos.pool.pool import WorkerPool
 from loadchaos.store.history import History
-from loadchaos.target import identity
 from loadchaos.target.target import Target
 
-_PAGE_S = 15.0
 _COLD_START_S = 120.0
 """Some servers load the model at the first request."""
 _FIRST_TRIES = 6
@@ -37,9 +34,9 @@ _MOST_REASONING = 8192
 async def learn(target: Target, history: History, pool: WorkerPool) -> None:
     profile = target.profile
     if profile.target.launch:
-        await _launch(target)
+        await launch(target)
     target.status.phase = "baseline"
-    listed = await _identify(target)
+    listed = await identify(target)
     first = await _first_answer(target, history, listed=listed)
     at_start, scraped_at = await target.monitor.discover(), history.now()
     await _learn_reasoning(target, first)
@@ -55,45 +52,6 @@ async def learn(target: Target, history: History, pool: WorkerPool) -> None:
     if history.state.ledger.held:
         await liveness.confirm_alive(target, history)
     history.append(BaselineEnded(history.now(), crowding))
-
-
-async def _launch(target: Target) -> None:
-    target.status.phase = "waiting for the launched server"
-    if (await target.prober.get(target.address.url("/v1/models"), 2)).status:
-        raise InconclusiveError(f"something already answers at {target.address.root}; stop it, or remove target.launch")
-    await target.process.launch()
-
-
-async def _identify(target: Target) -> bool:
-    """Learn the model, the software and the context length. Returns whether /v1/models lists anything."""
-    settings, root = target.profile.target, target.address.root
-    page = await target.prober.get(target.address.url("/v1/models"), _PAGE_S)
-    if not page.status:
-        raise InconclusiveError(f"cannot reach {root}: {page.trouble}. Is the server up, and the URL right?")
-    if 300 <= page.status < 400:
-        raise InconclusiveError(f"{root} redirects to {page.text}; redirects are not followed, so name the final URL")
-    models = identity.read_models(page.text) if page.status == 200 else {}
-    if not (model := settings.model or next(iter(models), "")):
-        words = f"HTTP {page.status}: {clip(read_refusal(page.text.encode()).message, 200)}"
-        if page.status in KEY_STATUSES:
-            raise _key_refused(target, words)
-        if page.status < 500:
-            raise InconclusiveError(f"{root}/v1/models lists no model ({words}). Check the URL's path, or give --model")
-    entry: dict[str, Any] = models.get(model) or next(iter(models.values()), {})
-    info = identity.read_object((await target.prober.get(target.address.url(identity.info_path(entry)), 5)).text)
-    target.learn(
-        model=model or "default",
-        models=list(models)[:50],
-        software=identity.software(entry, info),
-        context=settings.context or identity.context_length(entry, info),
-    )
-    return bool(models)
-
-
-def _key_refused(target: Target, words: str) -> InconclusiveError:
-    return InconclusiveError(
-        f"the server refuses the key ({words}). Set {target.profile.target.api_key_env} to a valid one"
-    )
 
 
 async def _first_answer(target: Target, history: History, *, listed: bool) -> Exchange:
@@ -121,7 +79,7 @@ def _raise_if_misdirected(target: Target, exchange: Exchange, *, listed: bool) -
     root, baseline, words = target.address.root, target.baseline, describe_failure(exchange)
     error, status = exchange.reply.error, exchange.row.status
     if status in KEY_STATUSES:
-        raise _key_refused(target, words)
+        raise key_refused(target, words)
     if error and 300 <= error.code < 500:
         if baseline.models and baseline.model not in baseline.models:
             served = ", ".join(baseline.models[:10])
