@@ -50,7 +50,18 @@ def with_model(op: Op, model: str) -> Op:
 
 
 def with_limit(op: Op, max_tokens: int | None) -> Op:
-    return changed(op, Request(max_tokens=max_tokens or 0))
+    """The limit stays in the field that the body uses for it."""
+    field = next((field for field in APIS[op.api].limit_fields if field in op.body), "")
+    return with_limit_field(changed(op, Request(max_tokens=max_tokens or 0)), field)
+
+
+def with_limit_field(op: Op, field: str) -> Op:
+    """The op with its token limit moved to this field, if its API has that field."""
+    usual, *others = APIS[op.api].limit_fields
+    if field not in others or usual not in op.body:
+        return op
+    body = {key: value for key, value in op.body.items() if key != usual}
+    return replace(op, body=body | {field: op.body[usual]})
 
 
 def with_streaming(op: Op, streamed: bool, *, wants_usage: bool = True) -> Op:

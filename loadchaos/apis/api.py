@@ -24,6 +24,8 @@ class ApiSpec:
     """The body with each text that a person wrote mapped by a function, and each image replaced by a URL."""
     essential_fields: tuple[str, ...]
     """The shrinker never drops these."""
+    limit_fields: tuple[str, ...]
+    """The field that `encode` writes the token limit to, and then those that a server may take in its place."""
     stream_fields: tuple[str, ...]
     """The field that turns streaming on, and then those that are valid only with it."""
     list_fields: tuple[str, ...]

@@ -185,6 +185,7 @@ SPEC = ApiSpec(
     turns=turns,
     anonymized=anonymized,
     essential_fields=("messages", "prompt", "max_tokens", "max_completion_tokens", "model"),
+    limit_fields=("max_tokens", "max_completion_tokens"),
     stream_fields=("stream", "stream_options"),
     list_fields=("messages", "tools"),
     schema_fields=("response_format", "tools"),

@@ -32,6 +32,7 @@ SPEC = replace(
     chat.SPEC,
     path="/v1/completions",
     input_field="prompt",
+    limit_fields=("max_tokens",),
     encode=encode,
     promises=partial(chat.promises, templated=False),
     turns=turns,

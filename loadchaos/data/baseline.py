@@ -53,6 +53,17 @@ class Baseline(Struct):
     """Of fixed requests, for comparing two servers."""
     shared: bool = False
     """Somebody else is using the server."""
+    limit_field: str = ""
+    """The field in which the server takes a reply's token limit, if it does not take the usual one."""
+    others: dict[str, "Baseline"] = {}
+    """The baselines of the other models that the profile names."""
+
+    def of(self, model: str) -> "Baseline":
+        """The baseline that holds for a model. An adapter has its parent's, and an unknown model has this one."""
+        if not self.others:
+            return self
+        parents = (other for other in self.others.values() if model in other.adapters)
+        return self.others.get(model) or next(parents, self)
 
     def enforces(self, name: str) -> bool:
         return name in self.features and self.features[name].support == "enforced"

@@ -70,6 +70,8 @@ class Choice(Struct):
     finish: str | None = None
     logprobs: list[Logprob] = []
     """Those of the first tokens only."""
+    refusal: str = ""
+    """The text with which the model declined to answer. It is generated output, and takes the place of content."""
 
 
 class Usage(Struct):

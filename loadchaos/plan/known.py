@@ -37,6 +37,13 @@ def encoded(request: Request, api: Api = "chat", **changes: object) -> Op:
     return apis.encode(replace(request, **changes), api)
 
 
+def adapted(op: Op, baseline: Baseline) -> Op:
+    """The op in the fields that the server takes for its model. It must be the last change to the body."""
+    if not (baseline.limit_field or baseline.others):
+        return op
+    return apis.with_limit_field(op, baseline.of(apis.promises_of(op).model).limit_field)
+
+
 def forcing(baseline: Baseline, token: int, *, as_stop: bool = False) -> Op:
     """A request whose every token is this one."""
     return encoded(

@@ -11,6 +11,7 @@ from loadchaos import apis
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Op
 from loadchaos.drive import messages
+from loadchaos.plan.known import adapted
 from loadchaos.pool.link import Link
 from loadchaos.store.history import History
 
@@ -58,6 +59,7 @@ class Prober:
         number, round, baseline = next(self._ids), self._state.round.began.number, self._state.baseline
         if not as_is:
             op = apis.with_extra(apis.with_defaults(op, baseline.model, {}), self._state.profile.target.extra)
+            op = adapted(op, baseline)
         op = replace(op, name="a", workload="probe", sweep="")
         probe = Probe(f"{round}.p{number}.a")
         self._probes[probe.key] = probe
