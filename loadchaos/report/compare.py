@@ -9,7 +9,8 @@ from rich.text import Text
 from loadchaos.data.baseline import Support
 from loadchaos.data.codes import Code
 from loadchaos.data.finding import Severity
-from loadchaos.data.record import Record, RoundKind, Verdict
+from loadchaos.data.histogram import percentile_s
+from loadchaos.data.record import Record, Regression, RoundKind, Verdict
 from loadchaos.report import words
 from loadchaos.report.performance import Change, changes, periods, steady_windows
 from loadchaos.report.summary import FindingSummary, Rate, Summary, summarize
@@ -23,6 +24,24 @@ _SHAPING = ("mode", "load", "workloads", "scripts", "chaos", "target.extra")
 _LENGTH = ("load.duration", "load.requests")
 _EXPECTED_TO_MISS = 3
 """A fault that should have come this many times stays away by chance in 5% of runs."""
+_LEAST_SHARE_OF_REQUESTS, _FEWEST_REQUESTS = 0.5, 20
+"""A finding with no rate, such as a crash, may just not have come yet in a run that is this much shorter or smaller."""
+_CROWDED = 1.5
+"""With more runnable tasks than this for each core, the figures show the machine's other work and not the server."""
+_LAGGING_S = 0.05
+"""Timers this late at p99 shift the latencies by as much as their tolerances."""
+_WAS: dict[Support, str] = {
+    "enforced": "worked",
+    "accepted": "was taken without error",
+    "refused": "was refused",
+    "absent": "was absent",
+}
+_IS: dict[Support, str] = {
+    "enforced": "works",
+    "accepted": "has no visible effect",
+    "refused": "is refused",
+    "absent": "is absent",
+}
 
 
 class Side(Struct):
@@ -55,8 +74,11 @@ class FeatureChange(Struct):
 
 
 class Comparison(Struct):
+    verdict: Verdict
     regressed: bool
     regressions: list[str]
+    reasons: list[str]
+    """What stands in the way of a pass, regressions aside."""
     old: Side
     new: Side
     warnings: list[str]
@@ -85,17 +107,16 @@ def compare(old: Record, new: Record) -> Comparison:
     lost = [change for change in features if _RANK[change.new] < _RANK[change.old]]
     counts = new.run.baseline.prompt_tokens
     prompt_tokens = {name: (n, counts[name]) for name, n in old.run.baseline.prompt_tokens.items() if name in counts}
-    regressions = [
-        *(f"{f.id} {f.code} ({f.note or 'new'}): {f.title}" for f in findings if f.regressed),
-        *(f"{change.name} was {change.old} and is now {change.new}" for change in lost),
-        *(f"{c.name}: {_value(c, c.old)} to {_value(c, c.new)}" for c in performance if c.judgement == "worse"),
-    ]
+    regressions = [each.text for each in _regressions(findings, lost, performance)]
+    doubts = _doubts(before, after, findings)
     warnings = _warnings(before, after, differing)
     if any(was != now for was, now in prompt_tokens.values()):
         warnings.append("The same requests count other prompt tokens: the chat template or the tokenizer differs.")
     if unfair or not performance:
         warnings.append(f"Performance is not judged: {unfair or 'a run has too little steady load'}.")
     return Comparison(
+        verdict="fail" if regressions else "inconclusive" if doubts else "pass",
+        reasons=doubts,
         regressed=bool(regressions),
         regressions=regressions,
         old=_side(before),
@@ -110,24 +131,52 @@ def compare(old: Record, new: Record) -> Comparison:
     )
 
 
+def regressions_of(comparison: Comparison) -> list[Regression]:
+    """What got worse, in the form that a run stores."""
+    return _regressions(comparison.findings, comparison.lost, comparison.performance)
+
+
+def _regressions(findings: list[FindingChange], lost: list[FeatureChange], figures: list[Change]) -> list[Regression]:
+    found = [_finding_regression(finding) for finding in findings if finding.regressed]
+    found += [Regression("feature", each.name, _feature_words(each), each.old, each.new) for each in lost]
+    for change in figures:
+        if change.judgement == "worse":
+            text = f"{change.name}: {_value(change, change.old)} to {_value(change, change.new)}"
+            found.append(Regression("figure", change.name, text, change.old, change.new, change.interval))
+    return found
+
+
+def _finding_regression(change: FindingChange) -> Regression:
+    """The values are the two rates where both runs have one, and otherwise the severities."""
+    name, text = f"{change.code}: {change.cause}", f"{change.id} {change.code} ({change.note or 'new'}): {change.title}"
+    if change.old_rate and change.new_rate:
+        return Regression("finding", name, text, change.old_rate.share, change.new_rate.share)
+    return Regression("finding", name, text, None if change.status == "new" else "warning", change.severity)
+
+
+def _feature_words(change: FeatureChange) -> str:
+    return f"{change.name} {_WAS[change.old]}, and now {_IS[change.new]}" + f" ({change.why})" * bool(change.why)
+
+
 def print_comparison(console: Console, comparison: Comparison) -> None:
     console.print()
     if comparison.regressed:
         console.print(banner("REGRESSED", "red", f"{counted(len(comparison.regressions), 'thing')} got worse"))
+    elif comparison.verdict == "inconclusive":
+        console.print(banner("INCONCLUSIVE", "yellow", "These two runs cannot show that nothing got worse"))
     else:
         console.print(banner("NO REGRESSION", "green", "Nothing is shown to be worse"))
     for label, side in (("Old", comparison.old), ("New", comparison.new)):
         text = f"{label}: {side.verdict}; {side.profile}, {words.started(side.started)}; {side.subject}"
         console.print(Text(line(text)), soft_wrap=True)
     print_list(console, "Regressions", comparison.regressions)
+    print_list(console, "What the comparison cannot show", comparison.reasons)
     print_list(console, "Warnings", comparison.warnings)
     for status in ("new", "persisting", "gone", "unconfirmed"):
         listed = [_describe(finding) for finding in comparison.findings if finding.status == status]
         print_list(console, f"{status.title()} findings", listed, most=100)
     for heading, features in (("Capabilities lost", comparison.lost), ("Capabilities gained", comparison.gained)):
-        print_list(
-            console, heading, [f"{f.name}: {f.old}, now {f.new}" + f" ({f.why})" * bool(f.why) for f in features]
-        )
+        print_list(console, heading, [_feature_words(feature) for feature in features])
     if comparison.prompt_tokens:
         rows = [[name, *map(number, counts)] for name, counts in comparison.prompt_tokens.items()]
         print_table(console, [["Prompt tokens", "old", "new"], *rows])
@@ -165,11 +214,34 @@ def _worsening(was: FindingSummary, now: FindingSummary) -> str:
 
 
 def _could_have_missed(was: FindingSummary, before: Summary, after: Summary) -> str:
+    """Why the new run is no proof that a finding of the old one is gone; empty if it is."""
+    sent_before, sent = before.requests.sent, after.requests.sent
     if after.reasons:
         return f"the new run was {'inconclusive' if after.state == 'finished' else after.state}"
-    if was.rate and was.count * after.requests.sent < _EXPECTED_TO_MISS * before.requests.sent:
+    if was.rate and was.count * sent < _EXPECTED_TO_MISS * sent_before:
         return "too rare for the new run's length"
+    if not was.rate and sent < max(_LEAST_SHARE_OF_REQUESTS * sent_before, _FEWEST_REQUESTS):
+        return f"the new run sent only {counted(sent, 'request')}, and the old one {sent_before:,}"
+    tested = {each.check for each in after.coverage if each.code == was.code and each.judged}
+    if before.coverage and after.coverage:
+        dropped = [c.check for c in before.coverage if c.code == was.code and c.judged and c.check not in tested]
+    else:
+        dropped = [] if tested else [each.check for each in after.coverage if each.code == was.code]
+    # A finding does not name its check. One with no rate may have been set off by any part of the old run.
+    if dropped and not (was.rate and tested):
+        return f"the new run did not test this: {dropped[0]}"
     return ""
+
+
+def _doubts(before: Summary, after: Summary, findings: list[FindingChange]) -> list[str]:
+    doubts = []
+    for label, run in (("old", before), ("new", after)):
+        if not run.requests.sent:
+            doubts.append(f"The {label} run sent no load.")
+        elif run.reasons and not run.errors:
+            doubts.append(f"The {label} run is inconclusive.")
+    unconfirmed = [each for each in findings if each.status == "unconfirmed" and each.severity == "error"]
+    return doubts + [f"The old run's {each.id} ({each.code}) may still be there: {each.note}." for each in unconfirmed]
 
 
 def _basis(old: Record, new: Record) -> tuple[str, tuple[RoundKind, ...]]:
@@ -188,6 +260,11 @@ def _unfair(old: Record, new: Record, differing: list[str], kinds: tuple[RoundKi
         return "the runs have no steady load in common"
     if old.run.doubts or new.run.doubts:
         return "a run's own figures are in doubt"
+    for label, tester in (("old", old.run.tester), ("new", new.run.tester)):
+        if tester.crowding > _CROWDED:
+            return f"the machine was crowded in the {label} run ({tester.crowding:.1f} runnable tasks for each core)"
+        if (lag_s := percentile_s(tester.loop_lag, 99) or 0) > _LAGGING_S:
+            return f"the tester lagged in the {label} run (its timers were {milliseconds(lag_s * 1000)} late at p99)"
     return ""
 
 

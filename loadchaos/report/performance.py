@@ -110,7 +110,8 @@ def changes(old: list[Period], new: list[Period], *, judge: bool) -> list[Change
         if before is None or after is None:
             continue
         margin = _margin(_values(metric, old), _values(metric, new))
-        interval = None if margin is None else (after - before - margin, after - before + margin)
+        # No figure can fall below zero, however wide the scatter.
+        interval = None if margin is None else (max(after - margin, 0) - before, after - before + margin)
         judgement = _judge(metric, before, interval) if judge else "not judged"
         found.append(Change(metric.name, metric.unit, before, after, interval, judgement))
     return found

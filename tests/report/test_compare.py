@@ -5,9 +5,11 @@ import pytest
 from report import records
 from rich.console import Console
 
+from loadchaos.data import histogram
 from loadchaos.data.baseline import Feature
+from loadchaos.data.coverage import Coverage
 from loadchaos.data.record import Record, Round
-from loadchaos.report.compare import compare, print_comparison
+from loadchaos.report.compare import compare, print_comparison, regressions_of
 
 
 def having(*findings: object) -> Record:
@@ -92,5 +94,66 @@ def test_lost_capabilities_and_prompt_tokens_are_printed() -> None:
     print_comparison(Console(file=output), comparison)
     assert [change.name for change in comparison.lost] == ["json_schema"]
     assert comparison.prompt_tokens == {"chat": (21, 30)}
-    for part in ("REGRESSED", "json_schema was enforced and is now accepted", "chat template", "[bold red]"):
+    for part in ("REGRESSED", "json_schema worked, and now has no visible effect", "chat template", "[bold red]"):
         assert part in output.getvalue()
+
+
+@pytest.mark.parametrize("unfinished", [records.empty, records.cut_short])
+def test_a_comparison_with_an_inconclusive_run_is_inconclusive(unfinished) -> None:
+    assert compare(having(), having()).verdict == "pass"
+    assert compare(having(), unfinished()).verdict == compare(unfinished(), having()).verdict == "inconclusive"
+    assert compare(unfinished(), having(records.crash())).verdict == "fail"
+    output = StringIO()
+    print_comparison(Console(file=output), compare(having(), unfinished()))
+    assert "INCONCLUSIVE" in output.getvalue() and "NO REGRESSION" not in output.getvalue()
+
+
+def test_two_runs_that_failed_before_their_load_prove_nothing() -> None:
+    run = having(records.crash())
+    run.windows = []
+    assert compare(run, run).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("seconds", "status", "verdict"), [(1, "unconfirmed", "inconclusive"), (9, "gone", "pass")])
+def test_a_crash_is_gone_only_after_a_run_of_like_length(seconds, status, verdict) -> None:
+    comparison = compare(having(records.crash()), records.passing(seconds))
+    assert (comparison.findings[0].status, comparison.verdict) == (status, verdict)
+
+
+def test_an_unconfirmed_warning_leaves_a_pass() -> None:
+    assert compare(having(records.bad_json()), records.passing(1)).verdict == "pass"
+
+
+@pytest.mark.parametrize("finding", [records.crash, records.bad_json])
+def test_a_finding_is_not_gone_when_its_check_did_not_run(finding) -> None:
+    old, new = having(finding()), having()
+    old.run.coverage = new.run.coverage = [Coverage("Up", "crash", 1), Coverage("Parses", "bad-json", 9)]
+    assert compare(old, new).findings[0].status == "gone"
+    new.run.coverage = [Coverage("Up", "crash", 0, "no load"), Coverage("Parses", "bad-json", 0, "no JSON")]
+    assert compare(old, new).findings[0].status == "unconfirmed"
+    old.run.coverage = []
+    assert compare(old, new).findings[0].status == "unconfirmed"
+
+
+def test_speed_is_not_judged_on_a_crowded_machine_or_by_a_lagging_tester() -> None:
+    crowded, lagging = records.passing(20, speed=0.5), records.passing(20, speed=0.5)
+    crowded.run.tester.crowding = 2.0
+    histogram.record(lagging.run.tester.loop_lag, [0.1] * 5)
+    for new in (crowded, lagging):
+        assert {change.judgement for change in compare(records.passing(20), new).performance} == {"not judged"}
+
+
+def test_no_figure_can_fall_below_zero() -> None:
+    performance = compare(records.passing(6, noise=1.5), records.passing(6, speed=0.05)).performance
+    assert all(change.interval[0] >= -change.old for change in performance if change.interval)
+
+
+def test_regressions_carry_both_values() -> None:
+    old, new = records.passing(20), records.passing(20, speed=0.5)
+    new.findings, new.run.baseline.features = [records.crash()], {"json_schema": Feature("accepted")}
+    comparison = compare(old, new)
+    finding, feature, figure, *_ = found = regressions_of(comparison)
+    assert [each.text for each in found] == comparison.regressions
+    assert (finding.kind, finding.name, finding.old, finding.new) == ("finding", "crash: KeyError", None, "error")
+    assert (feature.kind, feature.old, feature.new) == ("feature", "enforced", "accepted")
+    assert figure.kind == "figure" and figure.interval[0] < figure.new - figure.old < figure.interval[1] < 0
