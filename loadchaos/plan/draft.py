@@ -11,7 +11,7 @@ from loadchaos.apis.constraints import constrain
 from loadchaos.apis.request import Request, Turn, answered_calls, assistant, user
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Call
-from loadchaos.data.op import Expect, Op
+from loadchaos.data.op import Api, Expect, Op
 from loadchaos.data.profile import Language, Workload
 from loadchaos.data.units import Json
 from loadchaos.inputs.requests_file import RequestsFile
@@ -49,6 +49,13 @@ class Draft(Struct):
     """Which of `variants(workload)` it is."""
     settings: list[str] = []
     """The workload's shares, such as `parallel`, that fell on this request."""
+    modifiers: list[str] = []
+    """The modifiers that were applied to it, and that no later one undid."""
+
+    @property
+    def api(self) -> Api:
+        """A workload that leaves `api` at its default sends a user's body to the API that it is written for."""
+        return self.base.api if self.workload.api == "chat" else self.workload.api
 
     @property
     def marker(self) -> str:

@@ -15,6 +15,7 @@ from loadchaos.plan.draft import BUILDERS, Draft
 from loadchaos.plan.ingredients import CLIENTS, INGREDIENTS, MODIFIERS, PAIRS, TOOL_SHAPES, kinds
 from loadchaos.plan.ingredients.clients import misbehave
 from loadchaos.plan.ingredients.conditions import SATURATE, with_streaming_tag
+from loadchaos.plan.ingredients.modifiers import modify
 from loadchaos.plan.ingredients.pairs import Pair
 from loadchaos.plan.recipe import Recipe
 
@@ -73,14 +74,14 @@ def group(recipe: Recipe, index: int) -> list[Op]:
         [brought for name in (*drawn.difference(PAIRS), pairing) if name for brought in INGREDIENTS[name].brings]
     )
     draft = _draft(recipe, workload, index, rng, drawn)
-    first = _op(recipe, draft, drawn, pairing)
+    first = _op(recipe, draft, pairing)
     clients = [name for name in CLIENTS if name in drawn]
     client = rng.choice(clients) if clients else ""
     if not pairing:
         return [misbehave(first, rng, recipe.chaos, client)]
 
     def another(without: set[str]) -> Op:
-        return _op(recipe, _draft(recipe, workload, index, rng, drawn - without), drawn - without, pairing)
+        return _op(recipe, _draft(recipe, workload, index, rng, drawn - without), pairing)
 
     return _PAIR_MAKERS[pairing](Pair(first, draft, recipe.chaos, client, another))
 
@@ -98,7 +99,7 @@ def _draft(recipe: Recipe, workload: Workload, index: int, rng: Random, drawn: s
     draft = Draft(workload, baseline, sizes, recipe.stop_token_ids, recipe.scope, index, rng, language, notes)
     BUILDERS[workload.kind](draft)
     for name in _modifiers_in(drawn):
-        MODIFIERS[name].apply(draft)
+        modify(draft, name)
     request = draft.request
     if over == "max_tokens":
         request.max_tokens = _swept(workload, index)
@@ -117,14 +118,13 @@ def _modifiers_in(drawn: set[str]) -> list[str]:
     return [name for name in MODIFIERS if name in drawn] if drawn else []
 
 
-def _op(recipe: Recipe, draft: Draft, drawn: set[str], pairing: str) -> Op:
-    workload, modifiers = draft.workload, _modifiers_in(drawn)
+def _op(recipe: Recipe, draft: Draft, pairing: str) -> Op:
+    workload, modifiers = draft.workload, draft.modifiers
     saturated = [SATURATE.name] if SATURATE.name in recipe.ingredients else []
     op = Op(
         draft.base.body,
         name="a",
-        # A workload that leaves `api` at its default sends a user's body to the API that it is written for.
-        api=draft.base.api if workload.api == "chat" else workload.api,
+        api=draft.api,
         headers=draft.headers | workload.headers,
         expect=Expect(invalid=True) if any(MODIFIERS[name].invalid for name in modifiers) else draft.expect,
         workload=workload.name,
@@ -149,4 +149,7 @@ def scripted(recipe: Recipe, script: Script) -> list[Op]:
 
 def continued(op: Op, before: Exchange) -> Op:
     """The op with the earlier reply appended, and a result for each call in it that was whole."""
-    return replace(apis.next_turn(op, before.reply), follows="")
+    op = replace(apis.next_turn(op, before.reply), follows="")
+    if any(turn.role == "tool" for turn in apis.turns_of(op)[-1:]):
+        return op
+    return replace(op, tags=tuple(tag for tag in op.tags if tag not in TOOL_SHAPES or not TOOL_SHAPES[tag].pair))

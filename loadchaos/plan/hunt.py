@@ -8,8 +8,10 @@ from random import Random
 from msgspec.structs import replace
 
 from loadchaos.data.baseline import Baseline
+from loadchaos.data.exchange import Row
+from loadchaos.data.op import Op
 from loadchaos.data.profile import Chaos, Load, Profile, Workload
-from loadchaos.plan.ingredients import CLIENTS, INGREDIENTS, KINDS, MODIFIERS, PAIRS, TOOL_SHAPES, obstacle
+from loadchaos.plan.ingredients import CLIENTS, INGREDIENTS, KINDS, MODIFIERS, PAIRS, TOOL_SHAPES, obstacle, took_effect
 from loadchaos.plan.ingredients.conditions import NOT_STREAMED, SATURATE, STREAMED
 from loadchaos.plan.recipe import Recipe
 from loadchaos.plan.sizes import sizes_for
@@ -33,8 +35,18 @@ class Coverage:
         self.overlapped: set[Pair] = set()
         """In flight together, in one request or in neighbours."""
         self.joined: Counter[Pair] = Counter()
-        """In one request that ran to its end."""
+        """Both took effect in one request."""
         self._open: Counter[str] = Counter()
+        self._latest: dict[str, tuple[float, float]] = {}
+        """For each ingredient, when the last request in which it took effect was sent and ended."""
+
+    def end_of(self, op: Op, row: Row) -> None:
+        """Counts a request that has ended. Of two that overlap, the one that ends later finds the other."""
+        tags, sent, end = took_effect(op, row), row.sent, row.end or row.sent
+        self.joined.update(pairs(tags))
+        self._latest.update(dict.fromkeys(tags, (sent, end)))
+        beside = [name for name, (since, until) in self._latest.items() if since <= end and until >= sent]
+        self.overlapped.update((a, b) if a < b else (b, a) for a in tags for b in beside if a != b)
 
     def start(self, tags: tuple[str, ...]) -> None:
         self._open.update(tags)
@@ -56,9 +68,9 @@ def round_seconds(baseline: Baseline, duration_s: float) -> float:
     return max(1.5, 10 * baseline.ttft_s, min(fitting_s, duration_s / 20, 30), duration_s / 600)
 
 
-def available(profile: Profile, baseline: Baseline, round_s: float) -> tuple[list[str], list[str]]:
-    """The ingredients that a hunt can use here, and a line on each that it cannot."""
-    usable, omitted = [], []
+def omissions(profile: Profile, baseline: Baseline, round_s: float) -> dict[str, str]:
+    """The ingredients that a hunt cannot use here, each with the reason."""
+    omitted = {}
     for name, ingredient in INGREDIENTS.items():
         why = (
             ("excluded by the profile" if name in profile.hunt.exclude else "")
@@ -66,9 +78,15 @@ def available(profile: Profile, baseline: Baseline, round_s: float) -> tuple[lis
             or ("chaos.cancel is 0" if ingredient.leaves and not profile.chaos.cancel else "")
             or ingredient.hunt_obstacle(profile, baseline, round_s)
         )
-        omitted += [f"{name}: {why}"] if why else []
-        usable += [] if why else [name]
-    return usable, omitted
+        if why:
+            omitted[name] = why
+    return omitted
+
+
+def available(profile: Profile, baseline: Baseline, round_s: float) -> tuple[list[str], list[str]]:
+    """The ingredients that a hunt can use here, and a line on each that it cannot."""
+    omitted = omissions(profile, baseline, round_s)
+    return [name for name in INGREDIENTS if name not in omitted], [f"{name}: {why}" for name, why in omitted.items()]
 
 
 class Hunter:

@@ -138,5 +138,5 @@ def test_generated_schemas_are_valid_satisfiable_and_partly_reused():
 def test_every_ingredient_goes_with_every_kind_and_survives_storage(ingredient):
     workloads = [kind | {"ingredients": {ingredient: 1}} for kind in (*KINDS, {"api": "completions"})]
     for op in firsts(*workloads, count=16):
-        assert ingredient in op.tags
+        assert (ingredient in op.tags) == ((ingredient, op.api) != ("image", "completions"))
         assert msgspec.json.decode(msgspec.json.encode(op), type=Op) == op

@@ -18,6 +18,8 @@ GATEWAY_TIMEOUT = "504"
 """The cause of a `server-error` with HTTP 504, whatever its message."""
 KEY_STATUSES = (401, 403)
 """These mean that our API key is wrong, which is no fault of the server's."""
+NO_CREDIT = 402
+"""The account has run out of credit, which is no fault of the server's either."""
 
 _SHED_STATUSES = (429, 503, 529)
 """The statuses by which a busy server turns a request away; 529 is Anthropic's."""
@@ -74,7 +76,7 @@ def _well_formed(case: Case) -> Result:
 )
 def _invalid_refused(case: Case) -> Result:
     exchange = case.exchange
-    if not exchange.op.expect.invalid or exchange.row.status in KEY_STATUSES:
+    if not exchange.op.expect.invalid or exchange.row.status in (*KEY_STATUSES, NO_CREDIT):
         return None
     if case.outcome == "failed" and exchange.ending != "local" and (error := exchange.reply.error):
         title, promise = "An invalid request got a 5xx", "An invalid request is refused with a 4xx."
@@ -136,7 +138,7 @@ def _refused(exchange: Exchange, error: Refusal) -> tuple[Outcome, Symptom | Non
     op, status, has_output = exchange.op, exchange.row.status, exchange.row.chunks > 0
     if not has_output and (error.code in _SHED_STATUSES or _OVERLOAD.search(error.message)):
         return "shed", None
-    if status in KEY_STATUSES:
+    if status in KEY_STATUSES or error.code == NO_CREDIT:
         return "failed", None
     if op.expect.invalid:
         return "completed" if error.code < 500 else "failed", None

@@ -1,6 +1,8 @@
 """The ingredients that requests are made of. Each is one entry in the file of its sort, and nothing else lists it."""
 
 from loadchaos.data.baseline import Baseline
+from loadchaos.data.exchange import Row
+from loadchaos.data.op import Op
 from loadchaos.plan.features import FEATURES
 from loadchaos.plan.ingredients.clients import CLIENTS
 from loadchaos.plan.ingredients.conditions import CONDITIONS
@@ -9,9 +11,24 @@ from loadchaos.plan.ingredients.kinds import KINDS, TOOL_SHAPES
 from loadchaos.plan.ingredients.modifiers import MODIFIERS
 from loadchaos.plan.ingredients.pairs import PAIRS
 
-__all__ = ["CLIENTS", "CONDITIONS", "INGREDIENTS", "KINDS", "MODIFIERS", "PAIRS", "TOOL_SHAPES", "obstacle"]
+__all__ = [
+    "CLIENTS",
+    "CONDITIONS",
+    "INGREDIENTS",
+    "KINDS",
+    "MODIFIERS",
+    "PAIRS",
+    "TOOL_SHAPES",
+    "obstacle",
+    "took_effect",
+]
 
 INGREDIENTS: dict[str, Ingredient] = {**KINDS, **TOOL_SHAPES, **MODIFIERS, **CLIENTS, **PAIRS, **CONDITIONS}
+
+
+def took_effect(op: Op, row: Row) -> tuple[str, ...]:
+    """The op's ingredients that acted in this exchange. A script's own tags are not ingredients."""
+    return tuple(tag for tag in op.tags if tag in INGREDIENTS and INGREDIENTS[tag].acted(op, row))
 
 
 def obstacle(name: str, baseline: Baseline, stop_token_ids: list[int]) -> str:

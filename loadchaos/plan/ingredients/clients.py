@@ -6,8 +6,10 @@ from random import Random
 from msgspec.structs import replace
 
 from loadchaos import apis
+from loadchaos.data.exchange import Row, Stage
 from loadchaos.data.op import Cue, Op
 from loadchaos.data.profile import Chaos
+from loadchaos.plan.ingredients import effects
 from loadchaos.plan.ingredients.entry import Applied, Ingredient, entry
 
 CLIENTS: dict[str, Applied[Callable[[Op, Random], Op]]] = {}
@@ -27,6 +29,10 @@ def misbehave(op: Op, rng: Random, chaos: Chaos, name: str) -> Op:
     return CLIENTS[name].apply(op, rng)
 
 
+def _left_at(*stages: Stage) -> Callable[[Op, Row], bool]:
+    return lambda op, row: row.left in stages and effects.left(op, row)
+
+
 def _mid_reply(op: Op, rng: Random) -> Cue:
     promises = apis.promises_of(op)
     if not promises.streamed:
@@ -40,7 +46,15 @@ def _mid_reply(op: Op, rng: Random) -> Cue:
 
 
 @entry(
-    CLIENTS, Ingredient("leave-early", "client", "The client leaves while queued or in prefill.", weight=2, leaves=True)
+    CLIENTS,
+    Ingredient(
+        "leave-early",
+        "client",
+        "The client leaves while queued or in prefill.",
+        acted=_left_at("waiting", "reply"),
+        weight=2,
+        leaves=True,
+    ),
 )
 def _leave_early(op: Op, rng: Random) -> Op:
     return replace(op, leave=Cue("sent", share=round(rng.uniform(0.05, 0.75), 2)))
@@ -48,35 +62,73 @@ def _leave_early(op: Op, rng: Random) -> Op:
 
 @entry(
     CLIENTS,
-    Ingredient("leave-decoding", "client", "The client leaves in the middle of the reply.", weight=4, leaves=True),
+    Ingredient(
+        "leave-decoding",
+        "client",
+        "The client leaves in the middle of the reply.",
+        acted=_left_at("stream", "tool", "reply"),
+        weight=4,
+        leaves=True,
+    ),
 )
 def _leave_decoding(op: Op, rng: Random) -> Op:
     return replace(op, leave=_mid_reply(op, rng))
 
 
-@entry(CLIENTS, Ingredient("leave-together", "client", "Many clients leave at the same instant.", leaves=True))
+@entry(
+    CLIENTS,
+    Ingredient("leave-together", "client", "Many clients leave at the same instant.", acted=effects.left, leaves=True),
+)
 def _leave_together(op: Op, rng: Random) -> Op:
     return replace(op, leave=Cue("tick", delay=_TOGETHER_EVERY_S))
 
 
-@entry(CLIENTS, Ingredient("leave-uploading", "client", "The client leaves halfway through its upload.", leaves=True))
+@entry(
+    CLIENTS,
+    Ingredient(
+        "leave-uploading",
+        "client",
+        "The client leaves halfway through its upload.",
+        acted=_left_at("upload"),
+        leaves=True,
+    ),
+)
 def _leave_uploading(op: Op, rng: Random) -> Op:
     return replace(op, leave=Cue("upload"))
 
 
-@entry(CLIENTS, Ingredient("half-close", "client", "The client closes only its sending side.", leaves=True))
+@entry(
+    CLIENTS,
+    Ingredient("half-close", "client", "The client closes only its sending side.", acted=effects.left, leaves=True),
+)
 def _half_close(op: Op, rng: Random) -> Op:
     return replace(op, leave=_mid_reply(op, rng), how="half-close")
 
 
-@entry(CLIENTS, Ingredient("read-slowly", "client", "The client pauses between reads.", most_per_round=3))
+@entry(
+    CLIENTS,
+    Ingredient(
+        "read-slowly",
+        "client",
+        "The client pauses between reads.",
+        acted=lambda op, row: row.chunks > 1,
+        most_per_round=3,
+    ),
+)
 def _read_slowly(op: Op, rng: Random) -> Op:
     return replace(op, read="slowly")
 
 
 @entry(
     CLIENTS,
-    Ingredient("stop-reading", "client", "The client reads nothing, and then leaves.", most_per_round=3, leaves=True),
+    Ingredient(
+        "stop-reading",
+        "client",
+        "The client reads nothing, and then leaves.",
+        acted=lambda op, row: row.status == 200 and effects.left(op, row),
+        most_per_round=3,
+        leaves=True,
+    ),
 )
 def _stop_reading(op: Op, rng: Random) -> Op:
     return replace(op, read="never", leave=Cue("headers", delay=round(rng.uniform(0.5, 1.5), 2)))

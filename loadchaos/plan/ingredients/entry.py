@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
 from loadchaos.data.baseline import Baseline
+from loadchaos.data.exchange import Row
+from loadchaos.data.op import Op
 from loadchaos.data.profile import Profile
+from loadchaos.plan.ingredients import effects
 
 Family = Literal["kind", "tools", "prompt", "output", "sampling", "routing", "invalid", "client", "pair", "condition"]
 F = TypeVar("F")
@@ -22,6 +25,8 @@ class Ingredient:
     """Any other reason why it cannot be used on a server."""
     hunt_obstacle: Callable[[Profile, Baseline, float], str] = lambda profile, baseline, round_s: ""
     """Why a hunt with rounds of this length does not choose it by itself."""
+    acted: Callable[[Op, Row], bool] = effects.began
+    """Whether it took effect in a request that has ended. The op's body may hold only its numeric settings."""
     weight: int = 1
     """How strongly a hunt prefers it. What appears in many public bug reports weighs more."""
     most_per_round: int | None = None
@@ -30,6 +35,8 @@ class Ingredient:
     """The least share of a round's requests that gets it."""
     cuts_short: bool = False
     """It ends a request before other ingredients can act, so fewer requests get it."""
+    sets_limit: bool = False
+    """It is the request's token limit, so a later ingredient that changes the limit undoes it."""
     leaves: bool = False
     """Its client goes away, which `chaos.cancel: 0` forbids."""
     goes_with: tuple[str, ...] = ()

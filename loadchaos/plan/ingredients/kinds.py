@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Workload
 from loadchaos.plan.draft import Draft, variants
+from loadchaos.plan.ingredients import effects
 from loadchaos.plan.ingredients.entry import Ingredient
 from loadchaos.plan.ingredients.pairs import Pair, second_turn
 
@@ -92,13 +93,20 @@ _KINDS = (
 )
 _TOOL_SHAPES = (
     ToolShape(
-        "tool-parallel", "tools", "The prompt asks for two calls.", needs=("tools",), setting="parallel", share=0.5
+        "tool-parallel",
+        "tools",
+        "The prompt asks for two calls.",
+        needs=("tools",),
+        acted=effects.judged,
+        setting="parallel",
+        share=0.5,
     ),
     ToolShape(
         "tool-no-parameters",
         "tools",
         "The tool has no parameters.",
         needs=("tools",),
+        acted=effects.judged,
         setting="no_parameters",
         share=0.3,
     ),
@@ -107,6 +115,7 @@ _TOOL_SHAPES = (
         "tools",
         "A second turn returns the result of the call that was made.",
         needs=("tools",),
+        acted=lambda op, row: op.start.of != "" and effects.began(op, row),
         setting="second_turn",
         share=0.4,
         pair=second_turn,

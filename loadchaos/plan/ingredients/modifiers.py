@@ -9,20 +9,33 @@ from loadchaos.data.baseline import Baseline
 from loadchaos.data.profile import Profile
 from loadchaos.plan import schemas, text
 from loadchaos.plan.draft import Draft
+from loadchaos.plan.ingredients import effects
 from loadchaos.plan.ingredients.entry import Applied, Ingredient, entry
 from loadchaos.plan.known import COUNTING_TASK, FORCING_BIAS, image_url
 from loadchaos.plan.sizes import context_of
 
-MODIFIERS: dict[str, Applied[Callable[[Draft], None]]] = {}
-"""They are applied in the order in which they are written here."""
+MODIFIERS: dict[str, Applied[Callable[[Draft], bool | None]]] = {}
+"""They are applied in the order in which they are written here. One that does not fit the request returns False."""
 
 _PREFIXES = 3
 
 
-def _lengthen(draft: Draft, tokens: int) -> None:
-    if (turns := draft.request.turns) and turns[-1].text is not None:
-        notes = text.filler(draft.rng, max(1, tokens))
-        turns[-1] = replace(turns[-1], text=f"{turns[-1].text}\nMore notes: {notes}")
+def modify(draft: Draft, name: str) -> None:
+    """Applies a modifier, and keeps `draft.modifiers` to those that the request still holds."""
+    limit = draft.request.max_tokens
+    if MODIFIERS[name].apply(draft) is False:
+        return
+    if draft.request.max_tokens != limit:
+        draft.modifiers = [each for each in draft.modifiers if not MODIFIERS[each].sets_limit]
+    draft.modifiers.append(name)
+
+
+def _lengthen(draft: Draft, tokens: int) -> bool:
+    if not (turns := draft.request.turns) or turns[-1].text is None:
+        return False
+    notes = text.filler(draft.rng, max(1, tokens))
+    turns[-1] = replace(turns[-1], text=f"{turns[-1].text}\nMore notes: {notes}")
+    return True
 
 
 def _is_free(draft: Draft) -> bool:
@@ -52,8 +65,8 @@ def _cannot_be_ended(profile: Profile, baseline: Baseline, round_s: float) -> st
 
 
 @entry(MODIFIERS, Ingredient("long-prompt", "prompt", "The prompt is long.", weight=2, most_per_round=3))
-def _long_prompt(draft: Draft) -> None:
-    _lengthen(draft, int(draft.sizes.long_prompt * 8 ** -draft.rng.random()))
+def _long_prompt(draft: Draft) -> bool:
+    return _lengthen(draft, int(draft.sizes.long_prompt * 8 ** -draft.rng.random()))
 
 
 @entry(
@@ -64,24 +77,28 @@ def _long_prompt(draft: Draft) -> None:
         "The prompt nearly fills the context, and the reply runs into its end.",
         obstacle=_unknown_context,
         hunt_obstacle=_full_context_is_too_costly,
+        acted=effects.finished,
         most_per_round=1,
         cuts_short=True,
     ),
 )
-def _context_edge(draft: Draft) -> None:
+def _context_edge(draft: Draft) -> bool:
     # The guess is generous, so the prompt ends a little short of the limit.
-    _lengthen(draft, context_of(draft.baseline) - draft.prompt_tokens() + draft.rng.randint(-16, 32))
+    if not _lengthen(draft, context_of(draft.baseline) - draft.prompt_tokens() + draft.rng.randint(-16, 32)):
+        return False
     draft.overruns_context, draft.expect = True, replace(draft.expect, may_refuse="too-long")
+    return True
 
 
 @entry(
     MODIFIERS,
     Ingredient("shared-prefix", "prompt", "The prompt starts with one of three texts that other requests share."),
 )
-def _shared_prefix(draft: Draft) -> None:
+def _shared_prefix(draft: Draft) -> bool:
     prefix = text.shared_prefix(draft.rng.randrange(_PREFIXES), draft.workload.prefix_tokens)
     if draft.request.turns:
         draft.request.turns.insert(0, Turn("system", prefix))
+    return bool(draft.request.turns)
 
 
 @entry(
@@ -95,24 +112,39 @@ def _shared_prefix(draft: Draft) -> None:
         multibyte=True,
     ),
 )
-def _multibyte(draft: Draft) -> None:
-    """The language was chosen before the request was built, so nothing is left to do."""
+def _multibyte(draft: Draft) -> bool:
+    """The language was chosen before the request was built. A user's body and a swept prompt do not use it."""
+    return draft.workload.kind != "custom" and not draft.notes.isascii()
 
 
 @entry(MODIFIERS, Ingredient("image", "prompt", "The prompt holds a small image.", needs=("images",)))
-def _image(draft: Draft) -> None:
-    if (turns := draft.request.turns) and turns[-1].text is not None and draft.workload.api == "chat":
-        turns[-1] = replace(turns[-1], image=image_url(draft.rng.randrange(256)))
+def _image(draft: Draft) -> bool:
+    if not (turns := draft.request.turns) or turns[-1].text is None or draft.api != "chat":
+        return False
+    turns[-1] = replace(turns[-1], image=image_url(draft.rng.randrange(256)))
+    return True
 
 
-@entry(MODIFIERS, Ingredient("long-output", "output", "The token limit is high.", most_per_round=5))
+@entry(
+    MODIFIERS,
+    Ingredient(
+        "long-output", "output", "The token limit is high.", acted=effects.finished, sets_limit=True, most_per_round=5
+    ),
+)
 def _long_output(draft: Draft) -> None:
     draft.request.max_tokens = draft.sizes.long_output
 
 
 @entry(
     MODIFIERS,
-    Ingredient("no-limit", "output", "There is no token limit.", hunt_obstacle=_cannot_be_ended, most_per_round=4),
+    Ingredient(
+        "no-limit",
+        "output",
+        "There is no token limit.",
+        sets_limit=True,
+        hunt_obstacle=_cannot_be_ended,
+        most_per_round=4,
+    ),
 )
 def _no_limit(draft: Draft) -> None:
     draft.request.max_tokens = 0
@@ -127,6 +159,8 @@ def _no_limit(draft: Draft) -> None:
         weight=2,
         least_share=0.4,
         cuts_short=True,
+        acted=effects.reached_limit,
+        sets_limit=True,
         goes_with=("multibyte", "tool-required"),
     ),
 )
@@ -134,7 +168,12 @@ def _cut_short(draft: Draft) -> None:
     draft.request.max_tokens = draft.rng.randint(2, draft.baseline.call_tokens + 24)
 
 
-@entry(MODIFIERS, Ingredient("one-token", "output", "The token limit is 1.", cuts_short=True))
+@entry(
+    MODIFIERS,
+    Ingredient(
+        "one-token", "output", "The token limit is 1.", acted=effects.finished, sets_limit=True, cuts_short=True
+    ),
+)
 def _one_token(draft: Draft) -> None:
     draft.request.max_tokens = 1
 
@@ -142,14 +181,30 @@ def _one_token(draft: Draft) -> None:
 @entry(
     MODIFIERS,
     Ingredient(
-        "reasoning-end", "output", "The token limit falls inside the reasoning.", needs=("reasoning",), cuts_short=True
+        "reasoning-end",
+        "output",
+        "The token limit falls inside the reasoning.",
+        needs=("reasoning",),
+        acted=effects.reached_limit,
+        sets_limit=True,
+        cuts_short=True,
     ),
 )
 def _reasoning_end(draft: Draft) -> None:
     draft.request.max_tokens = draft.rng.randint(1, draft.baseline.reasoning_tokens // 2 + 8)
 
 
-@entry(MODIFIERS, Ingredient("ignore-eos", "output", "The reply runs to its limit.", needs=("ignore_eos",), weight=2))
+@entry(
+    MODIFIERS,
+    Ingredient(
+        "ignore-eos",
+        "output",
+        "The reply runs to its limit.",
+        needs=("ignore_eos",),
+        acted=effects.reached_limit,
+        weight=2,
+    ),
+)
 def _ignore_eos(draft: Draft) -> None:
     draft.request.ignore_eos = True
 
@@ -192,11 +247,21 @@ def _logit_bias(draft: Draft) -> None:
         request.logit_bias = {token: -FORCING_BIAS}
 
 
-@entry(MODIFIERS, Ingredient("stop-string", "output", "A stop string is set that is sure to come.", needs=("stop",)))
+@entry(
+    MODIFIERS,
+    Ingredient(
+        "stop-string",
+        "output",
+        "A stop string is set that is sure to come.",
+        needs=("stop",),
+        acted=effects.ended_before_limit,
+    ),
+)
 def _stop_string(draft: Draft) -> None:
     request = draft.request
     if _is_free(draft) and not request.logit_bias and draft.rng.random() < 0.5:
         request.turns, request.stops = [user(f"Ticket {draft.marker}. {COUNTING_TASK}")], ["4"]
+        draft.modifiers = [name for name in draft.modifiers if MODIFIERS[name].family != "prompt"]
     else:
         # The marker is certain to come in a constrained reply, and a blank or a letter in a free one.
         request.stops = [draft.rng.choice((" the", "e ", ". ")) if _is_free(draft) else "QX-"]
@@ -205,7 +270,11 @@ def _stop_string(draft: Draft) -> None:
 @entry(
     MODIFIERS,
     Ingredient(
-        "stop-token", "output", "A stop token is set: the profile's, or one that is forced.", needs=("stop_token_ids",)
+        "stop-token",
+        "output",
+        "A stop token is set: the profile's, or one that is forced.",
+        needs=("stop_token_ids",),
+        acted=effects.ended_before_limit,
     ),
 )
 def _stop_token(draft: Draft) -> None:
@@ -241,19 +310,23 @@ def _same_id(draft: Draft) -> None:
         "The prompt is longer than the context.",
         obstacle=_unknown_context,
         hunt_obstacle=_prompts_are_capped,
+        acted=effects.answered,
     ),
 )
-def _overlong(draft: Draft) -> None:
-    _lengthen(draft, context_of(draft.baseline) + 64)
+def _overlong(draft: Draft) -> bool:
+    return _lengthen(draft, context_of(draft.baseline) + 64)
 
 
-@entry(MODIFIERS, Ingredient("broken-schema", "invalid", "The JSON schema is invalid."))
+@entry(MODIFIERS, Ingredient("broken-schema", "invalid", "The JSON schema is invalid.", acted=effects.answered))
 def _broken_schema(draft: Draft) -> None:
     broken = draft.rng.choice(({"type": "nonsense"}, {"$ref": "#/$defs/missing"}, {"type": "string", "pattern": "(["}))
     draft.request.json, draft.request.schema = "json_schema", schemas.record({"code": broken})
 
 
-@entry(MODIFIERS, Ingredient("bad-values", "invalid", "A field is out of range, empty or of the wrong type."))
+@entry(
+    MODIFIERS,
+    Ingredient("bad-values", "invalid", "A field is out of range, empty or of the wrong type.", acted=effects.answered),
+)
 def _bad_values(draft: Draft) -> None:
     bad = ("temperature", -1), ("top_p", 7), ("choices", 0), ("turns", list[Turn]()), ("temperature", "warm")
     setattr(draft.request, *draft.rng.choice(bad))

@@ -12,6 +12,7 @@ from loadchaos.data.op import Cue, Op
 from loadchaos.data.profile import Chaos
 from loadchaos.plan import text
 from loadchaos.plan.draft import Draft
+from loadchaos.plan.ingredients import effects
 from loadchaos.plan.ingredients.clients import misbehave
 from loadchaos.plan.ingredients.conditions import with_streaming_tag
 from loadchaos.plan.ingredients.entry import Applied, Ingredient, entry
@@ -51,7 +52,11 @@ def second_turn(pair: Pair) -> list[Op]:
 @entry(
     PAIRS,
     Ingredient(
-        "twin", "pair", "The request is repeated with one thing changed, and the replies are compared.", weight=3
+        "twin",
+        "pair",
+        "The request is repeated with one thing changed, and the replies are compared.",
+        acted=lambda op, row: op.twin != "" and effects.finished(op, row),
+        weight=3,
     ),
 )
 def _twin(pair: Pair) -> list[Op]:
@@ -73,7 +78,16 @@ def _twin(pair: Pair) -> list[Op]:
     return pair.misbehave(first, replace(second, twin="a"))
 
 
-@entry(PAIRS, Ingredient("retry", "pair", "The client leaves, and at once sends the same request again.", leaves=True))
+@entry(
+    PAIRS,
+    Ingredient(
+        "retry",
+        "pair",
+        "The client leaves, and at once sends the same request again.",
+        acted=lambda op, row: op.leave is not None and effects.left(op, row),
+        leaves=True,
+    ),
+)
 def _retry(pair: Pair) -> list[Op]:
     rng = pair.draft.rng
     return [misbehave(pair.first, rng, pair.chaos, rng.choice(("leave-early", "leave-decoding"))), _after(pair.first)]
@@ -85,6 +99,7 @@ def _retry(pair: Pair) -> list[Op]:
         "during-prefill",
         "pair",
         "A short request arrives, and may leave, during a long prefill.",
+        acted=lambda op, row: op.start.of != "" and (effects.began(op, row) or effects.left(op, row)),
         most_per_round=2,
         brings=("long-prompt",),
         overlaps=True,
