@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from loadchaos.check.server.canaries import Canaries
 from loadchaos.check.server.controls import Controls
+from loadchaos.check.server.earned import Earned
 from loadchaos.check.server.features import Features
 from loadchaos.check.server.freeze import Freezes
 from loadchaos.check.server.liveness import Liveness
@@ -38,6 +39,7 @@ class Judge:
             self.silences,
             Features(state),
             Replies(state),
+            Earned(state),
             Release(state),
             Logs(state),
             self.controls,
@@ -79,6 +81,7 @@ class Judge:
     def enter_in(self, run: Run) -> None:
         """Bring the judge's part of a run's record up to date."""
         run.baseline, run.coverage, run.doubts = self.state.baseline, self.coverage(), self.doubts()
+        run.caveats = [caveat for check in self._checks for caveat in check.caveats()]
         run.tested = [f"{each.check}: {each.judged:,}" for each in run.coverage if each.judged]
         run.untested = [f"{each.check}: {each.why}" for each in run.coverage if not each.judged]
         self.state.tester.workers, self.state.tester.warnings = run.tester.workers, list(self._tester.warnings())

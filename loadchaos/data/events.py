@@ -55,6 +55,8 @@ class Planned(Event):
     """What was left out, each with its reason."""
     ingredients: list[str] = []
     """Those that a hunt can use."""
+    workloads: list[str] | None = None
+    """The names of the profile's workloads and scripts that are left."""
 
 
 class RoundBegan(Event):
@@ -159,6 +161,17 @@ class Snapshot(Event):
     moving: list[Headway]
     gap_s: float = 0.0
     """The median gap between chunks in this round."""
+    is_last: bool = False
+
+
+PAUSE_S = 2.0
+"""A worker whose timer is this late was stopped or starved, and not merely busy."""
+
+
+class Paused(Event):
+    """A worker did not run from `since` until now, as after Ctrl-Z or in a suspended machine."""
+
+    since: float
 
 
 class Measured(Event):
@@ -267,6 +280,8 @@ class Silence(Struct, frozen=True):
     chunks: int = 0
     may_be_held_back: bool = False
     """The request may generate without sending anything."""
+    overtaken: bool = True
+    """A request that was sent after this one fell silent has been served."""
 
 
 class FellSilent(Event):
@@ -368,6 +383,9 @@ class ControlsBegan(Event):
 
     code: Code
     cause: str
+    count: int = 0
+    peers: int = 0
+    """Under load it showed in `count` of this many requests."""
 
 
 class SentAlone(Event):
@@ -385,6 +403,8 @@ class SentBeside(Event):
     bystander: Exchange
     size: int
     standstill_s: float
+    half_gap_s: float | None = None
+    """The stream's longest gap beside a prompt of half the length; None if the request was refused."""
 
 
 class FaultWatched(Event):

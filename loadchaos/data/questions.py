@@ -46,10 +46,13 @@ class EndLoad(Question, frozen=True):
 class DoesItHappenAlone(Question, frozen=True):
     code: Code
     cause: str
+    count: int
+    peers: int
+    """Under load it showed in `count` of this many requests."""
     ops: list[Op]
     """The controls to send, in order."""
-    at_least: int
-    """So many are worth sending even if time does not allow for all."""
+    is_fresh: bool
+    """Each is to get a prompt that no cache holds."""
 
 
 class DoesItFreezeOthers(Question, frozen=True):

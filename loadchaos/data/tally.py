@@ -37,7 +37,7 @@ class Tally(Struct, omit_defaults=True):
     def sent(self) -> int:
         return self.completed + self.cancelled + self.shed + self.failed
 
-    def count(self, row: Row) -> None:
+    def count(self, row: Row, choices: int = 1) -> None:
         """Count an ended request. Its tokens and gaps are counted as they arrive."""
         setattr(self, row.outcome, getattr(self, row.outcome) + 1)
         self.judged += row.judged
@@ -51,8 +51,9 @@ class Tally(Struct, omit_defaults=True):
             histogram.record(self.ttft, (row.first - row.sent,))
         if row.outcome == "completed" and row.end is not None:
             histogram.record(self.e2e, (row.end - row.sent,))
-            if row.first is not None and row.tokens > 1:
-                histogram.record(self.tpot, ((row.end - row.first) / (row.tokens - 1),))
+            if row.first is not None and row.tokens > choices:
+                # The choices of one request are generated side by side.
+                histogram.record(self.tpot, ((row.end - row.first) / (row.tokens / choices - 1),))
 
     def add(self, other: "Tally") -> None:
         for name in _COUNTS:

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from loadchaos.data.address import Address
 from loadchaos.data.baseline import Baseline
-from loadchaos.data.events import Ended, Headway, Sent
+from loadchaos.data.events import Ended, Headway, Paused, Sent
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.histogram import Histogram
 from loadchaos.data.op import Op
@@ -97,7 +97,7 @@ class Batch(Struct, tag=True, omit_defaults=True):
     """What happened since the last batch."""
 
     at: float
-    events: list[Sent | Ended] = []
+    events: list[Sent | Ended | Paused] = []
     tallies: dict[str, Tally] = {}
     moving: list[Headway] | None = None
     """The open streams that have had output; given twice a second."""

@@ -13,6 +13,7 @@ from loadchaos.drive.messages import Batch
 
 _EXAMPLES, _SAMPLES = 4, 3
 """Raw bytes are reported for so many replies with each symptom in a round, and for so many healthy ones in all."""
+_LONGEST_ROUND_TRIP_S = 2.0
 
 
 class WorkloadMeter:
@@ -35,6 +36,8 @@ class Meter:
         self._examples: Counter[tuple[str, str, str]] = Counter()
         self._keeps_replies = False
         self._samples = 0
+        self.quickest_answer_s = _LONGEST_ROUND_TRIP_S
+        """The shortest wait for a response's headers, which the network's round trip cannot exceed."""
         self._cpu_s = time.process_time()
 
     def now(self) -> float:
@@ -53,7 +56,7 @@ class Meter:
         self.batch.events.append(ended := Ended(row.end or row.sent, row))
         tally = self.workloads[row.workload].tally
         tally.tokens += row.tokens - row.chunks
-        tally.count(row)
+        tally.count(row, len(exchange.reply.choices) or 1)
         if exchange.ending == "local":
             self.batch.troubles[exchange.trouble] = self.batch.troubles.get(exchange.trouble, 0) + 1
         if row.probe:

@@ -21,7 +21,7 @@ _NEVER = 2**62
 _MAX_COUNT = 2**31
 """A larger token count in a reply's usage is not believed."""
 _STALE_WITHIN_S = 0.25
-"""A reused socket that fails this soon after the request was sent is taken to have been closed while it was idle."""
+"""A reused socket that fails within two round trips and this margin is taken to have been closed while it was idle."""
 _HALF_CLOSED_S = 2.0
 """A client that half-closes its socket closes it fully after this long."""
 _SLOW_READ_S = 0.25
@@ -125,7 +125,8 @@ class OpenRequest:
             try:
                 return await self._request(client)
             except http.TRANSPORT_ERRORS as error:
-                at_once = "sent" not in self._happened or self._meter.now() - self.row.sent < _STALE_WITHIN_S
+                within_s = _STALE_WITHIN_S + 2 * self._meter.quickest_answer_s
+                at_once = "sent" not in self._happened or self._meter.now() - self.row.sent < within_s
                 if not (self._reused and at_once) or self.row.status or self.row.left or http.is_local(error):
                     raise
             # Sockets are not reused from now on, so that these retries cannot hide a server that drops requests.
@@ -226,6 +227,7 @@ class OpenRequest:
     def _on_headers(self, response: aiohttp.ClientResponse, replica_header: str) -> None:
         row, headers = self.row, response.headers
         row.status = response.status
+        self._meter.quickest_answer_s = min(self._meter.quickest_answer_s, self._meter.now() - row.sent)
         row.request_id = http.printable(headers.get("X-Request-Id", ""), 80)
         if replica_header:
             row.replica = http.printable(headers.get(replica_header, ""), 60)

@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from loadchaos.data import histogram
+from loadchaos.data.events import PAUSE_S, Paused
 from loadchaos.data.exchange import Exchange, Reply
 from loadchaos.drive import messages
 from loadchaos.drive.group import Group, OpenRequests
@@ -71,6 +72,8 @@ class Worker:
             due = meter.now() + _TICK_S
             await asyncio.sleep(_TICK_S)
             histogram.record(meter.batch.lag, (meter.now() - due,))
+            if meter.now() - due > PAUSE_S:
+                meter.batch.events.insert(0, Paused(meter.now(), due))
             if (ticks := ticks + 1) % _TICKS_PER_BATCH == 0:
                 self._flush(snapshot=ticks % _TICKS_PER_SNAPSHOT == 0)
 

@@ -29,7 +29,10 @@ class Campaign:
         workloads, omitted = fit_workloads(profile, self._baseline)
         scripts, omitted_scripts = fit_scripts(profile, self._baseline)
         self._omitted = [*omitted, *omitted_scripts]
-        self._history.append(Planned(self._now(), self._omitted))
+        names = [each.name for each in workloads] + [
+            step.workload or each.name for each in scripts for step in each.steps
+        ]
+        self._history.append(Planned(self._now(), self._omitted, workloads=names))
         self._recipe = replace(first_recipe(profile, self._baseline), workloads=workloads, scripts=scripts)
         self._departures = DEPARTURES if profile.chaos.cancel else ()
         self._began, self._probed = self._now(), 0
@@ -124,7 +127,7 @@ class Campaign:
             played = await self._round(self._next(recipe, schedule.duration_s(recipe.load)), self._next_departures())
             self._hunter.learn(recipe, self._suspects(counts, played))
             for case in self._ledger.cases.values():
-                undecided = case.controlled_at and case.severity == "warning" and case.needs_control
+                undecided = case.controlled_at and case.severity == "warning" and not case.happens_alone
                 if (
                     undecided
                     and case.finding.count > counts.get(case.finding.id, 0)

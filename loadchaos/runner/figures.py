@@ -4,9 +4,11 @@ from collections import Counter, defaultdict
 
 from msgspec.structs import replace
 
+from loadchaos.apis import promises_of
 from loadchaos.data import events, histogram
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.histogram import Histogram
+from loadchaos.data.op import Op
 from loadchaos.data.record import Gauges, Round, Run, Window
 from loadchaos.data.redact import Redactor
 from loadchaos.data.tally import Tally, total
@@ -54,19 +56,19 @@ class Figures:
             self._append(event)
             if isinstance(event, events.Sent):
                 measured.window.in_flight = max(measured.window.in_flight, traffic.in_flight)
+            elif isinstance(event, events.Ended):
+                self._count(event.row, traffic.ended[-1].op)
                 if is_hunt:
-                    self.pairs.start(event.op.tags)
-            else:
-                self._count(event.row)
-                if is_hunt:
-                    self.pairs.end(traffic.ended[-1].op.tags, completed=event.row.outcome == "completed")
+                    self.pairs.end_of(traffic.ended[-1].op, event.row)
         for name, tally in batch.tallies.items():
             for into in (measured.window.tallies.setdefault(name, Tally()), self.total, self._recent[-1][1]):
                 into.add(tally)
             histogram.merge(self._gaps, tally.itl)
         served = [request.row.sent for each in batch.moving or () if (request := traffic.open.get(each.key))]
         if batch.moving is not None:
-            history.append(events.Snapshot(batch.at, worker, batch.moving, histogram.percentile_s(self._gaps, 50) or 0))
+            history.append(
+                events.Snapshot(batch.at, worker, batch.moving, histogram.percentile_s(self._gaps, 50) or 0, batch.done)
+            )
         if served or batch.last_output > history.state.round.last_output:
             history.append(events.Flowed(batch.at, batch.last_output, max(served, default=0)))
         if self.round:
@@ -77,17 +79,18 @@ class Figures:
         histogram.merge(measured.loop_lag, batch.lag)
         self.samples += batch.samples
 
-    def _append(self, event: events.Sent | events.Ended) -> None:
+    def _append(self, event: events.Event) -> None:
         # A replica's name becomes a key in the record, and keys are not redacted.
-        event.row.replica = event.row.replica and self._redactor.text(event.row.replica)
+        if isinstance(event, events.Sent | events.Ended) and event.row.replica:
+            event.row.replica = self._redactor.text(event.row.replica)
         self._history.append(event)
 
-    def _count(self, row: Row) -> None:
+    def _count(self, row: Row, op: Op) -> None:
         replicas = self.run.replicas
         if self.round:
             self.round.load_end = max(self.round.load_end, row.end or row.sent)
         if row.replica and (row.replica in replicas or len(replicas) < _MAX_REPLICAS):
-            replicas.setdefault(row.replica, Tally()).count(row)
+            replicas.setdefault(row.replica, Tally()).count(row, promises_of(op).choices)
             replicas[row.replica].tokens += row.tokens
 
     def abandon_open_requests(self) -> None:

@@ -1,27 +1,35 @@
-"""Where the model may explain a symptom, the same requests are sent alone. It is a fault if it needs the load."""
+"""Where the model may explain a symptom, such requests are sent alone. It is a fault if it is rarer that way."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import cycle, islice
-from math import ceil, log
+from math import comb
 
-from loadchaos.apis import promises_of
+from loadchaos import apis
 from loadchaos.check.server.ledger import Case
 from loadchaos.check.server.state import ServerCheck, State
 from loadchaos.data import events
 from loadchaos.data.events import Event
-from loadchaos.data.exchange import Exchange
-from loadchaos.data.op import Op
+from loadchaos.data.finding import SentOp
 from loadchaos.data.questions import DoesItHappenAlone, Question
 from loadchaos.data.stats import wilson
 
 _CHANCE = 0.001
-"""The accepted chance of blaming the server for something that the model also does alone."""
+"""The accepted chance of blaming the server for something that the model does as often alone."""
 _LEAST_COUNT = 3
 """Fewer cases under load give no rate to hold the controls against."""
 _TELLING_COUNT = 8
 """With fewer cases, the ingredients that they share may be shared by chance."""
+_HIGHEST_RATE = 0.5
+"""A higher rate under load is taken as this one, so that there are always at least ten controls."""
 _MOST_CONTROLS = 300
+
+
+def _controls_needed(rate: float, recurrences: int) -> int | None:
+    """So many controls, with this many recurrences, are too clean for that rate; None if that is too many to send."""
+    for sent in range(recurrences + 1, _MOST_CONTROLS + 1):
+        if sum(comb(sent, k) * rate**k * (1 - rate) ** (sent - k) for k in range(recurrences + 1)) <= _CHANCE:
+            return sent
+    return None
 
 
 @dataclass
@@ -29,14 +37,29 @@ class _Trial:
     """The controls of one case."""
 
     case: Case
-    count: int
-    peers: int
-    """The case showed in `count` of these recent requests like it."""
-    ops: list[Op]
-    needed: int | None
-    """The clean controls that prove the server at fault; None if no number that we can send would."""
-    clean: int = 0
-    recurred: bool = False
+    began: events.ControlsBegan
+    sent: int = 0
+    recurrences: int = 0
+    is_broken_off: bool = False
+
+    @property
+    def rate(self) -> float:
+        """The least that the rate under load is likely to be."""
+        return min(wilson(self.began.count, self.began.peers)[0], _HIGHEST_RATE)
+
+    @property
+    def happens_alone(self) -> bool:
+        if self.case.finding.code == "server-error" or self.needed is None:
+            return self.recurrences > 0
+        return self.recurrences > 1 and self.recurrences >= self.rate / 2 * self.sent
+
+    @property
+    def needed(self) -> int | None:
+        """How many controls prove the server at fault, if no more of them recur; None if no number would."""
+        if self.case.finding.code == "server-error":
+            # Whether a request is valid is not a matter of chance.
+            return None if self.recurrences else 2 * len(self.case.finding.examples) or None
+        return _controls_needed(self.rate, self.recurrences) if self.began.count >= _LEAST_COUNT else None
 
 
 class Controls(ServerCheck):
@@ -53,32 +76,27 @@ class Controls(ServerCheck):
 
     def questions(self, now: float) -> Iterator[Question]:
         for case in self.waiting() if self.state.round.load_ended else ():
-            finding = case.finding
-            yield DoesItHappenAlone(finding.code, finding.cause, self._plan(case).ops, len(finding.examples))
+            yield self._question(case)
 
-    def recurs(self, exchange: Exchange) -> bool:
-        finding = self._trial.case.finding if self._trial else None
-        symptoms = self.state.symptoms_of(exchange)
-        return finding is not None and any(
-            (each.code, each.cause) == (finding.code, finding.cause) for each in symptoms
-        )
+    def _question(self, case: Case) -> DoesItHappenAlone:
+        finding, keys, peers = case.finding, set(case.keys), self._peers(case)
+        ops = [example.exchange.op for example in finding.examples] if case.in_load else []
+        count, out_of, is_fresh = sum(request.row.key in keys for request in peers), len(peers), False
+        if ops and finding.code != "server-error":
+            # The failing requests would be a biased sample: at temperature 0, other prompts fail alone in their stead.
+            ops += [request.op for request in peers if apis.promises_of(request.op).max_tokens]
+            prompts = {request.row.key: hash(tuple(apis.texts_of(request.op))) for request in peers}
+            failing = {prompt for key, prompt in prompts.items() if key in keys}
+            # A prompt that was sent before would hit the cache, and a poisoned cache would clear itself of blame.
+            # With only one or two prompts at fault, a new prompt would hide what the model does with just those.
+            if is_fresh := len(failing) >= _LEAST_COUNT:
+                count, out_of = len(failing), len(set(prompts.values()))
+        return DoesItHappenAlone(finding.code, finding.cause, count, out_of, ops, is_fresh)
 
-    def take(self, event: Event) -> None:
-        match event:
-            case events.ControlsBegan():
-                case = self.state.ledger.cases.get((event.code, event.cause))
-                self._trial = self._plan(case) if case and case.severity == "warning" else None
-            case events.SentAlone() if self._trial:
-                self._trial.recurred |= self.recurs(event.exchange)
-                self._trial.clean += event.exchange.row.outcome == "completed" and not self._trial.recurred
-            case events.ControlsEnded() if self._trial:
-                self._rule(self._trial)
-                self._trial = None
-
-    def _plan(self, case: Case) -> _Trial:
-        finding, keys = case.finding, set(case.keys)
-        common = set(finding.ingredients if finding.count >= _TELLING_COUNT else ())
-        peers = [
+    def _peers(self, case: Case) -> list[SentOp]:
+        """The recent requests that could have shown it."""
+        common = set(case.finding.ingredients if case.finding.count >= _TELLING_COUNT else ())
+        return [
             request
             for request in self.state.traffic.ended
             if request.row.workload in case.workloads
@@ -86,28 +104,39 @@ class Controls(ServerCheck):
             and common.issubset(request.op.tags)
             and not request.op.expect.invalid
         ]
-        count = sum(request.row.key in keys for request in peers)
-        examples = [example.exchange.op for example in finding.examples] if case.in_load else []
-        if finding.code == "server-error":
-            # Whether a request is valid is not a matter of chance.
-            return _Trial(case, count, len(peers), 2 * examples, 2 * len(examples) or None)
-        needed = ceil(log(_CHANCE) / log(1 - min(max(wilson(count, len(peers))[0], 1e-6), 0.5)))
-        if count < _LEAST_COUNT or needed > _MOST_CONTROLS or not examples:
-            return _Trial(case, count, len(peers), examples, None)
-        # The failing requests would be a biased sample: at temperature 0, other prompts fail alone in their stead.
-        ops = [*examples, *(request.op for request in peers if promises_of(request.op).max_tokens)]
-        return _Trial(case, count, len(peers), list(islice(cycle(ops), needed)), needed)
+
+    def still_needed(self) -> tuple[int, bool]:
+        """How many more controls to send, and whether they can prove anything only if all of them are sent."""
+        if (trial := self._trial) is None or trial.happens_alone or trial.is_broken_off:
+            return 0, False
+        few = len(trial.case.finding.examples)
+        return max(0, (trial.needed or few) - trial.sent), trial.sent >= few
+
+    def take(self, event: Event) -> None:
+        match event:
+            case events.ControlsBegan():
+                case = self.state.ledger.cases.get((event.code, event.cause))
+                self._trial = _Trial(case, event) if case and case.severity == "warning" else None
+            case events.SentAlone() if trial := self._trial:
+                key = trial.began.code, trial.began.cause
+                recurs = any((each.code, each.cause) == key for each in self.state.symptoms_of(event.exchange))
+                trial.is_broken_off = not recurs and event.exchange.row.outcome != "completed"
+                trial.sent += not trial.is_broken_off
+                trial.recurrences += recurs
+            case events.ControlsEnded() if self._trial:
+                self._rule(self._trial)
+                self._trial = None
 
     def _rule(self, trial: _Trial) -> None:
         case, ledger = trial.case, self.state.ledger
-        counts = f"{trial.count} of {trial.peers} such requests under load, 0 of {trial.clean} alone"
+        counts = f"{trial.began.count} of {trial.began.peers} such requests under load, "
+        counts += f"{trial.recurrences} of {trial.sent} with no other load"
+        case.happens_alone = trial.happens_alone or not case.in_load
         if not case.in_load:
-            ledger.rule(case, "warning", "It happened to a request that was sent alone.")
-        elif trial.recurred:
-            words = f"It happens alone too (control {trial.clean + 1}), so the model or a setting may explain it."
-            ledger.rule(case, "warning", words)
-        elif trial.needed is not None and trial.clean >= trial.needed:
+            ledger.rule(case, "warning", "It happened to a request that was sent with no other load.")
+        elif case.happens_alone:
+            ledger.rule(case, "warning", f"{counts}: the model or a setting may explain it.")
+        elif trial.needed is not None and trial.sent >= trial.needed:
             ledger.rule(case, "error", f"{counts}: it takes the load.")
         else:
             ledger.rule(case, "warning", f"{counts}: too few to tell the server from the model.")
-        case.needs_control = bool(case.in_load) and not trial.recurred

@@ -17,6 +17,8 @@ FREEZE_S, _FREEZE_GAPS = 2.0, 20
 """A standstill counts when it outlasts the prefill by this long, plus so many usual gaps between tokens."""
 CONFIRMATIONS = 2
 """The request must do it again this often, since a busy machine stops everything now and then."""
+_PREFILL_LIKE = 0.2, 0.75
+"""Half a prompt takes between these shares of the whole one's prefill, whether that grows linearly or by the square."""
 _SLACK_S = 0.5
 """A standstill's start and end are known only to within a few of the workers' reports."""
 _MOST_KEPT, _MOST_EXAMINED = 1000, 20
@@ -51,7 +53,10 @@ class Freezes(ServerCheck):
 
     def froze(self, trial: SentBeside) -> bool:
         suspect = SentOp(trial.suspect.op, trial.suspect.row, trial.size)
-        return trial.bystander.longest_gap > self._explained_s([suspect])
+        gap_s, (low, high) = trial.bystander.longest_gap, _PREFILL_LIKE
+        # The baseline's short prompt may understate the cost of a long one, so a pause that scales like prefill is one.
+        is_prefill = trial.half_gap_s is not None and low * gap_s <= trial.half_gap_s <= high * gap_s
+        return gap_s > self._explained_s([suspect]) and not is_prefill
 
     def _file(self, trial: SentBeside) -> None:
         seen = (

@@ -61,7 +61,8 @@ class Case:
     severity: Severity
     """Before the profile's rules."""
     needs_control: bool = False
-    """The model may explain it, and no control has shown that it does."""
+    """The model may explain it."""
+    happens_alone: bool = False
     controlled_at: int = 0
     """The finding's count when its controls last ran."""
     workloads: set[str] = field(default_factory=set)
@@ -199,7 +200,7 @@ class Ledger:
             # Proof of a suspected fault becomes the finding's description, and the earlier occurrences still count.
             case.severity = case.finding.severity = "error"
             self._describe(case.finding, occurrence)
-        elif symptom.confidence == "control" and not case.controlled_at:
+        elif symptom.confidence == "control":
             case.needs_control = True
         finding = case.finding
         finding.count += 1

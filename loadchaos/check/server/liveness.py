@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from loadchaos.check.reply.envelope import CONNECT, KEY_STATUSES, gist
+from loadchaos.check.reply.envelope import CONNECT, KEY_STATUSES, NO_CREDIT, gist
 from loadchaos.check.server import logs
 from loadchaos.check.server.ledger import Occurrence
 from loadchaos.check.server.patience import tries_to_reach_all
@@ -28,6 +28,8 @@ _FAILED_PINGS, _FAILING_S = 6, 2.5
 """So many pings in a row, over so long, must fail. A router takes a few tries to drop one bad replica."""
 _SILENT_PINGS = 3
 """Behind a balancer, up to this many pings may time out before the whole server is called hung."""
+HANG_S = 30.0
+"""A whole server is silent for this long before it is blamed. A gateway that is short of CPU recovers from 20 s."""
 _RATE_WINDOW_S = 70.0
 """A 429 is waited out for this long, since rate limits are counted by the minute."""
 _SHORT_RETRY_AFTER_S, _DRAIN_MARGIN_S = 5.0, 4.0
@@ -131,9 +133,16 @@ class Liveness(ServerCheck):
         if self.state.traffic.in_flight and (timed_out(exchange) or exchange.row.outcome == "shed"):
             return "done"  # Our own open requests may fill the server. Their silence is judged by itself.
         if timed_out(exchange):
-            return "examine" if ping.attempt >= min(_SILENT_PINGS, tries) else "retry"
+            return "examine" if ping.attempt >= min(_SILENT_PINGS, tries) and self._is_hung(ping) else "retry"
         enough = ping.attempt >= _FAILED_PINGS * tries and ping.at - ping.since > self._failing_patience_s(exchange)
         return "examine" if enough else "retry"
+
+    def _is_hung(self, ping: Pinged) -> bool:
+        state = self.state
+        if state.resumed_at > ping.exchange.row.sent:
+            return False
+        silent_s = ping.at - (ping.since if state.round.load_ended else min(ping.since, state.round.last_output))
+        return bool(state.profile.patience.first_token) or silent_s >= HANG_S
 
     def _failing_patience_s(self, exchange: Exchange) -> float:
         """A refusal for overload may be right for a while, as the server drains or a rate limit's window passes."""
@@ -152,6 +161,8 @@ class Liveness(ServerCheck):
         self._idle_pings += ping.attempt == 1 and state.round.load_ended and state.round.began.number > 0
         if exchange.row.status in KEY_STATUSES:
             self.obstacle = f"the server began to refuse the key during the run ({describe_failure(exchange)})"
+        if exchange.row.status == NO_CREDIT:
+            self.obstacle = f"the key's credit has run out ({describe_failure(exchange)})"
         if not answered(exchange):
             return
         symptoms = [each.symptom for each in state.ledger.held]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from loadchaos.apis import promises_of
 from loadchaos.check.server.freeze import FREEZE_S
 from loadchaos.check.server.ledger import Occurrence
-from loadchaos.check.server.liveness import answered
+from loadchaos.check.server.liveness import HANG_S, answered
 from loadchaos.check.server.patience import Allowance
 from loadchaos.check.server.state import ServerCheck, State, covered
 from loadchaos.data import events
@@ -29,8 +29,6 @@ class _Open:
 
     request: SentOp
     silence: Silence
-    overtaken: bool
-    """A request that was sent after this one fell silent has been served."""
 
     @property
     def overdue(self) -> bool:
@@ -44,9 +42,8 @@ class _Open:
 def _stalled(silence: Silence, confidence: Confidence = "certain") -> Symptom:
     where = f"after chunk {silence.chunks}" if silence.chunks else "before any output"
     promise, seen = f"Progress within {silence.allowed_s:.1f} s.", f"none for {silence.lasted_s:.1f} s {where}"
-    return Symptom(
-        "stalled", "silent", "A request made no progress while others were served", promise, seen, confidence, where
-    )
+    title = "A request made no progress" + (" while others were served" if silence.overtaken else "")
+    return Symptom("stalled", "silent", title, promise, seen, confidence, where)
 
 
 class Silences(ServerCheck):
@@ -89,9 +86,11 @@ class Silences(ServerCheck):
         """The suspects were starved, and not lost. Waiting in a queue before the first token is no fault."""
         # The profile's own limit is a promise, while a derived one only raises a suspicion.
         confidence: Confidence = "certain" if self.state.profile.patience.token_gap else "hint"
-        title = "A stream stood still while others were served, and then went on"
         for silence, occurrence in self.suspects.values():
             if silence.chunks:
+                title = (
+                    f"A stream stood still{' while others were served' if silence.overtaken else ''}, and then went on"
+                )
                 occurrence.symptom = replace(_stalled(silence, confidence), cause="starved", title=title)
                 self.state.ledger.add(occurrence)
         self._lenience *= 2
@@ -104,7 +103,9 @@ class Silences(ServerCheck):
         proven = event.ping_answered or state.gauges.idle_s(state.baseline) or mid_stream
         for silence in event.silences:
             _, occurrence = self.suspects[silence.key]
-            occurrence.symptom = _stalled(silence, "certain" if proven else "hint")
+            occurrence.symptom = _stalled(
+                replace(silence, overtaken=silence.overtaken or event.ping_answered), "certain" if proven else "hint"
+            )
             self._watched += 1
             if occurrence.request:
                 state.ledger.denominators.count(occurrence.request, [occurrence.symptom])
@@ -116,7 +117,7 @@ class Silences(ServerCheck):
 
     def questions(self, now: float) -> Iterator[Question]:
         round = self.state.round
-        if round.load_ended or now - self._looked_at < SNAPSHOT_S:
+        if round.load_ended or now - self._looked_at < SNAPSHOT_S or self._is_out_of_date(now):
             return
         self._looked_at, allowance = now, self.state.allowance(now)
         requests = self._open_requests(allowance, now)
@@ -127,7 +128,7 @@ class Silences(ServerCheck):
         all_silent = bool(overdue) and quiet_s > patience_s
         nothing_else = len(overdue) == len(requests) and (bool(self.suspects) or round.sending_ended is not None)
         new = [each for each in overdue if each.silence.key not in self.suspects]
-        if silences := [each.silence for each in new if each.overtaken or all_silent or nothing_else]:
+        if silences := [each.silence for each in new if each.silence.overtaken or all_silent or nothing_else]:
             yield DoTheyMove(silences)
         # A scheduler may let newer requests go first. Those it passed over get the time to be prefilled afterwards.
         had_their_turn = any(each.silence.chunks for each in overdue) or quiet_s > allowance.backlog_s + SNAPSHOT_S
@@ -141,12 +142,19 @@ class Silences(ServerCheck):
     def still_silent(self, ping: Exchange, now: float, *, all_silent: bool) -> list[Silence]:
         """The suspects that a ping has shown to be lost, or to be waiting on a server that does nothing."""
         row, allowance = ping.row, self.state.allowance(now)
-        if not answered(ping) and not (all_silent and self.state.round.last_output < row.sent):
+        last_output, patience = self.state.round.last_output, allowance.patience
+        is_hung = all_silent and last_output < row.sent
+        is_hung &= bool(patience.token_gap or patience.first_token) or now - last_output >= HANG_S
+        if self._is_out_of_date(now) or not (answered(ping) or is_hung):
             return []
         # The ping shows how fast the server is now, and a server that has merely slowed down loses nothing.
         gap_s = ((row.end or 0) - row.first) / max(1, row.chunks) if row.first else 0
         requests = self._open_requests(replace(allowance, gap_s=max(gap_s, allowance.gap_s)), now)
         return [each.silence for each in requests if each.overdue and each.silence.key in self.suspects]
+
+    def _is_out_of_date(self, now: float) -> bool:
+        """While a worker or the supervisor is paused, streams go on that nobody reports."""
+        return any(now - at > events.PAUSE_S for at in self.state.round.reported_at.values())
 
     def _open_requests(self, allowance: Allowance, now: float) -> list[_Open]:
         traffic, found = self.state.traffic, []
@@ -161,9 +169,12 @@ class Silences(ServerCheck):
             unseen_s = allowance.unseen_generation_s(request.op) if now - since > soonest_s / 2 else 0
             since = headway.last if headway and unseen_s else since
             allowed_s += unseen_s if allowance.idle_s < allowed_s else 0
-            allowed_s = allowed_s * self._lenience + (SNAPSHOT_S if headway else 0)
-            silence = Silence(key, now - since, allowed_s, headway.chunks if headway else 0, bool(unseen_s))
-            found.append(_Open(request, silence, traffic.newest_served > since + SNAPSHOT_S))
+            is_the_profiles = allowance.patience.token_gap if headway else allowance.patience.first_token
+            allowed_s = allowed_s * (1 if is_the_profiles else self._lenience) + (SNAPSHOT_S if headway else 0)
+            since = max(since, self.state.resumed_at)
+            overtaken = traffic.newest_served > since + SNAPSHOT_S
+            silence = Silence(key, now - since, allowed_s, headway.chunks if headway else 0, bool(unseen_s), overtaken)
+            found.append(_Open(request, silence))
         return found
 
     def _is_still_suspect(self, each: _Open, now: float) -> bool:
@@ -182,7 +193,7 @@ class Silences(ServerCheck):
         def is_telling(each: _Open) -> bool:
             left_s = each.silence.allowed_s - each.silence.lasted_s
             return each.overdue or (
-                each.overtaken and each.silence.lasted_s > 1 and left_s < 2 * allowance.first_token_s
+                each.silence.overtaken and each.silence.lasted_s > 1 and left_s < 2 * allowance.first_token_s
             )
 
         others = [each.silence.key for each in requests if not is_telling(each)]

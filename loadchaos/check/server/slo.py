@@ -76,7 +76,7 @@ class Demands(ServerCheck):
             case events.RoundEnded():
                 self._load_seconds += event.load_seconds
             case events.Finished() if event.complete:
-                confidence: Confidence = "hint" if is_overloaded(state.tester) else "certain"
+                confidence: Confidence = "hint" if is_overloaded(state.tester) or state.paused_s else "certain"
                 for threshold in self._thresholds():
                     if threshold.is_missed:
                         state.ledger.add(Occurrence(threshold.symptom(confidence), event.at, traffic=[]))
@@ -112,3 +112,5 @@ class Demands(ServerCheck):
         for threshold in self._thresholds() if self._is_complete else ():
             if threshold.value is None:
                 yield f"the threshold on {threshold.name} could not be checked: no request measured it"
+            elif threshold.is_missed and self.state.paused_s:
+                yield f"the threshold on {threshold.name} was missed, but loadchaos's own pause may be the cause"

@@ -68,6 +68,9 @@ class Soak(ServerCheck):
         self._judged.update(series[-1].values.keys())
         excuse = "other clients use the server" if state.baseline.shared else ""
         excuse = excuse or ("the tester was at its limit" if state.tester.cpu > BUSY_CORE else "")
+        excuse = excuse or (
+            "the tester was paused" if state.resumed_at > series[0].at and state.paused_s > series[-1].seconds else ""
+        )
         excuse = excuse or ("its machine grew crowded" if trend.grew_crowded(series) else "")
         for symptom in trend.check(series):
             if excuse and (symptom.code == "slowdown" or state.baseline.shared):

@@ -39,6 +39,8 @@ class RoundState:
         """The first failure or refusal after which no request has been served."""
         self.moving: dict[str, dict[str, events.Headway]] = {}
         """The open streams that have had output, by worker and key."""
+        self.reported_at: dict[str, float] = {}
+        """When each worker that still has load last told of its streams."""
         self.gap_s = self.token_cost_s = 0.0
 
     def headway(self, key: str) -> events.Headway | None:
@@ -61,6 +63,8 @@ class State:
         self.outage: Occurrence | None = None
         """Set when the server can no longer be tested as it is. It is filed once every client has left."""
         self.tester = TesterHealth()
+        self.paused_s = self.resumed_at = 0.0
+        """How long the tester has been paused in all, and when its last pause ended."""
         self.finished: events.Finished | None = None
         self.crowding = self._crowding_at_baseline = 1.0
 
@@ -79,7 +83,13 @@ class State:
                     self.round.unanswered_since = None
             case events.Snapshot():
                 self.round.moving[event.worker] = {headway.key: headway for headway in event.moving}
-                self.round.gap_s = event.gap_s
+                self.round.gap_s, self.round.reported_at[event.worker] = event.gap_s, event.at
+                if event.is_last:
+                    del self.round.reported_at[event.worker]
+            case events.Paused():
+                self.paused_s += event.at - max(event.since, min(self.resumed_at, event.at))
+                self.resumed_at = max(self.resumed_at, event.at)
+                self.round.last_output = max(self.round.last_output, event.at)
             case events.Scraped():
                 self.crowding = event.crowding
                 self.gauges.take(event, in_flight=self.traffic.in_flight, failing=bool(self.ledger.held))
@@ -176,6 +186,10 @@ class ServerCheck:
 
     def doubts(self) -> Iterable[str]:
         """The reasons why the run cannot pass, even with no error."""
+        return ()
+
+    def caveats(self) -> Iterable[str]:
+        """What limits the worth of a pass, without standing in its way."""
         return ()
 
 

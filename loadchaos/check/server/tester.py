@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from loadchaos.check.server.state import ServerCheck, State
 from loadchaos.data import histogram
-from loadchaos.data.events import Event, Measured, RoundEnded
+from loadchaos.data.events import Event, Measured, RoundEnded, Scraped
 from loadchaos.data.histogram import Histogram
 from loadchaos.data.record import TesterHealth
 
@@ -15,7 +15,10 @@ _LAG_WARNS_S = 0.05
 """Timers this late at p99 show in the figures of a fast server."""
 _LAG_SPOILS_S = 0.25
 """With timers this late at p90, no latency can be trusted."""
+_MOST_PAUSED = 0.1
+"""A tester that was paused for more than this share of the run did not send the load that was asked for."""
 _LOCAL_ERROR_SHARE = 0.01
+"""Past this share, requests that failed on our side have changed the load."""
 _ADVICE = "add --workers, or run it on a less busy machine"
 
 
@@ -24,12 +27,13 @@ def is_overloaded(tester: TesterHealth) -> bool:
 
 
 class Tester(ServerCheck):
-    reads = (Measured, RoundEnded)
+    reads = (Measured, RoundEnded, Scraped)
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self._troubles: Counter[str] = Counter()
         self._lateness: Histogram = {}
+        self._crowding: Histogram = {}
         self._resent = 0
 
     def take(self, event: Event) -> None:
@@ -42,6 +46,9 @@ class Tester(ServerCheck):
                 self._troubles.update(event.troubles)
                 self._resent += event.resent
                 tester.local_errors = self._troubles.total()
+            case Scraped() if not self.state.round.load_ended:
+                histogram.record(self._crowding, [event.crowding])
+                tester.crowding = round(histogram.percentile_s(self._crowding, 50) or 1, 1)
             case RoundEnded():
                 tester.cpu = max(tester.cpu, event.cpu)
 
@@ -53,6 +60,8 @@ class Tester(ServerCheck):
             yield f"The tester may be the bottleneck ({figures}): {_ADVICE}."
         if (late_s := histogram.percentile_s(self._lateness, 90) or 0) > _LAG_SPOILS_S:
             yield f"One request in ten went out over {late_s:.2f} s late; add that to its latency."
+        if self.state.paused_s:
+            yield f"loadchaos itself was paused for {self.state.paused_s:.0f} s, which the slowest latencies hold."
         if self._resent:
             words = f"The server closed kept-alive sockets early, so {self._resent} of the requests went out twice"
             yield f"{words}; later ones had a connection each."
@@ -62,6 +71,8 @@ class Tester(ServerCheck):
     def doubts(self) -> Iterator[str]:
         if self._too_many_troubles():
             yield self._trouble_words()
+        if self.state.paused_s > _MOST_PAUSED * self.state.now:
+            yield f"loadchaos itself was paused for {self.state.paused_s:.0f} s of {self.state.now:.0f} s"
         if is_overloaded(self.state.tester):
             lag_s = histogram.percentile_s(self.state.tester.loop_lag, 90)
             yield f"the tester was overloaded (its timers were {lag_s:.2f} s late at p90): {_ADVICE}"

@@ -1,11 +1,13 @@
 """poisoned, the controls that decide between model and server, server-log and slo."""
 
 import pytest
-from check.server.histories import alive, asked, coverage, feed, found, judge_of, probe, requests
+from check.server.histories import STREAM, alive, asked, coverage, feed, found, judge_of, probe, request, requests
 
+from loadchaos.apis import texts_of
 from loadchaos.data import events, histogram
 from loadchaos.data.record import Window
 from loadchaos.data.tally import Tally
+from loadchaos.experiments.controls import uncached
 
 BANGS, LEAKED = "!" * 30, "one </think> two"
 
@@ -25,25 +27,38 @@ def test_one_bad_canary_is_that_replys_fault_and_another_answer_is_none():
     assert found(judge_of(canaries("one, two", "1, 2, 3"))) == []
 
 
-def controlled(alone):
-    judge = judge_of(requests(20, LEAKED), requests(20, start=2), events.LoadEnded(3))
+def controlled(alone, prompts=40):
+    """Half of 40 requests leak markup under load. `alone` gives the replies to the controls, while it lasts."""
+    bodies = [STREAM | {"messages": [{"role": "user", "content": f"Prompt {n % prompts}"}]} for n in range(40)]
+    load = [request(1, 2, LEAKED if n % 2 else "fine", body=body) for n, body in enumerate(bodies)]
+    judge = judge_of(*load, events.LoadEnded(3))
     (question,) = asked(judge, 4)
-    sent = [events.SentAlone(5, probe(4, 5, text)) for text in alone(len(question.ops))]
-    return feed(judge, events.ControlsBegan(4, question.code, question.cause), sent, events.ControlsEnded(6))
+    feed(judge, events.ControlsBegan(4, question.code, question.cause, question.count, question.peers))
+    for text in alone:
+        if judge.controls.still_needed()[0]:
+            feed(judge, events.SentAlone(5, probe(4, 5, text)))
+    return feed(judge, events.ControlsEnded(6)), question
 
 
 @pytest.mark.parametrize(
     ("alone", "severity"),
     [
-        (lambda needed: ["fine"] * needed, "error"),
-        (lambda needed: [LEAKED] * needed, "warning"),
-        (lambda _: ["fine"], "warning"),
+        (["fine"] * 99, "error"),
+        ([LEAKED] + ["fine"] * 99, "error"),
+        ([LEAKED, "fine"] * 50, "warning"),
+        (["fine"], "warning"),
     ],
-    ids=["only under load", "alone too", "too few controls"],
+    ids=["only under load", "once alone", "as often alone", "too few controls"],
 )
-def test_what_a_model_could_do_is_an_error_only_if_it_needs_the_load(alone, severity):
-    judge = controlled(alone)
+def test_what_a_model_could_do_is_an_error_only_if_it_is_rarer_with_no_other_load(alone, severity):
+    judge, _ = controlled(alone)
     assert (asked(judge, 7), found(judge)) == ([], [(severity, "markup-leak", "content")])
+
+
+def test_controls_get_prompts_that_no_cache_holds_unless_one_prompt_is_all_that_fails():
+    (_, varied), (_, fixed) = controlled([]), controlled([], prompts=2)
+    assert (varied.is_fresh, fixed.is_fresh) == (True, False)
+    assert len({texts_of(uncached(varied.ops[0]))[0].split()[0] for _ in range(5)}) > 1
 
 
 def traceback(exception, file="core.py"):

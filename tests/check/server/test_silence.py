@@ -41,7 +41,7 @@ def test_a_request_that_was_passed_over_and_then_served_is_no_finding():
 @pytest.mark.parametrize(("patience", "severity"), [({}, "warning"), ({"token_gap": 5}, "error")])
 def test_a_stream_that_stood_still_and_went_on_breaks_only_the_profiles_own_limit(patience, severity):
     made = exchange(1, 99)
-    snapshot = events.Snapshot(2, "w", [events.Headway(made.row.key, 1.1, 1.2, 5)])
+    snapshot = events.Snapshot(20, "w", [events.Headway(made.row.key, 1.1, 1.2, 5)])
     judge = judge_of(sent(made), snapshot, served_until(20), patience=patience)
     feed(judge, events.FellSilent(20, asked(judge, 20)[0].silences), events.MovedAgain(21))
     assert found(judge) == [(severity, "stalled", "starved")]
@@ -65,3 +65,10 @@ def test_a_request_must_stop_a_stream_twice_more(gaps, expected):
         (bystander := probe(10, 15)).longest_gap = gap
         feed(judge, events.SentBeside(15, probe(11, 15), bystander, 100, 5))
     assert found(judge) == expected
+
+
+@pytest.mark.parametrize(("half_gap_s", "expected"), [(2, []), (1, []), (0.1, ["slowdown"]), (4, ["slowdown"])])
+def test_a_standstill_that_scales_with_the_prompt_is_its_prefill(half_gap_s, expected):
+    (bystander := probe(10, 15)).longest_gap = 4
+    judge = feed(standstill(100), [events.SentBeside(15, probe(11, 15), bystander, 100, 5, half_gap_s)] * 2)
+    assert [code for _, code, _ in found(judge)] == expected
