@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import socket
+import time
 from typing import Any
 
 import msgspec
@@ -17,7 +18,7 @@ from loadchaos.sim.patterns import GrammarError
 from loadchaos.sim.replies import Reply
 from loadchaos.sim.request import Refusal, parse
 from loadchaos.sim.settings import Settings
-from loadchaos.sim.traits import traits_of
+from loadchaos.sim.traits import resized, traits_of
 from loadchaos.sim.variants import VARIANT_HOOKS
 from loadchaos.sim.worker import Worker
 
@@ -27,7 +28,7 @@ _COMPLETIONS = ("/v1/chat/completions", "/v1/completions")
 
 
 def build_engine(settings: Settings) -> Engine:
-    engine = Engine(settings, traits_of(settings.variants))
+    engine = Engine(resized(settings), traits_of(settings.variants))
     engine.hooks += [hook(engine) for name, hook in VARIANT_HOOKS.items() if name in settings.variants]
     engine.hooks += [hook(engine) for name, hook in FAULT_HOOKS.items() if name in settings.faults]
     return engine
@@ -74,8 +75,9 @@ def _json(body: Any, status: int = 200) -> web.Response:
 class Api:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._traits = engine, engine.traits
-        self._documents = endpoints.documents(engine.traits.family, engine.settings.context, engine.slots)
-        self._metrics_path = "/prometheus/metrics" if engine.traits.family == "trtllm" else "/metrics"
+        self._documents = endpoints.documents(engine.traits, engine.settings.context, engine.slots)
+        self._metrics_pages = metrics.pages(engine.traits)
+        self._loaded_at = time.monotonic() + engine.traits.loading_s
         threads = engine.traits.http_threads
         self._thread = asyncio.Semaphore(threads) if threads else contextlib.nullcontext()
 
@@ -83,6 +85,8 @@ class Api:
         key = self._engine.settings.api_key
         if key and request.path.startswith("/v1") and request.headers.get("Authorization") != f"Bearer {key}":
             return _json({"error": "Unauthorized"}, 401)
+        if time.monotonic() < self._loaded_at and request.path not in ("/health", "/liveness"):
+            return self._refuse(Refusal(503, "No available workers"))
         async with self._thread:
             if request.path not in _COMPLETIONS:
                 return await self._describe(request.path)
@@ -91,11 +95,14 @@ class Api:
             return await self._complete(request)
 
     async def _describe(self, path: str) -> web.Response:
-        if path == self._metrics_path and self._traits.metrics:
-            return web.Response(text=metrics.render(self._engine.observe(), self._traits.family))
+        engine, front = self._engine, self._traits.front
+        if workers := self._metrics_pages.get(path):
+            return web.Response(text=metrics.render(engine.observe(), workers, self._traits, engine.settings))
         if path not in self._documents:
             return _json({"detail": "Not Found"}, 404)
-        if path.startswith("/health"):
+        if path == "/health" and front == "litellm":
+            log.line("INFO:     The health check made a billed call to each model.")
+        if path.startswith("/health") and not front:
             if self._traits.family == "sglang":
                 await asyncio.sleep(1)
             if not self._engine.healthy:

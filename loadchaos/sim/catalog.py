@@ -49,6 +49,9 @@ FAULTS: dict[str, Fault] = {
     "lost-request": Fault(
         "stalled", "Every tenth stream that arrives at a batch of four gets only keep-alives (two at a time at most)."
     ),
+    "context-edge-hang": Fault(
+        "stalled", "A request whose prompt is within 16 tokens of the context limit never gets output.", ("hang",)
+    ),
     "prefill-cancel-ignored": Fault("orphan", "A client leaves before its first token; the generation runs on."),
     "nonstream-cancel-ignored": Fault("orphan", "A non-streamed client leaves; the generation runs on."),
     "slot-leak": Fault(
@@ -80,6 +83,7 @@ FAULTS: dict[str, Fault] = {
     ),
     "wrong-index": Fault("protocol", "A stream with n above 1 gives every finish the index 0.", ("stream-cut",)),
     "usage-mismatch": Fault("protocol", "A batched request's total_tokens is not the sum of its parts."),
+    "stream-prompt-count": Fault("protocol", "One prompt in three is counted 3 tokens longer when it is streamed."),
     "history-arguments-dropped": Fault(
         "protocol", "Tool-call arguments in the history are left out of the prompt, and so of prompt_tokens."
     ),
@@ -106,6 +110,11 @@ FAULTS: dict[str, Fault] = {
         "bad-tool-call",
         "30% of named calls with another tool on offer have no arguments, and that tool's markup as reasoning.",
         ("markup-leak",),
+    ),
+    "forced-call-empty": Fault(
+        "bad-tool-call",
+        "A forced call to a tool with two or more required parameters has `{}` or nothing as its arguments.",
+        ("lost-output",),
     ),
     "first-call-loses-arguments": Fault(
         "bad-tool-call", "The first of two streamed calls loses its arguments.", ("lost-output",)
@@ -160,4 +169,15 @@ VARIANTS: dict[str, str] = DIALECTS | {
     "noisy": "Speed and memory wander; memory warms up, then levels off.",
     "keep-alive": "Streams have comments and CRLF framing, and idle sockets close after 1 s.",
     "engine-process": "A child process backs the engine: paused, nothing moves; killed, clients get errors, then exit.",
+    "max-completion-tokens-only": "A chat request with `max_tokens` is refused; `max_completion_tokens` works.",
+    "two-models": "`sim-small` has another tokenizer, no tools and no JSON formats; `sim-lora` is an adapter of `sim`.",
+    "ignores-stop": "Stop strings are accepted and ignored.",
+    "content-parts": "Content is a list of parts, reasoning is counted but hidden, and some prompts get a `refusal`.",
+    "dp-ranks": "SGLang with data-parallel attention: four ranks take requests in turn, each with its own gauges.",
+    "split-prefill": "SGLang split into prefill and decode, with pages at /prefill/metrics and /decode/metrics.",
+    "loading-router": "A router over SGLang: /health is 200 while its workers load for 2 s; gauges at /engine_metrics.",
+    "litellm": "A LiteLLM gateway: /health calls the model, the context is at /model/info, and there are no gauges.",
+    "many-slots": "SGLang with 256 slots.",
+    "large-blocks": "KV cache blocks hold 2,048 tokens.",
+    "huge-context": "The context is 1,000,000 tokens, and prefill is 25 times as fast.",
 }

@@ -2,19 +2,29 @@
 
 from typing import Any
 
-from loadchaos.sim.settings import MODEL
+from loadchaos.sim.settings import ADAPTER, MODEL, SMALL_MODEL
+from loadchaos.sim.traits import Traits
 
 
-def documents(family: str, context: int, slots: int) -> dict[str, Any]:
+def documents(traits: Traits, context: int, slots: int) -> dict[str, Any]:
     """The JSON body for each path; None is an empty 200."""
+    family = traits.family
 
     def models(owner: str, **extra: Any) -> dict[str, Any]:
         entry = {"id": MODEL, "object": "model", "created": 1_700_000_000, "owned_by": owner, **extra}
-        return {"/v1/models": {"object": "list", "data": [entry]}}
+        others = [entry | {"id": SMALL_MODEL}, entry | {"id": ADAPTER, "parent": MODEL}] if traits.two_models else []
+        return {"/v1/models": {"object": "list", "data": [entry, *others]}}
 
-    match family:
+    match traits.front or family:
+        case "litellm":
+            listed = {"data": [{"model_name": MODEL, "model_info": {"max_input_tokens": context}}]}
+            health = {"/health": {"healthy_count": 1, "unhealthy_count": 0}, "/health/liveliness": "I'm alive!"}
+            return models("openai") | health | {"/model/info": listed}
+        case "router":
+            return models("local") | {"/health": "OK", "/liveness": "OK", "/readiness": {"status": "ready"}}
         case "sglang":
-            info = {"version": "1.0.1", "context_length": context, "max_running_requests": slots}
+            ranks = [{"effective_max_running_requests_per_dp": max(1, slots // traits.ranks)}] * traits.ranks
+            info: dict[str, Any] = {"version": "1.0.1", "context_length": context, "internal_states": ranks}
             side = {"/health": None, "/health_generate": None, "/server_info": info, "/get_server_info": info}
             return models("sglang", max_model_len=context) | side
         case "llama.cpp":

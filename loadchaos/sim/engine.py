@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Collection
 from dataclasses import replace
 from random import Random
 
@@ -19,6 +20,7 @@ PREFILL_TOKENS_PER_S = 20_000
 PREFILL_CHUNK = 512
 LOG_EVERY_S = 1.0
 ENGINE_DEAD = "EngineCore encountered an issue. See stack trace (above) for the root cause."
+_GAUGE_INTERVAL_STEPS = 40
 _CATCH_UP_S = 0.05
 _EXIT_DELAY_S = 0.3
 
@@ -40,7 +42,8 @@ class Engine:
         self.healthy = True  # This is what /health reports.
         self.exited = asyncio.Event()
         self._work = asyncio.Event()
-        self._gauges, self._gauges_at = (0, 0, 0.0), 0.0
+        self._gauges, self._gauges_at = self._measure(), 0.0
+        self._submitted = 0
         self._logging = False
 
     def submit(self, params: Params) -> Job:
@@ -49,7 +52,8 @@ class Engine:
             raise Refusal(500, ENGINE_DEAD)
         if traits.max_queue is not None and len(self.waiting) + len(self.running) >= self.slots + traits.max_queue:
             raise Refusal(self.rng.choice(traits.overload), "The request queue is full. Please try again later.")
-        job = Job(params, traits.merge, traits.comment_s)
+        self._submitted += 1
+        job = Job(params, traits.merge, traits.comment_s, rank=self._submitted % traits.ranks)
         call_finish = "stop" if params.tool_choice in traits.stop_finish else "tool_calls"
         for index in range(params.n):
             seed = 0 if params.greedy else (self.rng.random() if params.seed is None else params.seed, index)
@@ -106,8 +110,8 @@ class Engine:
 
     def observe(self) -> Stats:
         stale = self.traits.gauges != "live" and time.monotonic() - self._gauges_at < self.traits.stale_s
-        running, waiting, kv = self._gauges if stale else self._measure()
-        stats = replace(self.stats, running=running, waiting=waiting, kv=kv)
+        by_rank, waiting, kv = self._gauges if stale else self._measure()
+        stats = replace(self.stats, running=by_rank.total(), running_by_rank=by_rank, waiting=waiting, kv=kv)
         for hook in self.hooks:
             hook.on_stats(stats)
         stats.kv = min(stats.kv, 1.0)
@@ -135,14 +139,15 @@ class Engine:
         """Return the next batch and its duration. Each sequence comes with the number of prompt tokens to prefill."""
         while self.waiting and len(self.running) < self.slots and not self.halted:
             self.running.append(self.waiting.popleft())
-        batch, budget, grammars = [], PREFILL_CHUNK, 0
+        speedup = self.traits.prefill_speedup
+        batch, budget, grammars = [], PREFILL_CHUNK * speedup, 0
         for sequence in self.running:
             chunk = min(budget, sequence.params.prompt_tokens - sequence.prefilled)
             budget -= chunk
             grammars += sequence.params.grammar
             batch.append((sequence, chunk))
         seconds = self.settings.step_ms / 1000 * (1 + 0.02 * (len(batch) - 1) + 0.02 * grammars)
-        seconds += (PREFILL_CHUNK - budget) / PREFILL_TOKENS_PER_S
+        seconds += (PREFILL_CHUNK - budget / speedup) / PREFILL_TOKENS_PER_S
         for hook in self.hooks:
             seconds *= hook.step_time_factor()
         return batch, seconds
@@ -164,7 +169,12 @@ class Engine:
                 self._remove(sequence)
             else:
                 finished |= self._decode(sequence)
-        if self.traits.gauges == "step" or (self.traits.gauges == "finish" and finished):
+        if self.traits.gauges == "interval":
+            # SGLang reports after a prefill, without the request that it has just taken up, and when it goes idle.
+            joined = [sequence for sequence, chunk in batch if chunk]
+            if joined or not self.running or self.stats.steps % _GAUGE_INTERVAL_STEPS == 0:
+                self._gauges, self._gauges_at = self._measure(joined), time.monotonic()
+        elif self.traits.gauges == "step" or (self.traits.gauges == "finish" and finished):
             self._gauges, self._gauges_at = self._measure(), time.monotonic()
 
     def _decode(self, sequence: Sequence) -> bool:
@@ -174,6 +184,7 @@ class Engine:
                 hook.on_prefill_done(sequence)
         piece = sequence.advance()
         self.stats.generated += 1
+        self.stats.generated_by_rank[job.rank] += 1
         for hook in self.hooks:
             piece = hook.on_token(sequence, piece)
         if job.error or job.cut:
@@ -200,14 +211,17 @@ class Engine:
         if sequence in self.running:
             self.running.remove(sequence)
             self.stats.released += sequence.generated
+            self.stats.prompts_released += sequence.prefilled
             for hook in self.hooks:
                 hook.on_slot_freed(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def _measure(self) -> tuple[int, int, float]:
+    def _measure(self, unseen: Collection[Sequence] = ()) -> tuple[Counter[int], int, float]:
+        """The running sequences of each rank, the waiting ones, and the share of the KV cache in use."""
+        by_rank = Counter(sequence.job.rank for sequence in self.running if sequence not in unseen)
         used = sum(sequence.prefilled + sequence.generated for sequence in self.running)
-        return len(self.running), len(self.waiting), used / (self.settings.slots * self.settings.context)
+        return by_rank, len(self.waiting), used / (self.settings.slots * self.settings.context)
 
     def _log_later(self, before: Stats) -> None:
         self._logging = True

@@ -34,6 +34,8 @@ class Job:
     error: Refusal | None = None
     cut: bool = False  # When this is set, the connection is closed with no error message.
     usage_error: int = 0  # A fault adds this to total_tokens.
+    prompt_error: int = 0  # A fault adds this to prompt_tokens.
+    rank: int = 0  # This data-parallel rank runs the job.
 
     @property
     def over(self) -> bool:

@@ -6,7 +6,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from loadchaos.sim import log
-from loadchaos.sim.settings import MODEL
+from loadchaos.sim.settings import MODEL, Settings
+from loadchaos.sim.traits import Traits
+
+Sample = tuple[str, str, float]
 
 
 @dataclass
@@ -17,15 +20,36 @@ class Stats:
     prompt_tokens: int = 0
     generated: int = 0
     released: int = 0  # This counts the generated tokens of the sequences that have ended.
+    prompts_released: int = 0  # This counts their prompt tokens.
+    running_by_rank: Counter[int] = field(default_factory=Counter)
+    generated_by_rank: Counter[int] = field(default_factory=Counter)
     steps: int = 0
     finishes: Counter[str] = field(default_factory=Counter)
     started: float = field(default_factory=time.time)
     memory: float = 800e6  # The figure is made up, so that only a fault or a variant changes it.
 
 
-def render(stats: Stats, family: str) -> str:
+def pages(traits: Traits) -> dict[str, tuple[str, ...]]:
+    """The paths of the metrics pages, each with the workers that it covers."""
+    if not traits.metrics:
+        return {}
+    if traits.split:
+        workers = ("prefill", "decode")
+        return {"/engine_metrics": workers} | {f"/{worker}/metrics": (worker,) for worker in workers}
+    if traits.front == "router":
+        return {"/engine_metrics": ("unified",)}
+    return {"/prometheus/metrics" if traits.family == "trtllm" else "/metrics": ("unified",)}
+
+
+def render(stats: Stats, workers: tuple[str, ...], traits: Traits, settings: Settings) -> str:
+    if traits.family == "sglang":
+        samples = [sample for worker in workers for sample in _sglang_samples(stats, worker, traits, settings)]
+    else:
+        samples = _samples(stats, traits, settings)
     lines: list[str] = []
-    for name, labels, value in _samples(stats, family):
+    for name, labels, value in sorted(samples, key=lambda sample: sample[0]):
+        # A router that merges its workers' pages writes the colon as an underscore.
+        name = name.replace(":", "_") if traits.front == "router" and len(workers) == 1 + traits.split else name
         header = f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}"
         if header not in lines:
             lines.append(header)
@@ -33,46 +57,70 @@ def render(stats: Stats, family: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _samples(stats: Stats, family: str) -> list[tuple[str, str, float]]:
-    def named(prefix: str, labels: str, **values: float) -> list[tuple[str, str, float]]:
-        return [(prefix + name, labels, value) for name, value in values.items()]
+def _named(prefix: str, labels: str, **values: float) -> list[Sample]:
+    return [(prefix + name, labels, value) for name, value in values.items()]
 
+
+def _sglang_samples(stats: Stats, worker: str, traits: Traits, settings: Settings) -> list[Sample]:
+    """Each worker of a split pair counts every prompt, when its request ends. Only the decode worker stays busy."""
+    common, decodes = f'engine_type="{worker}",model_name="{MODEL}"', worker != "prefill"
+    # fmt: off
+    samples = _named(
+        "sglang:", common, prompt_tokens_total=stats.prompts_released, generation_tokens_total=stats.released * decodes,
+    )
+    for rank in range(traits.ranks):
+        labels = f'{common},moe_ep_rank="{rank}",pp_rank="0",tp_rank="{rank}"'
+        labels += f',dp_rank="{rank}"' if traits.ranks > 1 else ""
+        running, generated = stats.running_by_rank[rank], stats.generated_by_rank[rank]
+        is_last = rank == traits.ranks - 1
+        if is_last:  # It takes the queue, and whatever a hook has added to the totals.
+            running += stats.running - stats.running_by_rank.total()
+            generated += stats.generated - stats.generated_by_rank.total()
+        samples += _named(
+            "sglang:", labels, num_running_reqs=running * decodes, num_queue_reqs=stats.waiting * is_last * decodes,
+            token_usage=round(stats.kv, 2) * decodes, full_token_usage=stats.kv * decodes,
+            page_size=traits.block_tokens, context_len=settings.context,
+            max_total_num_tokens=settings.slots * settings.context // traits.ranks,
+        )
+        samples += _named("sglang:", f'{labels},mode="decode"', realtime_tokens_total=generated * decodes)
+    # fmt: on
+    return samples
+
+
+def _samples(stats: Stats, traits: Traits, settings: Settings) -> list[Sample]:
+    family = traits.family
     running, waiting, model = stats.running, stats.waiting, f'model_name="{MODEL}"'
     # fmt: off
     match family:
-        case "sglang":
-            labels = f'engine_type="unified",{model},moe_ep_rank="0",pp_rank="0",tp_rank="0"'
-            return named(
-                "sglang:", labels, num_running_reqs=running, num_queue_reqs=waiting, token_usage=stats.kv,
-                prompt_tokens_total=stats.prompt_tokens, generation_tokens_total=stats.released,
-            ) + named("sglang:", f'{labels},mode="decode"', realtime_tokens_total=stats.generated)
         case "llama.cpp":
-            return named(
+            return _named(
                 "llamacpp:", "", requests_processing=running, requests_deferred=waiting, n_decode_total=stats.steps,
                 prompt_tokens_total=stats.prompt_tokens, tokens_predicted_total=stats.released,
             )
         case "dynamo":
-            return named(
+            return _named(
                 "dynamo_frontend_", f'model="{MODEL}"', inflight_requests=running + waiting, queued_requests=waiting,
                 output_tokens_total=stats.generated,
             )
         case "trtllm":
-            return named(
+            return _named(
                 "trtllm_", f'engine_type="pytorch",{model}', num_requests_running=running,
                 num_requests_waiting=waiting, kv_cache_utilization=stats.kv, generation_tokens_total=stats.released,
             )
         case "tgi":
-            return named(
+            return _named(
                 "tgi_", "", batch_current_size=running, queue_size=waiting, request_generated_tokens_sum=stats.released,
             )
     labels = f'engine="0",{model}'
     kv_name = "gpu_cache_usage_perc" if family == "vllm-old" else "kv_cache_usage_perc"
+    blocks = settings.slots * settings.context // traits.block_tokens
     return [
-        *named(
+        ("vllm:cache_config_info", f'block_size="{traits.block_tokens}",engine="0",num_gpu_blocks="{blocks}"', 1),
+        *_named(
             "process_", "", start_time_seconds=round(stats.started, 2), resident_memory_bytes=int(stats.memory),
             open_fds=len(os.listdir("/dev/fd")),
         ),
-        *named(
+        *_named(
             "vllm:", labels, num_requests_running=running, num_requests_waiting=waiting, **{kv_name: stats.kv},
             prompt_tokens_total=stats.prompt_tokens, generation_tokens_total=stats.generated, num_preemptions_total=0,
         ),

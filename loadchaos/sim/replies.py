@@ -10,7 +10,6 @@ from msgspec.json import encode
 from loadchaos.sim import words
 from loadchaos.sim.jobs import Job, Piece
 from loadchaos.sim.request import Refusal
-from loadchaos.sim.settings import MODEL
 from loadchaos.sim.traits import Traits
 
 Json = dict[str, Any]
@@ -79,7 +78,7 @@ class Reply:
             "id": "" if traits.family == "tgi" else f"{'chatcmpl' if self._ask.chat else 'cmpl'}-{name}",
             "object": kind if self._ask.chat else "text_completion",
             "created": int(time.time()),
-            "model": MODEL,
+            "model": self._ask.model,
         }
 
     def whole(self) -> Json:
@@ -88,7 +87,9 @@ class Reply:
             pieces = [piece for piece in self._job.pieces if piece.choice == index]
             merged = _merge(pieces)
             content = "".join(piece.text for piece in merged if piece.kind == "content")
-            message: Json = {"role": "assistant", "content": content}
+            message: Json = {"role": "assistant", "content": self._content(content)}
+            if refusal := "".join(piece.text for piece in merged if piece.kind == "refusal"):
+                message |= {"content": None, "refusal": refusal}
             if reasoning := "".join(piece.text for piece in merged if piece.kind == "reasoning"):
                 message |= {"content": content or None, self._traits.reasoning_field: reasoning}
             if calls := [self._call(piece) for piece in merged if piece.kind == "call"]:
@@ -138,7 +139,12 @@ class Reply:
         if piece.kind == "arguments":
             repeated = {"id": "0", "type": "function"} if self._traits.family == "tgi" else {}
             return {"tool_calls": [{"index": piece.call, **repeated, "function": {"arguments": piece.text}}]}
-        return {self._traits.reasoning_field if piece.kind == "reasoning" else "content": piece.text}
+        if piece.kind == "content":
+            return {"content": self._content(piece.text)}
+        return {"refusal" if piece.kind == "refusal" else self._traits.reasoning_field: piece.text}
+
+    def _content(self, text: str) -> str | list[Json]:
+        return [{"type": "text", "text": text}] if self._traits.content_parts and self._ask.chat else text
 
     def _call(self, piece: Piece) -> Json:
         name = "0" if self._traits.family == "tgi" else f"chatcmpl-tool-{self._nonce}{piece.choice:02x}{piece.call:02x}"
@@ -166,9 +172,13 @@ class Reply:
         }
 
     def _usage(self) -> Json:
-        prompt, generated = self._ask.prompt_tokens, self._job.generated
+        prompt, generated = self._ask.prompt_tokens + self._job.prompt_error, self._job.generated
         total = prompt + generated + self._job.usage_error
-        return {"prompt_tokens": prompt, "total_tokens": total, "completion_tokens": generated}
+        usage: Json = {"prompt_tokens": prompt, "total_tokens": total, "completion_tokens": generated}
+        if self._traits.content_parts:
+            made = (token for each in self._job.sequences for token in each.completion.tokens[: each.generated])
+            usage["completion_tokens_details"] = {"reasoning_tokens": sum(token.kind == "hidden" for token in made)}
+        return usage
 
 
 def _alternatives(token: str, wanted: int) -> list[Json]:

@@ -2,14 +2,14 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any, Literal
 
 from loadchaos.sim import words
 from loadchaos.sim.patterns import from_regex, grammar_to_regex
 from loadchaos.sim.schemas import Sampler
-from loadchaos.sim.settings import MODEL
+from loadchaos.sim.settings import ADAPTER, MODEL, SMALL_MODEL
 from loadchaos.sim.traits import Traits
 
 _KNOWN = frozenset(
@@ -50,6 +50,7 @@ class Tool:
 @dataclass
 class Params:
     chat: bool
+    model: str = MODEL
     request_id: str | None = None
     stream: bool = False
     usage: bool = False
@@ -103,10 +104,22 @@ def parse(body: Any, chat: bool, traits: Traits, context: int) -> Params:
     if traits.refuses_unknown and (extra := sorted(key for key in body if key not in _KNOWN - traits.refused)):
         raise Refusal(400, f"Unsupported parameter(s): {', '.join(f'`{key}`' for key in extra)}")
     body = {key: value for key, value in body.items() if value is not None and key not in traits.ignored}
-    if (model := _typed(body, "model", str, MODEL)) != MODEL and traits.unknown_model_status:
-        raise Refusal(404, f"The model `{model}` does not exist.")
+    served = (MODEL, SMALL_MODEL, ADAPTER) if traits.two_models else (MODEL,)
+    if (model := _typed(body, "model", str, MODEL)) not in served:
+        if traits.unknown_model_status:
+            raise Refusal(404, f"The model `{model}` does not exist.")
+        model = MODEL
+    if chat and "max_tokens" in body and not traits.takes_max_tokens:
+        raise Refusal(
+            400,
+            "Unsupported parameter: 'max_tokens' is not supported with this model. "
+            "Use 'max_completion_tokens' instead.",
+        )
+    if model == SMALL_MODEL:
+        traits = replace(traits, tool_parser=False)
+        body.pop("response_format", None)
 
-    params = Params(chat, stream=_typed(body, "stream", bool, False))
+    params = Params(chat, model, stream=_typed(body, "stream", bool, False))
     options = _typed(body, "stream_options", dict, {})
     if options and not params.stream and traits.family.startswith("vllm"):
         raise Refusal(400, "Stream options can only be defined when `stream=True`.")
@@ -119,8 +132,19 @@ def parse(body: Any, chat: bool, traits: Traits, context: int) -> Params:
         _read_prompt(params, body.get("prompt"))
     _read_sampling(params, body)
     _read_constraint(params, body, traits)
+    if model == SMALL_MODEL:
+        _retokenize(params)
     _fit(params, body, traits, context)
     return params
+
+
+def _retokenize(params: Params) -> None:
+    """The second model's tokenizer splits text more finely, and gives each id to another word."""
+    params.prompt_tokens += params.prompt_tokens // 2
+    params.stop_ids = [token_id + 1 for token_id in params.stop_ids]
+    params.banned = frozenset(token_id + 1 for token_id in params.banned)
+    if params.forced is not None:
+        params.forced += 1
 
 
 def _typed(holder: Any, key: str, kind: type, default: Any) -> Any:

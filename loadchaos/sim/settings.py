@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from loadchaos.sim.catalog import DIALECTS, FAULTS, VARIANTS
 
 MODEL = "sim"
+SMALL_MODEL, ADAPTER = "sim-small", "sim-lora"
 
 
 @dataclass(frozen=True)

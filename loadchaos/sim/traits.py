@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from loadchaos.sim.settings import Settings
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -18,6 +20,8 @@ class Traits:
     overflow: Literal["clamp", "refuse", "truncate"] = "clamp"
     unforced: frozenset[str] = frozenset()  # These forms of tool_choice are read as "auto".
     tool_parser: bool = True
+    takes_max_tokens: bool = True
+    two_models: bool = False
 
     # Replies
     late_headers: bool = False
@@ -28,8 +32,17 @@ class Traits:
     stop_field: str | None = "stop_reason"
     stop_finish: frozenset[str] = frozenset({"named"})  # With these forms of tool_choice, calls end with "stop".
     merge: int = 1
+    content_parts: bool = False
     newline: bytes = b"\n"
     comment_s: float | None = None
+
+    # Deployment
+    front: Literal["", "router", "litellm"] = ""  # This stands between the client and the engine.
+    loading_s: float = 0.0
+    ranks: int = 1
+    split: bool = False  # Prefill and decode are separate workers.
+    block_tokens: int = 16
+    prefill_speedup: int = 1
 
     # Scheduling
     slots: int | None = None
@@ -43,7 +56,7 @@ class Traits:
     # Observation
     metrics: bool = True
     log_stats: bool = True
-    gauges: Literal["live", "step", "finish"] = "live"
+    gauges: Literal["live", "step", "interval", "finish"] = "live"
     stale_s: float = 40.0
 
 
@@ -56,15 +69,16 @@ _EXTENSIONS = _VLLM_ONLY | _names("ignore_eos top_k min_tokens stop_token_ids n 
 _OTHER: dict[str, Any] = {"reasoning_field": "reasoning_content", "stop_field": None, "stop_finish": frozenset()}
 
 # fmt: off
+_SGLANG = _OTHER | {
+    "family": "sglang", "ignored": _VLLM_ONLY, "overflow": "refuse", "late_headers": True, "poll_s": 4.0,
+    "stop_field": "matched_stop", "gauges": "interval", "stale_s": 30.0, "unknown_model_status": None,
+}
 _CHANGES: dict[str, dict[str, Any]] = {
     "vllm-old": {
         "family": "vllm-old", "ignored": _names("structured_outputs"), "overflow": "refuse", "gauges": "step",
         "reasoning_field": "reasoning_content", "stop_finish": _names("named required"),
     },
-    "sglang": _OTHER | {
-        "family": "sglang", "ignored": _VLLM_ONLY, "overflow": "refuse", "late_headers": True, "poll_s": 4.0,
-        "stop_field": "matched_stop", "gauges": "step", "stale_s": 30.0, "unknown_model_status": None,
-    },
+    "sglang": _SGLANG,
     "llama.cpp": _OTHER | {
         "family": "llama.cpp", "ignored": _VLLM_ONLY | _names("min_tokens stop_token_ids"), "slots": 4,
         "unforced": _names("named"), "late_headers": True, "role": "null", "unknown_model_status": None,
@@ -95,6 +109,16 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "unknown_model_status": 400, "role": "bare", "done": False, "null_keys": False, "metrics": False,
         "log_stats": False,
     },
+    "dp-ranks": _SGLANG | {"ranks": 4},
+    "split-prefill": _SGLANG | {"split": True, "front": "router"},
+    "loading-router": _SGLANG | {"front": "router", "loading_s": 2.0},
+    "many-slots": _SGLANG,
+    "litellm": {"front": "litellm", "metrics": False, "log_stats": False},
+    "large-blocks": {"block_tokens": 2048},
+    "huge-context": {"prefill_speedup": 25},
+    "max-completion-tokens-only": {"takes_max_tokens": False},
+    "two-models": {"two_models": True},
+    "content-parts": {"content_parts": True},
     "stale-gauges": {"gauges": "step"},
     "slow-abort": {"poll_s": 4.0, "abort_waits_for_prefill": True},
     "no-metrics": {"metrics": False, "log_stats": False},
@@ -114,4 +138,14 @@ def traits_of(variants: Sequence[str]) -> Traits:
     for name, changes in _CHANGES.items():  # Dialects come first, so that another variant can override one.
         if name in variants:
             traits = replace(traits, **changes)
+    if "ignores-stop" in variants:
+        traits = replace(traits, ignored=traits.ignored | {"stop"})
     return traits
+
+
+def resized(settings: Settings) -> Settings:
+    """The settings, with the sizes that its variants stand for."""
+    slots = 256 if "many-slots" in settings.variants else settings.slots
+    return replace(
+        settings, slots=slots, context=1_000_000 if "huge-context" in settings.variants else settings.context
+    )

@@ -2,6 +2,7 @@
 
 import math
 import time
+import zlib
 from itertools import cycle, islice, pairwise
 from random import Random
 
@@ -47,6 +48,19 @@ class Reasoning(Behaviour):
             sequence.completion.tokens[:0] = [Token(token.text, "reasoning") for token in thoughts]
 
 
+class HiddenReasoning(Behaviour):
+    """A hosted model, which thinks without showing it and declines one prompt in 16 of those with over 20 words."""
+
+    def on_prefill_done(self, sequence: Sequence) -> None:
+        params, completion = sequence.params, sequence.completion
+        if not params.chat or completion.endless:
+            return
+        if params.prompt.count(" ") > 20 and zlib.crc32(params.prompt.encode()) % 16 == 0:
+            completion.tokens = words.split("I am sorry, but I cannot help with that.", "refusal")
+            completion.tail = None
+        completion.tokens[:0] = [HIDDEN] * sequence.rng.randint(20, 60)
+
+
 class WholeCalls(Behaviour):
     """Ollama holds a call back until it parses."""
 
@@ -89,6 +103,7 @@ class OtherTenants(Behaviour):
         stats.generated += int(400 * age_s)
         stats.released += 100 * int(4 * age_s)
         stats.prompt_tokens += 150 * int(4 * age_s)
+        stats.prompts_released += 150 * int(4 * age_s)
         stats.steps += int(160 * age_s)
 
 
@@ -123,6 +138,7 @@ VARIANT_HOOKS: dict[str, type[Behaviour]] = {
     "batch-drift": BatchDrift,
     "loopy-model": LoopyModel,
     "reasoning": Reasoning,
+    "content-parts": HiddenReasoning,
     "noisy-log": NoisyLog,
     "ollama": WholeCalls,
     "other-tenants": OtherTenants,

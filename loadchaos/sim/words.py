@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from random import Random
 from typing import Literal, NamedTuple
 
-Kind = Literal["content", "reasoning", "call", "arguments", "hidden"]
+Kind = Literal["content", "reasoning", "refusal", "call", "arguments", "hidden"]
 
 
 class Token(NamedTuple):
@@ -17,6 +17,7 @@ class Token(NamedTuple):
 
 HIDDEN = Token("", "hidden")
 VOCABULARY_SIZE = 152_064
+_EXACT_CHARS = 400_000
 
 _COMMON = """
 river stone garden window market harbor winter summer morning evening forest meadow bridge castle village letter
@@ -52,8 +53,9 @@ def split(text: str, kind: Kind = "content") -> list[Token]:
 
 
 def count(text: str) -> int:
-    # Megabytes are far past any context, and an exact count of them would hold up the event loop.
-    return len(text) // 4 if len(text) > 2_000_000 else len(_PIECE.findall(text))
+    # Splitting megabytes would hold up the event loop, so past its start a text is counted by its blanks.
+    rest = max(text.count(" ", _EXACT_CHARS), (len(text) - _EXACT_CHARS) // 12)
+    return len(_PIECE.findall(text, 0, _EXACT_CHARS)) + rest
 
 
 def prose(rng: Random, multibyte: bool) -> Iterator[Token]:

@@ -94,6 +94,7 @@ CASES = {
 }
 ONLY_A_WARNING = {"history-arguments-dropped"}  # A chat template may drop them on purpose.
 ELSEWHERE = {"green-over-dead", "decay", "grammar-memory"}
+ELSEWHERE |= {"forced-call-empty", "context-edge-hang", "stream-prompt-count"}
 
 
 def test_every_fault_has_a_case():

@@ -80,7 +80,8 @@ def test_a_lone_small_request_triggers_nothing(bench, fault):
         assert (got["choices"], got["usage"]) == (expected["choices"], expected["usage"])
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+# The official client does not take content as a list of parts.
+@pytest.mark.parametrize("variant", sorted(VARIANTS.keys() - {"content-parts"}))
 def test_each_variant_streams_what_it_says_whole(bench, variant):
     server = bench(variants=(variant,))
     for body in ({}, {"tools": TOOLS})[: 1 if variant == "no-tool-parser" else 2]:
@@ -189,3 +190,28 @@ def test_forced_tool_is_intermittent(bench):
     named = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "weather"}}}
     calls = [message(server.finish(server.send(**named)))["tool_calls"][0]["function"] for _ in range(60)]
     assert 8 < sum(call["arguments"] == "" for call in calls) < 30
+
+
+@pytest.mark.parametrize(("required", "is_empty"), [(["a"], False), (["a", "b"], True)])
+def test_a_forced_call_is_empty_only_with_two_required_parameters(bench, required, is_empty):
+    parameters = {"properties": {name: {"type": "integer"} for name in required}, "required": required}
+    tools = [{"type": "function", "function": {"name": "add", "parameters": parameters}}]
+    faulty = bench("forced-call-empty")
+    message = faulty.finish(faulty.send(tools=tools, tool_choice="required"))["choices"][0]["message"]
+    assert (message["tool_calls"][0]["function"]["arguments"] in ("", "{}")) == is_empty
+
+
+def test_only_a_prompt_at_the_edge_of_the_context_hangs(bench):
+    faulty = bench("context-edge-hang")
+    edge, roomy = (faulty.send("a " * words, max_tokens=1) for words in (32_755, 32_700))
+    faulty.step(200)
+    assert (edge.over, roomy.over) == (False, True)
+
+
+def test_some_streamed_prompts_are_counted_differently(bench):
+    faulty = bench("stream-prompt-count")
+
+    def counted(prompt, stream):
+        return faulty.finish(faulty.send(prompt, stream=stream, max_tokens=1))["usage"]["prompt_tokens"]
+
+    assert {counted(f"Say {n}.", True) - counted(f"Say {n}.", False) for n in range(12)} == {0, 3}

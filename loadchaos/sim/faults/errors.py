@@ -1,6 +1,7 @@
 """Faults that fail or cut valid requests, or break the protocol around a good answer."""
 
 import time
+import zlib
 
 from loadchaos.sim import edits, log
 from loadchaos.sim.behaviour import Behaviour
@@ -111,6 +112,13 @@ class UsageMismatch(Behaviour):
         sequence.job.usage_error = len(self.engine.neighbours(sequence.job))
 
 
+class StreamPromptCount(Behaviour):
+    def on_request(self, job: Job) -> bool:
+        if job.params.stream and zlib.crc32(job.params.prompt.encode()) % 3 == 0:
+            job.prompt_error = 3
+        return True
+
+
 class HistoryArgumentsDropped(Behaviour):
     def on_request(self, job: Job) -> bool:
         job.params.prompt_tokens -= job.params.history_argument_tokens
@@ -129,5 +137,6 @@ HOOKS: dict[str, type[Behaviour]] = {
     "multibyte-panic": MultibytePanic,
     "wrong-index": WrongIndex,
     "usage-mismatch": UsageMismatch,
+    "stream-prompt-count": StreamPromptCount,
     "history-arguments-dropped": HistoryArgumentsDropped,
 }

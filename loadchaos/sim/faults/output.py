@@ -110,6 +110,17 @@ class ForcedTool(Behaviour):
             sequence.completion = Completion([*words.split(markup, "reasoning"), Token("", "call", name=named.name)])
 
 
+class ForcedCallEmpty(Behaviour):
+    def on_prefill_done(self, sequence: Sequence) -> None:
+        params, completion = sequence.params, sequence.completion
+        if params.tool_choice not in ("required", "named") or not completion.calls:
+            return
+        at = completion.calls[0]
+        called = next(tool for tool in params.tools if tool.name == completion.tokens[at].name)
+        if len(called.parameters.get("required") or ()) >= 2:
+            completion.tokens[at + 1 :] = words.split(sequence.rng.choice(("{}", "")), "arguments")
+
+
 class FirstCallLosesArguments(Behaviour):
     def on_token(self, sequence: Sequence, piece: Piece) -> Piece:
         if (
@@ -207,6 +218,7 @@ HOOKS: dict[str, type[Behaviour]] = {
     "grammar-dropped": GrammarDropped,
     "invented-stop": InventedStop,
     "forced-tool": ForcedTool,
+    "forced-call-empty": ForcedCallEmpty,
     "first-call-loses-arguments": FirstCallLosesArguments,
     "markup-leak": MarkupLeak,
     "truncated-call-dropped": TruncatedCallDropped,

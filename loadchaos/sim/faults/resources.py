@@ -25,6 +25,11 @@ class LostRequest(Behaviour):
         return False
 
 
+class ContextEdgeHang(Behaviour):
+    def on_request(self, job: Job) -> bool:
+        return self.engine.settings.context - job.params.prompt_tokens > 16
+
+
 class PrefillCancelIgnored(Behaviour):
     def on_disconnect(self, job: Job) -> bool:
         return job.generated > 0
@@ -113,6 +118,7 @@ class Decay(Behaviour):
 
 HOOKS: dict[str, type[Behaviour]] = {
     "lost-request": LostRequest,
+    "context-edge-hang": ContextEdgeHang,
     "prefill-cancel-ignored": PrefillCancelIgnored,
     "nonstream-cancel-ignored": NonstreamCancelIgnored,
     "slot-leak": SlotLeak,
