@@ -30,6 +30,8 @@ _CROWDED = 1.5
 """With more runnable tasks than this for each core, the figures show the machine's other work and not the server."""
 _LAGGING_S = 0.05
 """Timers this late at p99 shift the latencies by as much as their tolerances."""
+_LABELS = {"Shed": "Refused as overloaded"}
+"""Plain words for the figures whose names in the JSON are not."""
 _WAS: dict[Support, str] = {
     "enforced": "worked",
     "accepted": "was taken without error",
@@ -141,7 +143,7 @@ def _regressions(findings: list[FindingChange], lost: list[FeatureChange], figur
     found += [Regression("feature", each.name, _feature_words(each), each.old, each.new) for each in lost]
     for change in figures:
         if change.judgement == "worse":
-            text = f"{change.name}: {_value(change, change.old)} to {_value(change, change.new)}"
+            text = f"{_label(change)}: {_value(change, change.old)} to {_value(change, change.new)}"
             found.append(Regression("figure", change.name, text, change.old, change.new, change.interval))
     return found
 
@@ -181,7 +183,9 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
         rows = [[name, *map(number, counts)] for name, counts in comparison.prompt_tokens.items()]
         print_table(console, [["Prompt tokens", "old", "new"], *rows])
     if comparison.performance:
-        rows = [[c.name, _value(c, c.old), _value(c, c.new), _interval(c), c.judgement] for c in comparison.performance]
+        rows = [
+            [_label(c), _value(c, c.old), _value(c, c.new), _interval(c), c.judgement] for c in comparison.performance
+        ]
         print_table(console, [[f"In {comparison.basis}", "old", "new", "change (95%)", ""], *rows])
 
 
@@ -309,6 +313,10 @@ def _describe(finding: FindingChange) -> str:
     details = [f"{when} {percent(r.share)} ({percent(r.low)} to {percent(r.high)})" for when, r in rates.items() if r]
     title = f"{finding.id} {finding.severity} {finding.code}: {finding.title}"
     return "; ".join(filter(None, [title, *details, finding.note]))
+
+
+def _label(change: Change) -> str:
+    return _LABELS.get(change.name, change.name)
 
 
 def _value(change: Change, value: float) -> str:

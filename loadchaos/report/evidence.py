@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from loadchaos import apis
 from loadchaos.data.exchange import STAGE_WORDS, Exchange, Row, clip
-from loadchaos.data.finding import Example, Finding, SentOp
+from loadchaos.data.finding import Example, Finding, SentOp, Symptom
 from loadchaos.data.redact import map_strings
 from loadchaos.report.text import counted, milliseconds
 
 _SHORTEST_SPAN_S = 0.05
 _CANCELS = 5
+_EMPTY, _CALL_NAME = "(empty)", "Tool called"
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,30 @@ class Excerpt:
 
 
 @dataclass(frozen=True)
+class _Part:
+    """One piece of a reply."""
+
+    label: str
+    text: str
+    where: str = ""
+    """The name that a symptom's `where` has for it."""
+
+
+@dataclass(frozen=True)
 class Shown:
     example: Example
     about: str
     request: str
     reply: list[Excerpt]
     raw: Excerpt
+
+
+_ABSENT = {
+    "tool_calls": _Part("Tool call", "(the reply holds no tool call)"),
+    "content": _Part("Content", _EMPTY),
+    "reasoning": _Part("Reasoning", _EMPTY),
+}
+"""What is shown, and marked, in place of a part that a symptom names and the reply lacks."""
 
 
 def lanes(finding: Finding, most: int) -> Lanes | None:
@@ -59,14 +78,16 @@ def lanes(finding: Finding, most: int) -> Lanes | None:
         return None
     at, cancels = finding.at, {visit.row.key for visit in finding.cancels_before[:_CANCELS]}
 
-    def remoteness(visit: SentOp) -> tuple[bool, bool, bool, float]:
+    def distance(row: Row) -> float:
+        return max(row.sent - at, 0 if row.end is None else at - row.end, 0)
+
+    def remoteness(visit: SentOp) -> tuple[bool, bool, float, float]:
         row = visit.row
-        distance = max(row.sent - at, 0 if row.end is None else at - row.end, 0)
-        return row.key not in culprits, row.key not in cancels, not row.flagged, distance
+        return row.key not in culprits, row.key not in cancels, distance(row), abs(at - row.sent)
 
     ranked = sorted(visits, key=remoteness)
     # Requests that ended long before would squeeze the ones that matter into a sliver.
-    near = [v for v in ranked[:most] if v.row.key in cancels or remoteness(v)[3] == 0] + ranked[:8]
+    near = [v for v in ranked[:most] if v.row.key in cancels or distance(v.row) == 0] + ranked[:8]
     left = min(at - _SHORTEST_SPAN_S, *(visit.row.sent for visit in near))
     reach = max(at, *(visit.row.end or at for visit in near))
     right = at + min(max(reach - at, (at - left) * 0.06), at - left)
@@ -99,21 +120,22 @@ def _story(visit: SentOp) -> str:
         return f"left {STAGE_WORDS[row.left]} ({visit.op.how.upper()})"
     if row.outcome == "open":
         return "still open"
-    return row.outcome + (f", HTTP {row.status}" if row.status not in (0, 200) else "")
+    outcome = "refused as overloaded" if row.outcome == "shed" else row.outcome
+    return outcome + (f", HTTP {row.status}" if row.status not in (0, 200) else "")
 
 
 def shown(example: Example, room: int) -> Shown:
     """About `room` characters for each of the request, the reply and the raw bytes."""
     exchange, mark = example.exchange, example.symptom.mark
     body = map_strings(exchange.op.body, lambda text: _without_middle(text, room // 4))
-    parts = _reply_parts(exchange)
+    parts = _marked_parts(exchange, example.symptom)
     # With many choices or calls, the one that holds the mark must stay.
-    kept = set(sorted(range(len(parts)), key=lambda index: not (mark and mark in parts[index][1]))[:6])
+    kept = [parts[index] for index in sorted(sorted(range(len(parts)), key=lambda index: not parts[index][1])[:6])]
     return Shown(
         example,
         _about(exchange),
         _without_middle(json.dumps(body, indent=2, ensure_ascii=False), room),
-        [excerpt(label, text, mark, room // len(kept)) for index, (label, text) in enumerate(parts) if index in kept],
+        [excerpt(part.label, part.text, marked, room // len(kept)) for part, marked in kept],
         excerpt("Raw response", exchange.raw, mark, room),
     )
 
@@ -127,15 +149,37 @@ def excerpt(label: str, text: str, mark: str, room: int) -> Excerpt:
     return Excerpt(label, _without_middle(before, third), _without_middle(mark, third), _without_middle(after, third))
 
 
-def _reply_parts(exchange: Exchange) -> list[tuple[str, str]]:
+def _marked_parts(exchange: Exchange, symptom: Symptom) -> list[tuple[_Part, str]]:
+    """Each part with the text to mark in it: the symptom's own mark, or else all of the part that it names."""
+    parts, mark = _reply_parts(exchange), symptom.mark
+    named = [part for part in parts if symptom.where and part.where == symptom.where]
+    holders = (
+        [part for part in parts if mark and part.label.startswith(_CALL_NAME) and part.text == mark]
+        or [part for part in named if mark and mark in part.text]
+        or [part for part in parts if mark and mark in part.text]
+    )
+    if holders:
+        return [(part, mark if part in holders else "") for part in parts]
+    if not named and symptom.where in _ABSENT:
+        named = [_ABSENT[symptom.where]]
+        parts += named
+    return [(part, part.text if part in named else "") for part in parts]
+
+
+def _reply_parts(exchange: Exchange) -> list[_Part]:
     reply = exchange.reply
-    parts = [("Error", reply.error.message)] if reply.error else []
+    parts = [_Part("Error", reply.error.message)] if reply.error else []
     for index, choice in reply.choices.items():
         of = f" of choice {index}" if len(reply.choices) > 1 else ""
-        parts += [(f"Reasoning{of}", choice.reasoning), (f"Content{of}", choice.content)]
-        parts += [(f"Tool call{of}", f"{call.name}({call.arguments})") for call in choice.calls]
-    parts += [("On the wire", f"{flaw.kind}: {flaw.detail}") for flaw in reply.flaws]
-    return [(label, text) for label, text in [*parts, ("Connection", exchange.trouble)] if text]
+        parts += [
+            _Part(f"Reasoning{of}", choice.reasoning, "reasoning"),
+            _Part(f"Content{of}", choice.content, "content"),
+        ]
+        for call in choice.calls:
+            parts.append(_Part(f"{_CALL_NAME}{of}", call.name or _EMPTY))
+            parts.append(_Part("Its arguments", call.arguments if call.arguments.strip() else _EMPTY, "tool_calls"))
+    parts += [_Part("On the wire", f"{flaw.kind}: {flaw.detail}") for flaw in reply.flaws]
+    return [part for part in [*parts, _Part("Connection", exchange.trouble)] if part.text]
 
 
 def _about(exchange: Exchange) -> str:

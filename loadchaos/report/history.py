@@ -9,8 +9,7 @@ from urllib.parse import quote
 from loadchaos.data.errors import LoadchaosError, UsageError
 from loadchaos.report import words
 from loadchaos.report.files import write_atomically
-from loadchaos.report.performance import periods, steady_windows
-from loadchaos.report.summary import Figures, Summary, figures, summarize
+from loadchaos.report.summary import Figures, Summary, summarize
 from loadchaos.report.templates import template
 from loadchaos.report.text import milliseconds, number
 from loadchaos.store.database import FILE_NAME, read_record
@@ -30,8 +29,6 @@ class Entry:
     link: str
     """Empty when the run has no report.html."""
     summary: Summary
-    steady: Figures
-    """Of the reference rounds where there are any, since the rest of a night's load varies."""
 
 
 @dataclass(frozen=True)
@@ -69,10 +66,10 @@ def write_history(directory: Path, *, on_skip: Callable[[str], None] = lambda re
         hint = "; it is a run itself, so name the folder above it" if (directory / FILE_NAME).exists() else ""
         raise UsageError(f"{directory} holds no readable run folder{hint}")
     entries.sort(key=lambda entry: (entry.summary.started, entry.name))
-    groups: dict[str, list[Entry]] = {}
+    groups: dict[tuple[str, ...], list[Entry]] = {}
     for entry in entries:
-        groups.setdefault(f"{entry.summary.profile} against {entry.summary.model or 'no model'}", []).append(entry)
-    trends = {name: found for name, group in groups.items() if (found := _trends(group[-_TREND_RUNS:]))}
+        groups.setdefault(_series(entry.summary), []).append(entry)
+    trends = [(group[-1].summary, found) for group in groups.values() if (found := _trends(group[-_TREND_RUNS:]))]
     page = template("history.html").render(entries=entries[::-1], trends=trends, skipped=skipped, words=words)
     write_atomically(directory / "index.html", [page])
     return directory / "index.html"
@@ -80,19 +77,20 @@ def write_history(directory: Path, *, on_skip: Callable[[str], None] = lambda re
 
 def _entry(folder: Path) -> Entry:
     live = is_live(folder)
-    record = read_record(folder)
-    summary = summarize(record, live=live)
-    reference = periods(steady_windows(record, ("reference",)), most=1)
+    summary = summarize(read_record(folder), live=live)
     link = f"./{quote(os.fsencode(folder.name))}/report.html" if (folder / "report.html").exists() else ""
-    return Entry(
-        folder.name, link, summary, figures(reference[0].tally, reference[0].seconds) if reference else summary
-    )
+    return Entry(folder.name, link, summary)
+
+
+def _series(summary: Summary) -> tuple[str, ...]:
+    """What the runs on one line share. The server's version is left out, because an upgrade is what a trend shows."""
+    return summary.profile, summary.model, summary.server.url, summary.server.software.partition(" ")[0]
 
 
 def _trends(group: list[Entry]) -> list[Trend]:
     trends = []
     for title, measure, show in _TRENDS:
-        values = [(index, value) for index, entry in enumerate(group) if (value := measure(entry.steady))]
+        values = [(index, value) for index, entry in enumerate(group) if (value := measure(entry.summary))]
         if len(values) > 1:
             top = max(value for _, value in values)
             points = [

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from loadchaos.data.record import Record
 from loadchaos.data.tally import total
-from loadchaos.report import evidence, series, words
+from loadchaos.report import coverage, evidence, series, words
 from loadchaos.report.summary import Summary
 from loadchaos.report.templates import template
 
@@ -61,7 +61,8 @@ def render(record: Record, summary: Summary, folder: Path) -> Iterator[str]:
             for key, label in words.LATENCIES.items()
             if getattr(load, key)
         },
-        "exercised": set(summary.pairs.exercised),
+        "coverage": coverage,
+        "checks": coverage.checks(summary),
     }
     allowed = LARGEST_BYTES - sum(bundle.stat().st_size for bundle in bundles)
     for room in [room for room in _ROOMS[:3] if room.findings >= len(summary.findings)] + [*_ROOMS[3:]]:

@@ -1,9 +1,9 @@
-"""junit.xml: a test case for the run, for each finding, and for each thing tested or not tested."""
+"""junit.xml: a test case for the run, for each regression and finding, and for each check, tested or not."""
 
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from loadchaos.report import words
+from loadchaos.report import coverage, words
 from loadchaos.report.summary import Summary
 from loadchaos.report.text import line, plain
 
@@ -21,7 +21,11 @@ def render(summary: Summary, folder: Path) -> str:
     run = case("run", "reaches a verdict", summary.seconds)
     if summary.verdict == "inconclusive":
         SubElement(run, "error", type="inconclusive", message=line(" ".join(summary.reasons), 1000))
-    SubElement(run, "system-out").text = _lines([("Result", words.headline(summary)), *words.load_facts(summary)])
+    result = [("Result", words.headline(summary)), ("Basis", coverage.basis(summary))]
+    notices = [("Note", notice) for notice in words.notices(summary)]
+    SubElement(run, "system-out").text = _lines([*result, *notices, *words.load_facts(summary)])
+    for regression in summary.regressions:
+        SubElement(case("regressions", regression.name), "failure", type="regression", message=line(regression.text))
     for finding in summary.findings:
         # Named by code and cause, which stay the same from night to night, so that CI can follow a finding.
         element = case("findings", f"{finding.code}: {finding.cause}")
@@ -31,10 +35,14 @@ def render(summary: Summary, folder: Path) -> str:
             SubElement(element, "failure", type=finding.code, message=line(finding.title)).text = text
         else:
             SubElement(element, "system-out").text = f"Warning {text}"
-    for name in summary.tested:
-        case("exercised", name)
-    for name in summary.untested:
-        SubElement(case("not-tested", name), "skipped", message=line(name))
+    checks = coverage.checks(summary)
+    for name, count in checks.tested:
+        element = case("exercised", name)
+        if count:
+            SubElement(element, "system-out").text = f"Count: {count}. {coverage.TESTED_NOTE}"
+    for why, names in checks.untested.items():
+        for name in names:
+            SubElement(case("not-tested", name), "skipped", message=line(why or name, 1000))
 
     tags = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
     totals = {key: str(len(suite.findall(tag))) for key, tag in tags.items()} | {"time": f"{summary.seconds:.3f}"}

@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.text import Text
 
 from loadchaos.data.progress import Progress
-from loadchaos.report.summary import percentile_ms
+from loadchaos.report.summary import percentile_ms, worst_first
 from loadchaos.report.terminal import finding_title
 from loadchaos.report.text import clock, line, milliseconds, number, percent, plain
 
@@ -77,7 +77,7 @@ def _dashboard(progress: Progress) -> Text:
     speed, latency = _speed(progress)
     facts = {"Requests": _requests(progress), "Output": speed, "Latency": latency, "Server": _gauges(progress)}
     rows += [Text.assemble((f"{label:10}", "dim"), text) for label, text in facts.items() if text]
-    findings = sorted(progress.findings, key=lambda finding: finding.severity != "error")
+    findings = worst_first(progress.findings)
     for finding in findings[:_LISTED_FINDINGS]:
         times = f" ({finding.count:,} times)" if finding.count > 1 else ""
         rows.append(finding_title(finding.id, finding.severity, finding.code, finding.title + times))
@@ -95,7 +95,7 @@ def _requests(progress: Progress) -> str:
     total = progress.total
     if not total.sent and not progress.in_flight:
         return ""
-    rare = {"cancelled": total.cancelled, "shed": total.shed, "failed": total.failed}
+    rare = {"cancelled": total.cancelled, "refused as overloaded": total.shed, "failed": total.failed}
     counts = {"in flight": progress.in_flight, "completed": total.completed} | {k: n for k, n in rare.items() if n}
     return ", ".join(f"{count:,} {name}" for name, count in counts.items())
 

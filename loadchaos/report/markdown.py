@@ -2,8 +2,9 @@
 
 import re
 from pathlib import Path
+from textwrap import indent
 
-from loadchaos.report import words
+from loadchaos.report import coverage, words
 from loadchaos.report.summary import Summary
 from loadchaos.report.text import clock, line, plain, tail
 
@@ -24,9 +25,9 @@ def escape(text: str) -> str:
 def render(summary: Summary, folder: Path) -> str:
     blocks = [
         f"# loadchaos: {summary.verdict.upper()}",
-        f"**{words.headline(summary)}.**",
+        f"**{words.headline(summary)}.** {coverage.basis(summary)}",
         escape(f"Against {words.subject(summary)}; profile {summary.profile}, seed {summary.seed}."),
-        _bullets([*summary.reasons, *(f"{name}: {note}" for name, note in summary.server.notes.items())]),
+        _bullets([*words.notices(summary), *(f"{name}: {note}" for name, note in summary.server.notes.items())]),
     ]
     for finding in summary.findings[:_IN_FULL]:
         blocks += [
@@ -39,11 +40,24 @@ def render(summary: Summary, folder: Path) -> str:
         "More findings", [f"{f.id} {f.severity} {f.code}: {f.title}" for f in summary.findings[_IN_FULL:]]
     )
     blocks += ["## Load", _facts(words.load_facts(summary)), *map(_table, words.tables(summary))]
-    blocks += _section("Incidents", [f"{clock(incident.at)} {incident.text}" for incident in summary.incidents[:50]])
+    blocks += _section(
+        "What loadchaos did", [f"{clock(incident.at)} {incident.text}" for incident in summary.incidents[:50]]
+    )
     blocks += _section("Read the figures with care", words.cautions(summary))
-    blocks += _section("Not judged again", summary.not_judged_again)
-    blocks += _section("Tested", summary.tested) + _section("Not tested", summary.untested)
+    blocks += _section("Taken over from the original run", summary.not_judged_again)
+    blocks += _coverage(coverage.checks(summary))
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _coverage(checks: coverage.Checks) -> list[str]:
+    gaps = [
+        f"- **{escape(why)}**\n{indent(_bullets(names), '  ')}" if why else _bullets(names)
+        for why, names in checks.untested.items()
+    ]
+    blocks = [f"## Not tested ({checks.untested_count}), by reason", "\n".join(gaps)] if gaps else []
+    if checks.tested:
+        blocks += [f"## Tested ({len(checks.tested)})", coverage.TESTED_NOTE, _bullets(checks.tested_sentences)]
+    return blocks
 
 
 def _section(heading: str, items: list[str]) -> list[str]:

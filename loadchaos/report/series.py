@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from math import ceil
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from loadchaos.data.histogram import Histogram, midpoint_s
-from loadchaos.data.record import Record, Window
+from loadchaos.data.record import Gauges, Record, Window
 from loadchaos.data.tally import total
 from loadchaos.report.summary import percentile_ms
 from loadchaos.report.text import line, milliseconds
@@ -65,7 +66,7 @@ class Distribution:
 
 
 def timeline(record: Record, seconds: float) -> Timeline:
-    windows = [window for window in record.windows if window.end > window.start]
+    windows = [window for window in _without_stale_gauges(record) if window.end > window.start]
     step = max(1, ceil(len(windows) / _MOST_POINTS))
     groups = [windows[index : index + step] for index in range(0, len(windows), step)]
     points = [_point(group) for group in groups]
@@ -78,10 +79,15 @@ def timeline(record: Record, seconds: float) -> Timeline:
     def latency(title: str, key: str) -> Chart:
         return chart(title, "ms", (f"{key}50", "p50", "blue"), (f"{key}99", "p99", "orange"))
 
-    outcomes = {"completed": "green", "cancelled": "grey", "shed": "orange", "failed": "red"}
+    outcomes = [
+        ("completed", "completed", "green"),
+        ("cancelled", "cancelled", "grey"),
+        ("shed", "refused as overloaded", "orange"),
+        ("failed", "failed", "red"),
+    ]
     charts = [
         chart("Output", "tokens/s", ("tokens", "received", "blue")),
-        chart("Requests by outcome", "a second", *((name, name, colour) for name, colour in outcomes.items())),
+        chart("Requests by outcome", "a second", *outcomes),
         latency("Time to first token", "ttft"),
         latency("Gap between tokens", "itl"),
         latency("End to end", "e2e"),
@@ -111,6 +117,22 @@ def timeline(record: Record, seconds: float) -> Timeline:
         marks=marks[:_MOST_MARKS],
         rounds=rounds,
     )
+
+
+def _without_stale_gauges(record: Record) -> list[Window]:
+    """A window holds the last reading, which outlives the server. After a crash, only a new one is drawn."""
+    crashes = [
+        at for finding in record.findings if finding.code == "crash" for at in (finding.at, finding.last_at) if at
+    ]
+    windows, stale = [], None
+    for window in record.windows:
+        if crashed := [at for at in crashes if window.start <= at < window.end]:
+            # A window is drawn at its middle, which may lie before the crash.
+            stale, is_live = window.gauges, (window.start + window.end) / 2 <= min(crashed)
+        elif is_live := window.gauges != stale:
+            stale = None
+        windows.append(window if is_live else replace(window, gauges=Gauges()))
+    return windows
 
 
 def _point(windows: list[Window]) -> dict[str, float | None]:

@@ -8,12 +8,12 @@ from msgspec import Struct, structs
 
 from loadchaos import apis
 from loadchaos.data.baseline import Feature
-from loadchaos.data.codes import Code
+from loadchaos.data.codes import CODES, Code
 from loadchaos.data.coverage import Coverage
 from loadchaos.data.exchange import Outcome, Stage, clip
 from loadchaos.data.finding import Finding, SentOp, Severity
 from loadchaos.data.histogram import Histogram, percentile_s
-from loadchaos.data.record import FORMAT, Incident, Record, Verdict
+from loadchaos.data.record import FORMAT, Incident, Record, Regression, Verdict
 from loadchaos.data.stats import wilson
 from loadchaos.data.tally import Tally, total
 from loadchaos.report.text import tail
@@ -176,6 +176,9 @@ class Summary(Figures):
     """The run ended before its time, by a signal or a kill."""
     reasons: list[str]
     """What stands in the way of a pass, findings aside."""
+    caveats: list[str]
+    """What limits the worth of a pass, without standing in its way."""
+    regressions: list[Regression]
     version: str
     profile: str
     seed: int
@@ -186,7 +189,7 @@ class Summary(Figures):
     server: Server
     model: str
     findings: list[FindingSummary]
-    """Errors first."""
+    """The worst comes first."""
     workloads: dict[str, Figures]
     replicas: dict[str, Figures]
     probes: Probes
@@ -220,6 +223,8 @@ def summarize(record: Record, *, live: bool = False) -> Summary:
         state=state,
         cut_short=state in ("interrupted", "cut short"),
         reasons=([_UNFINISHED[state]] if state in _UNFINISHED else []) + run.doubts,
+        caveats=run.caveats,
+        regressions=run.regressions,
         version=run.version,
         profile=run.profile_name,
         seed=run.seed,
@@ -229,7 +234,7 @@ def summarize(record: Record, *, live: bool = False) -> Summary:
         rounds=len(record.rounds),
         server=Server(run.url, baseline.software, baseline.context, run.launch, baseline.shared, run.notes),
         model=baseline.model,
-        findings=[_finding(f) for f in sorted(record.findings, key=lambda f: f.severity != "error")],
+        findings=[_finding(f) for f in worst_first(record.findings)],
         workloads={name: figures(tally, loaded) for name, tally in workloads.items()},
         replicas={name: figures(tally, loaded) for name, tally in sorted(run.replicas.items())},
         probes=Probes(run.probes.sent, run.probes.tokens),
@@ -245,6 +250,11 @@ def summarize(record: Record, *, live: bool = False) -> Summary:
         ),
         **structs.asdict(figures(total(workloads.values()), loaded)),
     )
+
+
+def worst_first(findings: list[Finding]) -> list[Finding]:
+    """Errors before warnings, and then by the gravity of their codes."""
+    return sorted(findings, key=lambda finding: (finding.severity != "error", CODES.index(finding.code)))
 
 
 def load_seconds(record: Record) -> float:

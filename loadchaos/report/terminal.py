@@ -7,21 +7,19 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from loadchaos.report import words
+from loadchaos.report import coverage, words
 from loadchaos.report.summary import FindingSummary, Summary
 from loadchaos.report.text import clock, counted, line
 
 STYLES = {"pass": "green", "fail": "red", "inconclusive": "yellow", "error": "red", "warning": "yellow"}
-_IN_FULL = 8
+_IN_FULL, _REPEATED = 8, 5
 _LABEL_WIDTH = 11
+_SEPARATOR = " · "
 
 
 def print_summary(console: Console, summary: Summary, folder: Path) -> None:
     console.print()
-    console.print(banner(summary.verdict.upper(), STYLES[summary.verdict], words.headline(summary)))
-    _print_line(console, f"{words.subject(summary)}; profile {summary.profile}, seed {summary.seed}", "dim")
-    for reason in summary.reasons:
-        _print_line(console, reason, "yellow")
+    _print_verdict(console, summary)
     for finding in summary.findings[:_IN_FULL]:
         _print_finding(console, summary, finding, folder)
     if rest := summary.findings[_IN_FULL:]:
@@ -32,11 +30,18 @@ def print_summary(console: Console, summary: Summary, folder: Path) -> None:
     _print_facts(console, words.load_facts(summary))
     for table in words.tables(summary):
         print_table(console, table)
-    print_list(console, "Incidents", [f"{clock(i.at)} {i.text}" for i in summary.incidents], most=8)
+    print_list(console, "What loadchaos did", [f"{clock(i.at)} {i.text}" for i in summary.incidents], most=8)
     print_list(console, "Read the figures with care", words.cautions(summary))
-    print_list(console, "Not judged again", summary.not_judged_again)
-    print_list(console, "Not tested", summary.untested)
-    console.print(Text.assemble(("\nReport: ", "bold"), line(str(folder / "report.html"), 4096)), soft_wrap=True)
+    print_list(console, "Taken over from the original run", summary.not_judged_again)
+    _print_coverage(console, coverage.checks(summary))
+    if console.is_terminal:
+        # The top has scrolled out of view by now, and the last screen is the one that is read first.
+        console.print()
+        _print_verdict(console, summary)
+        for finding in summary.findings[:_REPEATED]:
+            console.print(finding_title(finding.id, finding.severity, finding.code, finding.title), soft_wrap=True)
+    page = folder.absolute() / "report.html"
+    console.print(Text.assemble(("\nReport: ", "bold"), line(str(page), 4096)), soft_wrap=True)
 
 
 def banner(word: str, colour: str, rest: str) -> Text:
@@ -64,6 +69,37 @@ def print_list(console: Console, heading: str, items: list[str], most: int = 40)
             _print_line(console, f"  - {item}")
 
 
+def _print_verdict(console: Console, summary: Summary) -> None:
+    console.print(banner(summary.verdict.upper(), STYLES[summary.verdict], words.headline(summary)))
+    _print_line(console, f"{words.subject(summary)}; profile {summary.profile}, seed {summary.seed}", "dim")
+    _print_line(console, coverage.basis(summary))
+    for notice in words.notices(summary):
+        _print_line(console, notice, "yellow")
+
+
+def _print_coverage(console: Console, checks: coverage.Checks) -> None:
+    if checks.tested:
+        console.print(Text.assemble((f"\nTested ({len(checks.tested)})  ", "bold"), (coverage.TESTED_NOTE, "dim")))
+        _print_packed(console, checks.tested_sentences)
+    if checks.untested:
+        console.print(Text(f"\nNot tested ({checks.untested_count})", "bold"))
+    for why, names in checks.untested.items():
+        _print_packed(console, names)
+        if why:
+            _print_line(console, f"    Why: {why}", "dim")
+
+
+def _print_packed(console: Console, items: list[str]) -> None:
+    """As many items on a line as fit. None is split, so that each can be searched for."""
+    rows: list[str] = []
+    for item in (line(item, 1000) for item in items):
+        if rows and len(rows[-1] + _SEPARATOR + item) <= console.width:
+            rows[-1] += _SEPARATOR + item
+        else:
+            rows.append(f"  {item}")
+    console.print(Text("\n".join(rows)), soft_wrap=True)
+
+
 def _print_finding(console: Console, summary: Summary, finding: FindingSummary, folder: Path) -> None:
     console.print()
     console.print(finding_title(finding.id, finding.severity, finding.code, finding.title), soft_wrap=True)
@@ -89,4 +125,9 @@ def _print_facts(console: Console, facts: words.Facts, indent: int = 0) -> None:
 
 
 def _print_line(console: Console, text: str, style: str = "") -> None:
-    console.print(Text(line(text, 1000), style), soft_wrap=True)
+    """A terminal breaks it between words, under its own indent. A log keeps it on one line, for grep."""
+    if console.is_terminal:
+        indent = len(text) - len(text.lstrip(" "))
+        console.print(Padding(Text(line(text[indent:], 1000), style), (0, 0, 0, indent), expand=False))
+    else:
+        console.print(Text(line(text, 1000), style), soft_wrap=True)

@@ -43,7 +43,7 @@ def payload(summary: Summary) -> dict[str, object]:
     lines = [
         f"loadchaos {summary.verdict.upper()}: {words.headline(summary)}",
         f"{words.subject(summary)}; profile {summary.profile}, seed {summary.seed}",
-        *summary.reasons[:_LISTED],
+        *words.notices(summary)[:_LISTED],
         *(f"• {f.id} {f.severity} {f.code}: {f.title}" for f in findings),
         *([f"and {len(summary.findings) - _LISTED} more"] if len(summary.findings) > _LISTED else []),
     ]

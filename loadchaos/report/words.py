@@ -4,9 +4,8 @@ import re
 import shlex
 from pathlib import Path
 
-from msgspec import structs
-
 from loadchaos.data.exchange import STAGE_WORDS, clip
+from loadchaos.report import coverage
 from loadchaos.report.summary import Figures, FindingSummary, Nearby, Rate, Summary
 from loadchaos.report.text import clock, counted, duration, milliseconds, number, percent
 
@@ -20,17 +19,30 @@ LATENCIES = {
     "tpot": "Time per output token",
     "e2e": "End to end",
 }
-_NARROW = ("sent", "failed", "judged", "flagged", "tokens/s", "TTFT p50")
+_NARROW = ("sent", "failed", "checked", "faulty", "tokens/s", "first token p50")
 _EXCEPTION = re.compile(r"\b[\w.]*(Error|Exception)(:|$)|\b(GGML_ASSERT|panicked at|Segmentation fault)")
 _STAGES: dict[str, str] = {str(stage): words for stage, words in STAGE_WORDS.items()}
 
 
 def headline(summary: Summary) -> str:
     """What follows the verdict."""
-    counts = [(len(summary.errors), "error"), (len(summary.warnings), "warning")]
-    found = " and ".join(counted(count, noun) for count, noun in counts if count) or "No findings"
+    counts = {"regression": len(summary.regressions), "error": len(summary.errors), "warning": len(summary.warnings)}
+    *others, last = [counted(count, noun) for noun, count in counts.items() if count] or ["No findings"]
+    found = f"{', '.join(others)} and {last}" if others else last
     state = "" if summary.state == "finished" else f" ({summary.state})"
     return f"{found} in {counted(summary.requests.sent, 'request')} over {duration(summary.seconds)}{state}"
+
+
+def notices(summary: Summary) -> list[str]:
+    """What every report says right under the verdict, because the verdict would mislead without it."""
+    sent, shed = summary.requests.sent, summary.requests.shed
+    overload = (
+        f"The server refused {percent(shed / sent)} of the requests as overloaded ({shed:,} of {sent:,})."
+        if shed
+        else ""
+    )
+    regressions = [f"Regression: {regression.text}" for regression in summary.regressions]
+    return list(filter(None, [*regressions, *summary.reasons, *summary.caveats, coverage.ignored(summary), overload]))
 
 
 def subject(summary: Summary) -> str:
@@ -69,22 +81,22 @@ def finding_facts(finding: FindingSummary) -> Facts:
         when += f"; last at {clock(finding.last_at)}"
     often = rate(finding.rate) if finding.rate else counted(finding.count, "time") if finding.count > 1 else ""
     facts = [
-        ("Promised", finding.promised),
+        ("Expected", finding.promised),
         ("Seen", finding.seen),
         ("When", when),
         ("Just before", _cancel_before(finding)),
         ("How often", often),
         *(("Replica", f"{name}: {rate(share)}") for name, share in finding.by_replica.items()),
-        ("Boundary", finding.boundary),
-        ("Casualties", counted(finding.casualties, "request") if finding.casualties else ""),
-        ("In common", ", ".join(finding.ingredients)),
-        ("Control", finding.control),
+        ("Depends on", finding.boundary),
+        ("Impact", f"{counted(finding.casualties, 'request')} failed because of it" if finding.casualties else ""),
+        ("Every time", coverage.traits(finding.ingredients)),
+        ("Cross-check", finding.control),
         ("Log", clip(last_log_line(finding.log), 300)),
         ("Muted", finding.muted),
     ]
     if shrunk := finding.shrunk:
         size = f"{counted(shrunk.requests, 'request')} and {counted(shrunk.cancels, 'cancel')}"
-        facts.append(("Shrunk to", f"{size}; reproduced {shrunk.recurred} of {shrunk.trials}"))
+        facts.append(("Reduced to", f"{size}; reproduced {shrunk.recurred} of {shrunk.trials}"))
     return [(label, text) for label, text in facts if text]
 
 
@@ -100,14 +112,17 @@ def _cancel_before(finding: FindingSummary) -> str:
 def commands(summary: Summary, finding: FindingSummary, folder: Path) -> Facts:
     if not finding.replayable:
         return []
-    run = f"./{folder}" if str(folder).startswith("-") else str(folder)
+    # A link such as `latest` is resolved too, since it will point at another run tomorrow.
+    run = str(folder.resolve())
     arguments = [run, "--finding", finding.id, *(["--allow-commands"] if summary.server.launch else [])]
     return [(verb.title(), shlex.join(["loadchaos", verb, *arguments])) for verb in ("replay", "shrink")]
 
 
 def load_facts(summary: Summary) -> Facts:
-    sent, probes = summary.requests, summary.probes
-    outcomes = f"{sent.completed:,} completed, {sent.cancelled:,} cancelled, {sent.shed:,} shed, {sent.failed:,} failed"
+    sent = summary.requests
+    outcomes = f"{sent.completed:,} completed, {sent.cancelled:,} cancelled on purpose, "
+    outcomes += f"{sent.shed:,} refused as overloaded, {sent.failed:,} failed"
+    own = f"{counted(summary.probes.requests, 'request')} to examine the server, not counted above"
     tokens = counted(summary.output_tokens, "token")
     if summary.estimated_tokens:
         tokens += f" ({summary.estimated_tokens:,} counted as chunks, where no usage came)"
@@ -117,18 +132,10 @@ def load_facts(summary: Summary) -> Facts:
         ("Cancels", ", ".join(f"{n:,} {_STAGES.get(stage, stage)}" for stage, n in sorted(summary.cancels.items()))),
         ("Throughput", f"{speed}, over {duration(summary.load_seconds)} of load" if sent.sent else ""),
         ("Output", tokens if summary.output_tokens else ""),
-        (
-            "Probes",
-            f"{counted(probes.requests, 'request')} of loadchaos's own, not counted above" * bool(probes.requests),
-        ),
-        ("Pairs", pairs(summary)),
+        ("Also sent", own if summary.probes.requests else ""),
+        ("Mixed", coverage.mixing(summary)),
     ]
     return [(label, text) for label, text in facts if text]
-
-
-def pairs(summary: Summary) -> str:
-    done, possible = len(summary.pairs.exercised), summary.pairs.possible
-    return f"{done:,} of {possible:,} pairs of ingredients were in flight together" if possible else ""
 
 
 def latency_table(figures: Figures) -> Table:
@@ -144,10 +151,19 @@ def breakdown_table(heading: str, parts: dict[str, Figures], *, wide: bool = Fal
 
 
 def _columns(part: Figures) -> dict[str, str]:
-    counts = structs.asdict(part.requests) | {"judged": part.judged, "flagged": part.flagged}
+    sent = part.requests
+    counts = {
+        "sent": sent.sent,
+        "completed": sent.completed,
+        "cancelled": sent.cancelled,
+        "overloaded": sent.shed,
+        "failed": sent.failed,
+        "checked": part.judged,
+        "faulty": part.flagged,
+    }
     latencies = {
-        "TTFT p50": part.ttft_ms.p50,
-        "TTFT p99": part.ttft_ms.p99,
+        "first token p50": part.ttft_ms.p50,
+        "first token p99": part.ttft_ms.p99,
         "gap p50": part.itl_ms.p50,
         "end to end p50": part.e2e_ms.p50,
     }

@@ -1,4 +1,5 @@
 import shutil
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -111,3 +112,12 @@ def test_the_history_links_to_each_report(page: Page, tmp_path: Path) -> None:
     assert page.evaluate("window.pwned") is None
     page.locator(".runs tr", has_text="a #1").get_by_role("link", name="bad-json").click()
     expect(page.locator("#F1")).to_have_attribute("open", "")
+
+
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="needs pdftotext on PATH")
+def test_a_printed_page_has_every_finding_in_full(page: Page, tmp_path: Path) -> None:
+    show(page, records.failing(), tmp_path)
+    page.pdf(path=tmp_path / "report.pdf")
+    printed = subprocess.check_output(["pdftotext", tmp_path / "report.pdf", "-"], text=True)
+    assert "Sent alone, it parsed 3 times of 3." in printed and "get_grammar_bitmask" in printed
+    expect(page.locator("#F1")).not_to_have_attribute("open", "")

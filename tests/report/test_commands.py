@@ -1,4 +1,6 @@
 import json
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,9 @@ from typer.testing import CliRunner
 
 from loadchaos.cli import reports
 from loadchaos.data.errors import UsageError
+from loadchaos.report.files import write_reports
 from loadchaos.report.history import write_history
+from loadchaos.report.text import number
 
 app = typer.Typer()
 for command in (reports.report, reports.compare, reports.history):
@@ -46,3 +50,29 @@ def test_history_needs_a_folder_of_runs(tmp_path: Path) -> None:
         write_history(tmp_path / "missing")
     with pytest.raises(UsageError, match="name the folder above it"):
         write_history(records.save(records.passing(1), tmp_path))
+
+
+def test_history_has_a_line_for_each_server_with_the_figures_of_its_reports(tmp_path: Path) -> None:
+    speeds = []
+    for night in range(4):
+        record = records.passing(20, seed=night, noise=0.5)
+        record.run.url, record.rounds[0].kind = f"http://127.0.0.1:800{night % 2}", "reference"
+        speeds.append(number(write_reports(records.save(record, tmp_path / str(night))).output_tokens_per_s))
+    page = write_history(tmp_path).read_text()
+    assert page.count("<b>Output tokens/s</b>") == 2
+    assert all(
+        f"<td>{speed}</td>" in page and f'title="{night}: {speed},' in page for night, speed in enumerate(speeds)
+    )
+
+
+@pytest.mark.parametrize("value", [b"not zlib"])
+def test_history_skips_a_run_with_a_damaged_document(tmp_path: Path, value) -> None:
+    records.save(records.passing(3), tmp_path / "whole")
+    with (
+        closing(sqlite3.connect(records.save(records.passing(3), tmp_path / "damaged") / "run.db")) as database,
+        database,
+    ):
+        database.execute("UPDATE documents SET json = ?", (value,))
+    skipped = []
+    assert "1 run in all" in write_history(tmp_path, on_skip=skipped.append).read_text()
+    assert len(skipped) == 1 and skipped[0].startswith("damaged: ")

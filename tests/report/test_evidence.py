@@ -1,5 +1,8 @@
+import pytest
+from msgspec.structs import replace
 from report import records
 
+from loadchaos.data.exchange import Call, Choice
 from loadchaos.report import evidence, series
 
 
@@ -27,3 +30,43 @@ def test_charts_are_rates_and_leave_out_what_the_server_does_not_say() -> None:
 def test_a_lone_outlier_stays_visible_in_a_distribution() -> None:
     heights = [height for height, _ in series.distribution({900: 1_000_000, 1500: 1}).bars]
     assert [height for height in heights if height] == [100, 2]
+
+
+@pytest.mark.parametrize(
+    ("calls", "where", "mark", "marked"),
+    [
+        ([Call("1", "get", '{"a": 7}')], "tool_calls", "", '{"a": 7}'),
+        ([Call("1", "get", '{"a": 7}')], "tool_calls", "text that was trimmed away", '{"a": 7}'),
+        ([Call("1", "get7", '{"a": 7}')], "tool_calls", "7", "7"),
+        ([Call("1", "get", '{"get": 7}')], "tool_calls", "get", "get"),
+        ([Call("1", "get", "")], "tool_calls", "", "(empty)"),
+        ([], "tool_calls", "", "(the reply holds no tool call)"),
+        ([], "content", "", "It is 7."),
+        ([], "reasoning", "", "(empty)"),
+    ],
+)
+def test_the_offending_part_is_marked_once(calls, where, mark, marked) -> None:
+    example = records.bad_json().examples[0]
+    example.symptom = replace(example.symptom, where=where, mark=mark)
+    example.exchange.reply.choices = {0: Choice("It is 7.", calls=calls)}
+    assert [part.mark for part in evidence.shown(example, 2000).reply if part.mark] == [marked]
+
+
+def test_a_crash_shows_the_requests_nearest_to_it() -> None:
+    crash = records.crash()
+    near = [records.visit(4 * index, crash.at) for index in range(5)]
+    earlier = [records.visit(4 * index + 2, crash.at - 1) for index in range(20)]
+    for each in earlier:
+        each.row.flagged = True
+    crash.traffic = earlier + near
+    assert {lane.row.key for lane in evidence.lanes(crash, 5).lanes} == {each.row.key for each in near}
+
+
+def test_gauges_end_when_the_server_exits_and_resume_with_it() -> None:
+    record = records.passing(10)
+    record.findings = [records.crash(at=5.8)]
+    for window in record.windows[4:8]:
+        window.gauges = record.windows[3].gauges
+    charts = {chart.title: chart for chart in series.timeline(record, 14).charts}
+    for title in ("KV cache in use", "Server memory"):
+        assert [value is None for value in charts[title].series[0].values] == [False] * 4 + [True] * 4 + [False] * 2

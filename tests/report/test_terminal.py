@@ -33,27 +33,28 @@ def shown(states: list[Progress], *, terminal: bool = False, quiet: bool = False
 
 
 def test_the_summary_leads_with_the_verdict_and_a_bug_report() -> None:
-    assert printed(records.failing(), "my run").startswith("""
+    assert printed(records.failing(), "/my run").startswith("""
 FAIL  1 error and 1 warning in 1,200 requests over 1 min 4 s
 tiny-chat on vLLM 0.28.0 at http://127.0.0.1:8000; profile mixed, seed 1
+The run had 840 replies checked, 2 of 3 checks tested, and 360 requests cancelled on purpose.
 
 F2 error crash  The engine died
-  Promised    The server stays up.
+  Expected    The server stays up.
   Seen        Exit 1.
   When        at 0:40, in round 1, with 6 requests in flight
   Just before the client of 1.1.a (structured) left mid-stream after 9 chunks (RST), 12 ms earlier; \
 2 other clients left in the seconds before
-  Casualties  6 requests
+  Impact      6 requests failed because of it
   Log         ERROR [core.py:712] KeyError: 'chatcmpl-41'
-  Shrunk to   2 requests and 1 cancel; reproduced 9 of 10
-  Replay      loadchaos replay 'my run' --finding F2 --allow-commands
-  Shrink      loadchaos shrink 'my run' --finding F2 --allow-commands
+  Reduced to  2 requests and 1 cancel; reproduced 9 of 10
+  Replay      loadchaos replay '/my run' --finding F2 --allow-commands
+  Shrink      loadchaos shrink '/my run' --finding F2 --allow-commands
 """)
 
 
 def test_a_pass_says_what_was_not_tested_and_never_wraps_the_path() -> None:
-    output = printed(records.passing(3), "long/" * 30 + "run", terminal=True)
-    assert "images: the server refuses them" in output and f"Report: {'long/' * 30}run/report.html\n" in output
+    output = printed(records.passing(3), "/long" * 30 + "/run", terminal=True)
+    assert "images: the server refuses them" in output and f"Report: {'/long' * 30}/run/report.html\n" in output
 
 
 def test_no_commands_where_there_is_nothing_to_send_again() -> None:

@@ -132,7 +132,7 @@
     cursor = times[index] >= range.start && times[index] <= range.end ? index : -1;
     const time = times[cursor];
     const round = rounds.find(({ start, end }) => start <= time && time <= end);
-    const where = round ? ` · ${round.label}${time > round.load_end ? ", calm" : ""}` : "";
+    const where = round ? ` · ${round.label}${time > round.load_end ? ", after its load" : ""}` : "";
     document.getElementById("cursor").textContent = cursor < 0 ? "" : `at ${clock(time)}${where}`;
     document.getElementById("charts").style.setProperty("--cursor", cursor < 0 ? "-9px" : `${pixel(time)}px`);
     figures.forEach((figure, chart) => {

@@ -24,6 +24,13 @@
   document.addEventListener("toggle", scrollLanes, true);
   document.querySelectorAll(".finding[open]").forEach((target) => scrollLanes({ target }));
 
+  // Paper cannot be clicked, so all that is closed is opened while the page is printed.
+  addEventListener("beforeprint", () => {
+    const closed = document.querySelectorAll("details:not([open], .raw)");
+    closed.forEach((details) => (details.open = true));
+    addEventListener("afterprint", () => closed.forEach((details) => (details.open = false)), { once: true });
+  });
+
   const copy = async (button) => {
     const listing = button.previousElementSibling;
     try {

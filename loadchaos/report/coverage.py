@@ -1,0 +1,97 @@
+"""What a run did and did not test, in the one arrangement that every report shows."""
+
+from dataclasses import dataclass
+
+from loadchaos.data.baseline import Support
+from loadchaos.plan.features import FEATURES
+from loadchaos.plan.ingredients import INGREDIENTS
+from loadchaos.report.summary import Summary
+from loadchaos.report.text import counted
+
+TESTED_NOTE = "Each number is how often the check could have failed."
+_SUPPORT: dict[Support, str] = {
+    "enforced": "works",
+    "accepted": "no error, but not seen to work",
+    "refused": "refused",
+    "absent": "not there",
+}
+
+
+@dataclass(frozen=True)
+class Checks:
+    tested: list[tuple[str, str]]
+    """Each check with its count. A format 1 run has sentences alone, and so no count."""
+    untested: dict[str, list[str]]
+    """The checks that share each reason. The sentences of a format 1 run hold their reasons, and have none here."""
+
+    @property
+    def untested_count(self) -> int:
+        return sum(map(len, self.untested.values()))
+
+    @property
+    def tested_sentences(self) -> list[str]:
+        return [f"{check}: {count}" if count else check for check, count in self.tested]
+
+
+def checks(summary: Summary) -> Checks:
+    if not summary.coverage:
+        return Checks([(text, "") for text in summary.tested], {"": summary.untested} if summary.untested else {})
+    untested: dict[str, list[str]] = {}
+    for entry in summary.coverage:
+        if not entry.judged:
+            untested.setdefault(entry.why, []).append(entry.check)
+    return Checks([(entry.check, f"{entry.judged:,}") for entry in summary.coverage if entry.judged], untested)
+
+
+def basis(summary: Summary) -> str:
+    """How much the verdict rests on, in one sentence."""
+    found = checks(summary)
+    parts = [f"{counted(summary.judged, 'reply', 'replies')} checked"]
+    if every := len(found.tested) + found.untested_count:
+        parts.append(f"{len(found.tested):,} of {counted(every, 'check')} tested")
+    start = "This pass rests on" if summary.verdict == "pass" else "The run had"
+    return f"{start} {', '.join(parts)}, and {counted(summary.requests.cancelled, 'request')} cancelled on purpose."
+
+
+def ignored(summary: Summary) -> str:
+    """The request options that the server takes without an error, and that had no effect when they were tried."""
+    names = [
+        f"{name} ({_phrase(FEATURES[name].description)})"
+        for name, feature in summary.features.items()
+        if feature.support == "accepted" and name in FEATURES and FEATURES[name].trial
+    ]
+    return f"The server seems to ignore these, so they were not tested: {'; '.join(names)}." if names else ""
+
+
+def features_table(summary: Summary) -> list[list[str]]:
+    """What may be ignored comes first."""
+    rows = [
+        [name, FEATURES[name].description if name in FEATURES else "", _SUPPORT[feature.support], feature.why]
+        for name, feature in sorted(summary.features.items(), key=lambda item: item[1].support != "accepted")
+    ]
+    return [["Feature", "What it means", "On this server", "Why"], *rows]
+
+
+def traits(names: list[str]) -> str:
+    """Ingredients in plain words, each with the name that a profile knows it by."""
+    return "; ".join(f"{_phrase(INGREDIENTS[n].description)} ({n})" if n in INGREDIENTS else n for n in names)
+
+
+def mixing(summary: Summary) -> str:
+    done, possible, kinds = len(summary.pairs.exercised), summary.pairs.possible, len(summary.pairs.ingredients)
+    if not possible:
+        return ""
+    return f"{kinds:,} kinds of request; {done:,} of their {possible:,} combinations of two were in flight at once"
+
+
+def mixing_table(summary: Summary) -> list[list[str]]:
+    """For each of a hunt's ingredients, what it is and how many of the others it met."""
+    names, rows = summary.pairs.ingredients, []
+    for name in names:
+        met = sum(name in pair for pair in summary.pairs.exercised)
+        rows.append([name, INGREDIENTS[name].description if name in INGREDIENTS else "", f"{met} of {len(names) - 1}"])
+    return [["Kind of request", "What it means", "Other kinds in flight with it"], *rows]
+
+
+def _phrase(sentence: str) -> str:
+    return sentence[:1].lower() + sentence[1:].removesuffix(".")
