@@ -1,5 +1,6 @@
 """The Python API: run a profile and get its summary."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,8 +13,9 @@ from loadchaos.data.errors import LoadchaosError, UsageError
 from loadchaos.profile.load import Loaded, flag_options, load_profile
 from loadchaos.report.files import write_reports
 from loadchaos.report.summary import Summary
+from loadchaos.report.webhook import notify
 from loadchaos.runner import supervisor
-from loadchaos.store.folder import new_folder
+from loadchaos.store.folder import has_log, new_folder
 
 __all__ = ["LoadchaosError", "Summary", "UsageError", "run"]
 
@@ -44,14 +46,20 @@ def run(
         workers=workers,
     )  # fmt: skip
     loaded = load_profile(profile, sets, options)
-    folder = new_folder(None if out is None else Path(out), loaded.name)
+    folder = new_folder(None if out is None else Path(out), loaded.name, with_log=has_log(loaded.profile.target))
     abandoned = Event()
     # A thread of its own, because trio cannot start inside a running trio loop.
     with ThreadPoolExecutor(1) as pool:
         try:
-            return pool.submit(_record, loaded, folder, abandoned).result()
+            summary = pool.submit(_record, loaded, folder, abandoned).result()
         finally:
             abandoned.set()
+    if summary.verdict != "pass" and loaded.profile.notify.webhook:
+        try:
+            notify(loaded.profile.notify.webhook, summary)
+        except LoadchaosError as error:
+            warnings.warn(str(error), RuntimeWarning, stacklevel=2)  # The verdict is about the server, and stands.
+    return summary
 
 
 def _record(loaded: Loaded, folder: Path, abandoned: Event) -> Summary:

@@ -1,6 +1,5 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
 
-import os
 import sys
 import traceback
 from typing import Annotated
@@ -9,6 +8,7 @@ import typer
 
 from loadchaos import __version__
 from loadchaos.cli import profiles, reports, running, shrinking, simulating
+from loadchaos.cli.streams import reopen_streams
 from loadchaos.data.errors import Exit, LoadchaosError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -40,9 +40,7 @@ def _root(
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if reconfigure := getattr(stream, "reconfigure", None):
-            reconfigure(errors="backslashreplace")
+    reopen_streams()
     try:
         app(prog_name="loadchaos")
     except LoadchaosError as error:
@@ -50,8 +48,6 @@ def main() -> None:
 
         typer.echo(f"error: {plain(str(error))}", err=True)
         sys.exit(error.status)
-    except BrokenPipeError:
-        os._exit(Exit.INTERNAL)
     except Exception:
         # Python's own status would be 1, which here means that the server is at fault.
         traceback.print_exc()

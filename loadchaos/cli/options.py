@@ -1,9 +1,14 @@
-"""The arguments and options that several commands share."""
+"""The arguments, options and exit statuses that several commands share."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from loadchaos.data.errors import Exit
+
+STATUS = {"pass": Exit.PASS, "fail": Exit.FAIL, "inconclusive": Exit.INCONCLUSIVE}
+"""By verdict."""
 
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)]
 Out = Annotated[Path | None, typer.Option(help="The run folder; the default is under reports/.", metavar="DIR")]

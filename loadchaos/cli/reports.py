@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from loadchaos.cli.options import RunFolder
+from loadchaos.cli.options import STATUS, RunFolder
 
 
 def report(
@@ -22,7 +22,9 @@ def report(
 
     from loadchaos.report.files import as_json, write_reports
     from loadchaos.report.terminal import print_summary
+    from loadchaos.store.ownership import guard_reports
 
+    guard_reports(run)
     summary = write_reports(run)
     if json:
         typer.echo(as_json(summary), nl=False)
@@ -38,12 +40,12 @@ def compare(
     """Set two runs side by side: findings, capabilities, prompt tokens and performance.
 
     Exits 1 on a regression: a new or worse error, a lost capability, or a slowdown beyond the noise.
+    Exits 3 if either run is inconclusive, or if the new one could have missed an error of the old.
 
     Example: loadchaos compare reports/monday reports/tuesday
     """
     from rich.console import Console
 
-    from loadchaos.data.errors import Exit
     from loadchaos.report import compare as comparing
     from loadchaos.report.files import as_json
     from loadchaos.store.database import read_record
@@ -53,8 +55,7 @@ def compare(
         typer.echo(as_json(comparison), nl=False)
     else:
         comparing.print_comparison(Console(), comparison)
-    if comparison.regressed:
-        raise typer.Exit(Exit.FAIL.value)
+    raise typer.Exit(STATUS[comparison.verdict])
 
 
 def history(
@@ -66,8 +67,10 @@ def history(
     """
     from loadchaos.report.history import write_history
     from loadchaos.report.text import line
+    from loadchaos.store.ownership import guard_history
 
     def skipped(reason: str) -> None:
         typer.echo(f"Skipped {line(reason, 4096)}", err=True)
 
+    guard_history(directory)
     typer.echo(f"History: {line(str(write_history(directory, on_skip=skipped)), 4096)}")

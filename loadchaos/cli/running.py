@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from loadchaos.cli.options import Json, Out, Quiet, RunFolder, Sets
-from loadchaos.cli.shrinking import shrink_errors
+from loadchaos.cli.options import STATUS, Json, Out, Quiet, RunFolder, Sets
+from loadchaos.cli.shrinking import guard_earlier_reproductions, shrink_errors
 from loadchaos.cli.signals import interruption
-from loadchaos.data.errors import Exit, LoadchaosError
+from loadchaos.data.errors import LoadchaosError
 
 if TYPE_CHECKING:
     from loadchaos.profile.load import Loaded
@@ -26,7 +26,6 @@ Rate = Annotated[float | None, typer.Option(help="Open loop: this many arrivals 
 Seed = Annotated[int | None, typer.Option(help="Fixes each request's body and cancel point.", metavar="N")]
 Workers = Annotated[int | None, typer.Option(help="Worker processes; the default fits the load.", metavar="N")]
 
-_STATUS = {"pass": Exit.PASS, "fail": Exit.FAIL, "inconclusive": Exit.INCONCLUSIVE}
 _PLANNED_SHOWN = 5
 
 
@@ -63,7 +62,8 @@ def run(
         from rich.console import Console
 
         from loadchaos.profile.load import flag_options, load_profile
-        from loadchaos.store.database import read_record
+        from loadchaos.report import compare as comparing
+        from loadchaos.store.database import read_record, store_regressions
 
         options = flag_options(
             url=url, model=model, duration=duration, requests=requests, concurrency=concurrency, rate=rate,
@@ -71,21 +71,23 @@ def run(
         )  # fmt: skip
         loaded = load_profile(profile, sets or (), options)
         earlier = read_record(baseline) if baseline else None
+        if shrink and out:
+            guard_earlier_reproductions(out)
         folder, summary = record(loaded, out, interrupted, quiet=quiet, ray=ray)
+        comparison = None
+        if earlier:
+            comparison = comparing.compare(earlier, read_record(folder))
+            if regressions := comparing.regressions_of(comparison):
+                store_regressions(folder, regressions)
+                summary = _write_reports(folder)
         if shrink and not summary.cut_short:
             summary = shrink_errors(loaded, folder, interrupted, quiet=quiet)
-        status, console = _STATUS[summary.verdict], Console(stderr=json)
         present(summary, folder, quiet=quiet, json=json)
-        if earlier:
-            from loadchaos.report.compare import compare, print_comparison
-
-            comparison = compare(earlier, read_record(folder))
-            status = Exit.FAIL if comparison.regressed else status
-            with suppress(OSError):
-                print_comparison(console, comparison)
-        if status != Exit.PASS and loaded.profile.notify.webhook:
+        if comparison:
+            comparing.print_comparison(Console(stderr=json), comparison)
+        if summary.verdict != "pass" and loaded.profile.notify.webhook:
             _notify(loaded.profile.notify.webhook, summary)
-    raise typer.Exit(status)
+    raise typer.Exit(STATUS[summary.verdict])
 
 
 def judge(
@@ -110,7 +112,7 @@ def judge(
     present(summary := _write_reports(folder), folder, quiet=quiet, json=json)
     for line in summary.not_judged_again if quiet else ():
         typer.echo(f"Not judged again: {line}", err=True)
-    raise typer.Exit(_STATUS[summary.verdict])
+    raise typer.Exit(STATUS[summary.verdict])
 
 
 def record(
@@ -122,9 +124,9 @@ def record(
 
     from loadchaos.report.live import display
     from loadchaos.runner import supervisor
-    from loadchaos.store.folder import new_folder
+    from loadchaos.store.folder import has_log, new_folder
 
-    folder = new_folder(out, loaded.name)
+    folder = new_folder(out, loaded.name, with_log=has_log(loaded.profile.target))
     try:
         with display(Console(stderr=True), quiet=quiet) as show:
             trio.run(supervisor.run, loaded, folder, show, interrupted, ray)
@@ -137,7 +139,9 @@ def record(
 
 def _write_reports(folder: Path) -> "Summary":
     from loadchaos.report.files import write_reports
+    from loadchaos.store.ownership import guard_reports
 
+    guard_reports(folder)
     return write_reports(folder)
 
 
@@ -148,7 +152,7 @@ def present(summary: "Summary", folder: Path, *, quiet: bool = False, json: bool
     from loadchaos.report.terminal import print_summary
     from loadchaos.report.text import plain
 
-    with suppress(OSError):  # After SIGHUP there may be no terminal.
+    with suppress(OSError):  # The verdict is in the run folder, also if the output cannot be written.
         if json:
             typer.echo(as_json(summary), nl=False)
         elif summary.verdict == "inconclusive" and not summary.requests.sent and not summary.findings:

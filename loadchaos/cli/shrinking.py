@@ -1,5 +1,6 @@
 """The commands that send a finding's traffic again: replay and shrink."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -34,6 +35,8 @@ def replay(
 ) -> None:
     """Send a finding's traffic again, and say how often the finding recurred. Exits 1 if an error did.
 
+    Exits 3 if the server refused the requests, or the replay stopped early.
+
     Example: loadchaos replay reports/last-night --finding F1 --url http://127.0.0.1:8001 --times 10
     """
     import trio
@@ -52,7 +55,10 @@ def replay(
         _say(f"Also seen: {code}: {title}")
     if result.stopped:
         _say(f"Stopped early: {result.stopped}")
-    raise typer.Exit(Exit.FAIL if result.is_error else Exit.INCONCLUSIVE if result.stopped else Exit.PASS)
+    if result.refusals:
+        _say(f"{len(result.refusals)} of {result.trials} tries could not have shown it: {result.refusals[-1]}.")
+    is_untested = result.stopped or len(result.refusals) == result.trials
+    raise typer.Exit(Exit.FAIL if result.is_error else Exit.INCONCLUSIVE if is_untested else Exit.PASS)
 
 
 def shrink(
@@ -78,9 +84,18 @@ def shrink(
 
     budget_s = read_budget(budget)
     loaded, found, model = open_finding(run, finding, url, sets or (), allow_commands=allow_commands)
-    paths = report_paths(out or run / f"{found.id}.yaml")
+    paths = report_paths(run, out or run / f"{found.id}.yaml")
     with interruption() as interrupted:
         _shrink_one(loaded, run, found, model, paths, interrupted, budget_s, redact=redact, quiet=quiet)
+
+
+def guard_earlier_reproductions(out: Path) -> None:
+    """`run --shrink` cannot know which findings it will have, so every name that it may write must be free."""
+    from loadchaos.store.ownership import guard_reproduction
+
+    for path in out.glob("F*"):
+        if re.fullmatch(r"F[1-9]\d*\.(yaml|py|md)", path.name):
+            guard_reproduction(path)
 
 
 def shrink_errors(loaded: "Loaded", folder: Path, interrupted: "Interrupted", *, quiet: bool) -> "Summary":
@@ -92,7 +107,7 @@ def shrink_errors(loaded: "Loaded", folder: Path, interrupted: "Interrupted", *,
     record = read_record(folder)
     for found in record.findings:
         if found.severity == "error" and found.traffic:
-            paths = report_paths(folder / f"{found.id}.yaml")
+            paths = report_paths(folder, folder / f"{found.id}.yaml")
             try:
                 _shrink_one(loaded, folder, found, record.run.baseline.model, paths, interrupted, quiet=quiet, err=True)
             except InconclusiveError as error:
@@ -122,6 +137,7 @@ def _shrink_one(
     from loadchaos.shrink.jobs import Shrinking
     from loadchaos.shrink.recorded import attach
     from loadchaos.shrink.writeup import write_up
+    from loadchaos.store.ownership import stamped
 
     job = Shrinking(loaded, found, model, budget_s, redact=redact)
     with display(Console(stderr=True), quiet=quiet) as show:
@@ -130,7 +146,7 @@ def _shrink_one(
         raise InconclusiveError(job.stopped)
     made = write_up(job.best, loaded.profile, loaded.redactor, paths[1].stem, anonymous=redact)
     for path, text in zip(paths, (made.profile, made.script, made.report), strict=True):
-        write_atomically(path, [text])
+        write_atomically(path, [stamped(path, text)])
     with suppress(LoadchaosError):  # The run folder may be read-only; the three files are what was asked for.
         attach(folder, found, made, loaded.redactor)
     size = f"{counted(made.requests, 'request')} and {counted(made.cancels, 'cancel')}"

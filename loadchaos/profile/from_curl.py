@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from loadchaos.apis import APIS, api_of, path_of
 from loadchaos.data.errors import UsageError
 from loadchaos.data.profile import Profile, Target, Workload
-from loadchaos.data.redact import Redactor
+from loadchaos.data.redact import Redactor, looks_secret
 from loadchaos.inputs.curl import body_of, options_of
 from loadchaos.inputs.shell import SUBSTITUTION, Command, find_commands
-from loadchaos.profile.secrets import find_secrets, looks_secret, without_scheme
+from loadchaos.profile.secrets import find_secrets, without_scheme
 from loadchaos.profile.write import dump_profile
 
 _DATA = ("data", "data-raw", "data-binary", "data-ascii", "json")

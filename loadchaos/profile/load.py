@@ -22,7 +22,7 @@ from loadchaos.profile.layers import DEFAULT_WORKLOADS, extend, override, read_t
 from loadchaos.profile.mistakes import Mistakes, Place
 from loadchaos.profile.secrets import find_secrets
 from loadchaos.profile.tree import Node, from_data
-from loadchaos.profile.variables import SECRET_PREFIX, names_in
+from loadchaos.profile.variables import SECRET_PREFIX, lacks_variable, names_in
 from loadchaos.profile.write import dump_profile
 
 Named = TypeVar("Named", Workload, Script, Op)
@@ -31,6 +31,8 @@ _FLAG_KEYS = {
     "url": "target.url", "model": "target.model", "duration": "load.duration", "requests": "load.requests",
     "concurrency": "load.concurrency", "rate": "load.rate", "seed": "seed", "workers": "workers",
 }  # fmt: skip
+WITHOUT_COMMAND = {"launch": "target.launch=", "restart": "target.restart=", "logs": "target.logs=null"}
+"""The keys that hold commands, each with the setting that takes it out."""
 
 
 def flag_options(**flags: object) -> dict[str, object]:
@@ -66,7 +68,8 @@ def load_profile(
     """
     mistakes = Mistakes()
     name, tree = _read(source, mistakes)
-    sets = [*_commands_left_out(tree, options.get("target.url"), sets, mistakes), *sets]
+    if url := options.get("target.url"):
+        sets = [*_commands_left_out(tree, url, sets, mistakes), *_commands_that_cannot_run(tree, sets, mistakes), *sets]
     conversion = Conversion(override(tree, options, sets, mistakes), mistakes)
     resolved = _with_defaults(conversion.profile)
     profile = _with_names(resolved)
@@ -90,22 +93,40 @@ def load_profile(
     return Loaded(profile, name, yaml, api_key, redactor, mistakes.warnings)
 
 
-def _commands_left_out(tree: Node, url: str | None, sets: Sequence[str], mistakes: Mistakes) -> list[str]:
+def _commands_left_out(tree: Node, url: str, sets: Sequence[str], mistakes: Mistakes) -> list[str]:
     """A profile's launch and restart commands serve its own port, and are left out when --url names another."""
     written = {key: str(node.value) for key, node in section_of(tree, "target").items()}
-    if not url or not written.get("url") or "$" in written["url"] + written.get("launch", ""):
+    if not written.get("url") or "$" in written["url"] + written.get("launch", ""):
         return []
     try:
         elsewhere = urlsplit(parse_address(url).root).port != urlsplit(parse_address(written["url"]).root).port
     except ValueError:
         return []
-    given = {text.partition("=")[0].strip().removeprefix("target.") for text in sets}
-    keys = [key for key in ("launch", "restart") if elsewhere and written.get(key) and key not in given]
+    keys = [key for key in ("launch", "restart") if elsewhere and written.get(key) and key not in _given(sets)]
     if keys:
         mistakes.warnings.append(
             f"--url names another server than the profile, so its {' and '.join(keys)} will not run"
         )
     return [f"target.{key}=" for key in keys]
+
+
+def _commands_that_cannot_run(tree: Node, sets: Sequence[str], mistakes: Mistakes) -> list[str]:
+    """Whoever gets a shrunk profile names a server with --url, and need not have the variables of its commands."""
+    commands = commands_of(tree)
+    keys = [key for key in commands if key not in _given(sets) and lacks_variable(commands[key])]
+    if keys:
+        mistakes.warnings.append(f"the profile's {' and '.join(keys)} will not run, as a variable there is not set")
+    return [WITHOUT_COMMAND[key] for key in keys]
+
+
+def _given(sets: Sequence[str]) -> set[str]:
+    return {text.partition("=")[0].strip().removeprefix("target.") for text in sets}
+
+
+def commands_of(tree: Node) -> dict[str, str]:
+    """The keys of `target` that hold commands, each with its text as written."""
+    nodes = {key: node for key, node in section_of(tree, "target").items() if key in WITHOUT_COMMAND and node.value}
+    return {key: "\n".join(str(each.value) for each in node.members.values() or [node]) for key, node in nodes.items()}
 
 
 def read_description(path: Path) -> str:

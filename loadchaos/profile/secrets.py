@@ -2,6 +2,7 @@
 
 import os
 import re
+from base64 import b64encode
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import count
@@ -12,35 +13,17 @@ from msgspec import to_builtins
 
 from loadchaos.data.address import parse_address
 from loadchaos.data.profile import Profile
-from loadchaos.data.redact import SHORTEST_SECRET
+from loadchaos.data.redact import SHORTEST_SECRET, looks_secret
 from loadchaos.inputs.shell import NAME
 from loadchaos.profile.mistakes import Key
+from loadchaos.profile.passwords import logins_in, passwords_in
 from loadchaos.profile.variables import REFERENCE, SECRET_PREFIX, names_in
 
-_SECRET_WORD = re.compile(r"secret|passw(or)?d|passphrase|credential|authorization|cookie|signature")
-_SECRET_END = re.compile(r"(^|_|api|access|auth)(key|token)(_?\d+)?$|api_?keys$|(^|_)(auth|sig|pass|jwt|bearer)$")
-_HARMLESS = re.compile(
-    r"_(file|path|dir|env|name|header)$|(^|_)(bos|eos|pad|unk|stop|start|end|first|per|max|cache|idempotency|routing"
-    r"|public|ssl|tls)_(key|token)$"
-)
 _SCHEME = re.compile(r"^(bearer|basic|token|api-?key)\s+", re.IGNORECASE)
 _URL = re.compile(r"\b[a-z][a-z0-9+]{1,15}://[^\s'\"]+", re.IGNORECASE)
-_WORD = r"""(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)'|(?P<bare>[^\s'";&|<>()]+))"""
-_NAMED_VALUES = [
-    re.compile(rf"(?<![\w-])--?(?P<name>[A-Za-z][\w-]*)(?=(?:\s|\\\n)+(?!-){_WORD})"),
-    re.compile(rf"(?<![\w-])(?P<name>[\w-]+)=(?={_WORD})"),
-    re.compile(rf"""(?<![\w-])(?P<name>[\w-]+)["']?: *(?=(?i:bearer +|basic +|token +)?{_WORD})"""),
-]
-"""`--api-key X`, `HF_TOKEN=X` and `Authorization: Bearer X`."""
 _SHELL_VARIABLE = re.compile(rf"\$\{{?({NAME})")
 _SHORTEST_GUESS = 16
 """Where only its surroundings suggest that a value is secret, a short one is more likely an ordinary word."""
-
-
-def looks_secret(name: str) -> bool:
-    """Whether the name of a header, variable, flag, query parameter or field suggests that its value is a secret."""
-    words = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    return not _HARMLESS.search(words) and bool(_SECRET_WORD.search(words) or _SECRET_END.search(words))
 
 
 def without_scheme(value: str) -> str:
@@ -120,6 +103,14 @@ def _in_url(url: str) -> Iterator[str]:
             yield from (value, unquote_plus(value))
 
 
+def _in_login(login: str) -> Iterator[str]:
+    """`user:password`, and the form in which Basic authentication sends it."""
+    _, colon, password = login.partition(":")
+    if colon:
+        yield password if len(password) >= SHORTEST_SECRET or password.startswith("$") else login
+        yield b64encode(login.encode(errors="replace")).decode()
+
+
 def _in_webhook(url: str) -> Iterator[str]:
     """A webhook's path is its password, and an error message may quote the path alone."""
     path = "".join(url.split("://", 1)[-1].partition("/")[1:])
@@ -128,10 +119,8 @@ def _in_webhook(url: str) -> Iterator[str]:
 
 def _in_words(text: str) -> Iterator[str]:
     words = [secret for url in _URL.findall(text) for secret in _in_url(url)]
-    for pattern in _NAMED_VALUES:
-        for match in pattern.finditer(text):
-            if looks_secret(match["name"]):
-                words.append(without_scheme(match["double"] or match["single"] or match["bare"] or ""))
+    words += [without_scheme(value) for value in passwords_in(text)]
+    words += [secret for login in logins_in(text) for secret in _in_login(login)]
     for word in words:
         if variables := _SHELL_VARIABLE.findall(word) if re.search(r"^\$|\$\{|:\$", word) else []:
             yield from (os.environ.get(name, "").strip() for name in variables)

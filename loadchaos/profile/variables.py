@@ -45,6 +45,11 @@ def _explain_unset(name: str) -> str:
     return f"the variable {name} is not set; export it, or write ${{{name}:-default}}, or $${{{name}}} for plain text"
 
 
+def lacks_variable(command: str) -> bool:
+    """Whether the shell would refuse the command for a `${VAR?}` that is not set."""
+    return any(name not in os.environ for name in re.findall(rf"\$\{{({NAME})\?\}}", command))
+
+
 def escape(text: str) -> str:
     return text.replace("${", "$${")
 

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, get_origin
 
 from msgspec import Struct
 
@@ -26,9 +26,14 @@ Written = str | list["Written"] | dict[str, "Written"]
 """Keys and values in their final spelling, not yet laid out."""
 
 
-def dump_profile(profile: Profile, redactor: Redactor, templates: Mapping[Key, str] | None = None) -> str:
-    """Defaults are left out and secrets become placeholders. `templates` are written in place of their values."""
-    written = _Writer(redactor, templates or {}).value(profile, Profile, ())
+def dump_profile(
+    profile: Profile, redactor: Redactor, templates: Mapping[Key, str] | None = None, *, portable: bool = False
+) -> str:
+    """Defaults are left out and secrets become placeholders. `templates` are written in place of their values.
+
+    A `portable` profile loads without the variables of its commands and notes. The shell asks for them instead.
+    """
+    written = _Writer(redactor, templates or {}, portable).value(profile, Profile, ())
     return "\n".join(_block(written, "") if written else ["{}"]) + "\n"
 
 
@@ -44,9 +49,10 @@ def _json_string(text: str) -> str:
 
 
 class _Writer:
-    def __init__(self, redactor: Redactor, templates: Mapping[Key, str]) -> None:
+    def __init__(self, redactor: Redactor, templates: Mapping[Key, str], portable: bool) -> None:
         self._redactor = redactor
         self._templates = templates
+        self._portable = portable
 
     def value(self, value: Any, annotation: Any, key: Key) -> Written:
         form = form_of(annotation)
@@ -60,13 +66,18 @@ class _Writer:
                 return self._section(value, annotation, key)
             case dict():
                 member = member_of(annotation)
-                return {write_text(str(name)): self.value(item, member, (*key, name)) for name, item in value.items()}
+                return {
+                    write_text(self._redactor.value(str(name))): self.value(item, member, (*key, name))
+                    for name, item in value.items()
+                }
             case (low, high) if form == "span" and low == high and not self._templated(key):
                 return str(low)
             case list() | tuple():
                 return [self.value(item, member_of(annotation), (*key, index)) for index, item in enumerate(value)]
+            case str() if get_origin(annotation) is Literal:
+                return write_text(value)
             case str():
-                return write_text(self._text(value, command=form == "command"))
+                return write_text(self._text(value, key, command=form == "command"))
             case int() | float() if form == "duration":
                 return write_duration(value)
         return json.dumps(value) if form == "json" else json.dumps(value).removesuffix(".0")
@@ -90,15 +101,19 @@ class _Writer:
     def _templated(self, key: Key) -> bool:
         return any(inner[: len(key)] == key for inner in self._templates)
 
-    def _text(self, text: str, *, command: bool) -> str:
-        def escape_unless_variable(match: re.Match[str]) -> str:
-            if match[1] and self._redactor.restore(match[0]) != match[0]:
-                return match[0]
-            if command and match[1] and (match[2] or match[1] in os.environ):
-                return match[0]
-            return "$" + match[0]
+    def _text(self, text: str, key: Key, *, command: bool) -> str:
+        is_remark = key[:1] == ("description",) or key[:2] == ("target", "notes")
 
-        return _OPENING.sub(escape_unless_variable, self._redact(text, command=command))
+        def escape_unless_variable(match: re.Match[str]) -> str:
+            name, default = match.groups()
+            is_placeholder = self._redactor.restore(match[0]) != match[0]
+            is_variable = is_placeholder or (command and name and (default or name in os.environ))
+            if not is_variable or (self._portable and is_remark):
+                return "$" + match[0]
+            return f"$${{{name}?}}" if self._portable and command and not default else match[0]
+
+        hidden = self._redact(text, command=True) if command else self._redactor.value(text, str(key[-1]))
+        return _OPENING.sub(escape_unless_variable, hidden)
 
     def _template(self, template: str, *, command: bool) -> str:
         def without_secret_default(match: re.Match[str]) -> str:

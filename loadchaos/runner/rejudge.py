@@ -51,6 +51,7 @@ def judge_folder(folder: Path, out: Path | None, sets: Sequence[str]) -> Path:
         raise UsageError(f"--set {key}: a stored run can be judged with other {', '.join(_SETTABLE)}, and nothing else")
     with _private_copy(folder) as copy:
         record, rejudged = read_record(copy), None
+        errors = _errors(record)
         if profile := record.run.judged_by:
             record.run.judged_by, record.run.profile_yaml = _with_sets(profile, record.run.profile_yaml, sets)
             rejudged = judge_again(record.run.judged_by, read_history(copy), record.findings)
@@ -60,6 +61,7 @@ def judge_folder(folder: Path, out: Path | None, sets: Sequence[str]) -> Path:
             record.run.not_judged_again = [
                 f"A format 1 run has no history, so its stored findings are kept{unapplied}."
             ]
+        _carry_regressions(record, errors)
         with closing(Database(copy, Redactor({}), create=False)) as database:
             database.put(0, record.run)
             if rejudged:
@@ -68,11 +70,28 @@ def judge_folder(folder: Path, out: Path | None, sets: Sequence[str]) -> Path:
                 for number, window in rejudged.changed_windows.items():
                     database.put(number, window)
             database.commit()
-        out = new_folder(out, f"{record.run.profile_name}-judged")
+        out = new_folder(out, f"{record.run.profile_name}-judged", with_log=(folder / LOG_NAME).exists())
         write_profile(out, record.run.profile_yaml)
         _copy(copy, out, FILE_NAME)
         _copy(folder, out, LOG_NAME)
     return out
+
+
+def _errors(record: Record) -> set[tuple[str, str, str, int]]:
+    return {(each.id, each.code, each.cause, each.count) for each in record.findings if each.severity == "error"}
+
+
+def _carry_regressions(record: Record, errors_before: set[tuple[str, str, str, int]]) -> None:
+    """The run that they were measured against is not at hand. No setting changes a lost feature or a figure."""
+    run = record.run
+    kept = [each for each in run.regressions if each.kind != "finding" or _errors(record) == errors_before]
+    if kept:
+        run.not_judged_again.append("The regressions against the run that --baseline named are kept as they were.")
+    if kept != run.regressions:
+        run.not_judged_again.append(
+            "The errors have changed, so the regressions among them are left out; `loadchaos compare` finds them anew."
+        )
+    run.regressions = kept
 
 
 @contextmanager
@@ -109,7 +128,8 @@ def _with_sets(profile: Profile, profile_yaml: str, sets: Sequence[str]) -> tupl
         stored.pop(key, None)
         stored.update({key: changed[key]} if key in changed else {})
     yaml.dump(stored, text)
-    return replace(profile, **{key: getattr(loaded.profile, key) for key in _SETTABLE}), text.getvalue()
+    safe = loaded.redactor.data(loaded.profile)
+    return replace(profile, **{key: getattr(safe, key) for key in _SETTABLE}), text.getvalue()
 
 
 def judge_again(profile: Profile, history: Iterator[events.Event], stored: Sequence[Finding] = ()) -> Rejudged:

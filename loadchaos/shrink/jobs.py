@@ -21,6 +21,8 @@ from loadchaos.shrink.trials import CannotRestartError, Trials, open_trials
 from loadchaos.shrink.writeup import Smallest
 
 _FIRST_TRIES, _CONFIRMATIONS = 6, (3, 10)
+_SURE_AFTER = 5
+"""Each confirmation may cost a restart, and the rest only serve to estimate the rate of an intermittent fault."""
 _LEAST_BUDGET_S, _MOST_BUDGET_S, _TRIALS_IN_BUDGET = 90.0, 1800.0, 30
 _SEARCH_SHARE = 0.8
 
@@ -34,6 +36,8 @@ class Replayed:
     is_error: bool = False
     others: dict[str, str] = field(default_factory=dict)
     """The titles of other errors that showed, by code."""
+    refusals: list[str] = field(default_factory=list)
+    """For each trial whose requests the server refused, the words for that."""
     stopped: str = ""
 
 
@@ -54,6 +58,8 @@ async def replay(
                     if found := await trials.attempt(varied):
                         result.recurred, result.variation = result.recurred + 1, variation
                         result.is_error |= "error" in (finding.severity, found.severity)
+                    elif refusal := trials.refusal():
+                        result.refusals.append(refusal)
                     result.trials += 1
                     errors = (each for each in trials.history.judge.findings() if each.severity == "error")
                     result.others |= {
@@ -127,7 +133,8 @@ class Shrinking:
                     return steps
             if self._budget_s and trials.history.now() > self._budget_s:
                 break
-        raise InconclusiveError(f"{self._finding.id} did not recur in {counted(trials.count, 'trial')} of its traffic")
+        missed = f"{self._finding.id} did not recur in {counted(trials.count, 'trial')} of its traffic"
+        raise InconclusiveError(": ".join(filter(None, (missed, trials.refusal()))))
 
     async def _recurs(self, trials: Trials, candidate: Candidate) -> bool:
         needed = 2 if candidate.changes_timing else 1
@@ -151,5 +158,6 @@ class Shrinking:
                 recurred, found = recurred + 1, again
             self._keep(steps, found, trials.target.baseline, recurred, count)
             self._confirmed = True
-            if (count >= least or self._budget_s) and trials.history.now() > deadline:
+            is_late = (count >= least or self._budget_s) and trials.history.now() > deadline
+            if is_late or recurred == count == _SURE_AFTER:
                 return

@@ -9,15 +9,16 @@ from msgspec.structs import replace
 from loadchaos.data.errors import UsageError
 from loadchaos.data.finding import Finding, Reproduction
 from loadchaos.data.redact import Redactor
-from loadchaos.profile.load import Loaded, load_profile
+from loadchaos.profile.layers import read_tree
+from loadchaos.profile.load import WITHOUT_COMMAND, Loaded, commands_of, load_profile
+from loadchaos.profile.mistakes import Mistakes
 from loadchaos.profile.spelling import read_duration
 from loadchaos.report.files import write_reports
 from loadchaos.store.database import Database, read_record
 from loadchaos.store.folder import PROFILE_NAME, is_live
+from loadchaos.store.ownership import guard_reports, guard_reproduction
 
 _NOT_NEEDED = ("workloads=[]", "scripts=[]", "slo=[]", "chaos.processes=[]", "notify.webhook=")
-_COMMANDS = {"launch": "target.launch=", "restart": "target.restart=", "logs": "target.logs=null"}
-"""Each with the setting that takes it out."""
 
 
 def open_finding(
@@ -35,12 +36,12 @@ def open_finding(
         )
     path, options = folder / PROFILE_NAME, {"target.url": url}
     # A run folder may come from a stranger, so its commands run only when asked for. Those typed with --set are.
-    stored = load_profile(path, _NOT_NEEDED)
-    withheld = [] if allow_commands else [key for key in _COMMANDS if getattr(stored.profile.target, key)]
-    loaded = load_profile(path, [*_NOT_NEEDED, *(_COMMANDS[key] for key in withheld), *sets], options)
+    commands = commands_of(read_tree(path, Mistakes()))
+    withheld = [] if allow_commands else list(commands)
+    loaded = load_profile(path, [*_NOT_NEEDED, *(WITHOUT_COMMAND[key] for key in withheld), *sets], options)
     if "launch" in withheld and not url and not loaded.profile.target.launch:
         raise UsageError(
-            f"the run launched its server with: {stored.redactor.text(stored.profile.target.launch)}\n"
+            f"the run launched its server with: {commands['launch']}\n"
             "Add --allow-commands to run that, or --url to use a server that you started."
         )
     if withheld:
@@ -56,19 +57,20 @@ def read_budget(text: str | None) -> float | None:
         raise UsageError(f"--budget: {error}") from None
 
 
-def report_paths(profile: Path) -> tuple[Path, Path, Path]:
+def report_paths(folder: Path, profile: Path) -> tuple[Path, Path, Path]:
     """The profile, and the script and the bug report beside it. Checked now, not after minutes of search."""
     if profile.is_dir() or profile.suffix in (".py", ".md"):
         raise UsageError(f"--out names the profile to write, such as crash.yaml, not {profile}")
+    paths = profile, profile.with_suffix(".py"), profile.with_suffix(".md")
+    guard_reports(folder)
+    made = [each.reproduction for each in read_record(folder).findings if each.reproduction]
+    for path in paths:
+        guard_reproduction(path, [text for each in made for text in (each.profile, each.script, each.report)])
     try:
         profile.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot make the folder {profile.parent}: {error.strerror}") from None
-    script, report = profile.with_suffix(".py"), profile.with_suffix(".md")
-    for path in (script, report):
-        if path.exists() and not profile.exists():
-            raise UsageError(f"{path} would be overwritten; give --out another name")
-    return profile, script, report
+    return paths
 
 
 def attach(folder: Path, finding: Finding, reproduction: Reproduction, redactor: Redactor) -> None:
@@ -77,4 +79,5 @@ def attach(folder: Path, finding: Finding, reproduction: Reproduction, redactor:
         with closing(Database(folder, redactor, create=False)) as database:
             database.put(int(finding.id[1:]), replace(finding, reproduction=reproduction))
             database.commit()
+        guard_reports(folder)
         write_reports(folder)

@@ -38,6 +38,11 @@ def _step_names(finding: Finding) -> dict[str, str]:
     return {visit.row.key: f"r{number}" for number, visit in enumerate(finding.traffic, 1)}
 
 
+def culprit_of(finding: Finding) -> str:
+    """The name of the step whose reply showed the finding; empty if no single one did."""
+    return _step_names(finding).get(finding.examples[0].exchange.row.key, "") if finding.examples else ""
+
+
 def _leave(visit: SentOp, at: float) -> Cue | None:
     op, row = visit.op, visit.row
     stayed_s = round((row.end or at) - row.sent, 3)
@@ -99,7 +104,7 @@ def suspects(finding: Finding, steps: list[Op]) -> list[list[Op]]:
     names = _step_names(finding)
     flying = {names[visit.row.key] for visit in finding.in_flight}
     cancels = [names[visit.row.key] for visit in finding.cancels_before]
-    culprit = {names[key] for each in finding.examples[:1] if (key := each.exchange.row.key) in names}
+    culprit = {culprit_of(finding)}
     guesses = dict.fromkeys(map(frozenset, (culprit, flying | set(cancels[:1]), flying | set(cancels[:8]))))
     parts = (only([step for step in steps if step.name in guess]) for guess in guesses)
     return [part for part in parts if part and len(part) < len(steps)]

@@ -11,7 +11,7 @@ from loadchaos.check.server.liveness import answered
 from loadchaos.check.server.release import can_watch
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.events import TrialBegan
-from loadchaos.data.finding import Finding
+from loadchaos.data.finding import Finding, SentOp
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Chaos, Load, Script
 from loadchaos.data.progress import Progress
@@ -20,11 +20,13 @@ from loadchaos.plan.recipe import first_recipe
 from loadchaos.profile.load import Loaded
 from loadchaos.runner.rounds import Rounds
 from loadchaos.runner.wiring import Show, open_rounds
+from loadchaos.shrink.script import culprit_of
 
 _NEEDS_RESTART = (
     "give it --set target.launch=COMMAND or --set target.restart=COMMAND, or --allow-commands if the run recorded one"
 )
 _WHOLE_SERVER = ("crash", "hang", "orphan", "poisoned")
+_NOT_ABOUT_THE_BODY = (401, 402, 403, 429)
 _ORPHANS_END_S = 30.0
 _QUIET_S = 1.5
 """llama.cpp notices a disconnect only in a second with no other request."""
@@ -41,10 +43,17 @@ def is_same(found: Finding, wanted: Finding) -> bool:
     return found.code == wanted.code and (any_cause or found.cause == wanted.cause)
 
 
+def _was_refused(request: SentOp) -> bool:
+    op, status = request.op, request.row.status
+    is_its_own_fault = (op.expect.invalid or op.may_refuse) and status not in _NOT_ABOUT_THE_BODY
+    return status != op.expect.status and (request.row.outcome == "shed" or (status >= 300 and not is_its_own_fault))
+
+
 class Trials:
     def __init__(self, rounds: Rounds, wanted: Finding) -> None:
         self._rounds, self._wanted = rounds, wanted
         self.target, self.history = rounds.target, rounds.history
+        self._culprit = culprit_of(wanted)
         self.count = 0
         self.label = ""
 
@@ -62,6 +71,18 @@ class Trials:
                 await liveness.confirm_alive(self.target, self.history)
             return None
         return next((each for each in self.history.judge.findings() if is_same(each, self._wanted)), None)
+
+    def refusal(self) -> str:
+        """Why the last trial says nothing about the finding; empty if the server took its requests."""
+        state = self.history.state
+        sent = [each for each in state.traffic.ended if each.row.round == state.round.began.number]
+        answered = [each for each in sent if not each.row.probe and each.row.status]
+        refused = list(filter(_was_refused, answered))
+        # Some requests of a busy script may be shed, unless it is the one that showed the finding.
+        if len(refused) <= len(answered) / 2 and not any(each.op.name == self._culprit for each in refused):
+            return ""
+        statuses = ", ".join(map(str, sorted({each.row.status for each in refused})))
+        return f"the server refused {len(refused)} of {len(answered)} requests (HTTP {statuses})"
 
     async def _make_healthy(self) -> None:
         target, state, verdict = self.target, self.history.state, self.history.judge.liveness

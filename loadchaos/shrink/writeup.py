@@ -1,6 +1,7 @@
 """What a maintainer is handed: a scripted profile, a standalone script, and a bug report."""
 
 import json
+import platform
 import pprint
 import shlex
 from math import ceil, log
@@ -77,9 +78,9 @@ def write_up(shrunk: Smallest, profile: Profile, redactor: Redactor, stem: str, 
         cancels=sum(step.leave is not None for step in shrunk.steps),
         recurred=shrunk.recurred,
         trials=shrunk.trials,
-        profile=redactor.text(dump_profile(regression, redactor)),
+        profile=dump_profile(regression, redactor, portable=True),
         script=_standalone(shrunk, target, profile.patience, redactor),
-        report=redactor.text(_bug_report(shrunk, target, launch, stem, redactor)),
+        report=_bug_report(shrunk, target, launch, profile.seed, stem, redactor),
     )
 
 
@@ -146,10 +147,13 @@ def _moment(cue: Cue, own: str) -> str:
     return f"{cue.delay:g} s after {event}" if cue.delay else f"as soon as {event}"
 
 
-def _bug_report(shrunk: Smallest, target: Target, launch: str, stem: str, redactor: Redactor) -> str:
-    finding, baseline, steps = shrunk.finding, shrunk.baseline, [redactor.data(step) for step in shrunk.steps]
-    facts = {"Server": baseline.software or "unknown", "Model": baseline.model, **target.notes}
-    parts = [f"# {escape(finding.title)}", f"Reproduced {shrunk.recurred} of {shrunk.trials} times."]
+def _bug_report(shrunk: Smallest, target: Target, launch: str, seed: int | None, stem: str, redactor: Redactor) -> str:
+    shrunk, notes, launch = redactor.data((shrunk, target.notes, launch))
+    finding, baseline, steps, address = shrunk.finding, shrunk.baseline, shrunk.steps, parse_address(target.url)
+    facts = {"Server": baseline.software or "unknown", "Model": baseline.model, **notes}
+    facts |= {"OS of the client": platform.platform(), "Seed of the run": str(seed)}
+    rate = f"Reproduced {shrunk.recurred} of {shrunk.trials} times when loadchaos replayed the steps below."
+    parts = [f"# {escape(finding.title)}", rate]
     parts.append("\n".join(f"- **{escape(name)}:** {escape(value)}" for name, value in facts.items()))
     parts += ["Launched with:", fenced(launch, "sh")] if launch else []
     parts.append("## Steps")
@@ -160,13 +164,14 @@ def _bug_report(shrunk: Smallest, target: Target, launch: str, stem: str, redact
         shown = body if len(body) <= _SHOWN_CHARS else f"{body[:_SHOWN_CHARS]}… (whole in the script)"
         parts += [f"**{step.name}**: POST `{path_of(step.api)}`, {when}.{leaves}", fenced(shown, "json")]
         if len(steps) == 1 and not (step.leave or step.headers) and shown == body:
-            url = parse_address(target.url).url(path_of(step.api))
+            url = redactor.text(address.url(path_of(step.api)))
             command = shlex.join(["curl", "-sN", url, "-H", "Content-Type: application/json", "-d", body])
             parts += ["With curl:", fenced(command, "sh")]
-    run = f"python3 {shlex.quote(stem + '.py')} {shlex.quote(parse_address(target.url).root)}"
+    run = f"python3 {shlex.quote(stem + '.py')} {shlex.quote(redactor.text(address.root))}"
     parts += ["The attached script does this with Python's standard library alone:", fenced(run, "sh")]
     parts.append(
-        "It exits 1 if it sees this fault, 0 if not, and 2 if it cannot tell. A model's name may follow the URL."
+        "It exits 1 if it sees this fault, 0 if not, and 2 if it cannot tell. A model's name may follow the URL. "
+        "The script itself has not been run, so the rate above is not its own."
     )
     parts += ["## Expected", escape(finding.promised), "## Seen", fenced(finding.seen)]
     if finding.examples and (exchange := finding.examples[0].exchange).raw:

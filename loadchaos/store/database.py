@@ -13,7 +13,7 @@ from loadchaos.data.errors import LoadchaosError, UsageError
 from loadchaos.data.events import Ended, Event
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.finding import Finding
-from loadchaos.data.record import FORMAT, Incident, Record, Round, Run, Window
+from loadchaos.data.record import FORMAT, Incident, Record, Regression, Round, Run, Window
 from loadchaos.data.redact import Redactor
 from loadchaos.store import event_log
 
@@ -111,7 +111,7 @@ def _reading(folder: Path) -> Iterator[tuple[sqlite3.Connection, int]]:
             if version > FORMAT:
                 raise UsageError(f"{path} has format {version}, and this loadchaos reads up to {FORMAT}: upgrade it")
             yield connection, version
-    except (sqlite3.Error, zlib.error, msgspec.DecodeError) as error:
+    except (sqlite3.Error, zlib.error, UnicodeError, msgspec.DecodeError, event_log.DamagedError) as error:
         raise UsageError(f"{path} is damaged or is not loadchaos's: {error}") from error
 
 
@@ -121,8 +121,8 @@ def read_record(folder: Path) -> Record:
 
         def all_of(kind: type[T]) -> list[T]:
             query = "SELECT json FROM documents WHERE kind = ? ORDER BY number"
-            found: Iterable[tuple[bytes]] = connection.execute(query, (kind.__name__.lower(),))
-            return [msgspec.json.decode(zlib.decompress(blob), type=kind) for (blob,) in found]
+            found: Iterable[tuple[object]] = connection.execute(query, (kind.__name__.lower(),))
+            return [msgspec.json.decode(event_log.unpack(blob), type=kind) for (blob,) in found]
 
         if not (runs := all_of(Run)):
             raise UsageError(f"{folder / FILE_NAME} holds no run: it was stopped before anything was recorded")
@@ -131,6 +131,14 @@ def read_record(folder: Path) -> Record:
         # Format 1 has no field for this, and gave a crash this title exactly when its cause came from the log.
         finding.cause_is_logged = finding.title.startswith("The server crashed")
     return record
+
+
+def store_regressions(folder: Path, regressions: list[Regression]) -> None:
+    """Add them to a run that has ended. They are made from stored runs, which hold no secrets."""
+    run = msgspec.structs.replace(read_record(folder).run, regressions=regressions)
+    with closing(Database(folder, Redactor({}), create=False)) as database:
+        database.put(0, run)
+        database.commit()
 
 
 def read_history(folder: Path) -> Iterator[Event]:

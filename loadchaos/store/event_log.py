@@ -86,17 +86,31 @@ def _without_texts(event: Event) -> Event:
     return event
 
 
+class DamagedError(Exception):
+    pass
+
+
+def unpack(blob: object) -> bytes:
+    """SQLite lets a column hold a value of any type."""
+    if not isinstance(blob, bytes):
+        raise DamagedError("an entry is missing, or is not compressed JSON")
+    return zlib.decompress(blob)
+
+
 def read_events(connection: sqlite3.Connection) -> Iterator[Event]:
     """The whole history, a chunk at a time."""
     decode = msgspec.json.Decoder(list[Union[*Event.__subclasses__()]]).decode  # type: ignore[misc]
 
     @lru_cache(maxsize=256)
     def part(digest: str) -> Any:
-        (blob,) = connection.execute("SELECT json FROM parts WHERE digest = ?", (digest,)).fetchone() or (b"",)
-        return msgspec.json.decode(zlib.decompress(blob))
+        (blob,) = connection.execute("SELECT json FROM parts WHERE digest = ?", (digest,)).fetchone() or (None,)
+        return msgspec.json.decode(unpack(blob))
 
-    for (chunk,) in connection.execute("SELECT events FROM history ORDER BY number"):
-        for event in decode(zlib.decompress(chunk)):
+    chunks = connection.execute("SELECT number, events FROM history ORDER BY number")
+    for expected, (number, chunk) in enumerate(chunks, 1):
+        if number != expected:
+            raise DamagedError(f"row {expected} of its history is missing")
+        for event in decode(unpack(chunk)):
             if isinstance(event, Shared):
                 for field, index, digest in event.places:
                     event.sent.op.body[field][index] = part(digest)

@@ -10,15 +10,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from loadchaos.data.errors import LoadchaosError, UsageError
+from loadchaos.data.profile import Target
 from loadchaos.store.database import FILE_NAME
+from loadchaos.store.ownership import REPORTS
 
 PROFILE_NAME, LOG_NAME = "profile.yaml", "server.log"
+_BESIDE_DATABASE = [f"{FILE_NAME}-{suffix}" for suffix in ("wal", "shm", "journal")]
 
 
-def new_folder(out: Path | None, profile_name: str) -> Path:
-    """`out`, or a fresh reports/<time>-<profile>/. An earlier run is never overwritten."""
-    if out is not None and (out / FILE_NAME).exists():
-        raise UsageError(f"{out} already holds a run; name another folder with --out")
+def new_folder(out: Path | None, profile_name: str, *, with_log: bool) -> Path:
+    """`out`, or a fresh reports/<time>-<profile>/. Nothing that is there already will be replaced."""
+    if out is not None:
+        _refuse_clashes(out, with_log)
     try:
         if out is not None:
             out.mkdir(parents=True, exist_ok=True)
@@ -34,6 +37,20 @@ def new_folder(out: Path | None, profile_name: str) -> Path:
     except OSError as error:
         raise UsageError(f"cannot make the run folder {error.filename}: {error.strerror}") from error
     return folder
+
+
+def _refuse_clashes(out: Path, with_log: bool) -> None:
+    names = [FILE_NAME, *_BESIDE_DATABASE, PROFILE_NAME, *REPORTS, *([LOG_NAME] if with_log else [])]
+    taken = [name for name in names if os.path.lexists(out / name)]
+    if FILE_NAME in taken:
+        raise UsageError(f"{out} already holds a run ({FILE_NAME}); name another folder with --out")
+    if taken:
+        raise UsageError(f"a run in {out} would replace its {', '.join(taken)}; name another folder with --out")
+
+
+def has_log(target: Target) -> bool:
+    """Whether a run against this target writes a server.log."""
+    return bool(target.launch or target.restart or target.logs or target.log)
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from typing import Any
 import pytest
 
 from loadchaos.data.errors import UsageError
+from loadchaos.data.redact import looks_secret
 from loadchaos.profile.load import Loaded, load_profile
-from loadchaos.profile.secrets import looks_secret
 
 
 @pytest.fixture(autouse=True)

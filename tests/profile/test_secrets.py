@@ -1,5 +1,6 @@
 """Variables, and the secrets that must reach no output."""
 
+import json
 import subprocess
 from base64 import b64encode
 
@@ -109,3 +110,54 @@ target:
 )
 def test_mistakes_do_not_repeat_a_secret(refusal, text):
     assert "s3cr3t" not in refusal(text.replace("@@", SECRET, 1))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "vllm serve m --api-key first-key-01 @@ --port 8000",
+        "vllm serve m --api-key first-key-01 \\\n '@@'",
+        "llama-server -hft @@",
+        "curl -u admin:@@ http://h/restart",
+        "curl -sSu 'admin:@@' http://h",
+        "curl http://h --user=admin:@@",
+        "sshpass -p @@ ssh -p 2222 h",
+        "sshpass -v -p@@ ssh h",
+        "docker login -u me -p @@ registry.example",
+        'ssh h "podman login registry.example -p \\"@@\\""',
+        "echo @@ | docker login --password-stdin",
+        "mysql -u me -p@@",
+        "redis-cli -a @@ flushall",
+    ],
+)
+@pytest.mark.parametrize("secret", [SECRET, "sesame"])
+def test_a_password_in_a_command_is_hidden(load, command, secret):
+    loaded = load(json.dumps({"target": {"restart": command.replace("@@", secret)}}))
+    assert secret not in loaded.yaml + loaded.redactor.text(f"refused {secret}")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "mkdir -p /var/log/engine && docker run -u 1000:1000 -p 8000:8000 image -p 8000",
+        "docker login --password-stdin registry.example <file; docker run -p 8000:8000 image",
+        "sshpass -e ssh login mkdir -p /var/log/engine",
+        "curl http://h/stop | python -u server.py",
+        "mysql -p database",
+    ],
+)
+def test_the_same_letters_elsewhere_are_no_password(load, command):
+    assert "${" not in load(json.dumps({"target": {"restart": command}})).yaml
+
+
+@pytest.mark.parametrize("key", ["sk-no-key-required", "required", "structured"])
+def test_a_key_that_is_like_an_ordinary_word_leaves_the_profile_whole(load, monkeypatch, key):
+    text = "seed: 1\nworkloads: [{kind: structured}, {kind: tools, tool_choice: [required], extra: {a: required}}]"
+    plain = load(text).yaml
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    assert load(text).yaml == plain
+
+
+def test_a_secret_as_a_key_is_hidden(load, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", SECRET)
+    assert SECRET not in load(f"target: {{extra: {{{SECRET}: 1}}, headers: {{{SECRET}: a}}}}").yaml

@@ -81,3 +81,10 @@ def test_a_format_1_run_keeps_its_findings_and_says_so(name, status, tmp_path):
     done = cli("judge", shutil.copytree(stored, tmp_path / "old"), "--out", tmp_path / "new")
     assert (done.returncode, "format 1" in done.stdout) == (status, True)
     assert read_summary(tmp_path / "new")["findings"] == read_summary(stored)["findings"]
+
+
+def test_a_secret_in_a_new_rule_is_not_stored(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    cli("judge", run, "--set", f"findings=[{{code: stream-cut, mute: only with {KEY}}}]", "--out", tmp_path)
+    record = read_record(tmp_path)
+    assert record.run.judged_by.findings[0].mute == record.findings[0].muted == "only with ${OPENAI_API_KEY}"
