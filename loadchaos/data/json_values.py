@@ -1,9 +1,12 @@
 """JSON in a reply's text, and whether it fits a schema."""
 
 import json
+import re
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
+import jsonschema_rs
 import msgspec
 
 from loadchaos.data.exchange import clip
@@ -12,11 +15,14 @@ from loadchaos.data.units import Json
 _CORE_KEYWORDS = {"type", "const", "enum", "required", "additionalProperties"}
 """Every grammar engine enforces these; the others, such as `pattern` or `minimum`, only some do."""
 _DECODER = json.JSONDecoder(strict=False)
+_SEPARATORS = re.compile(r"[\s,:]*")
 
 
 class Misfit(msgspec.Struct, frozen=True):
     message: str
     is_core: bool
+    path: tuple[str | int, ...] = ()
+    """The keys and indexes that lead to the offending value."""
 
 
 def leading_value(text: str) -> tuple[Any, str] | None:
@@ -40,13 +46,37 @@ def misfit(value: Any, schema: Json) -> Misfit | None:
     if error is None:
         return None
     path = "".join(f"/{step}" for step in error.instance_path) or "the top level"
-    return Misfit(clip(f"{error.message} (at {path})", 300), bool(_CORE_KEYWORDS.intersection(error.schema_path[-1:])))
+    is_core = bool(_CORE_KEYWORDS.intersection(error.schema_path[-1:]))
+    unexpected = getattr(error.kind, "unexpected", [])[:1]
+    return Misfit(clip(f"{error.message} (at {path})", 300), is_core, (*error.instance_path, *unexpected))
+
+
+def source_at(text: str, path: Sequence[str | int]) -> str:
+    """The value at this path, with its key, as it is written in a text that starts with whole JSON."""
+    start = value_at = len(text) - len(text.lstrip())
+    for step in path:
+        # Of two equal keys, the last one holds.
+        places = {name: (begins, value) for name, begins, value in _members(text, value_at)}
+        start, value_at = places.get(str(step), (start, value_at))
+    return text[start : _DECODER.raw_decode(text, value_at)[1]]
+
+
+def _members(text: str, at: int) -> Iterator[tuple[str, int, int]]:
+    """For each member of the object or array that opens here: its key or index, its start, and its value's start."""
+
+    def skip(position: int) -> int:
+        found = _SEPARATORS.match(text, position)
+        return found.end() if found else position
+
+    opener, index, at = text[at], 0, at + 1
+    while opener in "{[" and text[start := skip(at)] not in "}]":
+        name, at = _DECODER.raw_decode(text, start) if opener == "{" else (str(index), start)
+        yield name, start, skip(at)
+        index, at = index + 1, _DECODER.raw_decode(text, skip(at))[1]
 
 
 @lru_cache(maxsize=256)
 def _validator(schema: bytes) -> Any:
-    import jsonschema_rs
-
     def refuse(uri: str) -> Any:
         raise ValueError(f"references are not followed: {uri}")
 

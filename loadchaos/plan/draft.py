@@ -4,7 +4,9 @@ import json
 from functools import cache
 from random import Random
 
+import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from loadchaos import apis
 from loadchaos.apis.constraints import constrain
@@ -23,6 +25,7 @@ _POOL_SIZE = 6
 _CHAT_TOKENS = (32, 256)
 _ANSWER_TOKENS = 96
 _TOKENS_PER_LEVEL = 32
+_TEMPLATE_TOKENS = 256
 
 
 class Draft(Struct):
@@ -49,6 +52,8 @@ class Draft(Struct):
     """Which of `variants(workload)` it is."""
     settings: list[str] = []
     """The workload's shares, such as `parallel`, that fell on this request."""
+    answers: list[str] = []
+    """The texts that its regex, choice or grammar allows."""
     modifiers: list[str] = []
     """The modifiers that were applied to it, and that no later one undid."""
 
@@ -70,6 +75,15 @@ class Draft(Struct):
     def limit(self, usual: tuple[int, int]) -> None:
         tokens = self.rng.randint(*(self.workload.max_tokens or usual))
         self.request.max_tokens = tokens + self.baseline.reasoning_tokens
+
+    def allow_too_long(self) -> None:
+        """We chose its size by a guess, so a refusal for its length is no finding."""
+        self.expect = replace(self.expect, may_refuse=self.expect.may_refuse or "too-long")
+
+    def is_surely_within(self, tokens: int) -> bool:
+        """A quick bound on `prompt_tokens`, which spares most requests the guess. It says no if it cannot tell."""
+        size = len(msgspec.json.encode((self.request.turns, self.request.tools)))
+        return self.workload.kind != "custom" and 2 * size + _TEMPLATE_TOKENS < tokens
 
     def prompt_tokens(self) -> int:
         return apis.prompt_tokens(apis.changed(self.base, Request(turns=self.request.turns, tools=self.request.tools)))
@@ -104,8 +118,8 @@ def structured(draft: Draft) -> None:
         request.schema, depth = _schema(draft)
     else:
         task = "Is the ticket open or closed?"
-        answers = [f"{_known(draft, draft.rng, draft.marker)} {state}" for state in ("open", "closed")]
-        request.extra = constrain(kind, draft.baseline.constraint_style, answers)
+        draft.answers = [f"{_known(draft, draft.rng, draft.marker)} {state}" for state in ("open", "closed")]
+        request.extra = constrain(kind, draft.baseline.constraint_style, draft.answers)
     request.turns = [draft.prompt(task)]
     _limit_to_answer(draft, depth)
 
@@ -137,11 +151,14 @@ def tools(draft: Draft) -> None:
     draft.variant = choice
 
 
+def custom_bodies(workload: Workload) -> list[Json] | RequestsFile:
+    return _open(workload.file) if workload.body is None else [workload.body]
+
+
 def custom(draft: Draft) -> None:
     workload = draft.workload
-    if (body := workload.body) is None:
-        bodies = _open(workload.file)
-        body = bodies[draft.index % len(bodies)]
+    bodies = custom_bodies(workload)
+    body = bodies[draft.index % len(bodies)]
     draft.base = Op(body, api=apis.api_of(body) or "chat")
     draft.request.turns = apis.turns_of(draft.base) or None
     if workload.max_tokens:

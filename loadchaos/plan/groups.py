@@ -11,18 +11,25 @@ from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Expect, Op
 from loadchaos.data.profile import Script, Workload
 from loadchaos.plan import text
-from loadchaos.plan.draft import BUILDERS, Draft
-from loadchaos.plan.ingredients import CLIENTS, INGREDIENTS, MODIFIERS, PAIRS, TOOL_SHAPES, kinds
+from loadchaos.plan.draft import BUILDERS, Draft, custom_bodies, variants
+from loadchaos.plan.ingredients import CLIENTS, INGREDIENTS, MODIFIERS, PAIRS, TOOL_SHAPES, kinds, obstacle
 from loadchaos.plan.ingredients.clients import misbehave
-from loadchaos.plan.ingredients.conditions import SATURATE, with_streaming_tag
+from loadchaos.plan.ingredients.conditions import NOT_STREAMED, SATURATE, STREAMED
 from loadchaos.plan.ingredients.modifiers import modify
-from loadchaos.plan.ingredients.pairs import Pair
+from loadchaos.plan.ingredients.pairs import CUT_ANSWER, Pair, cut_inside, without
+from loadchaos.plan.known import adapted
+from loadchaos.plan.models import listed_model
 from loadchaos.plan.recipe import Recipe
+from loadchaos.plan.sizes import room_of, sweep_levels
 
 _PAIR_MAKERS = {name: each.apply for name, each in PAIRS.items()} | {
     name: shape.pair for name, shape in TOOL_SHAPES.items() if shape.pair
 }
 _MULTIBYTE = {name for name, each in INGREDIENTS.items() if each.multibyte}
+_INVALID = {name for name, each in MODIFIERS.items() if each.invalid}
+_OTHER_MODEL = "other-model"
+_LEAST_CONTEXT = 1024
+"""The context assumed, when excusing a refusal, of a server that does not state its own."""
 _DEFAULT_STREAM_SHARE = 0.8
 _MASK = 2**64 - 1
 
@@ -61,79 +68,116 @@ def allotment(recipe: Recipe) -> Iterator[tuple[int, int]]:
         left = left and left - size
 
 
-def sweep_levels(workload: Workload) -> range:
-    sweep = workload.sweep
-    return range(sweep.start, sweep.stop + 1, sweep.step) if sweep else range(1)
-
-
 def group(recipe: Recipe, index: int) -> list[Op]:
+    return [adapted(op, recipe.baseline) for op in _group(recipe, index)]
+
+
+def _group(recipe: Recipe, index: int) -> list[Op]:
     workload, pairing = _shape(recipe, index)
     rng = Random(_mix(recipe, index, 2))
     drawn = {name for name, share in workload.ingredients.items() if rng.random() < share}
-    drawn.update(
-        [brought for name in (*drawn.difference(PAIRS), pairing) if name for brought in INGREDIENTS[name].brings]
-    )
+    if recipe.rationed:
+        drawn.update(name for name, indexes in recipe.rationed.items() if index in indexes)
+    if drawn or pairing:
+        drawn.update(*[INGREDIENTS[name].brings for name in (*drawn.difference(PAIRS), pairing) if name])
     draft = _draft(recipe, workload, index, rng, drawn)
     first = _op(recipe, draft, pairing)
-    clients = [name for name in CLIENTS if name in drawn]
+    clients = [name for name in CLIENTS if name in drawn] if drawn else []
     client = rng.choice(clients) if clients else ""
     if not pairing:
         return [misbehave(first, rng, recipe.chaos, client)]
 
-    def another(without: set[str]) -> Op:
-        return _op(recipe, _draft(recipe, workload, index, rng, drawn - without), pairing)
+    def another(omitted: set[str]) -> Op:
+        return _op(recipe, _draft(recipe, workload, index, rng, drawn - omitted), pairing)
 
     return _PAIR_MAKERS[pairing](Pair(first, draft, recipe.chaos, client, another))
 
 
-def _swept(workload: Workload, index: int) -> int:
-    levels = sweep_levels(workload)
+def _swept(recipe: Recipe, workload: Workload, index: int) -> int:
+    if not workload.sweep:
+        return 0
+    levels = sweep_levels(workload.sweep, recipe.load.requests, recipe.baseline)
     return levels[index % len(levels)]
 
 
+def _other_model(recipe: Recipe, workload: Workload, rng: Random, drawn: set[str]) -> str | None:
+    """An adapter, or a model that the profile names and that takes everything which the request may hold."""
+    held = [*drawn - {_OTHER_MODEL}, *(kinds.KIND_OF_VARIANT[each] for each in variants(workload))]
+    able = [
+        model
+        for model, baseline in recipe.baseline.others.items()
+        if not any(obstacle(name, baseline, recipe.stop_token_ids) for name in held)
+    ]
+    models = [*recipe.baseline.adapters, *able]
+    return rng.choice(models) if models else None
+
+
+def _own_model(recipe: Recipe, workload: Workload, index: int) -> str:
+    if workload.model or workload.kind != "custom" or recipe.model_is_set:
+        return workload.model or recipe.baseline.model
+    bodies = custom_bodies(workload)
+    return listed_model(bodies[index % len(bodies)], recipe.baseline) or recipe.baseline.model
+
+
 def _draft(recipe: Recipe, workload: Workload, index: int, rng: Random, drawn: set[str]) -> Draft:
-    baseline, sizes, over = recipe.baseline, recipe.sizes, workload.sweep.over if workload.sweep else ""
+    sizes, over, level = recipe.sizes, workload.sweep.over if workload.sweep else "", _swept(recipe, workload, index)
+    other = _other_model(recipe, workload, rng, drawn) if _OTHER_MODEL in drawn and not workload.model else None
+    model = other or _own_model(recipe, workload, index)
+    baseline = recipe.baseline.of(model)
     language = rng.choice(workload.languages if drawn.isdisjoint(_MULTIBYTE) else text.MULTIBYTE)
     length = min(rng.randint(*workload.prompt_tokens), sizes.max_prompt_tokens or 2**31)
-    notes = text.one_word(_swept(workload, index)) if over == "prompt_tokens" else text.filler(rng, length, language)
+    notes = text.one_word(level) if over == "prompt_tokens" else text.filler(rng, length, language)
     draft = Draft(workload, baseline, sizes, recipe.stop_token_ids, recipe.scope, index, rng, language, notes)
-    BUILDERS[workload.kind](draft)
-    for name in _modifiers_in(drawn):
-        modify(draft, name)
     request = draft.request
+    request.model = other
+    BUILDERS[workload.kind](draft)
+    for name in MODIFIERS if drawn else ():
+        if name in drawn:
+            modify(draft, name)
     if over == "max_tokens":
-        request.max_tokens = _swept(workload, index)
+        request.max_tokens = level
     if request.max_tokens and workload.kind != "custom":
-        request.max_tokens = min(request.max_tokens, sizes.max_tokens or 2**31)
-        if baseline.context and not draft.overruns_context:
-            request.max_tokens = min(request.max_tokens, max(16, baseline.context - draft.prompt_tokens()))
+        request.max_tokens = limit = min(request.max_tokens, sizes.max_tokens or 2**31)
+        if baseline.context and not draft.overruns_context and not draft.is_surely_within(baseline.context - limit):
+            request.max_tokens = min(limit, max(16, baseline.context - draft.prompt_tokens()))
+    if recipe.kind == "hunt" and _may_outgrow_context(draft):
+        draft.allow_too_long()
     if workload.kind != "custom" or workload.stream is not None:
         request.streamed = rng.random() < (_DEFAULT_STREAM_SHARE if workload.stream is None else workload.stream)
     request.wants_usage = not baseline.refuses("usage")
-    request.model = workload.model or request.model or baseline.model
+    request.model = model
     return draft
 
 
-def _modifiers_in(drawn: set[str]) -> list[str]:
-    return [name for name in MODIFIERS if name in drawn] if drawn else []
+def _may_outgrow_context(draft: Draft) -> bool:
+    """Our count of tokens is a guess, and a second request may add the reply. An image's size is not known at all."""
+    request = draft.request
+    room = (room_of(draft.baseline) if draft.baseline.context else _LEAST_CONTEXT) // 2 - (request.max_tokens or 0)
+    if not request.max_tokens or any(turn.image for turn in request.turns or ()):
+        return True
+    return draft.overruns_context or not (draft.is_surely_within(room) or draft.prompt_tokens() < room)
 
 
 def _op(recipe: Recipe, draft: Draft, pairing: str) -> Op:
     workload, modifiers = draft.workload, draft.modifiers
     saturated = [SATURATE.name] if SATURATE.name in recipe.ingredients else []
-    op = Op(
-        draft.base.body,
+    op = apis.changed(Op(draft.base.body, api=draft.api), draft.request)
+    # The user's own fields may switch streaming, so then it is read from the finished body.
+    streamed = draft.request.streamed
+    if recipe.extra or workload.extra or streamed is None:
+        op = apis.with_extra(op, recipe.extra, workload.extra)
+        streamed = apis.promises_of(op).streamed
+    tags = (*kinds.names_in(draft), *modifiers, *saturated, (STREAMED if streamed else NOT_STREAMED).name)
+    return replace(
+        op,
         name="a",
-        api=draft.api,
         headers=draft.headers | workload.headers,
-        expect=Expect(invalid=True) if any(MODIFIERS[name].invalid for name in modifiers) else draft.expect,
+        expect=draft.expect if _INVALID.isdisjoint(modifiers) else Expect(invalid=True),
         workload=workload.name,
-        tags=(*kinds.names_in(draft), *modifiers, *saturated),
+        tags=(*tags, pairing) if pairing else tags,
         sweep=workload.sweep.over if workload.sweep else "",
-        level=_swept(workload, draft.index),
+        level=_swept(recipe, workload, draft.index),
     )
-    op = with_streaming_tag(apis.with_extra(apis.changed(op, draft.request), recipe.extra, workload.extra))
-    return replace(op, tags=(*op.tags, pairing)) if pairing else op
 
 
 def scripted(recipe: Recipe, script: Script) -> list[Op]:
@@ -143,13 +187,15 @@ def scripted(recipe: Recipe, script: Script) -> list[Op]:
         op = replace(
             apis.with_defaults(step, recipe.baseline.model, recipe.extra), workload=step.workload or script.name
         )
+        op = adapted(op, recipe.baseline)
         ops.append(op if recipe.chaos.cancel else replace(op, leave=None, read="promptly"))
     return ops
 
 
 def continued(op: Op, before: Exchange) -> Op:
-    """The op with the earlier reply appended, and a result for each call in it that was whole."""
-    op = replace(apis.next_turn(op, before.reply), follows="")
-    if any(turn.role == "tool" for turn in apis.turns_of(op)[-1:]):
-        return op
-    return replace(op, tags=tuple(tag for tag in op.tags if tag not in TOOL_SHAPES or not TOOL_SHAPES[tag].pair))
+    """An op that follows another, now that the reply is known. A turn has it appended, and its calls answered."""
+    op = replace(op, follows="")
+    if CUT_ANSWER in op.tags:
+        return cut_inside(op, before)
+    op = apis.next_turn(op, before.reply)
+    return op if any(turn.role == "tool" for turn in apis.turns_of(op)[-1:]) else without(op, kinds.TOOL_RESULT)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from itertools import combinations
+from math import inf
 from random import Random
 
 from msgspec.structs import replace
@@ -10,18 +11,28 @@ from msgspec.structs import replace
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Row
 from loadchaos.data.op import Op
-from loadchaos.data.profile import Chaos, Load, Profile, Workload
+from loadchaos.data.profile import Chaos, Hunt, Load, Profile, Workload
 from loadchaos.plan.ingredients import CLIENTS, INGREDIENTS, KINDS, MODIFIERS, PAIRS, TOOL_SHAPES, obstacle, took_effect
 from loadchaos.plan.ingredients.conditions import NOT_STREAMED, SATURATE, STREAMED
 from loadchaos.plan.recipe import Recipe
-from loadchaos.plan.sizes import sizes_for
+from loadchaos.plan.sizes import context_of, room_of, sizes_for
 
 Pair = tuple[str, str]
 
 _CANDIDATES = 24
-_LEAVING = {name for name, each in INGREDIENTS.items() if each.leaves}
+_WELL_MET = 4
+"""A pair that acted in this many requests has had about one fair try."""
+_RATIONED_TOKENS = 1_000_000
+"""The most that one context-filling ingredient sends in a round, which bounds a worker's memory."""
+_USUAL_BLOCKS = (16, 64, 256, 2048)
+"""One is drawn for each round where the server does not state its block size."""
+_PREFIX_BLOCKS, _LEAST_PREFIX = 3.5, 64
 _ENDING_EARLY = {name for name, each in INGREDIENTS.items() if each.ends_early}
 _STREAMING = (STREAMED.name, NOT_STREAMED.name)
+
+
+def _pair(a: str, b: str) -> Pair:
+    return (a, b) if a < b else (b, a)
 
 
 def pairs(names: Iterable[str]) -> set[Pair]:
@@ -36,7 +47,6 @@ class Coverage:
         """In flight together, in one request or in neighbours."""
         self.joined: Counter[Pair] = Counter()
         """Both took effect in one request."""
-        self._open: Counter[str] = Counter()
         self._latest: dict[str, tuple[float, float]] = {}
         """For each ingredient, when the last request in which it took effect was sent and ended."""
 
@@ -46,20 +56,7 @@ class Coverage:
         self.joined.update(pairs(tags))
         self._latest.update(dict.fromkeys(tags, (sent, end)))
         beside = [name for name, (since, until) in self._latest.items() if since <= end and until >= sent]
-        self.overlapped.update((a, b) if a < b else (b, a) for a in tags for b in beside if a != b)
-
-    def start(self, tags: tuple[str, ...]) -> None:
-        self._open.update(tags)
-        self.overlapped.update((min(a, b), max(a, b)) for a in tags for b, n in self._open.items() if n and a != b)
-
-    def end(self, tags: tuple[str, ...], *, completed: bool) -> None:
-        self._open.subtract(tags)
-        if completed and not any(name in _ENDING_EARLY for name in tags):
-            self.joined.update(pairs(tags))
-        else:
-            self.joined.update(
-                pair for pair in pairs(tags) if any(name in _ENDING_EARLY or name in _LEAVING for name in pair)
-            )
+        self.overlapped.update(_pair(a, b) for a in tags for b in beside if a != b)
 
 
 def round_seconds(baseline: Baseline, duration_s: float) -> float:
@@ -96,6 +93,8 @@ class Hunter:
         self._blame: Counter[Pair] = Counter()
         self._cleared: set[Pair] = set()
         self._uses: Counter[str] = Counter()
+        self._offered: Counter[Pair] = Counter()
+        """The rounds that had both."""
         self._leads: list[list[str]] = []
         self._most_clients = max(3, int(round_s / (150 * base.baseline.prefill_s)))
         """As many as could all be prefilled within a round."""
@@ -113,22 +112,48 @@ class Hunter:
             max_tokens=limits.max_tokens,
             max_prompt_tokens=limits.max_prompt_tokens,
         )
-        most = self._most_clients
-        clients = most if SATURATE.name in chosen else min(self._rng.choice((4, 8, 12, 16)), max(3, most // 2))
-        open_per_client = 2 if any(INGREDIENTS[name].overlaps for name in chosen) else 1
-        clients = max(1, min(clients, limits.max_concurrency // open_per_client))
+        clients = self._clients(chosen)
         requests = clients * self.round_s / (60 * baseline.gap_s + 150 * baseline.prefill_s * clients)
+        prefix = self._prefix_tokens(sizes.long_prompt)
+        workloads = [self._workload(kind, chosen, sizes.long_output, requests) for kind in KINDS if kind in chosen]
+        self._offered.update(pairs(chosen))
         return replace(
             self._base,
             scope=scope,
             kind="hunt",
             label="hunt",
-            workloads=[self._workload(kind, chosen, sizes.long_output, requests) for kind in KINDS if kind in chosen],
+            workloads=[replace(workload, prefix_tokens=prefix) for workload in workloads],
             load=Load(duration=min(seconds, self.round_s), concurrency=clients),
             chaos=Chaos(cancel=0, reset=self._base.chaos.reset),
             sizes=sizes,
             ingredients=chosen,
+            rationed={name: self._ration(name, clients) for name in chosen if INGREDIENTS[name].fills_context},
         )
+
+    def _clients(self, chosen: list[str]) -> int:
+        most, slots = self._most_clients, self._base.baseline.slots
+        if SATURATE.name in chosen:
+            # A quarter more than the slots keeps a queue standing, so that no slot is free for long.
+            clients = max(min(most, Hunt().max_concurrency), slots + slots // 4 + 2) if slots else most
+        else:
+            clients = min(self._rng.choice((4, 8, 12, 16)), max(3, most // 2))
+        open_per_client = 2 if any(INGREDIENTS[name].overlaps for name in chosen) else 1
+        return max(1, min(clients, self._limits.max_concurrency // open_per_client))
+
+    def _prefix_tokens(self, long_prompt: int) -> int:
+        """A cache shares only whole blocks. The prefix spans several, and ends inside one."""
+        baseline = self._base.baseline
+        block = baseline.block_tokens or self._rng.choice(_USUAL_BLOCKS)
+        # A known block size is worth a slow prefill, which the cache should then save.
+        affordable = (self._limits.max_prompt_tokens or inf) if baseline.block_tokens else long_prompt
+        return int(max(_LEAST_PREFIX, min(_PREFIX_BLOCKS * block, room_of(baseline) // 8, affordable)))
+
+    def _ration(self, name: str, clients: int) -> list[int]:
+        """The groups that get an ingredient which fills the context. They come early, so the round reaches them."""
+        ingredient, baseline = INGREDIENTS[name], self._base.baseline
+        tokens = _RATIONED_TOKENS if ingredient.invalid else min(_RATIONED_TOKENS, self.round_s / baseline.prefill_s)
+        count = max(1, min(ingredient.most_per_round or 1, int(tokens / context_of(baseline))))
+        return sorted(self._rng.sample(range(2 * max(clients, count)), count))
 
     def learn(self, recipe: Recipe, suspects: list[list[str]]) -> None:
         """`suspects` holds, for each error of the round, the ingredients of the requests around it."""
@@ -149,22 +174,39 @@ class Hunter:
         weights = {name: INGREDIENTS[name].weight / (1 + self._uses[name]) for name in family if name in self._usable}
         return sorted(weights, key=lambda name: self._rng.expovariate(weights[name]))[:count]
 
+    def _least_met(self, name: str) -> list[str]:
+        """The weightiest modifier that has seldom acted together with this ingredient; none if none is usable."""
+
+        def need(other: str) -> float:
+            pair = _pair(name, other)
+            # Rounds count too, because some pairs can never act together.
+            met = 1 + self._offered[pair] + self._coverage.joined[pair] / _WELL_MET + self._blame[pair]
+            return INGREDIENTS[other].weight / met * self._rng.uniform(0.6, 1)
+
+        others = [other for other in MODIFIERS if other in self._usable and other != name]
+        return [max(others, key=need)] if others else []
+
     def _candidate(self) -> list[str]:
         # A round of a few requests cannot try many ingredients.
         rng, more = self._rng, 2 * (self._most_clients >= 16)
         chosen = self._pick(KINDS, rng.randint(2, 3 + more))
         if any(KINDS[kind].workload.kind == "tools" for kind in chosen):
             chosen += self._pick(TOOL_SHAPES, rng.randint(0, 2))
-        chosen += self._pick(MODIFIERS, rng.randint(3 + more, 5 + more)) + self._pick(CLIENTS, rng.randint(0, 3))
-        chosen += self._pick(PAIRS, rng.random() < 0.7) + self._pick([SATURATE.name], rng.random() < 0.25)
-        for partner in [partner for name in chosen for partner in INGREDIENTS[name].goes_with]:
-            chosen += self._pick({partner} - set(chosen), 1)
+        # Each kind brings the modifier that it has met least, and the first of those brings one in its turn.
+        modifiers = [name for kind in chosen if kind in KINDS for name in self._least_met(kind)]
+        modifiers += self._least_met(modifiers[0]) if modifiers else []
+        count = rng.randint(3 + more, 5 + more)
+        chosen += list(dict.fromkeys(modifiers[-count + 1 :] + self._pick(MODIFIERS, count)))[:count]
+        chosen += self._pick(CLIENTS, rng.randint(0, 3)) + self._pick([SATURATE.name], rng.random() < 0.25)
+        # Clients with two requests each are halved in number, and might then not fill the slots.
+        is_tight = SATURATE.name in chosen and 2 * self._base.baseline.slots > self._limits.max_concurrency
+        chosen += self._pick([name for name in PAIRS if not (is_tight and PAIRS[name].overlaps)], rng.random() < 0.7)
         return chosen + self._pick(_STREAMING, 1 if rng.random() < 0.1 else 2)
 
     def _score(self, chosen: list[str]) -> float:
         """The share of its pairs that are new, less the blame on them. An average, so that small rounds win too."""
         joined, overlapped, all_pairs = self._coverage.joined, self._coverage.overlapped, pairs(chosen)
-        asked = [(min(a, b), max(a, b)) for a in chosen if a in KINDS for b in chosen if b not in KINDS]
+        asked = [_pair(a, b) for a in chosen if a in KINDS for b in chosen if b not in KINDS]
         worth = [INGREDIENTS[a].weight ** 0.5 * INGREDIENTS[b].weight ** 0.5 / (1 + joined[a, b]) for a, b in asked]
         novelty = sum(worth) / max(1, len(asked)) + len(all_pairs - overlapped) / max(1, len(all_pairs))
         novelty += 2 * sum(1 / (1 + self._uses[name]) ** 2 for name in chosen) / len(chosen)
@@ -172,6 +214,7 @@ class Hunter:
 
     def _workload(self, kind: str, chosen: list[str], long_output: int, requests: float) -> Workload:
         """`requests` is how many the round will have, about."""
+        chosen = [name for name in chosen if not INGREDIENTS[name].fills_context]
         clients, modifiers = ([name for name in chosen if name in family] for family in (CLIENTS, MODIFIERS))
         share = min(0.8, 1.8 / max(1, len(modifiers)))
         shares = {name: share / 2 if name in _ENDING_EARLY else share for name in modifiers}

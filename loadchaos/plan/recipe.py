@@ -7,7 +7,7 @@ from loadchaos.data.profile import Chaos, Load, Profile, Script, Workload
 from loadchaos.data.record import RoundKind
 from loadchaos.data.units import Json
 from loadchaos.plan.ingredients import INGREDIENTS
-from loadchaos.plan.sizes import Sizes, context_of
+from loadchaos.plan.sizes import Sizes, steady_sizes
 
 
 class Recipe(Struct, frozen=True):
@@ -25,6 +25,10 @@ class Recipe(Struct, frozen=True):
     extra: Json = {}
     stop_token_ids: list[int] = []
     ingredients: list[str] = []
+    rationed: dict[str, list[int]] = {}
+    """Ingredients that go to the groups with these indexes, and to no others."""
+    model_is_set: bool = False
+    """The user chose the target's model, so it replaces the one in a custom body."""
 
     @property
     def sends_invalid(self) -> bool:
@@ -45,7 +49,8 @@ def first_recipe(profile: Profile, baseline: Baseline) -> Recipe:
         chaos=profile.chaos,
         scripts=profile.scripts,
         baseline=baseline,
-        sizes=Sizes(long_prompt=min(1500, context_of(baseline) // 2)),
+        sizes=steady_sizes(baseline),
         extra=profile.target.extra,
         stop_token_ids=profile.target.stop_token_ids,
+        model_is_set=bool(profile.target.model),
     )

@@ -1,5 +1,6 @@
 """Prompt text of a chosen size, without a tokenizer."""
 
+from functools import lru_cache
 from random import Random
 
 from loadchaos.data.profile import Language
@@ -21,6 +22,9 @@ _TOKENS_PER_FOREIGN_WORD = 6
 
 TOPICS = ("a lighthouse keeper", "a night train", "a lost map", "a clock maker", "a mountain village", "a paper boat")
 MULTIBYTE: tuple[Language, ...] = ("chinese", "russian", "arabic", "hindi", "emoji")
+SPECIAL = ("one\ntwo", 'say "yes"', "C:\\new\\dir", "(a|b)*.[x", "it's $1+{2}?", "tab\there ^")
+"""Texts that break where they are put into a grammar, a regex or JSON without being escaped."""
+_BLOCK_WORDS = 4096
 
 
 def filler(rng: Random, tokens: int, language: Language = "english") -> str:
@@ -28,6 +32,14 @@ def filler(rng: Random, tokens: int, language: Language = "english") -> str:
     return " ".join(rng.choices(_VOCABULARY[language], k=count))
 
 
+def long_filler(rng: Random, tokens: int) -> str:
+    """A block of words, repeated. Drawing a million words one by one would hold up the worker's other requests."""
+    blocks, rest = divmod(tokens, _BLOCK_WORDS)
+    parts = [filler(rng, _BLOCK_WORDS)] * blocks if blocks else []
+    return " ".join([*parts, filler(rng, rest)] if rest else parts)
+
+
+@lru_cache(maxsize=8)
 def shared_prefix(number: int, tokens: int) -> str:
     """The same text for every request that names this number. It carries no marker."""
     return "Background notes: " + filler(Random(number), tokens)
@@ -35,4 +47,4 @@ def shared_prefix(number: int, tokens: int) -> str:
 
 def one_word(times: int) -> str:
     """A prompt whose length in tokens is known on any model."""
-    return " ".join(["river"] * times)
+    return ("river " * times)[:-1]

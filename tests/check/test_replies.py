@@ -1,5 +1,8 @@
 """Each check of a single reply, on literal exchanges: guilty ones, innocent ones, and ones that cannot test it."""
 
+import subprocess
+import sys
+
 import msgspec
 import pytest
 from msgspec.structs import replace
@@ -28,6 +31,7 @@ RIGHT = '{"code": "é7"}'
 FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}}
 TOOLS = {"tools": [{"type": "function", "function": {"name": "save", "parameters": SCHEMA, "strict": True}}]}
 REQUIRED = TOOLS | {"tool_choice": "required"}
+LOOSE = REQUIRED | {"tools": [{"type": "function", "function": {"name": "save", "parameters": SCHEMA}}]}
 FORCED = {"logit_bias": {"7": 100}}
 STOP_TOKEN = {"stop_token_ids": [7]}
 REGEX = {"structured_outputs": {"regex": "(yes|no)"}}
@@ -42,7 +46,7 @@ def asking(text):
 
 def said(text="Hello there.", finish="stop", *, body=None, tokens=None, prompt=9, calls=(), expect=None, **fields):
     """An exchange with one choice, as a worker has it before the verdict."""
-    op = Op(asking("Hi.") | {"max_tokens": 100} | (body or {}), expect=expect or Expect())
+    op = Op(asking("Hi.") | {"max_tokens": 100} | (body or {}), expect=expect or Expect(), tags=fields.pop("tags", ()))
     tokens = tokens if tokens is not None else op.body["max_tokens"] if finish == "length" else len(text.split()) + 1
     choices = {0: Choice(text, fields.pop("reasoning", ""), list(calls), finish)}
     status, chunks, ending = fields.pop("status", 200), fields.pop("chunks", 0), fields.pop("ending", "whole")
@@ -57,6 +61,11 @@ def refused(status, message="Oops", **fields):
 
 def called(arguments, finish="tool_calls", *, name="save", body=REQUIRED, tokens=20):
     return said("", finish, body=body, tokens=tokens, calls=[Call("c1", name, arguments)])
+
+
+def thought(tokens):
+    """A forced call that met its limit of 100 tokens, of which these were reasoning."""
+    return said("", "length", body=REQUIRED, reasoning=PROSE * 2, usage=Usage(9, 100, 109, tokens))
 
 
 def left(text, **fields):
@@ -83,6 +92,11 @@ def stop_pair(text, finish="length", stop=STOP_TOKEN):
     return after(formatted, said("Done", body=stop))
 
 
+MARKUP = (
+    "<|begin_of_text|>", "<|START_ACTION|>", "<seed:tool_call>", "<longcat_tool_call>", "◁think▷", "<start_of_turn>",
+    "<bos>", "<｜begin▁of▁sentence｜>", "<｜GCML｜invoke", "<|turn>", "<ifm|arg_key>", "<function_calls>", "[INST]",
+)  # fmt: skip
+DECLINED = {0: Choice(finish="stop", refusal=PROSE * 2)}
 PASSED, UNTESTED = "passed", "untested"
 INVALID = Expect(invalid=True)
 ENDED = Choice("a", finish="stop")
@@ -98,7 +112,8 @@ TABLE = {
         (said(finish="abort"), "server-error abort certain"),
         (said(), PASSED),
         (refused(429), UNTESTED),
-        (refused(401), UNTESTED),
+        *((refused(status), UNTESTED) for status in (401, 402, 408)),
+        (refused(408, chunks=3), "server-error Oops certain"),
         (refused(400, "over the context length", expect=Expect(may_refuse="too-long")), UNTESTED),
         (refused(409, expect=Expect(may_refuse="any")), UNTESTED),
         (said(status=0, ending="local", choices={}), UNTESTED),
@@ -165,6 +180,9 @@ TABLE = {
     "Tool and reasoning markup stays out of the text": [
         (said("<tool_call>{}"), "markup-leak content control"),
         ((said("<think>Hm"), Baseline(habits={"thinks-aloud"})), PASSED),
+        *((said(f"Hi {each}"), "markup-leak content control") for each in MARKUP),
+        ((said("<think>Hm</think><|im_end|>"), Baseline(habits={"thinks-aloud"})), "markup-leak content control"),
+        (said("If a <b or a | b, see <em>[NOTE]</em>."), PASSED),
         (said("<think>", body=asking("Write <think>.")), PASSED),
         (said("<tool_call>{", "length", body=TOOLS), UNTESTED),
     ],
@@ -217,22 +235,27 @@ TABLE = {
         (called(RIGHT, name="load"), "bad-tool-call name certain"),
         (called(RIGHT, name="load", body=TOOLS), "bad-tool-call name control"),
         (called(""), "bad-tool-call empty certain"),
-        (called("{}"), "bad-tool-call schema certain"),
-        (called("{}", body=TOOLS), "bad-tool-call unforced-schema control"),
+        (called("{}", tokens=14), "bad-tool-call schema certain"),
+        (called("{}", body=TOOLS, tokens=14), "bad-tool-call unforced-schema control"),
         (called('{"code": "'), "bad-tool-call not-json certain"),
         (called(RIGHT * 2, body=TOOLS), "bad-tool-call merged certain"),
         (said("", body=TOOLS, tokens=20, calls=[Call("c", "save", RIGHT)] * 2), "bad-tool-call same-id certain"),
         *((called(rest, tokens=100), "bad-tool-call cut certain") for rest in ("", "{}", '{"code": "')),
+        (called('{"code": "é"}', "length", tokens=100), "bad-tool-call closed hint"),
+        (called("{}", body=LOOSE | {"stream": True}, tokens=40), "bad-tool-call empty certain"),
+        (called("{}", body=LOOSE, tokens=40), "bad-tool-call unforced-schema control"),
+        (called("{}", body=LOOSE | {"stream": True}, tokens=14), "bad-tool-call unforced-schema control"),
+        (called('{"code": "é"}', "length", body=LOOSE, tokens=100), PASSED),
         (called(RIGHT, tokens=100), PASSED),
         (called("{}", "length", tokens=100), PASSED),
         (called('{"code": "', "length", tokens=100), UNTESTED),
     ],
     "Replies meet the profile's `expect`": [
-        (said(expect=Expect(contains="42")), "slo expect.contains certain"),
-        (said(expect=Expect(regex=r"\d")), "slo expect.regex certain"),
-        (said("{}", expect=Expect(schema=SCHEMA)), "slo expect.schema certain"),
-        (said(expect=Expect(finish_reason="length")), "slo expect.finish_reason certain"),
-        (said(expect=Expect(status=400)), "slo expect.status certain"),
+        (said(expect=Expect(contains="42")), "slo expect.contains (chat) certain"),
+        (said(expect=Expect(regex=r"\d")), "slo expect.regex (chat) certain"),
+        (said("{}", expect=Expect(schema=SCHEMA)), "slo expect.schema (chat) certain"),
+        (said(expect=Expect(finish_reason="length")), "slo expect.finish_reason (chat) certain"),
+        (said(expect=Expect(status=400)), "slo expect.status (chat) certain"),
         (said("It is 42.", expect=Expect(contains="42", status=200)), PASSED),
         (refused(500, expect=Expect(status=500)), PASSED),
         (refused(429, expect=Expect(status=200)), UNTESTED),
@@ -245,6 +268,7 @@ TABLE = {
         (said(PROSE, tokens=2), "protocol usage-low certain"),
         (said(" cat" * 5, "length", body=FORCED | {"max_tokens": 4}), "protocol usage-low certain"),
         ((said(usage=Usage(9, 3, 50)), Baseline(reasoning_tokens=256)), PASSED),
+        (said(usage=Usage(9, 3, 50, reasoning_tokens=38)), PASSED),
         (said(PROSE, tokens=2, body={"echo": True}), PASSED),
         (streamed("Hello.", usage=None), UNTESTED),
     ],
@@ -253,6 +277,8 @@ TABLE = {
         (said(PROSE, None, ending="flood", flaws=[Flaw("endless", "no end")]), "runaway endless certain"),
         (said(PROSE, "length", tokens=14), "protocol early-length control"),
         (said(PROSE, "length", body={"max_tokens": 13}, tokens=14), PASSED),
+        (said(PROSE, "length", usage=Usage(9, 14, 109, reasoning_tokens=86)), PASSED),
+        (said(PROSE, "length", usage=Usage(9, 400, 409, reasoning_tokens=300)), PASSED),
         (said(PROSE, "length", tokens=14, prompt=2000), PASSED),
         (said(), UNTESTED),
     ],
@@ -264,6 +290,11 @@ TABLE = {
         (said(" cat" * 3, "length", body=FORCED | {"max_tokens": 4}), "lost-output part certain"),
         (said(" cat" * 3, body=FORCED, tokens=3), "stream-cut invented-stop control"),
         (said("", "length", body=REQUIRED), "lost-output cut-call not streamed certain"),
+        (said("Sure.", "length", body=REQUIRED), "lost-output cut-call not streamed certain"),
+        (thought(50), "lost-output cut-call not streamed certain"),
+        (thought(95), PASSED),
+        *((said(body=body, choices=DECLINED, tokens=28), PASSED) for body in ({}, FORMAT, REQUIRED, REGEX)),
+        (said("Hi.", reasoning="A summary.", usage=Usage(9, 90, 99, reasoning_tokens=88)), PASSED),
         (said(" word" * 30, tokens=90, chunks=90), PASSED),
         *((said(unit * 30, tokens=len(unit.encode()) * 30), PASSED) for unit in (" \t", " \n", " 7", " é", "YU", "yu")),
         (said("", "length", body=REQUIRED | {"max_tokens": 12}), UNTESTED),
@@ -341,6 +372,10 @@ def test_every_check_has_guilty_and_innocent_cases():
         (said("", "length", reasoning="Hm", body={"max_tokens": 1}), "completed", False),
         (left("Hel"), "cancelled", False),
         (refused(429), "shed", False),
+        (refused(408), "shed", False),
+        (refused(400, expect=INVALID), "completed", True),
+        (refused(400, expect=INVALID, tags=("overlong",)), "completed", False),
+        (refused(400, "too long", tags=("context-edge",)), "completed", False),
         (refused(429, expect=Expect(status=429)), "completed", True),
         (refused(500), "failed", False),
         (said(expect=Expect(status=400)), "completed", False),
@@ -356,3 +391,63 @@ def test_how_an_exchange_is_counted(exchange, outcome, judged):
 )
 def test_the_unit_that_a_text_ends_by_repeating(text, unit):
     assert repeated_tail(text, 3) == unit
+
+
+@pytest.mark.parametrize(
+    ("exchange", "causes"),
+    [
+        (said(f"See {MARKER}.", usage=Usage(9, 3, 11)), "marker usage-sum"),
+        (said(f"See {MARKER}.", flaws=[Flaw("id-changed", "")]), "id-changed marker"),
+        (said(f"See {MARKER}", None, ending="cut"), "cut marker"),
+        (said(f"See {MARKER}", None, chunks=2, error=Refusal("Oops", 500)), "Oops marker"),
+        (said("Sure!", "done", body=FORMAT), "not-json finish"),
+        (said(PROSE + "<|im_end|>", body={"stop": "fox", "max_tokens": 5}), "stop max-tokens content"),
+        (said("", body=REQUIRED, tokens=9, calls=[Call("a", "load", RIGHT), Call("b", "save", "")]), "name empty"),
+        (said(f"See {MARKER}.", body=FORMAT), "marker"),
+        (said("!" * 30, body=REQUIRED, expect=Expect(contains="42")), "bangs"),
+        (said('{"code": ', body=FORMAT, tokens=40, flaws=[Flaw("not-json", "{")]), "not-json"),
+    ],
+)
+def test_each_fault_is_reported_and_its_effects_are_not(exchange, causes):
+    assert [each.cause for each in judge(exchange, BASELINE).symptoms] == causes.split()
+
+
+@pytest.mark.parametrize(
+    ("exchange", "mark"),
+    [
+        (called('{"n": 7, "code" :"8"}'), '"code" :"8"'),
+        (called('{"n": 7}'), '{"n": 7}'),
+        (called('{"code": "é7", "n": 1}', body=TOOLS), '"n": 1'),
+        (called(""), "save"),
+        (said("No call.", body=REQUIRED), "No call."),
+        (said("", "tool_calls", body=TOOLS), "tool_calls"),
+        (said(' {"a": [1, {"code": 2}],\n "code": "\\u0038"}', body=FORMAT), '"code": "\\u0038"'),
+    ],
+)
+def test_the_offending_text_is_marked(exchange, mark):
+    assert [each.mark for each in judge(exchange, BASELINE).symptoms] == [mark]
+
+
+def test_each_model_is_judged_by_its_own_baseline():
+    baseline = replace(BASELINE, model="a", models=["a", "b", "c", "d"], adapters=["d"], others={"b": NOTHING_ENFORCED})
+    blamed = [name for name in "abcd" if judge(said("Sure!", body=FORMAT | {"model": name}), baseline).symptoms]
+    assert blamed == ["a", "d"]
+
+
+def test_a_prompt_with_two_lengths_is_an_error_unless_the_server_always_counts_so():
+    def confidence(whole, **second):
+        baseline = replace(BASELINE, prompt_tokens={"chat": 20, "chat, not streamed": whole})
+        exchange, _, twin = after(streamed(PROSE), said(PROSE, prompt=5, **second))
+        return [each.confidence for each in judge(exchange, baseline, twin).symptoms]
+
+    assert (confidence(20), confidence(23)) == (["certain"], ["hint"])
+    assert confidence(20, usage=Usage(5, 14, 19, cached_tokens=4)) == ["hint"]
+
+
+def test_judging_imports_nothing():
+    """An import fails when no file descriptor is left."""
+    code = (
+        "import sys; from loadchaos.data.json_values import misfit; before = set(sys.modules);"
+        "assert misfit({'a': 1.5}, {'properties': {'a': {'const': 2}}}); assert set(sys.modules) == before"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

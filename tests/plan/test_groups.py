@@ -137,6 +137,9 @@ def test_generated_schemas_are_valid_satisfiable_and_partly_reused():
 @pytest.mark.parametrize("ingredient", [name for name, each in INGREDIENTS.items() if each.addable])
 def test_every_ingredient_goes_with_every_kind_and_survives_storage(ingredient):
     workloads = [kind | {"ingredients": {ingredient: 1}} for kind in (*KINDS, {"api": "completions"})]
-    for op in firsts(*workloads, count=16):
-        assert (ingredient in op.tags) == ((ingredient, op.api) != ("image", "completions"))
+    recipe = recipe_of(*workloads)
+    recipe.baseline.adapters = ["lora"]
+    ops = [group(recipe, index)[0] for index in range(16)]
+    assert any(ingredient in op.tags for op in ops)
+    for op in ops:
         assert msgspec.json.decode(msgspec.json.encode(op), type=Op) == op

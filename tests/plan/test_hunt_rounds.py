@@ -1,5 +1,6 @@
 from loadchaos.apis import promises_of
 from loadchaos.data.baseline import Baseline
+from loadchaos.data.exchange import Row
 from loadchaos.plan import hunt
 from loadchaos.plan.groups import group
 from loadchaos.plan.ingredients import INGREDIENTS
@@ -18,9 +19,8 @@ def hunter(*sets, baseline=None):
 def play(recipe, coverage, groups=40):
     ops = [op for index in range(groups) for op in group(recipe, index)]
     for op in ops:
-        coverage.start(op.tags)
-    for op in ops:
-        coverage.end(op.tags, completed=True)
+        tokens = promises_of(op).max_tokens or 9
+        coverage.end_of(op, Row("k", 1, "w", 0, 0, end=1, outcome="completed", status=200, tokens=tokens, judged=True))
     return ops
 
 

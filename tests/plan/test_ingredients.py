@@ -26,7 +26,7 @@ def test_the_manual_has_a_row_for_each_ingredient():
 def test_entries_name_only_what_exists():
     for each in INGREDIENTS.values():
         assert set(each.needs) <= set(FEATURES)
-        assert {*each.goes_with, *each.brings} <= set(INGREDIENTS)
+        assert set(each.brings) <= set(INGREDIENTS)
 
 
 def test_an_ingredient_changes_only_its_part_of_a_users_body():

@@ -22,7 +22,7 @@ class Case(Struct, gc=False):
     baseline: Baseline
     outcome: Outcome
     choices: list[Choice]
-    """Empty when there is no reply to read: the request failed, was refused, or was invalid on purpose."""
+    """Empty when there is no reply to read: the request was refused, or was invalid on purpose."""
     texts: list[tuple[str, str, Choice]]
     """Each text of the choices that is not empty: where it stands, the text, and its choice."""
     twin: Exchange | None = None
@@ -32,8 +32,8 @@ class Case(Struct, gc=False):
         return bool(self.promises.stops or self.promises.stop_token_ids)
 
     def was_cut(self, choice: Choice) -> bool:
-        """Whether the request's own limit or stops, or a filter, may have ended this choice in the middle."""
-        return choice.finish in ("length", "content_filter", "repetition") or self.has_stops
+        """Whether the request's own limit or stops, a filter or a refusal may have ended this choice early."""
+        return choice.finish in ("length", "content_filter", "repetition") or self.has_stops or choice.refusal != ""
 
     def request_holds(self, text: str) -> bool:
         """Whether the text stands anywhere in the request, so that the model may have copied it."""
@@ -44,7 +44,7 @@ Result = list[Symptom] | None
 """A check's symptoms. An empty list is a pass, and None says that the check could not have failed on this exchange."""
 
 Needs = Literal["nothing", "part", "whole"]
-"""How much of a reply a check needs. `part` is what a client had read when it left."""
+"""How much of a reply a check needs. `part` is what a client had read when it left, or when the reply broke off."""
 
 
 class ReplyCheck(Struct, frozen=True):
@@ -79,5 +79,7 @@ def around(text: str, mark: str, reach: int = 60) -> str:
     return ("…" if at > reach else "") + clip(text[max(0, at - reach) :], 2 * reach + min(len(mark), reach))
 
 
+MARK_CHARS = 2000
+"""The most of a reply that a symptom marks."""
 NO_REPLY = "No reply was completed. See how the requests failed, or lower `chaos.cancel`."
 NO_TEXT = "No reply held any text. See how the requests failed, or raise `max_tokens`."

@@ -5,7 +5,14 @@ import re
 from loadchaos.check.reply.case import Case, Checks, Result
 from loadchaos.check.reply.isolation import is_forced_token
 from loadchaos.check.reply.tools import is_call_forced
-from loadchaos.check.reply.usage import counted_tokens, delivered_text, miscount
+from loadchaos.check.reply.usage import (
+    counted_tokens,
+    delivered_text,
+    miscount,
+    reasoning_tokens,
+    tokens_beyond_text,
+    visible_tokens,
+)
 from loadchaos.data.exchange import clip
 from loadchaos.data.finding import Confidence, Symptom
 
@@ -32,17 +39,17 @@ _PART_LOST = "Part of a reply was counted and not delivered"
 )
 def _all_delivered(case: Case) -> Result:
     promises, choice = case.promises, case.choices[0]
-    if (tokens := _visible_tokens(case)) is None:
+    if (tokens := visible_tokens(case)) is None:
         return None
     text = delivered_text(case)
-    if is_forced_token(case):
+    if is_forced_token(case) and not choice.refusal:
         return _forced_tokens(case, tokens, text)
     # These two can make a model write special tokens, which have no text.
     if promises.ignore_eos or promises.logit_bias:
         return None
+    if promises.tools and choice.finish == "length" and not choice.calls and (not text or is_call_forced(case)):
+        return _dropped_call(case, tokens_beyond_text(case)) or ([] if text else None)
     if not text:
-        if promises.tools and choice.finish == "length":
-            return _dropped_call(case, tokens)
         if tokens > UNSEEN_TOKENS:
             title = "A reply is empty though tokens were counted"
             return [_lost(case, "all", title, "control" if promises.tools else "certain")]
@@ -51,22 +58,12 @@ def _all_delivered(case: Case) -> Result:
             return [Symptom("degenerate", "empty", "A reply is empty", promise, seen, "control")]
         return None
     # The markup around a call is counted and not delivered, and its length is not known.
-    if promises.tools or not _is_too_little(text, case.exchange.row.chunks, tokens - UNSEEN_AROUND_TEXT):
+    # Reasoning that is counted apart may be shown only as a summary.
+    tokens -= UNSEEN_AROUND_TEXT + reasoning_tokens(case)
+    if promises.tools or not _is_too_little(text, case.exchange.row.chunks, tokens):
         return []
-    is_impossible = tokens - UNSEEN_AROUND_TEXT > len(text.encode())
+    is_impossible = tokens > len(text.encode())
     return [_lost(case, "part", _PART_LOST, "certain" if is_impossible else "control")]
-
-
-def _visible_tokens(case: Case) -> int | None:
-    """The count of tokens, unless some may rightly have been withheld or some text rightly not counted."""
-    promises, choice, usage = case.promises, case.choices[0], case.exchange.reply.usage
-    if usage is None or "thinks-unseen" in case.baseline.habits:
-        return None
-    if (usage.reasoning_tokens or promises.switches_reasoning) and not choice.reasoning:
-        return None
-    if promises.echo or case.has_stops or promises.choices > 1 or choice.finish == "content_filter":
-        return None
-    return usage.completion_tokens
 
 
 def _lost(case: Case, cause: str, title: str, confidence: Confidence) -> Symptom:

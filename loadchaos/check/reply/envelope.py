@@ -21,8 +21,8 @@ KEY_STATUSES = (401, 403)
 NO_CREDIT = 402
 """The account has run out of credit, which is no fault of the server's either."""
 
-_SHED_STATUSES = (429, 503, 529)
-"""The statuses by which a busy server turns a request away; 529 is Anthropic's."""
+_SHED_STATUSES = (408, 429, 503, 529)
+"""The statuses by which a busy server turns a request away. 408 is a queue's timeout, and 529 is Anthropic's."""
 _NOT_REFUSALS = (408, 424, 499)
 """These 4xx report a timeout, a failed backend or an abort, and find no fault with the request."""
 _CUT_LOOP_TIMES = 25

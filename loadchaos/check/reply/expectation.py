@@ -20,30 +20,33 @@ checks = Checks()
 )
 def _as_expected(case: Case) -> Result:
     expect, status = case.exchange.op.expect, case.exchange.row.status
+    workload = case.exchange.row.workload
     has_status = expect.status is not None and status != 0 and case.outcome in ("completed", "failed")
     if has_status and status != expect.status:
-        return [_missed("status", f"HTTP {expect.status}.", f"HTTP {status}")]
+        return [_missed(workload, "status", f"HTTP {expect.status}.", f"HTTP {status}")]
     expects_text = expect.contains or expect.regex or expect.finish_reason or expect.schema is not None
     if expects_text and case.choices and case.outcome == "completed":
-        return [symptom for choice in case.choices for symptom in _misses(expect, choice)]
+        return [symptom for choice in case.choices for symptom in _misses(workload, expect, choice)]
     return [] if has_status else None
 
 
-def _missed(key: str, promise: str, seen: str) -> Symptom:
-    return Symptom("slo", f"expect.{key}", f"A reply missed the profile's `expect.{key}`", promise, seen)
+def _missed(workload: str, key: str, promise: str, seen: str) -> Symptom:
+    """Each workload has findings of its own, so that a rule can mute one of them."""
+    title = f"A reply of {workload} missed the profile's `expect.{key}`"
+    return Symptom("slo", f"expect.{key} ({workload})", title, promise, seen)
 
 
-def _misses(expect: Expect, choice: Choice) -> Iterator[Symptom]:
+def _misses(workload: str, expect: Expect, choice: Choice) -> Iterator[Symptom]:
     text = choice.content or (choice.calls[0].arguments if choice.calls else "")
     if expect.finish_reason is not None and choice.finish != expect.finish_reason:
-        yield _missed("finish_reason", f"`{expect.finish_reason}`.", clip(f"`{choice.finish}`", 80))
+        yield _missed(workload, "finish_reason", f"`{expect.finish_reason}`.", clip(f"`{choice.finish}`", 80))
     if expect.contains is not None and expect.contains not in text:
-        yield _missed("contains", f"The text contains {expect.contains!r}.", clip(text, 200))
+        yield _missed(workload, "contains", f"The text contains {expect.contains!r}.", clip(text, 200))
     if expect.regex is not None and not re.search(expect.regex, text):
-        yield _missed("regex", f"The text matches {expect.regex}", clip(text, 200))
+        yield _missed(workload, "regex", f"The text matches {expect.regex}", clip(text, 200))
     if expect.schema is not None:
         found = leading_value(text)
         if found is None or found[1].strip():
-            yield _missed("schema", "The text is JSON.", clip(text, 200))
+            yield _missed(workload, "schema", "The text is JSON.", clip(text, 200))
         elif wrong := misfit(found[0], expect.schema):
-            yield _missed("schema", "The text fits the schema.", wrong.message)
+            yield _missed(workload, "schema", "The text fits the schema.", wrong.message)

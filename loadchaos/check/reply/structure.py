@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from loadchaos.check.reply.case import Case, Checks, Result, result
+from loadchaos.check.reply.case import MARK_CHARS, Case, Checks, Result, result
 from loadchaos.data.exchange import Choice, clip
 from loadchaos.data.finding import Confidence, Symptom
-from loadchaos.data.json_values import leading_value, misfit
+from loadchaos.data.json_values import leading_value, misfit, source_at
 
 checks = Checks()
 
@@ -78,7 +78,7 @@ def _obeys_constraint(case: Case) -> Result:
     # The schema validator's regex engine bounds its own backtracking, which Python's does not.
     schema = {"pattern": rf"^\s*(?:{constraint.pattern})\s*$"}
     return [
-        Symptom("bad-json", constraint.kind, title, promise, clip(text, 200), where="content")
+        Symptom("bad-json", constraint.kind, title, promise, clip(text, 200), where="content", mark=text[:MARK_CHARS])
         for text in texts
         if misfit(text.strip(), schema)
     ]
@@ -105,8 +105,8 @@ def _off_schema(case: Case, text: str, value: object) -> Iterator[Symptom]:
     # "was expected" is how the validator reports a wrong `const`.
     if "\ufffd" in wrong.message + text and "was expected" in wrong.message:
         yield split_constant(text, "content")
-    title = "Structured output breaks its schema"
+    title, mark = "Structured output breaks its schema", source_at(text, wrong.path)[:MARK_CHARS]
     if wrong.is_core:
-        yield Symptom("bad-json", "schema", title, _promise(case), wrong.message, "certain", "content")
+        yield Symptom("bad-json", "schema", title, _promise(case), wrong.message, "certain", "content", mark)
     else:
-        yield Symptom("bad-json", "keyword", title, _promise(case), wrong.message, "control", "content")
+        yield Symptom("bad-json", "keyword", title, _promise(case), wrong.message, "control", "content", mark)

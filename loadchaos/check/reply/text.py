@@ -29,11 +29,16 @@ _SALAD_SCRIPTS = 4
 
 _EVERYDAY_SCRIPTS = {"LATIN", "HIRAGANA", "KATAKANA", "FULLWIDTH", "MODIFIER", "MATHEMATICAL"}
 _MARKUP = re.compile(
-    r"</?(?:think|mm:think|tool_call|minimax:tool_call|arg_key|arg_value)>|<(?:function|parameter)=|<invoke name="
-    r"|<parameter name=|<\|(?:im_start|im_end|python_tag|eom_id|eot_id|observation|start|channel|message|constrain|end"
-    r"|call|return|open|sep|close|endoftext|tool_call[a-z_]*)\|>|\[/?(?:TOOL_CALLS|ARGS|THINK)\]|<｜(?:tool▁|DSML｜)"
-    r"|<\|(?:tool_call|channel)>|<(?:tool_call|channel)\|>"
+    r"""
+      <\|[A-Za-z][\w:]*\|?> | <[a-z_]+\|> | <｜[\w▁]+｜>?                        # special tokens, by their brackets
+    | </?(?:\w+[:|_])?(?:think\w{0,7}|tool_(?:calls?|sep)|function_calls?|(?:arg|param)_(?:key|value))(?::\w+)?>
+    | <(?:function|parameter)= | <(?:\w+:)?(?:invoke|function|param|parameter)\ name=
+    | <(?:bos|eos|/s|start_of_turn|end_of_turn)> | ^<s>                         # Gemma, Llama 2 and Mistral
+    | \[/?(?:TOOL_CALLS|ARGS|THINK|INST)\] | ◁/?think▷ | \]<\]minimax\[>\[
+    """,
+    re.VERBOSE,
 )
+"""The markers of vLLM's and SGLang's tool and reasoning parsers, and the tokens that start and end a turn."""
 _READABLE = "Generated text is readable."
 
 
@@ -82,18 +87,18 @@ def _no_markup(case: Case) -> Result:
         # A call that was cut, or is not over yet, cannot be parsed and rightly comes as text.
         if not choice.content or (promises.tools and (choice.finish in (None, "length") or case.has_stops)):
             continue
-        tested, found = True, markup_in(choice.content)
-        if not found or ("thinks-aloud" in case.baseline.habits and "think" in found.lower()):
-            continue
-        if not case.request_holds(found):
+        tested, found = True, markup_in(choice.content, but_thinking="thinks-aloud" in case.baseline.habits)
+        if found and not case.request_holds(found):
             title, promise = "Raw markup reached the text", "Tool and reasoning markers are parsed out."
             seen = around(choice.content, found)
             return [Symptom("markup-leak", "content", title, promise, seen, "control", "content", found)]
     return [] if tested else None
 
 
-def markup_in(text: str) -> str:
-    return found[0] if ("<" in text or "[" in text) and (found := _MARKUP.search(text)) else ""
+def markup_in(text: str, *, but_thinking: bool = False) -> str:
+    if "<" not in text and "[" not in text and "◁" not in text:
+        return ""
+    return next((found for found in _MARKUP.findall(text) if not (but_thinking and "think" in found.lower())), "")
 
 
 def repeated_tail(text: str, times: int, chars: int = 0) -> str:

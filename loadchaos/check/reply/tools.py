@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator
 
-from loadchaos.check.reply.case import Case, Checks, Result, result
+from loadchaos.check.reply.case import MARK_CHARS, Case, Checks, Result, result
 from loadchaos.check.reply.structure import split_constant
 from loadchaos.check.reply.text import markup_in
+from loadchaos.check.reply.usage import tokens_beyond_text
 from loadchaos.data.exchange import Call, Choice, clip
 from loadchaos.data.finding import Confidence, Symptom
-from loadchaos.data.json_values import leading_value, misfit
+from loadchaos.data.json_values import leading_value, misfit, source_at
 
 checks = Checks()
+
+_CALL_SLACK = 4
+"""One call without arguments may take this many tokens more than another, for its blanks and its end."""
 
 
 def is_call_forced(case: Case) -> bool:
@@ -63,11 +67,12 @@ def _symptom(
 def _missing(choice: Choice) -> Symptom:
     title, markup = "A tool call is missing", _raw_markup(choice)
     seen = f"finish_reason `{choice.finish}` and no call; the text is {clip(choice.content, 120)!r}{markup}"
+    mark = choice.content.strip()[:MARK_CHARS] or markup_in(choice.reasoning) or choice.finish or ""
     if choice.finish == "tool_calls":
-        return _symptom("missing", title, "`tool_calls` comes with a call.", seen)
+        return _symptom("missing", title, "`tool_calls` comes with a call.", seen, mark=mark)
     # A model may end its turn while it still reasons, before the call is forced.
     confidence: Confidence = "control" if choice.reasoning and not choice.content and not markup else "certain"
-    return _symptom("missing", title, "This tool_choice forces a call, as it did at the start.", seen, confidence)
+    return _symptom("missing", title, "This tool_choice forces a call, as it did at the start.", seen, confidence, mark)
 
 
 def _raw_markup(choice: Choice) -> str:
@@ -88,7 +93,19 @@ def _cut_by_limit(case: Case, choice: Choice, call: Call) -> Symptom | None:
         return None
     seen = f"finish_reason `{choice.finish}` with arguments {clip(call.arguments, 160)!r}"
     promise = "A call that is cut short ends with `length`."
-    return _symptom("cut", "A cut call is reported as complete", promise, seen, mark=call.arguments[-40:])
+    return _symptom("cut", "A cut call is reported as complete", promise, seen, mark=call.arguments[-40:] or call.name)
+
+
+def _lost_arguments(case: Case, choice: Choice) -> int:
+    """How many more tokens were generated than the calls that came could have taken. Each byte may be a token."""
+    # In a reply that is not streamed, parsers drop any text that follows the calls.
+    if not case.baseline.call_tokens or not case.promises.streamed or case.promises.ignore_eos:
+        return 0
+    most = sum(
+        case.baseline.call_tokens + _CALL_SLACK + len(call.name) // 2 + len(call.arguments.encode()) - len("{}")
+        for call in choice.calls
+    )
+    return max(0, tokens_beyond_text(case) - most)
 
 
 def _call(case: Case, choice: Choice, call: Call) -> Iterator[Symptom]:
@@ -107,7 +124,7 @@ def _call(case: Case, choice: Choice, call: Call) -> Iterator[Symptom]:
         if tool.parameters.get("required"):
             # A model that gives no arguments writes `{}`, so an empty string is the server's doing.
             seen = f"arguments: {call.arguments!r}{_raw_markup(choice)}"
-            yield cut or _symptom("empty", "A call has empty arguments", promise, seen)
+            yield cut or _symptom("empty", "A call has empty arguments", promise, seen, mark=call.name)
     elif (found := leading_value(call.arguments)) is None:
         title, seen = "A call's arguments are not JSON", clip(call.arguments, 200)
         yield cut or _symptom("not-json", title, promise, seen, confidence, call.arguments[-40:])
@@ -117,12 +134,21 @@ def _call(case: Case, choice: Choice, call: Call) -> Iterator[Symptom]:
         title = "A call's arguments hold more than one value"
         yield _symptom("merged", title, promise, clip(call.arguments, 200), confidence, found[1][:200])
     elif wrong := misfit(found[0], tool.parameters):
+        title, mark = "A call's arguments break the schema", source_at(call.arguments, wrong.path)[:MARK_CHARS]
+        is_held = forced and wrong.is_core and tool.strict and case.baseline.enforces("strict")
         if cut and choice.finish == "length":
-            return  # A parser may close what was cut, so long as the reply says that it was.
-        title = "A call's arguments break the schema"
-        if not (forced and wrong.is_core and tool.strict and case.baseline.enforces("strict")):
-            yield _symptom("unforced-schema", title, promise, wrong.message, "control")
+            # The grammar let the model write no such value, so the parser closed it. The reply does say `length`, so
+            # this only warns, and `{}` is a parser's usual stand-in for arguments that it has not read yet.
+            if is_held and found[0]:
+                title, promise = "A call cut by max_tokens was closed, and looks whole", "A cut call is left open."
+                yield _symptom("closed", title, promise, f"{clip(call.arguments, 160)}: {wrong.message}", "hint", mark)
+        elif forced and found[0] == {} and not cut and (lost := _lost_arguments(case, choice)):
+            # A model may write `{}` where nothing holds it to the schema, but not at this length.
+            seen = f"arguments: {call.arguments!r}, though {lost} more tokens were generated than such a call takes"
+            yield _symptom("empty", "A call has empty arguments", promise, seen, mark=mark)
+        elif not is_held:
+            yield _symptom("unforced-schema", title, promise, wrong.message, "control", mark)
         elif "\ufffd" in call.arguments:
             yield split_constant(call.arguments, "tool_calls")
         else:
-            yield cut or _symptom("schema", title, promise, wrong.message)
+            yield cut or _symptom("schema", title, promise, wrong.message, mark=mark)

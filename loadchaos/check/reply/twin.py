@@ -3,7 +3,7 @@
 from loadchaos.apis import promises_of, turns_of
 from loadchaos.check.reply.case import Case, Checks, Result
 from loadchaos.data.exchange import Exchange, clip
-from loadchaos.data.finding import Symptom
+from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.json_values import leading_value
 
 checks = Checks()
@@ -34,8 +34,8 @@ def _same_both_ways(case: Case) -> Result:
     if case.twin is None or promises_of(case.twin.op).streamed == case.promises.streamed:
         return None
     streamed, whole = (case.exchange, case.twin) if case.promises.streamed else (case.twin, case.exchange)
-    found = _two_lengths(streamed, whole) or _lost_words(streamed, whole) or _broken_character(streamed, whole)
-    return [found] if found else []
+    found = _two_lengths(case, streamed, whole), _lost_words(streamed, whole) or _broken_character(streamed, whole)
+    return [symptom for symptom in found if symptom]
 
 
 @checks.define(
@@ -86,12 +86,18 @@ def _same_prompt(one: Exchange, other: Exchange) -> bool:
     return turns_of(one.op) == turns_of(other.op)
 
 
-def _two_lengths(streamed: Exchange, whole: Exchange) -> Symptom | None:
+def _two_lengths(case: Case, streamed: Exchange, whole: Exchange) -> Symptom | None:
     one, other = streamed.row.prompt_tokens, whole.row.prompt_tokens
     if not one or not other or one == other:
         return None
+    # A gateway that estimates a stream's usage, and a server that leaves cached tokens out of the count, differ on
+    # every pair, the baseline's included. That is a habit, and only warns.
+    at_start = case.baseline.prompt_tokens
+    agreed_at_start = "chat" in at_start and at_start["chat"] == at_start.get("chat, not streamed")
+    cached = [(each.reply.usage and each.reply.usage.cached_tokens) or 0 for each in (streamed, whole)]
+    confidence: Confidence = "certain" if agreed_at_start and one + cached[0] != other + cached[1] else "hint"
     title, promise = "One prompt has two lengths, streamed and not", "The same prompt_tokens both ways."
-    return Symptom("protocol", "pair-prompt", title, promise, f"{one} streamed, {other} not", "hint", "usage")
+    return Symptom("protocol", "pair-prompt", title, promise, f"{one} streamed, {other} not", confidence, "usage")
 
 
 def _lost_words(streamed: Exchange, whole: Exchange) -> Symptom | None:

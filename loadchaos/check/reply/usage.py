@@ -22,11 +22,36 @@ def counted_tokens(case: Case) -> int | None:
     return usage.completion_tokens if usage else None
 
 
+def reasoning_tokens(case: Case) -> int:
+    """Those that usage states. Servers differ in whether `completion_tokens` and `max_tokens` include them."""
+    usage = case.exchange.reply.usage
+    return max(0, usage.reasoning_tokens or 0) if usage else 0
+
+
+def visible_tokens(case: Case) -> int | None:
+    """The count of tokens, unless some may rightly have been withheld or some text rightly not counted."""
+    promises, choice = case.promises, case.choices[0]
+    if "thinks-unseen" in case.baseline.habits:
+        return None
+    if (reasoning_tokens(case) or promises.switches_reasoning) and not choice.reasoning:
+        return None
+    if promises.echo or case.has_stops or promises.choices > 1 or choice.finish == "content_filter":
+        return None
+    return counted_tokens(case)
+
+
+def tokens_beyond_text(case: Case) -> int:
+    """The least number of tokens that the reply spent on calls, taking each byte of its text for a token."""
+    choice = case.choices[0]
+    thinking = reasoning_tokens(case) or len(choice.reasoning.encode())
+    return (visible_tokens(case) or 0) - thinking - len((choice.content + choice.refusal).encode())
+
+
 def delivered_text(case: Case) -> str:
     """All that the reply's tokens can have been spent on."""
     text = ""
     for choice in case.choices:
-        text += choice.reasoning + choice.content
+        text += choice.reasoning + choice.content + choice.refusal
         for call in choice.calls:
             text += call.name + call.arguments
     return text
@@ -46,7 +71,12 @@ def _adds_up(case: Case) -> Result:
     prompt = usage.prompt_tokens or 0
     excess = 0 if usage.total_tokens is None else usage.total_tokens - prompt - tokens
     # Some gateways count reasoning in the total alone.
-    is_wrong = tokens < 0 or prompt < 0 or excess < 0 or (excess > 0 and not baseline.reasoning_tokens)
+    is_wrong = (
+        tokens < 0
+        or prompt < 0
+        or excess < 0
+        or (excess > 0 and not (baseline.reasoning_tokens or usage.reasoning_tokens))
+    )
     words = 0 if promises.echo else len(delivered_text(case).split())
     if not is_wrong and words <= WORDS_PER_TOKEN * tokens * promises.choices + SPARE_WORDS:
         return []
@@ -69,13 +99,14 @@ def _keeps_to_limit(case: Case) -> Result:
     tokens, limit, choices = counted_tokens(case), case.promises.max_tokens, case.promises.choices
     if tokens is None or limit is None:
         return None
-    if tokens > limit * choices + LIMIT_SLACK:
+    hidden = 0 if case.choices[0].reasoning else reasoning_tokens(case)
+    if tokens - hidden > limit * choices + LIMIT_SLACK:
         confidence: Confidence = "hint" if "thinks-unseen" in case.baseline.habits else "certain"
         title, promise = "A reply is longer than max_tokens", f"At most {limit} tokens a choice."
         return [Symptom("runaway", "max-tokens", title, promise, f"{tokens} tokens", confidence, "usage")]
     if case.choices[0].finish != "length":
         return None
-    if choices == 1 and 0 < tokens < limit - LIMIT_SLACK and _has_room(case, tokens):
+    if choices == 1 and 0 < tokens < limit - LIMIT_SLACK - reasoning_tokens(case) and _has_room(case, tokens):
         promise = "`length` means that max_tokens or the context was reached."
         seen = f"`length` after {tokens} of {limit} tokens"
         return [Symptom("protocol", "early-length", "A reply was cut before its limit", promise, seen, "control")]

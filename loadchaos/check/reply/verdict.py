@@ -1,6 +1,7 @@
 """The verdict on one exchange. It is pure, and is the same during a run and on the stored exchange."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from loadchaos.apis import promises_of
 from loadchaos.check.reply import (
@@ -17,14 +18,16 @@ from loadchaos.check.reply import (
 )
 from loadchaos.check.reply import twin as twins
 from loadchaos.check.reply.case import Case, Needs, ReplyCheck
+from loadchaos.check.reply.causes import independent
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.coverage import Check
 from loadchaos.data.exchange import Choice, Exchange, Outcome, clip
 from loadchaos.data.finding import Symptom
 from loadchaos.data.json_values import leading_value
+from loadchaos.plan.ingredients import INGREDIENTS
 
 _MODULES = (envelope, isolation, text, stops, structure, tools, expectation, usage, delivery, endings)
-"""Causes come before their effects, because the first symptom is the one reported: garbage is also bad JSON."""
+"""Causes come before their effects, because the first of them is the one reported."""
 
 _SINGLE: list[ReplyCheck] = [each for module in _MODULES for each in module.checks]
 _RUNNABLE: dict[Needs, list[ReplyCheck]] = {
@@ -33,6 +36,7 @@ _RUNNABLE: dict[Needs, list[ReplyCheck]] = {
     "whole": _SINGLE,
 }
 _OWNERS = {each.check.code: each.check.name for each in _SINGLE if each.owns_failures}
+_INVALID_INGREDIENTS = {name for name, each in INGREDIENTS.items() if each.invalid}
 
 CHECKS: list[Check] = [each.check for each in (*_SINGLE, *twins.checks)]
 
@@ -50,8 +54,10 @@ def judge(exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) 
     """`twin` is the exchange that `op.twin` names, with its own verdict already in its row."""
     expect, reply, promises = exchange.op.expect, exchange.reply, promises_of(exchange.op)
     outcome, failure = envelope.outcome(exchange, promises)
+    baseline = _baseline_of(promises.model, baseline)
     if failure:
-        return Judgement(outcome, [failure], checked=(_OWNERS[failure.code],))
+        choices = [] if expect.invalid else list(reply.choices.values())
+        return _broken_off(Case(exchange, promises, baseline, outcome, choices, _texts(choices)), failure)
     has_status = expect.status in (None, exchange.row.status) or outcome == "cancelled"
     is_readable = outcome in ("completed", "cancelled") and has_status and not expect.invalid and not reply.error
     choices = list(reply.choices.values()) if is_readable else []
@@ -66,8 +72,27 @@ def judge(exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) 
     if owners:
         checked = list(dict.fromkeys(checked + owners))
 
-    judged = outcome == "completed" and has_status and (not choices or _got_far_enough(case))
-    return Judgement(outcome, _strongest(symptoms), judged, tuple(checked))
+    judged = outcome == "completed" and has_status and _is_judged(case)
+    return Judgement(outcome, independent(symptoms), judged, tuple(checked))
+
+
+def _baseline_of(model: str, baseline: Baseline) -> Baseline:
+    """A listed model that was never probed is not held to another model's features."""
+    if model == baseline.model:
+        return baseline
+    own = baseline.of(model)
+    if own is baseline and model in baseline.models and model not in baseline.adapters:
+        return replace(baseline, features={}, forced_text="", call_tokens=0, context=0)
+    return own
+
+
+def _broken_off(case: Case, failure: Symptom) -> Judgement:
+    """What came before a failure is checked like what a client had read when it left."""
+    symptoms = [failure]
+    checked = _run(_RUNNABLE["part"], case, symptoms) if case.texts else []
+    return Judgement(
+        case.outcome, independent(symptoms), checked=tuple(dict.fromkeys([_OWNERS[failure.code], *checked]))
+    )
 
 
 def _run(checks: list[ReplyCheck], case: Case, symptoms: list[Symptom]) -> list[str]:
@@ -87,6 +112,8 @@ def _texts(choices: list[Choice]) -> list[tuple[str, str, Choice]]:
             texts.append(("content", choice.content, choice))
         if choice.reasoning:
             texts.append(("reasoning", choice.reasoning, choice))
+        if choice.refusal:
+            texts.append(("refusal", choice.refusal, choice))
         for call in choice.calls:
             if call.arguments:
                 texts.append((f"the arguments of {clip(call.name, 40)}", call.arguments, choice))
@@ -104,16 +131,19 @@ def _is_comparable(twin: Exchange, baseline: Baseline) -> bool:
     return not twin.row.flagged or _may_compare(judge(twin, baseline).symptoms)
 
 
-def _strongest(symptoms: list[Symptom]) -> list[Symptom]:
-    """One cause often fails several checks, so only the first of the surest symptoms is kept."""
-    if len(symptoms) < 2:
-        return symptoms
-    return [min(symptoms, key=lambda symptom: ("certain", "control", "hint").index(symptom.confidence))]
+def _is_judged(case: Case) -> bool:
+    """A refusal counts only if the user's `expect` asks for it, and not if it answers an ingredient of ours."""
+    op = case.exchange.op
+    if case.choices:
+        return _got_far_enough(case)
+    return (op.expect.invalid or op.expect.status is not None) and _INVALID_INGREDIENTS.isdisjoint(op.tags)
 
 
 def _got_far_enough(case: Case) -> bool:
     """Whether any choice got to what its request was sent to test, before the limit cut it."""
     for choice in case.choices:
+        if choice.refusal and (case.promises.json or case.promises.tools or case.promises.constraint):
+            continue
         if choice.finish != "length" or case.exchange.op.sweep == "max_tokens":
             return True
         if tools.is_call_forced(case) or structure.is_json_enforced(case):

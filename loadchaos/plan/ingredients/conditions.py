@@ -3,12 +3,26 @@
 from msgspec.structs import replace
 
 from loadchaos import apis
+from loadchaos.data.baseline import Baseline
 from loadchaos.data.op import Op
+from loadchaos.data.profile import Profile
 from loadchaos.plan.ingredients.entry import Ingredient
 
 STREAMED = Ingredient("streamed", "condition", "The reply is streamed.")
 NOT_STREAMED = Ingredient("not-streamed", "condition", "The reply comes whole.")
-SATURATE = Ingredient("saturate", "condition", "The round has as many clients as the server can prefill in it.")
+
+
+def _too_few_clients(profile: Profile, baseline: Baseline, round_s: float) -> str:
+    slots, most = baseline.slots, profile.hunt.max_concurrency
+    return f"the server has {slots} slots; raise hunt.max_concurrency from {most} to fill them" if slots > most else ""
+
+
+SATURATE = Ingredient(
+    "saturate",
+    "condition",
+    "The round has more clients than the server has slots or, if it does not state them, as many as it can prefill.",
+    hunt_obstacle=_too_few_clients,
+)
 
 CONDITIONS = {each.name: each for each in (STREAMED, NOT_STREAMED, SATURATE)}
 

@@ -39,8 +39,8 @@ class Ingredient:
     """It is the request's token limit, so a later ingredient that changes the limit undoes it."""
     leaves: bool = False
     """Its client goes away, which `chaos.cancel: 0` forbids."""
-    goes_with: tuple[str, ...] = ()
-    """A hunt adds these to a round that has this one."""
+    fills_context: bool = False
+    """Its body is as large as the context. A hunt gives it to set groups, since a share would bound no memory."""
     brings: tuple[str, ...] = ()
     """A request that has this one always has these too."""
     overlaps: bool = False

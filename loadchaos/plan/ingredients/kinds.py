@@ -10,6 +10,8 @@ from loadchaos.plan.ingredients import effects
 from loadchaos.plan.ingredients.entry import Ingredient
 from loadchaos.plan.ingredients.pairs import Pair, second_turn
 
+TOOL_RESULT = "tool-result"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Kind(Ingredient):
@@ -111,7 +113,7 @@ _TOOL_SHAPES = (
         share=0.3,
     ),
     ToolShape(
-        "tool-result",
+        TOOL_RESULT,
         "tools",
         "A second turn returns the result of the call that was made.",
         needs=("tools",),

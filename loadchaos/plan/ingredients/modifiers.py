@@ -1,9 +1,11 @@
 """The ingredients that change a request's body or headers."""
 
+import re
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from loadchaos.apis.constraints import constrain
 from loadchaos.apis.request import Turn, user
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.profile import Profile
@@ -12,12 +14,14 @@ from loadchaos.plan.draft import Draft
 from loadchaos.plan.ingredients import effects
 from loadchaos.plan.ingredients.entry import Applied, Ingredient, entry
 from loadchaos.plan.known import COUNTING_TASK, FORCING_BIAS, image_url
-from loadchaos.plan.sizes import context_of
+from loadchaos.plan.sizes import context_of, room_of
 
 MODIFIERS: dict[str, Applied[Callable[[Draft], bool | None]]] = {}
 """They are applied in the order in which they are written here. One that does not fit the request returns False."""
 
 _PREFIXES = 3
+_SPECIAL_TOKENS = 32
+_NO_OTHER_MODEL = "the model has no adapter, and no workload names another model"
 
 
 def modify(draft: Draft, name: str) -> None:
@@ -33,9 +37,14 @@ def modify(draft: Draft, name: str) -> None:
 def _lengthen(draft: Draft, tokens: int) -> bool:
     if not (turns := draft.request.turns) or turns[-1].text is None:
         return False
-    notes = text.filler(draft.rng, max(1, tokens))
+    notes = text.long_filler(draft.rng, max(1, tokens))
     turns[-1] = replace(turns[-1], text=f"{turns[-1].text}\nMore notes: {notes}")
     return True
+
+
+def _forget_prompt(draft: Draft) -> None:
+    """The prompt was replaced, and with it went what other ingredients had put there."""
+    draft.modifiers = [name for name in draft.modifiers if MODIFIERS[name].family != "prompt"]
 
 
 def _is_free(draft: Draft) -> bool:
@@ -66,28 +75,8 @@ def _cannot_be_ended(profile: Profile, baseline: Baseline, round_s: float) -> st
 
 @entry(MODIFIERS, Ingredient("long-prompt", "prompt", "The prompt is long.", weight=2, most_per_round=3))
 def _long_prompt(draft: Draft) -> bool:
-    return _lengthen(draft, int(draft.sizes.long_prompt * 8 ** -draft.rng.random()))
-
-
-@entry(
-    MODIFIERS,
-    Ingredient(
-        "context-edge",
-        "prompt",
-        "The prompt nearly fills the context, and the reply runs into its end.",
-        obstacle=_unknown_context,
-        hunt_obstacle=_full_context_is_too_costly,
-        acted=effects.finished,
-        most_per_round=1,
-        cuts_short=True,
-    ),
-)
-def _context_edge(draft: Draft) -> bool:
-    # The guess is generous, so the prompt ends a little short of the limit.
-    if not _lengthen(draft, context_of(draft.baseline) - draft.prompt_tokens() + draft.rng.randint(-16, 32)):
-        return False
-    draft.overruns_context, draft.expect = True, replace(draft.expect, may_refuse="too-long")
-    return True
+    longest = min(draft.sizes.long_prompt, room_of(draft.baseline) * 3 // 4)
+    return _lengthen(draft, int(longest * 8 ** -draft.rng.random()))
 
 
 @entry(
@@ -128,6 +117,50 @@ def _image(draft: Draft) -> bool:
 @entry(
     MODIFIERS,
     Ingredient(
+        "special-characters",
+        "output",
+        "Choices, enums, keys and stop strings hold newlines, quotes, backslashes and regex syntax.",
+        weight=2,
+    ),
+)
+def _special_characters(draft: Draft) -> bool:
+    request, special = draft.request, draft.rng.sample(text.SPECIAL, 3)
+    field = {special[0]: {"type": "string", "enum": special[1:]}}
+    if draft.answers:
+        answers = [f"{extra} {answer}" for extra, answer in zip(special, draft.answers, strict=False)]
+        answers = [*map(_as_regex, answers)] if draft.variant == "regex" else answers
+        request.extra = constrain(draft.variant, draft.baseline.constraint_style, answers)
+    elif request.schema:
+        request.schema = schemas.record(request.schema["properties"] | field)
+    elif request.tools and (properties := request.tools[0].parameters["properties"]):
+        # Many models write a call's keys inside tags, where a newline or a quote has no escape.
+        field = {"a.b(c)*": field[special[0]]}
+        request.tools[0] = replace(request.tools[0], parameters=schemas.record(properties | field))
+    elif _is_free(draft) and not draft.baseline.refuses("stop"):
+        request.stops = special
+    else:
+        return False
+    if request.max_tokens and not draft.workload.max_tokens:
+        request.max_tokens += _SPECIAL_TOKENS
+    draft.expect = replace(draft.expect, may_refuse="any")  # OpenAI's strict mode refuses some of these.
+    return True
+
+
+def _as_regex(literal: str) -> str:
+    """`re.escape` also escapes blanks, which other regex engines refuse."""
+    return re.sub(r"[\\.^$*+?(){}\[\]|]", r"\\\g<0>", literal).replace("\n", r"\n").replace("\t", r"\t")
+
+
+@entry(MODIFIERS, Ingredient("not-strict", "output", "The tools are offered without `strict`.", needs=("tools",)))
+def _not_strict(draft: Draft) -> bool:
+    if tools := draft.request.tools:
+        draft.request.tools = [replace(tool, strict=False) for tool in tools]
+    return bool(tools)
+
+
+@entry(
+    MODIFIERS,
+    Ingredient(
         "long-output", "output", "The token limit is high.", acted=effects.finished, sets_limit=True, most_per_round=5
     ),
 )
@@ -156,16 +189,19 @@ def _no_limit(draft: Draft) -> None:
         "cut-short",
         "output",
         "The token limit cuts the reply inside a character, a value or a call.",
-        weight=2,
+        weight=3,
         least_share=0.4,
         cuts_short=True,
         acted=effects.reached_limit,
         sets_limit=True,
-        goes_with=("multibyte", "tool-required"),
     ),
 )
 def _cut_short(draft: Draft) -> None:
-    draft.request.max_tokens = draft.rng.randint(2, draft.baseline.call_tokens + 24)
+    rng, baseline = draft.rng, draft.baseline
+    # The budget is two to four times the reasoning that the baseline saw. `cut-answer` measures it for each request.
+    reasoning = rng.randint(baseline.reasoning_tokens // 4, baseline.reasoning_tokens // 2)
+    opening = baseline.call_tokens if draft.request.tools and rng.random() < 0.75 else 0
+    draft.request.max_tokens = reasoning + opening + rng.randint(2, 24 + baseline.call_tokens - opening)
 
 
 @entry(
@@ -258,13 +294,13 @@ def _logit_bias(draft: Draft) -> None:
     ),
 )
 def _stop_string(draft: Draft) -> None:
-    request = draft.request
+    request, others = draft.request, draft.request.stops or []
     if _is_free(draft) and not request.logit_bias and draft.rng.random() < 0.5:
-        request.turns, request.stops = [user(f"Ticket {draft.marker}. {COUNTING_TASK}")], ["4"]
-        draft.modifiers = [name for name in draft.modifiers if MODIFIERS[name].family != "prompt"]
+        request.turns, request.stops = [user(f"Ticket {draft.marker}. {COUNTING_TASK}")], ["4", *others]
+        _forget_prompt(draft)
     else:
         # The marker is certain to come in a constrained reply, and a blank or a letter in a free one.
-        request.stops = [draft.rng.choice((" the", "e ", ". ")) if _is_free(draft) else "QX-"]
+        request.stops = [draft.rng.choice((" the", "e ", ". ")) if _is_free(draft) else "QX-", *others]
 
 
 @entry(
@@ -288,12 +324,13 @@ def _stop_token(draft: Draft) -> None:
     Ingredient(
         "other-model",
         "routing",
-        "The request names any of the served models.",
-        obstacle=lambda baseline: "only one model is served" if len(baseline.models) < 2 else "",
+        "The request names an adapter of the model, or another model that the profile names.",
+        obstacle=lambda baseline: "" if baseline.adapters or baseline.others else _NO_OTHER_MODEL,
     ),
 )
-def _other_model(draft: Draft) -> None:
-    draft.request.model = draft.rng.choice(draft.baseline.models or [draft.baseline.model])
+def _other_model(draft: Draft) -> bool:
+    """The model was chosen before the request was built, because the request is planned by that model's baseline."""
+    return draft.request.model is not None and not draft.workload.model
 
 
 @entry(MODIFIERS, Ingredient("same-id", "routing", "Other requests have the same `X-Request-Id`."))
@@ -305,11 +342,46 @@ def _same_id(draft: Draft) -> None:
 @entry(
     MODIFIERS,
     Ingredient(
+        "context-edge",
+        "prompt",
+        "The prompt and its token limit end within a few tokens of the context's end, on either side.",
+        obstacle=_unknown_context,
+        hunt_obstacle=_full_context_is_too_costly,
+        acted=effects.finished,
+        weight=2,
+        most_per_round=4,
+        cuts_short=True,
+        fills_context=True,
+    ),
+)
+def _context_edge(draft: Draft) -> bool:
+    request, rng, measured = draft.request, draft.rng, draft.baseline.prompt_tokens.get("chat")
+    # Some servers refuse a prompt and a limit that pass the context together, and others cut the reply there.
+    limit = rng.choice((1, 2, 4, 8, 12))
+    prompt = context_of(draft.baseline) - limit + rng.choice((-4, -2, -1, -1, 0, 0, 1, 2))
+    if measured and draft.api == "chat" and draft.workload.kind in ("chat", "structured"):
+        # The baseline's own prompt has a known length, template included, and each further word is one token.
+        request.turns = [user(f"{COUNTING_TASK} {text.one_word(max(1, prompt - measured))}")]
+        _forget_prompt(draft)
+    # With no such measure, the guess is generous, and the prompt ends short of the limit.
+    elif not _lengthen(draft, prompt - draft.prompt_tokens() + rng.randint(0, 32)):
+        return False
+    request.max_tokens = limit
+    draft.overruns_context = True
+    draft.allow_too_long()
+    return True
+
+
+@entry(
+    MODIFIERS,
+    Ingredient(
         "overlong",
         "invalid",
         "The prompt is longer than the context.",
         obstacle=_unknown_context,
         hunt_obstacle=_prompts_are_capped,
+        most_per_round=8,
+        fills_context=True,
         acted=effects.answered,
     ),
 )

@@ -3,11 +3,13 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from random import Random
 
 from msgspec.structs import replace
 
 from loadchaos import apis
 from loadchaos.apis.request import Request
+from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Cue, Op
 from loadchaos.data.profile import Chaos
 from loadchaos.plan import text
@@ -37,11 +39,18 @@ class Pair:
 
 PAIRS: dict[str, Applied[Callable[[Pair], list[Op]]]] = {}
 """A group has at most one of these."""
+CUT_ANSWER = "cut-answer"
+_CHARS_PER_TOKEN = 4
+"""JSON takes fewer, so a cut that is counted back from the end by this measure stays inside it."""
 
 
 def _after(first: Op) -> Op:
     """The same request again, sent when the first has ended."""
     return replace(first, name="b", start=Cue("end", of="a"))
+
+
+def without(op: Op, tag: str) -> Op:
+    return replace(op, tags=tuple(each for each in op.tags if each != tag))
 
 
 def second_turn(pair: Pair) -> list[Op]:
@@ -111,3 +120,30 @@ def _during_prefill(pair: Pair) -> list[Op]:
     if pair.chaos.cancel or pair.client:
         second = replace(second, leave=pair.draft.rng.choice((None, Cue("sent", of="a", share=0.5))))
     return [pair.first, second]
+
+
+@entry(
+    PAIRS,
+    Ingredient(
+        CUT_ANSWER,
+        "pair",
+        "The request is repeated with a limit that falls inside the answer or call that it got, after any reasoning.",
+        acted=lambda op, row: op.start.of != "" and effects.reached_limit(op, row),
+        weight=3,
+    ),
+)
+def _cut_answer(pair: Pair) -> list[Op]:
+    first = pair.first
+    if apis.promises_of(first).choices == 1 and not first.expect.invalid:
+        first = apis.changed(first, Request(temperature=0))
+    return [first, replace(_after(first), follows="a")]
+
+
+def cut_inside(op: Op, before: Exchange) -> Op:
+    """The second request of `cut-answer`, now that the first has shown where its answer lies."""
+    choice, tokens = before.reply.first, before.row.tokens // apis.promises_of(op).choices
+    answer = choice.calls[-1].arguments if choice.calls else choice.content
+    if not answer or not choice.finish or tokens < 3:
+        return without(op, CUT_ANSWER)
+    back = Random(before.row.key).randint(2, max(2, len(answer) // _CHARS_PER_TOKEN))
+    return apis.with_limit(op, max(1, tokens - back))
