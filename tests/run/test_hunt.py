@@ -9,4 +9,4 @@ def test_a_hunt_finds_a_fault_with_no_hint(tmp_path):
 def test_a_hunt_leaves_a_healthy_server_alone(tmp_path):
     summary = run_on(tmp_path, [], "hunt", duration="12s")
     assert (summary.verdict, summary.findings) == ("pass", [])
-    assert any("plain" in pair for pair in summary.pairs.seen)
+    assert any("plain" in pair for pair in summary.pairs.exercised)
