@@ -34,7 +34,7 @@ def demo(out: Out = None) -> None:
     profile = {
         "seed": 1,
         "target": {"url": f"127.0.0.1:{port}", "launch": launch, "max_restarts": 0},
-        "load": {"stages": [{"duration": 4, "concurrency": 12, "ramp": True}, {"duration": 8, "concurrency": 12}]},
+        "load": {"stages": [{"duration": 2, "concurrency": 12, "ramp": True}, {"duration": 8, "concurrency": 12}]},
         "workloads": [{"kind": "chat"}, {"kind": "structured"}, {"kind": "tools", "tool_choice": "named", "weight": 2}],
         # Nobody leaves at first, so that the quieter faults show before the crash.
         "chaos": {"cancel": 0.0001},
@@ -58,7 +58,7 @@ def _crash_script() -> list[dict[str, object]]:
         {
             "name": "plain",
             "body": ask | {"stream": True},
-            "start": 10,
+            "start": 5,
             "leave": {"event": "sent", "of": "json", "delay": 0.5},
         },
         {

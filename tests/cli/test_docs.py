@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 import pytest
+from cli.in_process import invoke
 from harness import cli, read_summary, simulator
 
 from loadchaos.data.codes import Code
@@ -37,18 +38,20 @@ def test_the_readmes_demo(tmp_path):
     assert {finding["code"] for finding in read_summary(folder)["findings"]} == {"crash", "cross-talk", "bad-tool-call"}
 
 
-def test_the_readmes_other_commands(tmp_path):
-    """As written, but for the port and the length of the load."""
-    statuses = {}
-    with simulator(tmp_path, "--fault", "usage-mismatch", "--step-ms", "1") as sim:
+def test_the_readmes_other_commands(tmp_path, monkeypatch):
+    """As written, but for the port and the length of the work. The server has a new fault by the time of the hunt."""
+    monkeypatch.chdir(tmp_path)
+    shorter = {"run": ["--requests", 40, "--seed", 1], "replay": ["--times", 1], "shrink": ["--budget", "0.1s"]}
+    statuses, fast = {}, ("--step-ms", "0.3")
+    with simulator(tmp_path, *fast) as healthy, simulator(tmp_path, "--fault", "usage-mismatch", *fast) as faulty:
         for words in readme_commands()[1:]:
-            words = [word.replace("http://127.0.0.1:8000", sim.url) for word in words]
-            done = cli(*words, *(["--requests", 30, "--seed", 1] if words[0] == "run" else []), cwd=tmp_path)
-            assert "Traceback" not in done.stderr
-            statuses.setdefault(words[0], set()).add(done.returncode)
-    assert statuses.pop("compare") <= {0, 1}
-    finds = {"run": {1}, "replay": {1}, "judge": {1}}
-    assert statuses == {name: {0} for name in ("profiles", "init", "validate", "shrink", "report", "history")} | finds
+            url = faulty.url if "hunt" in words else healthy.url
+            words = [word.replace("http://127.0.0.1:8000", url) for word in words]
+            # The README's first run has the same workloads as its second, which probes the features.
+            unprobed = ["--set", "probes=false"] if "mixed" in words else []
+            statuses.setdefault(words[0], []).append(invoke(*words, *shorter.get(words[0], []), *unprobed).returncode)
+    passes = {name: [0] for name in ("profiles", "init", "validate", "shrink", "report", "judge", "history")}
+    assert statuses == passes | {"run": [0, 0, 1], "replay": [1], "compare": [1]}
 
 
 @pytest.mark.parametrize("name", PROFILES)

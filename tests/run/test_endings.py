@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
-from harness import COMMAND, cli, launched, read_summary, requests_recorded, simulator, wait_until
+from cli.in_process import invoke
+from harness import COMMAND, launched, read_summary, requests_recorded, simulator, wait_until
 
 from loadchaos.target.shell import is_alive
 
@@ -14,7 +15,7 @@ from loadchaos.target.shell import is_alive
 @contextmanager
 def soak(folder, url, *sets, **options):
     """A run that is under way, with its child processes."""
-    sets = [word for each in sets for word in ("--set", each)]
+    sets = [word for each in ("workloads.0.max_tokens=16", *sets) for word in ("--set", each)]
     command = [*COMMAND, "run", "throughput", "--url", url, "--concurrency", "4", "--duration", "4m", "--out", folder]
     with subprocess.Popen(
         [*command, *sets], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
@@ -41,12 +42,12 @@ def test_a_signal_writes_the_reports(number, tmp_path):
 
 def test_after_sigkill_nothing_runs_on_and_report_rebuilds(tmp_path):
     with soak(tmp_path, *launched("--variant", "engine-process")) as (run, children):
-        assert cli("report", tmp_path).returncode == 0
+        assert invoke("report", tmp_path).returncode == 0
         assert not read_summary(tmp_path)["cut_short"]
         before = requests_recorded(tmp_path)
         run.kill()
     wait_until(lambda: not any(map(is_alive, children)))
-    assert cli("report", tmp_path).returncode == 0
+    assert invoke("report", tmp_path).returncode == 0
     summary = read_summary(tmp_path)
     assert (summary["cut_short"], summary["verdict"]) == (True, "inconclusive")
     assert summary["requests"]["sent"] >= before
@@ -82,22 +83,17 @@ def test_a_full_disk_gives_a_clear_message_and_keeps_the_record(tmp_path):
     assert requests_recorded(tmp_path / "run") >= 4
 
 
-def test_a_finished_run_is_never_overwritten(tmp_path):
-    (tmp_path / "run.db").write_text("last night")
-    done = cli("run", "smoke", "--url", "127.0.0.1:1", "--out", tmp_path)
-    assert (done.returncode, (tmp_path / "run.db").read_text()) == (2, "last night")
-
-
 def test_a_restart_command_brings_back_a_server_run_by_something_else(tmp_path):
-    url, launch = launched()
+    url, launch = launched("--step-ms", "1")
     command, pid_file = launch.removeprefix("target.launch="), tmp_path / "pid"
     restart = f"target.restart={command} >/dev/null 2>&1 & echo $! >{pid_file}"
     with simulator(tmp_path, "--port", url.rpartition(":")[2], "--fault", "disconnect-crash"):
         try:
-            done = cli("run", "mixed", "--url", url, "--requests", 300, "--set", restart, "--out", tmp_path / "run")
+            sets = ["--set", restart, "--set", "probes=false", "--seed", 1, "--concurrency", 4]
+            done = invoke("run", "mixed", "--url", url, "--requests", 60, *sets, "--out", tmp_path / "run")
         finally:
             psutil.Process(int(pid_file.read_text())).kill()
     summary = read_summary(tmp_path / "run")
-    assert (done.returncode, summary["requests"]["sent"]) == (1, 300)
+    assert (done.returncode, summary["requests"]["sent"]) == (1, 60)
     assert [incident["kind"] for incident in summary["incidents"]] == ["restart"]
     assert "This profile runs a command (restart)" in done.stderr

@@ -7,7 +7,8 @@ import zlib
 from pathlib import Path
 
 import pytest
-from harness import assert_judged_alike, cli, read_summary, run_on
+from cli.in_process import invoke
+from harness import assert_judged_alike, read_summary, run_on
 
 from loadchaos.data import events
 from loadchaos.store.database import read_history, read_record
@@ -37,9 +38,9 @@ def contents(folder):
 
 def test_other_rules_and_thresholds_give_another_verdict_and_leave_the_run_as_it_is(run, tmp_path):
     before, mute = contents(run), "findings=[{code: stream-cut, mute: known}]"
-    assert cli("judge", run, "--set", mute, "--out", tmp_path / "muted").returncode == 0
+    assert invoke("judge", run, "--set", mute, "--out", tmp_path / "muted").returncode == 0
     assert read_summary(tmp_path / "muted")["findings"][0]["muted"] == "known"
-    done = cli("judge", tmp_path / "muted", "--set", "slo={e2e: {p50: 1ms}}", "--out", tmp_path / "slo", "--json")
+    done = invoke("judge", tmp_path / "muted", "--set", "slo={e2e: {p50: 1ms}}", "--out", tmp_path / "slo", "--json")
     assert (done.returncode, [each["code"] for each in json.loads(done.stdout)["findings"]]) == (
         1,
         ["slo", "stream-cut"],
@@ -50,7 +51,7 @@ def test_other_rules_and_thresholds_give_another_verdict_and_leave_the_run_as_it
 
 @pytest.mark.parametrize(("setting", "words"), [("chaos.cancel=1", "slo, findings"), ("slo={tft: 1}", "ttft")])
 def test_a_setting_that_cannot_apply_is_refused(run, setting, words, tmp_path):
-    done = cli("judge", run, "--set", setting, "--out", tmp_path / "out")
+    done = invoke("judge", run, "--set", setting, "--out", tmp_path / "out")
     assert (done.returncode, words in done.stderr, (tmp_path / "out").exists()) == (2, True, False)
 
 
@@ -78,13 +79,13 @@ def test_without_room_for_exchanges_the_evidence_is_kept_and_the_judge_says_what
 @pytest.mark.parametrize(("name", "status"), [("failed", 1), ("passed", 0)])
 def test_a_format_1_run_keeps_its_findings_and_says_so(name, status, tmp_path):
     (stored,) = Path(__file__).parents[1].glob(f"compat/format1/**/{name}")
-    done = cli("judge", shutil.copytree(stored, tmp_path / "old"), "--out", tmp_path / "new")
+    done = invoke("judge", shutil.copytree(stored, tmp_path / "old"), "--out", tmp_path / "new")
     assert (done.returncode, "format 1" in done.stdout) == (status, True)
     assert read_summary(tmp_path / "new")["findings"] == read_summary(stored)["findings"]
 
 
 def test_a_secret_in_a_new_rule_is_not_stored(run, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    cli("judge", run, "--set", f"findings=[{{code: stream-cut, mute: only with {KEY}}}]", "--out", tmp_path)
+    invoke("judge", run, "--set", f"findings=[{{code: stream-cut, mute: only with {KEY}}}]", "--out", tmp_path)
     record = read_record(tmp_path)
     assert record.run.judged_by.findings[0].mute == record.findings[0].muted == "only with ${OPENAI_API_KEY}"

@@ -172,6 +172,13 @@ def test_it_says_when_it_cannot_tell(tmp_path, monkeypatch):
         assert run(elsewhere, sim.url, "sim")[0] == 0
 
 
+def test_a_server_that_sheds_the_steps_has_not_shown_the_fault(tmp_path, serve):
+    server = serve(gate=lambda request: "story" in str(request.body) and request.refuse(429, "slow down"))
+    for fault in ("stream-cut", "wrong-index", "disconnect-crash"):
+        status, said = run(script(tmp_path, *CASES[fault]), server.url, "tiny")
+        assert (status, "HTTP 429" in said) == (2, True), said
+
+
 def test_another_fault_is_not_reported_as_this_one(tmp_path):
     steps, _ = CASES["mixed-batch-error"]
     with simulator(tmp_path, "--fault", "mixed-batch-error", "--fault", "usage-mismatch", *FAST) as sim:
