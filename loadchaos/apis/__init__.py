@@ -55,6 +55,11 @@ def with_limit(op: Op, max_tokens: int | None) -> Op:
     return with_limit_field(changed(op, Request(max_tokens=max_tokens or 0)), field)
 
 
+def other_limit_fields(api: Api) -> tuple[str, ...]:
+    """The fields that a server may want in place of the one that `encode` writes the token limit to."""
+    return APIS[api].limit_fields[1:]
+
+
 def with_limit_field(op: Op, field: str) -> Op:
     """The op with its token limit moved to this field, if its API has that field."""
     usual, *others = APIS[op.api].limit_fields

@@ -23,11 +23,23 @@ class CallDelta(Struct, gc=False):
     function: Function | None = None
 
 
+class TextPart(Struct, gc=False):
+    text: str | None = None
+
+
+class ContentPart(TextPart, gc=False):
+    """One item of a content that is a list. A part of another kind, such as an image, has none of these fields."""
+
+    thinking: str | list[TextPart] | None = None
+    refusal: str | None = None
+
+
 class Delta(Struct, gc=False):
-    content: str | None = None
+    content: str | list[ContentPart] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[CallDelta] | None = None
+    refusal: str | None = None
 
 
 class FrameChoice(Struct, gc=False):
@@ -69,12 +81,25 @@ class Frame(Struct, gc=False):
 decode_frame = msgspec.json.Decoder(Frame).decode
 
 
+def _add_parts(choice: OpenChoice, parts: list[ContentPart]) -> bool:
+    """Returns whether they held any output."""
+    has_output = False
+    for part in parts:
+        thinking = part.thinking
+        thought = "".join(each.text or "" for each in thinking) if isinstance(thinking, list) else thinking
+        for held, text in ((choice.content, part.text), (choice.reasoning, thought), (choice.refusal, part.refusal)):
+            if text:
+                held.extend(text.encode())
+                has_output = True
+    return has_output
+
+
 class ChatDecoder(Decoder):
     _logprob_events_left = MAX_LOGPROBS
 
     def _template_for(self, piece: bytes, event: Frame) -> ChunkTemplate | None:
         part = event.choices[0] if event.choices and len(event.choices) == 1 else None
-        if not (part and part.delta and (text := part.delta.content)):
+        if not (part and part.delta and (text := part.delta.content) and isinstance(text, str)):
             return None
         if event != Frame(event.id, [FrameChoice(part.index, Delta(text))]):
             return None
@@ -120,7 +145,13 @@ class ChatDecoder(Decoder):
                 choice = self._choices[part.index] = OpenChoice()
             delta, text, output = part.delta or part.message, part.text, False
             if delta is not None:
-                text = delta.content or text
+                if isinstance(delta.content, list):
+                    output = _add_parts(choice, delta.content)
+                else:
+                    text = delta.content or text
+                if delta.refusal:
+                    choice.refusal += delta.refusal.encode()
+                    output = True
                 if thought := delta.reasoning or delta.reasoning_content:
                     choice.reasoning += thought.encode()
                     output = True

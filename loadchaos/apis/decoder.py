@@ -31,17 +31,19 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class OpenChoice:
     """One choice so far. Text is kept as bytes: appending is cheap and ten thousand streams stay small."""
 
-    __slots__ = ("calls", "content", "finish", "logprobs", "reasoning")
+    __slots__ = ("calls", "content", "finish", "logprobs", "reasoning", "refusal")
 
     def __init__(self) -> None:
         self.content, self.reasoning = bytearray(), bytearray()
+        self.refusal = bytearray()
         self.calls: dict[int, tuple[Call, bytearray]] = {}
         self.finish: str | None = None
         self.logprobs: list[Logprob] = []
 
     def closed(self) -> Choice:
         calls = [Call(call.id, call.name, arguments.decode()) for call, arguments in self.calls.values()]
-        return Choice(self.content.decode(), self.reasoning.decode(), calls, self.finish, self.logprobs)
+        content, reasoning, refusal = self.content.decode(), self.reasoning.decode(), self.refusal.decode()
+        return Choice(content, reasoning, calls, self.finish, self.logprobs, refusal)
 
 
 class Decoder(ABC):
@@ -149,7 +151,9 @@ class Decoder(ABC):
 
     def _audit(self) -> None:
         texts = [
-            text for d in self._choices.values() for text in (d.content, d.reasoning, *(a for _, a in d.calls.values()))
+            text
+            for d in self._choices.values()
+            for text in (d.content, d.reasoning, d.refusal, *(a for _, a in d.calls.values()))
         ]
         held = len(self._whole) + sum(map(len, texts)) + (self._framer.held if self._framer else 0)
         if self.chunks > self._audit_chunks:

@@ -1,6 +1,9 @@
 """Reading what a server sends when something is wrong. The shapes of errors cross APIs, so they share this."""
 
 import re
+from collections.abc import Mapping
+from datetime import UTC
+from email.utils import parsedate_to_datetime
 
 import msgspec
 
@@ -8,6 +11,7 @@ from loadchaos.data.exchange import Refusal, clip
 
 DECODE_ERRORS = (ValueError, RecursionError, msgspec.MsgspecError)
 _MESSAGE_CHARS = 600
+_NUMBER = re.compile(r"[0-9]{1,12}(\.[0-9]*)?")
 
 
 def excerpt(data: bytes, limit: int = 200) -> str:
@@ -27,3 +31,23 @@ def read_refusal(data: bytes, status: int = 0) -> Refusal:
     code = int(stated) if isinstance(stated, int | str) and re.fullmatch("[1-5][0-9][0-9]", str(stated)) else 0
     text = clip(message, _MESSAGE_CHARS) if isinstance(message, str) else excerpt(data, _MESSAGE_CHARS)
     return Refusal(text, status or code)
+
+
+def retry_after_s(headers: Mapping[str, str], now: float) -> float:
+    """How long a response asks its client to wait; 0 if it does not say. `now` is Unix time."""
+    fields = {name.lower(): value.strip() for name, value in headers.items()}
+    if _NUMBER.fullmatch(milliseconds := fields.get("retry-after-ms", "")):
+        return float(milliseconds) / 1000
+    if _NUMBER.fullmatch(value := fields.get("retry-after", "")):
+        return float(value)
+    # A date is on the server's clock, which may differ from ours.
+    return max(0.0, _unix_time(value) - (_unix_time(fields.get("date", "")) or now))
+
+
+def _unix_time(date: str) -> float:
+    """0 for a text that is no HTTP date."""
+    try:
+        moment = parsedate_to_datetime(date)
+    except (ValueError, OverflowError):
+        return 0.0
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -34,7 +34,7 @@ class Baseline(Struct):
     adapters: list[str] = []
     """The listed models that are adapters of `model`."""
     features: dict[str, Feature] = {}
-    """A feature that the profile does not use is not probed, and is missing here."""
+    """A feature that the profile does not use, or that there was no time for, is not probed and is missing here."""
     ttft_s: float = 0.1
     gap_s: float = 0.02
     prefill_s: float = 0.001

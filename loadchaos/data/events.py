@@ -238,6 +238,10 @@ class FeatureTried(Event):
 
     name: str
     exchanges: list[Exchange]
+    """The trials that were served."""
+    model: str = ""
+    refused: list[Exchange] = []
+    """Trials that were refused, although the same request was served with another limit or with streaming switched."""
 
 
 class NeverAnswered(Event):

@@ -1,34 +1,49 @@
-"""The baseline: small requests, one at a time, to learn who the server is and how fast."""
+"""The baseline: small requests, to learn who the server is, how fast it is and what it enforces."""
 
 import random
+from math import inf
 from statistics import median
 
 import trio
+from msgspec.structs import replace
 
 from loadchaos import apis
 from loadchaos.check.reply.envelope import KEY_STATUSES
 from loadchaos.check.server.liveness import answered, describe_failure, timed_out
 from loadchaos.check.server.patience import tries_to_reach_all
-from loadchaos.data.baseline import Feature, Habit
+from loadchaos.data.baseline import Baseline, Feature, Habit
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.events import BaselineEnded, NeverAnswered, Probed, Serving
 from loadchaos.data.exchange import Exchange
+from loadchaos.data.profile import Profile
 from loadchaos.experiments import liveness
-from loadchaos.experiments.features import ask_patiently, learn_features
+from loadchaos.experiments.features import learn_features
 from loadchaos.experiments.gauges import learn_gauges
 from loadchaos.experiments.identity import identify, key_refused, launch
-from loadchaos.plan import probes
-from loadchaos.plan.fit import wanted_features
+from loadchaos.experiments.learner import Learner, raise_if_unpaid
+from loadchaos.plan import probes, schedule
+from loadchaos.plan.fit import named_models
 from loadchaos.plan.known import COUNTED
 from loadchaos.plan.sizes import context_of
 from loadchaos.pool.pool import WorkerPool
 from loadchaos.store.history import History
+from loadchaos.target import identity
 from loadchaos.target.target import Target
 
 _COLD_START_S = 120.0
 """Some servers load the model at the first request."""
 _FIRST_TRIES = 6
-_MOST_REASONING = 8192
+_LEAST_REASONING, _MOST_REASONING = 128, 8192
+_LEAST_BUDGET_S, _BUDGET_SHARE = 20.0, 0.5
+_REASONING_SHARE, _COUNTING_SHARE = 0.2, 0.05
+"""The shares of the remaining time that may go to measuring how long a model thinks, and to one timed request."""
+
+
+def budget_s(profile: Profile) -> float:
+    """How long the baseline may take. A run that ends by a count, or with its scripts, sets no limit."""
+    load = profile.load
+    is_timed = load.duration or (profile.mode == "load" and profile.workloads)
+    return max(_LEAST_BUDGET_S, _BUDGET_SHARE * schedule.duration_s(load)) if is_timed else inf
 
 
 async def learn(target: Target, history: History, pool: WorkerPool) -> None:
@@ -37,41 +52,86 @@ async def learn(target: Target, history: History, pool: WorkerPool) -> None:
         await launch(target)
     target.status.phase = "baseline"
     listed = await identify(target)
-    first = await _first_answer(target, history, listed=listed)
+    main = Learner(target, history, target.baseline.model)
+    first = await _first_answer(main)
+    if not answered(first):
+        _raise_if_misdirected(target, first, listed=listed)
+        history.append(NeverAnswered(history.now(), first, target.log.tail()))
+        raise liveness.ServerDownError
+    history.append(Serving(history.now()))
+    history.append(Probed(history.now(), first))
+    deadline = history.now() + budget_s(profile)
     at_start, scraped_at = await target.monitor.discover(), history.now()
-    await _learn_reasoning(target, first)
-    await _learn_pace(target, history, first)
+    await _learn_model(main, first, deadline)
+    if profile.probes or profile.require:
+        status = await target.monitor.health()
+        target.learn_feature(
+            "health", Feature("enforced") if status == 200 else Feature("absent", f"HTTP {status or 'timeout'}")
+        )
     crowding = target.monitor.crowding()
-    for model in {workload.model for workload in profile.workloads} - {"", target.baseline.model}:
-        if error := (await ask_patiently(target, apis.with_model(probes.ping(target.baseline), model))).reply.error:
-            raise InconclusiveError(f"the server refuses the model {model!r} of a workload: {error.message}")
-    wanted = wanted_features(profile)
-    await learn_features(target, history, pool, wanted)
-    if profile.probes or "gauges" in wanted:
+    await learn_features([main, *await _learn_other_models(target, history, deadline)], pool, deadline)
+    if profile.probes or "gauges" in profile.require:
         await learn_gauges(target, history, at_start, scraped_at)
     if history.state.ledger.held:
         await liveness.confirm_alive(target, history)
     history.append(BaselineEnded(history.now(), crowding))
 
 
-async def _first_answer(target: Target, history: History, *, listed: bool) -> Exchange:
+async def _learn_other_models(target: Target, history: History, deadline: float) -> list[Learner]:
+    main, learners = target.baseline, []
+    models = named_models(target.profile, main)
+    page = await target.prober.get(target.address.url("/v1/models"), 15) if models else None
+    entries = identity.read_models(page.text) if page else {}
+    for model in models:
+        target.status.phase = f"baseline: {model}"
+        learner, others, is_adapter = Learner(target, history, model), target.baseline.others, model in main.adapters
+        if not is_adapter:
+            context = identity.context_length(entries.get(model, {})) or main.context
+            own = Baseline(model=model, models=main.models, software=main.software, context=context)
+            target.learn(others=others | {model: own})
+        first = await (learner.ask(probes.ping(main)) if is_adapter else _first_answer(learner))
+        if not answered(first):
+            if any(workload.model == model for workload in target.profile.workloads):
+                words = describe_failure(first)
+                raise InconclusiveError(f"the server refuses the model {model!r} of a workload: {words}")
+            target.learn(others=others)  # The requests that name it are sent as they were written, and judged.
+        elif not is_adapter:
+            await _learn_model(learner, first, deadline)
+            learners.append(learner)
+    return learners
+
+
+async def _first_answer(learner: Learner) -> Exchange:
+    """The first reply. If none comes, it is the failure that says most."""
+    target, refusals = learner.target, list[Exchange]()
     within_s = target.profile.patience.first_token or _COLD_START_S
+    # A server may refuse `stream_options`, the usual limit field, or both. Its words need not say which.
+    dialects = [(field, usage) for usage in (True, False) for field in ("", *apis.other_limit_fields("chat"))][1:]
     for attempt in range(1, _FIRST_TRIES * tries_to_reach_all(target.profile.target.replicas) + 1):
-        exchange = await target.prober.ask(probes.counting(target.baseline), within_s)
+        exchange = await target.prober.ask(learner.addressed(probes.counting(learner.baseline)), within_s)
+        raise_if_unpaid(exchange)
         if answered(exchange):
-            history.append(Serving(history.now()))
-            history.append(Probed(history.now(), exchange))
             return exchange
         error = exchange.reply.error
-        if error and error.code in (400, 422) and not target.baseline.refuses("usage"):
-            target.learn_feature("usage", Feature("refused", error.message))
-        elif timed_out(exchange) or (error and 300 <= error.code < 500 and error.code != 429):
+        if error and error.code in (400, 422):
+            refusals.append(exchange)
+            if not dialects:
+                return refusals[0]
+            field, usage = dialects.pop(0)
+            learner.learn(
+                limit_field=field, features={} if usage else {"usage": Feature("refused", _why(refusals, field))}
+            )
+        elif timed_out(exchange) or (error and 300 <= error.code < 500 and exchange.row.outcome != "shed"):
             break
         else:
             await trio.sleep(min(10, max(exchange.retry_after, 0.15 * attempt)))
-    _raise_if_misdirected(target, exchange, listed=listed)
-    history.append(NeverAnswered(history.now(), exchange, target.log.tail()))
-    raise liveness.ServerDownError
+    return exchange
+
+
+def _why(refusals: list[Exchange], limit_field: str) -> str:
+    """The server's words for the request that asked for usage, and had its limit in this field."""
+    error = refusals[1 if limit_field else 0].reply.error
+    return error.message if error else ""
 
 
 def _raise_if_misdirected(target: Target, exchange: Exchange, *, listed: bool) -> None:
@@ -89,68 +149,76 @@ def _raise_if_misdirected(target: Target, exchange: Exchange, *, listed: bool) -
         raise InconclusiveError(f"{root} does not answer as an OpenAI-compatible server ({words})")
 
 
-async def _learn_reasoning(target: Target, first: Exchange) -> None:
+async def _learn_model(learner: Learner, first: Exchange, deadline: float) -> None:
+    await _learn_reasoning(learner, first, deadline)
+    await _learn_pace(learner, first, deadline)
+
+
+async def _learn_reasoning(learner: Learner, first: Exchange, deadline: float) -> None:
     """Without a budget for it, every reply would end inside the reasoning, and `length` would excuse it."""
     choice = first.reply.first
     aloud = choice.content.lstrip().startswith(("<think>", "[THINK]"))
-    unseen = choice.finish == "length" and not (choice.content or choice.reasoning)
+    unseen = choice.finish == "length" and not (choice.content or choice.reasoning or choice.refusal)
     if not (choice.reasoning or aloud or unseen):
-        target.learn_feature("reasoning", Feature("absent", "the model does not think before it answers"))
+        learner.learn_feature("reasoning", Feature("absent", "the model does not think before it answers"))
         return
     if aloud or unseen:
-        target.learn("thinks-aloud" if aloud else "thinks-unseen")
-    target.learn_feature("reasoning", Feature("enforced"))
-    if target.profile.probes:
-        target.status.phase = "baseline: reasoning"
-        most = min(_MOST_REASONING, context_of(target.baseline) // 2)
-        target.learn(reasoning_tokens=most, gap_s=_gap_s(first) or target.baseline.gap_s)
-        tasks = ("Name a colour.", "Describe a ticket as a short JSON object with two fields.")
-        spent = max(
-            [(await ask_patiently(target, probes.small(target.baseline, task, 0))).row.tokens for task in tasks]
-        )
-        # It is a power of two, so that one seed plans the same requests from one run to the next.
-        target.learn(reasoning_tokens=min(most, max(128, 1 << (2 * spent).bit_length())))
+        learner.learn("thinks-aloud" if aloud else "thinks-unseen")
+    learner.learn_feature("reasoning", Feature("enforced"))
+    if not learner.target.profile.probes:
+        return
+    learner.target.status.phase = "baseline: reasoning"
+    learner.learn(gap_s=_gap_s(first) or learner.baseline.gap_s)
+    most, spent = min(_MOST_REASONING, context_of(learner.baseline) // 2), 0
+    limit = int(min(most, max(_LEAST_REASONING, _REASONING_SHARE * learner.tokens_until(deadline))))
+    for task in ("Describe a ticket as a short JSON object with two fields.", "Name a colour."):
+        exchange = await learner.ask(probes.small(learner.baseline, task, limit))
+        if exchange.reply.first.finish == "length":
+            spent = 2 * limit  # There is no time to see the end, so this is a guess.
+            break
+        spent = max(spent, exchange.row.tokens)
+    # It is a power of two, so that one seed plans the same requests from one run to the next.
+    learner.learn(reasoning_tokens=min(most, max(_LEAST_REASONING, 1 << (2 * spent).bit_length())))
 
 
 def _gap_s(exchange: Exchange) -> float | None:
+    """A reply that ends inside hidden reasoning has no first output, and is timed from its start."""
     row = exchange.row
-    return ((row.end or 0) - row.first) / (row.tokens - 1) if row.first and row.tokens > 3 else None
+    return ((row.end or 0) - (row.first or row.sent)) / (row.tokens - 1) if row.tokens > 3 else None
 
 
-async def _learn_pace(target: Target, history: History, first: Exchange) -> None:
-    profile, asked = target.profile, []
+async def _learn_pace(learner: Learner, first: Exchange, deadline: float) -> None:
+    """Each request goes alone, since this is the speed of the idle server."""
+    profile, history, baseline, asked = learner.target.profile, learner.history, learner.baseline, []
+    if baseline.reasoning_tokens > _COUNTING_SHARE * learner.tokens_until(deadline):
+        baseline = replace(baseline, reasoning_tokens=0)  # The first thoughts show the speed as well as an answer.
     for streamed in (True, False, True) if profile.probes else ():
-        asked.append(await ask_patiently(target, probes.counting(target.baseline, streamed=streamed)))
+        asked.append(await learner.ask(probes.counting(baseline, streamed=streamed)))
         history.append(Probed(history.now(), asked[-1]))
     symptoms = [symptom for each in asked for symptom in history.state.symptoms_of(each)]
     completed = [each for each in asked if each.row.outcome == "completed"] or [first]
     streams = [each for each in completed if each.row.first] or [first]
     ttft_s = max(1e-3, min((each.row.first or each.row.end or 0) - each.row.sent for each in streams))
-    gap_s = max(1e-4, median(_gap_s(each) or target.baseline.gap_s for each in streams))
-    target.learn(ttft_s=ttft_s, gap_s=gap_s, prefill_s=ttft_s / 32)
-    _learn_usage(target, first, completed, streams)
+    gap_s = max(1e-4, median(_gap_s(each) or baseline.gap_s for each in streams))
+    learner.learn(ttft_s=ttft_s, gap_s=gap_s, prefill_s=ttft_s / 32)
+    _learn_usage(learner, first, completed, streams)
     if asked and all(symptom.confidence == "hint" for symptom in symptoms):
         counts = all(COUNTED in each.reply.first.content for each in asked)
-        target.canaries.append((probes.counting(target.baseline), COUNTED if counts else ""))
+        learner.add_canary(probes.counting(baseline), COUNTED if counts else "")
     if profile.probes:
         # The words are new in each run, since a cached prompt would make prefill look free.
-        row = (await ask_patiently(target, probes.prefill(target.baseline, random.getrandbits(32)))).row
+        row = (await learner.ask(probes.prefill(baseline, random.getrandbits(32)))).row
         waited_s = (row.first or row.end or 0) - row.sent
-        target.learn(prefill_s=max(waited_s - ttft_s, waited_s / 4, 1e-3) / probes.PREFILL_TOKENS)
-    if profile.probes or profile.require:
-        status = await target.monitor.health()
-        target.learn_feature(
-            "health", Feature("enforced") if status == 200 else Feature("absent", f"HTTP {status or 'timeout'}")
-        )
+        learner.learn(prefill_s=max(waited_s - ttft_s, waited_s / 4, 1e-3) / probes.PREFILL_TOKENS)
 
 
-def _learn_usage(target: Target, first: Exchange, completed: list[Exchange], streams: list[Exchange]) -> None:
+def _learn_usage(learner: Learner, first: Exchange, completed: list[Exchange], streams: list[Exchange]) -> None:
     counted = [each for each in (first, *completed) if not each.row.estimated]
-    if not target.baseline.refuses("usage"):
+    if not learner.baseline.refuses("usage"):
         in_streams = len(counted) > len(completed) / 2 and any(not each.row.estimated for each in (first, *streams))
-        in_whole = any(not apis.promises_of(each.op).streamed for each in counted) or not target.profile.probes
+        in_whole = any(not apis.promises_of(each.op).streamed for each in counted) or not learner.target.profile.probes
         given = in_streams and in_whole
-        target.learn_feature("usage", Feature("enforced") if given else Feature("accepted", "no token counts came"))
+        learner.learn_feature("usage", Feature("enforced") if given else Feature("accepted", "no token counts came"))
     seen: dict[Habit, bool] = {"counts-right": bool(counted), "sends-done": any(each.reply.done for each in streams)}
     prompt_tokens = {"chat": first.row.prompt_tokens} if first.row.prompt_tokens else {}
-    target.learn(*(habit for habit, has in seen.items() if has), prompt_tokens=prompt_tokens)
+    learner.learn(*(habit for habit, has in seen.items() if has), prompt_tokens=prompt_tokens)

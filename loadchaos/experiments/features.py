@@ -1,145 +1,216 @@
 """Which features does the server take, and which does it really enforce?"""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 
-import trio
-
+from loadchaos import apis
 from loadchaos.apis import constraints
 from loadchaos.data.baseline import Feature
-from loadchaos.data.events import Probed
-from loadchaos.data.exchange import Exchange, clip
+from loadchaos.data.events import FeatureTried, Probed
+from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Op
 from loadchaos.experiments import liveness, recovery
+from loadchaos.experiments.learner import Learner
+from loadchaos.experiments.trials import OutOfTimeError, RefusedError, Shape, Trials
 from loadchaos.plan import known
-from loadchaos.plan.features import FEATURES, forced_text, is_unsupported, trial
+from loadchaos.plan.features import FEATURES, forced_text, trial
+from loadchaos.plan.fit import essential_features, wanted_features
 from loadchaos.pool.pool import WorkerPool
-from loadchaos.store.history import History
-from loadchaos.target.target import Target
 
-_QUICK_S = 0.25
-"""A server that answers a trial this quickly gets twice the trials, since they cost so little."""
+_QUICK_S, _USUAL_TOKENS = 0.5, 16
+"""A server that answers a usual trial this quickly gets more trials, since they cost so little."""
 _DOUBTFUL_TRIES = 10
 """Where the model sometimes does it unaided, a feature must work this many times in a row."""
-_SHED_FOR_S = 70
-_NO_EFFECT = Feature("accepted", "the server takes it, to no effect")
+_UNFORCED_TRIES = 3
+"""A token may have no text of its own, so this many must fail to fill a reply."""
+_PAST_THE_END_TOKENS, _PAST_THE_END_SHARE = 16, 0.25
+"""How far a reply must outlast its control. Greedy replies drift, so a long one gets a wider margin."""
+_ENFORCED, _NO_EFFECT = Feature("enforced"), Feature("accepted", "the server takes it, to no effect")
+_ENDED_TOO_SOON = Feature("accepted", "each reply reached its limit before it could show an effect")
 
 
-class _RefusedError(Exception):
-    """Its message is the server's own."""
-
-
-async def ask_patiently(target: Target, op: Op) -> Exchange:
-    """A baseline request waits out a rate limit."""
-    deadline = trio.current_time() + (target.profile.patience.drain or _SHED_FOR_S)
-    while (exchange := await target.ask(op)).row.outcome == "shed" and trio.current_time() < deadline:
-        await trio.sleep(min(10, exchange.retry_after or 0.3))
-    return exchange
-
-
-async def learn_features(target: Target, history: History, pool: WorkerPool, wanted: set[str]) -> None:
+async def learn_features(learners: list[Learner], pool: WorkerPool, deadline: float) -> None:
+    target, history = learners[0].target, learners[0].history
+    wanted, essential = wanted_features(target.profile), essential_features(target.profile)
     names = [name for name, feature in FEATURES.items() if feature.tries and name in wanted]
     for number, name in enumerate(names, 1):
         target.status.phase = f"baseline: {name} ({number} of {len(names)})"
-        try:
-            target.learn_feature(name, await _learn(target, history, name))
-        except _RefusedError as refusal:
-            target.learn_feature(name, Feature("refused", str(refusal)))
-        except liveness.ServerDownError:
-            target.learn_feature(name, Feature("refused", "it brought the server down"))
-            await recovery.clear_outage(target, history, pool)
-            if not (target.process.can_restart and await recovery.recover(target, history)):
-                raise
+        for learner in learners:
+            trials = Trials(learner, name, inf if name in essential else deadline)
+            try:
+                _conclude(trials, await _learn_in_time(trials))
+            except RefusedError as refusal:
+                _conclude(trials, Feature("refused", str(refusal)))
+            except liveness.ServerDownError:
+                _conclude(trials, Feature("refused", "it brought the server down"))
+                await recovery.clear_outage(target, history, pool)
+                if not (target.process.can_restart and await recovery.recover(target, history)):
+                    raise
 
 
-async def _learn(target: Target, history: History, name: str) -> Feature:
-    baseline = target.baseline
+def _conclude(trials: Trials, found: Feature | None) -> None:
+    learner, history = trials.learner, trials.learner.history
+    if found:
+        learner.learn_feature(trials.name, found)
+    history.append(FeatureTried(history.now(), trials.name, trials.served, learner.model, trials.refused))
+
+
+async def _learn_in_time(trials: Trials) -> Feature | None:
+    """None if there is no time to tell whether the feature is enforced."""
+    with suppress(OutOfTimeError):
+        return await _learn(trials)
+    if not (trials.served or FEATURES[trials.name].needs_effect):
+        # The load will use the feature unjudged, and one token shows whether the server takes it at all.
+        trials.deadline = inf
+        await trials.send_one(apis.with_limit(trial(trials.name, 0, trials.learner.baseline)[0], 1))
+    return None
+
+
+async def _learn(trials: Trials) -> Feature:
+    name, baseline = trials.name, trials.learner.baseline
     if name == "logit_bias":
-        return await _learn_forcing(target, history)
+        return await _learn_forcing(trials)
+    if name == "ignore_eos":
+        return await _learn_ignore_eos(trials)
     if name == "strict" and not (baseline.enforces("tool_named") or baseline.enforces("tool_required")):
         return Feature("accepted", "no call could be forced, to try it on")
     if name == "stop_token_ids" and not baseline.enforces("logit_bias"):
-        await _send(target, history, trial(name, 0, baseline)[0])
+        await trials.send_one(trial(name, 0, baseline)[0])
         return Feature("accepted", "no token could be forced, to try it on")
     if name in constraints.KINDS and not baseline.constraint_style:
-        for style in constraints.STYLES:
-            target.learn(constraint_style=style)
-            with suppress(_RefusedError):
-                if (found := await _try(target, history, name)).support == "enforced":
-                    return found
-        target.learn(constraint_style="")
-        return Feature("absent", "no known field for it has any effect")
-    return await _try(target, history, name)
+        return await _learn_constraint_style(trials)
+    if differs := FEATURES[name].differs:
+        return await _compare(trials, differs)
+    return await _try(trials)
 
 
-async def _send(target: Target, history: History, op: Op) -> Exchange:
-    """One trial. A refusal settles the feature, while a failure is a symptom and may be the server's death."""
-    exchange = await ask_patiently(target, op)
-    if (error := exchange.reply.error) and is_unsupported(error):
-        raise _RefusedError(clip(error.message, 300))
-    if exchange.row.outcome != "completed":
-        history.append(Probed(history.now(), exchange))
-        await liveness.confirm_alive(target, history)
-    return exchange
+async def _try(trials: Trials) -> Feature:
+    name, learner = trials.name, trials.learner
+    baseline, feature = learner.baseline, FEATURES[name]
+    quick = baseline.ttft_s + baseline.gap_s * (_USUAL_TOKENS + baseline.reasoning_tokens / 2) < _QUICK_S
+    ops, controls = zip(*(trial(name, number, baseline) for number in range(_DOUBTFUL_TRIES)), strict=True)
+    count, control_ops = feature.tries if quick else min(2, feature.tries), [each for each in controls if each]
+    served, controlled = await trials.send(ops[:count], control_ops[:1])
+    shown = [feature.works(each) for each in served]
+    if not any(shown) and feature.tries > 1:
+        # These go alone, since a fault that needs neighbours must not pass for a missing feature.
+        shape = Shape(roomier=False not in shown)
+        for op in ops[count : 2 * count if quick else count + 1]:
+            if (exchange := await trials.send_one(shape.of(op, baseline))) is not None:
+                served.append(exchange)
+                shown.append(feature.works(exchange))
+            if any(shown):
+                break
+    if not any(shown):
+        if name == "tools":
+            return Feature("accepted", "the model made no call")
+        return _NO_EFFECT if False in shown else _ENDED_TOO_SOON
+    if not any(map(feature.works, controlled)):
+        more = (2 if quick else 1) * (4 if False in shown else 1)
+        controlled += (await trials.send([], control_ops[1:more]))[1]
+    # The model sees a strict tool's schema, and may keep to it by choice even where its control did not.
+    if name == "strict" or any(map(feature.works, controlled)):
+        tries = count if not any(map(feature.works, controlled)) else _DOUBTFUL_TRIES // (1 if quick else 2)
+        if not (served := await _never_failing(trials, served, list(ops[len(served) : tries]))):
+            return _NO_EFFECT
+    learner.learn_feature(name, _ENFORCED)
+    _learn_from_trials(learner, name, served)
+    return _ENFORCED
 
 
-async def _try(target: Target, history: History, name: str) -> Feature:
-    baseline, feature, sent = target.baseline, FEATURES[name], list[Exchange]()
-
-    async def attempt(count: int) -> list[bool]:
-        while len(sent) < count:
-            sent.append(await _send(target, history, trial(name, len(sent), baseline)[0]))
-        shown = (feature.works(each) for each in sent if each.row.outcome == "completed")
-        return [worked for worked in shown if worked is not None]
-
-    async def works_unaided(count: int) -> bool:
-        for number in range(count):
-            if (control := trial(name, number, baseline)[1]) and feature.works(await target.ask(control)):
-                return True
-        return False
-
-    began = history.now()
-    worked = await attempt(feature.tries)
-    quick = (history.now() - began) / len(sent) < _QUICK_S
-    if not any(worked) and feature.tries > 1 and quick:
-        worked = await attempt(2 * feature.tries)
-    if not any(each.row.outcome == "completed" for each in sent):
-        return Feature("refused", "every trial failed")
-    enforced = any(worked)
-    if enforced and await works_unaided((2 if quick else 1) * (1 if all(worked) else 4)):
-        # The model does it by itself, so only never failing shows that the server has a hand in it.
-        enforced = all(worked) and all(await attempt(_DOUBTFUL_TRIES if quick else _DOUBTFUL_TRIES // 2))
-    if name == "strict":
-        enforced = enforced and all(worked)  # The model sees the schema, and may keep to it by choice.
-    if not enforced:
-        return Feature("accepted", "the model made no call") if name == "tools" else _NO_EFFECT
-    target.learn_feature(name, Feature("enforced"))
-    _learn_from_trials(target, history, name, [each for each in sent if each.row.outcome == "completed"])
-    return Feature("enforced")
+async def _never_failing(trials: Trials, served: list[Exchange], more: list[Op]) -> list[Exchange]:
+    """The trials, if none fails alone. For what a model does unaided, only that shows a hand of the server's."""
+    works, at_once, kept = FEATURES[trials.name].works, trials.learner.at_once, []
+    while served or more:
+        for exchange in served:
+            again = await trials.send_one(exchange.op) if works(exchange) is False else exchange
+            if again is None or works(again) is False:
+                return []
+            kept.append(again)
+        served, more = (await trials.send(more[:at_once]))[0], more[at_once:]
+    return kept
 
 
-def _learn_from_trials(target: Target, history: History, name: str, completed: list[Exchange]) -> None:
+def _learn_from_trials(learner: Learner, name: str, served: list[Exchange]) -> None:
     """Now that the feature is known to be enforced, a trial in which it failed is a symptom."""
-    baseline = target.baseline
-    for exchange in completed:
+    baseline, history = learner.baseline, learner.history
+    for exchange in served:
         history.append(Probed(history.now(), exchange))
-    if name in ("tools", "json_schema") and (tokens := completed[0].row.prompt_tokens):
-        target.learn(prompt_tokens=baseline.prompt_tokens | {"tool history" if name == "tools" else name: tokens})
-    if name == "json_schema" and not any(map(history.state.symptoms_of, completed)):
-        target.canaries.append((trial(name, 0, baseline)[0], ""))
+    if name in ("tools", "json_schema") and (tokens := served[0].row.prompt_tokens):
+        learner.learn(prompt_tokens=baseline.prompt_tokens | {"tool history" if name == "tools" else name: tokens})
+    if name == "json_schema" and not any(map(history.state.symptoms_of, served)):
+        learner.target.canaries.append((served[0].op, ""))
     if name in ("tool_required", "tool_named") and not baseline.reasoning_tokens:
-        lengths = [each.row.tokens for each in completed if len(each.reply.first.calls) == 1 and not each.row.estimated]
-        target.learn(call_tokens=min(filter(None, [*lengths, baseline.call_tokens]), default=0))
+        lengths = [each.row.tokens for each in served if len(each.reply.first.calls) == 1 and not each.row.estimated]
+        learner.learn(call_tokens=min(filter(None, [*lengths, baseline.call_tokens]), default=0))
 
 
-async def _learn_forcing(target: Target, history: History) -> Feature:
-    texts: dict[int, str] = {}
+async def _learn_constraint_style(trials: Trials) -> Feature:
+    learner, tried = trials.learner, list[Op]()
+    try:
+        for style in constraints.STYLES:
+            learner.learn(constraint_style=style)
+            if (op := trial(trials.name, 0, learner.baseline)[0]) not in tried:
+                tried.append(op)
+                with suppress(RefusedError):
+                    if await _try(trials) == _ENFORCED:
+                        return _ENFORCED
+    finally:
+        if not learner.baseline.enforces(trials.name):
+            learner.learn(constraint_style="")
+    return Feature("absent", "no known field for it has any effect")
+
+
+async def _compare(trials: Trials, differs: Callable[[Exchange, Exchange], bool]) -> Feature:
+    """For a feature that shows only against its control. Each goes alone, since a batch changes a greedy reply."""
+    op, control_op = trial(trials.name, 0, trials.learner.baseline)
+    assert control_op is not None
+    tried = await trials.send_one(op)
+    control = await trials.control(control_op)
+    if not (tried and control and differs(tried, control)):
+        return _NO_EFFECT
+    again = await trials.control(control_op)
+    if again and not differs(again, control):
+        return _ENFORCED
+    return Feature("accepted", "its effect cannot be told, since replies differ without it too")
+
+
+async def _learn_ignore_eos(trials: Trials) -> Feature:
+    """The control finds where the model ends by itself, after any reasoning. The trial must go well past that."""
+    op, control_op = trial(trials.name, 0, trials.learner.baseline)
+    assert control_op is not None
+    control = await trials.control(control_op)
+    if control and control.reply.first.finish == "length":
+        with suppress(OutOfTimeError):
+            control = await trials.control(Shape(roomier=True).of(control_op, trials.learner.baseline))
+    if not control or control.reply.first.finish == "length":
+        await trials.send_one(op)
+        return Feature("accepted", "its effect cannot be told, since replies run to their limit without it too")
+    choice = control.reply.first
+    # Without usage, a token is taken to hold at least one character.
+    natural = len(choice.reasoning + choice.content) if control.row.estimated else control.row.tokens
+    limit = natural + _PAST_THE_END_TOKENS + int(_PAST_THE_END_SHARE * natural)
+    tried = await trials.send_one(apis.with_limit(op, limit))
+    if not (tried and FEATURES[trials.name].works(tried)):
+        return _NO_EFFECT
+    trials.learner.learn_feature(trials.name, _ENFORCED)
+    _learn_from_trials(trials.learner, trials.name, [tried])
+    return _ENFORCED
+
+
+async def _learn_forcing(trials: Trials) -> Feature:
+    learner, texts = trials.learner, dict[int, str]()
     for token in known.FORCED_TOKENS:
-        texts[token] = forced_text(await _send(target, history, known.forcing(target.baseline, token)))
+        exchange = await trials.send_one(known.forcing(learner.baseline, token))
+        texts[token] = forced_text(exchange) if exchange else ""
         words = [token for token, text in texts.items() if re.fullmatch(r" ?\w{3,}", text, re.ASCII)]
         # A second token must give another text, since a server may repeat one word whatever it is asked.
         if words and len(set(texts.values())) > 1:
-            target.learn(forced_token=words[0], forced_text=texts[words[0]])
-            target.canaries.append((known.forcing(target.baseline, words[0]), texts[words[0]].strip()))
-            return Feature("enforced")
+            learner.learn(forced_token=words[0], forced_text=texts[words[0]])
+            learner.add_canary(known.forcing(learner.baseline, words[0]), texts[words[0]].strip())
+            return _ENFORCED
+        if len(texts) >= _UNFORCED_TRIES and not any(texts.values()):
+            break
     return _NO_EFFECT

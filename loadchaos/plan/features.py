@@ -4,11 +4,14 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from loadchaos import apis
 from loadchaos.apis.constraints import constrain
 from loadchaos.apis.promises import Promises
 from loadchaos.apis.request import Request, Turn, answered_calls, assistant, user
 from loadchaos.data.baseline import Baseline
+from loadchaos.data.codes import Code
 from loadchaos.data.exchange import Call, Choice, Exchange, Refusal
 from loadchaos.data.json_values import leading_value, misfit
 from loadchaos.data.op import Op
@@ -22,6 +25,12 @@ _CLOCK, _WEATHER = (schemas.offer(name, schemas.record({}), strict=False) for na
 _CHARS_PAST_A_STOP = 16
 """A server may deliver the rest of the token that held the stop string, but no more."""
 _UNSUPPORTED = re.compile(r"(?i)not support|unsupported|not implemented|not enabled|requires? --|is not allowed")
+_ABOUT_STREAMING = re.compile(r"(?i)\bstream(ing|ed)?\b")
+_INCOMPATIBLE = re.compile(
+    r"(?i)can(not|'t) (use|be)|\bonly\b|\bmust\b|\brequire[sd]\b|not (available|compatible)|incompatible"
+)
+_IMAGE_TOKENS = 4
+"""An image takes at least this many prompt tokens. One that is dropped may still leave a line break."""
 _EXCEPTION = re.compile(r"\b[A-Z]\w*Error\b|operand|object does not|NoneType")
 
 
@@ -38,6 +47,10 @@ class Attempt:
     def greet(self, tokens: int, instruction: str = "") -> Request:
         return self.ask(f"{_GREETINGS[self.number % len(_GREETINGS)]} {instruction}".strip(), tokens)
 
+    def glance(self, prompt: str = _GREETINGS[0], tokens: int = 4) -> Request:
+        """A request whose answer is not needed, and which therefore has no room for reasoning."""
+        return replace(self.ask(prompt, 0), max_tokens=tokens, streamed=False)
+
 
 @dataclass(frozen=True)
 class FeatureSpec:
@@ -49,10 +62,16 @@ class FeatureSpec:
     """The trial without the feature, which shows whether the model would do the same unaided."""
     works: Callable[[Exchange], bool | None] = lambda exchange: True
     """Whether a completed reply shows the feature at work; None when it was over too soon to tell."""
+    differs: Callable[[Exchange, Exchange], bool] | None = None
+    """For a feature that no single reply shows: whether a trial's reply shows it, next to its control's."""
+    code: Code = "server-error"
+    """That of the findings which rest on the feature."""
     used_by: Callable[[Promises], bool] = lambda promises: False
     """Whether a user's own body relies on the feature, so that it must be probed."""
     probed_with: tuple[str, ...] = ()
     """Other features that are probed whenever this one is."""
+    tried_on: tuple[str, ...] = ()
+    """Its trial shows nothing unless one of these features is known to be enforced."""
     needs_effect: bool = False
     """An ingredient may use it only if it is enforced. Otherwise it would be a plain request under another name."""
 
@@ -93,9 +112,13 @@ def _arguments_fit(exchange: Exchange) -> bool | None:
     return _fits(choice.calls[0].arguments, offered.get(choice.calls[0].name, {}), choice)
 
 
-def _ends_at_its_stop(exchange: Exchange) -> bool:
+def _ends_at_its_stop(exchange: Exchange) -> bool | None:
+    if exchange.reply.first.finish == "length" and not _text(exchange):
+        return None
     after = (_text(exchange).partition(stop)[2] for stop in apis.promises_of(exchange.op).stops)
-    return exchange.reply.first.finish == "stop" and all(len(text) < _CHARS_PAST_A_STOP for text in after)
+    return exchange.reply.first.finish in ("stop", "stop_sequence") and all(
+        len(text) < _CHARS_PAST_A_STOP for text in after
+    )
 
 
 def _tools_trial(attempt: Attempt) -> Op:
@@ -105,10 +128,29 @@ def _tools_trial(attempt: Attempt) -> Op:
     return encoded(attempt.ask("", 40), turns=turns, tools=[_CLOCK], tool_choice="auto")
 
 
-def _strict_trial(attempt: Attempt) -> Op:
+def _ending_trial(attempt: Attempt, *, ignore_eos: bool | None) -> Op:
+    # The earlier turns show a model with little chat training how soon to end.
+    turns = [user("Count from 1 to 2."), assistant("1, 2"), user("Count from 1 to 3.")]
+    return encoded(attempt.ask("", 48), turns=turns, ignore_eos=ignore_eos)
+
+
+def _repeating_trial(attempt: Attempt, penalty: float | None) -> Op:
+    return encoded(attempt.glance("Go on, with no other word: sea sea sea sea sea sea", 16), penalty=penalty)
+
+
+def _has_other_text(one: Exchange, other: Exchange) -> bool:
+    first, second = one.reply.first, other.reply.first
+    return (first.reasoning, first.content) != (second.reasoning, second.content)
+
+
+def _image_trial(attempt: Attempt, image: str) -> Op:
+    return encoded(attempt.glance(), turns=[Turn("user", "Name the colour.", image=image)])
+
+
+def _strict_trial(attempt: Attempt, *, strict: bool) -> Op:
     return encoded(
         attempt.greet(64, "Call get_time with the code 7."),
-        tools=[schemas.offer("get_time", _CODED, strict=True)],
+        tools=[schemas.offer("get_time", _CODED, strict=strict)],
         tool_choice="named" if attempt.baseline.enforces("tool_named") else "required",
         named_tool="get_time",
     )
@@ -120,6 +162,7 @@ def _constraint(kind: str, description: str) -> FeatureSpec:
         tries=1,
         trial=lambda at: encoded(at.greet(32), extra=constrain(kind, at.baseline.constraint_style, [KNOWN])),
         works=lambda exchange: KNOWN in _text(exchange),
+        code="bad-json",
         used_by=lambda promises: promises.constraint is not None and promises.constraint.kind == kind,
         needs_effect=True,
     )
@@ -128,36 +171,58 @@ def _constraint(kind: str, description: str) -> FeatureSpec:
 FEATURES: dict[str, FeatureSpec] = {
     "usage": FeatureSpec("Replies state their token counts."),
     "reasoning": FeatureSpec("The model reasons before it answers."),
-    "json_object": FeatureSpec(
-        "A reply can be made to be JSON.",
-        tries=3,
-        trial=lambda at: encoded(at.greet(12, "Use plain words, not JSON."), json="json_object"),
-        control=lambda at: encoded(at.greet(6, "Use plain words, not JSON.")),
-        works=lambda exchange: text[0] in "{[" if (text := _text(exchange)) else None,
-        used_by=lambda promises: promises.json == "json_object",
+    "ignore_eos": FeatureSpec(
+        "A reply can be made to run to its limit.",
+        tries=1,
+        trial=lambda at: _ending_trial(at, ignore_eos=True),
+        control=lambda at: _ending_trial(at, ignore_eos=None),
+        code="orphan",
+        works=lambda exchange: exchange.reply.first.finish == "length",
+        used_by=lambda promises: promises.ignore_eos,
+    ),
+    "stop": FeatureSpec(
+        "A reply ends at a stop string.",
+        tries=2,
+        trial=lambda at: encoded(at.ask("Describe the sea in three sentences.", 24), stops=["e"]),
+        code="runaway",
+        works=_ends_at_its_stop,
+        used_by=lambda promises: bool(promises.stops),
+    ),
+    "logit_bias": FeatureSpec(
+        "A token can be forced.",
+        tries=1,
+        trial=lambda at: forcing(at.baseline, FORCED_TOKENS[at.number % len(FORCED_TOKENS)]),
+        code="lost-output",
+        works=lambda exchange: bool(forced_text(exchange)),
+        used_by=lambda promises: bool(promises.logit_bias),
+        needs_effect=True,
     ),
     "json_schema": FeatureSpec(
         "A reply can be made to fit a JSON schema.",
         tries=3,
         trial=lambda at: encoded(at.greet(48), json="json_schema", schema=_CODED),
+        code="bad-json",
         works=_fits_its_schema,
         used_by=lambda promises: promises.json == "json_schema",
-    ),
-    "tools": FeatureSpec(
-        "Tools can be offered, and calls to them are parsed.",
-        tries=1,
-        trial=_tools_trial,
-        works=_makes_a_call,
-        used_by=lambda promises: bool(promises.tools),
     ),
     "tool_required": FeatureSpec(
         "A call to some tool can be forced.",
         tries=3,
         trial=lambda at: encoded(at.greet(64, "Do not call any tool."), tools=[_CLOCK], tool_choice="required"),
         control=lambda at: encoded(at.greet(32, "Do not call any tool."), tools=[_CLOCK]),
+        code="bad-tool-call",
         works=_makes_a_call,
         used_by=lambda promises: promises.tool_choice == "required",
         probed_with=("tools", "strict"),
+    ),
+    "json_object": FeatureSpec(
+        "A reply can be made to be JSON.",
+        tries=3,
+        trial=lambda at: encoded(at.greet(12, "Use plain words, not JSON."), json="json_object"),
+        control=lambda at: encoded(at.greet(6, "Use plain words, not JSON.")),
+        code="bad-json",
+        works=lambda exchange: text[0] in "{[" if (text := _text(exchange)) else None,
+        used_by=lambda promises: promises.json == "json_object",
     ),
     "tool_named": FeatureSpec(
         "A call to one named tool can be forced.",
@@ -169,73 +234,71 @@ FEATURES: dict[str, FeatureSpec] = {
             named_tool="get_weather",
         ),
         control=lambda at: encoded(at.greet(32, "Do not call get_weather."), tools=[_CLOCK, _WEATHER]),
+        code="bad-tool-call",
         works=_makes_the_named_call,
         used_by=lambda promises: promises.tool_choice == "named",
         probed_with=("tools", "strict"),
     ),
+    "tools": FeatureSpec(
+        "Tools can be offered, and calls to them are parsed.",
+        tries=1,
+        trial=_tools_trial,
+        code="bad-tool-call",
+        works=_makes_a_call,
+        used_by=lambda promises: bool(promises.tools),
+    ),
     "strict": FeatureSpec(
         "A forced call's arguments fit the tool's schema.",
         tries=2,
-        trial=_strict_trial,
+        trial=lambda at: _strict_trial(at, strict=True),
+        control=lambda at: _strict_trial(at, strict=False),
+        code="bad-tool-call",
         works=_arguments_fit,
         probed_with=("tools",),
-    ),
-    "stop": FeatureSpec(
-        "A reply ends at a stop string.",
-        tries=2,
-        trial=lambda at: encoded(at.ask("Describe the sea in three sentences.", 24), stops=["e"]),
-        works=_ends_at_its_stop,
-        used_by=lambda promises: bool(promises.stops),
-    ),
-    "ignore_eos": FeatureSpec(
-        "A reply can be made to run to its limit.",
-        tries=1,
-        trial=lambda at: encoded(at.ask("Say yes.", 0), ignore_eos=True, max_tokens=24),
-        works=lambda exchange: exchange.reply.first.finish == "length",
-        used_by=lambda promises: promises.ignore_eos,
-    ),
-    "logit_bias": FeatureSpec(
-        "A token can be forced.",
-        tries=1,
-        trial=lambda at: forcing(at.baseline, FORCED_TOKENS[at.number % len(FORCED_TOKENS)]),
-        works=lambda exchange: bool(forced_text(exchange)),
-        used_by=lambda promises: bool(promises.logit_bias),
-        needs_effect=True,
+        tried_on=("tool_required", "tool_named"),
     ),
     "stop_token_ids": FeatureSpec(
         "A reply ends at a stop token.",
         tries=2,
         trial=lambda at: forcing(at.baseline, at.baseline.forced_token or FORCED_TOKENS[0], as_stop=True),
+        code="runaway",
         works=lambda exchange: exchange.reply.first.finish == "stop" and exchange.row.tokens <= 2,
         used_by=lambda promises: bool(promises.stop_token_ids),
         probed_with=("logit_bias",),
+        tried_on=("logit_bias",),
         needs_effect=True,
     ),
     "n": FeatureSpec(
         "One request can have several choices.",
         tries=1,
-        trial=lambda at: encoded(at.greet(4), streamed=False, choices=2, temperature=0.8),
+        trial=lambda at: encoded(at.glance(), choices=2, temperature=0.8),
+        code="protocol",
         works=lambda exchange: len(exchange.reply.choices) > 1,
         used_by=lambda promises: promises.choices > 1,
+    ),
+    "penalties": FeatureSpec(
+        "Presence and frequency penalties change a reply.",
+        tries=1,
+        trial=lambda at: _repeating_trial(at, 1.9),
+        control=lambda at: _repeating_trial(at, None),
+        differs=_has_other_text,
     ),
     "logprobs": FeatureSpec(
         "A reply can list its tokens' logprobs.",
         tries=1,
         trial=lambda at: encoded(at.greet(4), streamed=False, logprobs=1),
+        code="protocol",
         works=lambda exchange: bool(exchange.reply.first.logprobs),
     ),
-    "penalties": FeatureSpec(
-        "Presence and frequency penalties are taken.",
-        tries=1,
-        trial=lambda at: encoded(at.greet(4), streamed=False, penalty=0.5),
+    "completions": FeatureSpec(
+        "The Completions API is served.", tries=1, trial=lambda at: encoded(at.glance(), "completions", streamed=True)
     ),
     "images": FeatureSpec(
         "A prompt can hold an image.",
         tries=1,
-        trial=lambda at: encoded(at.ask("", 4), turns=[Turn("user", "Name the colour.", image=image_url(200))]),
-    ),
-    "completions": FeatureSpec(
-        "The Completions API is served.", tries=1, trial=lambda at: encoded(at.greet(4), "completions")
+        trial=lambda at: _image_trial(at, image_url(200)),
+        control=lambda at: _image_trial(at, ""),
+        differs=lambda one, other: one.row.prompt_tokens >= other.row.prompt_tokens + _IMAGE_TOKENS,
     ),
     "grammar": _constraint("grammar", "A reply can be made to follow a grammar."),
     "regex": _constraint("regex", "A reply can be made to match a regex."),
@@ -243,7 +306,8 @@ FEATURES: dict[str, FeatureSpec] = {
     "health": FeatureSpec("The server has a health endpoint."),
     "gauges": FeatureSpec("The server's metrics say how many requests it is running."),
 }
-"""In the order of probing: a later trial may build on what an earlier one found."""
+"""In the order of probing. Those that test the most for their cost come first, in case time runs out, and a later
+trial may build on what an earlier one found."""
 
 
 def trial(name: str, number: int, baseline: Baseline) -> tuple[Op, Op | None]:
@@ -270,6 +334,15 @@ def forced_text(exchange: Exchange) -> str:
 
 
 def is_unsupported(error: Refusal) -> bool:
-    """Some servers say so with a 5xx. An exception that happens to use the same words is a failure."""
-    says_so = _UNSUPPORTED.search(error.message) and not _EXCEPTION.search(error.message)
-    return 400 <= error.code < 500 or error.code == 501 or bool(says_so)
+    """Whether the server turns the request down, as against failing at it. Some servers say so with a 5xx."""
+    return 400 <= error.code < 500 or is_deliberate(error)
+
+
+def is_deliberate(error: Refusal) -> bool:
+    """Whether the server says that it lacks the feature, or lacks it with or without streaming.
+
+    An exception that happens to use the same words is a failure.
+    """
+    words = error.message
+    says_so = _UNSUPPORTED.search(words) or (_ABOUT_STREAMING.search(words) and _INCOMPATIBLE.search(words))
+    return error.code in (401, 403, 404, 405, 501) or bool(says_so and not _EXCEPTION.search(words))

@@ -43,5 +43,6 @@ def long_generation(
     request = question(
         baseline, f"{prompt}\nWrite a very long story, in twenty chapters.".strip(), 0, streamed=streamed
     )
-    op = encoded(request, max_tokens=tokens, temperature=None, ignore_eos=baseline.enforces("ignore_eos") or None)
+    is_taken = "ignore_eos" in baseline.features and not baseline.refuses("ignore_eos")
+    op = encoded(request, max_tokens=tokens, temperature=None, ignore_eos=is_taken or None)
     return replace(op, name=name, leave=leave)

@@ -21,8 +21,8 @@ _POLL_S, _RECONNECT_S = 0.1, 1.0
 _TAIL_LINES = 30
 _STATUS_PERIOD_S = 12.0
 """vLLM logs its counts every 10 s while it is busy."""
-_BASELINE_SEQUENCES = 2
-"""The baseline has one request open at a time, with two choices at most."""
+_BASELINE_SEQUENCES = 4
+"""The most that the baseline has open at a time."""
 
 
 class ServerLog:

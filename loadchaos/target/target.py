@@ -6,6 +6,7 @@ from typing import Any, TextIO
 import trio
 from msgspec.structs import replace
 
+from loadchaos.apis import promises_of
 from loadchaos.check.server.patience import Allowance
 from loadchaos.data.address import parse_address
 from loadchaos.data.baseline import Baseline, Feature, Habit
@@ -61,6 +62,14 @@ class Target:
         baseline = replace(self.baseline, habits=self.baseline.habits | set(habits), **fields)
         self._history.append(Learned(self._history.now(), baseline))
 
+    def learn_of(self, model: str, *habits: Habit, **fields: Any) -> None:
+        """Add to the baseline of one model."""
+        if other := self.baseline.others.get(model):
+            other = replace(other, habits=other.habits | set(habits), **fields)
+            self.learn(others=self.baseline.others | {model: other})
+        else:
+            self.learn(*habits, **fields)
+
     def learn_feature(self, name: str, feature: Feature) -> None:
         self.learn(features=self.baseline.features | {name: feature})
 
@@ -69,7 +78,11 @@ class Target:
 
     async def ask(self, op: Op, *, as_is: bool = False) -> Exchange:
         """Send one probe, with the patience that a request like it deserves."""
-        return await self.prober.ask(op, self.allowance().whole_reply_s(op), as_is=as_is)
+        return await self.prober.ask(op, self.patience_s(op), as_is=as_is)
+
+    def patience_s(self, op: Op) -> float:
+        """How long to wait for a probe to end, at the speed of its own model."""
+        return replace(self.allowance(), baseline=self.baseline.of(promises_of(op).model)).whole_reply_s(op)
 
     def gauges(self) -> Gauges:
         """All that is known of the server's state now, for display and for trends."""

@@ -1,7 +1,81 @@
 """What the baseline's trials show of the server's features."""
 
-from loadchaos.check.server.state import ServerCheck
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from loadchaos.apis import promises_of
+from loadchaos.check.reply.case import around
+from loadchaos.check.reply.stops import STOP_OVERHANG
+from loadchaos.check.server.ledger import Occurrence
+from loadchaos.check.server.state import ServerCheck, State, covered
+from loadchaos.data.baseline import Feature, Support
+from loadchaos.data.coverage import Check, Coverage
+from loadchaos.data.events import Event, FeatureTried
+from loadchaos.data.exchange import Exchange
+from loadchaos.data.finding import Confidence, Symptom
+from loadchaos.plan.features import FEATURES
+
+_REQUIRE = "name it in `require` to fail the run without it"
+_WHY_NOT: dict[Support, str] = {
+    "accepted": "Not seen to work: {}. Requests that use it are judged as plain replies. "
+    f"Check the server's flags, or {_REQUIRE}.",
+    "refused": f"Refused: {{}}. Requests that need it are left out. Turn it on in the server, or {_REQUIRE}.",
+    "absent": f"Missing: {{}}. Requests that need it are left out. Use a server that has it, or {_REQUIRE}.",
+}
+_NOT_PROBED = (
+    "Not probed: the baseline ran out of time. Requests that use it are left out, or judged as plain replies. "
+    "Give the run a longer duration, or name it in `require`."
+)
 
 
 class Features(ServerCheck):
-    pass
+    reads = (FeatureTried,)
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._coverage: list[Coverage] = []
+
+    def take(self, event: Event) -> None:
+        assert isinstance(event, FeatureTried)
+        state, baseline = self.state, self.state.baseline.of(event.model)
+        found = baseline.features.get(event.name)
+        of_model = "" if baseline is state.baseline else f" with the model {event.model}"
+        self._coverage.append(_coverage(event, found, of_model))
+        for exchange in event.refused:
+            for symptom in state.symptoms_of(exchange):
+                state.ledger.add(Occurrence.of(_refused_in_one_shape(symptom, event, exchange), exchange))
+        if event.name == "stop" and not baseline.enforces("stop"):
+            confidence: Confidence = "certain" if "stop" in state.profile.require else "hint"
+            for exchange in event.exchanges:
+                for symptom in _ignored_stops(exchange, confidence, of_model):
+                    state.ledger.add(Occurrence.of(symptom, exchange))
+
+    def coverage(self) -> list[Coverage]:
+        return self._coverage
+
+
+def _coverage(event: FeatureTried, found: Feature | None, of_model: str) -> Coverage:
+    feature = FEATURES[event.name]
+    name = f"The feature {event.name} works{of_model} ({feature.description[0].lower()}{feature.description[1:-1]})"
+    if found is None:
+        return covered(Check(name, feature.code, _NOT_PROBED), 0)
+    if found.support == "enforced":
+        return covered(Check(name, feature.code, ""), len(event.exchanges))
+    return covered(Check(name, feature.code, _WHY_NOT[found.support].format(found.why.rstrip("."))), 0)
+
+
+def _refused_in_one_shape(symptom: Symptom, event: FeatureTried, exchange: Exchange) -> Symptom:
+    """The request is valid, since the server took it with another limit or with streaming switched."""
+    promises = promises_of(exchange.op)
+    shape = f"{'streamed' if promises.streamed else 'not streamed'} and with a limit of {promises.max_tokens} tokens"
+    promise = f"A request with {event.name} that is served in another shape is also served {shape}."
+    return replace(symptom, promised=promise, confidence="certain")
+
+
+def _ignored_stops(exchange: Exchange, confidence: Confidence, of_model: str) -> Iterator[Symptom]:
+    text, title = exchange.reply.first.content, f"The server ignores stop strings{of_model}"
+    for stop in promises_of(exchange.op).stops:
+        if len(text.partition(stop)[2]) > STOP_OVERHANG:
+            promise, seen = f"The reply ends at {stop!r}.", around(text, stop)
+            yield Symptom("runaway", "stop ignored", title, promise, seen, confidence, "content", stop)
