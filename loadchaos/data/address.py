@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from msgspec import Struct
 
-_API_SUFFIX = re.compile(r"(/v1(/chat/completions|/completions|/models)?)?/*$")
+USUAL_API_PATH = "/v1"
 _HOST = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?|[0-9a-f.]*:[0-9a-f:.]+(%\w+)?")
 """A name that the resolver takes, or an IPv6 address."""
 
@@ -18,9 +18,15 @@ class Address(Struct, frozen=True):
     query: str = ""
     authorization: str = ""
     """The Basic header for credentials written in the URL."""
+    api_path: str = USUAL_API_PATH
+
+    def path(self, usual: str) -> str:
+        """This server's form of a usual path, such as /v1/models or /health."""
+        is_api = usual.startswith(f"{USUAL_API_PATH}/")
+        return self.api_path + usual.removeprefix(USUAL_API_PATH) if is_api else usual
 
     def url(self, path: str) -> str:
-        return self.root + path + (f"?{self.query}" if self.query else "")
+        return self.root + self.path(path) + (f"?{self.query}" if self.query else "")
 
     @property
     def is_loopback(self) -> bool:
@@ -32,7 +38,7 @@ class Address(Struct, frozen=True):
             return host.rstrip(".").rpartition(".")[2] == "localhost"
 
 
-def parse_address(url: str) -> Address:
+def parse_address(url: str, api_path: str = USUAL_API_PATH) -> Address:
     """Raises ValueError with the reason, which never repeats the URL: it may hold a secret."""
     url = url.strip()
     try:
@@ -47,4 +53,6 @@ def parse_address(url: str) -> Address:
     credentials, _, host = parts.netloc.rpartition("@")
     user, _, password = credentials.partition(":")
     basic = "Basic " + b64encode(unquote(f"{user}:{password}").encode()).decode() if credentials else ""
-    return Address(f"{parts.scheme}://{host}{_API_SUFFIX.sub('', parts.path, count=1)}", parts.query, basic)
+    api_path = f"/{api_path.strip().strip('/')}".rstrip("/")
+    prefix = re.sub(rf"({re.escape(api_path)}(/chat/completions|/completions|/models)?)?/*$", "", parts.path, count=1)
+    return Address(f"{parts.scheme}://{host}{prefix}", parts.query, basic, api_path)

@@ -30,6 +30,12 @@ class Gauges(Struct, omit_defaults=True):
     descriptors: float | None = None
     started: float | None = None
     """Changes when the process restarts."""
+    prompt_counters: int = 1
+    """How many workers' counters `prompted` adds up. A prefill and a decode worker each count the same prompt."""
+    lag_steps: int = 0
+    """The gauges are refreshed once in this many decode steps; 0 when they are always fresh."""
+    of_router: bool = False
+    """`running` is a router's count of its own clients, which says nothing of what the engines hold."""
 
     @property
     def busy(self) -> float | None:

@@ -2,27 +2,32 @@
 
 import trio
 
+from loadchaos.check.server.gauges import counted_other_prompts
 from loadchaos.data.baseline import Feature, Habit
 from loadchaos.data.record import Gauges
+from loadchaos.experiments.identity import learn_sizes_in_service
 from loadchaos.plan import probes
+from loadchaos.plan.sizes import context_of
 from loadchaos.store.history import History
 from loadchaos.target.target import Target
 
-_OTHERS_SHARE, _OTHERS_TOKENS = 0.3, 50
-"""The prompt counter may exceed our own count by this much, for retries and for replies that had no usage."""
+_WATCH_S, _MOST_TOKENS = 0.5, 256
+"""The watched request lasts about this long, where the gauges are fresh and near."""
+_SCRAPES = 4
+"""Across a network, it lasts for this many scrapes more."""
 
 
 async def learn_gauges(target: Target, history: History, at_start: Gauges | None, since: float) -> None:
     """`at_start` was scraped at the time `since`, before most of the baseline."""
+    await learn_sizes_in_service(target)
     baseline, monitor = target.baseline, target.monitor
     target.status.phase = "baseline: gauges"
     if at_start is None or (before := await monitor.scrape()) is None:
         target.learn_feature("gauges", Feature("absent", "no metrics page with a known gauge"))
         return
-    ours = sum(each.row.prompt_tokens for each in history.state.traffic.ended if each.row.sent >= since)
-    counted = (before.prompted or 0) - (at_start.prompted or 0)
-    others_prompted = bool(ours) and counted > (1 + _OTHERS_SHARE) * ours + _OTHERS_TOKENS
-    during = await _scrape_during_a_request(target)
+    ours = [each for each in history.state.traffic.ended if (each.row.end or 0) >= since]
+    others_prompted = counted_other_prompts(at_start, before, ours)
+    during = await _scrape_during_a_request(target, before)
     after = await monitor.scrape()
     for _ in range(5):
         if after and (after.busy or (after.kv or 0) > (at_start.kv or 0)):
@@ -43,18 +48,26 @@ async def learn_gauges(target: Target, history: History, at_start: Gauges | None
         habits.append("kv-empties")
     if shared := others_prompted or (later.generated or 0) > (after.generated or 0) + 1:
         feature = Feature("accepted", "other clients use the server")
+    elif later.of_router:
+        feature = Feature("accepted", "they are a router's own; list its workers' pages in target.metrics_url")
     elif not history.state.gauges.sees_all:
         feature = Feature("accepted", "they show one replica of several; set target.metrics_url")
     target.learn(*habits, shared=shared, features=baseline.features | {"gauges": feature})
 
 
-async def _scrape_during_a_request(target: Target) -> list[Gauges]:
-    baseline, during = target.baseline, []
-    probe = target.prober.start(probes.long_generation(baseline, max(16, min(256, int(0.5 / baseline.gap_s)))))
-    with trio.move_on_after(target.allowance().first_token_s + 5):
+async def _scrape_during_a_request(target: Target, before: Gauges) -> list[Gauges]:
+    baseline, monitor, during = target.baseline, target.monitor, []
+    tokens = max(16, min(_MOST_TOKENS, int(_WATCH_S / baseline.gap_s))) + before.lag_steps
+    tokens += int(_SCRAPES * monitor.round_trip_s / baseline.gap_s)
+    op = probes.long_generation(baseline, min(tokens, context_of(baseline) // 2))
+    probe = target.prober.start(op)
+    with trio.move_on_after(target.allowance().whole_reply_s(op)):
         await probe.output.wait()
-        while (gauges := await target.monitor.scrape()) and not probe.done.is_set():
+        while (gauges := await monitor.scrape()) and not probe.done.is_set():
             during.append(gauges)
             await trio.sleep(max(0.03, 3 * baseline.gap_s))
-    await target.prober.leave(probe)
+        await probe.done.wait()
+    if not probe.done.is_set():
+        await target.prober.leave(probe)
+        await trio.sleep(target.allowance().release_s)  # Until it is aborted, its tokens would pass for a stranger's.
     return during

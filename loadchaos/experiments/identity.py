@@ -2,14 +2,19 @@
 
 from typing import Any
 
+import trio
+
 from loadchaos.apis.errors import read_refusal
 from loadchaos.check.reply.envelope import KEY_STATUSES
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.exchange import clip
-from loadchaos.target import identity
+from loadchaos.plan.known import COUNTING_TASK, encoded, question
+from loadchaos.target import identity, metrics
 from loadchaos.target.target import Target
 
-_PAGE_S = 15.0
+_PAGE_S, _DOCUMENT_S = 15.0, 5.0
+_MOST_MODELS = 50
+_PAST_ANY_CONTEXT = 20_000_000
 
 
 async def launch(target: Target) -> None:
@@ -20,7 +25,7 @@ async def launch(target: Target) -> None:
 
 
 async def identify(target: Target) -> bool:
-    """Learn the model, the software and the context length. Returns whether /v1/models lists anything."""
+    """Learn the model, the software and its sizes. Returns whether /v1/models lists anything."""
     settings, root = target.profile.target, target.address.root
     page = await target.prober.get(target.address.url("/v1/models"), _PAGE_S)
     if not page.status:
@@ -33,16 +38,55 @@ async def identify(target: Target) -> bool:
         if page.status in KEY_STATUSES:
             raise key_refused(target, words)
         if page.status < 500:
-            raise InconclusiveError(f"{root}/v1/models lists no model ({words}). Check the URL's path, or give --model")
-    entry: dict[str, Any] = models.get(model) or next(iter(models.values()), {})
-    info = identity.read_object((await target.prober.get(target.address.url(identity.info_path(entry)), 5)).text)
+            listing = root + target.address.path("/v1/models")
+            raise InconclusiveError(f"{listing} lists no model ({words}). Check the URL's path, or give --model")
+    entry = identity.entry_of(models, model)
+    documents = await _documents(target, identity.info_paths(entry))
+    await target.monitor.choose_health_page()
     target.learn(
         model=model or "default",
-        models=list(models)[:50],
-        software=identity.software(entry, info),
-        context=settings.context or identity.context_length(entry, info),
+        models=list(models)[:_MOST_MODELS],
+        adapters=identity.adapters(models, model)[:_MOST_MODELS],
+        software=identity.software(entry, documents),
+        context=settings.context,
     )
+    _learn_sizes(target, identity.sizes(entry, documents), copies=settings.replicas)
     return bool(models)
+
+
+async def learn_sizes_in_service(target: Target) -> None:
+    """Some sizes show only once the server has answered: in its metrics, for a loaded model, or in a refusal."""
+    settings = target.profile.target
+    copies = 1 if len(settings.metrics_url) > 1 else settings.replicas
+    _learn_sizes(target, metrics.read_sizes(*target.monitor.pages), copies=copies)
+    if not target.baseline.context and target.baseline.software.startswith("ollama"):
+        documents = await _documents(target, ("/api/version", "/api/ps"))
+        _learn_sizes(target, identity.sizes({"id": target.baseline.model}, documents))
+    elif not target.baseline.context and target.profile.probes and not target.profile.hunt.max_tokens:
+        # A huge limit costs nothing, unlike a huge prompt. Where it is accepted, the stop string ends the reply.
+        op = encoded(question(target.baseline, COUNTING_TASK, 0), max_tokens=_PAST_ANY_CONTEXT, stops=["3"])
+        if error := (await target.prober.ask(op, target.allowance().first_token_s)).reply.error:
+            _learn_sizes(target, {"context": identity.context_in_refusal(error.message)})
+
+
+def _learn_sizes(target: Target, sizes: dict[str, int], *, copies: int = 1) -> None:
+    """What is known already stands. `copies` is the number of replicas, when the sizes are those of one."""
+    totals = {name: size * (copies if name in ("slots", "kv_tokens") else 1) for name, size in sizes.items()}
+    news: dict[str, Any] = {name: size for name, size in totals.items() if not getattr(target.baseline, name)}
+    target.learn(**news)
+
+
+async def _documents(target: Target, paths: tuple[str, ...]) -> identity.Documents:
+    documents = {}
+
+    async def fetch(path: str) -> None:
+        page = await target.prober.get(target.address.url(path), _DOCUMENT_S)
+        documents[path] = identity.read_object(page.text) if page.status == 200 else {}
+
+    async with trio.open_nursery() as nursery:
+        for path in paths:
+            nursery.start_soon(fetch, path)
+    return documents
 
 
 def key_refused(target: Target, words: str) -> InconclusiveError:

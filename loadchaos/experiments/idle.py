@@ -3,23 +3,26 @@
 import trio
 from msgspec.structs import replace
 
+from loadchaos.check.server.gauges import shows_other_clients
 from loadchaos.check.server.release import KV_NOISE, can_watch
 from loadchaos.data.events import Held, IdleWatched, KvWatched, StrangersSeen
 from loadchaos.data.record import Gauges
 from loadchaos.plan import probes
+from loadchaos.plan.sizes import context_of
 from loadchaos.store.history import History
 from loadchaos.target.target import Target
 
 _FIRST_POLL_S, _LAST_POLL_S = 0.05, 2.0
 """Polls thin out, because some servers notice a disconnect only in a second with no other request."""
-_SIGNS_OF_STRANGERS = 2
-"""One late step of a gauge may still be our own request."""
+_SETTLED_POLL_S = 0.5
+"""In the shorter polls at the start, our own last prompts may still be counted."""
 
 
 async def watch_after_load(target: Target, history: History) -> bool:
     """Returns whether the server is idle, as far as can be seen."""
     state, within_s = history.state, target.allowance().release_s
-    by_gauges = can_watch(state)
+    await target.log.catch_up()
+    by_gauges = can_watch(state) or state.gauges_show("live-gauge")
     if not by_gauges and (state.baseline.shared or target.log.counts is None or target.profile.target.replicas > 1):
         return True
     held = await (wait_for_release if by_gauges else _wait_by_log)(target, history, within_s)
@@ -35,39 +38,42 @@ async def watch_after_load(target: Target, history: History) -> bool:
 async def wait_for_release(target: Target, history: History, within_s: float, *, others: int = 0) -> Held | None:
     """Wait until the server works on nothing but our `others` open requests. None if it does, or cannot be seen."""
     state, monitor, began = history.state, target.monitor, history.now()
-    by_gauge, signs = state.gauges_show("live-gauge"), 0
-    pause_s = max(_FIRST_POLL_S, 0 if by_gauge else 8 * target.baseline.gap_s)
+    by_gauge, by_counter = state.gauges_show("live-gauge"), state.gauges_show("live-counter") and not others
+    lag_s = monitor.lag_s
+    pause_s = max(_FIRST_POLL_S, 0 if by_gauge and not lag_s else 8 * target.baseline.gap_s)
+    readings: list[tuple[Gauges, Gauges]] = []
 
     def excess(gauges: Gauges) -> float:
         return (gauges.busy or 0) - state.gauges.stuck - others
 
-    while (before := await monitor.scrape()) and not (by_gauge and excess(before) <= 0):
+    def is_released(gauges: Gauges, *, stands_still: bool = False) -> bool:
+        # A lagging gauge may not have counted the request yet. It is believed once it must have, or if nothing runs.
+        is_fresh = state.gauges.last_at - began >= lag_s or stands_still
+        return excess(gauges) <= 0 and is_fresh if by_gauge else stands_still
+
+    while (before := await monitor.scrape()) and not is_released(before):
         scraped_at = history.now()
         await trio.sleep(min(pause_s, max(0.5, began + within_s - scraped_at)))
         if (after := await monitor.scrape()) is None:
             break
         speed = ((after.generated or 0) - (before.generated or 0)) / (history.now() - scraped_at)
-        if excess(after) <= 0 if by_gauge else speed == 0:
+        if is_released(after, stands_still=by_counter and speed == 0):
             break
-        if not others and (signs := signs + _shows_strangers(before, after, pause_s)) >= _SIGNS_OF_STRANGERS:
-            history.append(StrangersSeen(history.now()))
-            break
+        readings.append((before, after if pause_s > _SETTLED_POLL_S else replace(after, prompted=before.prompted)))
         pause_s = min(_LAST_POLL_S, 2 * pause_s)
         if by_gauge and not others and pause_s > 2 * _FIRST_POLL_S:
             # A gauge may be stale until one more request finishes.
             await target.prober.ask(probes.ping(target.baseline), within_s)
-        if history.now() - began > within_s:
+        if history.now() - began > within_s + lag_s:
             last = await monitor.scrape() if by_gauge else after
+            if not others and shows_other_clients(readings):
+                history.append(StrangersSeen(history.now()))
+                break
             if last and (excess(last) > 0 or not by_gauge):
-                can_tell = state.gauges_show("live-counter") and not others
-                return Held(max(1, excess(last)), history.now() - began, speed if can_tell else None)
+                # A router without a token counter shows only that it keeps a place, and not that anything generates.
+                unknown = 0 if state.gauges.of_router else None
+                return Held(max(1, excess(last)), history.now() - began, speed if by_counter else unknown)
     return None
-
-
-def _shows_strangers(before: Gauges, after: Gauges, apart_s: float) -> bool:
-    """We sent nothing in between, so new requests and new prompts are somebody else's."""
-    prompted = (after.prompted or 0) > (before.prompted or 0) and not before.waiting and apart_s > 0.5
-    return prompted or (after.busy or 0) > (before.busy or 0)
 
 
 async def with_evidence(target: Target, history: History, held: Held) -> Held:
@@ -75,9 +81,11 @@ async def with_evidence(target: Target, history: History, held: Held) -> Held:
     held, before = replace(held, log=target.log.tail()), history.state.gauges.last
     if held.tokens_per_s != 0 or before is None:
         return held
-    probe = target.prober.start(probes.long_generation(target.baseline, 32 + int(1 / target.baseline.gap_s)))
+    lasts_s = 1 + target.monitor.lag_s + 2 * target.monitor.round_trip_s
+    tokens = min(32 + int(lasts_s / target.baseline.gap_s), context_of(target.baseline) // 2)
+    probe = target.prober.start(probes.long_generation(target.baseline, tokens))
     responds = False
-    with trio.move_on_after(target.allowance().first_token_s):
+    with trio.move_on_after(target.allowance().first_token_s + lasts_s):
         while not (responds or probe.done.is_set()):
             during = await target.monitor.scrape()
             responds = during is not None and (during.busy or 0) > (before.busy or 0)

@@ -23,6 +23,8 @@ _LEAST_TOLERANCE_S = 2.5
 """SGLang takes up to 2 s to abort a stream whose socket has closed."""
 _NEIGHBOUR_LINGERS_S = 3.0
 """The neighbour stays this much longer, so that a replay of the finding has it for longer than its own patience."""
+_NEAR_S = 0.05
+"""With a shorter round trip, a client that has seen no token yet may be taken to be in prefill."""
 _LARGEST_WAVE = 16
 
 
@@ -64,24 +66,39 @@ def _leaver(target: Target, departure: Departure, lasts_s: float) -> tuple[Op, f
     return probes.long_generation(baseline, tokens, streamed=departure.streamed, prompt=prompt, leave=cue), first_s
 
 
+def _prefill_s(target: Target, exchange: Exchange) -> float:
+    """The server's own part of the wait for a first token. A request and its close take equally long to arrive."""
+    row = exchange.row
+    return max(0.0, (row.first or row.end or 0) - row.sent - target.monitor.round_trip_s)
+
+
+async def _time_prefill(target: Target, departure: Departure) -> float:
+    """From afar, a client that leaves too late has seen no token either, so a like prompt is timed first."""
+    twin, _ = _leaver(target, Departure(streamed=True, early=departure.early, beside_neighbour=False), 0)
+    return _prefill_s(target, await target.ask(replace(twin, leave=None)))
+
+
 async def _probe(target: Target, history: History, departure: Departure) -> bool:
     """Returns whether the server let go."""
     prober, baseline, allowance = target.prober, target.baseline, _idle_allowance(target)
-    within_s, neighbours = allowance.release_s, []
-    op, first_s = _leaver(target, departure, 2.5 * within_s)
+    within_s, neighbours, monitor = allowance.release_s, [], target.monitor
+    wanted_s = 2.5 * (within_s + monitor.lag_s)
+    op, first_s = _leaver(target, departure, wanted_s)
+    if departure.early and monitor.round_trip_s > _NEAR_S:
+        op = replace(op, leave=Cue("sent", delay=await _time_prefill(target, departure) / 3))
     lasts_s = (promises_of(op).max_tokens or 0) * baseline.gap_s
     if departure.streamed and not departure.early:
         # A write to the closed socket fails at once, so here even a short generation tells.
         within_s = min(within_s, max(_LEAST_TOLERANCE_S, lasts_s / 2))
     if departure.beside_neighbour:
-        neighbours.append(prober.start(probes.long_generation(baseline, _long_tokens(target, 4 * within_s))))
+        neighbours.append(prober.start(probes.long_generation(baseline, _long_tokens(target, 2 * wanted_s))))
         with trio.move_on_after(allowance.first_token_s):
             await neighbours[0].output.wait()
     left = await prober.ask(op, allowance.first_token_s + 2 * first_s)
     if departure.early and left.row.chunks:
         # The prefill was quicker than the baseline promised. Now its length is known.
-        sooner = Cue("sent", delay=((left.row.first or 0) - left.row.sent) / 4)
-        again = replace(_leaver(target, departure, 2.5 * allowance.release_s)[0], leave=sooner)
+        sooner = Cue("sent", delay=_prefill_s(target, left) / 4)
+        again = replace(_leaver(target, departure, wanted_s)[0], leave=sooner)
         left = await prober.ask(again, allowance.first_token_s + 2 * first_s)
     history.append(Probed(history.now(), left))
     # Until the server has taken the request up, its gauges say nothing of it.
@@ -97,7 +114,7 @@ async def _probe(target: Target, history: History, departure: Departure) -> bool
     held = held and await with_evidence(target, history, held)
     if target.baseline.shared:
         return False
-    outlasts = lasts_s >= within_s and baseline.enforces("ignore_eos")
+    outlasts = lasts_s >= within_s + monitor.lag_s and baseline.enforces("ignore_eos")
     history.append(CancelWatched(history.now(), departure, exchanges, held, outlasts))
     if (held or neighbours) and (still := await wait_for_release(target, history, allowance.release_s)):
         history.append(IdleWatched(history.now(), still, after_load=False))

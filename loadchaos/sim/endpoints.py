@@ -32,8 +32,8 @@ def documents(traits: Traits, context: int, slots: int) -> dict[str, Any]:
             meta = {"n_ctx": context, "n_ctx_train": 4 * context}
             return models("llamacpp", meta=meta) | {"/health": {"status": "ok"}, "/props": props}
         case "dynamo":
-            health = {"status": "healthy", "instances": [{"component": "backend", "endpoint": "generate"}]}
-            return models("nvidia", context_window=context) | {"/health": health, "/live": {"status": "live"}}
+            status = {"status": "healthy", "instances": [{"component": "backend", "endpoint": "generate"}]}
+            return models("nvidia", context_window=context) | {"/health": status, "/live": {"status": "live"}}
         case "trtllm":
             return models("tensorrt_llm") | {"/health": None, "/version": {"version": "1.2.1"}, "/metrics": []}
         case "ollama":

@@ -1,5 +1,6 @@
 """What a server says about itself."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -7,9 +8,25 @@ import msgspec
 from loadchaos.apis.errors import DECODE_ERRORS
 from loadchaos.data.exchange import clip
 
-_INFO_PATHS = {"llamacpp": "/props", "sglang": "/server_info", "library": "/api/version"}
-_CONTEXT_KEYS = ("max_model_len", "context_window", "context_length", "max_total_tokens", "n_ctx")
-_NESTS = ("meta", "default_generation_settings")
+Documents = dict[str, dict[str, Any]]
+"""The JSON objects that a server gave, by path."""
+
+_INFO_PATHS = {
+    "vllm": ("/version",),
+    "tensorrt_llm": ("/version",),
+    "sglang": ("/server_info", "/get_server_info"),
+    "llamacpp": ("/props",),
+    "tgi": ("/info",),
+    "ollama": ("/api/version", "/api/ps"),
+    "litellm": ("/model/info",),
+}
+"""By the software's name. The first four give that name as a model's `owned_by`."""
+_CONTEXT_KEYS = ("max_model_len", "context_window", "context_length", "n_ctx", "max_input_tokens", "max_req_input_len")
+_NESTS = ("meta", "default_generation_settings", "model_info")
+_CONTEXT_IN_REFUSAL = re.compile(
+    r"(?:context (?:length|size|window)(?: is| of)? \(?|max_model_len=(?:\w+=)?|`max_new_tokens` must be <= )"
+    r"(\d[\d,]{1,10})"
+)
 
 
 def read_object(text: str) -> dict[str, Any]:
@@ -27,20 +44,76 @@ def read_models(text: str) -> dict[str, dict[str, Any]]:
     return {entry["id"]: entry for entry in listed if isinstance(entry, dict) and isinstance(entry.get("id"), str)}
 
 
-def info_path(model: dict[str, Any]) -> str:
-    """Where this kind of server states its version."""
-    return _INFO_PATHS.get(str(model.get("owned_by")), "/version")
+def entry_of(models: dict[str, dict[str, Any]], model: str) -> dict[str, Any]:
+    """An adapter has the sizes of its parent. A server with one model may take any name for it."""
+    entry = models.get(model) or (next(iter(models.values())) if len(models) == 1 else {})
+    stated = {key: value for key, value in entry.items() if value is not None}
+    return models.get(str(entry.get("parent")), {}) | stated | {"id": model}
 
 
-def software(model: dict[str, Any], info: dict[str, Any]) -> str:
-    words = (model.get("owned_by"), info.get("version") or info.get("build_info"))
-    return clip(" ".join(word for word in words if isinstance(word, str)), 80)
+def adapters(models: dict[str, dict[str, Any]], model: str) -> list[str]:
+    return [name for name, entry in models.items() if entry.get("parent") == model != name]
 
 
-def context_length(*documents: dict[str, Any]) -> int:
-    for document in documents:
-        for place in (document, *(document.get(nest) for nest in _NESTS)):
-            for key in _CONTEXT_KEYS:
-                if isinstance(place, dict) and type(length := place.get(key)) is int and 0 < length < 2**31:
-                    return length
-    return 0
+def info_paths(entry: dict[str, Any]) -> tuple[str, ...]:
+    """Where the server may state its version and size. Behind a gateway, any engine's page may be passed on."""
+    every = dict.fromkeys(path for paths in _INFO_PATHS.values() for path in paths)
+    return _INFO_PATHS.get(str(entry.get("owned_by")), tuple(every))
+
+
+def software(entry: dict[str, Any], documents: Documents) -> str:
+    """Empty where it cannot be told. A gateway's `owned_by`, such as "openai" or "local", names no software."""
+    name, stated = _recognise(entry, documents)
+    version = next((text for each in stated if (text := each.get("version") or each.get("build_info"))), "")
+    return clip(f"{name} {version if isinstance(version, str) else ''}".strip(), 80)
+
+
+def sizes(entry: dict[str, Any], documents: Documents) -> dict[str, int]:
+    """The sizes that the server states, under the names of the baseline's fields."""
+    name, stated = _recognise(entry, documents)
+    names = (entry.get("id"), f"{entry.get('id')}:latest")
+    # Ollama and LiteLLM describe each model in a list.
+    listed = [item for each in stated for key in ("models", "data") for item in _objects(each.get(key))]
+    places = [entry, *stated, *(item for item in listed if item.get("model_name", item.get("model")) in names)]
+    places = [each for place in places for each in _objects([place, *map(place.get, _NESTS)])]
+    ranks = [rank for each in stated for rank in _objects(each.get("internal_states"))]
+    running = sum(_number([rank], "effective_max_running_requests_per_dp") for rank in ranks)
+    found = {
+        # TGI's name for the context is SGLang's for the size of its KV cache.
+        "context": _number(places, *(("max_total_tokens",) if name == "tgi" else _CONTEXT_KEYS)),
+        "slots": running or _number(stated, "total_slots", "max_running_requests", "max_batch_size"),
+        "block_tokens": _number(stated, "page_size"),
+        "kv_tokens": _number(stated, "max_total_num_tokens") * max(1, len(ranks)),
+    }
+    return {key: size for key, size in found.items() if size}
+
+
+def context_in_refusal(message: str) -> int:
+    return int(found[1].replace(",", "")) if (found := _CONTEXT_IN_REFUSAL.search(message)) else 0
+
+
+def _recognise(entry: dict[str, Any], documents: Documents) -> tuple[str, list[dict[str, Any]]]:
+    """The software's name, and those of the documents that are its own."""
+
+    def stated(name: str) -> list[dict[str, Any]]:
+        return [documents[path] for path in _INFO_PATHS[name] if documents.get(path)]
+
+    signs = {
+        "sglang": any(_objects(each.get("internal_states")) for each in stated("sglang")),
+        "llamacpp": any("total_slots" in each for each in stated("llamacpp")),
+        "tgi": any(each.get("router") == "text-generation-router" for each in stated("tgi")),
+        "ollama": "version" in documents.get("/api/version", {}),
+        "litellm": any("model_info" in item for each in stated("litellm") for item in _objects(each.get("data"))),
+    }
+    owner = str(entry.get("owned_by"))
+    name = owner if owner in _INFO_PATHS else next((name for name, is_seen in signs.items() if is_seen), "")
+    return name, stated(name) if name else []
+
+
+def _objects(values: Any) -> list[dict[str, Any]]:
+    return [each for each in values if isinstance(each, dict)] if isinstance(values, list) else []
+
+
+def _number(places: list[dict[str, Any]], *keys: str) -> int:
+    values = (place.get(key) for place in places for key in keys)
+    return next((value for value in values if type(value) is int and 0 < value < 2**31), 0)

@@ -2,9 +2,10 @@
 
 import os
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TextIO
+from typing import BinaryIO, TextIO
 
 import trio
 
@@ -19,15 +20,49 @@ from loadchaos.target.log_reader import LogReader, read_cache_bytes, read_counts
 
 _POLL_S, _RECONNECT_S = 0.1, 1.0
 _TAIL_LINES = 30
+_PIECE_BYTES = 1 << 16
+_FAR_BEHIND_BYTES = 1 << 20
+"""With more than this unread, pieces of a file that hold nothing notable are counted and not kept."""
+KEPT_CHARS = 100_000_000
+"""The cap on the run folder's copy of the log."""
 _STATUS_PERIOD_S = 12.0
 """vLLM logs its counts every 10 s while it is busy."""
 _BASELINE_SEQUENCES = 4
 """The most that the baseline has open at a time."""
 
 
+def _unread_bytes(file: BinaryIO) -> int:
+    return 0 if file.closed else max(0, os.fstat(file.fileno()).st_size - file.tell())
+
+
+class _KeptLog:
+    """The run folder's copy. When it is full, its second half is written over, so it has the start and the end."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file, self._chars = file, 0
+        self._middle: tuple[int, int] | None = None
+        """The position at which the first half ends, and the characters up to there."""
+        self._latest: deque[str] = deque(maxlen=_TAIL_LINES)
+
+    def write(self, line: str) -> None:
+        self._latest.append(text := line + "\n")
+        with suppress(OSError):  # A full disk is reported when the record is next written.
+            if self._middle is None and self._chars >= KEPT_CHARS // 2:
+                self._middle = self._file.tell(), self._chars
+            if self._middle and self._chars + len(text) > KEPT_CHARS:
+                position, self._chars = self._middle
+                self._file.seek(position)
+                self._file.truncate()
+                text = "[loadchaos] Lines were left out here to keep this file small; all were checked.\n"
+                text += "".join(self._latest)
+            self._chars += self._file.write(text)
+
+
 class ServerLog:
     def __init__(self, history: History, redactor: Redactor, file: TextIO | None) -> None:
-        self._history, self._redactor, self._file = history, redactor, file
+        self._history, self._redactor, self._kept = history, redactor, _KeptLog(file) if file else None
+        self._unread: Callable[[], int] = lambda: 0
+        self._bytes_read = 0
         self.counts: tuple[float, Gauges] | None = None
         """The latest status line: when it came, and what it said."""
         self.period_s = _STATUS_PERIOD_S
@@ -42,9 +77,8 @@ class ServerLog:
         line, now, state = self._redactor.text(line), self._history.now(), self._history.state
         self._tail.append((now, clip(labelled := f"[{label}] {line}" if label else line, 400)))
         self.lines += 1
-        if self._file:
-            with suppress(OSError):  # A full disk is reported when the record is next written.
-                self._file.write(labelled + "\n")
+        if self._kept:
+            self._kept.write(labelled)
         if counts := read_counts(line):
             if self.counts and self.counts[1].busy:
                 self.period_s = min(self.period_s, max(0.5, 1.5 * (now - self.counts[0])))
@@ -58,6 +92,28 @@ class ServerLog:
     def tail(self) -> LogLines:
         return list(self._tail)
 
+    async def catch_up(self) -> None:
+        """Wait until all that the log file holds now has been read."""
+        goal = self._bytes_read + self._unread()
+        while self._bytes_read < goal and self._unread():
+            await trio.sleep(_POLL_S / 5)
+
+    def _read_piece(self, file: BinaryIO, lines: shell.Lines) -> bool:
+        """Returns False at the end of the file."""
+        self._bytes_read += len(piece := file.read(_PIECE_BYTES))
+        # The lines at the two ends of a piece may go on in its neighbours, so they are always read.
+        start, end = piece.find(b"\n") + 1, piece.rfind(b"\n") + 1
+        lines.feed(piece[:start])
+        middle, reader = piece[start:end], self._readers.setdefault("", LogReader())
+        if self._unread() > _FAR_BEHIND_BYTES and reader.can_skip(middle.decode(errors="replace")):
+            self.lines += (skipped := middle.count(b"\n"))
+            if self._kept:
+                self._kept.write(f"[loadchaos] {skipped} lines with no fatal line or traceback were left out here.")
+        else:
+            lines.feed(middle)
+        lines.feed(piece[end:])
+        return bool(piece)
+
     async def follow_file(self, path: str) -> None:
         """Follow from its present end, through rotation and truncation. It need not exist yet."""
         lines, skip_old = shell.Lines(partial(self.add, "")), True
@@ -65,6 +121,7 @@ class ServerLog:
             if os.path.exists(path) and not os.path.isfile(path):
                 raise UsageError(f"target.log: {path} is not a regular file; for a pipe, use target.logs with cat")
             with suppress(OSError), open(path, "rb") as file:
+                self._unread = partial(_unread_bytes, file)
                 if skip_old:
                     file.seek(0, os.SEEK_END)
                 skip_old, replaced = False, False
@@ -72,8 +129,7 @@ class ServerLog:
                     with suppress(FileNotFoundError):
                         status = os.stat(path)
                         replaced = status.st_ino != os.fstat(file.fileno()).st_ino or status.st_size < file.tell()
-                    while piece := file.read(1 << 16):
-                        lines.feed(piece)
+                    while self._read_piece(file, lines):
                         await trio.lowlevel.checkpoint()
                     await trio.sleep(0 if replaced else _POLL_S)
             skip_old = False

@@ -3,7 +3,7 @@
 import re
 from collections import deque
 
-from loadchaos.check.server.logs import FATAL_LINE
+from loadchaos.check.server.logs import FATAL_LINE, FATAL_PHRASES
 from loadchaos.data.events import LogEntry
 from loadchaos.data.record import Gauges
 
@@ -42,6 +42,10 @@ class LogReader:
             entry = LogEntry("fatal", re.sub(r"\d+", "N", fatal[0]), line, line)
         self._before.append(line)
         return entry
+
+    def can_skip(self, text: str) -> bool:
+        """Whether these lines are sure to give no entry. This is far quicker than feeding them."""
+        return not self._traceback and not any(phrase in text for phrase in (_TRACEBACK, *FATAL_PHRASES))
 
     def _is_indented(self, line: str) -> bool:
         return line.startswith("  ", self._margin) or "    " in line

@@ -2,24 +2,46 @@
 
 import os
 
+from loadchaos import apis
 from loadchaos.data.address import Address
 from loadchaos.data.events import Scraped
 from loadchaos.data.profile import Target
 from loadchaos.data.record import Gauges
+from loadchaos.drive.messages import Page
+from loadchaos.plan import probes
 from loadchaos.store.history import History
-from loadchaos.target.metrics import combine, read_metrics
+from loadchaos.target import identity
+from loadchaos.target.metrics import read_metrics
 from loadchaos.target.prober import Prober
 
-_METRICS_PATHS = ("/metrics", "/prometheus/metrics")
+_METRICS_PATHS = ("/metrics", "/prometheus/metrics", "/engine_metrics")
+"""The last is where SGLang's router shows its workers' pages."""
+_LITELLM_HEALTH = "/health/liveliness"
 _SCRAPE_S, _HEALTH_S = 15.0, 5.0
+_COLD_START_S = 120.0
+_NO_WORKER_STATUSES = (502, 503, 504)
 
 
 class Monitor:
     def __init__(self, target: Target, address: Address, prober: Prober, history: History) -> None:
         self._target, self._address, self._prober, self._history = target, address, prober, history
         self._urls: list[str] = []
+        self._health_url = target.health_url
         self.latest: Gauges | None = None
         """The result of the last scrape."""
+        self.pages: list[str] = []
+        """The text that it was read from."""
+        self._quickest_s: float | None = None
+
+    @property
+    def round_trip_s(self) -> float:
+        """The time of the quickest page so far, which is nearly all the network's."""
+        return self._quickest_s or 0.0
+
+    @property
+    def lag_s(self) -> float:
+        """How old the gauges of a busy server may be. A batch is allowed steps twice as slow as a lone request's."""
+        return 2 * self._history.state.baseline.gap_s * (self.latest.lag_steps if self.latest else 0)
 
     def crowding(self) -> float:
         """How many tasks wait for each core of a machine that the server shares with us; at least 1."""
@@ -27,30 +49,72 @@ class Monitor:
         return max(1.0, os.getloadavg()[0] / (os.cpu_count() or 1)) if is_here else 1.0
 
     async def discover(self) -> Gauges | None:
-        """Find the metrics pages, and return their gauges."""
+        """Find the metrics pages, and return their gauges. An engine's page is preferred to a router's own."""
         usual = [[self._address.url(path)] for path in _METRICS_PATHS]
-        for urls in [self._target.metrics_url] if self._target.metrics_url else usual:
-            self._urls = urls
-            if gauges := await self.scrape():
-                return gauges
         self._urls = []
-        return None
+        for urls in [self._target.metrics_url] if self._target.metrics_url else usual:
+            gauges = read_metrics(*_texts([await self._get(url, _SCRAPE_S) for url in urls]))
+            if gauges.running is not None and not gauges.of_router:
+                self._urls = urls
+                break
+            if gauges != Gauges():
+                self._urls = self._urls or urls
+        return await self.scrape()
+
+    async def choose_health_page(self, within_s: float = _HEALTH_S) -> int:
+        """LiteLLM's /health makes a paid call to each model, so no server is asked for it until it is known to be
+        something else. Returns the status of the page that tells them apart, or 200 if the choice was made before."""
+        if self._health_url:
+            return 200
+        page = await self._get(self._address.url(_LITELLM_HEALTH), within_s)
+        if page.status == 200 and "alive" in page.text[:40]:
+            self._health_url = self._address.url(_LITELLM_HEALTH)
+        elif 0 < page.status < 500 or (page.status and (await self._models()).status == 200):
+            self._health_url = self._address.url("/health")
+        return page.status
 
     async def health(self, within_s: float = _HEALTH_S) -> int:
         """The status of the health page; 0 when it did not answer."""
-        return (await self._prober.get(self._target.health_url or self._address.url("/health"), within_s)).status
+        status = await self.choose_health_page(within_s)
+        return (await self._get(self._health_url, within_s)).status if self._health_url else status
 
     async def is_ready(self) -> bool:
-        status = await self.health()
-        if status and status < 500 and status != 200:
-            status = (await self._prober.get(self._address.url("/v1/models"), _HEALTH_S)).status
-        return 0 < status < 500
+        """A router's health page says 200 while its workers load, so a request must get through as well."""
+        if not 0 < await self.health() < 500:
+            return False
+        page, state = await self._models(), self._history.state
+        if not page.status or page.status in _NO_WORKER_STATUSES:
+            return False
+        listed = identity.read_models(page.text)
+        if not (model := state.baseline.model or self._target.model or next(iter(listed), "")):
+            return page.status != 200  # A refusal will not pass with time, and the baseline explains it.
+        within_s = state.profile.patience.first_token or _COLD_START_S
+        error = (await self._prober.ask(apis.with_model(probes.ping(state.baseline), model), within_s)).reply.error
+        # Dynamo lists no model, and says 404, until a worker has registered.
+        is_unregistered = error and error.code == 404 and page.status == 200 and not listed
+        return not (is_unregistered or (error and error.code in _NO_WORKER_STATUSES))
 
     async def scrape(self) -> Gauges | None:
         """The gauges now, or None without them."""
-        began, pages = self._history.now(), [await self._prober.get(url, _SCRAPE_S) for url in self._urls]
-        gauges = combine([read_metrics(page.text) for page in pages if all(each.status == 200 for each in pages)])
+        began, pages = self._history.now(), [await self._get(url, _SCRAPE_S) for url in self._urls]
+        self.pages = _texts(pages)
+        gauges = read_metrics(*self.pages)
         self.latest = None if gauges == Gauges() else gauges
         timed_out = any(page.timed_out for page in pages)
         self._history.append(Scraped(self._history.now(), began, self.latest, timed_out, self.crowding()))
         return self.latest
+
+    async def _models(self) -> Page:
+        return await self._get(self._address.url("/v1/models"), _HEALTH_S)
+
+    async def _get(self, url: str, within_s: float) -> Page:
+        began = self._history.now()
+        if (page := await self._prober.get(url, within_s)).status:
+            took_s = self._history.now() - began
+            self._quickest_s = min(took_s, self._quickest_s or took_s)
+        return page
+
+
+def _texts(pages: list[Page]) -> list[str]:
+    """None at all if one page is missing, since a part of the replicas would look like less work."""
+    return [page.text for page in pages] if all(page.status == 200 for page in pages) else []

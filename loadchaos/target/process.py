@@ -33,6 +33,8 @@ class ServerProcess:
         """How the launched process ended, once it has."""
         self._pid = self._status = 0
         self._members: list[psutil.Process] = []
+        self._background: list[psutil.Process] = []
+        """What the launch command left running when it exited with status 0."""
         self._scope, self._gone = trio.CancelScope(), trio.Event()
 
     @property
@@ -40,7 +42,10 @@ class ServerProcess:
         return bool(self._target.launch or self._target.restart)
 
     def family(self) -> list[psutil.Process]:
-        return shell.family(self._pid) if self._pid and not self.exit else []
+        if not self._pid or self.exit:
+            return []
+        roots = [each.pid for each in self._background if shell.is_alive(each)] or [self._pid]
+        return list({member for pid in roots for member in shell.family(pid)})
 
     def note_processes(self) -> None:
         self._members = self.family()
@@ -75,17 +80,33 @@ class ServerProcess:
         try:
             with self._scope:
                 async with shell.running(self._target.launch) as process, trio.open_nursery() as nursery:
-                    self._pid = process.pid
+                    self._pid, self._background = process.pid, []
                     nursery.start_soon(shell.Lines(partial(self._log.add, "")).drain, process)
                     task_status.started()
                     self._status = status = await process.wait()
+                    how = shell.describe_exit(status) if status else await self._follow_background()
                     exited_at = self._history.now()
                     await trio.sleep(0.05)  # The last lines of its log may still be in the pipe.
-                    self.exit = shell.describe_exit(status)
+                    self.exit = how
                     self._history.append(Exited(exited_at, self.exit))
                     await trio.sleep_forever()
         finally:
             self._gone.set()
+
+    async def _follow_background(self) -> str:
+        """The command has exited with status 0. Wait for the end of what it left running, and describe that."""
+        self._background = shell.left_behind(self._pid)
+        if not self._background:
+            if await self._is_ready():
+                self._log.add("loadchaos", "The launch command has left the server to another program to stop.")
+                await trio.sleep_forever()
+            return shell.describe_exit(0)
+        self.note_processes()
+        while self._background:
+            await trio.sleep(_READY_POLL_S)
+            if not any(map(shell.is_alive, self._background)):
+                self._background = shell.left_behind(self._pid)  # A daemon may fork once more.
+        return "ended in the background"
 
     async def _run_restart_command(self) -> None:
         # Not in a guarded group: what it starts is meant to outlive it.
@@ -113,7 +134,7 @@ class ServerProcess:
             began = trio.current_time()
             while not await self._is_ready():
                 if self.exit:
-                    hint = "" if self._status else " (it must stay in the foreground)"
+                    hint = "" if self._status else " (it must wait for the server, or leave it running)"
                     raise self._failure(f"the launch command {self.exit} before the server was ready{hint}")
                 await trio.sleep(min(1, _READY_POLL_S + (trio.current_time() - began) / 20))
             return

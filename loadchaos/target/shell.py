@@ -13,6 +13,8 @@ _GRACE_S = 3
 # The guard reads a pipe that only the supervisor holds open, so it wakes however the supervisor dies.
 _GUARD = f'read _; kill -TERM -"$0"; kill -CONT -"$0"; sleep {_GRACE_S}; kill -KILL -"$0"'
 _MAX_LINE_BYTES = 16_000
+_TAG = "LOADCHAOS_COMMAND"
+"""A command's processes inherit this variable, so those that it puts in the background can still be found."""
 
 
 @asynccontextmanager
@@ -20,7 +22,7 @@ async def running(command: str) -> AsyncIterator[trio.Process]:
     """Run a shell command, with its output on `stdout`. On leaving, it and all that it started are ended."""
     with trio.CancelScope(shield=True):
         process = await trio.lowlevel.open_process(
-            ["/bin/sh", "-c", command],
+            ["/bin/sh", "-c", f"export {_TAG}={os.getpid()}.$$\n{command}"],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -53,6 +55,19 @@ def family(pid: int) -> list[psutil.Process]:
     return []
 
 
+def left_behind(pid: int) -> list[psutil.Process]:
+    """What the command with this process id has put in the background, in its process group or outside it."""
+    members: dict[int, psutil.Process] = {}
+    since = psutil.Process().create_time()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if process.create_time() < since:
+                continue
+            if os.getpgid(process.pid) == pid or process.environ().get(_TAG) == f"{os.getpid()}.{pid}":
+                members |= {member.pid: member for member in family(process.pid)}
+    return list(members.values())
+
+
 def is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
@@ -60,7 +75,7 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 async def _end(process: trio.Process) -> None:
-    members = family(process.pid) if process.returncode is None else []  # Some may have left the group.
+    members = {*left_behind(process.pid), *(family(process.pid) if process.returncode is None else [])}
     for signals in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
         for number in signals:
             with suppress(ProcessLookupError, PermissionError):

@@ -26,3 +26,15 @@ def test_a_bad_url_is_refused_without_being_repeated(host):
     with pytest.raises(ValueError) as refusal:
         parse_address(f"http://me:hunter22@{host}")
     assert "hunter22" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("api_path", ["/v1beta/openai", "v1beta/openai/"])
+@pytest.mark.parametrize("ending", ["", "/", "/v1beta/openai/", "/v1beta/openai/chat/completions"])
+def test_an_api_path_takes_the_place_of_v1(ending, api_path):
+    address = parse_address(f"https://llm{ending}", api_path)
+    assert address.url("/v1/models") == "https://llm/v1beta/openai/models"
+    assert address.url("/version") == "https://llm/version"
+
+
+def test_an_api_may_have_no_path_of_its_own():
+    assert parse_address("llm/team", "/").url("/v1/chat/completions") == "http://llm/team/chat/completions"

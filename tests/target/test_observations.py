@@ -11,7 +11,7 @@ from loadchaos.check.server.logs import sounds_fatal
 from loadchaos.data.record import Gauges
 from loadchaos.target import identity
 from loadchaos.target.log_reader import LogReader, read_cache_bytes, read_counts
-from loadchaos.target.metrics import combine, read_metrics
+from loadchaos.target.metrics import read_metrics
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ sglang:generation_tokens_total 10
 sglang:realtime_tokens_total{mode="prefill_compute"} 900
 sglang:realtime_tokens_total{mode="decode"} 50
 """
-    assert read_metrics(page) == Gauges(running=7, kv=0.5, generated=50)
+    assert read_metrics(page) == Gauges(running=7, kv=0.5, generated=50, lag_steps=40)
 
 
 @pytest.mark.parametrize("page", ["", '[{"iter": 1}]', "<html>", "x_inflight_requests NaN", 'tgi_queue_size{a="} 1'])
@@ -45,7 +45,8 @@ def test_a_page_without_a_usable_gauge(page):
 
 
 def test_replicas_add_up_but_for_the_cache_share():
-    assert combine([Gauges(running=1, kv=0.25), Gauges(running=2, kv=0.75), Gauges()]) == Gauges(running=3, kv=0.5)
+    pages = [f"vllm:num_requests_running {n}\nvllm:kv_cache_usage_perc {kv}" for n, kv in ((1, 0.25), (2, 0.75))]
+    assert read_metrics(*pages, "") == Gauges(running=3, kv=0.5)
 
 
 @settings(deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck))
@@ -122,6 +123,6 @@ def test_only_a_dead_engine_sounds_fatal():
 )
 def test_recorded_identities(server, software):
     model = identity.read_models(captures(server)["models"]["body"])["smol"]
-    info = json.loads(captures(server)[identity.info_path(model)[1:]]["body"])
+    info = {path: json.loads(captures(server)[path[1:]]["body"]) for path in identity.info_paths(model)}
     assert identity.software(model, info).startswith(software)
-    assert identity.context_length(model, info) == 2048
+    assert identity.sizes(model, info)["context"] == 2048

@@ -1,18 +1,52 @@
 """What the server's gauges show, and how far they can be trusted."""
 
+from collections.abc import Iterable, Sequence
+
+from loadchaos.apis import promises_of
 from loadchaos.data.baseline import Baseline, Habit
 from loadchaos.data.events import Scraped
+from loadchaos.data.finding import SentOp
 from loadchaos.data.profile import Target
 from loadchaos.data.record import Gauges
 
 _START_TIME_JITTER_S = 0.05
 """A process computes its start time from the boot time, which moves a little as the clock is adjusted."""
+_OTHERS_SHARE, _OTHERS_TOKENS = 0.3, 50
+"""The prompt counter may exceed our own count by this much, for retries and for health checks."""
+_BYTES_PER_TOKEN = 4
+_SIGNS_OF_OTHER_CLIENTS = 2
+"""One late step of a gauge may still be our own request."""
+
+
+def counted_other_prompts(start: Gauges, end: Gauges, ours: Iterable[SentOp]) -> bool:
+    """Whether the prompt counter rose by more than our requests explain."""
+    tokens = 0
+    for request in ours:
+        # A request that ended without usage was counted too, unless it was refused.
+        estimate = 0 if request.row.status >= 400 else request.size // _BYTES_PER_TOKEN
+        tokens += (request.row.prompt_tokens or estimate) * promises_of(request.op).choices
+    # With split prefill and decode, two workers count each prompt.
+    allowed = (1 + _OTHERS_SHARE) * tokens * min(2, end.prompt_counters) + _OTHERS_TOKENS
+    return bool(tokens) and (end.prompted or 0) - (start.prompted or 0) > allowed
+
+
+def shows_other_clients(readings: Sequence[tuple[Gauges, Gauges]]) -> bool:
+    """We sent nothing within each pair of readings, so new requests and new prompts are somebody else's."""
+    if not readings:
+        return False
+    arrivals = sum((after.busy or 0) > (before.busy or 0) for before, after in readings)
+    prompts = sum((after.prompted or 0) > (before.prompted or 0) and not before.waiting for before, after in readings)
+    # SGLang counts a prompt when its request ends or is aborted, so each request that went explains one rise.
+    ended = max(0, (readings[0][0].busy or 0) - (readings[-1][1].busy or 0))
+    return max(arrivals, prompts - ended) >= _SIGNS_OF_OTHER_CLIENTS
 
 
 class GaugeState:
     def __init__(self, target: Target) -> None:
         self.sees_all = target.replicas <= max(1, len(target.metrics_url))
         """False when one metrics URL is answered by any of several processes."""
+        self.of_router = False
+        """The gauges are a router's own, so they cannot show what its engines hold."""
         self.began_unix = 0.0
         self.reset(0)
 
@@ -46,6 +80,7 @@ class GaugeState:
         if self.last is None or gauges.generated != self.last.generated:
             self._counted_at = scrape.at
         self.last, self.last_at, self._looked_at = gauges, scrape.began, scrape.began
+        self.of_router = gauges.of_router
         self._answers_under = max(self._answers_under, in_flight)
         self.stuck, self.stuck_kv = min(self.stuck, gauges.busy or 0), min(self.stuck_kv, gauges.kv or 0)
 

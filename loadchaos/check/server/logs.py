@@ -15,16 +15,30 @@ CLEAN_LOG = Check(
     "server-log",
     "loadchaos cannot see the server's log; set target.log, target.logs or target.launch",
 )
-FATAL_LINE = re.compile(
-    r"EngineCore encountered (?:a fatal error|an issue)|EngineDeadError|AsyncLLM output_handler failed"
-    r"|(?:WorkerProc|Scheduler|[tT]okenizerManager) hit an exception|died unexpectedly|exited unexpectedly"
-    r"|SIGQUIT received|Received sigquit|watchdog timeout(?!.*soft=True)|memory leak detected|GGML_ASSERT|GGML_ABORT"
-    r"|CUDA error|CUDA out of memory|NCCL error|CppExecutorError|Initiating Dynamo Runtime shutdown"
-    r"|process has terminated|process no longer running|model runner has unexpectedly stopped|Shard \d+ crashed"
-    r"|Webserver Crashed|terminate called without|what\(\): +[^:(]{1,60}"
-    r"|Segmentation fault|Fatal Python error|panicked at|^panic: "
-    r"|Failed to advance FSM|grammar rejected tokens|Compute error|Invalid input batch"
-)
+FATAL_PHRASES = (
+    # Engines and their launchers
+    "EngineCore encountered a fatal error", "EngineCore encountered an issue", "EngineDeadError",
+    "AsyncLLM output_handler failed", "WorkerProc hit an exception", "Scheduler hit an exception",
+    "TokenizerManager hit an exception", "tokenizerManager hit an exception", "died unexpectedly",
+    "exited unexpectedly", "SIGQUIT received", "Received sigquit", "watchdog timeout", "memory leak detected",
+    "GGML_ASSERT", "GGML_ABORT", "CppExecutorError", "Initiating Dynamo Runtime shutdown", "process has terminated",
+    "process no longer running", "model runner has unexpectedly stopped", "Shard ", "Webserver Crashed",
+    "Failed to advance FSM", "grammar rejected tokens", "Compute error", "Invalid input batch",
+    # PyTorch, NCCL and the GPU runtimes
+    "CUDA error", "CUDA out of memory", "HIP error", "HIP out of memory", "NCCL error",
+    "Watchdog caught collective operation timeout", "Some NCCL operations have failed or timed out",
+    "watchdog got stuck for", "Memory access fault by GPU", "HW Exception by GPU",
+    # The runtimes of C++, Python, Rust and Go
+    "terminate called without", "what():", "Segmentation fault", "Fatal Python error", "panicked at", "panic: ",
+)  # fmt: skip
+"""Every fatal line holds one of these, so a quick search for them can rule out a large piece of a log."""
+_WHOLE_PATTERNS = {
+    "watchdog timeout": r"watchdog timeout(?!.*soft=True)",
+    "Shard ": r"Shard \d+ crashed",
+    "what():": r"what\(\): +[^:(]{1,60}",
+    "panic: ": r"^panic: ",
+}
+FATAL_LINE = re.compile("|".join(_WHOLE_PATTERNS.get(phrase, re.escape(phrase)) for phrase in FATAL_PHRASES))
 EXCERPT_CHARS = 12_000
 _DEAD_ENGINE = re.compile(r"(?i)\b(engine|worker|backend)\b.{0,30}\b(dead|died|crashed)")
 _CAUSED_BY_CANCELS = ("CancelledError", "ClientDisconnect", "ConnectionResetError", "BrokenPipeError", "GeneratorExit")

@@ -11,6 +11,7 @@ from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Departure, Event, Held
 from loadchaos.data.exchange import STAGE_WORDS, Exchange
 from loadchaos.data.finding import Confidence, SentOp, Symptom
+from loadchaos.data.record import Gauges
 
 DEPARTURES = (
     Departure(streamed=True, early=False, beside_neighbour=False),
@@ -47,6 +48,8 @@ def describe(departure: Departure) -> str:
 
 def can_watch(state: State, *, beside_others: bool = False) -> bool:
     """Whether the gauges tell when the server lets go. A token counter cannot while other requests generate."""
+    if state.gauges.of_router:
+        return False
     return state.gauges_show("live-gauge") or (state.gauges_show("live-counter") and not beside_others)
 
 
@@ -82,7 +85,7 @@ class Release(ServerCheck):
             case events.CapacityCounted():
                 self._capacity(event)
             case events.Scraped() if event.gauges and self.state.round.began.only_scripts:
-                self._under_script(event.gauges.busy or 0, event.began)
+                self._under_script(event.gauges, event.began)
 
     def _load_end(self) -> float:
         ends = (request.row.end or 0 for request in self.state.traffic.ended if not request.row.probe)
@@ -90,7 +93,8 @@ class Release(ServerCheck):
 
     def _after_load(self, held: Held | None) -> None:
         state = self.state
-        self._judged[GOES_IDLE] += 1
+        # A router that holds a request is at fault, but one that holds none may have left it with an engine.
+        self._judged[GOES_IDLE] += held is not None or not state.gauges.of_router
         if held is None:
             return
         title, promise = "The server keeps generating after it has answered", "Generation ends with the reply."
@@ -147,7 +151,7 @@ class Release(ServerCheck):
         traffic = sorted((SentOp(each.op, each.row) for each in exchanges), key=lambda request: request.row.sent)
         self.state.ledger.add(Occurrence.of(symptom, exchanges[0], traffic, log))
 
-    def _under_script(self, busy: float, at: float) -> None:
+    def _under_script(self, gauges: Gauges, at: float) -> None:
         """A script has few clients, so the server's count can be held against ours while it runs."""
         state, number = self.state, self.state.ledger.round
         # A gauge is fresh only while the engine steps, and a probe of ours would be counted in it.
@@ -158,7 +162,8 @@ class Release(ServerCheck):
             or not (is_fresh and state.gauges_show("live-gauge"))
         ):
             return
-        within_s = state.allowance(at).release_s
+        allowance, busy = state.allowance(at), gauges.busy or 0
+        within_s = allowance.release_s + gauges.lag_steps * allowance.pace_s
         clients = sum(promises_of(each.op).choices for each in state.traffic.since(at - within_s) if not each.row.probe)
         left = next((each for each in state.traffic.ended if each.row.left and each.row.round == number), None)
         if left and (excess := busy - state.gauges.stuck - clients) > 0:
@@ -194,6 +199,8 @@ class Release(ServerCheck):
             return "other clients use the server, so its gauges are not ours alone; test one that has no other traffic"
         if not state.gauges.sees_all:
             return "the gauges show one replica of several; list each replica's page in target.metrics_url"
+        if state.gauges.of_router:
+            return "the gauges are a router's own; list its workers' pages in target.metrics_url"
         if gauges is None or can_watch(state):
             return ""
         return f"the server has no usable gauges ({gauges.why}); turn on its metrics, or set target.metrics_url"

@@ -1,9 +1,12 @@
 """orphan, and the leaks that show on an idle server."""
 
+from itertools import pairwise
+
 import pytest
 from check.server.histories import BASELINE, coverage, found, judge_of, probe, request
 from msgspec.structs import replace
 
+from loadchaos.check.server import gauges
 from loadchaos.check.server.release import DEPARTURES, describe
 from loadchaos.data import events
 from loadchaos.data.events import Held
@@ -54,3 +57,19 @@ def test_under_a_script_the_servers_count_is_held_against_ours(running, shared, 
     history = [events.RoundBegan(0, 1, "script", only_scripts=True), *CANCEL, request(0.5, 99)[0]]
     history += [events.Flowed(20, 20), events.Scraped(20, 20, Gauges(running=running))]
     assert [code for _, code, _ in found(judge_of(history, baseline=replace(BASELINE, shared=shared)))] == expected
+
+
+def test_an_idle_router_does_not_show_that_its_engines_are_idle():
+    scraped = events.Scraped(8, 8, Gauges(running=0, of_router=True))
+    entry = coverage(judge_of(CANCEL, scraped, events.IdleWatched(9)), "goes idle")
+    assert (entry.judged, "target.metrics_url" in entry.why) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("busy", "prompted", "expected"),
+    [([4, 4, 3, 1], [0, 50, 90, 200], False), ([2, 2, 2, 2], [0, 50, 90, 200], True), ([1, 2, 1, 3], [0] * 4, True)],
+    ids=["prompts counted as our requests end", "new prompts", "new requests"],
+)
+def test_other_clients_are_told_from_our_own_last_requests(busy, prompted, expected):
+    readings = [Gauges(running=count, prompted=tokens) for count, tokens in zip(busy, prompted, strict=True)]
+    assert gauges.shows_other_clients(list(pairwise(readings))) == expected
