@@ -8,7 +8,7 @@ from loadchaos.plan.ingredients import INGREDIENTS
 from loadchaos.report.summary import Summary
 from loadchaos.report.text import counted
 
-TESTED_NOTE = "Each number is how often the check could have failed."
+TESTED_NOTE = "Each number is how often the check could have failed; what did fail is a finding."
 _SUPPORT: dict[Support, str] = {
     "enforced": "works",
     "accepted": "no error, but not seen to work",
@@ -54,22 +54,27 @@ def basis(summary: Summary) -> str:
 
 
 def ignored(summary: Summary) -> str:
-    """The request options that the server takes without an error, and that had no effect when they were tried."""
+    """The request options that the server takes without an error, and that showed no effect when they were tried."""
     names = [
-        f"{name} ({_phrase(FEATURES[name].description)})"
+        name
         for name, feature in summary.features.items()
         if feature.support == "accepted" and name in FEATURES and FEATURES[name].trial
     ]
-    return f"The server seems to ignore these, so they were not tested: {'; '.join(names)}." if names else ""
+    start = "These request options gave no error but were not seen to work, so the server may ignore them"
+    return f"{start}: {', '.join(names)}." if names else ""
 
 
 def features_table(summary: Summary) -> list[list[str]]:
     """What may be ignored comes first."""
     rows = [
-        [name, FEATURES[name].description if name in FEATURES else "", _SUPPORT[feature.support], feature.why]
+        [
+            name,
+            FEATURES[name].description if name in FEATURES else "",
+            ": ".join(filter(None, [_SUPPORT[feature.support], feature.why])),
+        ]
         for name, feature in sorted(summary.features.items(), key=lambda item: item[1].support != "accepted")
     ]
-    return [["Feature", "What it means", "On this server", "Why"], *rows]
+    return [["Feature", "What it means", "On this server"], *rows]
 
 
 def traits(names: list[str]) -> str:
@@ -89,8 +94,14 @@ def mixing_table(summary: Summary) -> list[list[str]]:
     names, rows = summary.pairs.ingredients, []
     for name in names:
         met = sum(name in pair for pair in summary.pairs.exercised)
-        rows.append([name, INGREDIENTS[name].description if name in INGREDIENTS else "", f"{met} of {len(names) - 1}"])
-    return [["Kind of request", "What it means", "Other kinds in flight with it"], *rows]
+        rows.append(
+            [
+                name,
+                INGREDIENTS[name].description if name in INGREDIENTS else "",
+                f"{met} of {len(names) - 1} other kinds",
+            ]
+        )
+    return [["Kind of request", "What it means", "In flight together with"], *rows]
 
 
 def _phrase(sentence: str) -> str:

@@ -11,7 +11,7 @@ from loadchaos.report.text import counted, milliseconds
 
 _SHORTEST_SPAN_S = 0.05
 _CANCELS = 5
-_EMPTY, _CALL_NAME = "(empty)", "Tool called"
+_EMPTY = "(empty)"
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class _Part:
     label: str
     text: str
     where: str = ""
-    """The name that a symptom's `where` has for it."""
+    """The name that a symptom's `where` has for it. A symptom that names nothing is about an error, which has none."""
 
 
 @dataclass(frozen=True)
@@ -152,9 +152,9 @@ def excerpt(label: str, text: str, mark: str, room: int) -> Excerpt:
 def _marked_parts(exchange: Exchange, symptom: Symptom) -> list[tuple[_Part, str]]:
     """Each part with the text to mark in it: the symptom's own mark, or else all of the part that it names."""
     parts, mark = _reply_parts(exchange), symptom.mark
-    named = [part for part in parts if symptom.where and part.where == symptom.where]
+    named = [part for part in parts if part.where == symptom.where]
     holders = (
-        [part for part in parts if mark and part.label.startswith(_CALL_NAME) and part.text == mark]
+        [part for part in parts if mark and part.where == "name" and part.text == mark]
         or [part for part in named if mark and mark in part.text]
         or [part for part in parts if mark and mark in part.text]
     )
@@ -163,6 +163,8 @@ def _marked_parts(exchange: Exchange, symptom: Symptom) -> list[tuple[_Part, str
     if not named and symptom.where in _ABSENT:
         named = [_ABSENT[symptom.where]]
         parts += named
+    # Of several calls, one without arguments is the likeliest offender.
+    named = [part for part in named if part.text == _EMPTY] or named
     return [(part, part.text if part in named else "") for part in parts]
 
 
@@ -176,7 +178,7 @@ def _reply_parts(exchange: Exchange) -> list[_Part]:
             _Part(f"Content{of}", choice.content, "content"),
         ]
         for call in choice.calls:
-            parts.append(_Part(f"{_CALL_NAME}{of}", call.name or _EMPTY))
+            parts.append(_Part(f"Tool called{of}", call.name or _EMPTY, "name"))
             parts.append(_Part("Its arguments", call.arguments if call.arguments.strip() else _EMPTY, "tool_calls"))
     parts += [_Part("On the wire", f"{flaw.kind}: {flaw.detail}") for flaw in reply.flaws]
     return [part for part in [*parts, _Part("Connection", exchange.trouble)] if part.text]

@@ -1,7 +1,7 @@
 """The numbers behind the report's charts."""
 
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, inf
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -120,19 +120,31 @@ def timeline(record: Record, seconds: float) -> Timeline:
 
 
 def _without_stale_gauges(record: Record) -> list[Window]:
-    """A window holds the last reading, which outlives the server. After a crash, only a new one is drawn."""
-    crashes = [
-        at for finding in record.findings if finding.code == "crash" for at in (finding.at, finding.last_at) if at
+    """A window holds the last reading that was taken, also when the server that gave it has exited since."""
+    outages = _outages(record)
+    return [
+        replace(window, gauges=Gauges())
+        if any(down < (window.start + window.end) / 2 and window.start < up for down, up in outages)
+        else window
+        for window in record.windows
     ]
-    windows, stale = [], None
-    for window in record.windows:
-        if crashed := [at for at in crashes if window.start <= at < window.end]:
-            # A window is drawn at its middle, which may lie before the crash.
-            stale, is_live = window.gauges, (window.start + window.end) / 2 <= min(crashed)
-        elif is_live := window.gauges != stale:
-            stale = None
-        windows.append(window if is_live else replace(window, gauges=Gauges()))
-    return windows
+
+
+def _outages(record: Record) -> list[tuple[float, float]]:
+    """From each crash until the server is known to serve again."""
+    restarts = [incident.at for incident in record.incidents if incident.kind == "restart"]
+    serving = restarts + [round.start for round in record.rounds]
+    crashes = []
+    for finding in (finding for finding in record.findings if finding.code == "crash"):
+        crashes += [finding.at, max(finding.at, finding.last_at)]
+        # Only the first and the last crash have a time. Each one between them ended a round's load.
+        crashes += [
+            round.load_end
+            for round in record.rounds
+            if finding.at < round.load_end < finding.last_at
+            and min((at for at in serving if at > round.load_end), default=inf) in restarts
+        ]
+    return [(down, min((at for at in serving if at > down), default=inf)) for down in crashes]
 
 
 def _point(windows: list[Window]) -> dict[str, float | None]:

@@ -2,7 +2,8 @@ import pytest
 from msgspec.structs import replace
 from report import records
 
-from loadchaos.data.exchange import Call, Choice
+from loadchaos.data.exchange import Call, Choice, Refusal
+from loadchaos.data.record import Incident
 from loadchaos.report import evidence, series
 
 
@@ -40,6 +41,7 @@ def test_a_lone_outlier_stays_visible_in_a_distribution() -> None:
         ([Call("1", "get7", '{"a": 7}')], "tool_calls", "7", "7"),
         ([Call("1", "get", '{"get": 7}')], "tool_calls", "get", "get"),
         ([Call("1", "get", "")], "tool_calls", "", "(empty)"),
+        ([Call("1", "get", ""), Call("2", "get", "{}")], "tool_calls", "", "(empty)"),
         ([], "tool_calls", "", "(the reply holds no tool call)"),
         ([], "content", "", "It is 7."),
         ([], "reasoning", "", "(empty)"),
@@ -50,6 +52,13 @@ def test_the_offending_part_is_marked_once(calls, where, mark, marked) -> None:
     example.symptom = replace(example.symptom, where=where, mark=mark)
     example.exchange.reply.choices = {0: Choice("It is 7.", calls=calls)}
     assert [part.mark for part in evidence.shown(example, 2000).reply if part.mark] == [marked]
+
+
+def test_a_failure_that_names_no_part_has_its_error_marked() -> None:
+    example = records.bad_json().examples[0]
+    example.symptom = replace(example.symptom, where="", mark="")
+    example.exchange.reply.error = Refusal("The engine is dead", 500)
+    assert [part.mark for part in evidence.shown(example, 2000).reply if part.mark] == ["The engine is dead"]
 
 
 def test_a_crash_shows_the_requests_nearest_to_it() -> None:
@@ -65,8 +74,7 @@ def test_a_crash_shows_the_requests_nearest_to_it() -> None:
 def test_gauges_end_when_the_server_exits_and_resume_with_it() -> None:
     record = records.passing(10)
     record.findings = [records.crash(at=5.8)]
-    for window in record.windows[4:8]:
-        window.gauges = record.windows[3].gauges
+    record.incidents = [Incident(10.0, "restart", "Restarted")]
     charts = {chart.title: chart for chart in series.timeline(record, 14).charts}
     for title in ("KV cache in use", "Server memory"):
         assert [value is None for value in charts[title].series[0].values] == [False] * 4 + [True] * 4 + [False] * 2

@@ -79,7 +79,7 @@ def test_what_a_pass_is_worth_comes_right_under_the_verdict(view):
     top = view(record)[:900]
     assert "This pass rests on 42 replies checked, 60 of 120 checks tested, and 18 requests cancelled" in top
     assert "A fuller hunt would take 2 h." in top and "refused 25% of the requests" in top
-    assert "ignore" in top and "stop (a reply ends at a stop string)" in top and "json_schema" not in top
+    assert "may ignore them: stop." in top and "json_schema" not in top
 
 
 def test_a_regression_is_in_every_view(view):

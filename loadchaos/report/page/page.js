@@ -17,16 +17,18 @@
   reveal(location.hash);
 
   // A long timeline starts at the request that showed the finding, or else at its end, next to the moment.
-  const scrollLanes = ({ target }) => {
+  // A long text starts at its marked part.
+  const scrollToEvidence = ({ target }) => {
+    target.querySelectorAll("pre mark").forEach((mark) => (mark.parentNode.scrollTop = mark.offsetTop - 160));
     const rows = target.matches(".finding[open]") && target.querySelector(".rows");
     if (rows) rows.scrollTop = (rows.querySelector(".culprit")?.offsetTop ?? rows.scrollHeight) - rows.clientHeight / 2;
   };
-  document.addEventListener("toggle", scrollLanes, true);
-  document.querySelectorAll(".finding[open]").forEach((target) => scrollLanes({ target }));
+  document.addEventListener("toggle", scrollToEvidence, true);
+  document.querySelectorAll(".finding[open]").forEach((target) => scrollToEvidence({ target }));
 
-  // Paper cannot be clicked, so all that is closed is opened while the page is printed.
+  // Paper cannot be clicked, so what is closed is opened while the page is printed. One example of each finding is enough.
   addEventListener("beforeprint", () => {
-    const closed = document.querySelectorAll("details:not([open], .raw)");
+    const closed = document.querySelectorAll("details:not([open], .raw, .example)");
     closed.forEach((details) => (details.open = true));
     addEventListener("afterprint", () => closed.forEach((details) => (details.open = false)), { once: true });
   });
