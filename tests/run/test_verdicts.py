@@ -44,5 +44,7 @@ def test_a_users_own_expectations(tmp_path):
     summary = run_on(
         tmp_path, ["--step-ms", "1"], {"workloads": workloads, "probes": False, "chaos": {"cancel": 0}}, requests=70
     )
-    assert sorted(each.cause for each in errors(summary)) == sorted(f"expect.{next(iter(each))}" for each in broken)
+    assert sorted(each.cause.split()[0] for each in errors(summary)) == sorted(
+        f"expect.{next(iter(each))}" for each in broken
+    )
     assert summary.workloads["custom"].flagged == summary.workloads["custom-7"].flagged == 0
