@@ -16,6 +16,8 @@ Values = list[float | None]
 _MOST_POINTS = 2500
 _MOST_MARKS = 2000
 _BARS = 40
+_STALE_S = 0.5
+"""For this long after a restart, the last reading may still be the old server's."""
 _DASHES = ("solid", "dashed", "dotted", "dashdot")
 
 
@@ -124,7 +126,7 @@ def _without_stale_gauges(record: Record) -> list[Window]:
     outages = _outages(record)
     return [
         replace(window, gauges=Gauges())
-        if any(down < (window.start + window.end) / 2 and window.start < up for down, up in outages)
+        if any(down < (window.start + window.end) / 2 and window.end < up + _STALE_S for down, up in outages)
         else window
         for window in record.windows
     ]

@@ -65,7 +65,7 @@ def test_history_has_a_line_for_each_server_with_the_figures_of_its_reports(tmp_
     )
 
 
-@pytest.mark.parametrize("value", [b"not zlib"])
+@pytest.mark.parametrize("value", ["text", None, b"not zlib"])
 def test_history_skips_a_run_with_a_damaged_document(tmp_path: Path, value) -> None:
     records.save(records.passing(3), tmp_path / "whole")
     with (
