@@ -7,6 +7,6 @@ workloads:
     name: sweep
     stream: 50%
     max_tokens: 100
-    sweep: {over: prompt_tokens, start: 1, stop: 12001, step: 1000}   # cut to the server's context
+    sweep: {over: prompt_tokens, start: 1, stop: 1000001, step: 1000}   # cut to the context, and thinned
 
 chaos: {cancel: 0}

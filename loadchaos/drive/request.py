@@ -1,6 +1,7 @@
 """One request from start to end: it is sent, its reply is read and timed, and its client may disconnect."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -9,6 +10,7 @@ import aiohttp
 import msgspec
 
 from loadchaos.apis import decoder_for, promises_of
+from loadchaos.apis.errors import retry_after_s
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.events import Headway
 from loadchaos.data.exchange import Ending, Exchange, Row, Stage
@@ -235,8 +237,7 @@ class OpenRequest:
             self._assembler = decoder_for(
                 self.op.api, streamed=False, token_limit=self._token_limit, status=response.status
             )
-            with suppress(ValueError):
-                self._retry_after = min(86_400, max(0, float(headers.get("Retry-After", 0))))
+            self._retry_after = min(86_400, retry_after_s(headers, time.time()))
         # A released socket may be given to another request, so this one must no longer close it.
         on_socket_released(response, lambda: setattr(self, "_transport", None))
         self._mark("headers")

@@ -86,7 +86,7 @@ async def _learn_other_models(target: Target, history: History, deadline: float)
         target.status.phase = f"baseline: {model}"
         learner, others, is_adapter = Learner(target, history, model), target.baseline.others, model in main.adapters
         if not is_adapter:
-            context = identity.context_length(entries.get(model, {})) or main.context
+            context = identity.sizes(entries.get(model, {}), {}).get("context") or main.context
             own = Baseline(model=model, models=main.models, software=main.software, context=context)
             target.learn(others=others | {model: own})
         first = await (learner.ask(probes.ping(main)) if is_adapter else _first_answer(learner))
@@ -221,4 +221,6 @@ def _learn_usage(learner: Learner, first: Exchange, completed: list[Exchange], s
         learner.learn_feature("usage", Feature("enforced") if given else Feature("accepted", "no token counts came"))
     seen: dict[Habit, bool] = {"counts-right": bool(counted), "sends-done": any(each.reply.done for each in streams)}
     prompt_tokens = {"chat": first.row.prompt_tokens} if first.row.prompt_tokens else {}
+    whole = (each.row.prompt_tokens for each in completed if not apis.promises_of(each.op).streamed)
+    prompt_tokens |= {"chat, not streamed": tokens for tokens in whole if tokens}
     learner.learn(*(habit for habit, has in seen.items() if has), prompt_tokens=prompt_tokens)

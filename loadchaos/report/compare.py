@@ -197,7 +197,8 @@ def _findings(before: Summary, after: Summary) -> list[FindingChange]:
     earlier = {(finding.code, finding.cause): finding for finding in before.findings}
     found = []
     for now in after.findings:
-        was = earlier.pop((now.code, now.cause), None)
+        # Release 0.1.0 did not name the workload in the cause of a missed `expect`.
+        was = earlier.pop((now.code, now.cause), None) or earlier.pop((now.code, now.cause.partition(" (")[0]), None)
         note = _worsening(was, now) if was else ""
         regressed = now.severity == "error" and (was is None or bool(note))
         fields = (now.id, now.code, now.cause, now.severity, now.title, was.rate if was else None, now.rate)

@@ -11,6 +11,7 @@ from loadchaos.data.profile import Chaos, Load, Workload
 from loadchaos.plan import hunt, schedule
 from loadchaos.plan.fit import fit_scripts, fit_workloads
 from loadchaos.plan.ingredients import KINDS
+from loadchaos.plan.models import kept_models_note
 from loadchaos.plan.recipe import Recipe, first_recipe
 from loadchaos.runner.rounds import Played, Rounds
 
@@ -34,6 +35,8 @@ class Campaign:
         ]
         self._history.append(Planned(self._now(), self._omitted, workloads=names))
         self._recipe = replace(first_recipe(profile, self._baseline), workloads=workloads, scripts=scripts)
+        if note := kept_models_note(profile, self._baseline):
+            rounds.target.status.messages.append(note)
         self._departures = DEPARTURES if profile.chaos.cancel else ()
         self._began, self._probed = self._now(), 0
         self._seconds = profile.load.duration or (inf if profile.load.requests else _DEFAULT_S.get(profile.mode, inf))

@@ -234,6 +234,7 @@ def _call_rule(example: Example, step: Op) -> Rule | None:
 def _expect_rule(example: Example, step: Op) -> Rule | None:
     expect, cause, status = step.expect, example.symptom.cause, example.exchange.row.status
     fact = "arguments" if promises_of(step).tool_choice in ("named", "required") else "content"
+    cause = cause.partition(" ")[0]  # The workload's name follows the key.
     if cause == "expect.status" and expect.status not in (None, status):
         return _rule([("status", ">", 0)], ("status", "==", status))
     if cause == "expect.finish_reason" and expect.finish_reason is not None:

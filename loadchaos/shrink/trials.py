@@ -40,7 +40,9 @@ def is_same(found: Finding, wanted: Finding) -> bool:
     """Without a log, one crash cannot be told from another; with one, the traceback must match."""
     logged = found.cause_is_logged and wanted.cause_is_logged
     any_cause = wanted.cause == OTHER_CAUSES or (wanted.code in _WHOLE_SERVER and not logged)
-    return found.code == wanted.code and (any_cause or found.cause == wanted.cause)
+    # A missed `expect` names its workload after the key, and a replay's steps are in none.
+    causes = {each.cause.partition(" ")[0] if each.code == "slo" else each.cause for each in (found, wanted)}
+    return found.code == wanted.code and (any_cause or len(causes) == 1)
 
 
 def _was_refused(request: SentOp) -> bool:
