@@ -76,7 +76,7 @@ def sizes(entry: dict[str, Any], documents: Documents) -> dict[str, int]:
     listed = [item for each in stated for key in ("models", "data") for item in _objects(each.get(key))]
     places = [entry, *stated, *(item for item in listed if item.get("model_name", item.get("model")) in names)]
     places = [each for place in places for each in _objects([place, *map(place.get, _NESTS)])]
-    ranks = [rank for each in stated for rank in _objects(each.get("internal_states"))]
+    ranks = _objects(stated[0].get("internal_states")) if stated else []  # SGLang gives one document at two paths.
     running = sum(_number([rank], "effective_max_running_requests_per_dp") for rank in ranks)
     found = {
         # TGI's name for the context is SGLang's for the size of its KV cache.

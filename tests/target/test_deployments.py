@@ -86,7 +86,7 @@ LITELLM = {"data": [{"model_name": name, "model_info": {"max_input_tokens": n}} 
     [
         (
             "local",
-            {"/server_info": SGLANG},
+            {"/server_info": SGLANG, "/get_server_info": SGLANG},
             "sglang 1.0.1",
             {"context": 131_066, "slots": 256, "block_tokens": 64, "kv_tokens": 1_800_000},
         ),
