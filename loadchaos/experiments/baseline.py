@@ -222,5 +222,6 @@ def _learn_usage(learner: Learner, first: Exchange, completed: list[Exchange], s
     seen: dict[Habit, bool] = {"counts-right": bool(counted), "sends-done": any(each.reply.done for each in streams)}
     prompt_tokens = {"chat": first.row.prompt_tokens} if first.row.prompt_tokens else {}
     whole = (each.row.prompt_tokens for each in completed if not apis.promises_of(each.op).streamed)
-    prompt_tokens |= {"chat, not streamed": tokens for tokens in whole if tokens}
+    if tokens := next(whole, 0):
+        prompt_tokens["chat, not streamed"] = tokens
     learner.learn(*(habit for habit, has in seen.items() if has), prompt_tokens=prompt_tokens)
