@@ -40,13 +40,14 @@ class Target(Struct, frozen=True):
     """The server under test."""
 
     url: Annotated[str, about("There is no default: load goes only where you name.")] = ""
+    api_path: Annotated[str, about("What stands for /v1 in the API's paths, such as /v1beta/openai.")] = "/v1"
     model: Annotated[str, about("The default is the first of /v1/models.")] = ""
     api_key_env: Annotated[str, about("The variable that holds the key.")] = "OPENAI_API_KEY"
     headers: Annotated[dict[str, str], about("Sent with every request, probes included.")] = {}
     extra: Annotated[Json, about("Merged into every request's body, probes included; null removes a field.")] = {}
     launch: Annotated[
         Command,
-        about("A shell command that runs the server in the foreground. loadchaos starts, watches and restarts it."),
+        about("A shell command that runs the server. loadchaos starts, watches and restarts it."),
     ] = ""
     restart: Annotated[Command, about("A shell command that restarts a server run by something else.")] = ""
     max_restarts: Natural = 3

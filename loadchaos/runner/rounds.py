@@ -130,6 +130,7 @@ class Rounds:
         target, history = self.target, self.history
         target.status.phase = "checking the idle server"
         await liveness.confirm_alive(target, history)
+        await target.log.catch_up()
         if not target.profile.probes:
             return
         is_idle = await idle.watch_after_load(target, history)

@@ -115,7 +115,7 @@ def _for_the_judge(profile: settings.Profile) -> settings.Profile:
 
 def _endpoint(loaded: Loaded) -> messages.Endpoint:
     server = loaded.profile.target
-    address = parse_address(server.url)
+    address = parse_address(server.url, server.api_path)
     authorization = address.authorization or (f"Bearer {loaded.api_key}" if loaded.api_key else "")
     own = any(name.lower() == "authorization" for name in server.headers)
     headers = ({"Authorization": authorization} if authorization and not own else {}) | server.headers

@@ -332,7 +332,7 @@ async def watch_gauge(requests: list[Request], idle: float) -> str:
 
 async def check_start() -> None:
     """Refuses to go on unless this is a working server with the right model."""
-    listing = await ask({"path": "/v1/models"})
+    listing = await ask({"path": CASE["api_path"] + "/models"})
     with contextlib.suppress(ValueError, TypeError, KeyError):
         models = [each["id"] for each in json.loads(listing.raw)["data"]]
         if CASE["check_listing"] and models and CASE["model"] not in models:
@@ -406,7 +406,8 @@ def main() -> int:
     parser.add_argument("url", nargs="?", default=CASE["url"])
     parser.add_argument("model", nargs="?", default="")
     given = parser.parse_args()
-    url = re.sub(r"(/v1(/chat/completions|/completions|/models)?)?/*$", "", given.url, count=1)
+    api = re.escape(CASE["api_path"]) + "(/chat/completions|/completions|/models)?"
+    url = re.sub(f"({api})?/*$", "", given.url, count=1)
     CASE["url"] = url if "://" in url.partition("?")[0] else "http://" + url
     for line in CASE["story"]:
         say(line)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from loadchaos import __version__
 from loadchaos.apis import encode, path_of, promises_of, with_defaults, with_model
 from loadchaos.apis.request import Request, user
-from loadchaos.data.address import parse_address
+from loadchaos.data.address import Address, parse_address
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.finding import Finding, Reproduction
 from loadchaos.data.op import Cue, Op
@@ -90,11 +90,11 @@ def _without_hosts(shrunk: Smallest, hosts: list[str]) -> Smallest:
     return replace(shrunk, steps=steps, finding=finding)
 
 
-def _step(op: Op) -> Json:
+def _step(op: Op, address: Address) -> Json:
     """The op with what the script would otherwise have to know about its API."""
     may_fail = op.expect.invalid or bool(op.may_refuse) or op.expect.status not in (None, 200)
     step: Json = json.loads(msgspec.json.encode(op))
-    return step | {"path": path_of(op.api), "choices": promises_of(op).choices, "may_fail": may_fail}
+    return step | {"path": address.path(path_of(op.api)), "choices": promises_of(op).choices, "may_fail": may_fail}
 
 
 def _probe(shrunk: Smallest) -> Op:
@@ -107,7 +107,7 @@ def _probe(shrunk: Smallest) -> Op:
 
 
 def _standalone(shrunk: Smallest, target: Target, patience: Patience, redactor: Redactor) -> str:
-    finding, baseline, address = shrunk.finding, shrunk.baseline, parse_address(target.url)
+    finding, baseline, address = shrunk.finding, shrunk.baseline, parse_address(target.url, target.api_path)
     headers = ({"Authorization": address.authorization} if address.authorization else {}) | target.headers
     # A reply that is not streamed is silent until it ends, and under load its tokens come more slowly.
     generation_s = max(3 * baseline.gap_s * (promises_of(step).max_tokens or 0) for step in shrunk.steps)
@@ -117,13 +117,14 @@ def _standalone(shrunk: Smallest, target: Target, patience: Patience, redactor: 
         {
             "story": [f"{finding.code}: {finding.title}", f"Expected: {finding.promised}", f"Seen: {finding.seen}"],
             "url": address.url(""),
+            "api_path": address.api_path,
             "model": baseline.model,
             # A gateway may serve a model that it does not list.
             "check_listing": baseline.model in baseline.models,
-            "steps": [_step(step) for step in shrunk.steps],
+            "steps": [_step(step, address) for step in shrunk.steps],
             "repeat": shrunk.repeat,
             "assertion": assertion_of(finding, shrunk.steps, baseline, round(drain_s, 1)),
-            "probe": _step(_probe(shrunk)),
+            "probe": _step(_probe(shrunk), address),
             "silence_s": round(silence_s, 1),
             "headers": headers,
             "key_variable": target.api_key_env,
@@ -149,7 +150,8 @@ def _moment(cue: Cue, own: str) -> str:
 
 def _bug_report(shrunk: Smallest, target: Target, launch: str, seed: int | None, stem: str, redactor: Redactor) -> str:
     shrunk, notes, launch = redactor.data((shrunk, target.notes, launch))
-    finding, baseline, steps, address = shrunk.finding, shrunk.baseline, shrunk.steps, parse_address(target.url)
+    finding, baseline, steps = shrunk.finding, shrunk.baseline, shrunk.steps
+    address = parse_address(target.url, target.api_path)
     facts = {"Server": baseline.software or "unknown", "Model": baseline.model, **notes}
     facts |= {"OS of the client": platform.platform(), "Seed of the run": str(seed)}
     rate = f"Reproduced {shrunk.recurred} of {shrunk.trials} times when loadchaos replayed the steps below."
@@ -162,7 +164,7 @@ def _bug_report(shrunk: Smallest, target: Target, launch: str, seed: int | None,
         leaves = f" Its client {_CLOSINGS[step.how]} {_moment(step.leave, step.name)}." if step.leave else ""
         body = json.dumps(with_defaults(step, baseline.model, {}).body, ensure_ascii=False)
         shown = body if len(body) <= _SHOWN_CHARS else f"{body[:_SHOWN_CHARS]}… (whole in the script)"
-        parts += [f"**{step.name}**: POST `{path_of(step.api)}`, {when}.{leaves}", fenced(shown, "json")]
+        parts += [f"**{step.name}**: POST `{address.path(path_of(step.api))}`, {when}.{leaves}", fenced(shown, "json")]
         if len(steps) == 1 and not (step.leave or step.headers) and shown == body:
             url = redactor.text(address.url(path_of(step.api)))
             command = shlex.join(["curl", "-sN", url, "-H", "Content-Type: application/json", "-d", body])

@@ -40,7 +40,7 @@ class Target:
     ) -> None:
         self._history, self.status, self.profile = history, status, history.state.profile
         settings = self.profile.target
-        self.address = parse_address(settings.url)
+        self.address = parse_address(settings.url, settings.api_path)
         self.prober = Prober(probe_worker, history, on_probes)
         self.log = ServerLog(history, redactor, log_file)
         self.monitor = Monitor(settings, self.address, self.prober, history)

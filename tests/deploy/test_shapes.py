@@ -121,3 +121,9 @@ def test_cancels_are_tested_and_not_blamed_across_a_slow_network(flags, tmp_path
     assert summary.findings == []
     assert baseline_of(tmp_path / "run").habits >= {"live-gauge", "live-counter"}
     assert sum("A cancel frees its slot" in line for line in summary.tested) >= 4, summary.untested
+
+
+def test_an_api_under_another_path(serve, tmp_path):
+    server = serve()
+    assert_clean(run(server.url, tmp_path, {"api_path": "/v1beta/openai", "model": "tiny"}))
+    assert {each.path for each in server.requests if each.method == "POST"} == {"/v1beta/openai/chat/completions"}
