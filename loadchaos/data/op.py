@@ -65,6 +65,10 @@ class Op(Struct, frozen=True, omit_defaults=True):
     """The setting that varies across this workload, for finding a boundary."""
     level: int = 0
     """The swept setting's value here."""
+    prefix: str = ""
+    """A name for the system prompt and tools with which this request starts, the same in all that share them."""
+    extends: str = ""
+    """The step of its group whose whole prompt is the start of this one's; empty for a first turn or after an edit."""
 
     @property
     def may_refuse(self) -> Literal["", "too-long", "any"]:
