@@ -47,6 +47,8 @@ class Row(Struct, array_like=True, gc=False):
     flagged: bool = False
     replica: str = ""
     request_id: str = ""
+    cached_tokens: int | None = None
+    """The prompt tokens that came from the prefix cache; None when the server did not say."""
 
 
 class Call(Struct):

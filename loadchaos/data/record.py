@@ -36,6 +36,11 @@ class Gauges(Struct, omit_defaults=True):
     """The gauges are refreshed once in this many decode steps; 0 when they are always fresh."""
     of_router: bool = False
     """`running` is a router's count of its own clients, which says nothing of what the engines hold."""
+    preempted: float | None = None
+    """How often a running request has been put back in the queue for lack of KV cache."""
+    cache_queried: float | None = None
+    cache_hit: float | None = None
+    """The prompt tokens that were looked up in the prefix cache so far, and those that were found there."""
 
     @property
     def busy(self) -> float | None:

@@ -262,6 +262,8 @@ class OpenRequest:
         if row.estimated and not self.streamed:
             row.tokens = sum(len(choice.content.split()) for choice in reply.choices.values())
         row.prompt_tokens = min(max(0, reply.usage.prompt_tokens or 0), _MAX_COUNT) if reply.usage else 0
+        cached = reply.usage.cached_tokens if reply.usage else None
+        row.cached_tokens = cached if cached is not None and 0 <= cached < _MAX_COUNT else None
         return Exchange(self.op, row, reply, ending, trouble, assembler.raw, self._retry_after, self._longest_gap)
 
     def _stage(self) -> Stage:

@@ -25,6 +25,9 @@ _ENDINGS = {
         "realtime_tokens_total", "n_decode_total", "generation_tokens_total", "tokens_predicted_total",
         "request_generated_tokens_sum",
     ),
+    "preempted": ("num_preemptions_total", "num_retracted_requests_total"),
+    "cache_queried": ("prefix_cache_queries_total",),
+    "cache_hit": ("prefix_cache_hits_total", "sglang_cached_tokens_total"),
     "routed": ("inflight_requests", "active_requests", "smg_worker_requests_active"),
     "relayed": ("output_tokens_total",),
     "memory": ("process_resident_memory_bytes",),
@@ -42,6 +45,8 @@ GAUGE_NAMES = {
 }
 """The endings as an engine writes them, for a standalone script that reads the page itself."""
 _ALL_ENDINGS = tuple(ending for endings in _ENDINGS.values() for ending in endings)
+_SECOND_CACHE = "external_prefix_cache"
+"""vLLM's counters for a KV connector end like those of its own cache, and count only what that one missed."""
 _METRIC_NAME = re.compile(r"[\w:]*")
 _ONLY = {"priority": "", "mode": "decode"}
 """Priorities break down a total that is also given, and the other modes count prompt tokens."""
@@ -79,6 +84,10 @@ def read_metrics(*pages: str) -> Gauges:
         memory=_total(found["memory"]),
         descriptors=_total(found["descriptors"]),
         started=_total(found["started"]),
+        preempted=_total(found["preempted"]),
+        # SGLang has no counter of look-ups. It counts a request's prompt and its cached tokens together.
+        cache_queried=_total(found["cache_queried"] or found["prompted"]) if found["cache_hit"] else None,
+        cache_hit=_total(found["cache_hit"]),
         prompt_counters=max(1, len(workers)),
         lag_steps=_SGLANG_LAG_STEPS if any(each.name.endswith("num_running_reqs") for each in running) else 0,
     )
@@ -131,7 +140,7 @@ def _series_by_name(number: int, page: str) -> dict[str, list[_Series]]:
     for line in page.splitlines():
         # A router that merges its workers' pages may write the colon as an underscore.
         name = _METRIC_NAME.findall(line[:200])[0].replace(":", "_")
-        if name.endswith(_ALL_ENDINGS) and (series := _parse(number, name, line)):
+        if name.endswith(_ALL_ENDINGS) and _SECOND_CACHE not in name and (series := _parse(number, name, line)):
             engine = frozenset(item for item in series.labels.items() if item[0] not in _SHARD_LABELS)
             if series.value >= engines[name].get(engine, series).value:
                 engines[name][engine] = series
