@@ -80,6 +80,10 @@ def sim(
     context: Annotated[int, typer.Option(help="The context length.", metavar="TOKENS")] = 32768,
     seed: Annotated[int, typer.Option(help="For sampling and intermittent faults.", metavar="N")] = 0,
     api_key: Annotated[str | None, typer.Option(help="Demand this key.", metavar="KEY")] = None,
+    kv_tokens: Annotated[
+        int | None, typer.Option(help="The size of the KV cache. By default, slots times context.", metavar="TOKENS")
+    ] = None,
+    block_tokens: Annotated[int, typer.Option(help="The size of a KV cache block.", metavar="TOKENS")] = 16,
     list_names: Annotated[bool, typer.Option("--list", help="List the faults and variants.")] = False,
 ) -> None:
     """Run the simulated server on loopback.
@@ -97,6 +101,8 @@ def sim(
             typer.echo(f"--variant {name:<28} {words}")
         return
     try:
-        serve(Settings(port, fault or (), variant or (), slots, step_ms, context, seed, api_key))
+        serve(
+            Settings(port, fault or (), variant or (), slots, step_ms, context, seed, api_key, kv_tokens, block_tokens)
+        )
     except (ValueError, OSError) as error:
         raise UsageError(str(error)) from None

@@ -17,6 +17,8 @@ def main() -> int:
     parser.add_argument("--context", type=int, default=Settings.context, help="in tokens (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=Settings.seed, help="for sampling and intermittent faults")
     parser.add_argument("--api-key", metavar="KEY", help="demand this bearer token under /v1")
+    parser.add_argument("--kv-tokens", type=int, metavar="N", help="KV cache size (default: slots times context)")
+    parser.add_argument("--block-tokens", type=int, default=Settings.block_tokens, help="(default: %(default)s)")
     try:
         serve(Settings(**vars(parser.parse_args())))
     except (ValueError, OSError) as error:

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import signal
 import socket
+import threading
 import time
 from typing import Any
 
@@ -28,16 +30,17 @@ _COMPLETIONS = ("/v1/chat/completions", "/v1/completions")
 
 
 def build_engine(settings: Settings) -> Engine:
-    engine = Engine(resized(settings), traits_of(settings.variants))
+    settings = resized(settings)
+    engine = Engine(settings, traits_of(settings))
     engine.hooks += [hook(engine) for name, hook in VARIANT_HOOKS.items() if name in settings.variants]
     engine.hooks += [hook(engine) for name, hook in FAULT_HOOKS.items() if name in settings.faults]
     return engine
 
 
-async def run(settings: Settings, listener: socket.socket) -> None:
-    """Serve until a crash of the engine ends the process."""
+async def run(settings: Settings, listener: socket.socket) -> bool:
+    """Serve until SIGTERM or a crash of the engine. Returns True after SIGTERM."""
     engine = build_engine(settings)
-    if "engine-process" in settings.variants or "green-over-dead" in settings.faults:
+    if "engine-process" in engine.settings.variants:
         engine.worker = Worker(engine.on_worker_exit)
     logging.getLogger("aiohttp.server").addFilter(_is_our_error)
     server = web.Server(
@@ -47,6 +50,14 @@ async def run(settings: Settings, listener: socket.socket) -> None:
         access_log=None,
     )
     listening = await asyncio.get_running_loop().create_server(server, sock=listener, backlog=4096)
+
+    def on_sigterm() -> None:
+        log.line("INFO:     Shutting down")
+        listening.close()
+        engine.shut_down()
+
+    if threading.current_thread() is threading.main_thread():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, on_sigterm)
     log.line("INFO:     Application startup complete.")
     try:
         async with asyncio.TaskGroup() as tasks:
@@ -60,6 +71,7 @@ async def run(settings: Settings, listener: socket.socket) -> None:
             connection.force_close()
         if engine.worker:
             engine.worker.close()
+    return engine.stopping
 
 
 def _is_our_error(record: logging.LogRecord) -> bool:

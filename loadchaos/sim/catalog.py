@@ -9,6 +9,7 @@ class Fault:
     trigger: str
     also: tuple[str, ...] = ()  # These other codes are true consequences of the fault.
     slow: bool = False  # The fault is a trend, which shows only over thousands of requests.
+    needs: tuple[str, ...] = ()  # The fault turns on these variants, without which it could not fire.
 
 
 _AFTER_A_CRASH = ("server-log", "server-error", "stream-cut")
@@ -39,6 +40,7 @@ FAULTS: dict[str, Fault] = {
         "crash",
         "The engine's child process is killed; the server falls silent with /health 200 (turns on engine-process).",
         ("hang", "stalled"),
+        needs=("engine-process",),
     ),
     "deadlock": Fault(
         "hang", "A non-streamed client leaves a batch of four or more; the engine stops, /health 200.", ("stalled",)
@@ -137,6 +139,23 @@ FAULTS: dict[str, Fault] = {
     "bias-bleed": Fault(
         "cross-talk", "A plain request that starts beside one with logit_bias gets that bias.", ("degenerate",)
     ),
+    "cache-lost-after-cancel": Fault("cache-miss", "After ten cancels, the prefix cache never hits again."),
+    "cache-lost-in-long-sessions": Fault("cache-miss", "A conversation of 12 or more turns gets no cache hit."),
+    "turn-40-error": Fault("server-error", "A conversation of 40 or more turns gets a 500."),
+    "overlong-session-500": Fault("server-error", "An over-long conversation of three or more turns gets a 500."),
+    "preemption-crash": Fault(
+        "crash", "A request is preempted (turns on small-cache).", _AFTER_A_CRASH, needs=("small-cache",)
+    ),
+    "long-reply-utf8": Fault(
+        "bad-encoding", "Past 2,000 output tokens, a batched reply turns some multi-byte characters into U+FFFD."
+    ),
+    "cancelled-prefills-leak": Fault(
+        "leak", "From the third on, each prefill of 2,048 tokens or more that is cancelled leaks its KV blocks."
+    ),
+    "control-token-leak": Fault(
+        "markup-leak", "Half of batched text replies to 2,048 prompt tokens or more have a start token in mid-text."
+    ),
+    "shutdown-cuts-streams": Fault("stream-cut", "On SIGTERM, open requests are closed with no message."),
 }
 
 DIALECTS: dict[str, str] = {
@@ -173,6 +192,13 @@ VARIANTS: dict[str, str] = DIALECTS | {
     "two-models": "`sim-small` has another tokenizer, no tools and no JSON formats; `sim-lora` is an adapter of `sim`.",
     "ignores-stop": "Stop strings are accepted and ignored.",
     "content-parts": "Content is a list of parts, reasoning is counted but hidden, and some prompts get a `refusal`.",
+    "small-cache": "The KV cache and the context hold 8,192 tokens, so prefixes are evicted and requests preempted.",
+    "replicas-without-affinity": "Each request goes to one of four prefix caches, at random.",
+    "coarse-checkpoints": "The cache hits only in steps of 1,024 tokens, and first on a prefix's third use.",
+    "cache-unreported": "There are no cached-token counts or cache metrics; only first-token times show the cache.",
+    "truncates": "An over-long prompt loses its start, and is not refused.",
+    "abort-on-shutdown": "On SIGTERM, open requests get an error at once.",
+    "slow-reasoning": "The model thinks for 2,000 to 4,000 tokens first.",
     "dp-ranks": "SGLang with data-parallel attention: four ranks take requests in turn, each with its own gauges.",
     "split-prefill": "SGLang split into prefill and decode, with pages at /prefill/metrics and /decode/metrics.",
     "loading-router": "A router over SGLang: /health is 200 while its workers load for 2 s; gauges at /engine_metrics.",

@@ -24,5 +24,11 @@ def drop_cut_call(sequence: Sequence) -> None:
         tokens[at:] = [HIDDEN] * (len(tokens) - at)
 
 
+def split_last_character(text: str) -> str:
+    """The text as it reads if its last byte is decoded apart from the rest."""
+    data = text.encode()
+    return data[:-1].decode(errors="replace") + data[-1:].decode(errors="replace")
+
+
 def raw_call(name: str, arguments: str) -> str:
     return f'<tool_call>\n{{"name": {json.dumps(name)}, "arguments": {arguments}'

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from random import Random
 
-from loadchaos.sim import log, metrics, model
+from loadchaos.sim import cache, log, metrics, model
 from loadchaos.sim.hooks import Hook
 from loadchaos.sim.jobs import Job, Sequence
 from loadchaos.sim.metrics import Stats
@@ -23,6 +23,8 @@ ENGINE_DEAD = "EngineCore encountered an issue. See stack trace (above) for the 
 _GAUGE_INTERVAL_STEPS = 40
 _CATCH_UP_S = 0.05
 _EXIT_DELAY_S = 0.3
+_FLUSH_S = 0.05  # The last reply is written after its job is closed.
+_DRAIN_S = 300.0
 
 
 class Engine:
@@ -35,10 +37,12 @@ class Engine:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # These are in the order in which they joined the batch.
         self.open: list[Job] = []  # These jobs still have a client.
+        self.pools = [cache.Pool(settings.kv_tokens or 0, traits) for _ in range(traits.replicas)]
         self.stats = Stats()
         self.paused_until = 0.0
         self.halted = False  # When this is set, no step runs again.
         self.dead = False  # When this is set, every request gets an error.
+        self.stopping = False  # When this is set, SIGTERM has come and new requests are refused.
         self.healthy = True  # This is what /health reports.
         self.exited = asyncio.Event()
         self._work = asyncio.Event()
@@ -50,10 +54,14 @@ class Engine:
         traits = self.traits
         if self.dead:
             raise Refusal(500, ENGINE_DEAD)
+        if self.stopping:
+            raise Refusal(503, "The server is shutting down.")
         if traits.max_queue is not None and len(self.waiting) + len(self.running) >= self.slots + traits.max_queue:
             raise Refusal(self.rng.choice(traits.overload), "The request queue is full. Please try again later.")
         self._submitted += 1
         job = Job(params, traits.merge, traits.comment_s, rank=self._submitted % traits.ranks)
+        if traits.replicas > 1:
+            job.replica = self.rng.randrange(traits.replicas)
         call_finish = "stop" if params.tool_choice in traits.stop_finish else "tool_calls"
         for index in range(params.n):
             seed = 0 if params.greedy else (self.rng.random() if params.seed is None else params.seed, index)
@@ -69,6 +77,7 @@ class Engine:
     def close(self, job: Job) -> None:
         """Forget a job whose client has its reply or has disconnected, and abort it if it is unfinished."""
         self.open.remove(job)
+        self._exit_if_drained()
         if job.over or self.dead:
             return
         poll_s = 0 if job.params.stream else self.traits.poll_s
@@ -101,6 +110,14 @@ class Engine:
         if exits:
             self.healthy = False
             asyncio.get_running_loop().call_later(_EXIT_DELAY_S, self.exited.set)
+
+    def shut_down(self) -> None:
+        """Take no more requests, and exit when the open ones have ended."""
+        self.stopping = True
+        for hook in self.hooks:
+            hook.on_shutdown()
+        asyncio.get_running_loop().call_later(0 if self.halted else _DRAIN_S, self.exited.set)
+        self._exit_if_drained()
 
     def on_worker_exit(self) -> None:
         self.halted = True
@@ -137,12 +154,13 @@ class Engine:
 
     def plan(self) -> tuple[list[tuple[Sequence, int]], float]:
         """Return the next batch and its duration. Each sequence comes with the number of prompt tokens to prefill."""
-        while self.waiting and len(self.running) < self.slots and not self.halted:
+        self._make_room()
+        while self.waiting and len(self.running) < self.slots and not self.halted and self._admit(self.waiting[0]):
             self.running.append(self.waiting.popleft())
         speedup = self.traits.prefill_speedup
         batch, budget, grammars = [], PREFILL_CHUNK * speedup, 0
         for sequence in self.running:
-            chunk = min(budget, sequence.params.prompt_tokens - sequence.prefilled)
+            chunk = min(budget, sequence.to_prefill - sequence.prefilled)
             budget -= chunk
             grammars += sequence.params.grammar
             batch.append((sequence, chunk))
@@ -161,9 +179,11 @@ class Engine:
         for sequence, chunk in batch:
             if self.halted or sequence not in self.running:  # It was aborted during the step.
                 continue
-            sequence.prefilled += chunk
-            self.stats.prompt_tokens += chunk
-            if sequence.prefilled < sequence.params.prompt_tokens:
+            if chunk:
+                sequence.prefilled += chunk
+                self.stats.prompt_tokens += 0 if sequence.generated else chunk
+                self.pools[sequence.job.replica].publish(sequence.table, sequence.prefilled)
+            if sequence.prefilled < sequence.to_prefill:
                 continue
             if sequence.abort_after_prefill:
                 self._remove(sequence)
@@ -176,6 +196,52 @@ class Engine:
                 self._gauges, self._gauges_at = self._measure(joined), time.monotonic()
         elif self.traits.gauges == "step" or (self.traits.gauges == "finish" and finished):
             self._gauges, self._gauges_at = self._measure(), time.monotonic()
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Give a sequence its cached prefix and blocks for the rest, if the pool has room."""
+        job, params, table = sequence.job, sequence.params, sequence.table
+        pool, tokens = self.pools[job.replica], params.prompt_tokens + sequence.generated
+        if not table.keys:
+            hashes = cache.block_hashes(params, self.traits.block_tokens)
+            table.keys = cache.chained(hashes, params.model, params.cache_salt)
+        hits = pool.match(table.keys, params.prompt_tokens) if params.reads_cache else []
+        if self.running and not pool.fits(hits, tokens):
+            return False
+        pool.share(table, hits)
+        pool.grow(table, tokens)
+        sequence.to_prefill, sequence.prefilled = tokens, len(hits) * self.traits.block_tokens
+        if job.cached_tokens is None:
+            job.cached_tokens = sequence.prefilled
+        if not sequence.preemptions:  # As in vLLM, a recompute is not counted as a query.
+            self.stats.cache_queries += tokens
+            self.stats.cache_hits += sequence.prefilled
+            self.stats.prompt_tokens += 0 if self.traits.family == "llama.cpp" else sequence.prefilled
+        return True
+
+    def _make_room(self) -> None:
+        """Give each running sequence room for its next token, and preempt the newest ones while a pool is overfull."""
+        for sequence in self.running:
+            self.pools[sequence.job.replica].grow(sequence.table, sequence.params.prompt_tokens + sequence.generated)
+        for replica, pool in enumerate(self.pools):
+            while pool.used > pool.capacity and not self.halted:
+                users = [sequence for sequence in self.running if sequence.job.replica == replica]
+                if len(users) < 2:
+                    break
+                self._preempt(users[-1])
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.pools[sequence.job.replica].release(sequence.table)
+        sequence.prefilled = 0
+        sequence.preemptions += 1
+        self.stats.preemptions += 1
+        self.waiting.appendleft(sequence)
+        for hook in self.hooks:
+            hook.on_preempted(sequence)
+
+    def _exit_if_drained(self) -> None:
+        if self.stopping and not self.open:
+            asyncio.get_running_loop().call_later(_FLUSH_S, self.exited.set)
 
     def _decode(self, sequence: Sequence) -> bool:
         job = sequence.job
@@ -211,17 +277,17 @@ class Engine:
         if sequence in self.running:
             self.running.remove(sequence)
             self.stats.released += sequence.generated
-            self.stats.prompts_released += sequence.prefilled
+            self.stats.prompts_released += min(sequence.prefilled, sequence.params.prompt_tokens)
             for hook in self.hooks:
                 hook.on_slot_freed(sequence)
+            self.pools[sequence.job.replica].release(sequence.table)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
     def _measure(self, unseen: Collection[Sequence] = ()) -> tuple[Counter[int], int, float]:
         """The running sequences of each rank, the waiting ones, and the share of the KV cache in use."""
         by_rank = Counter(sequence.job.rank for sequence in self.running if sequence not in unseen)
-        used = sum(sequence.prefilled + sequence.generated for sequence in self.running)
-        return by_rank, len(self.waiting), used / (self.settings.slots * self.settings.context)
+        return by_rank, len(self.waiting), sum(pool.used / pool.capacity for pool in self.pools) / len(self.pools)
 
     def _log_later(self, before: Stats) -> None:
         self._logging = True
@@ -232,6 +298,6 @@ class Engine:
         if self.halted:
             return
         now = self.observe()
-        metrics.log_progress(now, before, LOG_EVERY_S, self.traits.family)
+        metrics.log_progress(now, before, LOG_EVERY_S, self.traits)
         if self.running or self.waiting:  # An idle server logs nothing, so it needs no timer.
             self._log_later(now)

@@ -32,6 +32,12 @@ class Hook:
     def on_slot_freed(self, sequence: Sequence) -> None:
         """A sequence has left the batch."""
 
+    def on_preempted(self, sequence: Sequence) -> None:
+        """A sequence has lost its blocks to the others, and is back in the queue."""
+
+    def on_shutdown(self) -> None:
+        """SIGTERM has come. The server will exit once its open requests have ended."""
+
     def on_stats(self, stats: Stats) -> None:
         """These figures are about to be shown in /metrics or the log, and may be changed in place."""
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import NamedTuple
 
+from loadchaos.sim.cache import BlockTable
 from loadchaos.sim.model import Completion
 from loadchaos.sim.request import Params, Refusal
 from loadchaos.sim.words import HIDDEN, Kind, Token
@@ -36,6 +37,8 @@ class Job:
     usage_error: int = 0  # A fault adds this to total_tokens.
     prompt_error: int = 0  # A fault adds this to prompt_tokens.
     rank: int = 0  # This data-parallel rank runs the job.
+    replica: int = 0  # The job uses this replica's KV cache.
+    cached_tokens: int | None = None  # This is set when the job first joins the batch.
 
     @property
     def over(self) -> bool:
@@ -61,8 +64,11 @@ class Sequence:
     rng: Random
     completion: Completion
     call_finish: str
+    table: BlockTable = field(default_factory=BlockTable)
+    to_prefill: int = 0  # This is the prompt, and after a preemption the output so far too.
     prefilled: int = 0
     generated: int = 0
+    preemptions: int = 0
     calls: int = 0
     finish: str | None = None
     abort_after_prefill: bool = False

@@ -24,6 +24,9 @@ class Stats:
     running_by_rank: Counter[int] = field(default_factory=Counter)
     generated_by_rank: Counter[int] = field(default_factory=Counter)
     steps: int = 0
+    cache_queries: int = 0  # This and the hits are counted in tokens.
+    cache_hits: int = 0
+    preemptions: int = 0
     finishes: Counter[str] = field(default_factory=Counter)
     started: float = field(default_factory=time.time)
     memory: float = 800e6  # The figure is made up, so that only a fault or a variant changes it.
@@ -68,6 +71,9 @@ def _sglang_samples(stats: Stats, worker: str, traits: Traits, settings: Setting
     samples = _named(
         "sglang:", common, prompt_tokens_total=stats.prompts_released, generation_tokens_total=stats.released * decodes,
     )
+    if traits.reports_cache:
+        samples += _named("sglang:", common, cached_tokens_total=stats.cache_hits)
+    samples += _named("sglang:", common, num_retracted_requests_total=stats.preemptions * decodes)
     for rank in range(traits.ranks):
         labels = f'{common},moe_ep_rank="{rank}",pp_rank="0",tp_rank="{rank}"'
         labels += f',dp_rank="{rank}"' if traits.ranks > 1 else ""
@@ -80,7 +86,7 @@ def _sglang_samples(stats: Stats, worker: str, traits: Traits, settings: Setting
             "sglang:", labels, num_running_reqs=running * decodes, num_queue_reqs=stats.waiting * is_last * decodes,
             token_usage=round(stats.kv, 2) * decodes, full_token_usage=stats.kv * decodes,
             page_size=traits.block_tokens, context_len=settings.context,
-            max_total_num_tokens=settings.slots * settings.context // traits.ranks,
+            max_total_num_tokens=(settings.kv_tokens or 0) // traits.ranks,
         )
         samples += _named("sglang:", f'{labels},mode="decode"', realtime_tokens_total=generated * decodes)
     # fmt: on
@@ -113,16 +119,25 @@ def _samples(stats: Stats, traits: Traits, settings: Settings) -> list[Sample]:
             )
     labels = f'engine="0",{model}'
     kv_name = "gpu_cache_usage_perc" if family == "vllm-old" else "kv_cache_usage_perc"
-    blocks = settings.slots * settings.context // traits.block_tokens
+    blocks = (settings.kv_tokens or 0) // traits.block_tokens
+    config = (
+        f'block_size="{traits.block_tokens}",enable_prefix_caching="True",engine="0",'
+        f'kv_cache_size_tokens="{settings.kv_tokens}",num_gpu_blocks="{blocks}"'
+    )
+    cache = [
+        ("vllm:cache_config_info", config, 1),
+        *_named("vllm:prefix_cache_", labels, queries_total=stats.cache_queries, hits_total=stats.cache_hits),
+    ]
     return [
-        ("vllm:cache_config_info", f'block_size="{traits.block_tokens}",engine="0",num_gpu_blocks="{blocks}"', 1),
+        *(cache if traits.reports_cache else []),
         *_named(
             "process_", "", start_time_seconds=round(stats.started, 2), resident_memory_bytes=int(stats.memory),
             open_fds=len(os.listdir("/dev/fd")),
         ),
         *_named(
             "vllm:", labels, num_requests_running=running, num_requests_waiting=waiting, **{kv_name: stats.kv},
-            prompt_tokens_total=stats.prompt_tokens, generation_tokens_total=stats.generated, num_preemptions_total=0,
+            prompt_tokens_total=stats.prompt_tokens, generation_tokens_total=stats.generated,
+            num_preemptions_total=stats.preemptions,
         ),
         *(
             ("vllm:request_success_total", f'{labels},finished_reason="{reason}"', stats.finishes[reason])
@@ -132,10 +147,11 @@ def _samples(stats: Stats, traits: Traits, settings: Settings) -> list[Sample]:
     # fmt: on
 
 
-def log_progress(now: Stats, before: Stats, seconds: float, family: str) -> None:
+def log_progress(now: Stats, before: Stats, seconds: float, traits: Traits) -> None:
     prompt_rate = max(0, now.prompt_tokens - before.prompt_tokens) / seconds
     rate = max(0, now.generated - before.generated) / seconds
-    if family == "sglang":
+    hit_rate = f", Prefix cache hit rate: {now.cache_hits / max(1, now.cache_queries):.1%}"
+    if traits.family == "sglang":
         log.line(
             f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] Decode batch, #running-req: {now.running}, "
             f"token usage: {now.kv:.2f}, gen throughput (token/s): {rate:.2f}, #queue-req: {now.waiting}"
@@ -145,6 +161,6 @@ def log_progress(now: Stats, before: Stats, seconds: float, family: str) -> None
         "INFO",
         "loggers.py:310",
         f"Engine 000: Avg prompt throughput: {prompt_rate:.1f} tokens/s, Avg generation throughput: {rate:.1f} "
-        f"tokens/s, Running: {now.running} reqs, Waiting: {now.waiting} reqs, GPU KV cache usage: {now.kv:.1%}, "
-        "Prefix cache hit rate: 0.0%",
+        f"tokens/s, Running: {now.running} reqs, Waiting: {now.waiting} reqs, GPU KV cache usage: {now.kv:.1%}"
+        + (hit_rate if traits.reports_cache else ""),
     )

@@ -175,6 +175,8 @@ class Reply:
         prompt, generated = self._ask.prompt_tokens + self._job.prompt_error, self._job.generated
         total = prompt + generated + self._job.usage_error
         usage: Json = {"prompt_tokens": prompt, "total_tokens": total, "completion_tokens": generated}
+        if self._traits.reports_cache:
+            usage["prompt_tokens_details"] = {"cached_tokens": self._job.cached_tokens or 0}
         if self._traits.content_parts:
             made = (token for each in self._job.sequences for token in each.completion.tokens[: each.generated])
             usage["completion_tokens_details"] = {"reasoning_tokens": sum(token.kind == "hidden" for token in made)}

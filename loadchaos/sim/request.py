@@ -28,16 +28,21 @@ _RANGES = {
     "repetition_penalty": (1e-9, 100),
 }
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_IMAGE_TOKENS = 64
+_HEADERS = {role: words.encode(f"<{role}>") for role in _ROLES}
+_NEWLINE = words.encode("\n")
+_CALL_MARKUP = words.encode(" call" * 6)
+_IMAGE = words.encode(" image" * 64)
 _FORCING_BIAS = 50
 
 
 class Refusal(Exception):
     """An error for the client, before or after the headers."""
 
-    def __init__(self, status: int, message: str, cause: Literal["", "too-long", "grammar"] = "") -> None:
+    def __init__(
+        self, status: int, message: str, cause: Literal["", "too-long", "grammar"] = "", turns: int = 0
+    ) -> None:
         super().__init__(message)
-        self.status, self.message, self.cause = status, message, cause
+        self.status, self.message, self.cause, self.turns = status, message, cause, turns
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,11 @@ class Params:
     after_tool: bool = False
     prompt_tokens: int = 0
     history_argument_tokens: int = 0
+    turns: int = 1  # This is one more than the replies in the history.
+    encoded: list[bytes] = field(default_factory=list)  # These are the tokens of the templated prompt, in parts.
+    token_bytes: float = words.TOKEN_BYTES
+    cache_salt: str = ""
+    reads_cache: bool = True
 
     max_tokens: int = 0
     min_tokens: int = 0
@@ -130,6 +140,9 @@ def parse(body: Any, chat: bool, traits: Traits, context: int) -> Params:
         _read_tools(params, body, traits)
     else:
         _read_prompt(params, body.get("prompt"))
+    params.prompt_tokens = sum(map(len, params.encoded)) // words.TOKEN_BYTES
+    params.cache_salt = _typed(body, "cache_salt", str, "")
+    params.reads_cache = traits.family != "llama.cpp" or _typed(body, "cache_prompt", bool, True)
     _read_sampling(params, body)
     _read_constraint(params, body, traits)
     if model == SMALL_MODEL:
@@ -141,6 +154,7 @@ def parse(body: Any, chat: bool, traits: Traits, context: int) -> Params:
 def _retokenize(params: Params) -> None:
     """The second model's tokenizer splits text more finely, and gives each id to another word."""
     params.prompt_tokens += params.prompt_tokens // 2
+    params.token_bytes /= 1.5
     params.stop_ids = [token_id + 1 for token_id in params.stop_ids]
     params.banned = frozenset(token_id + 1 for token_id in params.banned)
     if params.forced is not None:
@@ -180,7 +194,7 @@ def _read_prompt(params: Params, prompt: Any) -> None:
     if not isinstance(prompt, str) or not prompt:
         raise Refusal(400, "`prompt` must be one non-empty string or list of token ids.")
     params.prompt = params.question = prompt
-    params.prompt_tokens = words.count(prompt)
+    params.encoded = [words.encode(prompt)]
 
 
 def _read_messages(params: Params, messages: list[Any]) -> None:
@@ -190,20 +204,25 @@ def _read_messages(params: Params, messages: list[Any]) -> None:
     for message in messages:
         if (role := _typed(message, "role", str, None)) not in _ROLES:
             raise Refusal(400, f"Unknown role {role!r}.")
+        params.encoded.append(_HEADERS[role])
+        for key in ("reasoning", "reasoning_content"):
+            params.encoded.append(words.encode(_typed(message, key, str, "")))
         text = _read_content(params, message)
         texts.append(text)
+        params.encoded.append(words.encode(text))
+        params.turns += role == "assistant"
         if role == "user":
             params.question = text
         for call in _typed(message, "tool_calls", list, []):
             function = _typed(call, "function", dict, {})
-            params.prompt_tokens += 6 + words.count(_typed(function, "name", str, ""))
-            params.history_argument_tokens += words.count(_typed(function, "arguments", str, ""))
-        for key in ("reasoning", "reasoning_content"):
-            params.prompt_tokens += words.count(_typed(message, key, str, ""))
+            arguments = words.encode(_typed(function, "arguments", str, ""))
+            params.encoded += [_CALL_MARKUP, words.encode(_typed(function, "name", str, "")), arguments]
+            params.history_argument_tokens += len(arguments) // words.TOKEN_BYTES
+        params.encoded.append(_NEWLINE)
+    params.encoded[-1] = _HEADERS["assistant"]
     params.prompt = "\n".join(texts)
     params.question = params.question or params.prompt
     params.after_tool = role == "tool"
-    params.prompt_tokens += words.count(params.prompt) + params.history_argument_tokens + 3 * len(messages) + 3
 
 
 def _read_content(params: Params, message: dict[str, Any]) -> str:
@@ -215,21 +234,21 @@ def _read_content(params: Params, message: dict[str, Any]) -> str:
         if kind == "text":
             texts.append(_typed(part, "text", str, ""))
         elif kind == "image_url" and _typed(_typed(part, "image_url", dict, {}), "url", str, ""):
-            params.prompt_tokens += _IMAGE_TOKENS  # The image is never fetched.
+            params.encoded.append(_IMAGE)  # The image is never fetched.
         else:
             raise Refusal(400, f"Unknown or empty content part of type {kind!r}.")
     return "\n".join(texts)
 
 
 def _read_tools(params: Params, body: dict[str, Any], traits: Traits) -> None:
-    for entry in _typed(body, "tools", list, []):
+    for at, entry in enumerate(_typed(body, "tools", list, [])):
         function = _typed(entry, "function", dict, {})
         if not (name := _typed(function, "name", str, "")):
             raise Refusal(400, "Each tool needs a function with a name.")
         parameters = {"type": "object"} | _typed(function, "parameters", dict, {})
         Sampler(parameters, Random(0)).sample()
         params.tools.append(Tool(name, _typed(function, "description", str, ""), parameters))
-        params.prompt_tokens += words.count(json.dumps(entry, ensure_ascii=False))
+        params.encoded.insert(at, words.encode(json.dumps(entry, ensure_ascii=False)))  # Tools precede messages.
     choice = body.get("tool_choice", "auto" if params.tools else "none")
     if isinstance(choice, dict):
         name = _typed(_typed(choice, "function", dict, {}), "name", str, "")
@@ -325,6 +344,7 @@ def _fit(params: Params, body: dict[str, Any], traits: Traits, context: int) -> 
     limit = _ranged(body, "max_completion_tokens", int, _ranged(body, "max_tokens", int, None, 1), 1)
     if traits.overflow == "truncate" and params.prompt_tokens >= context:
         params.prompt_tokens = context // 2
+        params.encoded = [b"".join(params.encoded)[-int(params.prompt_tokens * params.token_bytes) :]]
     room = context - params.prompt_tokens
     if room < 1 or (traits.overflow == "refuse" and (limit or 0) > room):
         message = (
@@ -334,6 +354,6 @@ def _fit(params: Params, body: dict[str, Any], traits: Traits, context: int) -> 
         )
         if traits.family == "llama.cpp":
             message = f"request ({params.prompt_tokens} tokens) exceeds the available context size ({context} tokens)"
-        raise Refusal(400, message, "too-long")
+        raise Refusal(400, message, "too-long", params.turns)
     params.max_tokens = min(limit or room, room)
     params.min_tokens = _ranged(body, "min_tokens", int, 0, 0, limit or room)

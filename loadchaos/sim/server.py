@@ -18,13 +18,14 @@ def serve(settings: Settings) -> None:
             raise OSError(f"cannot listen on {HOST}:{settings.port}: {error.strerror}") from None
         print(f"listening on http://{HOST}:{listener.getsockname()[1]}", flush=True)
         try:
-            _run(settings, listener)
+            if _run(settings, listener):
+                return
         except KeyboardInterrupt:
             return
     raise SystemExit(1)
 
 
-def _run(settings: Settings, listener: socket.socket) -> None:
+def _run(settings: Settings, listener: socket.socket) -> bool:
     # These imports are most of the start-up time. Early clients wait in the backlog meanwhile.
     from loadchaos.sim import api
 
@@ -33,6 +34,6 @@ def _run(settings: Settings, listener: socket.socket) -> None:
     except ImportError:
         import asyncio
 
-        asyncio.run(api.run(settings, listener))
+        return asyncio.run(api.run(settings, listener))
     else:
-        uvloop.run(api.run(settings, listener))
+        return uvloop.run(api.run(settings, listener))

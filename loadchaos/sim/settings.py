@@ -20,6 +20,8 @@ class Settings:
     context: int = 32768
     seed: int = 0
     api_key: str | None = None
+    kv_tokens: int | None = None  # By default, every slot has room for a full context.
+    block_tokens: int = 16
 
     def __post_init__(self) -> None:
         _check_names("fault", self.faults, FAULTS)
@@ -34,6 +36,10 @@ class Settings:
             raise ValueError(f"step-ms must be from 0 to 60000, not {self.step_ms}")
         if self.context < 16:
             raise ValueError(f"context must be at least 16 tokens, not {self.context}")
+        if self.kv_tokens is not None and self.kv_tokens < 16:
+            raise ValueError(f"kv-tokens must be at least 16, not {self.kv_tokens}")
+        if self.block_tokens < 1:
+            raise ValueError(f"block-tokens must be at least 1, not {self.block_tokens}")
 
 
 def _check_names(kind: str, names: Sequence[str], known: Collection[str]) -> None:

@@ -1,9 +1,9 @@
 """How healthy servers differ on the wire, as data. The defaults are a current vLLM's."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from loadchaos.sim.catalog import FAULTS
 from loadchaos.sim.settings import Settings
 
 
@@ -41,8 +41,14 @@ class Traits:
     loading_s: float = 0.0
     ranks: int = 1
     split: bool = False  # Prefill and decode are separate workers.
-    block_tokens: int = 16
     prefill_speedup: int = 1
+
+    # Prefix cache
+    block_tokens: int = 16
+    replicas: int = 1  # Each has a cache of its own.
+    checkpoint_tokens: int = 1  # A hit is rounded down to a multiple of this.
+    sends_before_hit: int = 1
+    reports_cache: bool = True
 
     # Scheduling
     slots: int | None = None
@@ -65,7 +71,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 _VLLM_ONLY = Traits.ignored | {"structured_outputs"}
-_EXTENSIONS = _VLLM_ONLY | _names("ignore_eos top_k min_tokens stop_token_ids n logit_bias")
+_EXTENSIONS = _VLLM_ONLY | _names("ignore_eos top_k min_tokens stop_token_ids n logit_bias cache_salt")
 _OTHER: dict[str, Any] = {"reasoning_field": "reasoning_content", "stop_field": None, "stop_finish": frozenset()}
 
 # fmt: off
@@ -80,7 +86,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
     },
     "sglang": _SGLANG,
     "llama.cpp": _OTHER | {
-        "family": "llama.cpp", "ignored": _VLLM_ONLY | _names("min_tokens stop_token_ids"), "slots": 4,
+        "family": "llama.cpp", "ignored": _VLLM_ONLY | _names("min_tokens stop_token_ids cache_salt"), "slots": 4,
         "unforced": _names("named"), "late_headers": True, "role": "null", "unknown_model_status": None,
         "poll_s": 1.0, "comment_s": 30.0, "log_stats": False,
     },
@@ -96,25 +102,28 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "ollama": _OTHER | {
         "family": "ollama", "ignored": _EXTENSIONS | _names("max_completion_tokens tool_choice parallel_tool_calls"),
         "overflow": "truncate", "late_headers": True, "role": "first", "reasoning_field": "reasoning", "slots": 4,
-        "max_queue": 512, "metrics": False, "log_stats": False,
+        "max_queue": 512, "reports_cache": False, "metrics": False, "log_stats": False,
     },
     "tgi": _OTHER | {
         "family": "tgi", "ignored": _EXTENSIONS, "invalid_status": 422, "overflow": "refuse", "role": "every",
         "stop_finish": _names("auto named required"), "unknown_model_status": None, "overload": (429,),
-        "comment_s": 15.0, "log_stats": False,
+        "comment_s": 15.0, "reports_cache": False, "log_stats": False,
     },
     "transformers": _OTHER | {
         "family": "transformers", "ignored": _names("response_format tool_choice n logprobs top_logprobs"),
         "refuses_unknown": True, "refused": _EXTENSIONS - {"n", "logit_bias"}, "invalid_status": 422,
         "unknown_model_status": 400, "role": "bare", "done": False, "null_keys": False, "metrics": False,
-        "log_stats": False,
+        "log_stats": False, "reports_cache": False,
     },
     "dp-ranks": _SGLANG | {"ranks": 4},
     "split-prefill": _SGLANG | {"split": True, "front": "router"},
     "loading-router": _SGLANG | {"front": "router", "loading_s": 2.0},
     "many-slots": _SGLANG,
     "litellm": {"front": "litellm", "metrics": False, "log_stats": False},
-    "large-blocks": {"block_tokens": 2048},
+    "replicas-without-affinity": {"replicas": 4},
+    "coarse-checkpoints": {"checkpoint_tokens": 1024, "sends_before_hit": 2},
+    "cache-unreported": {"reports_cache": False},
+    "truncates": {"overflow": "truncate"},
     "huge-context": {"prefill_speedup": 25},
     "max-completion-tokens-only": {"takes_max_tokens": False},
     "two-models": {"two_models": True},
@@ -133,8 +142,8 @@ _CHANGES: dict[str, dict[str, Any]] = {
 # fmt: on
 
 
-def traits_of(variants: Sequence[str]) -> Traits:
-    traits = Traits()
+def traits_of(settings: Settings) -> Traits:
+    variants, traits = settings.variants, Traits(block_tokens=settings.block_tokens)
     for name, changes in _CHANGES.items():  # Dialects come first, so that another variant can override one.
         if name in variants:
             traits = replace(traits, **changes)
@@ -144,8 +153,11 @@ def traits_of(variants: Sequence[str]) -> Traits:
 
 
 def resized(settings: Settings) -> Settings:
-    """The settings, with the sizes that its variants stand for."""
-    slots = 256 if "many-slots" in settings.variants else settings.slots
-    return replace(
-        settings, slots=slots, context=1_000_000 if "huge-context" in settings.variants else settings.context
-    )
+    """The settings, with the variants that its faults need and the sizes that its variants stand for."""
+    variants = (*settings.variants, *(name for fault in settings.faults for name in FAULTS[fault].needs))
+    slots = 256 if "many-slots" in variants else settings.slots
+    context = 1_000_000 if "huge-context" in variants else settings.context
+    block = 2048 if "large-blocks" in variants else settings.block_tokens
+    kv = settings.kv_tokens or (8192 if "small-cache" in variants else slots * -(-context // block) * block)
+    # One request must fit in the cache, or it could never finish.
+    return replace(settings, variants=variants, slots=slots, context=min(context, kv), kv_tokens=kv, block_tokens=block)

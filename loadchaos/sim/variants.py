@@ -41,11 +41,22 @@ class LoopyModel(Behaviour):
 
 
 class Reasoning(Behaviour):
+    lengths = (100, 300)
+
     def on_prefill_done(self, sequence: Sequence) -> None:
         params, rng = sequence.params, sequence.rng
         if params.chat and params.thinking and not sequence.completion.endless:
-            thoughts = islice(words.prose(rng, not params.prompt.isascii()), rng.randint(100, 300))
+            thoughts = islice(words.prose(rng, not params.prompt.isascii()), rng.randint(*self.lengths))
             sequence.completion.tokens[:0] = [Token(token.text, "reasoning") for token in thoughts]
+
+
+class SlowReasoning(Reasoning):
+    lengths = (2000, 4000)
+
+
+class AbortOnShutdown(Behaviour):
+    def on_shutdown(self) -> None:
+        self.engine.fail_all(Refusal(503, "The request was aborted because the server is shutting down."))
 
 
 class HiddenReasoning(Behaviour):
@@ -138,6 +149,8 @@ VARIANT_HOOKS: dict[str, type[Behaviour]] = {
     "batch-drift": BatchDrift,
     "loopy-model": LoopyModel,
     "reasoning": Reasoning,
+    "slow-reasoning": SlowReasoning,
+    "abort-on-shutdown": AbortOnShutdown,
     "content-parts": HiddenReasoning,
     "noisy-log": NoisyLog,
     "ollama": WholeCalls,

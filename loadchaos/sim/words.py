@@ -1,7 +1,10 @@
 """The vocabulary, and a stand-in for a tokenizer."""
 
 import re
+import zlib
+from array import array
 from collections.abc import Iterator
+from functools import lru_cache
 from random import Random
 from typing import Literal, NamedTuple
 
@@ -17,7 +20,8 @@ class Token(NamedTuple):
 
 HIDDEN = Token("", "hidden")
 VOCABULARY_SIZE = 152_064
-_EXACT_CHARS = 400_000
+TOKEN_BYTES = 4
+_SHORT_CHARS, _EXACT_CHARS, _SPAN_CHARS = 2000, 400_000, 240
 
 _COMMON = """
 river stone garden window market harbor winter summer morning evening forest meadow bridge castle village letter
@@ -52,10 +56,22 @@ def split(text: str, kind: Kind = "content") -> list[Token]:
     return [Token(piece, kind) for piece in _PIECE.findall(text)]
 
 
-def count(text: str) -> int:
+def encode(text: str) -> bytes:
+    """The text's tokens, as TOKEN_BYTES each."""
+    start = text[:_EXACT_CHARS]
+    parts = [_encode_long(start) if len(start) > _SHORT_CHARS else _encode(start)]
     # Splitting megabytes would hold up the event loop, so past its start a text is counted by its blanks.
-    rest = max(text.count(" ", _EXACT_CHARS), (len(text) - _EXACT_CHARS) // 12)
-    return len(_PIECE.findall(text, 0, _EXACT_CHARS)) + rest
+    for at in range(_EXACT_CHARS, len(text), _SPAN_CHARS):
+        span = text[at : at + _SPAN_CHARS]
+        parts.append(zlib.crc32(span.encode()).to_bytes(TOKEN_BYTES) * max(span.count(" "), len(span) // 12))
+    return b"".join(parts)
+
+
+def _encode(text: str) -> bytes:
+    return array("I", map(zlib.crc32, map(str.encode, _PIECE.findall(text)))).tobytes()
+
+
+_encode_long = lru_cache(maxsize=256)(_encode)  # Sessions send the same long messages with every turn.
 
 
 def prose(rng: Random, multibyte: bool) -> Iterator[Token]:

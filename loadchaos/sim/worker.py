@@ -7,7 +7,10 @@ import sys
 from collections.abc import Callable
 
 # It echoes one byte for each step, and ends with its parent because its input closes.
-_ECHO = "import os\nwhile byte := os.read(0, 1): os.write(1, byte)  # EngineCore"
+# It ignores SIGTERM, so that the server can drain when its whole process group gets one.
+_ECHO = """import os, signal
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+while byte := os.read(0, 1): os.write(1, byte)  # EngineCore"""
 
 
 class Worker:

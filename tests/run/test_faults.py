@@ -95,6 +95,9 @@ CASES = {
 ONLY_A_WARNING = {"history-arguments-dropped"}  # A chat template may drop them on purpose.
 ELSEWHERE = {"green-over-dead", "decay", "grammar-memory"}
 ELSEWHERE |= {"forced-call-empty", "context-edge-hang", "stream-prompt-count"}
+ELSEWHERE |= {"cache-lost-after-cancel", "cache-lost-in-long-sessions", "turn-40-error", "overlong-session-500"}
+ELSEWHERE |= {"preemption-crash", "long-reply-utf8", "cancelled-prefills-leak", "control-token-leak"}
+ELSEWHERE |= {"shutdown-cuts-streams"}
 
 
 def test_every_fault_has_a_case():

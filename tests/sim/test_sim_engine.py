@@ -97,10 +97,14 @@ def test_each_variant_streams_what_it_says_whole(bench, variant):
         assert [bool(choice.finish_reason) for choice in choices] == [False] * (len(choices) - 1) + [True]
 
 
+def adds_up(prompt_tokens, completion_tokens, total_tokens, **_):
+    return prompt_tokens + completion_tokens == total_tokens
+
+
 BATCHED = {
     "stop-ignored": ({"prompt": "Count from 1 to 9", "stop": ["5"]}, lambda reply: "5" in message(reply)["content"]),
     "overrun": ({"max_tokens": 5}, lambda reply: reply["usage"]["completion_tokens"] > 5),
-    "usage-mismatch": ({}, lambda reply: sum(reply["usage"].values()) != 2 * reply["usage"]["total_tokens"]),
+    "usage-mismatch": ({}, lambda reply: not adds_up(**reply["usage"])),
     "whitespace-flood": (JSON | {"max_tokens": 99}, lambda reply: message(reply)["content"].endswith("\n  " * 50)),
     "grammar-dropped": (JSON, lambda reply: not message(reply)["content"].startswith("{")),
     "invented-stop": (JSON | {"stream": True}, lambda reply: not message(reply)["content"].endswith("}")),

@@ -105,6 +105,13 @@ class Deadlock(Behaviour):
         return not self.engine.halted  # A deadlocked engine does not process aborts either.
 
 
+class PreemptionCrash(Behaviour):
+    def on_preempted(self, sequence: Sequence) -> None:
+        frame = ("v1/core/block_pool.py", 312, "free_blocks", "assert block.ref_cnt > 0")
+        _log_fatal("AssertionError", frame)
+        self.engine.die()
+
+
 HOOKS: dict[str, type[Behaviour]] = {
     "bitmask": Bitmask,
     "bitmask-tool": BitmaskTool,
@@ -113,4 +120,5 @@ HOOKS: dict[str, type[Behaviour]] = {
     "engine-restart": EngineRestart,
     "green-over-dead": GreenOverDead,
     "deadlock": Deadlock,
+    "preemption-crash": PreemptionCrash,
 }

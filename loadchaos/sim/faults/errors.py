@@ -125,6 +125,11 @@ class HistoryArgumentsDropped(Behaviour):
         return True
 
 
+class ShutdownCutsStreams(Behaviour):
+    def on_shutdown(self) -> None:
+        self.engine.fail_all(None)
+
+
 HOOKS: dict[str, type[Behaviour]] = {
     "breaker": Breaker,
     "mixed-batch-error": MixedBatchError,
@@ -139,4 +144,5 @@ HOOKS: dict[str, type[Behaviour]] = {
     "usage-mismatch": UsageMismatch,
     "stream-prompt-count": StreamPromptCount,
     "history-arguments-dropped": HistoryArgumentsDropped,
+    "shutdown-cuts-streams": ShutdownCutsStreams,
 }

@@ -172,8 +172,7 @@ class SplitUtf8(Behaviour):
             sequence.params.stream and sequence.params.plain and self.when_batched(sequence, 0.5)
         ):
             return piece
-        data = piece.text.encode()
-        return piece._replace(text=data[:-1].decode(errors="replace") + data[-1:].decode(errors="replace"))
+        return piece._replace(text=edits.split_last_character(piece.text))
 
 
 class GrammarCache(Behaviour):
