@@ -10,7 +10,7 @@ from loadchaos.apis.api import ApiSpec
 from loadchaos.apis.decoder import Decoder
 from loadchaos.apis.promises import Promises
 from loadchaos.apis.request import Request, Turn, answered_calls, assistant, user
-from loadchaos.data.exchange import Call, Reply
+from loadchaos.data.exchange import Call, Choice, Reply
 from loadchaos.data.op import Api, Op
 from loadchaos.data.units import Json
 
@@ -119,15 +119,20 @@ def anonymized(op: Op, reword: Callable[[str], str], image: str) -> Op:
 def next_turn(op: Op, reply: Reply) -> Op:
     """The op with the reply appended to its conversation, and a result for each call in it that was whole."""
     choice = reply.first
-    calls = [
-        Call(call.id or f"call{number:05}", call.name, call.arguments)
-        for number, call in enumerate(choice.calls[:_MAX_ANSWERED_CALLS])
-        if call.name and _is_object(call.arguments)
-    ]
+    calls = whole_calls(choice)
     turns = (
         answered_calls(calls, choice.content) if calls else [assistant(choice.content or "One moment."), user("Go on.")]
     )
     return changed(op, Request(turns=[*turns_of(op), *turns]))
+
+
+def whole_calls(choice: Choice) -> list[Call]:
+    """The calls that can be sent back in a later turn."""
+    return [
+        Call(call.id or f"call{number:05}", call.name, call.arguments)
+        for number, call in enumerate(choice.calls[:_MAX_ANSWERED_CALLS])
+        if call.name and _is_object(call.arguments)
+    ]
 
 
 def _is_object(arguments: str) -> bool:

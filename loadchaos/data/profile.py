@@ -110,7 +110,7 @@ class Sweep(Struct, frozen=True):
 class Workload(Struct, frozen=True):
     """One kind of request in the mix."""
 
-    kind: Literal["chat", "structured", "tools", "custom"] = "chat"
+    kind: Literal["chat", "structured", "tools", "custom", "session"] = "chat"
     name: Annotated[str, about("The default is the kind, numbered if it repeats.")] = ""
     weight: Positive = 1.0
     stream: Annotated[ShareOrBoolean | None, about("The share streamed: 0.8, or for `custom` what the body says.")] = (
@@ -132,8 +132,18 @@ class Workload(Struct, frozen=True):
         IngredientShares, about("Hunt ingredients, each with the share of requests that gets it.")
     ] = {}
     sweep: Sweep | None = None
-    turns: Annotated[Span, about("user messages in the conversation.", kinds=("chat",))] = (1, 1)
-    prefix_tokens: Annotated[Count, about("The length of the prefix that the `shared-prefix` ingredient adds.")] = 64
+    turns: Annotated[
+        Span | None, about("the turns of the conversation: 1, or 24 to 64 in a session.", kinds=("chat", "session"))
+    ] = None
+    prefix_tokens: Annotated[
+        Count | None,
+        about("The prefix that `shared-prefix` adds (64), or a session's system prompt and tools (by the server)."),
+    ] = None
+    result_tokens: Annotated[
+        Span | None, about("each tool result. The default fits the server's context and speed.", kinds=("session",))
+    ] = None
+    branch: Annotated[Share, about("the share of turns with a second request beside them.", kinds=("session",))] = 0.1
+    edit: Annotated[Share, about("the share of turns that change an earlier one.", kinds=("session",))] = 0.05
     formats: Annotated[list[Format], about("the constraints to use.", kinds=("structured",))] = field(
         default_factory=lambda: ["json_object", "json_schema"]
     )

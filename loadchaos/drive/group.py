@@ -58,7 +58,7 @@ class Group:
     ) -> None:
         self._open_requests, self._baseline, self._planned = open_requests, baseline, planned
         self._gates: list[asyncio.Event] = []
-        self._cancelled = False
+        self.is_cancelled = False
         self.requests = {
             op.name: OpenRequest(
                 op,
@@ -83,17 +83,19 @@ class Group:
 
     def cancel_unsent(self) -> None:
         """Do not send the steps that have not started."""
-        self._cancelled = True
+        self.is_cancelled = True
         for gate in self._gates:
             gate.set()
 
     async def _step(self, request: OpenRequest) -> None:
         open_requests, op, row = self._open_requests, request.op, request.row
         cues = [op.start] if op.start != _AT_ONCE else []
-        for cue in cues + [Cue("end", of=name) for name in (op.follows, op.twin) if name]:
+        # A session's earlier turns have ended, and are not among these requests.
+        earlier = [name for name in (op.follows, op.twin, op.extends) if name and name in self.requests]
+        for cue in cues + [Cue("end", of=name) for name in earlier]:
             await self._wait_for(cue, request)
             row.planned = row.sent = open_requests.meter.now()
-        if self._cancelled:
+        if self.is_cancelled:
             return
         if op.follows and (before := self.requests[op.follows].exchange):
             request.op = continued(op, before)
@@ -118,7 +120,7 @@ class Group:
         open_requests.meter.end(exchange, judgement)
 
     async def _wait_for(self, cue: Cue, request: OpenRequest) -> None:
-        if not self._cancelled:
+        if not self.is_cancelled:
             self._gates.append(gate := asyncio.Event())
             self._at(cue, request, gate.set)
             await gate.wait()

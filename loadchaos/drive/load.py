@@ -1,13 +1,17 @@
 """One worker's share of a round: a closed loop or an open one, and the scripts."""
 
 import asyncio
+from collections import deque
 from contextlib import suppress
+from typing import NamedTuple
 
+from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Op
 from loadchaos.drive.group import Group, OpenRequests
 from loadchaos.drive.messages import Begin
 from loadchaos.plan import schedule
-from loadchaos.plan.groups import allotment, group, scripted
+from loadchaos.plan.groups import allotment, group, scripted, session
+from loadchaos.plan.sessions import Steps
 
 _RAMP_STEP_S = 0.05
 _TIMER_S = 0.001
@@ -17,12 +21,26 @@ _BACK_OFF_S = 0.1
 """A client whose request was shed or failed waits this long, so that a dead server is not hammered."""
 
 
+class Job(NamedTuple):
+    """What one client sends next: a whole group, or one step of a session."""
+
+    label: str
+    ops: list[Op]
+    steps: Steps | None = None
+    """The rest of the session."""
+    left: int = 0
+    """How many more requests the session may send."""
+
+
 class Sender:
     def __init__(self, begin: Begin, open_requests: OpenRequests) -> None:
         self._begin, self._open_requests, self._recipe = begin, open_requests, begin.recipe
         self._start = max(begin.start, open_requests.meter.now())
         self._mine = (each for each in allotment(begin.recipe) if each[0] % begin.workers == begin.worker)
-        self._active = 0
+        self._has_sessions = any(workload.kind == "session" for workload in begin.recipe.workloads)
+        self._next_steps: deque[Job] = deque()
+        """The sessions that are between two steps. They go before any new group."""
+        self._active = self._open_sessions = 0
         self._stopped = self._paused = False
         self._changed = asyncio.Event()
         self._senders = 0
@@ -54,16 +72,30 @@ class Sender:
             async with asyncio.timeout(within_s):
                 await self._changed.wait()
 
+    def _next_job(self) -> Job | None:
+        """None when every group has been started, though an open session may yet bring another step."""
+        if self._next_steps:
+            return self._next_steps.popleft()
+        if (upcoming := next(self._mine, None)) is None:
+            return None
+        index, size = upcoming
+        if self._has_sessions and (steps := session(self._recipe, index)):
+            self._open_sessions += 1
+            ops = next(steps)[:size]
+            return Job(str(index), ops, steps, size - len(ops))
+        return Job(str(index), group(self._recipe, index)[:size])
+
     async def _closed_loop(self) -> None:
         plan, begin = schedule.stretches(self._recipe.load), self._begin
         while not self._stopped and (clients := schedule.clients_at(plan, self._elapsed())):
             share = 0 if self._paused else len(range(begin.worker, clients, begin.workers))
             while self._active < share and not self._stopped:
-                if (upcoming := next(self._mine, None)) is None:
+                if (job := self._next_job()) is None:
+                    if self._open_sessions:
+                        break
                     self._senders -= 1
                     return
-                index, size = upcoming
-                self._launch(group(self._recipe, index)[:size], index, planned=self._open_requests.meter.now())
+                self._launch(job, planned=self._open_requests.meter.now())
                 if self._active % _REFILLS_AT_ONCE == 0 and self._active < share:
                     await asyncio.sleep(0)  # Open streams are read in between, so that their timing stays true.
             await self._change(_RAMP_STEP_S)
@@ -75,8 +107,11 @@ class Sender:
         arrivals = (
             at for n, at in enumerate(schedule.arrivals(load, self._recipe.seed)) if n % begin.workers == begin.worker
         )
-        for number, ((index, size), due) in enumerate(zip(self._mine, arrivals, strict=False), 1):
-            ops = group(self._recipe, index)[:size]  # Planned while there is still time.
+        for number, due in enumerate(arrivals, 1):
+            # A job is planned while there is still time, unless a session may have its next step ready by then.
+            job = None if self._open_sessions else self._next_job()
+            if not (job or self._open_sessions):
+                break
             while not self._stopped:
                 wait_s = due - self._elapsed()
                 if self._paused:
@@ -94,7 +129,8 @@ class Sender:
                     break
             if self._stopped:
                 break
-            self._launch(ops, index, planned=self._start + due)
+            if job := job or self._next_job():
+                self._launch(job, planned=self._start + due)
             if number % _STARTS_AT_ONCE == 0:
                 await asyncio.sleep(0)
         self._senders -= 1
@@ -105,24 +141,34 @@ class Sender:
                 while self._paused and not self._stopped:
                     await self._change()
                 if not self._stopped:
-                    await self._run(
-                        scripted(self._recipe, script), f"s{number}-{repeat}", self._open_requests.meter.now()
-                    )
+                    job = Job(f"s{number}-{repeat}", scripted(self._recipe, script))
+                    await self._run(job, self._open_requests.meter.now())
         self._senders -= 1
 
-    def _launch(self, ops: list[Op], index: int, *, planned: float) -> None:
+    def _launch(self, job: Job, *, planned: float) -> None:
         self._active += 1
-        self._tasks.create_task(self._client(ops, index, planned))
+        self._tasks.create_task(self._client(job, planned))
 
-    async def _client(self, ops: list[Op], index: int, planned: float) -> None:
-        if not self._stopped:
-            await self._run(ops, str(index), planned)
+    async def _client(self, job: Job, planned: float) -> None:
+        exchanges = [] if self._stopped else await self._run(job, planned)
+        if job.steps:
+            self._continue_session(job, job.steps, exchanges)
         self._active -= 1
         self._changed.set()
 
-    async def _run(self, ops: list[Op], label: str, planned: float) -> None:
-        running = Group(
-            self._open_requests, ops, self._recipe.baseline, round=self._begin.round, label=label, planned=planned
-        )
-        if any(exchange.row.outcome in ("shed", "failed") for exchange in await running.run()):
+    async def _run(self, job: Job, planned: float) -> list[Exchange]:
+        """The exchanges of the job, or none if we aborted it."""
+        baseline, round = self._recipe.baseline, self._begin.round
+        running = Group(self._open_requests, job.ops, baseline, round=round, label=job.label, planned=planned)
+        exchanges = await running.run()
+        if any(exchange.row.outcome in ("shed", "failed") for exchange in exchanges):
             await asyncio.sleep(_BACK_OFF_S)
+        return [] if running.is_cancelled else exchanges
+
+    def _continue_session(self, job: Job, steps: Steps, exchanges: list[Exchange]) -> None:
+        if exchanges and job.left:
+            with suppress(StopIteration):
+                ops = steps.send(exchanges)[: job.left]
+                self._next_steps.append(Job(job.label, ops, steps, job.left - len(ops)))
+                return
+        self._open_sessions -= 1

@@ -98,7 +98,7 @@ def variants(workload: Workload) -> list[str]:
 
 def chat(draft: Draft) -> None:
     rng, history = draft.rng, []
-    for _ in range(rng.randint(*draft.workload.turns) - 1):
+    for _ in range(rng.randint(*(draft.workload.turns or (1, 1))) - 1):
         history.append(user(f"Remember these words: {text.filler(rng, 8, draft.language)}"))
         history.append(assistant("I will remember them."))
     task = f"Begin with the ticket code, then tell a long story about {rng.choice(text.TOPICS)}."

@@ -25,6 +25,8 @@ def wanted_features(profile: Profile) -> set[str]:
     ops = _steps(profile)
     for workload in profile.workloads:
         names += [*(KIND_OF_VARIANT[each] for each in (*variants(workload), workload.api)), *workload.ingredients]
+        # A session uses tools where the server has them.
+        names += [KIND_OF_VARIANT["auto"]] if workload.kind == "session" else []
         ops += _own_requests(workload)
     wanted.update(*(INGREDIENTS[name].needs for name in names), *map(features_of, ops))
     wanted.update(*[FEATURES[name].probed_with for name in wanted])
@@ -98,7 +100,10 @@ def _within(workload: Workload, longest: int, omitted: dict[str, str]) -> Worklo
     sweeps_past = sweep is not None and sweep.over == "prompt_tokens" and sweep.stop > longest
     if sweep and sweeps_past:
         workload = replace(workload, sweep=replace(sweep, start=min(sweep.start, longest), stop=longest))
-    if sweeps_past or high > longest:
+    is_prefix_too_long = workload.kind == "session" and (workload.prefix_tokens or 0) > longest
+    if is_prefix_too_long:
+        workload = replace(workload, prefix_tokens=max(1, longest // 2))
+    if sweeps_past or is_prefix_too_long or high > longest:
         omitted[f"prompts over {longest:,} tokens"] = "they would not fit the context"
     return replace(workload, prompt_tokens=(min(low, longest), min(high, longest)))
 

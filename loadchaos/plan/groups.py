@@ -1,6 +1,7 @@
 """Groups of ops: a function of the recipe and an index, and so the same on any number of workers."""
 
 import itertools
+import sys
 from collections.abc import Iterator
 from random import Random
 
@@ -10,7 +11,7 @@ from loadchaos import apis
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Expect, Op
 from loadchaos.data.profile import Script, Workload
-from loadchaos.plan import text
+from loadchaos.plan import sessions, text
 from loadchaos.plan.draft import BUILDERS, Draft, custom_bodies, variants
 from loadchaos.plan.ingredients import CLIENTS, INGREDIENTS, MODIFIERS, PAIRS, TOOL_SHAPES, kinds, obstacle
 from loadchaos.plan.ingredients.clients import misbehave
@@ -27,6 +28,7 @@ _PAIR_MAKERS = {name: each.apply for name, each in PAIRS.items()} | {
 }
 _MULTIBYTE = {name for name, each in INGREDIENTS.items() if each.multibyte}
 _INVALID = {name for name, each in MODIFIERS.items() if each.invalid}
+_BUILDERS = BUILDERS | {"session": sessions.open_session}
 _OTHER_MODEL = "other-model"
 _LEAST_CONTEXT = 1024
 """The context assumed, when excusing a refusal, of a server that does not state its own."""
@@ -50,6 +52,8 @@ def _shape(recipe: Recipe, index: int) -> tuple[Workload, str]:
         for workload in recipe.workloads:
             if (draw := draw - workload.weight) < 0:
                 break
+    if workload.kind == "session":
+        return workload, ""
     shares = {name: share for name, share in workload.ingredients.items() if name in PAIRS}
     if workload.kind == "tools":
         shares |= {name: getattr(workload, shape.setting) for name, shape in TOOL_SHAPES.items() if shape.pair}
@@ -57,33 +61,76 @@ def _shape(recipe: Recipe, index: int) -> tuple[Workload, str]:
     return workload, next((name for name, share in shares.items() if (draw := draw - share) < 0), "")
 
 
+def _outline(recipe: Recipe, workload: Workload, index: int) -> list[sessions.Move]:
+    return sessions.outline(workload, recipe.chaos, Random(_mix(recipe, index, 3)))
+
+
+def _size(recipe: Recipe, index: int) -> int:
+    workload, pairing = _shape(recipe, index)
+    return sessions.requests_in(_outline(recipe, workload, index)) if workload.kind == "session" else 1 + bool(pairing)
+
+
 def allotment(recipe: Recipe) -> Iterator[tuple[int, int]]:
-    """Each group's index and how many of its ops to send, so that they add up to `load.requests` exactly."""
+    """Each group's index and the most of its ops to send, so that they add up to `load.requests` exactly."""
     left = recipe.load.requests
     for index in itertools.count():
-        size = 2 if left is None else min(left, 1 + bool(_shape(recipe, index)[1]))
+        size = sys.maxsize if left is None else min(left, _size(recipe, index))
         if not size:
             return
         yield index, size
         left = left and left - size
 
 
+def session(recipe: Recipe, index: int) -> sessions.Steps | None:
+    """The steps of the group with this index, if it is a session."""
+    workload, _ = _shape(recipe, index)
+    if workload.kind != "session":
+        return None
+    rng = Random(_mix(recipe, index, 2))
+    # A session has its own prefix, and its own ways to send a second request.
+    drawn = _drawn(recipe, workload, index, rng, "").difference(PAIRS, ["shared-prefix"])
+
+    def finish(draft: Draft) -> Op:
+        draft.request.streamed = _is_streamed(workload, rng)
+        op = _op(recipe, draft, "")
+        return adapted(replace(op, tags=tuple(dict.fromkeys(("session", *op.tags)))), recipe.baseline)
+
+    draft = _draft(recipe, workload, index, rng, drawn)
+    return sessions.Session(draft, recipe.chaos, _client(rng, drawn), finish).steps(_outline(recipe, workload, index))
+
+
 def group(recipe: Recipe, index: int) -> list[Op]:
+    """Of a session, only the first request is known before any reply."""
     return [adapted(op, recipe.baseline) for op in _group(recipe, index)]
 
 
-def _group(recipe: Recipe, index: int) -> list[Op]:
-    workload, pairing = _shape(recipe, index)
-    rng = Random(_mix(recipe, index, 2))
+def _drawn(recipe: Recipe, workload: Workload, index: int, rng: Random, pairing: str) -> set[str]:
     drawn = {name for name, share in workload.ingredients.items() if rng.random() < share}
     if recipe.rationed:
         drawn.update(name for name, indexes in recipe.rationed.items() if index in indexes)
     if drawn or pairing:
         drawn.update(*[INGREDIENTS[name].brings for name in (*drawn.difference(PAIRS), pairing) if name])
+    return drawn
+
+
+def _client(rng: Random, drawn: set[str]) -> str:
+    clients = [name for name in CLIENTS if name in drawn] if drawn else []
+    return rng.choice(clients) if clients else ""
+
+
+def _is_streamed(workload: Workload, rng: Random) -> bool:
+    return rng.random() < (_DEFAULT_STREAM_SHARE if workload.stream is None else workload.stream)
+
+
+def _group(recipe: Recipe, index: int) -> list[Op]:
+    workload, pairing = _shape(recipe, index)
+    if workload.kind == "session" and (steps := session(recipe, index)):
+        return next(steps)
+    rng = Random(_mix(recipe, index, 2))
+    drawn = _drawn(recipe, workload, index, rng, pairing)
     draft = _draft(recipe, workload, index, rng, drawn)
     first = _op(recipe, draft, pairing)
-    clients = [name for name in CLIENTS if name in drawn] if drawn else []
-    client = rng.choice(clients) if clients else ""
+    client = _client(rng, drawn)
     if not pairing:
         return [misbehave(first, rng, recipe.chaos, client)]
 
@@ -130,7 +177,7 @@ def _draft(recipe: Recipe, workload: Workload, index: int, rng: Random, drawn: s
     draft = Draft(workload, baseline, sizes, recipe.stop_token_ids, recipe.scope, index, rng, language, notes)
     request = draft.request
     request.model = other
-    BUILDERS[workload.kind](draft)
+    _BUILDERS[workload.kind](draft)
     for name in MODIFIERS if drawn else ():
         if name in drawn:
             modify(draft, name)
@@ -143,7 +190,7 @@ def _draft(recipe: Recipe, workload: Workload, index: int, rng: Random, drawn: s
     if recipe.kind == "hunt" and _may_outgrow_context(draft):
         draft.allow_too_long()
     if workload.kind != "custom" or workload.stream is not None:
-        request.streamed = rng.random() < (_DEFAULT_STREAM_SHARE if workload.stream is None else workload.stream)
+        request.streamed = _is_streamed(workload, rng)
     request.wants_usage = not baseline.refuses("usage")
     request.model = model
     return draft

@@ -19,6 +19,7 @@ from loadchaos.plan.sizes import context_of, room_of
 MODIFIERS: dict[str, Applied[Callable[[Draft], bool | None]]] = {}
 """They are applied in the order in which they are written here. One that does not fit the request returns False."""
 
+_PREFIX_TOKENS = 64
 _PREFIXES = 3
 _SPECIAL_TOKENS = 32
 _NO_OTHER_MODEL = "the model has no adapter, and no workload names another model"
@@ -84,7 +85,7 @@ def _long_prompt(draft: Draft) -> bool:
     Ingredient("shared-prefix", "prompt", "The prompt starts with one of three texts that other requests share."),
 )
 def _shared_prefix(draft: Draft) -> bool:
-    prefix = text.shared_prefix(draft.rng.randrange(_PREFIXES), draft.workload.prefix_tokens)
+    prefix = text.shared_prefix(draft.rng.randrange(_PREFIXES), draft.workload.prefix_tokens or _PREFIX_TOKENS)
     if draft.request.turns:
         draft.request.turns.insert(0, Turn("system", prefix))
     return bool(draft.request.turns)
