@@ -33,6 +33,8 @@ class Baseline(Struct):
     """The size of the whole KV cache; 0 when the server does not say."""
     adapters: list[str] = []
     """The listed models that are adapters of `model`."""
+    lora_ids: list[int] = []
+    """The adapters that a request picks in its `lora` field, and not by a model's name."""
     features: dict[str, Feature] = {}
     """A feature that the profile does not use, or that there was no time for, is not probed and is missing here."""
     ttft_s: float = 0.1

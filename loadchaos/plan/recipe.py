@@ -27,6 +27,8 @@ class Recipe(Struct, frozen=True):
     ingredients: list[str] = []
     rationed: dict[str, list[int]] = {}
     """Ingredients that go to the groups with these indexes, and to no others."""
+    drain_s: float = 0
+    """How long the requests that are open when the load ends may need to finish; 0 leaves that to the runner."""
     model_is_set: bool = False
     """The user chose the target's model, so it replaces the one in a custom body."""
 
