@@ -1,0 +1,112 @@
+"""Bugs between the logits and the text, in the sampler that the V1 model runner uses and around it."""
+
+import dataclasses
+from collections.abc import Callable
+from types import SimpleNamespace
+from weakref import WeakKeyDictionary
+
+from loadchaos_mutants.patching import around
+
+
+def greedy_inherits_temperature(fired: Callable[[], None]) -> None:
+    """Sampler takes a temperature of 0 for unset when it moves a request to a freed row, and keeps the row's own."""
+    from vllm.v1.sample.sampler import Sampler
+    from vllm.v1.worker.gpu_input_batch import InputBatch
+
+    wrong_rows: list[int] = []
+
+    @around(InputBatch, "condense")
+    def _(condense, self):
+        before = self.temperature_cpu.copy()
+        condense(self)
+        greedy_rows = [self.req_id_to_index[req_id] for req_id in self.greedy_reqs]
+        for row in greedy_rows:
+            self.temperature_cpu[row] = self.temperature_cpu[row] or before[row]
+        wrong_rows[:] = [row for row in greedy_rows if self.temperature_cpu[row]]
+
+    @around(Sampler, "sample")
+    def _(sample, self, logits, *args, **kwargs):
+        best = {row: int(logits[row].argmax()) for row in wrong_rows}
+        sampled, logprobs = sample(self, logits, *args, **kwargs)
+        for row, token in best.items():
+            if sampled[row] != token:
+                fired()
+        return sampled, logprobs
+
+
+def row_keeps_logit_bias(fired: Callable[[], None]) -> None:
+    """Sampler keeps a row's logit bias when a request without one takes the row in the step in which it was freed."""
+    from vllm.v1.sample.logits_processor.builtin import LogitBiasLogitsProcessor
+
+    @around(LogitBiasLogitsProcessor, "update_state")
+    def _(update_state, self, update):
+        if update is None or update.batch_size < 2:
+            return update_state(self, update)
+        added = []
+        for row, params, *tokens in update.added:
+            if row in self.biases and not params.logit_bias:
+                params = SimpleNamespace(logit_bias=self.biases[row])
+                fired()
+            added.append((row, params, *tokens))
+        return update_state(self, dataclasses.replace(update, added=added))
+
+
+def finish_resets_other_grammar(fired: Callable[[], None]) -> None:
+    """Grammar cleanup after a structured request resets a neighbour's matcher, which starts its value again."""
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    cleanup_due = False
+
+    @around(Scheduler, "_free_request")
+    def _(free, self, request, *args, **kwargs):
+        nonlocal cleanup_due
+        cleanup_due |= request.use_structured_output
+        return free(self, request, *args, **kwargs)
+
+    # A reset in the middle of a step would reject a token that was already sampled, and fail the request loudly.
+    @around(Scheduler, "schedule")
+    def _(schedule, self, *args, **kwargs):
+        nonlocal cleanup_due
+        if cleanup_due:
+            cleanup_due = False
+            begun = (each for each in self.running if each.use_structured_output and each.num_output_tokens)
+            grammars = (each.structured_output_request.grammar for each in begun)
+            if grammar := next((each for each in grammars if not each.is_terminated()), None):
+                grammar.reset()
+                fired()
+        return schedule(self, *args, **kwargs)
+
+
+def neighbour_flushes_partial_character(fired: Callable[[], None]) -> None:
+    """Detokenizer has one buffer for unfinished characters, so a neighbour's token flushes a request's as U+FFFD."""
+    from tokenizers.decoders import DecodeStream
+    from vllm.v1.engine.detokenizer import FastIncrementalDetokenizer
+
+    held_tokens = WeakKeyDictionary()
+    last_request = None
+
+    @around(FastIncrementalDetokenizer, "_protected_step")
+    def _(step, self, token):
+        nonlocal last_request
+
+        def decode(tokens):
+            return self.tokenizer.decode(tokens, skip_special_tokens=self.skip_special_tokens)
+
+        held, flushed = held_tokens.pop(self, []), ""
+        if held and last_request != self.request_id and decode(held) + decode([token]) != decode([*held, token]):
+            held, flushed = [], decode(held)
+            self.stream = DecodeStream(skip_special_tokens=self.skip_special_tokens)
+            fired()
+        last_request = self.request_id
+        text = step(self, token)
+        if text is None:
+            held_tokens[self] = [*held, token]
+        return flushed + (text or "")
+
+
+MUTANTS = (
+    greedy_inherits_temperature,
+    row_keeps_logit_bias,
+    finish_resets_other_grammar,
+    neighbour_flushes_partial_character,
+)
