@@ -11,6 +11,7 @@ from loadchaos.sim.traits import Traits
 @dataclass(slots=True, eq=False)
 class Block:
     key: int
+    content: int  # This is the chained hash of what it was computed from. Only a fault makes it differ from the key.
     users: int = 0
     computed: int = 0  # This many sequences have prefilled it.
 
@@ -20,8 +21,14 @@ class BlockTable:
     """The blocks that one running sequence holds."""
 
     keys: list[int] = field(default_factory=list)  # There is one for each full block of the prompt.
+    contents: list[int] = field(default_factory=list)  # This is what each of those blocks should hold.
     shared: list[Block] = field(default_factory=list)  # These are the leading ones, which are in the prefix cache.
     private: int = 0
+
+    def wrong_content(self) -> int:
+        """The content of the first shared block that was computed from something else, or 0."""
+        pairs = zip(self.shared, self.contents, strict=False)
+        return next((block.content for block, content in pairs if block.content != content), 0)
 
 
 def block_hashes(params: Params, block_tokens: int) -> list[int]:
@@ -81,9 +88,10 @@ class Pool:
     def publish(self, table: BlockTable, prefilled: int) -> None:
         """Put the blocks that prefill has just completed into the prefix cache."""
         blocks = []
-        for key in table.keys[len(table.shared) : prefilled // self._traits.block_tokens]:
+        done = slice(len(table.shared), prefilled // self._traits.block_tokens)
+        for key, content in zip(table.keys[done], table.contents[done], strict=True):
             if (block := self._cached.get(key)) is None:
-                block = self._cached[key] = Block(key)
+                block = self._cached[key] = Block(key, content)
             block.computed += 1
             blocks.append(block)
         table.private -= len(blocks)
@@ -97,4 +105,4 @@ class Pool:
                 self._idle[block.key] = None
                 self.used -= 1
         self.used -= table.private
-        table.keys, table.shared, table.private = [], [], 0
+        table.keys, table.contents, table.shared, table.private = [], [], [], 0

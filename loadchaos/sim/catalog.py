@@ -156,6 +156,23 @@ FAULTS: dict[str, Fault] = {
         "markup-leak", "Half of batched text replies to 2,048 prompt tokens or more have a start token in mid-text."
     ),
     "shutdown-cuts-streams": Fault("stream-cut", "On SIGTERM, open requests are closed with no message."),
+    "wrong-block": Fault("corruption", "One batched request in twenty reads a wrong KV block."),
+    "poisoned-prefix": Fault("corruption", "A cancel during prefill leaves the unfinished blocks in the prefix cache."),
+    "hash-ignores-parent": Fault("corruption", "A cache hit takes an equal block that followed another prefix."),
+    "stale-after-preemption": Fault(
+        "corruption", "A preempted request resumes on stale blocks (turns on small-cache).", needs=("small-cache",)
+    ),
+    "adapter-cache-mixup": Fault(
+        "corruption", "An adapter and its base model share cache entries (turns on two-models).", needs=("two-models",)
+    ),
+    "neighbour-temperature": Fault("corruption", "A greedy request beside a sampled one is sampled too."),
+    "shared-seed": Fault("corruption", "A batched request with a seed draws from the shared generator."),
+    "stream-drops-reasoning": Fault(
+        "corruption",
+        "A stream loses every eighth token of its reasoning (turns on reasoning).",
+        ("lost-output",),
+        needs=("reasoning",),
+    ),
 }
 
 DIALECTS: dict[str, str] = {
@@ -199,6 +216,10 @@ VARIANTS: dict[str, str] = DIALECTS | {
     "truncates": "An over-long prompt loses its start, and is not refused.",
     "abort-on-shutdown": "On SIGTERM, open requests get an error at once.",
     "slow-reasoning": "The model thinks for 2,000 to 4,000 tokens first.",
+    "bf16-noise": "In a batch or on a cache hit, logprobs move by 0.1 to 0.35, rarely more, and near ties flip.",
+    "speculation": "Three tokens in four are drafted, with logprob 0 and no top list; four share a chunk.",
+    "no-logprobs": "A request for logprobs is refused.",
+    "unlike-replicas": "Each request goes to one of two replicas, whose texts and logprobs differ.",
     "dp-ranks": "SGLang with data-parallel attention: four ranks take requests in turn, each with its own gauges.",
     "split-prefill": "SGLang split into prefill and decode, with pages at /prefill/metrics and /decode/metrics.",
     "loading-router": "A router over SGLang: /health is 200 while its workers load for 2 s; gauges at /engine_metrics.",

@@ -2,17 +2,19 @@
 
 import asyncio
 import time
+import zlib
 from collections import Counter, deque
 from collections.abc import Collection
 from dataclasses import replace
 from random import Random
 
 from loadchaos.sim import cache, log, metrics, model
+from loadchaos.sim.decoding import Decoder
 from loadchaos.sim.hooks import Hook
 from loadchaos.sim.jobs import Job, Sequence
 from loadchaos.sim.metrics import Stats
 from loadchaos.sim.request import Params, Refusal
-from loadchaos.sim.settings import Settings
+from loadchaos.sim.settings import ADAPTER, Settings
 from loadchaos.sim.traits import Traits
 from loadchaos.sim.worker import Worker
 
@@ -62,11 +64,7 @@ class Engine:
         job = Job(params, traits.merge, traits.comment_s, rank=self._submitted % traits.ranks)
         if traits.replicas > 1:
             job.replica = self.rng.randrange(traits.replicas)
-        call_finish = "stop" if params.tool_choice in traits.stop_finish else "tool_calls"
-        for index in range(params.n):
-            seed = 0 if params.greedy else (self.rng.random() if params.seed is None else params.seed, index)
-            rng = Random(f"{seed} {params.prompt}")
-            job.sequences.append(Sequence(job, params, index, rng, model.answer(params, rng), call_finish))
+        job.sequences += [self._sequence(job, index) for index in range(params.n)]
         admitted = [hook.on_request(job) for hook in self.hooks]
         if all(admitted):
             self.waiting.extend(job.sequences)
@@ -197,18 +195,35 @@ class Engine:
         elif self.traits.gauges == "step" or (self.traits.gauges == "finish" and finished):
             self._gauges, self._gauges_at = self._measure(), time.monotonic()
 
+    def _sequence(self, job: Job, index: int) -> Sequence:
+        params, traits = job.params, self.traits
+        seed = 0 if params.greedy else (self.rng.random() if params.seed is None else params.seed, index)
+        weights = "adapter" * (params.model == ADAPTER) + "replica" * (job.replica * traits.unlike_replicas)
+        # A client cannot tell how an unseeded reply without logprobs was sampled, so a random plan does for it.
+        decoder = None
+        if params.logprobs is not None or (params.plain and (params.greedy or params.seed is not None)):
+            state = zlib.crc32(b"".join((weights.encode(), *params.encoded)))
+            decoder = Decoder(params, traits, state, Random(f"{seed} {state}"), params.temperature)
+        rng = Random(f"{0 if decoder and params.plain else seed}{weights} {params.prompt}")
+        call_finish = "stop" if params.tool_choice in traits.stop_finish else "tool_calls"
+        return Sequence(job, params, index, rng, model.answer(params, rng), call_finish, decoder)
+
     def _admit(self, sequence: Sequence) -> bool:
         """Give a sequence its cached prefix and blocks for the rest, if the pool has room."""
         job, params, table = sequence.job, sequence.params, sequence.table
         pool, tokens = self.pools[job.replica], params.prompt_tokens + sequence.generated
         if not table.keys:
             hashes = cache.block_hashes(params, self.traits.block_tokens)
-            table.keys = cache.chained(hashes, params.model, params.cache_salt)
+            table.keys = table.contents = cache.chained(hashes, params.model, params.cache_salt)
+            for hook in self.hooks:
+                table.keys = hook.cache_keys(sequence, hashes, table.keys)
         hits = pool.match(table.keys, params.prompt_tokens) if params.reads_cache else []
         if self.running and not pool.fits(hits, tokens):
             return False
         pool.share(table, hits)
         pool.grow(table, tokens)
+        if sequence.decoder:
+            sequence.decoder.wrong_kv = sequence.decoder.wrong_kv or table.wrong_content()
         sequence.to_prefill, sequence.prefilled = tokens, len(hits) * self.traits.block_tokens
         if job.cached_tokens is None:
             job.cached_tokens = sequence.prefilled
@@ -248,6 +263,8 @@ class Engine:
         if not sequence.generated:
             for hook in self.hooks:
                 hook.on_prefill_done(sequence)
+        if sequence.decoder:
+            sequence.decoder.batch_shape = len(self.running) - 1 + self.settings.slots * (job.cached_tokens or 0)
         piece = sequence.advance()
         self.stats.generated += 1
         self.stats.generated_by_rank[job.rank] += 1

@@ -18,6 +18,10 @@ class Hook:
     def on_upload_aborted(self) -> None:
         """A client disconnected before its body was complete."""
 
+    def cache_keys(self, sequence: Sequence, hashes: list[int], keys: list[int]) -> list[int]:
+        """Return the keys under which the prompt's blocks are cached. `hashes` are those of each block by itself."""
+        return keys
+
     def on_prefill_done(self, sequence: Sequence) -> None:
         """The first token is about to be generated, so the sequence's completion can still be rewritten."""
 

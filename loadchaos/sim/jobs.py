@@ -6,6 +6,7 @@ from random import Random
 from typing import NamedTuple
 
 from loadchaos.sim.cache import BlockTable
+from loadchaos.sim.decoding import Decoder, Ranked
 from loadchaos.sim.model import Completion
 from loadchaos.sim.request import Params, Refusal
 from loadchaos.sim.words import HIDDEN, Kind, Token
@@ -19,7 +20,7 @@ class Piece(NamedTuple):
     text: str
     name: str = ""
     call: int = 0
-    sampled: tuple[str, ...] = ()  # These are the tokens of the text, if the request asked for logprobs.
+    sampled: tuple[Ranked, ...] = ()  # These are the tokens of the text, if the request asked for logprobs.
     finish: str | None = None
     stop_reason: str | int | None = None
 
@@ -64,6 +65,7 @@ class Sequence:
     rng: Random
     completion: Completion
     call_finish: str
+    decoder: Decoder | None = None  # Without one, the plan is played back as it is.
     table: BlockTable = field(default_factory=BlockTable)
     to_prefill: int = 0  # This is the prompt, and after a preemption the output so far too.
     prefilled: int = 0
@@ -77,6 +79,10 @@ class Sequence:
     def advance(self) -> Piece:
         """Generate one token."""
         params, token = self.params, self._next()
+        ranked = None
+        if self.decoder:
+            picked, ranked = self.decoder.pick(token or HIDDEN)
+            token = picked if token else None
         self.generated += 1
         may_stop = self.generated > params.min_tokens
         reason: str | int | None = None
@@ -97,7 +103,7 @@ class Sequence:
             else:
                 self.job.deliver(Piece(self.index, "content", self._held))
             self._held = ""
-        sampled = () if params.logprobs is None else (token.text or token.name,)
+        sampled = (ranked,) if ranked else ()
         return Piece(self.index, kind, text, token.name, self.calls - 1, sampled, self.finish, reason)
 
     def _next(self) -> Token | None:

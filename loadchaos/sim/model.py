@@ -15,6 +15,8 @@ from loadchaos.sim.schemas import Sampler
 from loadchaos.sim.words import Token
 
 _COUNT = re.compile(r"\bcount\w* (?:\w+ )?from (\d{1,9}) (?:up )?to (\d{1,9})", re.IGNORECASE)
+_ASKED_CODE = re.compile(r"\b(\w+) code\b(?! is \w)")
+_REPEAT = "Repeat exactly this:"
 _NO_CALL = re.compile(
     r"\b(?:do not|don't|never|without|no need to) (?:call|us[ei]|invok)|\b(?:no|without(?: any| a)?) (?:tool|function)",
     re.IGNORECASE,
@@ -76,14 +78,29 @@ def text(params: Params, rng: Random) -> Completion:
     if counting := _COUNT.search(params.question):
         numbers = range(int(counting[1]), int(counting[2]) + 1)[: params.max_tokens]
         return Completion(words.split(", ".join(map(str, numbers))), tail)
+    if _REPEAT in params.question:
+        return Completion(words.split(params.question.partition(_REPEAT)[2].strip()), tail)
+    if recalled := _recall(params):
+        return Completion(recalled, tail)
     tokens = list(islice(tail, rng.randint(30, 170)))
     while tokens[-1].text != ".":
         tokens.append(next(tail))
     if rng.random() < 0.2 and (said := params.question[:2000].split()):
         start, at = rng.randrange(len(said)), rng.randint(5, 20)
         tokens[at:at] = words.split(" " + " ".join(said[start : start + 4]))[:12]
-    tokens[0] = Token(tokens[0].text.lstrip())
+    tokens[0] = tokens[0]._replace(text=tokens[0].text.lstrip())
     return Completion([token for token in tokens if token.id not in params.banned], tail)
+
+
+def _recall(params: Params) -> list[Token]:
+    """A sentence for each code that the end of the question asks for and the prompt states."""
+    tokens: list[Token] = []
+    for name in dict.fromkeys(_ASKED_CODE.findall(params.question[-400:])):
+        statement = f" {name} code is"
+        if stated := re.findall(re.escape(statement) + r"( \w+)", params.prompt):
+            tokens += words.split((" The" if tokens else "The") + statement, certainty="likely")
+            tokens += [*words.split(stated[-1], certainty="fact"), Token(".")]
+    return tokens
 
 
 def _dump(value: Any) -> str:

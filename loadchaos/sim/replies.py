@@ -2,12 +2,11 @@
 
 import time
 import uuid
-import zlib
 from typing import Any
 
 from msgspec.json import encode
 
-from loadchaos.sim import words
+from loadchaos.sim.decoding import Ranked
 from loadchaos.sim.jobs import Job, Piece
 from loadchaos.sim.request import Refusal
 from loadchaos.sim.traits import Traits
@@ -159,16 +158,20 @@ class Reply:
             choice[traits.stop_field] = piece.stop_reason
         return choice if traits.null_keys else {key: value for key, value in choice.items() if value is not None}
 
-    def _logprobs(self, sampled: tuple[str, ...]) -> Json | None:
+    def _logprobs(self, sampled: tuple[Ranked, ...]) -> Json | None:
         if not sampled:
             return None
-        ranked = [_alternatives(token, self._ask.logprobs or 0) for token in sampled]
         if self._ask.chat:
-            return {"content": [each[0] | {"top_logprobs": each[: self._ask.logprobs]} for each in ranked]}
+            return {
+                "content": [
+                    _entry(each.text, each.logprob) | {"top_logprobs": [_entry(*other) for other in each.top]}
+                    for each in sampled
+                ]
+            }
         return {
-            "tokens": sampled,
-            "token_logprobs": [each[0]["logprob"] for each in ranked],
-            "top_logprobs": [{entry["token"]: entry["logprob"] for entry in each} for each in ranked],
+            "tokens": [each.text for each in sampled],
+            "token_logprobs": [each.logprob for each in sampled],
+            "top_logprobs": [dict(each.top) | {each.text: each.logprob} for each in sampled],
         }
 
     def _usage(self) -> Json:
@@ -183,14 +186,8 @@ class Reply:
         return usage
 
 
-def _alternatives(token: str, wanted: int) -> list[Json]:
-    """The sampled token, then the next most likely ones."""
-    seed = zlib.crc32(token.encode()) % 1000
-    texts = [token, *(words.word(60_000 + seed + rank).text for rank in range(1, wanted))]
-    return [
-        {"token": text, "logprob": -(seed + 1) / 2000 - 3 * rank, "bytes": list(text.encode())}
-        for rank, text in enumerate(texts)
-    ]
+def _entry(text: str, logprob: float) -> Json:
+    return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
 
 
 def _merge(pieces: list[Piece]) -> list[Piece]:

@@ -79,7 +79,7 @@ class Params:
     stop_ids: list[int] = field(default_factory=list)
     include_stop: bool = False
     n: int = 1
-    greedy: bool = False
+    temperature: float = 1.0
     seed: int | None = None
     logprobs: int | None = None  # This many alternatives are listed for each token.
     forced: int | None = None
@@ -93,6 +93,10 @@ class Params:
     tool_choice: str = "none"  # The other values are "auto", "required" and "named".
     named: Tool | None = None
     parallel: bool = True
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0
 
     @property
     def wants_json(self) -> bool:
@@ -144,6 +148,8 @@ def parse(body: Any, chat: bool, traits: Traits, context: int) -> Params:
     params.cache_salt = _typed(body, "cache_salt", str, "")
     params.reads_cache = traits.family != "llama.cpp" or _typed(body, "cache_prompt", bool, True)
     _read_sampling(params, body)
+    if params.logprobs is not None and not traits.logprobs:
+        raise Refusal(400, "`logprobs` is not supported with this model.")
     _read_constraint(params, body, traits)
     if model == SMALL_MODEL:
         _retokenize(params)
@@ -219,7 +225,7 @@ def _read_messages(params: Params, messages: list[Any]) -> None:
             params.encoded += [_CALL_MARKUP, words.encode(_typed(function, "name", str, "")), arguments]
             params.history_argument_tokens += len(arguments) // words.TOKEN_BYTES
         params.encoded.append(_NEWLINE)
-    params.encoded[-1] = _HEADERS["assistant"]
+    params.encoded.append(_HEADERS["assistant"][: -words.TOKEN_BYTES])  # The next turn has the whole header here.
     params.prompt = "\n".join(texts)
     params.question = params.question or params.prompt
     params.after_tool = role == "tool"
@@ -273,7 +279,7 @@ def _read_tools(params: Params, body: dict[str, Any], traits: Traits) -> None:
 def _read_sampling(params: Params, body: dict[str, Any]) -> None:
     for key, (low, high) in _RANGES.items():
         _ranged(body, key, float, None, low, high)
-    params.greedy = _ranged(body, "temperature", float, 1, 0, 2) == 0
+    params.temperature = _ranged(body, "temperature", float, 1, 0, 2)
     params.seed = _typed(body, "seed", int, None)
     params.n = _ranged(body, "n", int, 1, 1, 128)
     params.ignore_eos = _typed(body, "ignore_eos", bool, False)

@@ -50,6 +50,13 @@ class Traits:
     sends_before_hit: int = 1
     reports_cache: bool = True
 
+    # Model
+    logprobs: bool = True
+    noise: float = 0.001  # In a batch or on a cache hit, each logit moves by up to this much.
+    noise_jumps: bool = False
+    drafted: int = 0  # This many drafted tokens follow each verified one.
+    unlike_replicas: bool = False
+
     # Scheduling
     slots: int | None = None
     max_queue: int | None = None
@@ -123,6 +130,10 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "replicas-without-affinity": {"replicas": 4},
     "coarse-checkpoints": {"checkpoint_tokens": 1024, "sends_before_hit": 2},
     "cache-unreported": {"reports_cache": False},
+    "bf16-noise": {"noise": 0.17, "noise_jumps": True},
+    "speculation": {"drafted": 3, "merge": 4},
+    "no-logprobs": {"logprobs": False},
+    "unlike-replicas": {"replicas": 2, "unlike_replicas": True},
     "truncates": {"overflow": "truncate"},
     "huge-context": {"prefill_speedup": 25},
     "max-completion-tokens-only": {"takes_max_tokens": False},

@@ -33,7 +33,8 @@ class LoopyModel(Behaviour):
             return
         match rng.choice(("loop", "blanks", "empty")):
             case "loop":
-                completion.tokens[12:] = islice(cycle(completion.tokens[3 : rng.choice((4, 7, 12))]), 400)
+                loop = [token._replace(certainty="sure") for token in completion.tokens[3 : rng.choice((4, 7, 12))]]
+                completion.tokens[12:] = islice(cycle(loop), 400)
             case "blanks":
                 completion.tokens[8:8] = [Token(rng.choice(" \n"))] * rng.randint(20, 40)
             case "empty":
@@ -47,7 +48,7 @@ class Reasoning(Behaviour):
         params, rng = sequence.params, sequence.rng
         if params.chat and params.thinking and not sequence.completion.endless:
             thoughts = islice(words.prose(rng, not params.prompt.isascii()), rng.randint(*self.lengths))
-            sequence.completion.tokens[:0] = [Token(token.text, "reasoning") for token in thoughts]
+            sequence.completion.tokens[:0] = [token._replace(kind="reasoning", id=-1) for token in thoughts]
 
 
 class SlowReasoning(Reasoning):

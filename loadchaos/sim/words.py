@@ -9,6 +9,8 @@ from random import Random
 from typing import Literal, NamedTuple
 
 Kind = Literal["content", "reasoning", "refusal", "call", "arguments", "hidden"]
+# Sampling can replace an "open" or a "likely" token. The others lead by a wide margin; a "fact" is from the prompt.
+Certainty = Literal["open", "likely", "sure", "fact"]
 
 
 class Token(NamedTuple):
@@ -16,6 +18,7 @@ class Token(NamedTuple):
     kind: Kind = "content"  # A "call" opens a tool call. A "hidden" token is counted but never delivered.
     id: int = -1  # Only the words of the vocabulary have an id.
     name: str = ""  # For a "call", this is the name of the tool.
+    certainty: Certainty = "sure"
 
 
 HIDDEN = Token("", "hidden")
@@ -49,11 +52,15 @@ def word(token_id: int) -> Token:
     return Token(" " + "".join(_SYLLABLES[digit] for digit in digits), id=token_id)
 
 
-_WORDS = [word(token_id) for token_id in range(len(_COMMON))]
+_WORDS = [word(token_id)._replace(certainty="open") for token_id in range(len(_COMMON))]
 
 
-def split(text: str, kind: Kind = "content") -> list[Token]:
-    return [Token(piece, kind) for piece in _PIECE.findall(text)]
+def common(number: int) -> Token:
+    return _WORDS[number % len(_WORDS)]
+
+
+def split(text: str, kind: Kind = "content", certainty: Certainty = "sure") -> list[Token]:
+    return [Token(piece, kind, certainty=certainty) for piece in _PIECE.findall(text)]
 
 
 def encode(text: str) -> bytes:
@@ -80,7 +87,7 @@ def prose(rng: Random, multibyte: bool) -> Iterator[Token]:
         first, *rest = rng.sample(_WORDS, rng.randint(6, 14))
         if multibyte:
             rest.insert(rng.randrange(3), Token(" " + rng.choice(_WIDE)))
-        yield Token(first.text.title())
+        yield Token(first.text.title(), certainty="likely")
         yield from rest
         yield Token(".")
 

@@ -40,8 +40,8 @@ class Sim:
 class Bench:
     """An engine with no clock and no sockets, so that the order of events is exact."""
 
-    def __init__(self, *faults: str, variants: tuple[str, ...] = ()) -> None:
-        self.engine = build_engine(Settings(faults=faults, variants=variants))
+    def __init__(self, *faults: str, variants: tuple[str, ...] = (), **settings: Any) -> None:
+        self.engine = build_engine(Settings(faults=faults, variants=variants, **settings))
 
     def send(self, prompt: str = "Tell me a story.", **body: Any) -> Job:
         body = {"messages": [{"role": "user", "content": prompt}]} | body

@@ -74,14 +74,14 @@ def test_every_fault_is_built_and_every_name_is_documented():
 
 @pytest.mark.parametrize("fault", sorted(set(FAULTS) - {"node-id"}))
 def test_a_lone_small_request_triggers_nothing(bench, fault):
-    faulty, healthy = bench(fault), bench()
+    faulty, healthy = bench(fault), bench(variants=FAULTS[fault].needs)
     for body in ({}, JSON):
         got, expected = (each.finish(each.send(temperature=0, **body)) for each in (faulty, healthy))
         assert (got["choices"], got["usage"]) == (expected["choices"], expected["usage"])
 
 
-# The official client does not take content as a list of parts.
-@pytest.mark.parametrize("variant", sorted(VARIANTS.keys() - {"content-parts"}))
+# The official client does not take content as a list of parts, and slow-reasoning is reasoning at greater length.
+@pytest.mark.parametrize("variant", sorted(VARIANTS.keys() - {"content-parts", "slow-reasoning"}))
 def test_each_variant_streams_what_it_says_whole(bench, variant):
     server = bench(variants=(variant,))
     for body in ({}, {"tools": TOOLS})[: 1 if variant == "no-tool-parser" else 2]:

@@ -144,3 +144,25 @@ def test_usage_mistakes_get_one_line(sim):
         done = subprocess.run([sys.executable, "-m", "loadchaos.sim", *arguments], capture_output=True, text=True)
         assert (done.returncode, done.stderr.count("\n")) == (2, 1)
         assert hint in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "ending"),
+    [
+        ((), b'"finish_reason":"length"'),
+        (("--variant", "abort-on-shutdown"), b"shutting down"),
+        (("--fault", "shutdown-cuts-streams"), None),
+    ],
+)
+def test_how_a_stream_ends_on_sigterm(launch, flags, ending):
+    server = launch("--step-ms", "1", *flags)
+    body = json.dumps({"prompt": "Go on.", "stream": True, "ignore_eos": True, "max_tokens": 9999 if flags else 400})
+    with socket.create_connection(("127.0.0.1", server.port), timeout=30) as client:
+        client.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nHost: sim\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        client.recv(1)
+        server.process.terminate()
+        received = b"".join(iter(lambda: client.recv(65536), b""))
+    assert (ending in received and b"[DONE]" in received) if ending else b"[DONE]" not in received
+    assert server.process.wait(30) == 0

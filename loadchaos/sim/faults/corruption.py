@@ -1,0 +1,81 @@
+"""Faults whose replies are fluent and well formed, but are not what the model would say."""
+
+from loadchaos.sim import cache
+from loadchaos.sim.behaviour import Behaviour
+from loadchaos.sim.jobs import Job, Piece, Sequence
+from loadchaos.sim.settings import ADAPTER, MODEL
+
+
+class WrongKv(Behaviour):
+    def garbage(self) -> int:
+        return self.engine.rng.randrange(1, 2**60)
+
+
+class WrongBlock(WrongKv):
+    def on_prefill_done(self, sequence: Sequence) -> None:
+        if sequence.decoder and self.when_batched(sequence, 1 / 20):
+            sequence.decoder.wrong_kv = self.garbage()
+
+
+class PoisonedPrefix(WrongKv):
+    def on_disconnect(self, job: Job) -> bool:
+        for sequence in job.sequences:
+            if sequence in self.engine.running and not sequence.generated:
+                # The blocks that prefill has not reached enter the cache with whatever was in them.
+                table = sequence.table
+                table.contents = [self.garbage()] * len(table.keys)
+                self.engine.pools[job.replica].publish(table, job.params.prompt_tokens)
+        return True
+
+
+class StaleAfterPreemption(WrongKv):
+    def on_preempted(self, sequence: Sequence) -> None:
+        if sequence.decoder:
+            sequence.decoder.wrong_kv = self.garbage()
+
+
+class HashIgnoresParent(Behaviour):
+    def cache_keys(self, sequence: Sequence, hashes: list[int], keys: list[int]) -> list[int]:
+        (root,) = cache.chained([0], sequence.params.model, sequence.params.cache_salt)
+        return [hash((root, each)) for each in hashes]
+
+
+class AdapterCacheMixup(Behaviour):
+    def cache_keys(self, sequence: Sequence, hashes: list[int], keys: list[int]) -> list[int]:
+        if sequence.params.model != ADAPTER:
+            return keys
+        return cache.chained(hashes, MODEL, sequence.params.cache_salt)
+
+
+class NeighbourTemperature(Behaviour):
+    def on_token(self, sequence: Sequence, piece: Piece) -> Piece:
+        if sequence.decoder and sequence.params.greedy:
+            others = self.engine.neighbours(sequence.job)
+            sequence.decoder.temperature = max((other.params.temperature for other in others), default=0)
+        return piece
+
+
+class SharedSeed(Behaviour):
+    def on_token(self, sequence: Sequence, piece: Piece) -> Piece:
+        if sequence.decoder and sequence.params.seed is not None and self.when_batched(sequence):
+            sequence.decoder.rng = self.engine.rng
+        return piece
+
+
+class StreamDropsReasoning(Behaviour):
+    def on_token(self, sequence: Sequence, piece: Piece) -> Piece:
+        if piece.kind == "reasoning" and sequence.params.stream and sequence.generated % 8 == 0:
+            return piece._replace(text="", sampled=())
+        return piece
+
+
+HOOKS: dict[str, type[Behaviour]] = {
+    "wrong-block": WrongBlock,
+    "poisoned-prefix": PoisonedPrefix,
+    "hash-ignores-parent": HashIgnoresParent,
+    "stale-after-preemption": StaleAfterPreemption,
+    "adapter-cache-mixup": AdapterCacheMixup,
+    "neighbour-temperature": NeighbourTemperature,
+    "shared-seed": SharedSeed,
+    "stream-drops-reasoning": StreamDropsReasoning,
+}
