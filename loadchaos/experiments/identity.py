@@ -51,6 +51,9 @@ async def identify(target: Target) -> bool:
         context=settings.context,
     )
     _learn_sizes(target, identity.sizes(entry, documents), copies=settings.replicas)
+    if target.baseline.software.startswith("llamacpp"):
+        page = await target.prober.get(target.address.url("/lora-adapters"), _DOCUMENT_S)
+        target.learn(lora_ids=identity.lora_ids(page.text)[:_MOST_MODELS] if page.status == 200 else [])
     return bool(models)
 
 

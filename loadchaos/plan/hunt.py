@@ -2,22 +2,23 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from itertools import combinations
 from math import inf
 from random import Random
 
 from msgspec.structs import replace
 
 from loadchaos.data.baseline import Baseline
-from loadchaos.data.exchange import Row
-from loadchaos.data.op import Op
 from loadchaos.data.profile import Chaos, Hunt, Load, Profile, Workload
-from loadchaos.plan.ingredients import CLIENTS, INGREDIENTS, KINDS, MODIFIERS, PAIRS, TOOL_SHAPES, obstacle, took_effect
+from loadchaos.plan import deep_rounds
+from loadchaos.plan.deep_rounds import Deep, Means
+from loadchaos.plan.ingredients import CLIENTS, INGREDIENTS, KINDS, MODIFIERS, PAIRS, TOOL_SHAPES, obstacle
 from loadchaos.plan.ingredients.conditions import NOT_STREAMED, SATURATE, STREAMED
+from loadchaos.plan.meetings import Coverage, Pair, pair_of, pairs
+from loadchaos.plan.pace import Pace
 from loadchaos.plan.recipe import Recipe
-from loadchaos.plan.sizes import context_of, room_of, sizes_for
+from loadchaos.plan.sizes import Sizes, context_of, room_of, sizes_for
 
-Pair = tuple[str, str]
+__all__ = ["Coverage", "Hunter", "available", "omissions", "round_seconds"]
 
 _CANDIDATES = 24
 _WELL_MET = 4
@@ -29,40 +30,26 @@ _USUAL_BLOCKS = (16, 64, 256, 2048)
 _PREFIX_BLOCKS, _LEAST_PREFIX = 3.5, 64
 _ENDING_EARLY = {name for name, each in INGREDIENTS.items() if each.ends_early}
 _STREAMING = (STREAMED.name, NOT_STREAMED.name)
-
-
-def _pair(a: str, b: str) -> Pair:
-    return (a, b) if a < b else (b, a)
-
-
-def pairs(names: Iterable[str]) -> set[Pair]:
-    return set(combinations(sorted(set(names)), 2))
-
-
-class Coverage:
-    """Which ingredients have met."""
-
-    def __init__(self) -> None:
-        self.overlapped: set[Pair] = set()
-        """In flight together, in one request or in neighbours."""
-        self.joined: Counter[Pair] = Counter()
-        """Both took effect in one request."""
-        self._latest: dict[str, tuple[float, float]] = {}
-        """For each ingredient, when the last request in which it took effect was sent and ended."""
-
-    def end_of(self, op: Op, row: Row) -> None:
-        """Counts a request that has ended. Of two that overlap, the one that ends later finds the other."""
-        tags, sent, end = took_effect(op, row), row.sent, row.end or row.sent
-        self.joined.update(pairs(tags))
-        self._latest.update(dict.fromkeys(tags, (sent, end)))
-        beside = [name for name, (since, until) in self._latest.items() if since <= end and until >= sent]
-        self.overlapped.update(_pair(a, b) for a in tags for b in beside if a != b)
+_COSTLY = {name for name, each in INGREDIENTS.items() if each.most_per_round and not each.invalid} | {
+    SATURATE.name,
+    "image",
+    "shared-prefix",
+}
+"""A slow server gets none of these while the hunt goes broad."""
+_BROAD_SHARE = 0.35
+"""The most of a run that its broad rounds send for."""
+_DEEP_SHARE = 0.4
+"""The share of the load's time that deep rounds get, once each has had a turn."""
+_ANSWER_TOKENS = 96
+"""About the limit of a structured reply or a call."""
 
 
 def round_seconds(baseline: Baseline, duration_s: float) -> float:
     """Long enough for replies to finish on this server, and short enough for many rounds."""
     fitting_s = max(400 * baseline.gap_s, 1500 * baseline.prefill_s)
-    return max(1.5, 10 * baseline.ttft_s, min(fitting_s, duration_s / 20, 30), duration_s / 600)
+    return max(
+        1.5, 10 * baseline.ttft_s, min(fitting_s, duration_s / 20, 30), min(duration_s / 40, 10), duration_s / 600
+    )
 
 
 def omissions(profile: Profile, baseline: Baseline, round_s: float) -> dict[str, str]:
@@ -77,6 +64,10 @@ def omissions(profile: Profile, baseline: Baseline, round_s: float) -> dict[str,
         )
         if why:
             omitted[name] = why
+    usable = frozenset(INGREDIENTS).difference(omitted)
+    for name in deep_rounds.ROUNDS:
+        if name in usable and (why := deep_rounds.obstacle(name, profile, Pace(baseline), usable)):
+            omitted[name] = why
     return omitted
 
 
@@ -88,7 +79,13 @@ def available(profile: Profile, baseline: Baseline, round_s: float) -> tuple[lis
 
 class Hunter:
     def __init__(self, base: Recipe, profile: Profile, usable: list[str], coverage: Coverage, round_s: float) -> None:
-        self._base, self._limits, self._usable, self._coverage = base, profile.hunt, usable, coverage
+        self._base, self._profile, self._limits, self._coverage = base, profile, profile.hunt, coverage
+        self._usable = [name for name in usable if name not in deep_rounds.ROUNDS]
+        self._deep = [name for name in deep_rounds.ROUNDS if name in usable]
+        self._pace = Pace(base.baseline)
+        self._is_slow = self._pace.is_slow
+        self._deep_s = self._usual_s = 0.0
+        self._since_deep = self._last_clients = 0
         self.round_s, self._rng = round_s, Random(base.seed)
         self._blame: Counter[Pair] = Counter()
         self._cleared: set[Pair] = set()
@@ -100,35 +97,98 @@ class Hunter:
         """As many as could all be prefilled within a round."""
 
     def next(self, scope: int, seconds: float) -> Recipe:
-        chosen = (
-            self._leads.pop() if self._leads else max((self._candidate() for _ in range(_CANDIDATES)), key=self._score)
+        """The next round, given that the hunt has this many seconds left."""
+        if (gap_s := self._coverage.take_gap_s()) and self._last_clients:
+            self._pace = self._pace.after(self._last_clients, gap_s)
+        is_broad = self._is_broad()
+        deep = None if self._leads or is_broad else self._deep_round(seconds)
+        recipe = deep or self._usual_round(seconds, is_broad=is_broad)
+        self._last_clients = recipe.load.concurrency or 0
+        return replace(recipe, scope=scope, kind="hunt", label="hunt")
+
+    def _is_broad(self) -> bool:
+        """A slow server first gets short requests, until each kind has been offered each cheap modifier."""
+        if not self._is_slow or self._usual_s >= _BROAD_SHARE * deep_rounds.run_seconds(self._profile):
+            return False
+        kinds, modifiers = self._cheap(KINDS), self._cheap(MODIFIERS)
+        return not all(self._offered[pair_of(kind, name)] for kind in kinds for name in modifiers)
+
+    def _cheap(self, family: Iterable[str]) -> list[str]:
+        return [name for name in family if name in self._usable and name not in _COSTLY]
+
+    def _deep_round(self, seconds: float) -> Recipe | None:
+        """A deep round, if one is due and fits. Each ingredient has its least size at first, and then grows."""
+        has_share = self._deep_s < _DEEP_SHARE * (self._deep_s + self._usual_s)
+        if self._since_deep < (1 if self._is_slow else 2):
+            return None
+        longest_s = deep_rounds.longest_round_s(self._profile)
+        # A night's turns at hunting are short, and its next cycle makes up for a round that runs over.
+        left_s = inf if self._profile.mode == "nightly" else seconds
+        for name in sorted(self._deep, key=lambda name: self._uses[name] + 3 * self._blame[name, name]):
+            aim_s = min(self.round_s * 2 ** (1 + self._uses[name] % 4), longest_s, seconds / 2)
+            deep = deep_rounds.ROUNDS[name](Means(self._pace, self._limits, frozenset(self._usable), aim_s))
+            if isinstance(deep, str):  # A larger round may pass a cap that the least one keeps.
+                deep = deep_rounds.ROUNDS[name](Means(self._pace, self._limits, frozenset(self._usable), 0))
+            if isinstance(deep, Deep) and deep.seconds <= left_s and (has_share or not self._uses[name]):
+                self._uses[name] += 1
+                self._deep_s, self._since_deep = self._deep_s + deep.seconds, 0
+                return self._deep_recipe(name, deep, seconds)
+        return None
+
+    def _deep_recipe(self, name: str, deep: Deep, seconds: float) -> Recipe:
+        held = [each for workload in deep.workloads for each in workload.ingredients]
+        return replace(
+            self._base,
+            workloads=deep.workloads,
+            chaos=Chaos(cancel=deep.cancel, reset=self._base.chaos.reset),
+            # Sending ends in the middle of the last wave, so that no further one begins.
+            load=Load(duration=min(seconds, deep.seconds - deep.wave_s / 2), concurrency=deep.clients),
+            # A long context and a preemption both slow a reply more than the pace predicts.
+            drain_s=min(4 * deep.wave_s, deep.wave_s + deep_rounds.longest_round_s(self._profile)),
+            sizes=Sizes(deep.long_prompt, deep.long_output, self._limits.max_tokens, self._limits.max_prompt_tokens),
+            ingredients=list(dict.fromkeys([name, *held])),
         )
+
+    def _usual_round(self, seconds: float, *, is_broad: bool) -> Recipe:
+        candidate = self._broad_candidate if is_broad else self._candidate
+        chosen = self._leads.pop() if self._leads else max((candidate() for _ in range(_CANDIDATES)), key=self._score)
         self._uses.update(chosen)
-        baseline, limits = self._base.baseline, self._limits
+        self._offered.update(pairs(chosen))
+        self._usual_s, self._since_deep = self._usual_s + self.round_s, self._since_deep + 1
+        baseline, limits, clients = self._base.baseline, self._limits, self._clients(chosen)
         sizes = sizes_for(baseline, self.round_s / 2)
-        sizes = replace(
-            sizes,
+        sizes = Sizes(
             long_prompt=min(sizes.long_prompt, limits.max_prompt_tokens or sizes.long_prompt),
+            long_output=max(64, min(sizes.long_output, int(self.round_s / 2 / self._pace.gap_s(clients)))),
             max_tokens=limits.max_tokens,
             max_prompt_tokens=limits.max_prompt_tokens,
         )
-        clients = self._clients(chosen)
-        requests = clients * self.round_s / (60 * baseline.gap_s + 150 * baseline.prefill_s * clients)
+        prompt, reply = (8, 24) if is_broad else self._usual_sizes(clients, sizes)
+        wave_s = self._pace.wave_s(clients, 150 + prompt / 2, max(reply, _ANSWER_TOKENS) + baseline.reasoning_tokens)
+        requests = clients * self.round_s / self._pace.wave_s(clients, 150 + prompt / 2, 60)
         prefix = self._prefix_tokens(sizes.long_prompt)
-        workloads = [self._workload(kind, chosen, sizes.long_output, requests) for kind in KINDS if kind in chosen]
-        self._offered.update(pairs(chosen))
+        workloads = [self._workload(kind, chosen, prompt, reply, requests) for kind in KINDS if kind in chosen]
         return replace(
             self._base,
-            scope=scope,
-            kind="hunt",
-            label="hunt",
-            workloads=[replace(workload, prefix_tokens=prefix) for workload in workloads],
+            workloads=[
+                replace(each, prefix_tokens=prefix, depth=(1, 1) if is_broad else each.depth) for each in workloads
+            ],
             load=Load(duration=min(seconds, self.round_s), concurrency=clients),
             chaos=Chaos(cancel=0, reset=self._base.chaos.reset),
+            drain_s=min(1.5 * wave_s, 2 * self.round_s),
             sizes=sizes,
             ingredients=chosen,
             rationed={name: self._ration(name, clients) for name in chosen if INGREDIENTS[name].fills_context},
         )
+
+    def _usual_sizes(self, clients: int, sizes: Sizes) -> tuple[int, int]:
+        """The most tokens of filler and of a free reply. Rounds of many short prompts alternate with longer ones."""
+        baseline = self._base.baseline
+        in_cache = (baseline.kv_tokens or inf) / clients / 2
+        longest = min(self.round_s / 3 / (clients * baseline.prefill_s), room_of(baseline) / 4, in_cache, 8192)
+        is_short = self._is_slow or self._rng.random() < 0.5
+        prompt = 24 if is_short else max(24, int(longest * self._rng.uniform(0.4, 1)))
+        return prompt, max(32, min(512, sizes.long_output * 3 // 4))
 
     def _clients(self, chosen: list[str]) -> int:
         most, slots = self._most_clients, self._base.baseline.slots
@@ -159,6 +219,8 @@ class Hunter:
         """`suspects` holds, for each error of the round, the ingredients of the requests around it."""
         if not suspects:
             self._cleared |= pairs(recipe.ingredients)
+        # A deep round that failed would fail again, and costs much, so the others go first.
+        self._blame.update((name, name) for name in recipe.ingredients if suspects and name in self._deep)
         for names in suspects:
             around = pairs(names) or pairs([*names, *recipe.ingredients])
             fresh = around - self._cleared or around
@@ -174,11 +236,19 @@ class Hunter:
         weights = {name: INGREDIENTS[name].weight / (1 + self._uses[name]) for name in family if name in self._usable}
         return sorted(weights, key=lambda name: self._rng.expovariate(weights[name]))[:count]
 
+    def _unused(self, family: Iterable[str], count: int) -> list[str]:
+        return self._pick([name for name in family if not self._uses[name]], count)
+
+    def _unused_first(self, family: Iterable[str], unused: int, count: int) -> list[str]:
+        """A sample of `count`, or of more, that starts with up to `unused` ingredients which no round has had."""
+        first = self._unused(family, unused)
+        return first + self._pick([name for name in family if name not in first], max(0, count - len(first)))
+
     def _least_met(self, name: str) -> list[str]:
         """The weightiest modifier that has seldom acted together with this ingredient; none if none is usable."""
 
         def need(other: str) -> float:
-            pair = _pair(name, other)
+            pair = pair_of(name, other)
             # Rounds count too, because some pairs can never act together.
             met = 1 + self._offered[pair] + self._coverage.joined[pair] / _WELL_MET + self._blame[pair]
             return INGREDIENTS[other].weight / met * self._rng.uniform(0.6, 1)
@@ -186,52 +256,84 @@ class Hunter:
         others = [other for other in MODIFIERS if other in self._usable and other != name]
         return [max(others, key=need)] if others else []
 
+    def _broad_candidate(self) -> list[str]:
+        """Half of the kinds, with the cheap modifiers that they have been offered least."""
+        chosen = self._unused_first(self._cheap(KINDS), 5, 5)
+
+        def need(name: str) -> float:
+            return (
+                sum(not self._offered[pair_of(kind, name)] for kind in chosen)
+                + self._rng.random() * INGREDIENTS[name].weight
+            )
+
+        # Those with a least share hit a fault only now and then, so one try with each kind is too few.
+        always = [name for name in self._cheap(MODIFIERS) if INGREDIENTS[name].least_share]
+        chosen += always + sorted((name for name in self._cheap(MODIFIERS) if name not in always), key=need)[-7:]
+        chosen += self._tool_shapes(chosen) + self._unused_first(self._cheap(CLIENTS), 1, 1)
+        return chosen + self._unused_first(self._cheap(PAIRS), 1, 1) + self._pick(_STREAMING, 2)
+
+    def _tool_shapes(self, chosen: list[str]) -> list[str]:
+        has_tools = any(KINDS[name].workload.kind == "tools" for name in chosen if name in KINDS)
+        return self._unused_first(TOOL_SHAPES, 2, self._rng.randint(0, 2)) if has_tools else []
+
     def _candidate(self) -> list[str]:
         # A round of a few requests cannot try many ingredients.
         rng, more = self._rng, 2 * (self._most_clients >= 16)
-        chosen = self._pick(KINDS, rng.randint(2, 3 + more))
-        if any(KINDS[kind].workload.kind == "tools" for kind in chosen):
-            chosen += self._pick(TOOL_SHAPES, rng.randint(0, 2))
+        chosen = self._unused_first(KINDS, 2, rng.randint(2, 3 + more))
+        chosen += self._tool_shapes(chosen)
         # Each kind brings the modifier that it has met least, and the first of those brings one in its turn.
         modifiers = [name for kind in chosen if kind in KINDS for name in self._least_met(kind)]
         modifiers += self._least_met(modifiers[0]) if modifiers else []
         count = rng.randint(3 + more, 5 + more)
-        chosen += list(dict.fromkeys(modifiers[-count + 1 :] + self._pick(MODIFIERS, count)))[:count]
-        chosen += self._pick(CLIENTS, rng.randint(0, 3)) + self._pick([SATURATE.name], rng.random() < 0.25)
+        modifiers = self._unused(MODIFIERS, 2 + more) + modifiers[-count + 1 :] + self._pick(MODIFIERS, count)
+        chosen += list(dict.fromkeys(modifiers))[:count]
+        chosen += self._unused_first(CLIENTS, 1, rng.randint(0, 3))
+        chosen += self._unused_first([SATURATE.name], self._usual_s >= 5 * self.round_s, rng.random() < 0.25)
         # Clients with two requests each are halved in number, and might then not fill the slots.
         is_tight = SATURATE.name in chosen and 2 * self._base.baseline.slots > self._limits.max_concurrency
-        chosen += self._pick([name for name in PAIRS if not (is_tight and PAIRS[name].overlaps)], rng.random() < 0.7)
+        roomy = [name for name in PAIRS if not (is_tight and PAIRS[name].overlaps)]
+        chosen += self._unused_first(roomy, 1, rng.random() < 0.7)
         return chosen + self._pick(_STREAMING, 1 if rng.random() < 0.1 else 2)
 
     def _score(self, chosen: list[str]) -> float:
         """The share of its pairs that are new, less the blame on them. An average, so that small rounds win too."""
         joined, overlapped, all_pairs = self._coverage.joined, self._coverage.overlapped, pairs(chosen)
-        asked = [_pair(a, b) for a in chosen if a in KINDS for b in chosen if b not in KINDS]
+        asked = [pair_of(a, b) for a in chosen if a in KINDS for b in chosen if b not in KINDS]
         worth = [INGREDIENTS[a].weight ** 0.5 * INGREDIENTS[b].weight ** 0.5 / (1 + joined[a, b]) for a, b in asked]
         novelty = sum(worth) / max(1, len(asked)) + len(all_pairs - overlapped) / max(1, len(all_pairs))
         novelty += 2 * sum(1 / (1 + self._uses[name]) ** 2 for name in chosen) / len(chosen)
         return novelty * self._rng.uniform(0.7, 1) - sum(self._blame[pair] for pair in all_pairs) / 8
 
-    def _workload(self, kind: str, chosen: list[str], long_output: int, requests: float) -> Workload:
+    def _workload(self, kind: str, chosen: list[str], prompt: int, reply: int, requests: float) -> Workload:
         """`requests` is how many the round will have, about."""
         chosen = [name for name in chosen if not INGREDIENTS[name].fills_context]
         clients, modifiers = ([name for name in chosen if name in family] for family in (CLIENTS, MODIFIERS))
         share = min(0.8, 1.8 / max(1, len(modifiers)))
         shares = {name: share / 2 if name in _ENDING_EARLY else share for name in modifiers}
         shares |= {name: max(share, least) for name in modifiers if (least := INGREDIENTS[name].least_share)}
-        shares |= {name: 0.35 / len(clients) for name in clients}
+        shares |= {name: 0.3 / len(clients) for name in clients}
         shares |= {name: 0.3 for name in chosen if name in PAIRS}
         for name in shares:
             if most := INGREDIENTS[name].most_per_round:
                 shares[name] = min(shares[name], most / requests)
         ways = [name == STREAMED.name for name in chosen if name in _STREAMING] or [True]
         workload = KINDS[kind].workload
+        if workload.kind == "chat" and self._may_lengthen_replies():
+            shares.setdefault("ignore-eos", 0.4)
         return replace(
             workload,
             name=kind,
+            # A kind whose replies this model seldom takes far enough to be checked gets fewer requests.
+            weight=max(0.1, self._coverage.judged_share(kind) ** 2),
             stream=0.65 if len(ways) == 2 else float(ways[0]),
-            max_tokens=(16, max(32, min(256, long_output // 2))) if workload.kind == "chat" else None,
-            prompt_tokens=(4, 24),
+            max_tokens=(reply // 4, reply) if workload.kind == "chat" else None,
+            prompt_tokens=(4, prompt),
             ingredients=shares,
             **{shape.setting: shape.share * (name in chosen) for name, shape in TOOL_SHAPES.items()},
+        )
+
+    def _may_lengthen_replies(self) -> bool:
+        """A model may end a free reply after a few words. `ignore-eos` prevents that, unless it is under suspicion."""
+        return (
+            "ignore-eos" in self._usable and not self._is_slow and not any("ignore-eos" in pair for pair in self._blame)
         )

@@ -9,7 +9,7 @@ from loadchaos.data.profile import Sweep
 
 ASSUMED_CONTEXT = 4096
 """For sizing requests, where the server does not state its context length."""
-_LONGEST_PROMPT = 1_000_000
+LONGEST_PROMPT = 1_000_000
 _LONG_PREFILL_S = 2.0
 """Outside a hunt any share of the requests may be long, so each must be prefilled soon."""
 _SWEEP_PREFILL_S = 60.0
@@ -38,7 +38,7 @@ def sizes_for(baseline: Baseline, seconds: float) -> Sizes:
     """A long prompt and a long output that each keep this server busy for about `seconds`."""
     room = room_of(baseline) * 3 // 4
     return Sizes(
-        long_prompt=max(64, min(room, _LONGEST_PROMPT, int(seconds / baseline.prefill_s))),
+        long_prompt=max(64, min(room, LONGEST_PROMPT, int(seconds / baseline.prefill_s))),
         long_output=max(64, min(room, int(seconds / baseline.gap_s))),
     )
 
@@ -46,7 +46,7 @@ def sizes_for(baseline: Baseline, seconds: float) -> Sizes:
 def steady_sizes(baseline: Baseline) -> Sizes:
     """The sizes outside a hunt. They grow by doubling, so that a seed mostly plans the same from run to run."""
     by_speed = 1 << int(_LONG_PREFILL_S / baseline.prefill_s).bit_length() >> 1
-    return Sizes(long_prompt=min(max(Sizes().long_prompt, by_speed), room_of(baseline) // 2, _LONGEST_PROMPT))
+    return Sizes(long_prompt=min(max(Sizes().long_prompt, by_speed), room_of(baseline) // 2, LONGEST_PROMPT))
 
 
 def sweep_levels(sweep: Sweep, requests: int | None, baseline: Baseline) -> Sequence[int]:

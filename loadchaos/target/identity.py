@@ -55,6 +55,15 @@ def adapters(models: dict[str, dict[str, Any]], model: str) -> list[str]:
     return [name for name, entry in models.items() if entry.get("parent") == model != name]
 
 
+def lora_ids(text: str) -> list[int]:
+    """The ids in llama.cpp's /lora-adapters."""
+    try:
+        listed = _objects(msgspec.json.decode(text))
+    except DECODE_ERRORS:
+        return []
+    return [each["id"] for each in listed if type(each.get("id")) is int]
+
+
 def info_paths(entry: dict[str, Any]) -> tuple[str, ...]:
     """Where the server may state its version and size. Behind a gateway, any engine's page may be passed on."""
     every = dict.fromkeys(path for paths in _INFO_PATHS.values() for path in paths)

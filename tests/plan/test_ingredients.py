@@ -37,6 +37,11 @@ def test_an_ingredient_changes_only_its_part_of_a_users_body():
     assert CHAT["messages"] == [{"role": "user", "name": "Ann", "content": "Hi"}]
 
 
+def test_logprobs_beside_tools_may_be_refused():
+    (op,) = firsts({"kind": "tools", "ingredients": {"logprobs": 1}}, count=1)
+    assert (op.may_refuse, custom(CHAT, "logprobs").may_refuse) == ("any", "")
+
+
 def test_a_users_completion_stays_one():
     op = custom({"prompt": "Once"}, "logprobs")
     assert (op.api, op.body) == ("completions", {"prompt": "Once", "logprobs": 1, "model": "m"})

@@ -6,6 +6,7 @@ from loadchaos.data.op import Op
 from loadchaos.plan.features import FEATURES
 from loadchaos.plan.ingredients.clients import CLIENTS
 from loadchaos.plan.ingredients.conditions import CONDITIONS
+from loadchaos.plan.ingredients.depth import SESSION
 from loadchaos.plan.ingredients.entry import Ingredient
 from loadchaos.plan.ingredients.kinds import KINDS, TOOL_SHAPES
 from loadchaos.plan.ingredients.modifiers import MODIFIERS
@@ -23,7 +24,15 @@ __all__ = [
     "took_effect",
 ]
 
-INGREDIENTS: dict[str, Ingredient] = {**KINDS, **TOOL_SHAPES, **MODIFIERS, **CLIENTS, **PAIRS, **CONDITIONS}
+INGREDIENTS: dict[str, Ingredient] = {
+    **KINDS,
+    **TOOL_SHAPES,
+    **MODIFIERS,
+    **CLIENTS,
+    **PAIRS,
+    SESSION.name: SESSION,
+    **CONDITIONS,
+}
 
 
 def took_effect(op: Op, row: Row) -> tuple[str, ...]:

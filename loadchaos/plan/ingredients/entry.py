@@ -10,7 +10,9 @@ from loadchaos.data.op import Op
 from loadchaos.data.profile import Profile
 from loadchaos.plan.ingredients import effects
 
-Family = Literal["kind", "tools", "prompt", "output", "sampling", "routing", "invalid", "client", "pair", "condition"]
+Family = Literal[
+    "kind", "tools", "prompt", "output", "sampling", "routing", "invalid", "client", "pair", "depth", "condition"
+]
 F = TypeVar("F")
 
 
@@ -59,8 +61,8 @@ class Ingredient:
 
     @property
     def addable(self) -> bool:
-        """A workload's `ingredients` may name it. The others follow from the workload's own keys."""
-        return self.family not in ("kind", "tools", "condition")
+        """A workload's `ingredients` may name it. The others follow from its own keys, or need a whole round."""
+        return self.family not in ("kind", "tools", "depth", "condition")
 
 
 @dataclass(frozen=True, kw_only=True)

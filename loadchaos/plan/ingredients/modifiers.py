@@ -35,7 +35,7 @@ def modify(draft: Draft, name: str) -> None:
     draft.modifiers.append(name)
 
 
-def _lengthen(draft: Draft, tokens: int) -> bool:
+def lengthen(draft: Draft, tokens: int) -> bool:
     if not (turns := draft.request.turns) or turns[-1].text is None:
         return False
     notes = text.long_filler(draft.rng, max(1, tokens))
@@ -53,7 +53,7 @@ def _is_free(draft: Draft) -> bool:
     return draft.workload.kind == "chat"
 
 
-def _unknown_context(baseline: Baseline) -> str:
+def unknown_context(baseline: Baseline) -> str:
     return "" if baseline.context else "the context length is unknown; set target.context"
 
 
@@ -77,7 +77,7 @@ def _cannot_be_ended(profile: Profile, baseline: Baseline, round_s: float) -> st
 @entry(MODIFIERS, Ingredient("long-prompt", "prompt", "The prompt is long.", weight=2, most_per_round=3))
 def _long_prompt(draft: Draft) -> bool:
     longest = min(draft.sizes.long_prompt, room_of(draft.baseline) * 3 // 4)
-    return _lengthen(draft, int(longest * 8 ** -draft.rng.random()))
+    return lengthen(draft, int(longest * 8 ** -draft.rng.random()))
 
 
 @entry(
@@ -249,6 +249,9 @@ def _ignore_eos(draft: Draft) -> None:
 @entry(MODIFIERS, Ingredient("logprobs", "sampling", "Logprobs are asked for.", needs=("logprobs",)))
 def _logprobs(draft: Draft) -> None:
     draft.request.logprobs = draft.rng.randint(0, 3)
+    if draft.request.tools:
+        # Some servers take each alone, and refuse logprobs in a stream that offers tools.
+        draft.expect = replace(draft.expect, may_refuse="any")
 
 
 @entry(
@@ -346,7 +349,7 @@ def _same_id(draft: Draft) -> None:
         "context-edge",
         "prompt",
         "The prompt and its token limit end within a few tokens of the context's end, on either side.",
-        obstacle=_unknown_context,
+        obstacle=unknown_context,
         hunt_obstacle=_full_context_is_too_costly,
         acted=effects.finished,
         weight=2,
@@ -365,7 +368,7 @@ def _context_edge(draft: Draft) -> bool:
         request.turns = [user(f"{COUNTING_TASK} {text.one_word(max(1, prompt - measured))}")]
         _forget_prompt(draft)
     # With no such measure, the guess is generous, and the prompt ends short of the limit.
-    elif not _lengthen(draft, prompt - draft.prompt_tokens() + rng.randint(0, 32)):
+    elif not lengthen(draft, prompt - draft.prompt_tokens() + rng.randint(0, 32)):
         return False
     request.max_tokens = limit
     draft.overruns_context = True
@@ -379,7 +382,7 @@ def _context_edge(draft: Draft) -> bool:
         "overlong",
         "invalid",
         "The prompt is longer than the context.",
-        obstacle=_unknown_context,
+        obstacle=unknown_context,
         hunt_obstacle=_prompts_are_capped,
         most_per_round=8,
         fills_context=True,
@@ -387,7 +390,7 @@ def _context_edge(draft: Draft) -> bool:
     ),
 )
 def _overlong(draft: Draft) -> bool:
-    return _lengthen(draft, context_of(draft.baseline) + 64)
+    return lengthen(draft, context_of(draft.baseline) + 64)
 
 
 @entry(MODIFIERS, Ingredient("broken-schema", "invalid", "The JSON schema is invalid.", acted=effects.answered))

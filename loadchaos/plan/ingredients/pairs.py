@@ -139,6 +139,34 @@ def _cut_answer(pair: Pair) -> list[Op]:
     return [first, replace(_after(first), follows="a")]
 
 
+@entry(
+    PAIRS,
+    Ingredient(
+        "across-adapters",
+        "pair",
+        "One prompt goes to two of the model and its adapters, together or one after the other.",
+        obstacle=lambda baseline: "" if baseline.adapters or baseline.lora_ids else "the model has no adapter",
+        acted=lambda op, row: op.name == "b" and effects.began(op, row),
+        weight=2,
+        overlaps=True,
+    ),
+)
+def _across_adapters(pair: Pair) -> list[Op]:
+    rng, baseline = pair.draft.rng, pair.draft.baseline
+    if baseline.lora_ids:
+        # The server may apply adapters by default, so the bare model is asked for by scales of 0.
+        ways = [
+            Request(extra={"lora": [{"id": each, "scale": float(each == picked)} for each in baseline.lora_ids]})
+            for picked in (None, *baseline.lora_ids)
+        ]
+    else:
+        ways = [Request(model=model) for model in (baseline.model, *baseline.adapters)]
+    if len(ways) < 2:  # The request names another model, which has no adapter.
+        return pair.misbehave(without(pair.first, "across-adapters"))
+    first, second = (apis.changed(pair.first, way) for way in rng.sample(ways, 2))
+    return pair.misbehave(first, _after(second) if rng.random() < 0.5 else replace(second, name="b"))
+
+
 def cut_inside(op: Op, before: Exchange) -> Op:
     """The second request of `cut-answer`, now that the first has shown where its answer lies."""
     choice, tokens = before.reply.first, before.row.tokens // apis.promises_of(op).choices
