@@ -54,11 +54,14 @@ def misfit(value: Any, schema: Json) -> Misfit | None:
 def source_at(text: str, path: Sequence[str | int]) -> str:
     """The value at this path, with its key, as it is written in a text that starts with whole JSON."""
     start = value_at = len(text) - len(text.lstrip())
-    for step in path:
-        # Of two equal keys, the last one holds.
-        places = {name: (begins, value) for name, begins, value in _members(text, value_at)}
-        start, value_at = places.get(str(step), (start, value_at))
-    return text[start : _DECODER.raw_decode(text, value_at)[1]]
+    try:
+        for step in path:
+            # Of two equal keys, the last one holds.
+            places = {name: (begins, value) for name, begins, value in _members(text, value_at)}
+            start, value_at = places.get(str(step), (start, value_at))
+        return text[start : _DECODER.raw_decode(text, value_at)[1]]
+    except RecursionError:
+        return text[start:]
 
 
 def _members(text: str, at: int) -> Iterator[tuple[str, int, int]]:

@@ -80,8 +80,8 @@ def test_shedding_under_load_is_no_finding(serve, tmp_path):
         status = (200, 429, 503)[int(request.key.split(".")[1]) % 3]
         return request.answer() if status == 200 else request.refuse(status, "busy")
 
-    summary = run(serve(load).url, tmp_path)
-    assert (summary.requests.completed, summary.requests.shed) == (2, 4)
+    summary = run(serve(load).url, tmp_path, load={"requests": 60, "concurrency": 2})
+    assert (summary.requests.completed, summary.requests.shed) == (20, 40)
     assert_clean(summary)
 
 

@@ -117,7 +117,9 @@ def test_fault_is_found_under_its_own_code(name, tmp_path):
 
 
 def test_long_context_gives_the_boundary_the_spread_and_the_endless_generation(tmp_path):
-    summary = run_on(tmp_path, ["--fault", "long-context", "--step-ms", "2"], "long-context", DRAIN)
+    # With a small context, the steps of the sweep do not depend on the measured speed.
+    flags = ["--fault", "long-context", "--step-ms", "2", "--context", "13000"]
+    summary = run_on(tmp_path, flags, "long-context", DRAIN)
     by_code = {finding.code: finding for finding in errors(summary)}
     assert by_code.keys() == {"degenerate", "poisoned", "orphan"}
     assert by_code["degenerate"].boundary == "clean up to 3,001 prompt tokens, degenerate from 4,001"
