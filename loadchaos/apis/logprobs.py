@@ -10,7 +10,7 @@ from typing import Any
 
 from loadchaos.data.exchange import Logprob, clip
 
-MAX_LOGPROBS = 32
+MAX_LOGPROBS = 128
 """The most tokens of a choice whose logprobs are kept, so that memory and the cost of a long reply stay small."""
 _MAX_ALTERNATIVES, _MAX_TOKEN_CHARS = 20, 100
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from loadchaos.check.server.canaries import Canaries
 from loadchaos.check.server.controls import Controls
+from loadchaos.check.server.corruption import Corruption
 from loadchaos.check.server.earned import Earned
 from loadchaos.check.server.features import Features
 from loadchaos.check.server.freeze import Freezes
@@ -17,6 +18,7 @@ from loadchaos.check.server.silence import Silences
 from loadchaos.check.server.slo import Demands
 from loadchaos.check.server.soak import Soak
 from loadchaos.check.server.state import ServerCheck, State
+from loadchaos.check.server.streaming import Streaming
 from loadchaos.check.server.tester import Tester
 from loadchaos.data.coverage import Coverage
 from loadchaos.data.events import Event
@@ -31,6 +33,7 @@ class Judge:
         self.state = state = State(profile)
         self.liveness, self.canaries, self.silences = Liveness(state), Canaries(state), Silences(state)
         self.controls, self.freezes, self._tester = Controls(state), Freezes(state), Tester(state)
+        self.corruption = Corruption(state)
         # Checks take each event, ask their questions and list their coverage in this order.
         self._checks: list[ServerCheck] = [
             self._tester,
@@ -42,6 +45,8 @@ class Judge:
             Earned(state),
             Release(state),
             Logs(state),
+            self.corruption,
+            Streaming(state),
             self.controls,
             self.freezes,
             Soak(state),
@@ -82,7 +87,11 @@ class Judge:
         """Bring the judge's part of a run's record up to date."""
         run.baseline, run.coverage, run.doubts = self.state.baseline, self.coverage(), self.doubts()
         run.caveats = [caveat for check in self._checks for caveat in check.caveats()]
-        run.tested = [f"{each.check}: {each.judged:,}" for each in run.coverage if each.judged]
+        run.tested = [
+            f"{each.check}: {each.judged:,}" + f" ({each.note})" * bool(each.note)
+            for each in run.coverage
+            if each.judged
+        ]
         run.untested = [f"{each.check}: {each.why}" for each in run.coverage if not each.judged]
         self.state.tester.workers, self.state.tester.warnings = run.tester.workers, list(self._tester.warnings())
         run.tester = self.state.tester

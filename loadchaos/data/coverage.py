@@ -24,3 +24,5 @@ class Coverage(Struct, omit_defaults=True):
     """How often the check could have failed."""
     why: str = ""
     """Why it never could; given exactly when `judged` is 0."""
+    note: str = ""
+    """How sensitive the check was, where that varies."""

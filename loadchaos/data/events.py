@@ -422,3 +422,50 @@ class FaultWatched(Event):
     serves: bool
     hangs_after_resume: bool = False
     log: LogLines = []
+
+
+class Witness(Struct, frozen=True):
+    """A request whose reply shows whether the server computed it rightly."""
+
+    id: int
+    kind: Literal["facts", "long", "seeded", "script"]
+    op: Op
+    facts: tuple[str, ...] = ()
+    """The texts of its prompt that it is asked to repeat."""
+
+
+Manner = Literal["warm", "cold", "retry", "adapter"]
+"""It may hit the cache; it cannot; it follows its own cancelled first try; it follows its prompt on another adapter."""
+Company = Literal["gentle", "load", "alone"]
+
+
+class Referenced(Event):
+    """A witness was sent for the first time, with no other load and uncached."""
+
+    witness: Witness
+    exchange: Exchange
+
+
+class Witnessed(Event):
+    """A witness was sent again. Its op and its row are those of the request with this key."""
+
+    witness: Witness
+    manner: Manner
+    company: Company
+    key: str
+    response: Response
+
+
+class RepeatsEnded(Event):
+    """The witnesses that deviated have been repeated alone."""
+
+
+class WitnessesLeftOut(Event):
+    why: str
+
+
+class SentBothWays(Event):
+    """One greedy request was sent alone several times, streamed and not."""
+
+    whole: list[Exchange]
+    streamed: list[Exchange]

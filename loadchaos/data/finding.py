@@ -38,9 +38,18 @@ class SentOp(Struct):
     """Of the body, in bytes."""
 
 
-class Example(Struct):
+class Reference(Struct):
+    """The reply that another one should have matched."""
+
+    exchange: Exchange
+    limit: float
+    """The largest shift of a logprob that noise explains."""
+
+
+class Example(Struct, omit_defaults=True):
     symptom: Symptom
     exchange: Exchange
+    reference: Reference | None = None
 
 
 class Reproduction(Struct):

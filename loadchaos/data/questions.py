@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from loadchaos.data.codes import Code
-from loadchaos.data.events import Silence
+from loadchaos.data.events import Silence, Witness
 from loadchaos.data.finding import SentOp
 from loadchaos.data.op import Op
 
@@ -58,3 +58,16 @@ class DoesItHappenAlone(Question, frozen=True):
 class DoesItFreezeOthers(Question, frozen=True):
     suspect: SentOp
     standstill_s: float
+
+
+class SendMoreWitnesses(Question, frozen=True):
+    """A witness deviated by far, but too few have to tell a fault from chance."""
+
+
+class IsItRepeatable(Question, frozen=True):
+    """Too many witnesses deviated. Does the server agree with itself when they are sent alone?"""
+
+    sent: list[tuple[Witness, Op]]
+    repeats: int
+    at_least: int
+    """So many are worth sending even if time does not allow for all."""

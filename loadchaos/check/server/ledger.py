@@ -11,7 +11,7 @@ from loadchaos.check.server.rates import Denominators
 from loadchaos.check.server.rules import ruling
 from loadchaos.check.server.traffic import KEPT_REQUESTS, Traffic
 from loadchaos.data.exchange import Call, Choice, Exchange, clip
-from loadchaos.data.finding import Example, Finding, SentOp, Severity, Symptom
+from loadchaos.data.finding import Example, Finding, Reference, SentOp, Severity, Symptom
 from loadchaos.data.profile import Rule
 
 Key = tuple[str, str]
@@ -41,6 +41,7 @@ class Occurrence:
     traffic: list[SentOp] | None = None
     """None stands for the requests that led up to `at`."""
     log: str = ""
+    reference: Reference | None = None
 
     @classmethod
     def of(
@@ -239,7 +240,7 @@ def _gateway_timeout_severity(case: Case) -> Severity:
 
 def _add_example(finding: Finding, occurrence: Occurrence) -> None:
     if occurrence.exchange and len(finding.examples) < _EXAMPLES:
-        finding.examples.append(Example(occurrence.symptom, _trimmed(occurrence.exchange)))
+        finding.examples.append(Example(occurrence.symptom, _trimmed(occurrence.exchange), occurrence.reference))
 
 
 def _trimmed(exchange: Exchange) -> Exchange:

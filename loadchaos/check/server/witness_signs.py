@@ -1,0 +1,93 @@
+"""The ways in which one witness can depart from its reference, and how often a healthy server may show each."""
+
+from dataclasses import dataclass
+
+from loadchaos.check.reply.deviation import deviation, first_not_greedy, text_of
+from loadchaos.data.events import Witness
+from loadchaos.data.exchange import Exchange, clip
+
+_NOISELESS = 0.01
+"""With logprobs this close, noise changes a seeded reply of 20 tokens in well under one case in ten."""
+
+
+@dataclass(frozen=True)
+class Sign:
+    cause: str
+    title: str
+    promise: str
+    tolerated: float | None
+    """The share of healthy witnesses that may show it; None if only gentle load on this server can tell."""
+
+
+LOGPROBS = Sign("logprobs", "Replies are computed wrongly", "Logprobs move no more than batching explains.", 0)
+NOT_GREEDY = Sign(
+    "sampling", "Greedy requests get tokens that are not the likeliest", "Temperature 0 takes the top token.", 0.01
+)
+OTHER_TEXT = Sign("detokenizer", "The same tokens come out as another text", "The text follows from the tokens.", 0.005)
+LOST_FACT = Sign(
+    "facts", "Replies get a fact of their prompt wrong", "A fact that the model recalls alone is recalled.", 0.005
+)
+LOST_SEED = Sign(
+    "seed", "Seeded requests sample differently", "One seed and the same logprobs give the same tokens.", 0.08
+)
+CHANGED = Sign(
+    "text", "Replies differ from those with no other load", "Replies change no more often than batching explains.", None
+)
+SIGNS = (LOGPROBS, NOT_GREEDY, OTHER_TEXT, LOST_FACT, LOST_SEED, CHANGED)
+"""The first that a witness shows explains the later ones."""
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What the server did for every reference, and so is held to."""
+
+    is_greedy: bool
+    recalls: bool
+
+
+def recalls(witness: Witness, exchange: Exchange) -> bool:
+    text = exchange.reply.first.content
+    return all(fact in text for fact in witness.facts)
+
+
+def _quoted(exchange: Exchange) -> str:
+    return repr(clip("".join(text_of(exchange.reply.first)), 160))
+
+
+def compare(
+    witness: Witness, reference: Exchange | None, exchange: Exchange, habits: Habits, limit: float
+) -> tuple[float | None, dict[Sign, str]]:
+    """The shift of the witness's logprobs, and each sign that it could have shown, with what was seen if it did."""
+    signs, shift = dict[Sign, str](), None
+    if reference:
+        shift, signs = _against_reference(witness, reference, exchange, limit)
+    if habits.is_greedy and witness.kind in ("facts", "script") and exchange.reply.first.logprobs:
+        token = first_not_greedy(exchange)
+        signs[NOT_GREEDY] = f"it chose {token.token!r}, though another token was likelier" if token else ""
+    # With logprobs in hand, a changed fact is either a shift or a near tie.
+    is_recalled_alone = recalls(witness, reference) if reference else witness.kind == "facts"
+    if witness.facts and shift is None and habits.recalls and is_recalled_alone:
+        wrong = f"the prompt gives {' and '.join(witness.facts)}; the reply is {_quoted(exchange)}"
+        signs[LOST_FACT] = "" if recalls(witness, exchange) else wrong
+    first = next((sign for sign in SIGNS if signs.get(sign)), None)
+    return shift, {sign: seen for sign, seen in signs.items() if sign is first or not seen}
+
+
+def _against_reference(
+    witness: Witness, reference: Exchange, exchange: Exchange, limit: float
+) -> tuple[float | None, dict[Sign, str]]:
+    found, signs = deviation(reference, exchange), dict[Sign, str]()
+    changed = "" if found.same_text else f"{_quoted(exchange)}, against {_quoted(reference)} with no other load"
+    if found.shift is not None:
+        moved = (
+            f"a likely token's logprob moved by {found.shift:.3g} at token {found.position + 1}, where batching "
+            f"explains {limit:.2g}; the text is {'the same' if found.same_text else 'another'}"
+        )
+        signs[LOGPROBS] = moved if found.shift > limit else ""
+    if found.same_tokens:
+        signs[OTHER_TEXT] = changed
+    if witness.kind == "seeded" and found.shift is not None and found.shift < _NOISELESS:
+        signs[LOST_SEED] = changed
+    elif (found.shift is None or witness.kind == "seeded") and any(text_of(reference.reply.first)):
+        signs[CHANGED] = changed
+    return found.shift, signs

@@ -1,0 +1,159 @@
+"""Is a request computed the same under load as alone? Witnesses ride along with the load, and meet what it meets."""
+
+from collections.abc import Callable
+from itertools import cycle, islice
+
+import trio
+from msgspec.structs import replace
+
+from loadchaos import apis
+from loadchaos.data.events import Manner, RepeatsEnded, Witness, WitnessesLeftOut
+from loadchaos.data.exchange import Exchange
+from loadchaos.data.op import Cue
+from loadchaos.data.questions import IsItRepeatable
+from loadchaos.data.tally import Tally
+from loadchaos.experiments.references import References, new_salt
+from loadchaos.plan import witnesses as plan
+from loadchaos.store.history import History
+from loadchaos.target.target import Target
+
+_USUAL_SHARE, _MOST_SHARE = 0.06, 0.25
+"""References get this share of the run's time, and up to the larger one where fewer than three would fit otherwise."""
+_LEAST_PREPARING_S = 2.0
+_LEAST_REQUESTS = 16
+"""Three references, the gentle load and the trials of the cache take about so many requests."""
+_FAMILIES, _LEAST_USABLE = 4, 6
+_HUNT_SHARE, _LOAD_SHARE = 0.28, 0.1
+"""Witness tokens for each token of the load. A steady load gets fewer, since they weigh on its figures."""
+_EAGER_FOR = 1000
+"""After so many clean witnesses, they are sent only every `_SLOW_EVERY_S`, to keep a night's record small."""
+_SLOW_EVERY_S = 5.0
+_FOLLOW_UP, _FOLLOW_UP_CLIENTS = 200, 6
+_PRESSURE = 0.7
+
+
+class Witnesses:
+    def __init__(self, target: Target, history: History) -> None:
+        self._target, self._history, self._judge = target, history, history.judge.corruption
+        self._references = References(target, history)
+        self._rng = self._references.rng
+        self._is_ready = False
+        self._sent = self._spent_output = self._spent_prompt = 0
+
+    async def prepare(self, seconds: float) -> None:
+        """On the idle server, before a load that is planned to take this long."""
+        target, history, references, baseline = self._target, self._history, self._references, self._target.baseline
+        each_s = (
+            baseline.ttft_s
+            + plan.prompt_tokens(baseline, target.profile.hunt) * baseline.prefill_s
+            + 12 * baseline.gap_s
+        )
+        least_s, began = max(_LEAST_PREPARING_S, _LEAST_REQUESTS * each_s), history.now()
+        if least_s > _MOST_SHARE * seconds:
+            why = f"it needs a load of {least_s / _MOST_SHARE:.0f} s or more on this server; give a longer --duration"
+            history.append(WitnessesLeftOut(began, why))
+            return
+        target.status.phase = "computing reference replies"
+        if not await references.learn_options():
+            history.append(WitnessesLeftOut(began, "the server refuses or fails the test requests"))
+            return
+        budget_s = max(least_s, _USUAL_SHARE * seconds)
+        for number in range(_FAMILIES):
+            await references.add_family(began + budget_s * (0.55 if number else 2))
+        target.status.phase = "measuring how far batching moves replies"
+        await references.measure_noise(began + 0.9 * budget_s)
+        await references.send_both_ways()
+        self._is_ready = True
+        for request in history.state.traffic.since(began):
+            self._spend(request.row.prompt_tokens, request.row.tokens)
+
+    def _spend(self, prompt: int, output: int) -> None:
+        self._spent_prompt, self._spent_output = self._spent_prompt + prompt, self._spent_output + output
+
+    async def ride(self, load: Tally, goes_on: Callable[[], bool]) -> None:
+        """Send witnesses for as long as the load goes on. `load` is the run's load so far, and grows meanwhile."""
+        in_hunt = self._target.profile.mode != "load"
+
+        async def rider() -> None:
+            while goes_on():
+                share = _HUNT_SHARE if in_hunt or self._judge.is_suspicious else _LOAD_SHARE
+                spent = self._spent_output + self._spent_prompt
+                if self._spent_output >= share * load.tokens or spent >= share * (load.tokens + load.prompt_tokens):
+                    await trio.sleep(0.05)
+                    continue
+                await self._send_one()
+                with trio.move_on_after(
+                    _SLOW_EVERY_S if self._sent > _EAGER_FOR and not self._judge.is_suspicious else 0
+                ):
+                    while goes_on():
+                        await trio.sleep(0.05)
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(self._is_ready * (2 if in_hunt and self._target.profile.hunt.max_concurrency >= 16 else 1)):
+                nursery.start_soon(rider)
+
+    async def _send_one(self) -> None:
+        target, references, rng = self._target, self._references, self._rng
+        weights: dict[Manner, float] = {"warm": 4, "cold": 2}
+        weights |= {"retry": 3 * bool(target.profile.chaos.cancel), "adapter": 2 * bool(target.baseline.adapters)}
+        (manner,) = rng.choices(list(weights), list(weights.values()))
+        if (witness := self._pick(manner)) is None:
+            await trio.sleep(0.1)
+            return
+        op, exchanges = references.op_of(witness, manner), list[Exchange]()
+        if manner == "retry":
+            leave = rng.choice((Cue("sent", share=rng.uniform(0.2, 0.9)), Cue("token", count=rng.randint(1, 4))))
+            streamed = apis.with_streaming(op, True, wants_usage=not target.baseline.refuses("usage"))
+            exchanges.append(await target.ask(replace(streamed, leave=leave, how=rng.choice(("fin", "rst")))))
+        elif manner == "adapter":
+            exchanges.append(
+                await target.ask(apis.with_model(apis.with_limit(op, 2), rng.choice(target.baseline.adapters)))
+            )
+        exchanges.append(await references.send(witness, op, manner, "load"))
+        self._sent += 1
+        self._spend(len(exchanges) * exchanges[-1].row.prompt_tokens, sum(each.row.tokens for each in exchanges))
+        if exchanges[-1].row.outcome != "completed":
+            await trio.sleep(0.2)  # A server that sheds load or has died is not hammered.
+
+    def _pick(self, manner: Manner) -> Witness | None:
+        usable, gauges, references = self._judge.usable(), self._target.monitor.latest, self._references
+        is_cached = manner != "warm" and references.options.cold_field != "cache_salt"
+        if self._judge.recalls_facts and (not usable or self._rng.random() < (0.5 if is_cached else 0.1)):
+            # A new prompt has no reference, but a model that recalls every fact needs none, and no cache holds it.
+            return references.new_family().member(0, references.options)
+        under_pressure = gauges is not None and (gauges.kv or 0) > _PRESSURE
+        weights = [(6 if under_pressure else 0.3) if each.kind == "long" else 1 for each in usable]
+        return self._rng.choices(usable, weights)[0] if usable else None
+
+    async def replenish(self, within_s: float) -> None:
+        """On the idle server, replace the witnesses that were given up."""
+        if self._is_ready and len(self._judge.usable()) < _LEAST_USABLE:
+            await self._references.add_family(self._history.now() + within_s)
+
+    async def follow_up(self, within_s: float) -> None:
+        """More witnesses, with each other as their load, until the judge can tell or the time is over."""
+        deadline, queue = self._history.now() + within_s, iter(range(_FOLLOW_UP))
+        await self.replenish(within_s / 4)
+
+        async def client() -> None:
+            for _ in queue:
+                if self._judge.has_suspicion or self._history.now() > deadline:
+                    return
+                await self._send_one()
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(min(_FOLLOW_UP_CLIENTS, self._target.profile.hunt.max_concurrency)):
+                nursery.start_soon(client)
+
+    async def repeat_alone(self, question: IsItRepeatable, within_s: float) -> None:
+        """Each is first sent as it was, since an uncached send may overwrite the cache entry that is the evidence."""
+        references, deadline = self._references, self._history.now() + within_s
+        for witness, op in question.sent:
+            await references.send(witness, op, "warm", "alone", as_is=True)
+        manner: Manner = "cold" if references.options.cold_field else "warm"
+        for number, (witness, op) in enumerate(islice(cycle(question.sent), question.repeats + len(question.sent))):
+            if self._history.now() > deadline and number >= question.at_least + len(question.sent):
+                break
+            cold = apis.with_extra(op, plan.cache_fields(references.options, new_salt(), cold=True))
+            await references.send(witness, cold, manner, "alone", as_is=True)
+        self._history.append(RepeatsEnded(self._history.now()))

@@ -1,0 +1,112 @@
+"""Witnesses: requests whose reply depends on every block of their prompt, and is the same each time it is computed."""
+
+from random import Random
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from loadchaos import apis
+from loadchaos.apis.request import Request, user
+from loadchaos.data.baseline import Baseline
+from loadchaos.data.events import Witness
+from loadchaos.data.op import Op
+from loadchaos.data.profile import Hunt
+from loadchaos.data.units import Json
+from loadchaos.plan import text
+from loadchaos.plan.sizes import room_of
+
+ALTERNATIVES = 5
+_ANSWER_TOKENS, _LONG_TOKENS = 20, 120
+_FACT_TOKENS, _MOST_FACTS = 12, 12
+_USUAL_BLOCK, _LEAST_PROMPT = 16, 96
+_PREFILL_S = 1.0
+"""A prompt spans three blocks if the server prefills them in this time, and otherwise only one and a half."""
+_NAMES = (
+    "harbor", "garden", "bridge", "castle", "forest", "market", "museum", "island", "valley", "station", "tunnel",
+    "village",
+)  # fmt: skip
+
+
+class Options(Struct, frozen=True):
+    """What the server takes in a witness."""
+
+    logprobs: bool = True
+    cold_field: str = "cache_salt"
+    """The field that keeps a request from the prefix cache; empty if none is known to."""
+
+
+def cache_fields(options: Options, salt: str, *, cold: bool) -> Json:
+    """Requests with one salt share a cache, so a salt that was never used gives a cold prefill."""
+    if options.cold_field == "cache_salt":
+        return {"cache_salt": salt}
+    return {options.cold_field: False} if cold and options.cold_field else {}
+
+
+def prompt_tokens(baseline: Baseline, caps: Hunt) -> int:
+    block = baseline.block_tokens or _USUAL_BLOCK
+    wanted = max(_LEAST_PROMPT, min(3 * block, max(3 * block // 2, int(_PREFILL_S / baseline.prefill_s))))
+    return min(wanted, room_of(baseline) // 3, caps.max_prompt_tokens or wanted)
+
+
+class Family:
+    """Witnesses whose prompts differ in one fact. A cache that tells blocks apart badly mixes them up."""
+
+    MEMBERS = 3
+
+    def __init__(self, number: int, rng: Random, baseline: Baseline, caps: Hunt) -> None:
+        self._number, self._rng, self._baseline, self._caps = number, rng, baseline, caps
+        # Each third family is larger, so that its prefill is long enough to be split into chunks or cancelled.
+        tokens = prompt_tokens(baseline, caps)
+        if number % 3 == 2 and 4 * tokens * baseline.prefill_s < _PREFILL_S:
+            tokens = min(4 * tokens, room_of(baseline) // 3, caps.max_prompt_tokens or 4 * tokens)
+        count = max(3, min(_MOST_FACTS, tokens // (2 * _FACT_TOKENS)))
+        self._names = rng.sample(_NAMES, count)
+        self._codes = [self._code() for _ in range(count)]
+        self._fillers = [text.filler(rng, max(1, tokens // count - _FACT_TOKENS)) for _ in range(count)]
+        self._title = f"Record {rng.randrange(10**8)}."
+
+    def _code(self) -> str:
+        return str(self._rng.randrange(1000, 10_000))
+
+    def member(self, index: int, options: Options, first_prompt_tokens: int = 0) -> Witness:
+        """Member 0 is the plain one. Given its length, the others are padded to end around a block's edge."""
+        codes, rng, block = list(self._codes), self._rng, self._baseline.block_tokens or _USUAL_BLOCK
+        changed = 0 if index < 2 else rng.randrange(1, len(codes) - 1)
+        codes[changed] = self._code() if index else codes[changed]
+        asked = list(dict.fromkeys([changed, len(codes) - 1, rng.randrange(len(codes))]))[:2]
+        lines = (
+            f"The {name} code is {code}. {more}."
+            for name, code, more in zip(self._names, codes, self._fillers, strict=True)
+        )
+        padding = (rng.randint(-1, 1) - first_prompt_tokens) % block if first_prompt_tokens else 0
+        padding = (
+            padding if padding * self._baseline.prefill_s < _PREFILL_S / 2 and not self._caps.max_prompt_tokens else 0
+        )
+        asking = f"Give the {self._names[asked[0]]} code and the {self._names[asked[-1]]} code"
+        question = f"{asking}, and nothing else."
+        witness = Witness(self.MEMBERS * self._number + index, "facts", Op({}), tuple(codes[at] for at in asked))
+        request = Request(
+            temperature=0,
+            max_tokens=_ANSWER_TOKENS + (0 if options.logprobs else self._baseline.reasoning_tokens),
+            streamed=(self._number + index) % 2 == 0,
+            wants_usage=not self._baseline.refuses("usage"),
+            logprobs=ALTERNATIVES if options.logprobs else None,
+        )
+        kind = ("long", "seeded", "script")[self._number % 3] if index == 2 else "facts"
+        if kind == "long":
+            # A long reply is still being written when the KV cache fills, and so gets preempted.
+            question, request.max_tokens = f"{asking}, then tell a long story about them.", _LONG_TOKENS
+            request.ignore_eos, witness = (
+                self._baseline.enforces("ignore_eos") or None,
+                replace(witness, kind="long", facts=()),
+            )
+        elif kind == "seeded":
+            request.temperature, request.seed = 0.9, rng.randrange(1, 10**6)
+            question, witness = "Tell a story about these places.", replace(witness, kind="seeded", facts=())
+        elif kind == "script":
+            known = " ".join(text.filler(rng, 6, language) for language in rng.sample(text.MULTIBYTE, 3))
+            question, witness = f"Repeat exactly this: {known}", replace(witness, kind="script", facts=(known,))
+            request.max_tokens, request.streamed = (request.max_tokens or 0) + _ANSWER_TOKENS, True
+        request.max_tokens = min(request.max_tokens or 1, self._caps.max_tokens or 2**31)
+        request.turns = [user(f"{self._title} {' '.join(lines)}{' river' * padding}\n{question}")]
+        return replace(witness, op=apis.encode(request))
