@@ -7,7 +7,6 @@ from math import ceil
 from msgspec.structs import replace
 
 from loadchaos.data.profile import Hunt, Profile, Workload
-from loadchaos.plan import sessions
 from loadchaos.plan.ingredients.depth import LONG_REPLY_TOKENS
 from loadchaos.plan.pace import Pace
 from loadchaos.plan.sizes import LONGEST_PROMPT, room_of
@@ -51,6 +50,7 @@ class Means:
     usable: frozenset[str]
     seconds: float
     """The time to aim for. With too little, a round has the least size at which it still tests its ingredient."""
+    most_s: float
 
     def clients(self, wanted: int) -> int:
         return min(wanted, self.limits.max_concurrency)
@@ -84,18 +84,35 @@ def _between(least: float, value: float, most: float) -> int:
 
 
 def _session(means: Means) -> Deep | str:
+    """Sessions of many turns and, if there is time, others of a few large results that pass the context limit."""
     pace, baseline, clients = means.pace, means.pace.baseline, means.clients(2 if means.pace.is_slow else 4)
-    room = min(room_of(baseline), means.limits.max_prompt_tokens or 2**31)
+    room = min(room_of(baseline), means.limits.max_prompt_tokens or 2**31, LONGEST_PROMPT)
     turns, reply = (44, 56), (8, 24)
-    prefix = _between(256, 0.5 / baseline.prefill_s, min(room // 4, 8192))
-    # A turn prefills only what it adds, if the server caches prefixes.
-    added = 40 + min(room / turns[0], sessions.usual_result_tokens(baseline))
-    turn_s = pace.wave_s(clients, added, sum(reply) / 2 + baseline.reasoning_tokens / 2)
-    workload = replace(means.chat("session", {}), kind="session", turns=turns, max_tokens=reply, prefix_tokens=prefix)
-    may_cancel = {"leave-early", "leave-decoding", "retry"} <= means.usable
     # Sessions stop where they are when the round ends, so it has time to spare.
-    waves = max(turns[1] * 3 // 2, int(means.seconds / turn_s))
-    return Deep([workload], clients, turn_s, waves, cancel=0.1 * may_cancel)
+    waves = turns[1] * 3 // 2
+    affordable = means.seconds / 3 / (waves * clients * baseline.prefill_s)
+    result = _between(16, min(affordable, room / 2 / turns[1]), 2048)
+    long = replace(
+        means.chat("session", {}),
+        kind="session",
+        turns=turns,
+        max_tokens=reply,
+        prefix_tokens=_between(256, 0.25 / baseline.prefill_s, min(room // 4, 8192)),
+        result_tokens=(result // 2, result * 3 // 2),
+    )
+    # A turn prefills only what it adds, if the server caches prefixes.
+    turn_s = pace.wave_s(clients, 40 + result, sum(reply) / 2 + baseline.reasoning_tokens / 2)
+    workloads = [long]
+    # A client sends one such session on average before it draws a long one. Fewer do where that takes too long.
+    filling_s = clients * room * baseline.prefill_s
+    weight = min(1, (0.9 * means.most_s - waves * turn_s) / filling_s)
+    if baseline.context and room == room_of(baseline) and weight * clients >= 1:
+        workloads.append(
+            replace(long, name="full-session", weight=weight, turns=(9, 12), result_tokens=(room // 7, room // 5))
+        )
+        turn_s += weight * filling_s / waves
+    may_cancel = {"leave-early", "leave-decoding", "retry"} <= means.usable
+    return Deep(workloads, clients, turn_s, waves, cancel=0.1 * may_cancel)
 
 
 def _whole_context(means: Means) -> Deep | str:
@@ -199,7 +216,7 @@ def obstacle(name: str, profile: Profile, pace: Pace, usable: frozenset[str]) ->
     """Why this run can have no round of a deep ingredient; empty if it can."""
     if usable.isdisjoint({"plain", "completions"}):
         return "it needs `plain` or `completions`"
-    least = ROUNDS[name](Means(pace, profile.hunt, usable, 0))
+    least = ROUNDS[name](Means(pace, profile.hunt, usable, 0, longest_round_s(profile)))
     if isinstance(least, str):
         return least
     if (times := least.seconds / longest_round_s(profile)) <= 1:

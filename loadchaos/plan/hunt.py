@@ -126,9 +126,10 @@ class Hunter:
         left_s = inf if self._profile.mode == "nightly" else seconds
         for name in sorted(self._deep, key=lambda name: self._uses[name] + 3 * self._blame[name, name]):
             aim_s = min(self.round_s * 2 ** (1 + self._uses[name] % 4), longest_s, seconds / 2)
-            deep = deep_rounds.ROUNDS[name](Means(self._pace, self._limits, frozenset(self._usable), aim_s))
+            plan, usable = deep_rounds.ROUNDS[name], frozenset(self._usable)
+            deep = plan(Means(self._pace, self._limits, usable, aim_s, longest_s))
             if isinstance(deep, str):  # A larger round may pass a cap that the least one keeps.
-                deep = deep_rounds.ROUNDS[name](Means(self._pace, self._limits, frozenset(self._usable), 0))
+                deep = plan(Means(self._pace, self._limits, usable, 0, longest_s))
             if isinstance(deep, Deep) and deep.seconds <= left_s and (has_share or not self._uses[name]):
                 self._uses[name] += 1
                 self._deep_s, self._since_deep = self._deep_s + deep.seconds, 0

@@ -88,10 +88,6 @@ def _prefix_tokens(baseline: Baseline, room: int) -> int:
     return min(max(least, by_speed), most, room // 4)
 
 
-def usual_result_tokens(baseline: Baseline) -> int:
-    return min(_LONGEST_RESULT, int(_RESULT_PREFILL_S / baseline.prefill_s))
-
-
 def open_session(draft: Draft) -> None:
     """The first request, without the prefix."""
     # Two sessions are the same up to where the shorter padding ends, so shared prefixes end all over a block.
@@ -194,7 +190,7 @@ class Session:
         if self._draft.workload.result_tokens:
             return rng.randint(*self._draft.workload.result_tokens)
         left = self._room - self._transcript.tokens()
-        usual = usual_result_tokens(baseline)
+        usual = min(_LONGEST_RESULT, int(_RESULT_PREFILL_S / baseline.prefill_s))
         if turns_to_overflow == 0 and baseline.context and not self._cap:
             is_affordable = baseline.context * baseline.prefill_s <= _OVERFLOW_PREFILL_S
             if left <= _LONGEST_RESULT or (is_affordable and rng.random() < _HUGE_RESULT_SHARE):

@@ -110,6 +110,14 @@ def test_slots_that_may_share_one_context_get_more_than_it_holds():
     assert len(ops) == 4 and sum(map(words, ops)) > 2048 > max(map(words, ops))
 
 
+def test_sessions_go_deep_and_pass_the_context_unless_it_is_too_large_for_the_time():
+    long, full = deep_round("session").workloads
+    assert long.turns[0] > 40 and (full.turns[0] - 1) * full.result_tokens[0] > FAST.context
+    huge = replace(FAST, context=1_000_000, kv_tokens=0, gap_s=0.004, prefill_s=5e-5)
+    (only,) = deep_round("session", "load.duration=90s", baseline=huge).workloads
+    assert only.turns[0] > 40
+
+
 def test_prompts_span_the_context():
     recipe = deep_round("whole-context")
     assert {words(group(recipe, index)[0]) * 4 // 8192 for index in range(6)} == {0, 1, 2, 3}

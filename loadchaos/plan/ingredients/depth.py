@@ -15,9 +15,7 @@ LONG_REPLY_TOKENS = 1000
 """A reply that ends sooner did not test what `long-replies` is for."""
 _GOLDEN_RATIO = 0.618034
 
-SESSION = Ingredient(
-    "session", "depth", "Agents take over forty turns of calls and results on a shared prefix, past the context limit."
-)
+SESSION = Ingredient("session", "depth", "Agents take over forty turns of calls and results on a shared prefix.")
 
 
 def _ask_for_much(draft: Draft) -> None:
