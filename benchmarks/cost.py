@@ -66,9 +66,10 @@ def run(
     prompt: int = 48,
     limit_s: float = 120,
     workers: int = 1,
+    **keys: Any,
 ) -> tuple[Cost, Json]:
     """The bundled `throughput` at another size: its cost and its summary."""
-    workload = {"kind": "chat", "stream": 1, "max_tokens": tokens, "prompt_tokens": prompt}
+    workload = {"kind": "chat", "stream": 1, "max_tokens": tokens, "prompt_tokens": prompt} | keys
     profile: Json = {"load": load, "workloads": [workload], "target": {"context": 1_000_000}}
     profile |= {"chaos": {"cancel": 0}, "probes": False}
     (path := new_folder() / "cost.json").write_text(json.dumps(profile))
@@ -161,6 +162,16 @@ def streams(given: Given) -> Iterator[Row]:
     yield under("Their peak memory", cost.peak_mb, 600, "MB")
 
 
+def sessions(given: Given) -> Iterator[Row]:
+    count, turns = scaled(given, 1000), 6
+    load = {"concurrency": count, "requests": count * turns}
+    sizes = {"turns": turns, "prefix_tokens": 28_000, "result_tokens": 400, "branch": 0}
+    cost, _ = run(load, scaled(given, 16), FIRST_MS, 500, limit_s=300, kind="session", **sizes)
+    peak = cost.served["peak_streams"]
+    yield Row("Open sessions, growing from 28,000 shared tokens to 30,000", f"{peak:,}", f"{count:,}", peak >= count)
+    yield under("Their peak memory", cost.peak_mb, 500, "MB")
+
+
 def requests(given: Given) -> Iterator[Row]:
     count = max(5_000, scaled(given, 40_000))
     cost, _ = run({"concurrency": 64, "requests": count}, 1)
@@ -239,7 +250,8 @@ def opening_s(folder: Path) -> float:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (tokens, start, streams, requests, lateness, scaling, supervisor, million)}
+    every = tokens, start, streams, sessions, requests, lateness, scaling, supervisor, million
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--peer", metavar="COMMAND", help="aiperf 0.13, on PATH or by its absolute path")

@@ -146,6 +146,7 @@ def promises(body: Json, *, templated: bool = True) -> Promises:
         ignore_eos=bool(body.get("ignore_eos")),
         min_tokens=bool(body.get("min_tokens")),
         echo=bool(body.get("echo")),
+        shows_special_tokens=body.get("skip_special_tokens") is False,
         json=wanted["type"] if wanted.get("type") in ("json_object", "json_schema") else "",
         schema=_object(_object(wanted.get("json_schema")).get("schema")),
         constraint=constraint_in(body),

@@ -34,8 +34,17 @@ def list_names(op: Op) -> tuple[str, ...]:
 
 
 def list_items(op: Op, name: str) -> Parts:
-    items = op.body.get(name)
-    return Parts(items if isinstance(items, list) else [], lambda kept: op.body | {name: kept} if kept else None)
+    """A tool's result goes with the call before it, since a server may refuse either without the other."""
+    spec, items = APIS[op.api], op.body.get(name)
+    turns = spec.turns(op.body) if name == spec.input_field else []
+    results = {id(turn.original) for turn in turns if turn.role == "tool"}
+    runs: list[list[Any]] = []
+    for item in items if isinstance(items, list) else []:
+        if runs and id(item) in results:
+            runs[-1].append(item)
+        else:
+            runs.append([item])
+    return Parts(runs, lambda kept: op.body | {name: [item for run in kept for item in run]} if kept else None)
 
 
 def schema_properties(op: Op) -> Parts:

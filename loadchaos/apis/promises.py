@@ -38,6 +38,7 @@ class Promises(Struct, frozen=True):
     min_tokens: bool = False
     """A least length is set, which overrides stops until it is reached."""
     echo: bool = False
+    shows_special_tokens: bool = False
     json: Literal["", "json_object", "json_schema"] = ""
     schema: Json = {}
     constraint: Constraint | None = None

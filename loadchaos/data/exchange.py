@@ -50,6 +50,11 @@ class Row(Struct, array_like=True, gc=False):
     cached_tokens: int | None = None
     """The prompt tokens that came from the prefix cache; None when the server did not say."""
 
+    @property
+    def group(self) -> str:
+        """`round.group`, which all the requests of a session have in common."""
+        return ".".join(self.key.split(".")[:2])
+
 
 class Call(Struct):
     id: str = ""

@@ -92,7 +92,9 @@ class JsonBody(aiohttp.BytesPayload):
         self._data, self._upload = data, upload
 
     async def write_with_length(self, writer: Any, content_length: int | None) -> None:
-        await self._upload(self._data, writer.write)
+        # aiohttp holds this object until the reply ends, and a thousand long prompts would fill the memory.
+        data, self._data, self._value = self._data, b"", b""
+        await self._upload(data, writer.write)
 
 
 def unread_bytes(response: aiohttp.ClientResponse) -> bytes:

@@ -172,3 +172,4 @@ class Sender:
                 self._next_steps.append(Job(job.label, ops, steps, job.left - len(ops)))
                 return
         self._open_sessions -= 1
+        self._open_requests.meter.end_session(f"{self._begin.round}.{job.label}")

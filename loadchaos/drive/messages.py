@@ -12,6 +12,7 @@ from loadchaos.data.exchange import Exchange
 from loadchaos.data.histogram import Histogram
 from loadchaos.data.op import Op
 from loadchaos.data.tally import Tally
+from loadchaos.drive.deltas import Bodies, Delta
 from loadchaos.plan.recipe import Recipe
 
 
@@ -114,6 +115,17 @@ class Batch(Struct, tag=True, omit_defaults=True):
     """It has groups still to start."""
     done: bool = False
     """Its share of the round is over."""
+    deltas: list[tuple[int, Delta]] = []
+    """The `Sent` events of sessions, each with its place among the events. They are there only in the pipe."""
+    ended_sessions: list[str] = []
+
+    def unpack(self, bodies: Bodies) -> None:
+        for place, delta in self.deltas:
+            self.events.insert(place, bodies.unpack(delta))
+        for group in self.ended_sessions:
+            bodies.forget(group)
+        if self.done:
+            bodies.clear()
 
 
 class Output(Struct, tag=True):

@@ -9,6 +9,7 @@ from loadchaos.data.events import Ended, Headway, Response, Sent
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.op import Op
 from loadchaos.data.tally import Tally
+from loadchaos.drive.deltas import Bodies
 from loadchaos.drive.messages import Batch
 
 _EXAMPLES, _SAMPLES = 4, 3
@@ -36,6 +37,7 @@ class Meter:
         self._examples: Counter[tuple[str, str, str]] = Counter()
         self._keeps_replies = False
         self._samples = 0
+        self._bodies = Bodies()
         self.quickest_answer_s = _LONGEST_ROUND_TRIP_S
         """The shortest wait for a response's headers, which the network's round trip cannot exceed."""
         self._cpu_s = time.process_time()
@@ -46,10 +48,19 @@ class Meter:
     def begin_round(self, *, keeps_replies: bool) -> None:
         self._keeps_replies = keeps_replies
         self._examples.clear()
+        self._bodies.clear()
         self.take(None)
 
     def start(self, op: Op, row: Row, size: int) -> None:
-        self.batch.events.append(Sent(row.sent, op, row, size))
+        batch, sent = self.batch, Sent(row.sent, op, row, size)
+        if op.prefix and not row.probe:
+            batch.deltas.append((len(batch.events) + len(batch.deltas), self._bodies.pack(sent)))
+        else:
+            batch.events.append(sent)
+
+    def end_session(self, group: str) -> None:
+        self._bodies.forget(group)
+        self.batch.ended_sessions.append(group)
 
     def end(self, exchange: Exchange, judgement: Judgement) -> None:
         row = exchange.row

@@ -137,12 +137,12 @@ class OpenRequest:
 
     async def _request(self, client: http.Client) -> None:
         op, row = self.op, self.row
-        data = msgspec.json.encode(op.body)
-        self._body_bytes, client.on_connect[row.key] = len(data), self._on_connect
+        body = JsonBody(msgspec.json.encode(op.body), self._upload)
+        self._body_bytes, client.on_connect[row.key] = body.size or 0, self._on_connect
         headers = {**client.headers, **op.headers, http.OP_HEADER: row.key}
         async with client.session.post(
             client.urls[op.api],
-            data=JsonBody(data, self._upload),
+            data=body,
             headers=headers,
             allow_redirects=False,
             proxy=client.proxy,

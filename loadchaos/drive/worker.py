@@ -74,6 +74,7 @@ class Worker:
             histogram.record(meter.batch.lag, (meter.now() - due,))
             if meter.now() - due > PAUSE_S:
                 meter.batch.events.insert(0, Paused(meter.now(), due))
+                meter.batch.deltas = [(place + 1, delta) for place, delta in meter.batch.deltas]
             if (ticks := ticks + 1) % _TICKS_PER_BATCH == 0:
                 self._flush(snapshot=ticks % _TICKS_PER_SNAPSHOT == 0)
 

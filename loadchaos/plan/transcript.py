@@ -11,6 +11,8 @@ _TEMPLATE_TOKENS = 12
 """What a chat template is taken to add to a turn, until the server's counts tell."""
 _TRUNCATED = 0.9
 """A count under this share of the last one shows truncation. Templates drop old reasoning, which takes off less."""
+_BELIEVABLE = 0.5
+"""A word is at least one token, so a first count under this share of the guess is not of the whole prompt."""
 _CLEARED = "(cleared)"
 
 
@@ -35,7 +37,7 @@ class Transcript:
 
     def measure(self, prompt_tokens: int) -> bool:
         """Correct the guess by the server's count, which is 0 if it gave none. Returns whether it truncated."""
-        if not prompt_tokens:
+        if not prompt_tokens or (not self._counted and prompt_tokens < _BELIEVABLE * self._tokens):
             return False
         if prompt_tokens < _TRUNCATED * self._counted:
             return True

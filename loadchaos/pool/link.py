@@ -11,6 +11,7 @@ import trio
 
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.drive import messages
+from loadchaos.drive.deltas import Bodies
 from loadchaos.pool.spawn import end_worker, take_worker
 
 _decode = msgspec.json.Decoder(messages.Report).decode
@@ -46,13 +47,15 @@ class Link:
                 return
 
     async def _read(self) -> None:
-        pending = bytearray()
+        pending, bodies = bytearray(), Bodies()
         try:
             while piece := await self._stream.receive_some(1 << 18):
                 *lines, rest = piece.split(b"\n")
                 for line in lines:
                     report = _decode(pending + line)
                     pending.clear()
+                    if isinstance(report, messages.Batch):
+                        report.unpack(bodies)
                     self.ready.set()
                     self.on_report(report)
                 pending += rest

@@ -199,7 +199,7 @@ def _script(key: Key, script: Script) -> Problems:
     yield from _unique(key, names)
     for index, step in enumerate(script.steps):
         yield from _step((*key, index), step, names)
-    waits = {step.name: {step.start.of, step.follows} for step in script.steps}
+    waits = {step.name: {step.start.of, step.follows, step.extends} for step in script.steps}
     twins = {step.name: {step.twin} for step in script.steps}
     for verb, graph in ("wait for", waits), ("repeat", twins):
         try:
@@ -215,6 +215,7 @@ def _step(key: Key, step: Op, names: list[str]) -> Problems:
         ("leave", "of"): step.leave.of if step.leave else "",
         ("follows",): step.follows,
         ("twin",): step.twin,
+        ("extends",): step.extends,
     }
     for where, name in references.items():
         if name and name not in names:

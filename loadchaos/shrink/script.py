@@ -24,6 +24,7 @@ def steps_of(finding: Finding, model: str) -> list[Op]:
             leave=_leave(visit, finding.at),
             follows="",
             twin=names.get(group + op.twin, "") if op.twin else "",
+            extends=names.get(group + op.extends, "") if op.extends else "",
             expect=replace(op.expect, may_refuse=op.may_refuse),
             tags=(),
             workload="",
@@ -94,6 +95,7 @@ def only(steps: Sequence[Op]) -> list[Op] | None:
             step,
             start=step.start if step.start.of else Cue(delay=round(step.start.delay - origin, 3)),
             twin=step.twin if step.twin in names else "",
+            extends=step.extends if step.extends in names else "",
         )
         for step in steps
     ]
@@ -107,7 +109,30 @@ def suspects(finding: Finding, steps: list[Op]) -> list[list[Op]]:
     culprit = {culprit_of(finding)}
     guesses = dict.fromkeys(map(frozenset, (culprit, flying | set(cancels[:1]), flying | set(cancels[:8]))))
     parts = (only([step for step in steps if step.name in guess]) for guess in guesses)
-    return [part for part in parts if part and len(part) < len(steps)]
+    return [part for part in parts if part and len(part) < len(steps)] + _conversation(finding, steps)
+
+
+def _conversation(finding: Finding, steps: list[Op]) -> list[list[Op]]:
+    """The culprit's session alone, each request sent when the last has ended; nothing if it is in no session."""
+    if not finding.examples or not (culprit := finding.examples[0].exchange).op.prefix:
+        return []
+    own = [step for step, visit in zip(steps, finding.traffic, strict=True) if visit.row.group == culprit.row.group]
+    starts = [Cue(), *(Cue("end", of=step.name) for step in own)]
+    chained = only([replace(step, start=start) for step, start in zip(own, starts, strict=False)])
+    return [chained] if chained and len(chained) > 1 else []
+
+
+def closed_up(kept: Sequence[Op], steps: Sequence[Op]) -> list[Op] | None:
+    """Like `only`, but a step that starts at the end of a dropped one starts when that one did."""
+    names = {step.name for step in kept}
+    dropped = {step.name: step.start for step in steps if step.name not in names}
+
+    def start(cue: Cue) -> Cue:
+        while cue.event == "end" and cue.of in dropped:
+            cue = dropped[cue.of]
+        return cue
+
+    return only([replace(step, start=start(step.start)) for step in kept])
 
 
 def lettered(steps: Sequence[Op]) -> list[Op]:
@@ -118,6 +143,7 @@ def lettered(steps: Sequence[Op]) -> list[Op]:
             step,
             name=names[step.name],
             twin=names[step.twin],
+            extends=names[step.extends],
             start=replace(step.start, of=names[step.start.of]),
             leave=step.leave and replace(step.leave, of=names[step.leave.of]),
         )

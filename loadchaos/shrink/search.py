@@ -1,6 +1,7 @@
 """The search for a smaller script. It proposes candidates and is told whether each still shows the finding."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -10,7 +11,7 @@ from loadchaos import apis
 from loadchaos.apis import parts
 from loadchaos.data.op import Cue, Op
 from loadchaos.plan.marker import markers_in
-from loadchaos.shrink.script import only, staying
+from loadchaos.shrink.script import closed_up, staying
 
 T = TypeVar("T")
 
@@ -24,6 +25,7 @@ class Candidate(msgspec.Struct, frozen=True):
 Pass = Generator[Candidate, bool, None]
 
 _FEW = 4
+_LONG_LIST = 16
 _SHORT_CHARS, _HALVINGS = 24, 5
 
 
@@ -32,13 +34,19 @@ class Search:
 
     def __init__(self, steps: list[Op]) -> None:
         self.best = steps
+        self._is_thorough = False
         self._tried: set[bytes] = {msgspec.json.encode(steps)}
 
     def candidates(self) -> Pass:
+        yield from self._passes()
+        self._is_thorough = True
+        yield from self._passes()
+
+    def _passes(self) -> Pass:
         before = None
         while before != self.best:
             before = self.best
-            yield from self._drop(self.best, only)
+            yield from self._drop(self.best, partial(closed_up, steps=self.best))
             yield from self._drop_cancels()
             yield from self._steady()
             for index in range(len(self.best) if len(self.best) <= 2 * _FEW else 0):
@@ -101,13 +109,31 @@ class Search:
             list(step.headers), lambda kept: self._with(index, headers={k: step.headers[k] for k in kept})
         )
         for name in parts.list_names(step):
-            yield from self._drop_from_body(index, parts.list_items(self.best[index], name))
+            yield from self._drop_from_list(index, name)
         yield from self._drop_from_body(index, parts.schema_properties(self.best[index]))
 
     def _drop_from_body(self, index: int, found: parts.Parts) -> Pass:
         yield from self._drop(
             found.items, lambda kept: self._with(index, body=body) if (body := found.keeping(kept)) else None
         )
+
+    def _drop_from_list(self, index: int, name: str) -> Pass:
+        found = parts.list_items(self.best[index], name)
+        if len(found.items) > _LONG_LIST:
+            yield from self._shorten(index, found)
+            found = parts.list_items(self.best[index], name)
+        # Each item of a list that stays long would cost a trial, so that comes last, when all else is small.
+        if len(found.items) <= _LONG_LIST or self._is_thorough:
+            yield from self._drop_from_body(index, found)
+
+    def _shorten(self, index: int, found: parts.Parts) -> Pass:
+        """Bisect for the shortest end of a long list that is enough. The first item, often a system prompt, stays."""
+        first, *rest = found.items
+        low, high = 0, len(rest)
+        while high - low > 1:
+            middle = (low + high) // 2
+            body = found.keeping([first, *rest[-middle:]])
+            low, high = (low, middle) if (yield from self._try(self._with(index, body=body))) else (middle, high)
 
     def _drop_text(self, index: int) -> Pass:
         step = self.best[index]

@@ -292,6 +292,8 @@ async def wait_for(cue: dict[str, Any], own: Request, requests: dict[str, Reques
 
 async def play(request: Request, requests: dict[str, Request], began: float) -> None:
     await wait_for(request.step.get("start", {}), request, requests, began)
+    if earlier := request.step.get("extends"):
+        await wait_for({"event": "end", "of": earlier}, request, requests, began)
     say(f"{request.name}: sent")
     say(str(await request.run(requests, began)))
 

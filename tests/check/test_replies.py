@@ -96,6 +96,7 @@ MARKUP = (
     "<|begin_of_text|>", "<|START_ACTION|>", "<seed:tool_call>", "<longcat_tool_call>", "◁think▷", "<start_of_turn>",
     "<bos>", "<｜begin▁of▁sentence｜>", "<｜GCML｜invoke", "<|turn>", "<ifm|arg_key>", "<function_calls>", "[INST]",
 )  # fmt: skip
+CONTROL_TOKENS = ("<s>", "<|begin_of_text|>", "<|im_start|>", "<bos>", "<｜begin▁of▁sentence｜>", "[gMASK]")
 DECLINED = {0: Choice(finish="stop", refusal=PROSE * 2)}
 PASSED, UNTESTED = "passed", "untested"
 INVALID = Expect(invalid=True)
@@ -184,7 +185,13 @@ TABLE = {
         ((said("<think>Hm</think><|im_end|>"), Baseline(habits={"thinks-aloud"})), "markup-leak content control"),
         (said("If a <b or a | b, see <em>[NOTE]</em>."), PASSED),
         (said("<think>", body=asking("Write <think>.")), PASSED),
-        (said("<tool_call>{", "length", body=TOOLS), UNTESTED),
+        (said("<tool_call>{", "length", body=TOOLS), PASSED),
+        *((said(f"Hi {each} there", "length", body=TOOLS), "markup-leak content control") for each in CONTROL_TOKENS),
+        (said("Hi <s> there <bos> again", body=asking("What is <s>?")), "markup-leak content control"),
+        (said("Hi <s> there", body=asking("What is <s>?")), PASSED),
+        (said("It was <s>ten</s> five", "length", body=TOOLS), PASSED),
+        (said("Hi <s> there", "length", body=TOOLS | {"skip_special_tokens": False}), UNTESTED),
+        (said("Hi <s> there", "length", body={"ignore_eos": True}), UNTESTED),
     ],
     "Generation ends at a stop string": [
         (said(PROSE, body={"stop": "fox"}), "runaway stop certain"),

@@ -68,3 +68,15 @@ def test_load_and_probe_tokens_equal_the_servers_own_count(tmp_path):
     assert summary.output_tokens + summary.probes.output_tokens == truth["tokens"]
     assert summary.requests.completed + summary.probes.requests == truth["requests"]
     assert (summary.requests.completed, summary.estimated_tokens) == (64, 0)
+
+
+@pytest.mark.parametrize(("workers", "level"), [(2, {"concurrency": 4}), (1, {"rate": 400})])
+def test_sessions_send_their_turns_in_order_and_as_many_as_asked(serve, tmp_path, workers, level):
+    server, workloads = serve(), [{"kind": "session", "turns": 6, "prefix_tokens": 50, "branch": 0}]
+    summary = run(server.url, tmp_path, workers=workers, workloads=workloads, load={"requests": 27} | level)
+    assert_clean(summary)
+    turns = {}
+    for request in server.loads:
+        turns.setdefault(request.key.split(".")[1], []).append(request.name)
+    whole = [f"t{number}" for number in range(1, 7)]
+    assert turns == {"0": whole, "1": whole, "2": whole, "3": whole, "4": whole[:3]}

@@ -143,3 +143,24 @@ def test_run_shrink_quotes_any_text_and_redact_removes_it(tmp_path, monkeypatch)
         assert "payroll" in (run / f"F1{suffix}").read_text()
         assert key not in (run / f"F1{suffix}").read_text()
         assert "payroll" not in (tmp_path / f"clean{suffix}").read_text()
+
+
+def test_a_fault_that_needs_forty_turns_replays_and_shrinks(tmp_path, monkeypatch):
+    session = "workloads=[{kind: session, turns: 44, prefix_tokens: 300, result_tokens: 9, max_tokens: 4, branch: 0}]"
+    keep = Shrinking._keep
+
+    def press_ctrl_c_once_it_is_one_request(job, steps, *rest):
+        keep(job, steps, *rest)
+        if len(steps) == 1 and len(steps[0].body["messages"]) < 80:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(Shrinking, "_keep", press_ctrl_c_once_it_is_one_request)
+    with simulator(tmp_path, "--fault", "turn-40-error", *FAST) as sim:
+        sets, folder = [session, "probes=false", "chaos.cancel=0"], tmp_path / "run"
+        summary = loadchaos.run("agents", url=sim.url, sets=sets, requests=44, concurrency=1, seed=1, out=folder)
+        assert [finding.code for finding in errors(summary)] == ["server-error"]
+        assert len([each for each in read_record(folder).findings[0].traffic if each.op.prefix]) >= 40
+        assert invoke("replay", folder, "--finding", "F1", "--times", "1").returncode == 1
+        assert invoke("shrink", folder, "--finding", "F1").returncode == 0
+    (script,) = load_profile(folder / "F1.yaml").profile.scripts
+    assert len(script.steps) == 1

@@ -3,6 +3,7 @@
 import json
 
 from apis.bodies import schema_format
+from msgspec.structs import replace
 
 from loadchaos.data.op import Cue, Op
 from loadchaos.plan.marker import marker
@@ -74,3 +75,9 @@ def test_a_schema_keeps_only_the_property_that_matters():
     schema = record({"a": constant("x"), "b": record({"c": constant("y"), "d": constant("z")})})
     (best,), _ = shrunk([step(0, response_format=schema_format(schema))], lambda steps: "'y'" in str(steps[0].body))
     assert best.body["response_format"] == schema_format(record({"b": record({"c": constant("y")})}))
+
+
+def test_a_fault_that_needs_forty_requests_in_a_row_keeps_forty_in_a_row():
+    steps = [replace(step(n), start=Cue("end", of=f"r{n - 1}") if n else Cue()) for n in range(55)]
+    best, _ = shrunk(steps, lambda steps: len(steps) >= 40)
+    assert [each.start for each in best] == [Cue(), *(Cue("end", of=each.name) for each in best[:39])]

@@ -39,6 +39,18 @@ _MARKUP = re.compile(
     re.VERBOSE,
 )
 """The markers of vLLM's and SGLang's tool and reasoning parsers, and the tokens that start and end a turn."""
+_CONTROL_TOKEN = re.compile(
+    r"""
+      <\|(?:begin_?of_?text|start_?of_?text|end_?of_?text|im_(?:start|end)|(?:start|end)_header_id|eot_id
+          |bos|eos|pad|system|user|assistant|(?:START|END)_OF_TURN_TOKEN)\|>
+    | <｜(?:(?:begin|end)▁of▁sentence|User|Assistant)｜>
+    | <(?:seed:)?(?:bos|eos|pad)> | <(?:BOS|EOS)_TOKEN> | <(?:start|end)_of_turn> | <unused\d+> | <sop>
+    | <s>(?!.*</s>)                                                             # with </s> it is HTML's strikethrough
+    | \[(?:BOS|EOS|gMASK|/?INST|/?SYSTEM_PROMPT)\]
+    """,
+    re.VERBOSE,
+)
+"""The tokens that start or end a text or a turn. Unlike a call's markers, no cut can explain one."""
 _READABLE = "Generated text is readable."
 
 
@@ -76,29 +88,55 @@ def _characters_whole(case: Case) -> Result:
 @checks.define(
     "Tool and reasoning markup stays out of the text",
     "markup-leak",
-    "No chat reply held any text, apart from those under `ignore_eos`. Add a `chat` workload.",
+    "No reply held any text, apart from those under `ignore_eos`. Add a `chat` workload.",
     needs="part",
 )
 def _no_markup(case: Case) -> Result:
     promises, tested = case.promises, False
-    if not promises.templated or promises.ignore_eos:
+    if promises.ignore_eos:
         return None
-    for choice in case.choices:
-        # A call that was cut, or is not over yet, cannot be parsed and rightly comes as text.
-        if not choice.content or (promises.tools and (choice.finish in (None, "length") or case.has_stops)):
+    for where, text, choice in case.texts:
+        if not _may_hold_markup(text):
+            tested |= _is_parsed(case, where, choice) or _hides_control_tokens(case)
             continue
-        tested, found = True, markup_in(choice.content, but_thinking="thinks-aloud" in case.baseline.habits)
-        if found and not case.request_holds(found):
-            title, promise = "Raw markup reached the text", "Tool and reasoning markers are parsed out."
-            seen = around(choice.content, found)
-            return [Symptom("markup-leak", "content", title, promise, seen, "control", "content", found)]
+        markers: list[str] = []
+        if _is_parsed(case, where, choice):
+            thinks_aloud = "thinks-aloud" in case.baseline.habits
+            tested, markers = True, [each for each in _MARKUP.findall(text) if not (thinks_aloud and _is_think(each))]
+        if _hides_control_tokens(case):
+            # Some servers show the token that ended the reply.
+            inside = (each[0] for each in _CONTROL_TOKEN.finditer(text) if text[each.end() :].strip())
+            tested, markers = True, [*markers, *inside]
+        if found := next((each for each in dict.fromkeys(markers) if not case.request_holds(each)), ""):
+            title, promise = "Raw markup reached the text", "Tool and reasoning markers and control tokens stay out."
+            return [Symptom("markup-leak", "content", title, promise, around(text, found), "control", where, found)]
     return [] if tested else None
 
 
+def _is_parsed(case: Case, where: str, choice: Choice) -> bool:
+    """A call that was cut, or is not over yet, cannot be parsed and rightly comes as text."""
+    may_be_in_call = case.promises.tools and (choice.finish in (None, "length") or case.has_stops)
+    return where == "content" and case.promises.templated and not may_be_in_call
+
+
+def _hides_control_tokens(case: Case) -> bool:
+    """A bias may force such a token, and a least length makes a model write past its own end."""
+    promises = case.promises
+    return not (promises.shows_special_tokens or promises.logit_bias or promises.min_tokens or promises.echo)
+
+
+def _may_hold_markup(text: str) -> bool:
+    return "<" in text or "[" in text or "◁" in text
+
+
+def _is_think(marker: str) -> bool:
+    return "think" in marker.lower()
+
+
 def markup_in(text: str, *, but_thinking: bool = False) -> str:
-    if "<" not in text and "[" not in text and "◁" not in text:
+    if not _may_hold_markup(text):
         return ""
-    return next((found for found in _MARKUP.findall(text) if not (but_thinking and "think" in found.lower())), "")
+    return next((found for found in _MARKUP.findall(text) if not (but_thinking and _is_think(found))), "")
 
 
 def repeated_tail(text: str, times: int, chars: int = 0) -> str:

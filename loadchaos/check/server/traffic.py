@@ -1,6 +1,6 @@
 """The requests that are open, and those that ended lately."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 
 from loadchaos.data.exchange import Row
@@ -10,6 +10,10 @@ KEPT_REQUESTS, _KEPT_BYTES = 1500, 8 << 20
 """These bound the memory that ended requests take, whatever the length of the run."""
 _EVIDENCE_REQUESTS, _EVIDENCE_BYTES = 300, 2 << 20
 """These bound the traffic that is stored with one finding."""
+_CONVERSATION_BYTES = 16 << 20
+"""This bounds the earlier turns of its session that are stored with a finding, beside the rest of the traffic."""
+_SESSION_REQUESTS, _SESSION_BYTES = 10_000, 64 << 20
+"""These bound the memory of sessions' earlier turns, which share their messages and so count by what each adds."""
 
 
 class Traffic:
@@ -21,10 +25,13 @@ class Traffic:
         self.newest_served = 0.0
         """When the latest request that has been answered was sent. Any older one that still waits was overtaken."""
         self._bytes = 0
+        self._sessions = _Sessions()
 
     def start(self, request: SentOp) -> None:
         self.open[request.row.key] = request
         self.in_flight += not request.row.probe
+        if request.op.prefix and not request.row.probe:
+            self._sessions.add(request)
 
     def end(self, row: Row) -> SentOp:
         # The request is updated in place, so that a finding which holds it learns how it ended.
@@ -55,12 +62,41 @@ class Traffic:
             return 2, ago or (request.row.sent - moment)
 
         before = [request for request in self.since(since) if request.row.sent <= moment]
-        return sorted(_within_limits(sorted(before, key=remoteness)), key=lambda request: request.row.sent)
+        nearest = sorted(before, key=remoteness)[:_EVIDENCE_REQUESTS]
+        kept = {request.row.key: request for request in _within(nearest, _EVIDENCE_BYTES)}
+        if nearest and nearest[0].row.key == culprit:
+            turns = [each for each in self._sessions.turns(nearest[0].row.group) if each.row.sent <= moment]
+            kept |= {request.row.key: request for request in _within(turns[::-1], _CONVERSATION_BYTES)}
+        return sorted(kept.values(), key=lambda request: request.row.sent)
 
 
-def _within_limits(requests: list[SentOp]) -> Iterable[SentOp]:
+class _Sessions:
+    """Every request of the sessions that sent one most lately, however long ago their first was."""
+
+    def __init__(self) -> None:
+        self._turns: dict[str, list[SentOp]] = {}
+        self._added: Counter[str] = Counter()
+        self._requests = self._bytes = 0
+
+    def turns(self, group: str) -> list[SentOp]:
+        return self._turns.get(group, [])
+
+    def add(self, request: SentOp) -> None:
+        group = request.row.group
+        self._turns[group] = turns = self._turns.pop(group, [])
+        added = max(0, request.size - turns[-1].size) if turns else 0
+        turns.append(request)
+        self._added[group] += added
+        self._requests, self._bytes = self._requests + 1, self._bytes + added
+        while self._requests > _SESSION_REQUESTS or self._bytes > _SESSION_BYTES:
+            oldest = next(iter(self._turns))
+            self._requests -= len(self._turns.pop(oldest))
+            self._bytes -= self._added.pop(oldest)
+
+
+def _within(requests: list[SentOp], most_bytes: int) -> Iterable[SentOp]:
     size = 0
-    for request in requests[:_EVIDENCE_REQUESTS]:
+    for request in requests:
         yield request
-        if (size := size + request.size) > _EVIDENCE_BYTES:
+        if (size := size + request.size) > most_bytes:
             return
