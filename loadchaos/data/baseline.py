@@ -8,7 +8,14 @@ Support = Literal["enforced", "accepted", "refused", "absent"]
 """`enforced`: seen to work. `accepted`: taken, to no visible effect. `absent`: the server has no such thing."""
 
 Habit = Literal[
-    "sends-done", "counts-right", "thinks-aloud", "thinks-unseen", "live-gauge", "live-counter", "kv-empties"
+    "sends-done",
+    "counts-right",
+    "thinks-aloud",
+    "thinks-unseen",
+    "live-gauge",
+    "live-counter",
+    "kv-empties",
+    "runs-to-limit",
 ]
 """What the server or its model did at the start, and so may be held to or excused."""
 

@@ -411,6 +411,16 @@ class SentBeside(Event):
     """The stream's longest gap beside a prompt of half the length; None if the request was refused."""
 
 
+class ShutdownWatched(Event):
+    """loadchaos sent SIGTERM to the server with these streams open, and waited for their end."""
+
+    signalled_at: float
+    exchanges: list[Exchange]
+    control: Exchange | None = None
+    """The longest of them, sent to the restarted server. It is sent only if one seemed to end early."""
+    log: LogLines = []
+
+
 class FaultWatched(Event):
     """How the server behaved after loadchaos killed or paused one of its processes."""
 

@@ -175,8 +175,8 @@ class Chaos(Struct, frozen=True):
     ] = 0.3
     reset: Annotated[Share, about("The share of those that leave by RST rather than FIN.")] = 0.5
     processes: Annotated[
-        list[Literal["kill", "pause"]],
-        about("Faults to inject into a child of the launched server, once each, after the load."),
+        list[Literal["kill", "pause", "terminate"]],
+        about("Faults to inject into the launched server, once each, after the load."),
     ] = []
 
 

@@ -16,7 +16,7 @@ from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.events import BaselineEnded, NeverAnswered, Probed, Serving
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.profile import Profile
-from loadchaos.experiments import liveness
+from loadchaos.experiments import budget, liveness
 from loadchaos.experiments.features import learn_features
 from loadchaos.experiments.gauges import learn_gauges
 from loadchaos.experiments.identity import identify, key_refused, launch
@@ -34,7 +34,8 @@ _COLD_START_S = 120.0
 """Some servers load the model at the first request."""
 _FIRST_TRIES = 6
 _LEAST_REASONING, _MOST_REASONING = 128, 8192
-_LEAST_BUDGET_S, _BUDGET_SHARE = 20.0, 0.5
+_LEAST_BUDGET_S, _AMPLE_S, _SHORT_RUN_SHARE, _LONG_RUN_SHARE = 20.0, 60.0, 0.5, 0.15
+"""The baseline may take the larger share of a run until that is ample, and the smaller share of a long run."""
 _REASONING_SHARE, _COUNTING_SHARE = 0.2, 0.05
 """The shares of the remaining time that may go to measuring how long a model thinks, and to one timed request."""
 
@@ -43,10 +44,12 @@ def budget_s(profile: Profile) -> float:
     """How long the baseline may take. A run that ends by a count, or with its scripts, sets no limit."""
     load = profile.load
     is_timed = load.duration or (profile.mode == "load" and profile.workloads)
-    return max(_LEAST_BUDGET_S, _BUDGET_SHARE * schedule.duration_s(load)) if is_timed else inf
+    seconds = schedule.duration_s(load) if is_timed else inf
+    return max(_LEAST_BUDGET_S, min(_AMPLE_S, _SHORT_RUN_SHARE * seconds), _LONG_RUN_SHARE * seconds)
 
 
-async def learn(target: Target, history: History, pool: WorkerPool) -> None:
+async def learn(target: Target, history: History, pool: WorkerPool, *, may_put_off: bool = False) -> list[str]:
+    """Returns the features that are left to be tried beside the load, where `may_put_off` allows that."""
     profile = target.profile
     if profile.target.launch:
         await launch(target)
@@ -60,7 +63,8 @@ async def learn(target: Target, history: History, pool: WorkerPool) -> None:
         raise liveness.ServerDownError
     history.append(Serving(history.now()))
     history.append(Probed(history.now(), first))
-    deadline = history.now() + budget_s(profile)
+    began = history.now()
+    deadline = began + budget_s(profile)
     at_start, scraped_at = await target.monitor.discover(), history.now()
     await _learn_model(main, first, deadline)
     if profile.probes or profile.require:
@@ -69,12 +73,16 @@ async def learn(target: Target, history: History, pool: WorkerPool) -> None:
             "health", Feature("enforced") if status == 200 else Feature("absent", f"HTTP {status or 'timeout'}")
         )
     crowding = target.monitor.crowding()
-    await learn_features([main, *await _learn_other_models(target, history, deadline)], pool, deadline)
+    others = await _learn_other_models(target, history, deadline)
+    if may_put_off := may_put_off and not others:
+        deadline = began + max(budget.LEAST_S, budget.BASELINE_SHARE * (profile.load.duration or inf))
+    put_off = await learn_features([main, *others], pool, deadline, may_put_off=may_put_off)
     if profile.probes or "gauges" in profile.require:
         await learn_gauges(target, history, at_start, scraped_at)
     if history.state.ledger.held:
         await liveness.confirm_alive(target, history)
     history.append(BaselineEnded(history.now(), crowding))
+    return put_off
 
 
 async def _learn_other_models(target: Target, history: History, deadline: float) -> list[Learner]:

@@ -1,9 +1,11 @@
 """Are the small requests that were right at the start still right?"""
 
 import itertools
+from math import inf
 
 import trio
 
+from loadchaos.apis import promises_of
 from loadchaos.check.server.canaries import CONFIRMATIONS
 from loadchaos.check.server.liveness import answered
 from loadchaos.check.server.patience import tries_to_reach_all
@@ -27,8 +29,12 @@ async def ask_under_load(target: Target, history: History) -> None:
         took_s = history.now() - began
 
 
-async def ask_alone(target: Target, history: History) -> None:
-    for op, answer in target.canaries:
+async def ask_alone(target: Target, history: History, within_s: float = inf) -> None:
+    """The first is always asked, and each of the others if it can end in time."""
+    deadline = history.now() + within_s
+    for number, (op, answer) in enumerate(target.canaries):
+        if number and history.now() + (promises_of(op).max_tokens or 0) * target.baseline.gap_s > deadline:
+            continue
         for _ in range(tries_to_reach_all(target.profile.target.replicas)):
             exchange = await target.ask(op)
             history.append(CanaryAsked(history.now(), exchange, answer))

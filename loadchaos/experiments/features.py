@@ -7,6 +7,7 @@ from math import inf
 
 from loadchaos import apis
 from loadchaos.apis import constraints
+from loadchaos.check.reply.verdict import judge
 from loadchaos.data.baseline import Feature
 from loadchaos.data.events import FeatureTried, Probed
 from loadchaos.data.exchange import Exchange
@@ -27,39 +28,60 @@ _UNFORCED_TRIES = 3
 """A token may have no text of its own, so this many must fail to fill a reply."""
 _PAST_THE_END_TOKENS, _PAST_THE_END_SHARE = 16, 0.25
 """How far a reply must outlast its control. Greedy replies drift, so a long one gets a wider margin."""
-_ENFORCED, _NO_EFFECT = Feature("enforced"), Feature("accepted", "the server takes it, to no effect")
+_ENFORCED, NO_EFFECT = Feature("enforced"), Feature("accepted", "the server takes it, to no effect")
 _ENDED_TOO_SOON = Feature("accepted", "each reply reached its limit before it could show an effect")
 
 
-async def learn_features(learners: list[Learner], pool: WorkerPool, deadline: float) -> None:
-    target, history = learners[0].target, learners[0].history
+async def learn_features(
+    learners: list[Learner], pool: WorkerPool, deadline: float, *, may_put_off: bool = False
+) -> list[str]:
+    """Returns the features that were put off, because they did not fit the time."""
+    target, put_off = learners[0].target, list[str]()
     wanted, essential = wanted_features(target.profile), essential_features(target.profile)
     names = [name for name, feature in FEATURES.items() if feature.tries and name in wanted]
     for number, name in enumerate(names, 1):
         target.status.phase = f"baseline: {name} ({number} of {len(names)})"
-        for learner in learners:
-            trials = Trials(learner, name, inf if name in essential else deadline)
-            try:
-                _conclude(trials, await _learn_in_time(trials))
-            except RefusedError as refusal:
-                _conclude(trials, Feature("refused", str(refusal)))
-            except liveness.ServerDownError:
-                _conclude(trials, Feature("refused", "it brought the server down"))
-                await recovery.clear_outage(target, history, pool)
-                if not (target.process.can_restart and await recovery.recover(target, history)):
-                    raise
+        if set(put_off).intersection(FEATURES[name].tried_on):
+            put_off.append(name)
+            continue
+        try:
+            for learner in learners:
+                until = inf if name in essential else deadline
+                await learn_alone(Trials(learner, name, until, may_be_put_off=may_put_off), pool)
+        except OutOfTimeError:
+            put_off.append(name)
+    return put_off
 
 
-def _conclude(trials: Trials, found: Feature | None) -> None:
-    learner, history = trials.learner, trials.learner.history
+async def learn_alone(trials: Trials, pool: WorkerPool) -> None:
+    """With no other load, a crash is the feature's doing."""
+    target, history = trials.learner.target, trials.learner.history
+    try:
+        conclude(trials, await learn_one(trials))
+    except liveness.ServerDownError:
+        conclude(trials, Feature("refused", "it brought the server down"))
+        await recovery.clear_outage(target, history, pool)
+        if not (target.process.can_restart and await recovery.recover(target, history)):
+            raise
+
+
+def conclude(trials: Trials, found: Feature | None) -> None:
+    learner = trials.learner
     if found:
         learner.learn_feature(trials.name, found)
-    history.append(FeatureTried(history.now(), trials.name, trials.served, learner.model, trials.refused))
+    learner.record(FeatureTried(learner.history.now(), trials.name, trials.served, learner.model, trials.refused))
+
+
+async def learn_one(trials: Trials) -> Feature | None:
+    """None if there is no time to tell whether the feature is enforced."""
+    try:
+        return await _learn_in_time(trials)
+    except RefusedError as refusal:
+        return Feature("refused", str(refusal))
 
 
 async def _learn_in_time(trials: Trials) -> Feature | None:
-    """None if there is no time to tell whether the feature is enforced."""
-    with suppress(OutOfTimeError):
+    with trials.making_do():
         return await _learn(trials)
     if not (trials.served or FEATURES[trials.name].needs_effect):
         # The load will use the feature unjudged, and one token shows whether the server takes it at all.
@@ -106,7 +128,7 @@ async def _try(trials: Trials) -> Feature:
     if not any(shown):
         if name == "tools":
             return Feature("accepted", "the model made no call")
-        return _NO_EFFECT if False in shown else _ENDED_TOO_SOON
+        return NO_EFFECT if False in shown else _ENDED_TOO_SOON
     if not any(map(feature.works, controlled)):
         more = (2 if quick else 1) * (4 if False in shown else 1)
         controlled += (await trials.send([], control_ops[1:more]))[1]
@@ -114,7 +136,7 @@ async def _try(trials: Trials) -> Feature:
     if name == "strict" or any(map(feature.works, controlled)):
         tries = count if not any(map(feature.works, controlled)) else _DOUBTFUL_TRIES // (1 if quick else 2)
         if not (served := await _never_failing(trials, served, list(ops[len(served) : tries]))):
-            return _NO_EFFECT
+            return NO_EFFECT
     learner.learn_feature(name, _ENFORCED)
     _learn_from_trials(learner, name, served)
     return _ENFORCED
@@ -137,11 +159,11 @@ def _learn_from_trials(learner: Learner, name: str, served: list[Exchange]) -> N
     """Now that the feature is known to be enforced, a trial in which it failed is a symptom."""
     baseline, history = learner.baseline, learner.history
     for exchange in served:
-        history.append(Probed(history.now(), exchange))
+        learner.record(Probed(history.now(), exchange))
     if name in ("tools", "json_schema") and (tokens := served[0].row.prompt_tokens):
         learner.learn(prompt_tokens=baseline.prompt_tokens | {"tool history" if name == "tools" else name: tokens})
-    if name == "json_schema" and not any(map(history.state.symptoms_of, served)):
-        learner.target.canaries.append((served[0].op, ""))
+    if name == "json_schema" and not any(judge(each, baseline).symptoms for each in served):
+        learner.add_canary(served[0].op)
     if name in ("tool_required", "tool_named") and not baseline.reasoning_tokens:
         lengths = [each.row.tokens for each in served if len(each.reply.first.calls) == 1 and not each.row.estimated]
         learner.learn(call_tokens=min(filter(None, [*lengths, baseline.call_tokens]), default=0))
@@ -170,7 +192,7 @@ async def _compare(trials: Trials, differs: Callable[[Exchange, Exchange], bool]
     tried = await trials.send_one(op)
     control = await trials.control(control_op)
     if not (tried and control and differs(tried, control)):
-        return _NO_EFFECT
+        return NO_EFFECT
     again = await trials.control(control_op)
     if again and not differs(again, control):
         return _ENFORCED
@@ -183,8 +205,10 @@ async def _learn_ignore_eos(trials: Trials) -> Feature:
     assert control_op is not None
     control = await trials.control(control_op)
     if control and control.reply.first.finish == "length":
-        with suppress(OutOfTimeError):
+        with trials.making_do():
             control = await trials.control(Shape(roomier=True).of(control_op, trials.learner.baseline))
+            if control and control.reply.first.finish == "length":
+                trials.learner.learn("runs-to-limit")  # A cancel probe's reply is then long without ignore_eos.
     if not control or control.reply.first.finish == "length":
         await trials.send_one(op)
         return Feature("accepted", "its effect cannot be told, since replies run to their limit without it too")
@@ -194,7 +218,7 @@ async def _learn_ignore_eos(trials: Trials) -> Feature:
     limit = natural + _PAST_THE_END_TOKENS + int(_PAST_THE_END_SHARE * natural)
     tried = await trials.send_one(apis.with_limit(op, limit))
     if not (tried and FEATURES[trials.name].works(tried)):
-        return _NO_EFFECT
+        return NO_EFFECT
     trials.learner.learn_feature(trials.name, _ENFORCED)
     _learn_from_trials(trials.learner, trials.name, [tried])
     return _ENFORCED
@@ -213,4 +237,4 @@ async def _learn_forcing(trials: Trials) -> Feature:
             return _ENFORCED
         if len(texts) >= _UNFORCED_TRIES and not any(texts.values()):
             break
-    return _NO_EFFECT
+    return NO_EFFECT

@@ -8,6 +8,7 @@ from loadchaos import apis
 from loadchaos.check.server.liveness import describe_failure
 from loadchaos.data.baseline import Baseline, Feature, Habit
 from loadchaos.data.errors import InconclusiveError
+from loadchaos.data.events import Event
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Op
 from loadchaos.plan import schedule
@@ -46,6 +47,10 @@ class Learner:
 
     def learn_feature(self, name: str, feature: Feature) -> None:
         self.learn(features=self.baseline.features | {name: feature})
+
+    def record(self, event: Event) -> None:
+        """For an event that must be judged by what has been learnt so far."""
+        self.history.append(event)
 
     def add_canary(self, op: Op, answer: str = "") -> None:
         self.target.canaries.append((self.addressed(op), answer))

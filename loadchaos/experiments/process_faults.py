@@ -9,7 +9,7 @@ import trio
 from loadchaos.check.server.liveness import answered, timed_out
 from loadchaos.data.events import Disturbed, FaultWatched
 from loadchaos.data.record import Incident
-from loadchaos.experiments import liveness, recovery
+from loadchaos.experiments import liveness, recovery, shutdown
 from loadchaos.plan import probes
 from loadchaos.plan.sizes import context_of
 from loadchaos.store.history import History
@@ -31,6 +31,9 @@ def _engine(target: Target) -> psutil.Process | None:
 
 async def inject(target: Target, history: History, fault: str) -> None:
     target.status.phase = f"process fault: {fault}"
+    if fault == "terminate":
+        await shutdown.terminate(target, history)
+        return
     allowance, baseline = target.allowance(), target.baseline
     op = probes.long_generation(baseline, min(2000, context_of(baseline) // 2))
     clients = [target.prober.start(op) for _ in range(_CLIENTS)]

@@ -28,17 +28,18 @@ _NEAR_S = 0.05
 _LARGEST_WAVE = 16
 
 
-async def probe_cancels(target: Target, history: History, departures: tuple[Departure, ...]) -> None:
-    """Stops at the first orphan, which would cloud the probes after it."""
+async def probe_cancels(target: Target, history: History, departures: tuple[Departure, ...]) -> bool:
+    """Returns False at the first request that is held, since it would cloud the probes after it."""
     if target.baseline.shared:
-        return
+        return False
     if not can_watch(history.state) and DEPARTURES[0] in departures:
         await _probe_by_capacity(target, history)
     for departure in departures:
         if can_watch(history.state, beside_others=departure.beside_neighbour):
             target.status.phase = f"checking that a cancel frees its slot ({describe(departure)})"
             if not await _probe(target, history, departure):
-                return
+                return False
+    return True
 
 
 def _idle_allowance(target: Target) -> Allowance:
@@ -114,7 +115,8 @@ async def _probe(target: Target, history: History, departure: Departure) -> bool
     held = held and await with_evidence(target, history, held)
     if target.baseline.shared:
         return False
-    outlasts = lasts_s >= within_s + monitor.lag_s and baseline.enforces("ignore_eos")
+    runs_to_limit = baseline.enforces("ignore_eos") or "runs-to-limit" in baseline.habits
+    outlasts = lasts_s >= within_s + monitor.lag_s and runs_to_limit
     history.append(CancelWatched(history.now(), departure, exchanges, held, outlasts))
     if (held or neighbours) and (still := await wait_for_release(target, history, allowance.release_s)):
         history.append(IdleWatched(history.now(), still, after_load=False))

@@ -1,6 +1,7 @@
 """Sending the trials of one feature: what a refusal means, and what there is time for."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 
 from loadchaos import apis
@@ -41,14 +42,20 @@ class Shape:
 
 
 class Trials:
-    """Only one feature is tried at a time, so that a crash can be pinned to it."""
+    """On an idle server only one feature is tried at a time, so that a crash can be pinned to it."""
 
-    def __init__(self, learner: Learner, name: str, deadline: float) -> None:
+    def __init__(self, learner: Learner, name: str, deadline: float, *, may_be_put_off: bool = False) -> None:
         self.learner, self.name, self.deadline = learner, name, deadline
+        self.may_be_put_off = may_be_put_off
+        """If time runs out, the feature is tried again later, so no lesser result is made do with."""
         self.served: list[Exchange] = []
         self.refused: list[Exchange] = []
         """Trials that were refused, although the same request was served in another shape."""
         self._shape = Shape()
+
+    def making_do(self) -> AbstractContextManager[None]:
+        """A block that is given up when time runs out, unless the whole feature can be tried later."""
+        return nullcontext() if self.may_be_put_off else suppress(OutOfTimeError)
 
     async def send(self, trials: Sequence[Op], controls: Sequence[Op] = ()) -> tuple[list[Exchange], list[Exchange]]:
         """Send all side by side, and return the trials and the controls that were served."""
@@ -56,13 +63,13 @@ class Trials:
         answers = await self._ask([*shaped, *controls])
         tried, controlled = answers[: len(trials)], answers[len(trials) :]
         await self._look_into(tried)
-        served = [each for each in tried if _is_served(each)]
+        served = [each for each in tried if is_served(each)]
         for op, exchange in zip(trials, tried, strict=True):
             # After a 5xx the feature is in doubt only if nothing was served. A refusal always puts it in doubt.
-            if not _is_served(exchange) and (_is_refusal(exchange) or not (served or self.served)):
+            if not is_served(exchange) and (is_refusal(exchange) or not (served or self.served)):
                 served.append(await self._in_another_shape(op, exchange))
         self.served += served
-        return served, [each for each in controlled if _is_served(each)]
+        return served, [each for each in controlled if is_served(each)]
 
     async def send_one(self, op: Op) -> Exchange | None:
         return next(iter((await self.send([op]))[0]), None)
@@ -73,22 +80,22 @@ class Trials:
     async def _in_another_shape(self, op: Op, failed: Exchange) -> Exchange:
         """The request as the server does serve it. Later trials are sent in that shape."""
         error, flipped = failed.reply.error, not apis.promises_of(failed.op).streamed
-        reason = clip(error.message, 300) if error and _is_refusal(failed) else "every trial failed"
+        reason = clip(error.message, 300) if error and is_refusal(failed) else "every trial failed"
         if not error or failed.row.outcome == "shed" or is_deliberate(error):
             raise RefusedError(reason)
         for shape in (Shape(flipped), Shape(roomier=True), Shape(flipped, roomier=True)):
             (exchange,) = await self._ask([shape.of(op, self.learner.baseline)])
             await self._look_into([exchange])
-            if _is_served(exchange):
+            if is_served(exchange):
                 self._shape = shape
-                self.refused += [failed] if _is_refusal(failed) else []
+                self.refused += [failed] if is_refusal(failed) else []
                 return exchange
         raise RefusedError(reason)
 
     async def _look_into(self, exchanges: list[Exchange]) -> None:
         """A failure that is no refusal is a symptom, and may be the server's death."""
         history = self.learner.history
-        if failed := [each for each in exchanges if not (_is_served(each) or _is_refusal(each))]:
+        if failed := [each for each in exchanges if not (is_served(each) or is_refusal(each))]:
             for exchange in failed:
                 history.append(Probed(history.now(), exchange))
             await liveness.confirm_alive(self.learner.target, history)
@@ -107,9 +114,9 @@ class Trials:
         return apis.with_limit(op, int(affordable))
 
 
-def _is_served(exchange: Exchange) -> bool:
+def is_served(exchange: Exchange) -> bool:
     return exchange.row.outcome == "completed"
 
 
-def _is_refusal(exchange: Exchange) -> bool:
+def is_refusal(exchange: Exchange) -> bool:
     return exchange.reply.error is not None and is_unsupported(exchange.reply.error)

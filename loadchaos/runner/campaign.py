@@ -4,15 +4,17 @@ from math import inf, isfinite
 
 from msgspec.structs import replace
 
-from loadchaos.check.server.release import DEPARTURES, ORPHAN
 from loadchaos.data.errors import InconclusiveError
-from loadchaos.data.events import Departure, Planned
+from loadchaos.data.events import Planned
 from loadchaos.data.profile import Chaos, Load, Workload
+from loadchaos.experiments import late_features
+from loadchaos.experiments.budget import IdleBudget
 from loadchaos.plan import hunt, schedule
 from loadchaos.plan.fit import fit_scripts, fit_workloads
-from loadchaos.plan.ingredients import KINDS
+from loadchaos.plan.ingredients import INGREDIENTS, KINDS
 from loadchaos.plan.models import kept_models_note
 from loadchaos.plan.recipe import Recipe, first_recipe
+from loadchaos.runner.idle_checks import LAST_ROUND_S
 from loadchaos.runner.rounds import Played, Rounds
 
 _CYCLES, _CYCLE_S = (12, 96), 10.0
@@ -37,14 +39,15 @@ class Campaign:
         self._recipe = replace(first_recipe(profile, self._baseline), workloads=workloads, scripts=scripts)
         if note := kept_models_note(profile, self._baseline):
             rounds.target.status.messages.append(note)
-        self._departures = DEPARTURES if profile.chaos.cancel else ()
-        self._began, self._probed = self._now(), 0
+        self._began = self._now()
         self._seconds = profile.load.duration or (inf if profile.load.requests else _DEFAULT_S.get(profile.mode, inf))
         if profile.mode == "load" and workloads:
             self._seconds = schedule.duration_s(profile.load)
         self.alive = True
         """False once the server is down for good."""
         self._hunter: hunt.Hunter | None = None
+        self._usable: list[str] = []
+        """The hunter draws from this very list, which grows as features are learnt."""
         rounds.target.status.done_share = self._done_share
 
     async def run(self) -> None:
@@ -52,7 +55,11 @@ class Campaign:
         if mode == "load" and not (recipe.workloads or recipe.scripts):
             raise InconclusiveError("the server refuses all that this profile sends: " + "; ".join(self._omitted))
         if mode == "hunt":
+            self._rounds.idle.budget = IdleBudget(self._now, self._seconds)
             await self._hunt(until=self._began + self._seconds)
+            self.alive = self.alive and await self._rounds.check_once_more()
+            self._rounds.idle.late.finish()
+            self._plan_ingredients(is_final=True)
         elif mode == "nightly":
             await self._night()
         elif recipe.workloads:
@@ -80,8 +87,8 @@ class Campaign:
         share = min(1.0, max(shares)) if shares else None
         return share, spent * (1 - share) / share if share else None
 
-    async def _round(self, recipe: Recipe, departures: tuple[Departure, ...] = ()) -> Played:
-        played = await self._rounds.play(recipe, departures)
+    async def _round(self, recipe: Recipe, *, probes_cancels: bool = False) -> Played:
+        played = await self._rounds.play(recipe, probes_cancels=probes_cancels and bool(self._profile.chaos.cancel))
         self.alive = played.can_go_on
         return played
 
@@ -93,7 +100,7 @@ class Campaign:
     async def _load(self) -> None:
         recipe = self._recipe
         while True:
-            played = await self._round(recipe, self._departures)
+            played = await self._round(recipe, probes_cancels=True)
             if played.outage is None or not self._goes_on():
                 return
             recipe = self._next(recipe, self._seconds_left)
@@ -114,20 +121,18 @@ class Campaign:
 
     async def _hunt(self, until: float) -> None:
         if self._hunter is None:
-            round_s = hunt.round_seconds(self._baseline, min(self._seconds, 36_000) if isfinite(self._seconds) else 600)
-            usable, omitted = hunt.available(self._profile, self._baseline, round_s)
-            self._rounds.figures.run.ingredients = usable
-            self._history.append(Planned(self._now(), omitted, usable))
-            if not set(KINDS).intersection(usable):
+            self._plan_ingredients()
+            if not set(KINDS).intersection(self._usable):
                 raise InconclusiveError("hunt.exclude leaves no kind of request that this server takes")
             base = replace(self._recipe, scripts=[])
-            self._hunter = hunt.Hunter(base, self._profile, usable, self._rounds.figures.pairs, round_s)
-        while self._goes_on() and (left_s := until - self._now()) > 0.5:
+            self._hunter = hunt.Hunter(base, self._profile, self._usable, self._rounds.figures.pairs, self._round_s)
+        while self._goes_on() and (left_s := until - self._now()) > LAST_ROUND_S:
             # A round too short for any reply to end would judge nothing.
             seconds = min(max(left_s, self._hunter.round_s / 2), self._seconds_left)
-            recipe = self._hunter.next(self._ledger.round + 1, seconds)
+            self._plan_ingredients()
+            recipe = self._beside_trials(self._hunter.next(self._ledger.round + 1, seconds))
             counts = {finding.id: finding.count for finding in self._ledger.findings}
-            played = await self._round(self._next(recipe, schedule.duration_s(recipe.load)), self._next_departures())
+            played = await self._round(self._next(recipe, schedule.duration_s(recipe.load)), probes_cancels=True)
             self._hunter.learn(recipe, self._suspects(counts, played))
             for case in self._ledger.cases.values():
                 undecided = case.controlled_at and case.severity == "warning" and not case.happens_alone
@@ -138,13 +143,28 @@ class Campaign:
                 ):
                     self._hunter.pursue(case.finding.ingredients)
 
-    def _next_departures(self) -> tuple[Departure, ...]:
-        """One a round until each has been tried, and then one in ten rounds; none once an orphan is known."""
-        due = self._probed < len(self._departures) or self._ledger.round % 10 == 0
-        if not due or not self._departures or ORPHAN in self._ledger.cases:
-            return ()
-        self._probed += 1
-        return (self._departures[(self._probed - 1) % len(self._departures)],)
+    @property
+    def _round_s(self) -> float:
+        return hunt.round_seconds(self._baseline, min(self._seconds, 36_000) if isfinite(self._seconds) else 600)
+
+    def _plan_ingredients(self, *, is_final: bool = False) -> None:
+        """An ingredient that waits for a feature's trial is listed as left out only when the hunt is over."""
+        late = self._rounds.idle.late
+        usable, omitted = hunt.available(self._profile, late.baseline_to_plan_by(), self._round_s)
+        if is_final or usable != self._usable:
+            waiting = {name for name, each in INGREDIENTS.items() if late.untried.intersection(each.needs)}
+            lines = [line for line in omitted if is_final or line.partition(":")[0] not in waiting]
+            self._rounds.figures.run.ingredients = self._usable[:] = usable
+            self._history.append(Planned(self._now(), lines, usable))
+
+    def _beside_trials(self, recipe: Recipe) -> Recipe:
+        """The round with all that has been learnt so far. While trials go on, it leaves them room under the cap."""
+        late, load = self._rounds.idle.late, recipe.load
+        if late.is_running and load.concurrency:
+            per_client = 2 if any(INGREDIENTS[name].overlaps for name in recipe.ingredients) else 1
+            room = (self._profile.hunt.max_concurrency - late_features.MOST_AT_ONCE) // per_client
+            load = replace(load, concurrency=min(load.concurrency, room))
+        return replace(recipe, baseline=late.baseline_to_plan_by(), load=load)
 
     def _suspects(self, counts: dict[str, int], played: Played) -> list[list[str]]:
         """For each error of the last round, the ingredients that it may be owed to."""
@@ -172,7 +192,7 @@ class Campaign:
             turns = ("mix", "hunt") if cycle_s > 6 * _CYCLE_S else ("mix",) if cycles % 2 else ("hunt",)
             if "mix" in turns and self._recipe.workloads and self._goes_on():
                 mix_s = max(cycle_s / 10, (end - self._now()) / len(turns) * 0.8)
-                await self._round(self._next(self._recipe, min(mix_s, self._seconds_left)), self._next_departures())
+                await self._round(self._next(self._recipe, min(mix_s, self._seconds_left)), probes_cancels=True)
             if "hunt" in turns:
                 await self._hunt(until=max(end - cycle_s / 10, self._now() + cycle_s / 10))
 

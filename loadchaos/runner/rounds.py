@@ -1,6 +1,7 @@
 """One round: the load, with the judge's questions answered as they come, and then the probes of the idle server."""
 
 from dataclasses import dataclass
+from math import inf
 
 import trio
 
@@ -8,19 +9,20 @@ from loadchaos.check.server.ledger import Occurrence
 from loadchaos.data import events, questions
 from loadchaos.data.record import Round
 from loadchaos.drive.messages import Abort, Steer
-from loadchaos.experiments import canaries, controls, freeze, idle, liveness, recovery, release, silence
+from loadchaos.experiments import canaries, liveness, recovery, silence
 from loadchaos.plan import schedule
 from loadchaos.plan.recipe import Recipe
 from loadchaos.pool.pool import WorkerPool
 from loadchaos.runner.figures import Figures
+from loadchaos.runner.idle_checks import IdleChecks
 from loadchaos.runner.recorder import Recorder
 from loadchaos.store.history import History
 from loadchaos.target.target import Target
 
 _TICK_S, _SCRAPE_EVERY_S = 0.1, 1.0
 _GRACE_S, _LONGEST_GRACE_S = 30.0, 1800.0
-_CONTROL_BUDGET_S, _CONTROL_SHARE = 30.0, 0.2
-"""Controls may take this long after a round, or this share of its load's time."""
+_OVERTIME_SHARE = 0.3
+"""The last replies of a hunt may go on for this share of its duration after that is over."""
 
 
 @dataclass
@@ -38,12 +40,10 @@ class Rounds:
         self, target: Target, history: History, pool: WorkerPool, figures: Figures, recorder: Recorder
     ) -> None:
         self.target, self.history, self.pool, self.figures, self.recorder = target, history, pool, figures, recorder
-        self._controls_until = 0.0
+        self.idle = IdleChecks(target, history, pool)
 
-    async def play(
-        self, recipe: Recipe, departures: tuple[events.Departure, ...] = (), *, recover: bool = True
-    ) -> Played:
-        """`departures` are the cancel probes to make after the load."""
+    async def play(self, recipe: Recipe, *, probes_cancels: bool = False, recover: bool = True) -> Played:
+        """`probes_cancels`: cancel probes may follow the load."""
         target, history, now = self.target, self.history, self.history.now()
         number = history.state.round.began.number + 1
         self.figures.begin_round(round := Round(number, recipe.kind, recipe.label, now, now, now, recipe.ingredients))
@@ -57,13 +57,23 @@ class Rounds:
         )
         try:
             await self._load(recipe, number)
-            await self._after_load(round, departures)
+            await self.idle.after_load(round.load_end - round.start, probes_cancels=probes_cancels)
         except liveness.ServerDownError:
             self._end_sending()
             await recovery.clear_outage(target, history, self.pool)
         self.end_round()
+        self.idle.late.publish()
         outage = history.state.outage
         return Played(outage, recover and outage is not None and await recovery.recover(target, history))
+
+    async def check_once_more(self) -> bool:
+        """After a hunt's last round. Returns whether the server is still up, or up again."""
+        try:
+            await self.idle.after_the_last_round()
+        except liveness.ServerDownError:
+            await recovery.clear_outage(self.target, self.history, self.pool)
+            return await recovery.recover(self.target, self.history)
+        return True
 
     def observe_server(self) -> None:
         """Put the server's latest gauges and the length of its log into the figures."""
@@ -84,7 +94,11 @@ class Rounds:
     def _grace_s(self, recipe: Recipe) -> float:
         profile = self.target.profile
         if recipe.kind == "hunt" and profile.chaos.cancel:
-            return schedule.duration_s(recipe.load) / 2 + 10 * self.target.baseline.ttft_s
+            baseline, seconds = self.target.baseline, schedule.duration_s(recipe.load)
+            # A model thinks for at most half of its budget, and a reply that is left before its answer tells little.
+            usual_s = seconds / 2 + 10 * baseline.ttft_s + baseline.reasoning_tokens / 2 * baseline.gap_s
+            overtime_s = _OVERTIME_SHARE * (profile.load.duration or inf)
+            return min(max(usual_s, recipe.drain_s), self.idle.budget.run_left_s - seconds + overtime_s)
         if recipe.load.requests or not profile.chaos.cancel or recipe.scripts:
             return _LONGEST_GRACE_S
         return profile.patience.drain or _GRACE_S
@@ -126,22 +140,6 @@ class Rounds:
             self.figures.close_window()
             self.history.append(events.SendingEnded(self.history.now()))
 
-    async def _after_load(self, round: Round, departures: tuple[events.Departure, ...]) -> None:
-        target, history = self.target, self.history
-        target.status.phase = "checking the idle server"
-        await liveness.confirm_alive(target, history)
-        await target.log.catch_up()
-        if not target.profile.probes:
-            return
-        is_idle = await idle.watch_after_load(target, history)
-        await canaries.ask_alone(target, history)
-        self._controls_until = history.now() + max(_CONTROL_BUDGET_S, _CONTROL_SHARE * (round.load_end - round.start))
-        await self._answer_questions()
-        if departures and is_idle:
-            await release.probe_cancels(target, history, departures)
-        if departures or history.state.ledger.held or history.judge.liveness.is_down:
-            await liveness.confirm_alive(target, history)
-
     async def _answer_questions(self) -> None:
         target, history, pool = self.target, self.history, self.pool
         for question in history.judge.questions(history.now):
@@ -160,9 +158,3 @@ class Rounds:
                 case questions.EndLoad():
                     pool.tell(Steer("stop"))
                     pool.tell(Abort(question.leave))
-                case questions.DoesItHappenAlone():
-                    target.status.phase = f"checking whether a {question.code} finding also happens with no other load"
-                    await controls.send_controls(target, history, question, self._controls_until)
-                case questions.DoesItFreezeOthers():
-                    target.status.phase = "checking whether one request made all streams stand still"
-                    await freeze.send_beside_a_stream(target, history, question)

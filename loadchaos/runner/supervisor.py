@@ -10,6 +10,7 @@ import trio
 from loadchaos.data.errors import InconclusiveError, LoadchaosError
 from loadchaos.data.events import Finished
 from loadchaos.experiments import baseline, process_faults, recovery
+from loadchaos.experiments.late_features import LateFeatures, may_try_beside_load
 from loadchaos.experiments.liveness import ServerDownError
 from loadchaos.pool.link import THIS_MACHINE, WorkerSource
 from loadchaos.pool.pool import check_descriptor_limit, workers_needed
@@ -117,14 +118,23 @@ async def _test(rounds: Rounds) -> bool:
     """Returns whether the run went its whole way."""
     target, history, pool = rounds.target, rounds.history, rounds.pool
     try:
-        await baseline.learn(target, history, pool)
+        put_off = await baseline.learn(target, history, pool, may_put_off=may_try_beside_load(target.profile))
     except ServerDownError:
         await recovery.clear_outage(target, history, pool)
         return False
     await pool.grow_to(workers_needed(target.profile, target.baseline, pool.cpus))
     await pool.wait_until_ready()
     rounds.figures.run.tester.workers = len(pool.links)
-    await (campaign := Campaign(rounds)).run()
+    rounds.idle.late = LateFeatures(target, history, pool, put_off)
+    campaign = Campaign(rounds)
+
+    async def play() -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(rounds.idle.late.run)
+            await campaign.run()
+            nursery.cancel_scope.cancel()
+
+    await _ungrouped(play)
     for fault in target.profile.chaos.processes if campaign.alive else ():
         await process_faults.inject(target, history, fault)
     return campaign.alive

@@ -47,6 +47,15 @@ class ServerProcess:
         roots = [each.pid for each in self._background if shell.is_alive(each)] or [self._pid]
         return list({member for pid in roots for member in shell.family(pid)})
 
+    def top(self) -> psutil.Process | None:
+        """The server's own top process: the highest that is no shell, above the one that has worked the hardest."""
+        members = self.family()
+        with suppress(psutil.Error):
+            if busiest := max(members, key=lambda each: sum(each.cpu_times()[:2]), default=None):
+                line = [each for each in (busiest, *busiest.parents()) if each in members]
+                return next((each for each in reversed(line) if not shell.is_shell(each)), busiest)
+        return None
+
     def note_processes(self) -> None:
         self._members = self.family()
 

@@ -12,6 +12,7 @@ import trio
 _GRACE_S = 3
 # The guard reads a pipe that only the supervisor holds open, so it wakes however the supervisor dies.
 _GUARD = f'read _; kill -TERM -"$0"; kill -CONT -"$0"; sleep {_GRACE_S}; kill -KILL -"$0"'
+_SHELLS = ("sh", "dash", "bash", "zsh", "ksh", "ash", "fish", "busybox")
 _MAX_LINE_BYTES = 16_000
 _TAG = "LOADCHAOS_COMMAND"
 """A command's processes inherit this variable, so those that it puts in the background can still be found."""
@@ -66,6 +67,11 @@ def left_behind(pid: int) -> list[psutil.Process]:
             if os.getpgid(process.pid) == pid or process.environ().get(_TAG) == f"{os.getpid()}.{pid}":
                 members |= {member.pid: member for member in family(process.pid)}
     return list(members.values())
+
+
+def is_shell(process: psutil.Process) -> bool:
+    """A script's process bears the script's name, so this goes by the program that runs."""
+    return os.path.basename(process.exe()) in _SHELLS
 
 
 def is_alive(process: psutil.Process) -> bool:

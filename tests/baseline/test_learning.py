@@ -6,11 +6,13 @@ from math import inf
 import pytest
 from apis.replies import DONE, chunk, event
 from drive.servers import run
+from harness import assert_judged_alike
 from msgspec import convert
 
+from loadchaos.data import events
 from loadchaos.data.profile import Profile
-from loadchaos.experiments import baseline
-from loadchaos.store.database import read_record
+from loadchaos.experiments import baseline, budget
+from loadchaos.store.database import read_history, read_record
 
 PROSE = ("The sea is wide and the sea is deep, and every wave goes home. " * 3).split(" ")[:30]
 CALL = {"index": 0, "id": "1", "function": {"name": "get_time", "arguments": "{}"}}
@@ -145,10 +147,41 @@ def test_what_does_not_fit_the_budget_gets_one_token_and_is_listed_unless_it_is_
     ("keys", "seconds"),
     [
         ({"mode": "hunt", "load": {"duration": 90}}, 45),
+        ({"workloads": [{}], "load": {"duration": 300}}, 60),
+        ({"workloads": [{}], "load": {"duration": 3600}}, 540),
         ({"workloads": [{}], "load": {"duration": 5}}, 20),
         ({"workloads": [{}], "load": {"requests": 5}}, inf),
         ({"scripts": [{"steps": []}]}, inf),
     ],
 )
-def test_the_budget_is_half_of_the_run(keys, seconds):
+def test_the_budget_is_half_of_a_short_run_and_less_of_a_long_one(keys, seconds):
     assert baseline.budget_s(convert(keys, Profile)) == seconds
+
+
+def test_a_model_that_never_ends_is_known_to_run_to_its_limit(learn):
+    def answer(request):
+        request.body["ignore_eos"] = True
+        return generate(request, ignores_eos=True)
+
+    _, learnt, _ = learn(answer, require=["ignore_eos"])
+    assert (learnt.enforces("ignore_eos"), "runs-to-limit" in learnt.habits) == (False, True)
+
+
+def test_a_hunt_sends_no_feature_before_its_trial_beside_the_load(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "LEAST_S", 0)
+    monkeypatch.setattr(budget, "BASELINE_SHARE", 0)
+
+    def answer(request):
+        if "response_format" in request.body:
+            return request.refuse(400, "response_format is not supported")
+        return generate(request)
+
+    server = serve(gate=lambda request: request.method == "POST" and answer(request))
+    keys = {"mode": "hunt", "workloads": [], "probes": True, "chaos": {"cancel": 0}}
+    run(server.url, tmp_path / "run", load={"duration": 3}, **keys)
+    structured = [at for at, each in enumerate(server.requests) if "response_format" in (each.body or {})]
+    kinds = [type(event) for event in read_history(tmp_path / "run")]
+    assert kinds.index(events.FeatureTried) > kinds.index(events.LoadEnded)
+    assert not any(server.requests[at].is_load for at in structured)
+    assert read_record(tmp_path / "run").run.baseline.refuses("json_schema")
+    assert_judged_alike(tmp_path / "run")

@@ -15,6 +15,7 @@ from loadchaos.plan import schedule
 from loadchaos.profile.load import load_profile
 from loadchaos.runner.campaign import Campaign
 from loadchaos.runner.figures import Figures
+from loadchaos.runner.idle_checks import IdleChecks
 from loadchaos.runner.rounds import Played
 from loadchaos.store.history import History
 
@@ -25,16 +26,16 @@ async def test_the_night_fills_its_time_with_all_three_kinds_of_round(duration, 
     history, recipes = History(Judge(loaded.profile), trio.current_time), []
     history.append(events.Learned(0, Baseline(model="m", context=4096)))
 
-    async def play(recipe, departures):
+    async def play(recipe, probes_cancels):
         recipes.append(recipe)
         history.append(events.RoundBegan(history.now(), len(recipes), recipe.kind))
         await trio.sleep(schedule.duration_s(recipe.load) + 0.5)
         return Played()
 
     figures = Figures(Run("", "", "", 1, "", ""), history, loaded.redactor)
-    await Campaign(
-        SimpleNamespace(history=history, figures=figures, target=SimpleNamespace(status=Status()), play=play)
-    ).run()
+    target = SimpleNamespace(status=Status(), baseline=history.state.baseline)
+    idle = IdleChecks(target, history, None)
+    await Campaign(SimpleNamespace(history=history, figures=figures, target=target, idle=idle, play=play)).run()
     kinds = Counter(recipe.kind for recipe in recipes)
     assert history.now() == pytest.approx(seconds, rel=0.03)
     assert kinds.keys() == {"reference", "load", "hunt"}

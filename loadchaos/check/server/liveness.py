@@ -237,7 +237,10 @@ class Liveness(ServerCheck):
             # The orphans that were just found have taken every slot, so this has the same cause.
             return self._outage("orphan", "idle", orphans.finding.title, orphans.finding.promised, words)
         symptom = Symptom("hang", "hang", _HANGS, "An idle server answers a small request.", words)
-        return Occurrence(symptom, state.round.last_output or self._onset())
+        # Requests that fell silent with nothing served since are its casualties, even if the load went on after them.
+        served = state.traffic.newest_served
+        stalls = [each.at for each in state.ledger.held if each.symptom.code == "stalled" and each.at >= served]
+        return Occurrence(symptom, min([state.round.last_output or self._onset(), *stalls]))
 
     def _onset(self, not_before: float = 0.0) -> float:
         """When the failures began after which nothing has been served."""

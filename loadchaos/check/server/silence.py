@@ -109,7 +109,11 @@ class Silences(ServerCheck):
             self._watched += 1
             if occurrence.request:
                 state.ledger.denominators.count(occurrence.request, [occurrence.symptom])
-            state.ledger.add(occurrence)
+            if proven:
+                state.ledger.add(occurrence)
+            else:
+                # This warning is held back like an error, since the whole server may turn out to hang.
+                state.ledger.held.append(occurrence)
 
     def coverage(self) -> Iterator[Coverage]:
         round = self.state.round

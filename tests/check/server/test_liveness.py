@@ -1,7 +1,7 @@
 """crash, hang, and the outages that are a leak or a poisoning."""
 
 import pytest
-from check.server.histories import alive, asked, feed, found, judge_of, probe, request
+from check.server.histories import alive, asked, ended, exchange, feed, found, judge_of, probe, request, sent
 
 from loadchaos.data import events, questions
 from loadchaos.data.record import Gauges
@@ -70,6 +70,16 @@ def silent_ping():
 
 def test_silence_with_no_other_client_is_a_hang():
     assert found(judge_of(examined(silent_ping(), health=200))) == [("error", "hang", "hang")]
+
+
+@pytest.mark.parametrize("chunks", [0, 3])
+def test_requests_that_fell_silent_before_a_hang_are_its_casualties(chunks):
+    waiting = exchange(0.1, 1.5, "", status=0, ending="left")
+    silences = [events.Silence(waiting.row.key, 1, 0.5, chunks, overtaken=False)]
+    stall = [sent(waiting), events.FellSilent(1, silences), events.StayedSilent(1.4, silences, False), ended(waiting)]
+    judge = judge_of(stall, events.LoadResumed(2), examined(silent_ping()))
+    assert (found(judge), judge.findings()[0].casualties) == ([("error", "hang", "hang")], 1)
+    assert [code for _, code, _ in found(judge_of(stall, alive(3)))] == ["stalled"]
 
 
 def test_a_ping_that_waits_behind_our_own_requests_proves_nothing():
