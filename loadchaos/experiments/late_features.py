@@ -7,6 +7,7 @@ from typing import Any
 import trio
 from msgspec.structs import replace
 
+from loadchaos.apis import promises_of
 from loadchaos.data.baseline import Baseline, Feature, Habit
 from loadchaos.data.events import Event, Probed
 from loadchaos.data.exchange import Exchange
@@ -15,7 +16,7 @@ from loadchaos.data.profile import Profile
 from loadchaos.experiments import features
 from loadchaos.experiments.learner import Learner
 from loadchaos.experiments.trials import OutOfTimeError, Trials, is_refusal, is_served
-from loadchaos.plan.features import FEATURES
+from loadchaos.plan.features import FEATURES, trial
 from loadchaos.plan.ingredients import KINDS
 from loadchaos.pool.pool import WorkerPool
 from loadchaos.store.history import History
@@ -117,6 +118,12 @@ class LateFeatures:
     def has_doubts(self) -> bool:
         return bool(self._doubtful)
 
+    @property
+    def quiet_in_s(self) -> float:
+        """About how long the trials under way may go on. Only a model's reasoning makes that long."""
+        baseline = self._target.baseline
+        return baseline.reasoning_tokens / 2 * baseline.gap_s if self._learner.batches else 0
+
     def baseline_to_plan_by(self) -> Baseline:
         """The server may refuse a feature that has not been tried, so the load does without it for now."""
         baseline = self._target.baseline
@@ -127,11 +134,16 @@ class LateFeatures:
         lanes: defaultdict[str, list[str]] = defaultdict(list)
         for name in self._open:
             lanes[code if (code := FEATURES[name].code) in _OWN_LANES else ""].append(name)
+        lanes[""].sort(key=self._waits_for_reasoning)
         with self._scope:
             async with trio.open_nursery() as nursery:
                 for names in lanes.values():
                     nursery.start_soon(self._try_in_turn, names)
         self.is_running = False
+
+    def _waits_for_reasoning(self, name: str) -> bool:
+        baseline = self._target.baseline
+        return 0 < baseline.reasoning_tokens <= (promises_of(trial(name, 0, baseline)[0]).max_tokens or 0)
 
     async def _try_in_turn(self, names: list[str]) -> None:
         for name in names:
@@ -162,6 +174,7 @@ class LateFeatures:
     def stop(self) -> None:
         """Leave the trials that are under way."""
         self._scope.cancel()
+        self.is_running = False
 
     async def settle_a_doubt(self, deadline: float) -> None:
         """Try one feature again on the idle server. One that has no result at all goes first."""

@@ -42,7 +42,7 @@ class IdleChecks:
                 self.late.stop()
             self.late.publish()
             is_called_for = await self._is_called_for(probes_cancels)
-            self._owes_a_check = not (is_called_for or self.budget.routine_s > 0)
+            self._owes_a_check = not (is_called_for or self.budget.routine_s > self.late.quiet_in_s)
             if not self._owes_a_check:
                 await self._check(load_s, probes_cancels, is_thorough=is_called_for)
             elif self._state.ledger.held or self._state.round.outcomes["failed"]:
@@ -68,11 +68,12 @@ class IdleChecks:
         """Whether the idle server must be checked, even if the time for routine checks is spent."""
         state, budget = self._state, self.budget
         await self._target.log.catch_up()
+        owes_first_probe = probes_cancels and not self._cancel_probes and self._next_departure() is not None
         return (
             budget.routine_s == inf
             or budget.run_left_s <= LAST_ROUND_S
             or len(state.ledger.cases) > self._findings
-            or (probes_cancels and not self._cancel_probes and self._next_departure() is not None)
+            or (owes_first_probe and self.late.quiet_in_s < budget.urgent_s)
             or (
                 budget.urgent_s > 0
                 and (not state.round.outcomes["completed"] or any(map(_is_likely, self._questions())))
@@ -134,7 +135,7 @@ class IdleChecks:
         is_due = self._cancel_probes < len(DEPARTURES)
         is_due |= state.ledger.round >= self._probed_in_round + _ROUNDS_BETWEEN_CANCEL_PROBES
         # Without ignore_eos, a reply may end by itself before the probe could tell anything.
-        if not is_due or ORPHAN in state.ledger.cases or "ignore_eos" in self.late.untried:
+        if not is_due or ORPHAN in state.ledger.cases or (self.late.is_running and "ignore_eos" in self.late.untried):
             return None
         return DEPARTURES[self._cancel_probes % len(DEPARTURES)]
 
