@@ -9,7 +9,7 @@ from loadchaos.data.events import Planned
 from loadchaos.data.profile import Chaos, Load, Workload
 from loadchaos.experiments import late_features
 from loadchaos.experiments.budget import IdleBudget
-from loadchaos.plan import hunt, schedule
+from loadchaos.plan import deep_rounds, hunt, schedule
 from loadchaos.plan.fit import fit_scripts, fit_workloads
 from loadchaos.plan.ingredients import INGREDIENTS, KINDS
 from loadchaos.plan.models import kept_models_note
@@ -22,6 +22,13 @@ _PURSUED_UP_TO = 24
 _REFERENCE_SHARE = 0.25
 _REFERENCE_SCOPE = 26**5
 _DEFAULT_S = {"hunt": 600.0, "nightly": 8 * 3600.0}
+
+
+class _Hunter(hunt.Hunter):
+    def allow(self, usable: list[str]) -> None:
+        """Go on with these ingredients, now that more is known of the server's features."""
+        self._usable = [name for name in usable if name not in deep_rounds.ROUNDS]
+        self._deep = [name for name in deep_rounds.ROUNDS if name in usable]
 
 
 class Campaign:
@@ -45,9 +52,8 @@ class Campaign:
             self._seconds = schedule.duration_s(profile.load)
         self.alive = True
         """False once the server is down for good."""
-        self._hunter: hunt.Hunter | None = None
+        self._hunter: _Hunter | None = None
         self._usable: list[str] = []
-        """The hunter draws from this very list, which grows as features are learnt."""
         rounds.target.status.done_share = self._done_share
 
     async def run(self) -> None:
@@ -125,7 +131,7 @@ class Campaign:
             if not set(KINDS).intersection(self._usable):
                 raise InconclusiveError("hunt.exclude leaves no kind of request that this server takes")
             base = replace(self._recipe, scripts=[])
-            self._hunter = hunt.Hunter(base, self._profile, self._usable, self._rounds.figures.pairs, self._round_s)
+            self._hunter = _Hunter(base, self._profile, self._usable, self._rounds.figures.pairs, self._round_s)
         while self._goes_on() and (left_s := until - self._now()) > LAST_ROUND_S:
             # A round too short for any reply to end would judge nothing.
             seconds = min(max(left_s, self._hunter.round_s / 2), self._seconds_left)
@@ -154,7 +160,9 @@ class Campaign:
         if is_final or usable != self._usable:
             waiting = {name for name, each in INGREDIENTS.items() if late.untried.intersection(each.needs)}
             lines = [line for line in omitted if is_final or line.partition(":")[0] not in waiting]
-            self._rounds.figures.run.ingredients = self._usable[:] = usable
+            self._rounds.figures.run.ingredients = self._usable = usable
+            if self._hunter:
+                self._hunter.allow(usable)
             self._history.append(Planned(self._now(), lines, usable))
 
     def _beside_trials(self, recipe: Recipe) -> Recipe:
