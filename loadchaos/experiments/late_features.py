@@ -27,6 +27,8 @@ _OWN_LANES, _AT_ONCE_IN_A_LANE = ("bad-json", "bad-tool-call"), 2
 MOST_AT_ONCE = (len(_OWN_LANES) + 1) * _AT_ONCE_IN_A_LANE
 _TRIES_BESIDE_LOAD = 2
 _POLL_S = 0.05
+_LONGEST_WAIT_S = 4.0
+"""When the server is needed idle, trials that go on for longer than this are left."""
 _UNTRIED = Feature("absent", "there was no time to try the feature that it needs; give the run a longer --duration")
 
 
@@ -50,8 +52,8 @@ class _LearnerBesideLoad(Learner):
         self._habits: set[Habit] = set()
         self._events: list[Event] = []
         self._canaries: list[tuple[Op, str]] = []
-        self.batches = 0
-        """How many sets of trials are under way."""
+        self.batches: set[trio.CancelScope] = set()
+        """The sets of trials that are under way. One that is cancelled is sent again beside the next load."""
 
     @property
     def baseline(self) -> Baseline:
@@ -82,15 +84,20 @@ class _LearnerBesideLoad(Learner):
             super().add_canary(op, answer)
         self._fields, self._habits, self._events, self._canaries = {}, set(), [], []
 
-    async def ask_together(self, ops: list[Op]) -> list[Exchange]:
+    async def _ask_beside_a_load(self, ops: list[Op]) -> list[Exchange]:
         judge = self.history.judge
-        while not self._pool.playing or judge.silences.suspects or judge.liveness.is_down:
-            await trio.sleep(_POLL_S)
-        self.batches += 1
-        try:
-            exchanges = await super().ask_together(ops)
-        finally:
-            self.batches -= 1
+        while True:
+            while not self._pool.playing or judge.silences.suspects or judge.liveness.is_down:
+                await trio.sleep(_POLL_S)
+            with trio.CancelScope() as batch:
+                self.batches.add(batch)
+                try:
+                    return await super().ask_together(ops)
+                finally:
+                    self.batches.remove(batch)
+
+    async def ask_together(self, ops: list[Op]) -> list[Exchange]:
+        exchanges = await self._ask_beside_a_load(ops)
         if failed := [each for each in exchanges if not (is_served(each) or is_refusal(each))]:
             # The round finds out whether the server has died, and these are then among its casualties.
             for exchange in failed:
@@ -167,6 +174,8 @@ class LateFeatures:
         self._learner.publish()
 
     async def wait_until_quiet(self) -> None:
+        for batch in self._learner.batches:
+            batch.deadline = trio.current_time() + _LONGEST_WAIT_S
         while self._learner.batches:
             await trio.sleep(_POLL_S)
         self.publish()

@@ -69,15 +69,14 @@ class IdleChecks:
         state, budget = self._state, self.budget
         await self._target.log.catch_up()
         owes_first_probe = probes_cancels and not self._cancel_probes and self._next_departure() is not None
+        is_pressing = (
+            owes_first_probe or not state.round.outcomes["completed"] or any(map(_is_likely, self._questions()))
+        )
         return (
             budget.routine_s == inf
             or budget.run_left_s <= LAST_ROUND_S
             or len(state.ledger.cases) > self._findings
-            or (owes_first_probe and self.late.quiet_in_s < budget.urgent_s)
-            or (
-                budget.urgent_s > 0
-                and (not state.round.outcomes["completed"] or any(map(_is_likely, self._questions())))
-            )
+            or (is_pressing and budget.urgent_s > self.late.quiet_in_s)
             or await self._holds_too_much()
         )
 
