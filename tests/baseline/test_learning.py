@@ -178,7 +178,7 @@ def test_a_hunt_sends_no_feature_before_its_trial_beside_the_load(serve, tmp_pat
 
     server = serve(gate=lambda request: request.method == "POST" and answer(request))
     keys = {"mode": "hunt", "workloads": [], "probes": True, "chaos": {"cancel": 0}}
-    run(server.url, tmp_path / "run", load={"duration": 3}, **keys)
+    run(server.url, tmp_path / "run", load={"duration": 3600, "requests": 150}, **keys)
     structured = [at for at, each in enumerate(server.requests) if "response_format" in (each.body or {})]
     kinds = [type(event) for event in read_history(tmp_path / "run")]
     assert kinds.index(events.FeatureTried) > kinds.index(events.LoadEnded)
