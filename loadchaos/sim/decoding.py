@@ -46,10 +46,20 @@ class Decoder:
     wrong_kv: int = 0  # If the sequence reads a wrong KV block, this stands for what is in it.
 
     def pick(self, planned: Token) -> tuple[Token, Ranked | None]:
+        noise_matters = self.batch_shape > 0 and self.traits.noise >= _NARROWEST_LEAD / 2
+        ranked = None
+        if self.temperature or self.wrong_kv or noise_matters or self.params.logprobs is not None:
+            token, ranked = self._draw(planned, noise_matters)
+        else:
+            token = self._candidate(planned, 0) if self.diverged else planned
+        self.state = hash((self.state, zlib.crc32(token.text.encode())))
+        self.position += 1
+        return token, ranked
+
+    def _draw(self, planned: Token, noise_matters: bool) -> tuple[Token, Ranked | None]:
         params = self.params
         certainty = planned.certainty if params.plain else "sure"
         logprobs = exact = _shape(certainty, self.state % _SHAPES)
-        noise_matters = self.batch_shape and self.traits.noise >= _NARROWEST_LEAD / 2
         if self.batch_shape and (noise_matters or params.logprobs is not None):
             logprobs = _noisy(logprobs, self.traits, hash((self.state, self.batch_shape)))
         if self.wrong_kv:
@@ -68,8 +78,6 @@ class Decoder:
 
         ranked = None if params.logprobs is None else self._ranked(planned, token, logprobs[index], logprobs)
         self.diverged |= index > 0
-        self.state = hash((self.state, zlib.crc32(token.text.encode())))
-        self.position += 1
         return token, ranked
 
     def _candidate(self, planned: Token, index: int) -> Token:
