@@ -1,6 +1,7 @@
 """Does loadchaos find each simulator fault, and leave each healthy variant alone?
 
     python benchmarks/detection.py faults --seeds 3        # hunt, with no hint: the time to find each
+    python benchmarks/detection.py faults turn-40-error --duration 90s --within 120    # one that needs a deep round
     python benchmarks/detection.py variants --seeds 20     # mixed: there must be no error finding
     python benchmarks/detection.py variants --profile hunt --duration 30s
 
@@ -51,11 +52,11 @@ def hunt_for(fault: str, seed: int, given: argparse.Namespace) -> tuple[bool, st
         return False, f"unrelated {unrelated[0]}"
     found = [each for each in findings if each["code"] == planted.code]
     if any(each["severity"] == "error" for each in found):
-        return summary["seconds"] <= 60, f"{summary['seconds']:.0f} s"
+        return summary["seconds"] <= given.within, f"{summary['seconds']:.0f} s"
     if related := [each["code"] for each in findings if each["severity"] == "error"]:
-        return summary["seconds"] <= 60, f"{summary['seconds']:.0f} s (as {related[0]})"
+        return summary["seconds"] <= given.within, f"{summary['seconds']:.0f} s (as {related[0]})"
     if found:
-        return found[0]["at"] <= 60, f"{found[0]['at']:.0f} s (warning)"
+        return found[0]["at"] <= given.within, f"{found[0]['at']:.0f} s (warning)"
     return False, " ".join(["missed", *(each["code"] for each in findings)])
 
 
@@ -74,6 +75,7 @@ def main() -> int:
     parser.add_argument("--first-seed", type=int, default=1)
     parser.add_argument("--profile")
     parser.add_argument("--duration")
+    parser.add_argument("--within", type=float, default=60, help="the seconds in which a fault must be found")
     parser.add_argument("--jobs", type=int, default=4, help="runs at once")
     parser.add_argument("--keep", type=Path, help="a folder for the runs")
     given = parser.parse_intermixed_args()

@@ -135,7 +135,7 @@ def _long_replies(means: Means) -> Deep | str:
         return _CAPPED
     # The least passes 2,048, where buffers and windows often end.
     tokens = _between(2200, means.seconds / pace.gap_s(clients), most)
-    shares = {"long-replies": 1} | means.shares({"ignore-eos": 1, "multibyte": 0.6})
+    shares = {"long-replies": 1} | means.shares({"ignore-eos": 1, "multibyte": 1})
     return Deep([means.chat("long-replies", shares)], clients, pace.wave_s(clients, 100, tokens), long_output=tokens)
 
 

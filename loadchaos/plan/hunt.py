@@ -40,6 +40,8 @@ _BROAD_SHARE = 0.35
 """The most of a run that its broad rounds send for."""
 _DEEP_SHARE = 0.4
 """The share of the load's time that deep rounds get, once each has had a turn."""
+_PURSUED_SHARE = 0.75
+"""The same, while a suspicion from a deep round needs more evidence."""
 _ANSWER_TOKENS = 96
 """About the limit of a structured reply or a call."""
 
@@ -93,6 +95,7 @@ class Hunter:
         self._offered: Counter[Pair] = Counter()
         """The rounds that had both."""
         self._leads: list[list[str]] = []
+        self._deep_leads: list[str] = []
         self._most_clients = max(3, int(round_s / (150 * base.baseline.prefill_s)))
         """As many as could all be prefilled within a round."""
 
@@ -118,14 +121,16 @@ class Hunter:
 
     def _deep_round(self, seconds: float) -> Recipe | None:
         """A deep round, if one is due and fits. Each ingredient has its least size at first, and then grows."""
-        has_share = self._deep_s < _DEEP_SHARE * (self._deep_s + self._usual_s)
-        if self._since_deep < (1 if self._is_slow else 2):
+        share = _PURSUED_SHARE if self._deep_leads else _DEEP_SHARE
+        has_share = self._deep_s < share * (self._deep_s + self._usual_s)
+        leads, self._deep_leads = self._deep_leads, []
+        if not leads and self._since_deep < (1 if self._is_slow else 2):
             return None
         longest_s = deep_rounds.longest_round_s(self._profile)
         # A night's turns at hunting are short, and its next cycle makes up for a round that runs over.
         left_s = inf if self._profile.mode == "nightly" else seconds
-        for name in sorted(self._deep, key=lambda name: self._uses[name] + 3 * self._blame[name, name]):
-            aim_s = min(self.round_s * 2 ** (1 + self._uses[name] % 4), longest_s, seconds / 2)
+        for name in leads or sorted(self._deep, key=lambda name: self._uses[name] + 3 * self._blame[name, name]):
+            aim_s = min(self.round_s * 2 ** (1 + (0 if leads else self._uses[name] % 4)), longest_s, seconds / 2)
             plan, usable = deep_rounds.ROUNDS[name], frozenset(self._usable)
             deep = plan(Means(self._pace, self._limits, usable, aim_s, longest_s))
             if isinstance(deep, str):  # A larger round may pass a cap that the least one keeps.
@@ -142,8 +147,8 @@ class Hunter:
             self._base,
             workloads=deep.workloads,
             chaos=Chaos(cancel=deep.cancel, reset=self._base.chaos.reset),
-            # Sending ends in the middle of the last wave, so that no further one begins.
-            load=Load(duration=min(seconds, deep.seconds - deep.wave_s / 2), concurrency=deep.clients),
+            # Sending ends early in the last wave, so that no further one begins.
+            load=Load(duration=min(seconds, deep.seconds - 0.75 * deep.wave_s), concurrency=deep.clients),
             # A long context and a preemption both slow a reply more than the pace predicts.
             drain_s=min(4 * deep.wave_s, deep.wave_s + deep_rounds.longest_round_s(self._profile)),
             sizes=Sizes(deep.long_prompt, deep.long_output, self._limits.max_tokens, self._limits.max_prompt_tokens),
@@ -229,6 +234,9 @@ class Hunter:
 
     def pursue(self, names: list[str]) -> None:
         """Give the next round to a suspicion that needs more evidence."""
+        if deep := [name for name in names if name in self._deep]:
+            self._deep_leads += deep[:1]
+            return
         lead = [name for name in names if name in self._usable and name not in CLIENTS]
         self._leads.append(lead if any(name in KINDS for name in lead) else [*self._pick(KINDS, 3), *lead])
 

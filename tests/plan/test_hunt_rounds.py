@@ -127,8 +127,14 @@ def test_long_replies_run_side_by_side_and_have_time_to_end():
     recipe = deep_round("long-replies")
     ops = first_wave(recipe)
     assert len(ops) > 2 and min(promises_of(op).max_tokens for op in ops) > 2048
-    assert {"multibyte" in group(recipe, index)[0].tags for index in range(20)} == {True, False}
+    assert {("multibyte" in op.tags, turns_of(op)[0].text.isascii()) for op in ops} == {(True, False), (False, True)}
     assert recipe.drain_s > 2048 * FAST.gap_s
+
+
+def test_a_suspicion_from_a_deep_round_gets_that_round_again():
+    hunting, *_ = hunter()
+    hunting.pursue(["plain", "long-replies", "multibyte"])
+    assert "long-replies" in hunting.next(1, 600).ingredients
 
 
 def test_long_prefills_are_cancelled_before_they_end():

@@ -49,6 +49,10 @@ def _whole_context(draft: Draft) -> bool:
     ),
 )
 def _long_replies(draft: Draft) -> None:
+    # A round has so few replies that a random share could leave out either sort.
+    if draft.index % 3 == 2 and "multibyte" in draft.modifiers:
+        draft.modifiers.remove("multibyte")
+        draft.language, draft.notes = "english", text.filler(draft.rng, 16)
     _ask_for_much(draft)
 
 
