@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
+from loadchaos.check.server.cache import Cache
 from loadchaos.check.server.canaries import Canaries
 from loadchaos.check.server.controls import Controls
 from loadchaos.check.server.corruption import Corruption
@@ -11,6 +12,7 @@ from loadchaos.check.server.features import Features
 from loadchaos.check.server.freeze import Freezes
 from loadchaos.check.server.liveness import Liveness
 from loadchaos.check.server.logs import Logs
+from loadchaos.check.server.preemption import Preemptions
 from loadchaos.check.server.process_faults import ProcessFaults
 from loadchaos.check.server.release import Release
 from loadchaos.check.server.replies import Replies
@@ -34,6 +36,7 @@ class Judge:
         self.liveness, self.canaries, self.silences = Liveness(state), Canaries(state), Silences(state)
         self.controls, self.freezes, self._tester = Controls(state), Freezes(state), Tester(state)
         self.corruption = Corruption(state)
+        self._cache = Cache(state)
         # Checks take each event, ask their questions and list their coverage in this order.
         self._checks: list[ServerCheck] = [
             self._tester,
@@ -51,7 +54,9 @@ class Judge:
             self.freezes,
             Soak(state),
             ProcessFaults(state),
-            Demands(state),
+            self._cache,
+            Preemptions(state),
+            Demands(state, self._cache.figures),
         ]
         self._readers: defaultdict[type[Event], list[ServerCheck]] = defaultdict(list)
         for check in self._checks:
@@ -94,4 +99,5 @@ class Judge:
         ]
         run.untested = [f"{each.check}: {each.why}" for each in run.coverage if not each.judged]
         self.state.tester.workers, self.state.tester.warnings = run.tester.workers, list(self._tester.warnings())
+        run.cache = self._cache.figures.result()
         run.tester = self.state.tester

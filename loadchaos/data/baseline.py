@@ -25,6 +25,22 @@ class Feature(Struct, frozen=True):
     why: str = ""
 
 
+CacheSource = Literal["usage", "metrics", "times"]
+"""What tells a hit of the prefix cache: a reply's count of cached tokens, the server's counters, or the first token."""
+
+
+class PrefixCache(Struct, frozen=True):
+    source: CacheSource
+    words: int
+    """The length of a prefix that was reused."""
+    step: int
+    """Hits grow in steps of this many tokens, or of a divisor of it; 0 when only times tell."""
+    misses_first: int
+    """How many sends of a new prefix come before its first hit; 0 when that varies."""
+    saved_s: float = 0.0
+    """The time that each cached token saves."""
+
+
 class Baseline(Struct):
     model: str = ""
     models: list[str] = []
@@ -64,6 +80,8 @@ class Baseline(Struct):
     """Somebody else is using the server."""
     limit_field: str = ""
     """The field in which the server takes a reply's token limit, if it does not take the usual one."""
+    cache: PrefixCache | None = None
+    """None when no prefix was seen to be reused, or the profile shares none."""
     others: dict[str, "Baseline"] = {}
     """The baselines of the other models that the profile names."""
 

@@ -421,6 +421,31 @@ class ShutdownWatched(Event):
     log: LogLines = []
 
 
+class PrefixSend(Struct):
+    row: Row
+    counted: int | None = None
+    """How far the server's counter of cached tokens rose; None when it cannot tell."""
+
+
+class PrefixTrial(Struct):
+    """Prompts with one new prefix, sent one after another until one reused it."""
+
+    sends: list[PrefixSend]
+    short_s: float
+    """The wait for the first token of a short request, just before."""
+    words: int = 0
+    """The length of the prefix, if it was made for the trial."""
+
+
+class PrefixesResent(Event):
+    """After misses of the prefix cache under load, the idle server was sent prefixes that it had never seen."""
+
+    began: float
+    new: list[PrefixTrial]
+    turn: PrefixTrial | None = None
+    """A request that had missed, with a new start: first its turn before, and then itself until it hit."""
+
+
 class FaultWatched(Event):
     """How the server behaved after loadchaos killed or paused one of its processes."""
 

@@ -227,6 +227,9 @@ class Slo(Struct, frozen=True):
     min_requests_per_s: Positive | None = None
     max_error_rate: Share | None = None
     max_shed_rate: Share | None = None
+    min_cache_hit_rate: Annotated[
+        Share | None, about("The share of prompt tokens from the prefix cache. It also makes `cache-miss` an error.")
+    ] = None
 
 
 class Rule(Struct, frozen=True):

@@ -55,6 +55,16 @@ class DoesItHappenAlone(Question, frozen=True):
     """Each is to get a prompt that no cache holds."""
 
 
+class DoesItStillCache(Question, frozen=True):
+    op: Op | None
+    """A turn that missed the prefix cache."""
+    step: int
+    sends: int
+    """A prefix that is not reused is to be sent at least this often."""
+    count_caches: bool
+    """The misses had room, so it remains to be shown that all requests reach one cache."""
+
+
 class DoesItFreezeOthers(Question, frozen=True):
     suspect: SentOp
     standstill_s: float

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from loadchaos.data.baseline import Baseline
+from loadchaos.data.baseline import Baseline, CacheSource
 from loadchaos.data.coverage import Coverage
 from loadchaos.data.finding import Finding
 from loadchaos.data.histogram import Histogram
@@ -41,6 +41,8 @@ class Gauges(Struct, omit_defaults=True):
     cache_queried: float | None = None
     cache_hit: float | None = None
     """The prompt tokens that were looked up in the prefix cache so far, and those that were found there."""
+    caches: int = 1
+    """How many engines, each with a KV cache of its own, these figures add up."""
 
     @property
     def busy(self) -> float | None:
@@ -89,6 +91,18 @@ class TesterHealth(Struct):
     crowding: float = 1.0
     """The median number of runnable tasks for each core, where the server shares our machine; at least 1."""
     warnings: list[str] = []
+
+
+class CacheUse(Struct):
+    """The prefix cache over the whole run. Probes count too, as they do in the server's own counters."""
+
+    source: CacheSource | None = None
+    prompt_tokens: int = 0
+    cacheable_tokens: int = 0
+    cached_tokens: int = 0
+    load_hit_rate: float | None = None
+    hit_ttft: Histogram = {}
+    miss_ttft: Histogram = {}
 
 
 class Regression(Struct):
@@ -140,6 +154,7 @@ class Run(Struct):
     pairs: list[tuple[str, str]] = []
     """Ingredients that were in flight together, each pair in alphabetical order."""
     tester: TesterHealth = field(default_factory=TesterHealth)
+    cache: CacheUse = field(default_factory=CacheUse)
 
 
 class Record(Struct):

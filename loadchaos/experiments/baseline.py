@@ -17,6 +17,7 @@ from loadchaos.data.events import BaselineEnded, NeverAnswered, Probed, Serving
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.profile import Profile
 from loadchaos.experiments import budget, liveness
+from loadchaos.experiments.cache import learn_cache
 from loadchaos.experiments.features import learn_features
 from loadchaos.experiments.gauges import learn_gauges
 from loadchaos.experiments.identity import identify, key_refused, launch
@@ -79,6 +80,7 @@ async def learn(target: Target, history: History, pool: WorkerPool, *, may_put_o
     put_off = await learn_features([main, *others], pool, deadline, may_put_off=may_put_off)
     if profile.probes or "gauges" in profile.require:
         await learn_gauges(target, history, at_start, scraped_at)
+    await learn_cache(target, history)
     if history.state.ledger.held:
         await liveness.confirm_alive(target, history)
     history.append(BaselineEnded(history.now(), crowding))

@@ -7,13 +7,13 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from loadchaos import apis
-from loadchaos.data.baseline import Feature
+from loadchaos.data.baseline import CacheSource, Feature
 from loadchaos.data.codes import CODES, Code
 from loadchaos.data.coverage import Coverage
 from loadchaos.data.exchange import Outcome, Stage, clip
 from loadchaos.data.finding import Finding, SentOp, Severity
 from loadchaos.data.histogram import Histogram, percentile_s
-from loadchaos.data.record import FORMAT, Incident, Record, Regression, Verdict
+from loadchaos.data.record import FORMAT, CacheUse, Incident, Record, Regression, Verdict
 from loadchaos.data.stats import wilson
 from loadchaos.data.tally import Tally, total
 from loadchaos.report.text import tail
@@ -166,6 +166,23 @@ class Tester(Struct):
     warnings: list[str]
 
 
+class Cache(Struct):
+    """The prefix cache. Probes count too, as they do in the server's own counters."""
+
+    source: CacheSource | None
+    """None when nothing tells a hit from a miss."""
+    prompt_tokens: int
+    cacheable_tokens: int
+    """Those that repeated an earlier prompt, and so could have been cached."""
+    cached_tokens: int | None
+    hit_rate: float | None
+    """`cached_tokens` over `prompt_tokens`."""
+    load_hit_rate: float | None
+    """The same without the probes."""
+    hit_ttft_ms: Percentiles
+    miss_ttft_ms: Percentiles
+
+
 class Summary(Figures):
     """The figures that it inherits are those of the whole load, without loadchaos's own probes."""
 
@@ -193,6 +210,7 @@ class Summary(Figures):
     workloads: dict[str, Figures]
     replicas: dict[str, Figures]
     probes: Probes
+    cache: Cache
     features: dict[str, Feature]
     coverage: list[Coverage]
     tested: list[str]
@@ -238,6 +256,7 @@ def summarize(record: Record, *, live: bool = False) -> Summary:
         workloads={name: figures(tally, loaded) for name, tally in workloads.items()},
         replicas={name: figures(tally, loaded) for name, tally in sorted(run.replicas.items())},
         probes=Probes(run.probes.sent, run.probes.tokens),
+        cache=_cache(run.cache),
         features=baseline.features,
         coverage=run.coverage,
         not_judged_again=run.not_judged_again,
@@ -295,6 +314,19 @@ def percentiles(histogram: Histogram) -> Percentiles:
 def rate(count: int, out_of: int) -> Rate:
     low, high = wilson(count, out_of)
     return Rate(count, out_of, round(min(count / out_of, 1.0), 9), round(low, 9), round(high, 9))
+
+
+def _cache(use: CacheUse) -> Cache:
+    return Cache(
+        source=use.source,
+        prompt_tokens=use.prompt_tokens,
+        cacheable_tokens=use.cacheable_tokens,
+        cached_tokens=use.cached_tokens if use.source else None,
+        hit_rate=round(use.cached_tokens / use.prompt_tokens, 4) if use.source and use.prompt_tokens else None,
+        load_hit_rate=None if use.load_hit_rate is None else round(use.load_hit_rate, 4),
+        hit_ttft_ms=percentiles(use.hit_ttft),
+        miss_ttft_ms=percentiles(use.miss_ttft),
+    )
 
 
 def _pairs(ingredients: list[str], pairs: list[tuple[str, str]]) -> Pairs:

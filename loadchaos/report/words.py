@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from loadchaos.data.exchange import STAGE_WORDS, clip
-from loadchaos.report import coverage
+from loadchaos.report import cache, coverage
 from loadchaos.report.summary import Figures, FindingSummary, Nearby, Rate, Summary
 from loadchaos.report.text import clock, counted, duration, milliseconds, number, percent
 
@@ -132,6 +132,7 @@ def load_facts(summary: Summary) -> Facts:
         ("Cancels", ", ".join(f"{n:,} {_STAGES.get(stage, stage)}" for stage, n in sorted(summary.cancels.items()))),
         ("Throughput", f"{speed}, over {duration(summary.load_seconds)} of load" if sent.sent else ""),
         ("Output", tokens if summary.output_tokens else ""),
+        *cache.facts(summary.cache),
         ("Also sent", own if summary.probes.requests else ""),
         ("Mixed", coverage.mixing(summary)),
     ]

@@ -6,7 +6,7 @@ from loadchaos.apis import promises_of
 from loadchaos.check.server.release import DEPARTURES, ORPHAN
 from loadchaos.data import questions
 from loadchaos.data.events import Departure
-from loadchaos.experiments import canaries, controls, freeze, idle, liveness, release
+from loadchaos.experiments import cache, canaries, controls, freeze, idle, liveness, release
 from loadchaos.experiments.budget import IdleBudget
 from loadchaos.experiments.late_features import LateFeatures
 from loadchaos.pool.pool import WorkerPool
@@ -120,6 +120,8 @@ class IdleChecks:
                     await self._send_controls(question, _CONTROL_BUDGET_S)
                 case questions.DoesItHappenAlone() if left_s > 0:
                     await self._send_controls(question, min(left_s, deadline - history.now()))
+                case questions.DoesItStillCache() if budget.urgent_s > 0:
+                    await cache.resend_prefixes(target, history, question)
                 case questions.DoesItFreezeOthers() if left_s > 0:
                     target.status.phase = "checking whether one request made all streams stand still"
                     await freeze.send_beside_a_stream(target, history, question)

@@ -88,6 +88,7 @@ def read_metrics(*pages: str) -> Gauges:
         # SGLang has no counter of look-ups. It counts a request's prompt and its cached tokens together.
         cache_queried=_total(found["cache_queried"] or found["prompted"]) if found["cache_hit"] else None,
         cache_hit=_total(found["cache_hit"]),
+        caches=max(1, len(found["kv"])),
         prompt_counters=max(1, len(workers)),
         lag_steps=_SGLANG_LAG_STEPS if any(each.name.endswith("num_running_reqs") for each in running) else 0,
     )

@@ -36,7 +36,7 @@ sglang:generation_tokens_total 10
 sglang:realtime_tokens_total{mode="prefill_compute"} 900
 sglang:realtime_tokens_total{mode="decode"} 50
 """
-    assert read_metrics(page) == Gauges(running=7, kv=0.5, generated=50, lag_steps=40)
+    assert read_metrics(page) == Gauges(running=7, kv=0.5, generated=50, lag_steps=40, caches=2)
 
 
 @pytest.mark.parametrize("page", ["", '[{"iter": 1}]', "<html>", "x_inflight_requests NaN", 'tgi_queue_size{a="} 1'])
@@ -46,7 +46,7 @@ def test_a_page_without_a_usable_gauge(page):
 
 def test_replicas_add_up_but_for_the_cache_share():
     pages = [f"vllm:num_requests_running {n}\nvllm:kv_cache_usage_perc {kv}" for n, kv in ((1, 0.25), (2, 0.75))]
-    assert read_metrics(*pages, "") == Gauges(running=3, kv=0.5)
+    assert read_metrics(*pages, "") == Gauges(running=3, kv=0.5, caches=2)
 
 
 @settings(deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck))
@@ -126,3 +126,16 @@ def test_recorded_identities(server, software):
     info = {path: json.loads(captures(server)[path[1:]]["body"]) for path in identity.info_paths(model)}
     assert identity.software(model, info).startswith(software)
     assert identity.sizes(model, info)["context"] == 2048
+
+
+def test_cache_and_preemption_counters():
+    vllm = read_metrics(
+        "vllm:external_prefix_cache_hits_total 1\nvllm:external_prefix_cache_queries_total 2\n"
+        "vllm:prefix_cache_hits_total 30\nvllm:prefix_cache_queries_total 40\nvllm:num_preemptions_total 5\n"
+    )
+    sglang = read_metrics(
+        'sglang:cached_tokens_total{cache_source="device"} 20\nsglang:cached_tokens_total{cache_source="host"} 10\n'
+        "sglang:prompt_tokens_total 40\nsglang:num_retracted_requests_total 5\n"
+    )
+    for gauges in (vllm, sglang):
+        assert (gauges.cache_hit, gauges.cache_queried, gauges.preempted) == (30, 40, 5)

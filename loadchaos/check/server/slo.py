@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from loadchaos.check.server.cache_figures import CacheFigures
 from loadchaos.check.server.ledger import Occurrence
 from loadchaos.check.server.state import ServerCheck, State, covered
 from loadchaos.check.server.tester import is_overloaded
@@ -57,8 +58,9 @@ def thresholds(slo: Slo, tally: Tally, seconds: float) -> Iterator[Threshold]:
 class Demands(ServerCheck):
     reads = (events.BaselineEnded, events.Measured, events.RoundEnded, events.Finished)
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, cache: CacheFigures) -> None:
         super().__init__(state)
+        self._cache = cache
         self._by_workload: defaultdict[str, Tally] = defaultdict(Tally)
         self._load_seconds = 0.0
         self._has_baseline = False
@@ -93,6 +95,13 @@ class Demands(ServerCheck):
         for slo in self.state.profile.slo:
             tally = self._by_workload[slo.workload] if slo.workload else total(self._by_workload.values())
             yield from thresholds(slo, tally, self._load_seconds)
+            if slo.min_cache_hit_rate is not None:
+                name = "cache hit rate" + (f" of {slo.workload}" if slo.workload else "")
+                rate = self._cache.load_hit_rate(slo.workload)
+                # First-token times can only prove hits, so an estimate below the threshold shows nothing.
+                if self._cache.source(slo.workload) == "times" and (rate or 0) < slo.min_cache_hit_rate:
+                    rate = None
+                yield Threshold(name, slo.min_cache_hit_rate, rate, "{:.1%}", is_floor=True)
 
     @property
     def _is_complete(self) -> bool:
