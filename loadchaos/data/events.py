@@ -491,6 +491,10 @@ class Witnessed(Event):
     response: Response
 
 
+class FollowUpEnded(Event):
+    """More witnesses were sent, because one had deviated."""
+
+
 class RepeatsEnded(Event):
     """The witnesses that deviated have been repeated alone."""
 

@@ -274,7 +274,7 @@ class Profile(Struct, frozen=True):
     hunt: Hunt = field(default_factory=Hunt)
     patience: Patience = Patience()
     probes: Annotated[
-        bool, about("False leaves out feature probes, cancel probes and the known-good requests during the load.")
+        bool, about("False leaves out feature probes, cancel probes, witnesses and the known-good requests.")
     ] = True
     require: Annotated[list[Feature], about("Features that the server must enforce.")] = []
     slo: list[Slo] = []

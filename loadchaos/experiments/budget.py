@@ -17,7 +17,7 @@ _UP_FRONT = 0.4
 class IdleBudget:
     def __init__(self, now: Callable[[], float], duration_s: float = inf) -> None:
         """Without a duration, there is no limit."""
-        self._now, self._began, self._duration_s = now, now(), duration_s
+        self._now, self._began, self.run_s = now, now(), duration_s
         self._total_s = max(LEAST_S, _ROUNDS_SHARE * duration_s)
         self._spent_s = 0.0
         self._since: float | None = None
@@ -37,15 +37,15 @@ class IdleBudget:
     @property
     def run_left_s(self) -> float:
         """What is left of the duration itself."""
-        return self._began + self._duration_s - self._now()
+        return self._began + self.run_s - self._now()
 
     @property
     def routine_s(self) -> float:
         """What may be spent now on checks that nothing calls for."""
-        elapsed = min(1, (self._now() - self._began) / self._duration_s)
+        elapsed = min(1, (self._now() - self._began) / self.run_s)
         return self._total_s * (_UP_FRONT + (1 - _UP_FRONT) * elapsed) - self.spent_s
 
     @property
     def urgent_s(self) -> float:
         """What may be spent now on a likely error."""
-        return self._total_s + max(LEAST_S, _OVERDRAFT_SHARE * self._duration_s) - self.spent_s
+        return self._total_s + max(LEAST_S, _OVERDRAFT_SHARE * self.run_s) - self.spent_s

@@ -7,7 +7,7 @@ import trio
 from msgspec.structs import replace
 
 from loadchaos import apis
-from loadchaos.data.events import Manner, RepeatsEnded, Witness, WitnessesLeftOut
+from loadchaos.data.events import FollowUpEnded, Manner, RepeatsEnded, Witness, WitnessesLeftOut
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Cue
 from loadchaos.data.questions import IsItRepeatable
@@ -19,7 +19,7 @@ from loadchaos.target.target import Target
 
 _USUAL_SHARE, _MOST_SHARE = 0.06, 0.25
 """References get this share of the run's time, and up to the larger one where fewer than three would fit otherwise."""
-_LEAST_PREPARING_S = 2.0
+_LEAST_PREPARING_S, _LONGEST_PREPARING_S = 2.0, 120.0
 _LEAST_REQUESTS = 16
 """Three references, the gentle load and the trials of the cache take about so many requests."""
 _FAMILIES, _LEAST_USABLE = 4, 6
@@ -30,6 +30,8 @@ _EAGER_FOR = 1000
 _SLOW_EVERY_S = 5.0
 _FOLLOW_UP, _FOLLOW_UP_CLIENTS = 200, 6
 _PRESSURE = 0.7
+"""With this share of the KV cache in use, long witnesses are preferred, since those get preempted."""
+_LAST_RIDER_S = 10.0
 
 
 class Witnesses:
@@ -38,6 +40,7 @@ class Witnesses:
         self._references = References(target, history)
         self._rng = self._references.rng
         self._is_ready = False
+        self._riding = 0
         self._sent = self._spent_output = self._spent_prompt = 0
 
     async def prepare(self, seconds: float) -> None:
@@ -57,7 +60,7 @@ class Witnesses:
         if not await references.learn_options():
             history.append(WitnessesLeftOut(began, "the server refuses or fails the test requests"))
             return
-        budget_s = max(least_s, _USUAL_SHARE * seconds)
+        budget_s = max(least_s, min(_USUAL_SHARE * seconds, _LONGEST_PREPARING_S))
         for number in range(_FAMILIES):
             await references.add_family(began + budget_s * (0.55 if number else 2))
         target.status.phase = "measuring how far batching moves replies"
@@ -81,7 +84,11 @@ class Witnesses:
                 if self._spent_output >= share * load.tokens or spent >= share * (load.tokens + load.prompt_tokens):
                     await trio.sleep(0.05)
                     continue
-                await self._send_one()
+                self._riding += 1
+                try:
+                    await self._send_one()
+                finally:
+                    self._riding -= 1
                 with trio.move_on_after(
                     _SLOW_EVERY_S if self._sent > _EAGER_FOR and not self._judge.is_suspicious else 0
                 ):
@@ -91,6 +98,12 @@ class Witnesses:
         async with trio.open_nursery() as nursery:
             for _ in range(self._is_ready * (2 if in_hunt and self._target.profile.hunt.max_concurrency >= 16 else 1)):
                 nursery.start_soon(rider)
+
+    async def wait_for_riders(self) -> None:
+        """After the load. A witness that was left would be a cancel, which the profile may have ruled out."""
+        with trio.move_on_after(_LAST_RIDER_S):
+            while self._riding:
+                await trio.sleep(0.02)
 
     async def _send_one(self) -> None:
         target, references, rng = self._target, self._references, self._rng
@@ -127,7 +140,7 @@ class Witnesses:
 
     async def replenish(self, within_s: float) -> None:
         """On the idle server, replace the witnesses that were given up."""
-        if self._is_ready and len(self._judge.usable()) < _LEAST_USABLE:
+        if self._is_ready and within_s > 0 and len(self._judge.usable()) < _LEAST_USABLE:
             await self._references.add_family(self._history.now() + within_s)
 
     async def follow_up(self, within_s: float) -> None:
@@ -144,6 +157,7 @@ class Witnesses:
         async with trio.open_nursery() as nursery:
             for _ in range(min(_FOLLOW_UP_CLIENTS, self._target.profile.hunt.max_concurrency)):
                 nursery.start_soon(client)
+        self._history.append(FollowUpEnded(self._history.now()))
 
     async def repeat_alone(self, question: IsItRepeatable, within_s: float) -> None:
         """Each is first sent as it was, since an uncached send may overwrite the cache entry that is the evidence."""

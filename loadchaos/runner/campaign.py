@@ -19,6 +19,7 @@ from loadchaos.runner.rounds import Played, Rounds
 
 _CYCLES, _CYCLE_S = (12, 96), 10.0
 _PURSUED_UP_TO = 24
+_USUAL_REPLY_TOKENS = 64
 _REFERENCE_SHARE = 0.25
 _REFERENCE_SCOPE = 26**5
 _DEFAULT_S = {"hunt": 600.0, "nightly": 8 * 3600.0}
@@ -58,6 +59,9 @@ class Campaign:
 
     async def run(self) -> None:
         mode, recipe = self._profile.mode, self._recipe
+        if self._profile.probes and (recipe.workloads or mode != "load"):
+            await self._rounds.idle.witnesses.prepare(min(self._seconds, self._seconds_for_requests))
+            self._began = self._now()
         if mode == "load" and not (recipe.workloads or recipe.scripts):
             raise InconclusiveError("the server refuses all that this profile sends: " + "; ".join(self._omitted))
         if mode == "hunt":
@@ -76,6 +80,14 @@ class Campaign:
     @property
     def _seconds_left(self) -> float:
         return self._began + self._seconds - self._now()
+
+    @property
+    def _seconds_for_requests(self) -> float:
+        """A rough guess at how long a load takes that ends after a count of requests."""
+        load, baseline = self._profile.load, self._baseline
+        reply_s = baseline.ttft_s + _USUAL_REPLY_TOKENS * baseline.gap_s
+        per_s = schedule.peak(load) / (1 if schedule.is_open(load) else reply_s)
+        return load.requests / per_s if load.requests and per_s else inf
 
     @property
     def _requests_left(self) -> int | None:

@@ -9,6 +9,7 @@ from loadchaos.data.events import Departure
 from loadchaos.experiments import cache, canaries, controls, freeze, idle, liveness, release
 from loadchaos.experiments.budget import IdleBudget
 from loadchaos.experiments.late_features import LateFeatures
+from loadchaos.experiments.witnesses import Witnesses
 from loadchaos.pool.pool import WorkerPool
 from loadchaos.store.history import History
 from loadchaos.target.target import Target
@@ -18,6 +19,8 @@ _CONTROL_BUDGET_S, _CONTROL_SHARE = 30.0, 0.2
 _LIKELY_COUNT = 3
 """Controls cannot make an error of a finding with fewer cases."""
 _ROUTINE_CANARIES_S, _THOROUGH_CANARIES_S = 1.0, 5.0
+_WITNESSES_S = 20.0
+"""One step in pursuing a corruption takes at most this long, and at most a tenth of a hunt."""
 _JUST_LEFT_S = 2.0
 """A healthy server may still count a request whose client left this lately."""
 _ROUNDS_BETWEEN_CANCEL_PROBES = 10
@@ -31,6 +34,7 @@ class IdleChecks:
         self._target, self._history, self._state = target, history, history.state
         self.budget = IdleBudget(history.now)
         self.late = LateFeatures(target, history, pool, [])
+        self.witnesses = Witnesses(target, history)
         self._findings = 0
         """How many there were when the idle server was last checked."""
         self._cancel_probes = self._probed_in_round = 0
@@ -102,6 +106,8 @@ class IdleChecks:
         await canaries.ask_alone(target, history, inf if budget.routine_s == inf else canaries_s)
         await self._answer_questions(history.now() + max(_CONTROL_BUDGET_S, _CONTROL_SHARE * load_s))
         probed = self._cancel_probes
+        if is_idle and budget.run_left_s > LAST_ROUND_S:
+            await self.witnesses.replenish(min(budget.routine_s, _WITNESSES_S))
         if probes_cancels and is_idle:
             await self._probe_cancels()
         if probed < self._cancel_probes or self._state.ledger.held or history.judge.liveness.is_down:
@@ -122,6 +128,12 @@ class IdleChecks:
                     await self._send_controls(question, min(left_s, deadline - history.now()))
                 case questions.DoesItStillCache() if budget.urgent_s > 0:
                     await cache.resend_prefixes(target, history, question)
+                case questions.SendMoreWitnesses():
+                    target.status.phase = "sending more test requests, since one was computed differently"
+                    await self.witnesses.follow_up(min(budget.run_s / 10, _WITNESSES_S))
+                case questions.IsItRepeatable():
+                    target.status.phase = "checking whether replies also vary with no other load"
+                    await self.witnesses.repeat_alone(question, min(budget.run_s / 10, _WITNESSES_S))
                 case questions.DoesItFreezeOthers() if left_s > 0:
                     target.status.phase = "checking whether one request made all streams stand still"
                     await freeze.send_beside_a_stream(target, history, question)
@@ -157,4 +169,4 @@ def _is_likely(question: questions.Question) -> bool:
     """Whether its answer may well be an error."""
     if isinstance(question, questions.DoesItHappenAlone):
         return question.count >= _LIKELY_COUNT or question.code == "server-error"
-    return isinstance(question, questions.DoesItFreezeOthers)
+    return isinstance(question, questions.DoesItFreezeOthers | questions.SendMoreWitnesses | questions.IsItRepeatable)

@@ -105,13 +105,16 @@ class Rounds:
 
     async def _load(self, recipe: Recipe, number: int) -> None:
         self.pool.begin(recipe, number, self.history.now(), keeps_replies=self.recorder.keeps_replies)
-        is_down = False
+        is_down, witnesses = False, self.idle.witnesses
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._scrape_gauges)
             if recipe.kind == "load" and self.target.profile.probes:
                 nursery.start_soon(canaries.ask_under_load, self.target, self.history)
+            if recipe.kind in ("load", "hunt"):
+                nursery.start_soon(witnesses.ride, self.figures.total, lambda: self.pool.sending)
             try:
                 await self._watch_load()
+                await witnesses.wait_for_riders()
             except liveness.ServerDownError:
                 is_down = True  # It is raised outside the nursery, so that it is not wrapped in a group.
             nursery.cancel_scope.cancel()

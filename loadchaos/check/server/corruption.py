@@ -77,7 +77,8 @@ class _Suspicion:
 
 class Corruption(ServerCheck):
     reads = (
-        events.Referenced, Witnessed, events.RepeatsEnded, events.WitnessesLeftOut, events.Scraped, events.Finished,
+        events.Referenced, Witnessed, events.FollowUpEnded, events.RepeatsEnded, events.WitnessesLeftOut,
+        events.Scraped, events.Finished,
     )  # fmt: skip
 
     def __init__(self, state: State) -> None:
@@ -115,7 +116,10 @@ class Corruption(ServerCheck):
             case Witnessed():
                 self._take_witness(event)
             case events.RepeatsEnded() if self._suspicion:
+                self._suspicion.asked_at_count, self.is_suspicious = len(self._suspicion.deviants), False
                 self._conclude(self._suspicion)
+            case events.FollowUpEnded():
+                self._follow_ups, self.is_suspicious = self._follow_ups + 1, False
             case events.WitnessesLeftOut():
                 self._left_out = event.why
             case events.Scraped() if event.gauges and event.gauges.preempted is not None:
@@ -222,11 +226,8 @@ class Corruption(ServerCheck):
         if not self.state.round.load_ended:
             return
         if self.is_suspicious and not self._suspicion and self._follow_ups < _MOST_FOLLOW_UPS:
-            self._follow_ups += 1
             yield SendMoreWitnesses()
-        self.is_suspicious = False
         if (suspicion := self._suspicion) and len(suspicion.deviants) > suspicion.asked_at_count:
-            suspicion.asked_at_count = len(suspicion.deviants)
             sent = {
                 each.witness.id: (each.witness, each.occurrence.request.op)
                 for each in suspicion.deviants
