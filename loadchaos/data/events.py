@@ -467,6 +467,8 @@ class Witness(Struct, frozen=True):
     op: Op
     facts: tuple[str, ...] = ()
     """The texts of its prompt that it is asked to repeat."""
+    is_large: bool = False
+    """Its prefill is long enough to be split into chunks, or for a cancel to land in it."""
 
 
 Manner = Literal["warm", "cold", "retry", "adapter"]

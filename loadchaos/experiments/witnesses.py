@@ -34,14 +34,19 @@ _PRESSURE = 0.7
 _LAST_RIDER_S = 10.0
 
 
+def _all_tokens(tally: Tally) -> int:
+    return tally.prompt_tokens + tally.tokens
+
+
 class Witnesses:
     def __init__(self, target: Target, history: History) -> None:
         self._target, self._history, self._judge = target, history, history.judge.corruption
         self._references = References(target, history)
         self._rng = self._references.rng
         self._is_ready = False
-        self._riding = 0
-        self._sent = self._spent_output = self._spent_prompt = 0
+        self._riding = self._sent = 0
+        self._prepared, self._spent = Tally(), Tally()
+        """The tokens of the references, and of the witnesses under load."""
 
     async def prepare(self, seconds: float) -> None:
         """On the idle server, before a load that is planned to take this long."""
@@ -68,10 +73,19 @@ class Witnesses:
         await references.send_both_ways()
         self._is_ready = True
         for request in history.state.traffic.since(began):
-            self._spend(request.row.prompt_tokens, request.row.tokens)
+            self._prepared.prompt_tokens += request.row.prompt_tokens
+            self._prepared.tokens += request.row.tokens
 
-    def _spend(self, prompt: int, output: int) -> None:
-        self._spent_prompt, self._spent_output = self._spent_prompt + prompt, self._spent_output + output
+    def _is_within(self, share: float, load: Tally) -> bool:
+        """The references are paid off from half of the share, so that witnesses ride from the first round on."""
+
+        def fits(prepared: int, spent: int, of_load: int) -> bool:
+            return spent + min(prepared, spent) < share * of_load
+
+        prepared, spent = self._prepared, self._spent
+        return fits(prepared.tokens, spent.tokens, load.tokens) and fits(
+            _all_tokens(prepared), _all_tokens(spent), _all_tokens(load)
+        )
 
     async def ride(self, load: Tally, goes_on: Callable[[], bool]) -> None:
         """Send witnesses for as long as the load goes on. `load` is the run's load so far, and grows meanwhile."""
@@ -80,8 +94,7 @@ class Witnesses:
         async def rider() -> None:
             while goes_on():
                 share = _HUNT_SHARE if in_hunt or self._judge.is_suspicious else _LOAD_SHARE
-                spent = self._spent_output + self._spent_prompt
-                if self._spent_output >= share * load.tokens or spent >= share * (load.tokens + load.prompt_tokens):
+                if not self._is_within(share, load):
                     await trio.sleep(0.05)
                     continue
                 self._riding += 1
@@ -124,7 +137,8 @@ class Witnesses:
             )
         exchanges.append(await references.send(witness, op, manner, "load"))
         self._sent += 1
-        self._spend(len(exchanges) * exchanges[-1].row.prompt_tokens, sum(each.row.tokens for each in exchanges))
+        self._spent.prompt_tokens += len(exchanges) * exchanges[-1].row.prompt_tokens
+        self._spent.tokens += sum(each.row.tokens for each in exchanges)
         if exchanges[-1].row.outcome != "completed":
             await trio.sleep(0.2)  # A server that sheds load or has died is not hammered.
 
@@ -135,8 +149,14 @@ class Witnesses:
             # A new prompt has no reference, but a model that recalls every fact needs none, and no cache holds it.
             return references.new_family().member(0, references.options)
         under_pressure = gauges is not None and (gauges.kv or 0) > _PRESSURE
-        weights = [(6 if under_pressure else 0.3) if each.kind == "long" else 1 for each in usable]
-        return self._rng.choices(usable, weights)[0] if usable else None
+
+        def weight(witness: Witness) -> float:
+            """Costly witnesses are kept for the conditions that only they can meet."""
+            if witness.kind == "long":
+                return 6 if under_pressure else 0.3
+            return (4 if manner == "retry" else 0.3) if witness.is_large else 1
+
+        return self._rng.choices(usable, [weight(each) for each in usable])[0] if usable else None
 
     async def replenish(self, within_s: float) -> None:
         """On the idle server, replace the witnesses that were given up."""

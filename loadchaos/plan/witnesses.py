@@ -18,7 +18,7 @@ from loadchaos.plan.sizes import room_of
 ALTERNATIVES = 5
 _ANSWER_TOKENS, _LONG_TOKENS = 20, 120
 _FACT_TOKENS, _MOST_FACTS = 12, 12
-_USUAL_BLOCK, _LEAST_PROMPT = 16, 96
+_USUAL_BLOCK, _LEAST_PROMPT, _LARGEST_PROMPT = 16, 96, 3000
 _PREFILL_S = 1.0
 """A prompt spans three blocks if the server prefills them in this time, and otherwise only one and a half."""
 _NAMES = (
@@ -55,15 +55,18 @@ class Family:
 
     def __init__(self, number: int, rng: Random, baseline: Baseline, caps: Hunt) -> None:
         self._number, self._rng, self._baseline, self._caps = number, rng, baseline, caps
-        # Each third family is larger, so that its prefill is long enough to be split into chunks or cancelled.
         tokens = prompt_tokens(baseline, caps)
-        if number % 3 == 2 and 4 * tokens * baseline.prefill_s < _PREFILL_S:
-            tokens = min(4 * tokens, room_of(baseline) // 3, caps.max_prompt_tokens or 4 * tokens)
+        largest = min(int(_PREFILL_S / 2 / baseline.prefill_s), room_of(baseline) // 3, _LARGEST_PROMPT)
+        largest = min(largest, caps.max_prompt_tokens or largest)
+        self._is_large = number % 3 == 2 and largest > 2 * tokens
+        tokens = largest if self._is_large else tokens
         count = max(3, min(_MOST_FACTS, tokens // (2 * _FACT_TOKENS)))
         self._names = rng.sample(_NAMES, count)
         self._codes = [self._code() for _ in range(count)]
         self._fillers = [text.filler(rng, max(1, tokens // count - _FACT_TOKENS)) for _ in range(count)]
-        self._title = f"Record {rng.randrange(10**8)}."
+        # The words after the number put the first fact at another place of its block in each family.
+        words = rng.randrange(min(baseline.block_tokens or _USUAL_BLOCK, tokens // 4) + 1)
+        self._title = f"Record {rng.randrange(10**8)}{' river' * words}."
 
     def _code(self) -> str:
         return str(self._rng.randrange(1000, 10_000))
@@ -84,7 +87,8 @@ class Family:
         )
         asking = f"Give the {self._names[asked[0]]} code and the {self._names[asked[-1]]} code"
         question = f"{asking}, and nothing else."
-        witness = Witness(self.MEMBERS * self._number + index, "facts", Op({}), tuple(codes[at] for at in asked))
+        facts = tuple(codes[at] for at in asked)
+        witness = Witness(self.MEMBERS * self._number + index, "facts", Op({}), facts, self._is_large)
         request = Request(
             temperature=0,
             max_tokens=_ANSWER_TOKENS + (0 if options.logprobs else self._baseline.reasoning_tokens),
