@@ -8,7 +8,8 @@ from loadchaos.sim.catalog import VARIANTS
 FAST = ["--step-ms", "2"]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+# With thousands of reasoning tokens in each reply, one run would take longer than all the others together.
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "slow-reasoning"])
 def test_mixed_passes(variant, tmp_path):
     summary = run_on(tmp_path, ["--variant", variant, *FAST], "mixed", requests=50, concurrency=8)
     assert (summary.verdict, errors(summary), summary.reasons) == ("pass", [], [])

@@ -131,6 +131,9 @@ class Earned(ServerCheck):
                 yield f"no reply of {name} could be checked: {each.why_unjudged}"
         if not self._valid:
             yield "nothing was tested: the load had no valid request"
+        elif state.profile.mode == "hunt" and not counts.uncancelled:
+            # A hunt leaves the requests that outlast their round, so on a very slow server it may leave them all.
+            yield "nothing was tested: no valid request ended within its round; give a longer --duration"
         if counts.judged < min(_ENOUGH_REPLIES, _ENOUGH_SHARE * counts.uncancelled):
             yield (
                 f"only {counts.judged:,} of {counts.uncancelled:,} valid requests that nobody cancelled got a reply "
