@@ -82,7 +82,7 @@ def test_replicas_that_answer_differently_are_not_blamed():
     rng = Random(1)
     judge = under_load(prepared(baseline=replace(BASELINE, habits=set())), race(2.8, lambda: 0.2, every=12))
     assert found(confirmed(judge, alone=lambda: reply(2.8 * (rng.random() < 1 / 12)))) == []
-    assert "other replies even with no other load" in next(judge.corruption.caveats())
+    assert "vary even with no other load" in next(judge.corruption.caveats())
 
 
 def test_one_prompt_that_is_always_noisy_proves_nothing():

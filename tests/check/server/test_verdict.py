@@ -90,7 +90,7 @@ def test_what_was_planned_and_never_sent_is_not_tested():
     tagged = Op(STREAM, name="a", workload="chat", tags=("plain", "seed"))
     shed = requests(1, "busy", status=429, op=Op(STREAM, name="a", workload="chat", tags=("n",)))
     judge = judge_of(planned, requests(3, op=tagged), shed, workloads=[{"name": "chat"}, {"name": "rare"}])
-    assert [coverage(judge, words).judged for words in ("workload rare", "with seed", "with n")] == [0, 3, 0]
+    assert [coverage(judge, words).judged for words in ("workload rare", "with seed", "Requests with n")] == [0, 3, 0]
 
 
 def test_a_thin_hunt_says_how_long_a_fuller_one_would_take():
