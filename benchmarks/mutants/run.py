@@ -74,6 +74,7 @@ def hunt(name: str, folder: Path, duration: str, seed: int) -> None:
     port = free_port()
     settings = {
         "hunt.stop_on_first": True,
+        "hunt.exclude": ["seed"],  # On a CPU, unmodified vLLM crashes when it splits the prefill of a seeded request.
         "target.launch": launch_command(name, port, folder / "firings"),
         "findings": [{"code": code, "matching": text, "mute": f"in vLLM, {why}"} for code, text, why in KNOWN_DEFECTS],
     }

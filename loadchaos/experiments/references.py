@@ -32,9 +32,11 @@ class References:
         self._target, self._history, self.rng = target, history, random.Random()
         self.options = Options()
         self._families, self._salts = count(), dict[int, str]()
+        self._unreferenced = count(-1, -1)
 
-    def new_family(self) -> Family:
-        return Family(next(self._families), self.rng, self._target.baseline, self._target.profile.hunt)
+    def new_family(self, *, has_references: bool = False) -> Family:
+        number = next(self._families if has_references else self._unreferenced)
+        return Family(number, self.rng, self._target.baseline, self._target.profile.hunt)
 
     def op_of(self, witness: Witness, manner: Manner) -> Op:
         family = witness.id // Family.MEMBERS
@@ -60,10 +62,14 @@ class References:
     async def learn_options(self) -> bool:
         """Find what the server takes, and what keeps a request from its cache. Returns whether it serves a witness."""
         family, baseline = self.new_family(), self._target.baseline
-        logprobs = (False,) if baseline.refuses("logprobs") else (True, False)
+        logprobs = (
+            (False,)
+            if baseline.refuses("logprobs") or "logprobs" in self._target.profile.hunt.exclude
+            else (True, False)
+        )
         for options in (Options(each, field) for each in logprobs for field in ("cache_salt", "")):
             self.options = options
-            witness = family.member(0, self.options)
+            witness = family.member(0, self.options, plain=True)
             op = self.op_of(replace(witness, op=apis.with_limit(witness.op, 2)), "retry")
             if (first := await self._target.ask(op)).row.outcome == "completed" and not first.reply.error:
                 break
@@ -83,7 +89,7 @@ class References:
         return True
 
     async def add_family(self, deadline: float) -> None:
-        family, prompt_tokens, history = self.new_family(), 0, self._history
+        family, prompt_tokens, history = self.new_family(has_references=True), 0, self._history
         for index in range(Family.MEMBERS):
             if history.now() > deadline:
                 return

@@ -14,6 +14,7 @@ from loadchaos.data.questions import IsItRepeatable
 from loadchaos.data.tally import Tally
 from loadchaos.experiments.references import References, new_salt
 from loadchaos.plan import witnesses as plan
+from loadchaos.plan.recipe import Recipe
 from loadchaos.store.history import History
 from loadchaos.target.target import Target
 
@@ -22,12 +23,13 @@ _USUAL_SHARE, _MOST_SHARE = 0.06, 0.25
 _LEAST_PREPARING_S, _LONGEST_PREPARING_S = 2.0, 120.0
 _LEAST_REQUESTS = 16
 """Three references, the gentle load and the trials of the cache take about so many requests."""
-_FAMILIES, _LEAST_USABLE = 4, 6
-_HUNT_SHARE, _LOAD_SHARE = 0.28, 0.1
+_HUNT_SHARE, _LOAD_SHARE = 0.25, 0.1
 """Witness tokens for each token of the load. A steady load gets fewer, since they weigh on its figures."""
 _EAGER_FOR = 1000
 """After so many clean witnesses, they are sent only every `_SLOW_EVERY_S`, to keep a night's record small."""
 _SLOW_EVERY_S = 5.0
+_USUAL_RIDERS, _MOST_RIDERS = 2, 4
+"""Witnesses in flight at once, in a hunt."""
 _FOLLOW_UP, _FOLLOW_UP_CLIENTS = 200, 6
 _PRESSURE = 0.7
 """With this share of the KV cache in use, long witnesses are preferred, since those get preempted."""
@@ -43,7 +45,7 @@ class Witnesses:
         self._target, self._history, self._judge = target, history, history.judge.corruption
         self._references = References(target, history)
         self._rng = self._references.rng
-        self._is_ready = False
+        self._is_ready = self._is_load_seeded = False
         self._riding = self._sent = 0
         self._prepared, self._spent = Tally(), Tally()
         """The tokens of the references, and of the witnesses under load."""
@@ -66,7 +68,7 @@ class Witnesses:
             history.append(WitnessesLeftOut(began, "the server refuses or fails the test requests"))
             return
         budget_s = max(least_s, min(_USUAL_SHARE * seconds, _LONGEST_PREPARING_S))
-        for number in range(_FAMILIES):
+        for number in range(plan.FAMILIES):
             await references.add_family(began + budget_s * (0.55 if number else 2))
         target.status.phase = "measuring how far batching moves replies"
         await references.measure_noise(began + 0.9 * budget_s)
@@ -87,14 +89,18 @@ class Witnesses:
             _all_tokens(prepared), _all_tokens(spent), _all_tokens(load)
         )
 
-    async def ride(self, load: Tally, goes_on: Callable[[], bool]) -> None:
+    async def ride(self, recipe: Recipe, load: Tally, goes_on: Callable[[], bool]) -> None:
         """Send witnesses for as long as the load goes on. `load` is the run's load so far, and grows meanwhile."""
         in_hunt = self._target.profile.mode != "load"
+        self._is_load_seeded = any(each.ingredients.get("seed") for each in recipe.workloads)
 
-        async def rider() -> None:
+        async def rider(number: int) -> None:
             while goes_on():
                 share = _HUNT_SHARE if in_hunt or self._judge.is_suspicious else _LOAD_SHARE
-                if not self._is_within(share, load):
+                # Moments with a full cache or a lead are few, so witnesses then borrow from the rest of the run.
+                is_urgent = in_hunt and (self._is_under_pressure() or self._judge.is_suspicious)
+                is_spare = number >= _USUAL_RIDERS and not is_urgent
+                if is_spare or not self._is_within(share * (2 if is_urgent else 1), load):
                     await trio.sleep(0.05)
                     continue
                 self._riding += 1
@@ -109,8 +115,9 @@ class Witnesses:
                         await trio.sleep(0.05)
 
         async with trio.open_nursery() as nursery:
-            for _ in range(self._is_ready * (2 if in_hunt and self._target.profile.hunt.max_concurrency >= 16 else 1)):
-                nursery.start_soon(rider)
+            riders = min(_MOST_RIDERS, self._target.profile.hunt.max_concurrency // 8) if in_hunt else 1
+            for number in range(max(1, riders) if self._is_ready else 0):
+                nursery.start_soon(rider, number)
 
     async def wait_for_riders(self) -> None:
         """After the load. A witness that was left would be a cancel, which the profile may have ruled out."""
@@ -121,7 +128,9 @@ class Witnesses:
     async def _send_one(self) -> None:
         target, references, rng = self._target, self._references, self._rng
         weights: dict[Manner, float] = {"warm": 4, "cold": 2}
-        weights |= {"retry": 3 * bool(target.profile.chaos.cancel), "adapter": 2 * bool(target.baseline.adapters)}
+        excluded = target.profile.hunt.exclude
+        weights["retry"] = 3 * bool(target.profile.chaos.cancel and "retry" not in excluded)
+        weights["adapter"] = 2 * bool(target.baseline.adapters and "other-model" not in excluded)
         (manner,) = rng.choices(list(weights), list(weights.values()))
         if (witness := self._pick(manner)) is None:
             await trio.sleep(0.1)
@@ -142,25 +151,33 @@ class Witnesses:
         if exchanges[-1].row.outcome != "completed":
             await trio.sleep(0.2)  # A server that sheds load or has died is not hammered.
 
+    def _is_under_pressure(self) -> bool:
+        gauges = self._target.monitor.latest
+        return gauges is not None and (gauges.kv or 0) > _PRESSURE
+
     def _pick(self, manner: Manner) -> Witness | None:
-        usable, gauges, references = self._judge.usable(), self._target.monitor.latest, self._references
+        usable, references = self._judge.usable(), self._references
+        # A seed has code paths of its own, and a probe should not be the only request that crashes a server in them.
+        usable = [each for each in usable if each.kind != "seeded" or self._is_load_seeded]
         is_cached = manner != "warm" and references.options.cold_field != "cache_salt"
         if self._judge.recalls_facts and (not usable or self._rng.random() < (0.5 if is_cached else 0.1)):
             # A new prompt has no reference, but a model that recalls every fact needs none, and no cache holds it.
-            return references.new_family().member(0, references.options)
-        under_pressure = gauges is not None and (gauges.kv or 0) > _PRESSURE
+            return references.new_family().member(0, references.options, plain=True)
+        under_pressure = self._is_under_pressure()
 
         def weight(witness: Witness) -> float:
             """Costly witnesses are kept for the conditions that only they can meet."""
             if witness.kind == "long":
                 return 6 if under_pressure else 0.3
+            if witness.kind == "seeded":
+                return 5
             return (4 if manner == "retry" else 0.3) if witness.is_large else 1
 
         return self._rng.choices(usable, [weight(each) for each in usable])[0] if usable else None
 
     async def replenish(self, within_s: float) -> None:
         """On the idle server, replace the witnesses that were given up."""
-        if self._is_ready and within_s > 0 and len(self._judge.usable()) < _LEAST_USABLE:
+        if self._is_ready and within_s > 0 and len(self._judge.usable()) < plan.FAMILIES * plan.Family.MEMBERS:
             await self._references.add_family(self._history.now() + within_s)
 
     async def follow_up(self, within_s: float) -> None:

@@ -82,8 +82,7 @@ def available(profile: Profile, baseline: Baseline, round_s: float) -> tuple[lis
 class Hunter:
     def __init__(self, base: Recipe, profile: Profile, usable: list[str], coverage: Coverage, round_s: float) -> None:
         self._base, self._profile, self._limits, self._coverage = base, profile, profile.hunt, coverage
-        self._usable = [name for name in usable if name not in deep_rounds.ROUNDS]
-        self._deep = [name for name in deep_rounds.ROUNDS if name in usable]
+        self.allow(usable)
         self._pace = Pace(base.baseline)
         self._is_slow = self._pace.is_slow
         self._deep_s = self._usual_s = 0.0
@@ -98,6 +97,11 @@ class Hunter:
         self._deep_leads: list[str] = []
         self._most_clients = max(3, int(round_s / (150 * base.baseline.prefill_s)))
         """As many as could all be prefilled within a round."""
+
+    def allow(self, usable: list[str]) -> None:
+        """Go on with these ingredients. There are more of them once more is known of the server's features."""
+        self._usable = [name for name in usable if name not in deep_rounds.ROUNDS]
+        self._deep = [name for name in deep_rounds.ROUNDS if name in usable]
 
     def next(self, scope: int, seconds: float) -> Recipe:
         """The next round, given that the hunt has this many seconds left."""

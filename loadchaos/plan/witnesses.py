@@ -21,6 +21,17 @@ _FACT_TOKENS, _MOST_FACTS = 12, 12
 _USUAL_BLOCK, _LEAST_PROMPT, _LARGEST_PROMPT = 16, 96, 3000
 _PREFILL_S = 1.0
 """A prompt spans three blocks if the server prefills them in this time, and otherwise only one and a half."""
+_KINDS = (
+    ("facts", "facts", "long"),
+    ("facts", "script", "long"),
+    ("facts", "facts", "facts"),
+    ("script", "script", "long"),
+    ("seeded", "seeded", "seeded"),
+)
+"""Of the members of each family in turn. Each kind has at least the three prompts that a finding needs."""
+FAMILIES, _LARGE_FAMILY = len(_KINDS), 2
+_INGREDIENTS = {"script": "multibyte", "seeded": "seed", "long": "long-output"}
+"""A kind of witness is left out if `hunt.exclude` names its ingredient."""
 _NAMES = (
     "harbor", "garden", "bridge", "castle", "forest", "market", "museum", "island", "valley", "station", "tunnel",
     "village",
@@ -58,7 +69,7 @@ class Family:
         tokens = prompt_tokens(baseline, caps)
         largest = min(int(_PREFILL_S / 2 / baseline.prefill_s), room_of(baseline) // 3, _LARGEST_PROMPT)
         largest = min(largest, caps.max_prompt_tokens or largest)
-        self._is_large = number % 3 == 2 and largest > 2 * tokens
+        self._is_large = number >= 0 and number % len(_KINDS) == _LARGE_FAMILY and largest > 2 * tokens
         tokens = largest if self._is_large else tokens
         count = max(3, min(_MOST_FACTS, tokens // (2 * _FACT_TOKENS)))
         self._names = rng.sample(_NAMES, count)
@@ -71,8 +82,8 @@ class Family:
     def _code(self) -> str:
         return str(self._rng.randrange(1000, 10_000))
 
-    def member(self, index: int, options: Options, first_prompt_tokens: int = 0) -> Witness:
-        """Member 0 is the plain one. Given its length, the others are padded to end around a block's edge."""
+    def member(self, index: int, options: Options, first_prompt_tokens: int = 0, *, plain: bool = False) -> Witness:
+        """Given the length of member 0, the others are padded to end around a block's edge."""
         codes, rng, block = list(self._codes), self._rng, self._baseline.block_tokens or _USUAL_BLOCK
         changed = 0 if index < 2 else rng.randrange(1, len(codes) - 1)
         codes[changed] = self._code() if index else codes[changed]
@@ -96,12 +107,13 @@ class Family:
             wants_usage=not self._baseline.refuses("usage"),
             logprobs=ALTERNATIVES if options.logprobs else None,
         )
-        kind = ("long", "seeded", "script")[self._number % 3] if index == 2 else "facts"
+        kind = _KINDS[self._number % len(_KINDS)][index] if not plain else "facts"
+        kind = "facts" if _INGREDIENTS.get(kind) in self._caps.exclude else kind
         if kind == "long":
             # A long reply is still being written when the KV cache fills, and so gets preempted.
             question, request.max_tokens = f"{asking}, then tell a long story about them.", _LONG_TOKENS
             request.ignore_eos, witness = (
-                self._baseline.enforces("ignore_eos") or None,
+                (self._baseline.enforces("ignore_eos") and "ignore-eos" not in self._caps.exclude) or None,
                 replace(witness, kind="long", facts=()),
             )
         elif kind == "seeded":

@@ -9,7 +9,7 @@ from loadchaos.data.events import Planned
 from loadchaos.data.profile import Chaos, Load, Workload
 from loadchaos.experiments import late_features
 from loadchaos.experiments.budget import IdleBudget
-from loadchaos.plan import deep_rounds, hunt, schedule
+from loadchaos.plan import hunt, schedule
 from loadchaos.plan.fit import fit_scripts, fit_workloads
 from loadchaos.plan.ingredients import INGREDIENTS, KINDS
 from loadchaos.plan.models import kept_models_note
@@ -18,18 +18,11 @@ from loadchaos.runner.idle_checks import LAST_ROUND_S
 from loadchaos.runner.rounds import Played, Rounds
 
 _CYCLES, _CYCLE_S = (12, 96), 10.0
-_PURSUED_UP_TO = 24
+_PURSUED_UP_TO, _REPEATED_FOR_WITNESSES = 24, 6
 _USUAL_REPLY_TOKENS = 64
 _REFERENCE_SHARE = 0.25
 _REFERENCE_SCOPE = 26**5
 _DEFAULT_S = {"hunt": 600.0, "nightly": 8 * 3600.0}
-
-
-class _Hunter(hunt.Hunter):
-    def allow(self, usable: list[str]) -> None:
-        """Go on with these ingredients, now that more is known of the server's features."""
-        self._usable = [name for name in usable if name not in deep_rounds.ROUNDS]
-        self._deep = [name for name in deep_rounds.ROUNDS if name in usable]
 
 
 class Campaign:
@@ -53,7 +46,8 @@ class Campaign:
             self._seconds = schedule.duration_s(profile.load)
         self.alive = True
         """False once the server is down for good."""
-        self._hunter: _Hunter | None = None
+        self._hunter: hunt.Hunter | None = None
+        self._repeated = 0
         self._usable: list[str] = []
         rounds.target.status.done_share = self._done_share
 
@@ -143,14 +137,20 @@ class Campaign:
             if not set(KINDS).intersection(self._usable):
                 raise InconclusiveError("hunt.exclude leaves no kind of request that this server takes")
             base = replace(self._recipe, scripts=[])
-            self._hunter = _Hunter(base, self._profile, self._usable, self._rounds.figures.pairs, self._round_s)
+            self._hunter = hunt.Hunter(base, self._profile, self._usable, self._rounds.figures.pairs, self._round_s)
         while self._goes_on() and (left_s := until - self._now()) > LAST_ROUND_S:
             # A round too short for any reply to end would judge nothing.
             seconds = min(max(left_s, self._hunter.round_s / 2), self._seconds_left)
             self._plan_ingredients()
             recipe = self._beside_trials(self._hunter.next(self._ledger.round + 1, seconds))
             counts = {finding.id: finding.count for finding in self._ledger.findings}
+            corruption = self._history.judge.corruption
+            leads = corruption.leads
             played = await self._round(self._next(recipe, schedule.duration_s(recipe.load)), probes_cancels=True)
+            if leads < corruption.leads and self._repeated < _REPEATED_FOR_WITNESSES and not self._has("corruption"):
+                # What made a witness deviate may be rare outside this kind of round.
+                self._repeated += 1
+                self._hunter.pursue(recipe.ingredients)
             self._hunter.learn(recipe, self._suspects(counts, played))
             for case in self._ledger.cases.values():
                 undecided = case.controlled_at and case.severity == "warning" and not case.happens_alone
@@ -160,6 +160,9 @@ class Campaign:
                     and case.finding.count < _PURSUED_UP_TO
                 ):
                     self._hunter.pursue(case.finding.ingredients)
+
+    def _has(self, code: str) -> bool:
+        return any(each.code == code and each.severity == "error" for each in self._ledger.findings)
 
     @property
     def _round_s(self) -> float:

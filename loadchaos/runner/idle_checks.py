@@ -107,7 +107,7 @@ class IdleChecks:
         await self._answer_questions(history.now() + max(_CONTROL_BUDGET_S, _CONTROL_SHARE * load_s))
         probed = self._cancel_probes
         if is_idle and budget.run_left_s > LAST_ROUND_S:
-            await self.witnesses.replenish(min(budget.routine_s, _WITNESSES_S))
+            await self.witnesses.replenish(min(budget.routine_s / 2, _WITNESSES_S))
         if probes_cancels and is_idle:
             await self._probe_cancels()
         if probed < self._cancel_probes or self._state.ledger.held or history.judge.liveness.is_down:

@@ -100,6 +100,8 @@ class Corruption(ServerCheck):
         self._follow_ups = 0
         self.is_suspicious = False
         """A witness has lately deviated by more than noise usually does."""
+        self.leads = 0
+        """How many have done so, for no known finding."""
 
     def usable(self) -> list[Witness]:
         """The witnesses that have a reference and have not been given up."""
@@ -193,9 +195,8 @@ class Corruption(ServerCheck):
         seen.occurrence.traffic = ledger.evidence(at, request.row.key)
         if seen.witness.id in self._references:
             self._deviations[seen.witness.id] += 1
-        self.is_suspicious |= sign.tolerated is not None and (
-            sign is not LOGPROBS or (seen.shift or 0) > 2 * self.limit
-        )
+        if sign.tolerated is not None and (sign is not LOGPROBS or (seen.shift or 0) > 2 * self.limit):
+            self.is_suspicious, self.leads = True, self.leads + 1
         if self._suspicion and self._suspicion.sign is sign:
             self._suspicion.deviants = [*self._suspicion.deviants[-_WINDOW:], seen]
         self._suspicion = self._suspicion or self._weigh(sign)

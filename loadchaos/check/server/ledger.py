@@ -100,7 +100,8 @@ class Ledger:
         known = key in self.cases and (self.cases[key].severity == "error" or symptom.confidence != "certain")
         if occurrence.traffic is None and not known and key not in self._held_keys:
             occurrence.traffic = self.evidence(occurrence.at, occurrence.request.row.key if occurrence.request else "")
-        if symptom.code in FAILURE_CODES and symptom.confidence != "hint" and len(self.held) < _MOST_HELD:
+        may_be_a_casualty = symptom.confidence != "hint" or symptom.code == "server-error"
+        if symptom.code in FAILURE_CODES and may_be_a_casualty and len(self.held) < _MOST_HELD:
             self.held.append(occurrence)
             self._held_keys.add(key)
         else:
