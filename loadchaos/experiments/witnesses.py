@@ -1,6 +1,5 @@
 """Is a request computed the same under load as alone? Witnesses ride along with the load, and meet what it meets."""
 
-from collections.abc import Callable
 from itertools import cycle, islice
 
 import trio
@@ -15,6 +14,7 @@ from loadchaos.data.tally import Tally
 from loadchaos.experiments.references import References, new_salt
 from loadchaos.plan import witnesses as plan
 from loadchaos.plan.recipe import Recipe
+from loadchaos.pool.pool import WorkerPool
 from loadchaos.store.history import History
 from loadchaos.target.target import Target
 
@@ -28,7 +28,7 @@ _HUNT_SHARE, _LOAD_SHARE = 0.25, 0.1
 _EAGER_FOR = 1000
 """After so many clean witnesses, they are sent only every `_SLOW_EVERY_S`, to keep a night's record small."""
 _SLOW_EVERY_S = 5.0
-_USUAL_RIDERS, _MOST_RIDERS = 2, 4
+_USUAL_RIDERS, _MOST_RIDERS = 3, 5
 """Witnesses in flight at once, in a hunt."""
 _FOLLOW_UP, _FOLLOW_UP_CLIENTS = 200, 6
 _PRESSURE = 0.7
@@ -41,7 +41,8 @@ def _all_tokens(tally: Tally) -> int:
 
 
 class Witnesses:
-    def __init__(self, target: Target, history: History) -> None:
+    def __init__(self, target: Target, history: History, pool: WorkerPool) -> None:
+        self._pool = pool
         self._target, self._history, self._judge = target, history, history.judge.corruption
         self._references = References(target, history)
         self._rng = self._references.rng
@@ -89,10 +90,14 @@ class Witnesses:
             _all_tokens(prepared), _all_tokens(spent), _all_tokens(load)
         )
 
-    async def ride(self, recipe: Recipe, load: Tally, goes_on: Callable[[], bool]) -> None:
+    async def ride(self, recipe: Recipe, load: Tally) -> None:
         """Send witnesses for as long as the load goes on. `load` is the run's load so far, and grows meanwhile."""
         in_hunt = self._target.profile.mode != "load"
         self._is_load_seeded = any(each.ingredients.get("seed") for each in recipe.workloads)
+
+        def goes_on() -> bool:
+            # A deep round's requests all start at once, so most of it passes after its sending has ended.
+            return bool(self._pool.playing) if recipe.kind == "hunt" else self._pool.sending
 
         async def rider(number: int) -> None:
             while goes_on():
@@ -100,7 +105,7 @@ class Witnesses:
                 # Moments with a full cache or a lead are few, so witnesses then borrow from the rest of the run.
                 is_urgent = in_hunt and (self._is_under_pressure() or self._judge.is_suspicious)
                 is_spare = number >= _USUAL_RIDERS and not is_urgent
-                if is_spare or not self._is_within(share * (2 if is_urgent else 1), load):
+                if is_spare or self._pool.is_paused or not self._is_within(share * (2 if is_urgent else 1), load):
                     await trio.sleep(0.05)
                     continue
                 self._riding += 1

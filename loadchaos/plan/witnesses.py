@@ -18,7 +18,7 @@ from loadchaos.plan.sizes import room_of
 ALTERNATIVES = 5
 _ANSWER_TOKENS, _LONG_TOKENS = 20, 120
 _FACT_TOKENS, _MOST_FACTS = 12, 12
-_USUAL_BLOCK, _LEAST_PROMPT, _LARGEST_PROMPT = 16, 96, 3000
+_USUAL_BLOCK, _LEAST_PROMPT, _LARGEST_PROMPT = 16, 96, 2200
 _PREFILL_S = 1.0
 """A prompt spans three blocks if the server prefills them in this time, and otherwise only one and a half."""
 _KINDS = (
@@ -67,7 +67,7 @@ class Family:
     def __init__(self, number: int, rng: Random, baseline: Baseline, caps: Hunt) -> None:
         self._number, self._rng, self._baseline, self._caps = number, rng, baseline, caps
         tokens = prompt_tokens(baseline, caps)
-        largest = min(int(_PREFILL_S / 2 / baseline.prefill_s), room_of(baseline) // 3, _LARGEST_PROMPT)
+        largest = min(int(_PREFILL_S / 3 / baseline.prefill_s), room_of(baseline) // 3, _LARGEST_PROMPT)
         largest = min(largest, caps.max_prompt_tokens or largest)
         self._is_large = number >= 0 and number % len(_KINDS) == _LARGE_FAMILY and largest > 2 * tokens
         tokens = largest if self._is_large else tokens

@@ -71,6 +71,10 @@ class WorkerPool:
         for link in self.playing:
             link.send(command)
 
+    @property
+    def is_paused(self) -> bool:
+        return self._pauses > 0
+
     def pause(self) -> None:
         """Start no new requests until each call of this has had its `resume`."""
         self._pauses += 1

@@ -34,7 +34,7 @@ class IdleChecks:
         self._target, self._history, self._state = target, history, history.state
         self.budget = IdleBudget(history.now)
         self.late = LateFeatures(target, history, pool, [])
-        self.witnesses = Witnesses(target, history)
+        self.witnesses = Witnesses(target, history, pool)
         self._findings = 0
         """How many there were when the idle server was last checked."""
         self._cancel_probes = self._probed_in_round = 0
