@@ -46,7 +46,7 @@ class Witnesses:
         self._target, self._history, self._judge = target, history, history.judge.corruption
         self._references = References(target, history)
         self._rng = self._references.rng
-        self._is_ready = self._is_load_seeded = False
+        self._is_ready = self._is_load_seeded = self._is_overfilling = False
         self._riding = self._sent = 0
         self._prepared, self._spent = Tally(), Tally()
         """The tokens of the references, and of the witnesses under load."""
@@ -93,6 +93,7 @@ class Witnesses:
     async def ride(self, recipe: Recipe, load: Tally) -> None:
         """Send witnesses for as long as the load goes on. `load` is the run's load so far, and grows meanwhile."""
         in_hunt = self._target.profile.mode != "load"
+        self._is_overfilling = "overfill-cache" in recipe.ingredients
         self._is_load_seeded = any(each.ingredients.get("seed") for each in recipe.workloads)
 
         def goes_on() -> bool:
@@ -158,7 +159,7 @@ class Witnesses:
 
     def _is_under_pressure(self) -> bool:
         gauges = self._target.monitor.latest
-        return gauges is not None and (gauges.kv or 0) > _PRESSURE
+        return self._is_overfilling or (gauges is not None and (gauges.kv or 0) > _PRESSURE)
 
     def _pick(self, manner: Manner) -> Witness | None:
         usable, references = self._judge.usable(), self._references
@@ -188,6 +189,7 @@ class Witnesses:
     async def follow_up(self, within_s: float) -> None:
         """More witnesses, with each other as their load, until the judge can tell or the time is over."""
         deadline, queue = self._history.now() + within_s, iter(range(_FOLLOW_UP))
+        self._is_overfilling = False
         await self.replenish(within_s / 4)
 
         async def client() -> None:

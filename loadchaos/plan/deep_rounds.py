@@ -163,7 +163,9 @@ def _outgrow_cache(means: Means, largest: int) -> tuple[int, int, int]:
     """
     baseline = means.pace.baseline
     needed = ceil(1.2 * baseline.kv_tokens / largest)
-    clients = means.clients(min(max(needed, min(baseline.slots or 8, 16)), baseline.slots or 2**31))
+    # Two slots are left to witnesses, which then arrive last and so are the first to be preempted.
+    wanted = max(2, min((baseline.slots or 8) - 2, 16))
+    clients = means.clients(min(max(needed, wanted), baseline.slots or 2**31))
     share = baseline.kv_tokens // clients
     growth = _between(32, share * 0.35, min(1024, largest // 3))
     # Replies that may end early cannot be relied on to fill the rest.

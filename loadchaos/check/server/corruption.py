@@ -23,11 +23,12 @@ from loadchaos.data.stats import wilson
 MATCHES = Check(
     "Replies under load match those computed with no other load", "corruption", "no load ran for long enough"
 )
+_PREEMPTION = "a preemption"
 CONDITIONS = {
     "a cache hit": "the server reported no cache hit for any test request",
     "a cancel": "no client left while a test request ran",
     "a cancel and retry": "no test request was cancelled and sent again; that needs chaos.cancel above 0",
-    "a preemption": "the server's preemption counter did not rise while a test request ran; hunt tries to make it",
+    _PREEMPTION: "the server's preemption counter did not rise while a test request ran; hunt tries to make it",
     "another adapter": "the server lists no adapter of the model",
 }
 """What a fault may need besides load, each with the usual reason why no witness met it."""
@@ -53,6 +54,7 @@ class _Seen:
     shift: float | None
     signs: dict[Sign, bool]
     conditions: frozenset[str]
+    end: float
     occurrence: Occurrence | None = None
     """Kept only where it deviates."""
 
@@ -96,7 +98,7 @@ class Corruption(ServerCheck):
         self._excused: set[Sign] = set()
         self._judged: Counter[str] = Counter()
         self._left_out = ""
-        self._preempted, self._preempted_at = 0.0, -float("inf")
+        self._preempted, self._preempted_at, self._scraped_at = 0.0, -float("inf"), 0.0
         self._follow_ups = 0
         self.is_suspicious = False
         """A witness has lately deviated by more than noise usually does."""
@@ -126,10 +128,18 @@ class Corruption(ServerCheck):
                 self._left_out = event.why
             case events.Scraped() if event.gauges and event.gauges.preempted is not None:
                 if event.gauges.preempted > self._preempted and self.state.round.began.number:
-                    self._preempted_at = event.at
-                self._preempted = event.gauges.preempted
+                    self._note_preemption(event.at)
+                self._preempted, self._scraped_at = event.gauges.preempted, event.at
             case events.Finished() if suspicion := self._suspicion:
                 self._file(suspicion, "hint", "The run ended before it could be checked with no other load.")
+
+    def _note_preemption(self, at: float) -> None:
+        """The counter is read after the fact, so the witnesses that ended since the last reading may have met it."""
+        self._preempted_at = at
+        for seen in self._recent:
+            if seen.end > self._scraped_at and _PREEMPTION not in seen.conditions:
+                seen.conditions |= {_PREEMPTION}
+                self._judged[_PREEMPTION] += bool(seen.signs)
 
     def _add_reference(self, witness: Witness, exchange: Exchange) -> None:
         self._references[witness.id] = witness, exchange
@@ -160,9 +170,8 @@ class Corruption(ServerCheck):
             self._repeat(self._suspicion, event, exchange, bool(signs.get(self._suspicion.sign)))
         elif event.company == "load" and self._deviations[witness.id] < _DEVIATIONS_PER_PROMPT:
             signs = {sign: seen for sign, seen in signs.items() if sign not in self._excused}
-            seen = _Seen(
-                witness, shift, {sign: bool(words) for sign, words in signs.items()}, self._conditions(event, exchange)
-            )
+            shown = {sign: bool(words) for sign, words in signs.items()}
+            seen = _Seen(witness, shift, shown, self._conditions(event, exchange), exchange.row.end or 0)
             self._judged.update(["", *seen.conditions] if signs else [])
             self._recent.append(seen)
             if deviant := next((sign for sign, words in signs.items() if words), None):
@@ -176,7 +185,7 @@ class Corruption(ServerCheck):
             "a cache hit": event.manner != "cold" if cached is None else 4 * cached > exchange.row.prompt_tokens,
             "a cancel": any(each.row.left for each in self.state.traffic.since(since)),
             "a cancel and retry": event.manner == "retry",
-            "a preemption": self._preempted_at > since,
+            _PREEMPTION: self._preempted_at > since,
             "another adapter": event.manner == "adapter",
         }
         return frozenset(name for name, holds in met.items() if holds)
