@@ -99,10 +99,12 @@ class References:
                 prompt_tokens = prompt_tokens or exchange.row.prompt_tokens
                 history.append(Referenced(history.now(), witness, replace(exchange, raw="")))
 
-    async def measure_noise(self, deadline: float) -> None:
+    async def measure_noise(self, deadline: float, overtime_s: float) -> None:
         """Batches, warm and cold, with no cancels and no pressure on the cache. Repeats alone show no noise."""
         witnesses = self._history.judge.corruption.usable()
         self.rng.shuffle(witnesses)
+        # The large ones go last, since on a slow server one of them takes all the time there is.
+        witnesses.sort(key=lambda each: each.is_large)
         queue = enumerate(islice(cycle(witnesses), _MOST_GENTLE))
         # Each witness has a salt of its own here. Relatives that met in a faulty cache would raise the noise floor.
         salts = {witness.id: new_salt() for witness in witnesses}
@@ -110,7 +112,7 @@ class References:
         async def client(delay_s: float) -> None:
             await trio.sleep(delay_s)
             for number, witness in queue:
-                if number >= _LEAST_GENTLE and self._history.now() > deadline:
+                if self._history.now() > deadline + (overtime_s if number < _LEAST_GENTLE else 0):
                     return
                 op = apis.with_extra(
                     witness.op, cache_fields(self.options, salts[witness.id], cold=number < len(witnesses))

@@ -30,7 +30,7 @@ _EAGER_FOR = 1000
 _SLOW_EVERY_S = 5.0
 _USUAL_RIDERS, _MOST_RIDERS = 3, 5
 """Witnesses in flight at once, in a hunt."""
-_FOLLOW_UP, _FOLLOW_UP_CLIENTS = 200, 6
+_FOLLOW_UP, _FOLLOW_UP_CLIENTS = 300, 6
 _PRESSURE = 0.7
 """With this share of the KV cache in use, long witnesses are preferred, since those get preempted."""
 _LAST_RIDER_S = 10.0
@@ -72,7 +72,7 @@ class Witnesses:
         for number in range(plan.FAMILIES):
             await references.add_family(began + budget_s * (0.55 if number else 2))
         target.status.phase = "measuring how far batching moves replies"
-        await references.measure_noise(began + 0.9 * budget_s)
+        await references.measure_noise(began + 0.9 * budget_s, overtime_s=budget_s / 2)
         await references.send_both_ways()
         self._is_ready = True
         for request in history.state.traffic.since(began):
@@ -187,20 +187,23 @@ class Witnesses:
             await self._references.add_family(self._history.now() + within_s)
 
     async def follow_up(self, within_s: float) -> None:
-        """More witnesses, with each other as their load, until the judge can tell or the time is over."""
+        """More witnesses, beside each other and sampled requests, until the judge can tell or the time is over."""
         deadline, queue = self._history.now() + within_s, iter(range(_FOLLOW_UP))
         self._is_overfilling = False
         await self.replenish(within_s / 4)
 
-        async def client() -> None:
+        async def client(number: int) -> None:
             for _ in queue:
                 if self._judge.has_suspicion or self._history.now() > deadline:
                     return
-                await self._send_one()
+                if number % 3 == 2:
+                    await self._target.ask(plan.neighbour(self._rng, self._target.baseline, self._target.profile.hunt))
+                else:
+                    await self._send_one()
 
         async with trio.open_nursery() as nursery:
-            for _ in range(min(_FOLLOW_UP_CLIENTS, self._target.profile.hunt.max_concurrency)):
-                nursery.start_soon(client)
+            for number in range(min(_FOLLOW_UP_CLIENTS, self._target.profile.hunt.max_concurrency)):
+                nursery.start_soon(client, number)
         self._history.append(FollowUpEnded(self._history.now()))
 
     async def repeat_alone(self, question: IsItRepeatable, within_s: float) -> None:

@@ -59,6 +59,17 @@ def prompt_tokens(baseline: Baseline, caps: Hunt) -> int:
     return min(wanted, room_of(baseline) // 3, caps.max_prompt_tokens or wanted)
 
 
+def neighbour(rng: Random, baseline: Baseline, caps: Hunt) -> Op:
+    """A short request that samples unlike any witness, and ends at another step."""
+    request = Request(
+        turns=[user(f"Tell a story about this: {text.filler(rng, 8)}")],
+        temperature=1.5,
+        max_tokens=min(rng.randint(2, _ANSWER_TOKENS), caps.max_tokens or _ANSWER_TOKENS),
+        penalty=None if baseline.refuses("penalties") or "penalties" in caps.exclude else 1.5,
+    )
+    return apis.encode(request)
+
+
 class Family:
     """Witnesses whose prompts differ in one fact. A cache that tells blocks apart badly mixes them up."""
 

@@ -49,13 +49,13 @@ class Campaign:
         self._hunter: hunt.Hunter | None = None
         self._repeated = 0
         self._usable: list[str] = []
-        rounds.target.status.done_share = self._done_share
 
     async def run(self) -> None:
         mode, recipe = self._profile.mode, self._recipe
         if self._profile.probes and (recipe.workloads or mode != "load"):
             await self._rounds.idle.witnesses.prepare(min(self._seconds, self._seconds_for_requests))
             self._began = self._now()
+        self._rounds.target.status.done_share = self._done_share
         if mode == "load" and not (recipe.workloads or recipe.scripts):
             raise InconclusiveError("the server refuses all that this profile sends: " + "; ".join(self._omitted))
         if mode == "hunt":
