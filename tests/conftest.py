@@ -1,6 +1,8 @@
 import os
 import signal
 
+import pytest
+
 
 def pytest_configure():
     # The tests start hundreds of processes, and each would compile the package again.
@@ -10,3 +12,8 @@ def pytest_configure():
     for number in (signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not os.environ.get("LOADCHAOS_SLOW_TESTS"):
+        pytest.skip("slow: set LOADCHAOS_SLOW_TESTS=1, as .ci/run does")

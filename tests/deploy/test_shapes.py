@@ -1,7 +1,6 @@
 """Ranks, split workers, routers, gateways and launch commands, each against the simulator or a small server."""
 
 import asyncio
-import os
 import threading
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
@@ -113,7 +112,7 @@ def far_away(url, one_way_s):
             thread.join()
 
 
-@pytest.mark.skipif(not os.environ.get("LOADCHAOS_SLOW_TESTS"), reason="it waits out a hundred round trips")
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--variant", "sglang"]])
 def test_cancels_are_tested_and_not_blamed_across_a_slow_network(flags, tmp_path):
     with simulator(tmp_path, *flags) as sim, far_away(sim.url, 0.15) as url:

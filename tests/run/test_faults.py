@@ -2,6 +2,7 @@
 
 import pytest
 from harness import assert_judged_alike, errors, launched, run_on
+from run.test_quiet_faults import QUIET
 
 import loadchaos
 from loadchaos.sim.catalog import FAULTS
@@ -93,17 +94,12 @@ CASES = {
     "bias-bleed": [mix(chat(ingredients={"logit-bias": 0.3}), requests=40)],
 }
 ONLY_A_WARNING = {"history-arguments-dropped"}  # A chat template may drop them on purpose.
-ELSEWHERE = {"green-over-dead", "decay", "grammar-memory"}
-ELSEWHERE |= {"forced-call-empty", "context-edge-hang", "stream-prompt-count"}
-ELSEWHERE |= {"wrong-block", "poisoned-prefix", "hash-ignores-parent", "stale-after-preemption"}
-ELSEWHERE |= {"adapter-cache-mixup", "neighbour-temperature", "shared-seed", "stream-drops-reasoning"}
-ELSEWHERE |= {"cache-lost-after-cancel", "cache-lost-in-long-sessions", "turn-40-error", "overlong-session-500"}
-ELSEWHERE |= {"preemption-crash", "long-reply-utf8", "cancelled-prefills-leak", "control-token-leak"}
-ELSEWHERE |= {"shutdown-cuts-streams"}
+ELSEWHERE = {"green-over-dead", "decay", "grammar-memory", "turn-40-error", "shutdown-cuts-streams"}
+ELSEWHERE |= {"cache-lost-after-cancel", "cache-lost-in-long-sessions"}
 
 
 def test_every_fault_has_a_case():
-    assert CASES.keys() | ELSEWHERE == FAULTS.keys()
+    assert CASES.keys() | ELSEWHERE | QUIET.keys() == FAULTS.keys()
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,6 +1,5 @@
 """corruption, on witnesses whose logprobs are given outright."""
 
-import os
 from random import Random
 
 import pytest
@@ -146,16 +145,18 @@ NOISES = {
     "pareto": lambda rng: rng.paretovariate(1.5),
     "rare jumps": lambda rng: rng.uniform(0.5, 1.5) * (rng.uniform(3, 6) if rng.random() < 0.01 else 1),
 }
-IS_SLOW = bool(os.environ.get("LOADCHAOS_SLOW_TESTS"))
 
 
-@pytest.mark.parametrize("seed", range(20 if IS_SLOW else 3))
-def test_heavy_tailed_noise_is_no_error(seed):
+@pytest.mark.parametrize(
+    ("seed", "rounds"),
+    [*((seed, 10) for seed in range(3)), *(pytest.param(seed, 200, marks=pytest.mark.slow) for seed in range(20))],
+)
+def test_heavy_tailed_noise_is_no_error(seed, rounds):
     """A load of 1,000,000 requests has about 20,000 witnesses. Each prompt has a noise level of its own."""
     rng, draw = Random(seed), NOISES[sorted(NOISES)[seed % 3]]
     scale, levels = rng.choice((0.003, 0.02, 0.15)), {}
     judge, made = prepared(lambda: scale * draw(rng)), PROMPTS
-    for _ in range(200 if IS_SLOW else 10):
+    for _ in range(rounds):
         feed(judge, events.RoundBegan(1, 2))
         for _ in range(100):
             number = rng.choice(judge.corruption.usable() or [witness(0)]).id
