@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 from msgspec.structs import replace
 
 import loadchaos
@@ -68,6 +69,12 @@ def run_on(tmp_path, flags, profile, *sets, **options):
     with simulator(tmp_path, *flags) as sim:
         sets = [f"target.log={sim.log}", *sets]
         return loadchaos.run(profile, url=sim.url, sets=sets, out=tmp_path / "run", **{"seed": 1} | options)
+
+
+def slow_except(names, *quick):
+    """Parameters of which only a few run with the README's test command."""
+    assert set(quick) <= set(names)
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in sorted(names)]
 
 
 def errors(summary):

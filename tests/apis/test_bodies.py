@@ -57,8 +57,8 @@ def test_reasoning_and_cached_tokens(extra, counts):
 @pytest.mark.parametrize(
     "logprobs",
     [
-        {"content": [{"token": "a", "logprob": -1, "top_logprobs": [{"token": "\ud83d", "logprob": -1e999}]}] * 99},
-        {"tokens": ["a"] * 99, "token_logprobs": [-1] * 99, "top_logprobs": [{"\ud83d": None}] * 99},
+        {"content": [{"token": "a", "logprob": -1, "top_logprobs": [{"token": "\ud83d", "logprob": -1e999}]}] * 200},
+        {"tokens": ["a"] * 200, "token_logprobs": [-1] * 200, "top_logprobs": [{"\ud83d": None}] * 200},
     ],
 )
 def test_logprobs_are_bounded_and_storable(logprobs):

@@ -58,6 +58,7 @@ def assert_survives(pieces, op, status=200, ending="whole"):
     newline=st.sampled_from([b"\n", b"\r\n", b"\r"]),
     cuts=st.lists(st.integers(0, 9999)),
 )
+@pytest.mark.slow
 def test_any_split_with_any_line_ending_gives_the_same_reply(parts, noise, newline, cuts):
     events = [
         chunk(tool_calls=[{"index": 0, "function": {kind: text}}]) if kind == "arguments" else chunk(**{kind: text})
@@ -143,6 +144,7 @@ misshapen = shaped(id=anything, choices=anything, usage=anything, error=anything
 
 @settings(patient, max_examples=200)
 @given(st.lists(frames, min_size=1, max_size=2), st.lists(misshapen | anything, max_size=1))
+@pytest.mark.slow
 def test_json_of_any_shape_never_raises(plausible, odd):
     documents = [json.dumps(document).encode() for document in plausible + odd]
     for op in OPS:

@@ -158,6 +158,7 @@ def test_the_budget_is_half_of_a_short_run_and_less_of_a_long_one(keys, seconds)
     assert baseline.budget_s(convert(keys, Profile)) == seconds
 
 
+@pytest.mark.slow
 def test_a_model_that_never_ends_is_known_to_run_to_its_limit(learn):
     def answer(request):
         request.body["ignore_eos"] = True

@@ -65,6 +65,7 @@ def test_the_resolved_profile_runs_again_and_compares_with_the_first(sim, tmp_pa
     assert read_summary(tmp_path / "second")["seed"] == first.seed
 
 
+@pytest.mark.slow
 def test_a_lost_capability_fails_a_run_with_a_baseline(tmp_path):
     statuses = []
     for name, flags, extra in (("old", [], []), ("new", ["--variant", "llama.cpp"], ["--baseline", tmp_path / "old"])):

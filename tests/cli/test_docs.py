@@ -38,6 +38,7 @@ def test_the_readmes_demo(tmp_path):
     assert {finding["code"] for finding in read_summary(folder)["findings"]} == {"crash", "cross-talk", "bad-tool-call"}
 
 
+@pytest.mark.slow
 def test_the_readmes_other_commands(tmp_path, monkeypatch):
     """As written, but for the port and the length of the work. The server has a new fault by the time of the hunt."""
     monkeypatch.chdir(tmp_path)

@@ -65,7 +65,19 @@ def schema_facts(schema):
 def test_profile_keys_with_their_defaults_and_values(cli, stored):
     old = schema_facts(json.loads((stored / "schema.json").read_text()))
     assert {(".mode", "default", "'load'"), (".mode", "value", "hunt"), (".target.url", "key", "")} <= old
-    assert old - schema_facts(json.loads(cli("schema").stdout)) == set()
+    # A session has other defaults for these two, so the schema gives none. The next test pins the old ones.
+    by_kind = {(".workloads.turns", "default", "[1.0, 1.0]"), (".workloads.prefix_tokens", "default", "64.0")}
+    assert old - schema_facts(json.loads(cli("schema").stdout)) == by_kind
+
+
+@pytest.mark.parametrize(("key", "default", "another"), [("turns", [1, 1], [2, 2]), ("prefix_tokens", 64, 200)])
+def test_a_chat_workload_keeps_its_old_sizes(cli, key, default, another):
+    chat = {"kind": "chat", "ingredients": {"shared-prefix": 1}}
+    workloads = [chat, chat | {key: default}, chat | {key: another}]
+    left_out, given, other = outputs(
+        cli, [["validate", "mixed", "--seed=1", f"--set=workloads={json.dumps([each])}"] for each in workloads]
+    )
+    assert planned(left_out) == planned(given) != planned(other)
 
 
 @pytest.mark.parametrize(("path", "kind"), LIST_DEFAULTS.items())

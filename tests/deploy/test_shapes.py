@@ -24,6 +24,7 @@ def baseline_of(folder):
 @pytest.mark.parametrize(
     ("shape", "pages"), [("dp-ranks", ["/metrics"]), ("split-prefill", ["/prefill/metrics", "/decode/metrics"])]
 )
+@pytest.mark.slow
 def test_an_orphan_is_found_by_the_gauges(shape, pages, tmp_path):
     with simulator(tmp_path, "--variant", shape, "--fault", "nonstream-cancel-ignored", "--step-ms", "2") as sim:
         target = {"url": sim.url, "metrics_url": [sim.url + page for page in pages]}

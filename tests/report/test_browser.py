@@ -44,6 +44,7 @@ def show(page: Page, record: Record, folder: Path) -> None:
     page.wait_for_selector("#charts[data-drawn]")
 
 
+@pytest.mark.slow
 def test_the_charts_of_a_pass_zoom_together_by_mouse_and_keyboard(page: Page, tmp_path: Path) -> None:
     show(page, records.passing(noise=0), tmp_path)
     expect(page.locator("h1")).to_contain_text("PASS")
@@ -82,6 +83,7 @@ def test_a_failure_leads_to_its_evidence(page: Page, tmp_path: Path) -> None:
     expect(page.locator("#range")).to_have_text("0:10 to 0:30")
 
 
+@pytest.mark.slow
 def test_a_cut_short_run_says_so_in_dark_and_light(page: Page, tmp_path: Path) -> None:
     page.emulate_media(color_scheme="dark")
     show(page, records.cut_short(), tmp_path)
@@ -115,6 +117,7 @@ def test_the_history_links_to_each_report(page: Page, tmp_path: Path) -> None:
 
 
 @pytest.mark.skipif(not shutil.which("pdftotext"), reason="needs pdftotext on PATH")
+@pytest.mark.slow
 def test_a_printed_page_has_every_finding_in_full(page: Page, tmp_path: Path) -> None:
     show(page, records.failing(), tmp_path)
     page.pdf(path=tmp_path / "report.pdf")

@@ -20,11 +20,13 @@ def test_one_crash_with_the_cancel_before_it_and_the_traceback(profile, tmp_path
 
 @pytest.mark.parametrize(("flags", "sets"), [(FAULT, ["chaos.cancel=0"]), ([], [])], ids=["cancels off", "fault off"])
 @pytest.mark.parametrize(("profile", "options"), [("bitmask-cancel", {}), ("mixed", {"requests": 80})])
+@pytest.mark.slow
 def test_it_takes_both_the_fault_and_a_cancel(profile, options, flags, sets, tmp_path):
     once = ["scripts.1.repeat=1"] if profile == "bitmask-cancel" else []
     assert run_on(tmp_path, [*flags, "--step-ms", "2"], profile, *sets, *once, **options).verdict == "pass"
 
 
+@pytest.mark.slow
 def test_a_launched_server_is_restarted_up_to_the_limit(tmp_path):
     url, launch = launched(*FAULT)
     summary = loadchaos.run("mixed", url=url, sets=[launch, "target.max_restarts=1"], duration="2m", out=tmp_path)

@@ -64,6 +64,7 @@ def test_a_dead_worker_is_the_testers_fault(tmp_path):
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, "crash"), (signal.SIGSTOP, "hang")])
+@pytest.mark.slow
 def test_a_server_that_is_killed_or_stopped(number, code, tmp_path):
     patience = ("patience.token_gap=3s", "patience.first_token=3s")
     with simulator(tmp_path) as sim, soak(tmp_path / "run", sim.url, *patience) as (run, _):
@@ -83,6 +84,7 @@ def test_a_full_disk_gives_a_clear_message_and_keeps_the_record(tmp_path):
     assert requests_recorded(tmp_path / "run") >= 4
 
 
+@pytest.mark.slow
 def test_a_restart_command_brings_back_a_server_run_by_something_else(tmp_path):
     url, launch = launched("--step-ms", "1")
     command, pid_file = launch.removeprefix("target.launch="), tmp_path / "pid"

@@ -1,7 +1,7 @@
 """Each simulator fault is found under its own code, with no unrelated error. The tester is never told which is on."""
 
 import pytest
-from harness import assert_judged_alike, errors, launched, run_on
+from harness import assert_judged_alike, errors, launched, run_on, slow_except
 from run.test_quiet_faults import QUIET
 
 import loadchaos
@@ -102,7 +102,7 @@ def test_every_fault_has_a_case():
     assert CASES.keys() | ELSEWHERE | QUIET.keys() == FAULTS.keys()
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", slow_except(CASES, "engine-dead", "slot-leak", "stream-cut", "grammar-dropped"))
 def test_fault_is_found_under_its_own_code(name, tmp_path):
     fault = FAULTS[name]
     summary = run_on(tmp_path, ["--fault", name, "--step-ms", "2"], *CASES[name])
@@ -112,6 +112,7 @@ def test_fault_is_found_under_its_own_code(name, tmp_path):
     assert_judged_alike(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_long_context_gives_the_boundary_the_spread_and_the_endless_generation(tmp_path):
     # With a small context, the steps of the sweep do not depend on the measured speed.
     flags = ["--fault", "long-context", "--step-ms", "2", "--context", "13000"]
@@ -121,11 +122,13 @@ def test_long_context_gives_the_boundary_the_spread_and_the_endless_generation(t
     assert by_code["degenerate"].boundary == "clean up to 3,001 prompt tokens, degenerate from 4,001"
 
 
+@pytest.mark.slow
 def test_an_orphan_is_read_from_the_log_without_metrics(tmp_path):
     summary = run_on(tmp_path, ["--fault", "long-context", "--variant", "log-only"], "long-context", DRAIN, requests=13)
     assert "orphan" in [finding.code for finding in errors(summary)]
 
 
+@pytest.mark.slow
 def test_an_orphan_is_seen_by_capacity_with_neither_metrics_nor_log(tmp_path):
     flags = ["--fault", "nonstream-cancel-ignored", "--variant", "no-metrics", "--slots", "4"]
     summary = run_on(tmp_path, flags, mix(chat(stream=1), requests=4, cancel=0.01), DRAIN)
@@ -133,6 +136,7 @@ def test_an_orphan_is_seen_by_capacity_with_neither_metrics_nor_log(tmp_path):
     assert any("gauges" in line for line in summary.untested)
 
 
+@pytest.mark.slow
 def test_an_intermittent_fault_gets_a_rate_with_its_interval(tmp_path):
     (finding,) = errors(run_on(tmp_path, ["--fault", "forced-tool", "--step-ms", "1"], "forced-tool"))
     assert 0.1 < finding.rate.low < finding.rate.share < finding.rate.high < 0.5
@@ -141,6 +145,7 @@ def test_an_intermittent_fault_gets_a_rate_with_its_interval(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "codes"), [(["--variant", "engine-process"], []), (["--fault", "green-over-dead"], ["crash"])]
 )
+@pytest.mark.slow
 def test_a_killed_engine_is_our_doing_and_only_the_conduct_is_judged(flags, codes, tmp_path):
     url, launch = launched(*flags)
     sets = [launch, "chaos.processes=[kill]", "patience.token_gap=5s"]
@@ -150,6 +155,7 @@ def test_a_killed_engine_is_our_doing_and_only_the_conduct_is_judged(flags, code
     assert [incident.kind for incident in summary.incidents] == ["fault", "restart"]
 
 
+@pytest.mark.slow
 def test_a_paused_engine_that_resumes_is_no_error(tmp_path):
     url, launch = launched("--variant", "engine-process")
     sets = [launch, "chaos.processes=[pause]", "patience.token_gap=2s"]

@@ -1,7 +1,7 @@
 """A healthy server is never blamed, whatever its dialect or oddity."""
 
 import pytest
-from harness import errors, run_on
+from harness import errors, run_on, slow_except
 
 from loadchaos.sim.catalog import VARIANTS
 
@@ -9,7 +9,7 @@ FAST = ["--step-ms", "2"]
 
 
 # With thousands of reasoning tokens in each reply, one run would take longer than all the others together.
-@pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "slow-reasoning"])
+@pytest.mark.parametrize("variant", slow_except(VARIANTS.keys() - {"slow-reasoning"}, "vllm-old", "tgi"))
 def test_mixed_passes(variant, tmp_path):
     summary = run_on(tmp_path, ["--variant", variant, *FAST], "mixed", requests=50, concurrency=8)
     assert (summary.verdict, errors(summary), summary.reasons) == ("pass", [], [])
@@ -21,6 +21,7 @@ def test_mixed_passes(variant, tmp_path):
 @pytest.mark.parametrize(
     "profile", ["smoke", "throughput", "forced-tool", "stop-with-format", "long-context", "truncated-tool"]
 )
+@pytest.mark.slow
 def test_each_bundled_profile_passes(profile, tmp_path):
     summary = run_on(tmp_path, FAST, profile, requests=26)
     assert (summary.verdict, summary.findings, summary.requests.failed) == ("pass", [], 0)

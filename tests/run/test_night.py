@@ -22,7 +22,9 @@ from loadchaos.store.history import History
 
 @pytest.mark.parametrize(("duration", "seconds"), [("8h", 8 * 3600), ("2m", 120)])
 async def test_the_night_fills_its_time_with_all_three_kinds_of_round(duration, seconds, autojump_clock):
-    loaded = load_profile("nightly", [], {"target.url": "127.0.0.1:1", "load.duration": duration, "seed": 1})
+    loaded = load_profile(
+        "nightly", ["probes=false"], {"target.url": "127.0.0.1:1", "load.duration": duration, "seed": 1}
+    )
     history, recipes = History(Judge(loaded.profile), trio.current_time), []
     history.append(events.Learned(0, Baseline(model="m", context=4096)))
 

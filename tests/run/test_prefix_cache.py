@@ -10,6 +10,7 @@ SESSION = {"kind": "session", "turns": [16, 16], "prefix_tokens": 400, "result_t
     ("fault", "cancel", "cause"),
     [("cache-lost-after-cancel", 0.5, "never"), ("cache-lost-in-long-sessions", 0, "repeat")],
 )
+@pytest.mark.slow
 def test_a_lost_cache_is_found_and_found_again_without_the_texts(fault, cancel, cause, tmp_path):
     profile = {
         "load": {"requests": 80, "concurrency": 3},

@@ -1,13 +1,12 @@
 """Faults that need witnesses, deep traffic or a known answer. Each hunt ends at its first error."""
 
 import pytest
-from harness import assert_judged_alike, errors, run_on
+from harness import assert_judged_alike, errors, run_on, slow_except
 
 from loadchaos.plan.ingredients import INGREDIENTS
 from loadchaos.sim.catalog import FAULTS
 
 ALWAYS = {"plain", "streamed", "not-streamed", "logprobs", "ignore-eos", "long-output", "multibyte"}
-slow = pytest.mark.slow
 
 QUIET = {
     "neighbour-temperature": (),
@@ -28,7 +27,6 @@ QUIET = {
     "long-reply-utf8": ("long-replies",),
 }
 """Each fault, with the ingredients that its hunt gets besides the usual ones."""
-QUICK = ("neighbour-temperature", "stream-drops-reasoning", "forced-call-empty")
 
 
 def hunt(tmp_path, flags, ingredients, duration):
@@ -37,7 +35,7 @@ def hunt(tmp_path, flags, ingredients, duration):
     return run_on(tmp_path, [*flags, "--step-ms", "2"], profile, duration=duration)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name in QUICK else slow) for name in QUIET])
+@pytest.mark.parametrize("name", slow_except(QUIET, "neighbour-temperature"))
 def test_a_hunt_finds_it(name, tmp_path):
     fault = FAULTS[name]
     found = errors(hunt(tmp_path, ["--fault", name], QUIET[name], "4m"))
@@ -46,7 +44,7 @@ def test_a_hunt_finds_it(name, tmp_path):
     assert_judged_alike(tmp_path / "run")
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["bf16-noise", "speculation", "reasoning", "no-logprobs", "unlike-replicas"])
 def test_witnesses_leave_a_healthy_server_alone(variant, tmp_path):
     summary = hunt(tmp_path, ["--variant", variant], ("seed", "retry", "leave-decoding"), "30s")

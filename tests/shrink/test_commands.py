@@ -90,6 +90,7 @@ def test_a_shrunk_crash_is_a_regression_test_and_a_script_that_stands_alone(run,
         report_paths(run, out)
 
 
+@pytest.mark.slow
 def test_without_a_way_to_restart_it_says_what_is_needed(run, fixed, tmp_path):
     with simulator(tmp_path, *CRASHES) as sim:
         done = invoke("replay", run, "--finding", "F1", "--url", sim.url, "--times", 5)
@@ -100,6 +101,7 @@ def test_without_a_way_to_restart_it_says_what_is_needed(run, fixed, tmp_path):
     assert (done.returncode, done.stdout.strip()) == (0, "F1 (crash) recurred 0 of 1 times.")
 
 
+@pytest.mark.slow
 def test_a_client_that_left_as_its_first_token_was_on_its_way(run, tmp_path):
     finding = read_record(run).findings[0]
     (leaver,) = (visit.row for visit in finding.traffic if visit.row.left)
@@ -118,6 +120,7 @@ def test_a_warning_that_recurs_is_no_failure(tmp_path):
     assert (finding.severity, done.returncode, "recurred 1 of 1" in done.stdout) == ("warning", 0, True)
 
 
+@pytest.mark.slow
 def test_run_shrink_quotes_any_text_and_redact_removes_it(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", key := "sk-never-written-0123456789")
     body = {
@@ -145,6 +148,7 @@ def test_run_shrink_quotes_any_text_and_redact_removes_it(tmp_path, monkeypatch)
         assert "payroll" not in (tmp_path / f"clean{suffix}").read_text()
 
 
+@pytest.mark.slow
 def test_a_fault_that_needs_forty_turns_replays_and_shrinks(tmp_path, monkeypatch):
     session = "workloads=[{kind: session, turns: 44, prefix_tokens: 300, result_tokens: 9, max_tokens: 4, branch: 0}]"
     keep = Shrinking._keep

@@ -149,7 +149,7 @@ NOISES = {
 
 @pytest.mark.parametrize(
     ("seed", "rounds"),
-    [*((seed, 10) for seed in range(3)), *(pytest.param(seed, 200, marks=pytest.mark.slow) for seed in range(20))],
+    [*((seed, 3) for seed in range(3)), *(pytest.param(seed, 200, marks=pytest.mark.slow) for seed in range(20))],
 )
 def test_heavy_tailed_noise_is_no_error(seed, rounds):
     """A load of 1,000,000 requests has about 20,000 witnesses. Each prompt has a noise level of its own."""
