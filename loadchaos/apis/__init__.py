@@ -16,6 +16,8 @@ from loadchaos.data.units import Json
 
 APIS: dict[Api, ApiSpec] = {"chat": chat.SPEC, "completions": completions.SPEC}
 _MAX_ANSWERED_CALLS = 8
+_SALT = "cache_salt"
+_OPENING_CHARS = 32
 
 
 def path_of(api: Api) -> str:
@@ -81,6 +83,20 @@ def with_extra(op: Op, *extras: Json) -> Op:
 def with_defaults(op: Op, model: str, extra: Json) -> Op:
     """The op with this model and these extra fields, where its body has none of its own."""
     return replace(op, body=merged(encode(Request(model=model), op.api).body, extra) | op.body)
+
+
+def with_salt_suffix(op: Op, suffix: str) -> Op:
+    """The op with another prefix cache, if it names one. Ops that shared a salt share the new one."""
+    salt = op.body.get(_SALT)
+    return replace(op, body=op.body | {_SALT: salt + suffix}) if suffix and isinstance(salt, str) else op
+
+
+def share_a_cache(one: Op, other: Op) -> bool:
+    """Whether one may read what the other left in the prefix cache: they have one salt, or none and one opening."""
+    if _SALT in one.body or _SALT in other.body:
+        return one.body.get(_SALT) == other.body.get(_SALT)
+    first, second = ("".join(texts_of(each)[:1])[:_OPENING_CHARS] for each in (one, other))
+    return first == second
 
 
 def merged(body: Json, *extras: Json) -> Json:

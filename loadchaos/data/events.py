@@ -135,6 +135,8 @@ class Ended(Event):
     response: Response | None = None
     symptoms: tuple[Symptom, ...] = ()
     checked: tuple[str, ...] = ()
+    twin: Exchange | None = None
+    """The exchange that `expect.same` held this one to, where this one is evidence."""
 
 
 class Flowed(Event):

@@ -1,13 +1,14 @@
 """One request as plain data. Run, replay and shrink share this type, and a script is a list of them."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from loadchaos.data.units import Count, Json, Seconds, Share
 
 Event = Literal["start", "tick", "upload", "sent", "headers", "token", "tool", "end"]
 Api = Literal["chat", "completions"]
+Same = Literal["", "logprobs", "sampling", "detokenizer", "seed", "facts", "text"]
 UNBOUNDED_TOKENS = 131_072
 """The longest that a reply is taken to be when nothing limits it."""
 
@@ -38,6 +39,10 @@ class Expect(Struct, frozen=True, omit_defaults=True):
     """The request is wrong on purpose, so a refusal is the right answer."""
     may_refuse: Literal["", "too-long", "any"] = ""
     """The request is valid, yet a 4xx is no fault: one that says it does not fit the context, or any."""
+    same: Same = ""
+    """What a step's reply must have in common with that of its `twin`."""
+    within: Annotated[float, Meta(ge=0)] = 0.0
+    """For `same: logprobs`, the largest shift that is allowed."""
 
 
 class Op(Struct, frozen=True, omit_defaults=True):

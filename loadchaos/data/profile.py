@@ -186,6 +186,9 @@ class Script(Struct, frozen=True):
     steps: list[Op]
     name: str = ""
     repeat: Count = 1
+    fresh_salts: Annotated[
+        bool, about("Each repeat adds a new suffix to every cache_salt, and so starts uncached.")
+    ] = False
 
 
 class Hunt(Struct, frozen=True):

@@ -10,6 +10,8 @@ from urllib.parse import quote, quote_plus
 
 import msgspec
 
+from loadchaos.data.exchange import Choice
+
 T = TypeVar("T")
 
 SHORTEST_SECRET = 6
@@ -52,6 +54,9 @@ def _map_texts(value: Any, change: Callable[[str, str], str], label: str = "") -
     """
     if isinstance(value, str):
         return change(value, label)
+    # Tokens spell out a text in pieces, each too short to be recognised, so they go if that text would change.
+    if isinstance(value, Choice) and change(spelled := "".join(each.token for each in value.logprobs), "") != spelled:
+        value = msgspec.structs.replace(value, logprobs=[])
     if isinstance(value, msgspec.Struct):
         changed = {name: _map_texts(getattr(value, name), change) for name in _open_fields(type(value))}
         return msgspec.structs.replace(value, **changed)

@@ -108,8 +108,9 @@ class Group:
         request.announce_end(exchange)
 
     def _judge(self, exchange: Exchange) -> None:
-        open_requests, row, twin = self._open_requests, exchange.row, exchange.op.twin
-        judgement = judge(exchange, self._baseline, self.requests[twin].exchange if twin else None)
+        open_requests, row = self._open_requests, exchange.row
+        twin = self.requests[exchange.op.twin].exchange if exchange.op.twin else None
+        judgement = judge(exchange, self._baseline, twin)
         row.outcome, row.judged, row.flagged = judgement.outcome, judgement.judged, bool(judgement.symptoms)
         if row.key in open_requests.blamed:
             open_requests.blamed.remove(row.key)
@@ -117,7 +118,7 @@ class Group:
         if row.outcome == "completed" and row.status == 200:
             open_requests.meter.last_output = open_requests.meter.origin + open_requests.meter.now()
         open_requests.learn(exchange)
-        open_requests.meter.end(exchange, judgement)
+        open_requests.meter.end(exchange, judgement, twin)
 
     async def _wait_for(self, cue: Cue, request: OpenRequest) -> None:
         if not self.is_cancelled:

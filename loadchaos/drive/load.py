@@ -3,8 +3,10 @@
 import asyncio
 from collections import deque
 from contextlib import suppress
+from secrets import token_hex
 from typing import NamedTuple
 
+from loadchaos.apis import with_salt_suffix
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Op
 from loadchaos.drive.group import Group, OpenRequests
@@ -141,7 +143,10 @@ class Sender:
                 while self._paused and not self._stopped:
                     await self._change()
                 if not self._stopped:
-                    job = Job(f"s{number}-{repeat}", scripted(self._recipe, script))
+                    # The suffix does not come from the seed, since the server may have cached an earlier run's.
+                    suffix = f"-{token_hex(4)}" if script.fresh_salts else ""
+                    ops = [with_salt_suffix(op, suffix) for op in scripted(self._recipe, script)]
+                    job = Job(f"s{number}-{repeat}", ops)
                     await self._run(job, self._open_requests.meter.now())
         self._senders -= 1
 

@@ -62,7 +62,7 @@ class Meter:
         self._bodies.forget(group)
         self.batch.ended_sessions.append(group)
 
-    def end(self, exchange: Exchange, judgement: Judgement) -> None:
+    def end(self, exchange: Exchange, judgement: Judgement, twin: Exchange | None = None) -> None:
         row = exchange.row
         self.batch.events.append(ended := Ended(row.end or row.sent, row))
         tally = self.workloads[row.workload].tally
@@ -78,6 +78,8 @@ class Meter:
             is_evidence |= self._examples[kind] <= _EXAMPLES
         if is_evidence or self._keeps_replies:
             ended.response = Response.of(exchange, raw=is_evidence)
+        if is_evidence and exchange.op.expect.same:
+            ended.twin = twin
         if row.judged and not row.flagged and self._samples < _SAMPLES:
             self._samples += 1
             self.batch.samples.append(exchange)

@@ -167,6 +167,8 @@ def _workload(key: Key, workload: Workload) -> Problems:
     for name in ("languages", "formats", "tool_choice"):
         if not getattr(workload, name):
             yield (*key, name), "is empty; name at least one, or leave it out"
+    if workload.expect.same:
+        yield (*key, "expect", "same"), "only a script's step has a twin to compare with"
     if workload.sweep and workload.sweep.start > workload.sweep.stop:
         yield (*key, "sweep"), "start is beyond stop; swap the two"
     yield from _file((*key, "file"), workload.file)
@@ -179,6 +181,8 @@ def _expect(key: Key, expect: Expect) -> Problems:
         yield (*key, "regex"), f"not a regular expression: {error}"
     if expect.status is not None and not 100 <= expect.status <= 599:
         yield (*key, "status"), "write an HTTP status, from 100 to 599"
+    if (expect.same == "logprobs") != (expect.within > 0):
+        yield key, "`same: logprobs` and `within` go together; `within` is the largest shift allowed, such as 0.5"
     if expect.schema is not None:
         import jsonschema_rs
 
@@ -220,6 +224,8 @@ def _step(key: Key, step: Op, names: list[str]) -> Problems:
     for where, name in references.items():
         if name and name not in names:
             yield (*key, *where), f"this script has no step of that name; {suggest(name, names)}"
+    if step.expect.same and not step.twin:
+        yield (*key, "expect", "same"), "name the step to compare with under `twin`"
     if step.start.event != "start" and not step.start.of:
         yield (*key, "start"), f"a step cannot start on its own {step.start.event}; name another step with `of`"
     yield from _cue((*key, "start"), step.start, own_leave=False)

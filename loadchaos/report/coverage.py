@@ -19,8 +19,8 @@ _SUPPORT: dict[Support, str] = {
 
 @dataclass(frozen=True)
 class Checks:
-    tested: list[tuple[str, str]]
-    """Each check with its count. A format 1 run has sentences alone, and so no count."""
+    tested: list[tuple[str, str, str]]
+    """Each check with its count and its note. A format 1 run has sentences alone, and so neither."""
     untested: dict[str, list[str]]
     """The checks that share each reason. The sentences of a format 1 run hold their reasons, and have none here."""
 
@@ -30,17 +30,18 @@ class Checks:
 
     @property
     def tested_sentences(self) -> list[str]:
-        return [f"{check}: {count}" if count else check for check, count in self.tested]
+        return [check + f": {count}" * bool(count) + f" ({note})" * bool(note) for check, count, note in self.tested]
 
 
 def checks(summary: Summary) -> Checks:
     if not summary.coverage:
-        return Checks([(text, "") for text in summary.tested], {"": summary.untested} if summary.untested else {})
+        return Checks([(text, "", "") for text in summary.tested], {"": summary.untested} if summary.untested else {})
     untested: dict[str, list[str]] = {}
     for entry in summary.coverage:
         if not entry.judged:
             untested.setdefault(entry.why, []).append(entry.check)
-    return Checks([(entry.check, f"{entry.judged:,}") for entry in summary.coverage if entry.judged], untested)
+    tested = [(entry.check, f"{entry.judged:,}", entry.note) for entry in summary.coverage if entry.judged]
+    return Checks(tested, untested)
 
 
 def basis(summary: Summary) -> str:

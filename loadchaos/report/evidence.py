@@ -127,14 +127,14 @@ def _story(visit: SentOp) -> str:
 def shown(example: Example, room: int) -> Shown:
     """About `room` characters for each of the request, the reply and the raw bytes."""
     exchange, mark = example.exchange, example.symptom.mark
-    body = map_strings(exchange.op.body, lambda text: _without_middle(text, room // 4))
+    body = map_strings(exchange.op.body, lambda text: without_middle(text, room // 4))
     parts = _marked_parts(exchange, example.symptom)
     # With many choices or calls, the one that holds the mark must stay.
     kept = [parts[index] for index in sorted(sorted(range(len(parts)), key=lambda index: not parts[index][1])[:6])]
     return Shown(
         example,
         _about(exchange),
-        _without_middle(json.dumps(body, indent=2, ensure_ascii=False), room),
+        without_middle(json.dumps(body, indent=2, ensure_ascii=False), room),
         [excerpt(part.label, part.text, marked, room // len(kept)) for part, marked in kept],
         excerpt("Raw response", exchange.raw, mark, room),
     )
@@ -143,10 +143,10 @@ def shown(example: Example, room: int) -> Shown:
 def excerpt(label: str, text: str, mark: str, room: int) -> Excerpt:
     """The text around the first occurrence of the mark."""
     if not mark or mark not in text:
-        return Excerpt(label, _without_middle(text, room))
+        return Excerpt(label, without_middle(text, room))
     before, _, after = text.partition(mark)
     third = max(room // 3, 20)
-    return Excerpt(label, _without_middle(before, third), _without_middle(mark, third), _without_middle(after, third))
+    return Excerpt(label, without_middle(before, third), without_middle(mark, third), without_middle(after, third))
 
 
 def _marked_parts(exchange: Exchange, symptom: Symptom) -> list[tuple[_Part, str]]:
@@ -198,7 +198,7 @@ def _about(exchange: Exchange) -> str:
     return " · ".join(filter(None, parts))
 
 
-def _without_middle(text: str, room: int) -> str:
+def without_middle(text: str, room: int) -> str:
     if len(text) <= room:
         return text
     half = max(room // 2 - 20, 1)

@@ -36,10 +36,11 @@ def render(summary: Summary, folder: Path) -> str:
         else:
             SubElement(element, "system-out").text = f"Warning {text}"
     checks = coverage.checks(summary)
-    for name, count in checks.tested:
+    for name, count, note in checks.tested:
         element = case("exercised", name)
         if count:
-            SubElement(element, "system-out").text = f"Count: {count}. {coverage.TESTED_NOTE}"
+            noted = f" ({line(note)})" if note else ""
+            SubElement(element, "system-out").text = f"Count: {count}{noted}. {coverage.TESTED_NOTE}"
     for why, names in checks.untested.items():
         for name in names:
             SubElement(case("not-tested", name), "skipped", message=line(why or name, 1000))

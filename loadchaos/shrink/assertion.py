@@ -1,7 +1,8 @@
 """The one thing that a finding saw, as data that the standalone script can evaluate.
 
-An assertion looks at the steps' replies, at a small request sent afterwards, or at a gauge. It is empty when the script
-has no way to see the fault. The facts and tests that a condition may name are in standalone.py.
+An assertion looks at the steps' replies, at two of them side by side, at a small request sent afterwards, or at a
+gauge. It is empty when the script has no way to see the fault. The facts and tests that a condition may name are
+in standalone.py.
 """
 
 import json
@@ -62,6 +63,9 @@ def assertion_of(finding: Finding, steps: list[Op], baseline: Baseline, drain_s:
             return _afterwards(_rule([("status", "!=", 429)], ("error", "!=", "")), _DYING_S)
         case "poisoned", _ if example and example.symptom.mark:
             return _afterwards(_holds([example.symptom.mark[:BANGS]]), 0)
+        case "corruption", _ if compared := [step for step in steps if step.expect.same]:
+            expect = compared[0].expect
+            return {"twins": {step.name: step.twin for step in compared}, "same": expect.same, "within": expect.within}
         case "stalled", _:
             return {"replies": {step.name: _rule([], ("silent", "==", True)) for step in steps if not step.leave}}
         case "slowdown", "freeze":

@@ -6,7 +6,6 @@ from itertools import cycle, islice
 
 from msgspec.structs import replace
 
-from loadchaos.data.baseline import Baseline
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.finding import Finding
 from loadchaos.data.op import Op
@@ -14,10 +13,11 @@ from loadchaos.profile.load import Loaded
 from loadchaos.report.text import counted
 from loadchaos.runner.supervisor import Interrupted, until
 from loadchaos.runner.wiring import Show
-from loadchaos.shrink import script
+from loadchaos.shrink import odds, script
 from loadchaos.shrink.anonymize import without_prompts
+from loadchaos.shrink.comparison import Comparison
 from loadchaos.shrink.search import Candidate, Search
-from loadchaos.shrink.trials import CannotRestartError, Trials, open_trials
+from loadchaos.shrink.trials import CannotRestartError, ComparingTrials, Trials, is_same, open_trials
 from loadchaos.shrink.writeup import Smallest
 
 _FIRST_TRIES, _CONFIRMATIONS = 6, (3, 10)
@@ -25,6 +25,9 @@ _SURE_AFTER = 5
 """Each confirmation may cost a restart, and the rest only serve to estimate the rate of an intermittent fault."""
 _LEAST_BUDGET_S, _MOST_BUDGET_S, _TRIALS_IN_BUDGET = 90.0, 1800.0, 30
 _SEARCH_SHARE = 0.8
+_LEAST_SENDS, _MORE_SENDS = 3, 4
+_LOOK_S, _MOST_LOOKS, _LOOKING_S = 4.0, 5, 600.0
+"""Each suspect of a corruption first gets this long, and `_MORE_SENDS` times as long in each further look."""
 
 
 @dataclass
@@ -41,21 +44,45 @@ class Replayed:
     stopped: str = ""
 
 
+def _recorded(loaded: Loaded, finding: Finding, model: str) -> tuple[list[Op], Comparison | None]:
+    finding = loaded.redactor.restore(finding)
+    comparison = Comparison(finding, model) if finding.code == "corruption" else None
+    return comparison.steps if comparison else script.steps_of(finding, model), comparison
+
+
+async def _look_at_suspects(trials: ComparingTrials, look: int) -> tuple[list[Op], Finding | None]:
+    """The first suspect that shows the corruption. Each look takes longer than the last, and so finds rarer races."""
+    scale = _MORE_SENDS ** min(look, _MOST_LOOKS - 1)
+    for steps in trials.comparison.suspects():
+        trials.label = f"replaying {counted(len(steps) + 1, 'request')}"
+        found = await trials.attempt_for(steps, min(odds.MOST_SENDS, _LEAST_SENDS * scale), _LOOK_S * scale)
+        if found:
+            # A smaller script gets three times the sends that this one took.
+            trials.sends = min(odds.MOST_SENDS, _LEAST_SENDS + 3 * (trials.sent - trials.deviated) + trials.deviated)
+            break
+    return steps, found
+
+
 async def replay(
     loaded: Loaded, finding: Finding, model: str, times: int, show: Show, interrupted: Interrupted
 ) -> Replayed:
-    steps, result = script.steps_of(loaded.redactor.restore(finding), model), Replayed()
+    steps, comparison = _recorded(loaded, finding, model)
+    result = Replayed()
 
     async def work() -> bool:
-        async with open_trials(loaded, finding, steps, show) as trials:
+        async with open_trials(loaded, finding, steps, show, comparison) as trials:
             trials.target.status.done_share = lambda: (result.trials / times, None)
             variations = cycle(script.variations(steps).items())
             try:
                 for _ in range(times):
                     if not result.recurred:
                         variation, varied = next(variations)
-                    trials.label = f"replaying {counted(len(steps), 'request')} {variation}".strip()
-                    if found := await trials.attempt(varied):
+                    if isinstance(trials, ComparingTrials) and not result.recurred:
+                        variation, (varied, found) = "", await _look_at_suspects(trials, result.trials)
+                    else:
+                        trials.label = f"replaying {counted(len(varied), 'request')} {variation}".strip()
+                        found = await trials.attempt(varied)
+                    if found:
                         result.recurred, result.variation = result.recurred + 1, variation
                         result.is_error |= "error" in (finding.severity, found.severity)
                     elif refusal := trials.refusal():
@@ -63,7 +90,7 @@ async def replay(
                     result.trials += 1
                     errors = (each for each in trials.history.judge.findings() if each.severity == "error")
                     result.others |= {
-                        each.code: loaded.redactor.text(each.title) for each in errors if each is not found
+                        each.code: loaded.redactor.text(each.title) for each in errors if not is_same(each, finding)
                     }
             except CannotRestartError as error:
                 result.stopped = str(error)
@@ -79,15 +106,16 @@ class Shrinking:
 
     def __init__(self, loaded: Loaded, finding: Finding, model: str, budget_s: float | None, *, redact: bool) -> None:
         self._loaded, self._finding, self._budget_s, self._redact = loaded, finding, budget_s, redact
-        self._recorded = script.steps_of(loaded.redactor.restore(finding), model)
+        self._recorded, self._comparison = _recorded(loaded, finding, model)
         self._tries, self._trial_s, self._confirmed = 1, 0.0, False
+        self._steps: list[Op] = []
         self.best: Smallest | None = None
         self.stopped = ""
         """Why it ended before it was done."""
 
     async def run(self, show: Show, interrupted: Interrupted) -> None:
         async def work() -> bool:
-            async with open_trials(self._loaded, self._finding, self._recorded, show) as trials:
+            async with open_trials(self._loaded, self._finding, self._recorded, show, self._comparison) as trials:
                 try:
                     await self._shrink(trials)
                 except InconclusiveError as error:
@@ -99,24 +127,32 @@ class Shrinking:
         if self._redact and self.best and not self._confirmed:
             self.best = None  # Better nothing than the prompts that the user asked to keep out.
 
-    def _keep(self, steps: list[Op], found: Finding, baseline: Baseline, recurred: int = 1, trials: int = 1) -> None:
-        self.best = Smallest(
-            script.lettered(steps), found, recurred, trials, baseline, self._finding.severity == "error"
-        )
+    def _keep(self, steps: list[Op], found: Finding, source: Trials, recurred: int = 1, trials: int = 1) -> None:
+        self._steps, plan = steps, None
+        if isinstance(source, ComparingTrials):
+            plan, steps = source.odds_of(steps), source.comparison.whole(steps)
+            found = replace(found, title=self._finding.title)
+        is_error = self._finding.severity == "error"
+        self.best = Smallest(script.lettered(steps), found, recurred, trials, source.target.baseline, is_error, plan)
 
     async def _shrink(self, trials: Trials) -> None:
         began = trials.history.now()
-        search = Search(await self._first_sighting(trials))
+        if isinstance(trials, ComparingTrials):
+            search = Search(await self._first_deviation(trials), trials.comparison.is_frozen)
+            began = trials.history.now()
+        else:
+            search = Search(await self._first_sighting(trials))
         budget_s = self._budget_s or min(_MOST_BUDGET_S, max(_LEAST_BUDGET_S, _TRIALS_IN_BUDGET * self._trial_s))
         trials.target.status.done_share = lambda: (min(1, (trials.history.now() - began) / budget_s), None)
-        candidates = search.candidates()
+        trials.deadline, candidates = began + _SEARCH_SHARE * budget_s, search.candidates()
         with suppress(StopIteration):
             candidate = next(candidates)
-            while trials.history.now() - began < _SEARCH_SHARE * budget_s:
+            while trials.history.now() < trials.deadline:
                 cancels = sum(step.leave is not None for step in search.best)
                 trials.label = f"down to {counted(len(search.best), 'request')}, {counted(cancels, 'cancel')}"
                 candidate = candidates.send(await self._recurs(trials, candidate))
             self.stopped = f"the time budget of {budget_s:.0f} s ran out; --budget gives it more"
+        trials.deadline = float("inf")
         await self._confirm(trials, deadline=began + budget_s)
 
     async def _first_sighting(self, trials: Trials) -> list[Op]:
@@ -129,12 +165,26 @@ class Shrinking:
                 self._trial_s = max(self._trial_s, trials.history.now() - began)
                 if found:
                     self._tries = 1 if attempt == 0 else 2
-                    self._keep(steps, found, trials.target.baseline)
+                    self._keep(steps, found, trials)
                     return steps
             if self._budget_s and trials.history.now() > self._budget_s:
                 break
+        raise self._missed(trials)
+
+    async def _first_deviation(self, trials: ComparingTrials) -> list[Op]:
+        for look in range(_MOST_LOOKS):
+            steps, found = await _look_at_suspects(trials, look)
+            if found:
+                self._trial_s = trials.took_s * trials.sends / trials.sent
+                self._keep(steps, found, trials)
+                return steps
+            if trials.history.now() > (self._budget_s or _LOOKING_S):
+                break
+        raise self._missed(trials)
+
+    def _missed(self, trials: Trials) -> InconclusiveError:
         missed = f"{self._finding.id} did not recur in {counted(trials.count, 'trial')} of its traffic"
-        raise InconclusiveError(": ".join(filter(None, (missed, trials.refusal()))))
+        return InconclusiveError(": ".join(filter(None, (missed, trials.refusal()))))
 
     async def _recurs(self, trials: Trials, candidate: Candidate) -> bool:
         needed = 2 if candidate.changes_timing else 1
@@ -143,20 +193,21 @@ class Shrinking:
             found = await trials.attempt(candidate.steps, within_s)
             needed, misses_left = needed - bool(found), misses_left - (not found)
         if found and not needed:
-            self._keep(candidate.steps, found, trials.target.baseline)
+            self._keep(candidate.steps, found, trials)
         return not needed
 
     async def _confirm(self, trials: Trials, deadline: float) -> None:
         assert self.best is not None
-        steps, found = self.best.steps, self.best.finding
+        steps, found = self._steps if self._comparison else self.best.steps, self.best.finding
         if self._redact:
-            steps, found = [without_prompts(step) for step in steps], replace(found, seen="", examples=[], log="")
+            steps = self._comparison.anonymized(steps) if self._comparison else list(map(without_prompts, steps))
+            found = replace(found, seen="", examples=[], log="")
         recurred, (least, most) = 0, _CONFIRMATIONS
         for count in range(1, most + 1):
             trials.label = f"confirming {counted(len(steps), 'request')}"
             if again := await trials.attempt(steps):
                 recurred, found = recurred + 1, again
-            self._keep(steps, found, trials.target.baseline, recurred, count)
+            self._keep(steps, found, trials, recurred, count)
             self._confirmed = True
             is_late = (count >= least or self._budget_s) and trials.history.now() > deadline
             if is_late or recurred == count == _SURE_AFTER:

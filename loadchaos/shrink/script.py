@@ -18,7 +18,7 @@ def steps_of(finding: Finding, model: str) -> list[Op]:
     for visit in finding.traffic:
         op, group = visit.op, visit.row.key.removesuffix(visit.op.name)
         step = replace(
-            apis.with_model(op, "") if apis.promises_of(op).model == model else op,
+            for_any_model(op, model),
             name=names[visit.row.key],
             start=Cue(delay=round(visit.row.sent - origin, 3)),
             leave=_leave(visit, finding.at),
@@ -33,6 +33,10 @@ def steps_of(finding: Finding, model: str) -> list[Op]:
         )
         steps.append(step if step.leave else staying(step))
     return steps
+
+
+def for_any_model(op: Op, model: str) -> Op:
+    return apis.with_model(op, "") if apis.promises_of(op).model == model else op
 
 
 def _step_names(finding: Finding) -> dict[str, str]:
@@ -62,7 +66,7 @@ def variations(steps: list[Op]) -> dict[str, list[Op]]:
     A client does not know how far the server had got when it left: a first token may have been on its way, or the
     reply may be shorter this time.
     """
-    moved = {"with the cancels later": list(map(_later, steps)), "with the cancels earlier": list(map(_earlier, steps))}
+    moved = {"with the cancels later": list(map(_later, steps)), "with the cancels earlier": list(map(earlier, steps))}
     return {"": steps} | {words: varied for words, varied in moved.items() if varied != steps}
 
 
@@ -75,7 +79,7 @@ def _later(step: Op) -> Op:
     )
 
 
-def _earlier(step: Op) -> Op:
+def earlier(step: Op) -> Op:
     leave = step.leave and replace(step.leave, count=-(-step.leave.count // 2), delay=round(step.leave.delay / 2, 3))
     return replace(step, leave=leave)
 

@@ -32,8 +32,9 @@ _SHORT_CHARS, _HALVINGS = 24, 5
 class Search:
     """Simpler means: fewer requests, fewer cancels, fewer fields, less text, in that order."""
 
-    def __init__(self, steps: list[Op]) -> None:
-        self.best = steps
+    def __init__(self, steps: list[Op], is_frozen: Callable[[Op], bool] = lambda _: False) -> None:
+        """The body of a frozen step is never changed."""
+        self.best, self._is_frozen = steps, is_frozen
         self._is_thorough = False
         self._tried: set[bytes] = {msgspec.json.encode(steps)}
 
@@ -50,8 +51,9 @@ class Search:
             yield from self._drop_cancels()
             yield from self._steady()
             for index in range(len(self.best) if len(self.best) <= 2 * _FEW else 0):
-                yield from self._drop_parts(index)
-                yield from self._drop_text(index)
+                if not self._is_frozen(self.best[index]):
+                    yield from self._drop_parts(index)
+                    yield from self._drop_text(index)
 
     def _try(self, steps: list[Op] | None, *, changes_timing: bool = False) -> Generator[Candidate, bool, bool]:
         if steps is None or (key := msgspec.json.encode(steps)) in self._tried:

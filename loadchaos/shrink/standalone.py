@@ -49,6 +49,7 @@ class Reply:
             lambda: {"content": "", "reasoning": "", "finish": "", "calls": {}}
         )
         self.usage: list[int | None] = [None, None, None]  # Prompt, completion and total tokens.
+        self.logprobs: list[tuple[str, float | None, dict[str, float]]] = []  # A token, its logprob, and the top ones.
         self.chunks = {"token": 0, "tool": 0}
         self.silent, self.longest_pause = False, 0.0
 
@@ -60,7 +61,7 @@ class Reply:
 def read_document(data: bytes, reply: Reply) -> None:
     """Adds one event of a stream, or a whole body, to the reply. Nothing else here knows the API's wire format."""
     reply.done |= data.strip() == b"[DONE]"
-    with contextlib.suppress(ValueError, AttributeError, TypeError):
+    with contextlib.suppress(ValueError, AttributeError, TypeError, KeyError):
         document = json.loads(data.decode(errors="replace"))
         if error := document.get("error") or (document.get("message") if not document.get("choices") else None):
             reply.error = str(error.get("message") or error if isinstance(error, dict) else error)
@@ -80,6 +81,18 @@ def read_document(data: bytes, reply: Reply) -> None:
                 call["arguments"] += json.dumps(arguments) if isinstance(arguments, dict) else arguments or ""
             reply.chunks["token"] += bool(delta.get("content") or reasoning or calls)
             reply.chunks["tool"] += bool(calls)
+            reply.logprobs += read_logprobs(part.get("logprobs") or {}) if not part.get("index") else []
+
+
+def read_logprobs(listed: dict[str, Any]) -> Iterator[tuple[str, float | None, dict[str, float]]]:
+    # The Completions API sends parallel lists.
+    columns = zip(*(listed.get(name) or [] for name in ("tokens", "token_logprobs", "top_logprobs")))  # noqa: B905
+    yield from ((token, logprob, top or {}) for token, logprob, top in columns)
+    for entry in listed.get("content") or []:
+        top = [(each["logprob"], each["token"]) for each in entry.get("top_logprobs") or []]
+        # Where two tokens have one spelling, the likelier is kept.
+        known = sorted(pair for pair in top if pair[0] is not None)
+        yield entry["token"], entry["logprob"], {token: logprob for logprob, token in known}
 
 
 # The assertion. A condition is [fact, test, value]. A reply is judged if it meets every condition under "given", and
@@ -166,6 +179,74 @@ def shows_fault(reply: Reply, rule: dict[str, Any]) -> bool | None:
 
     judged = [known for known in facts(reply) if meets(known, rule["given"])]
     return any(meets(known, rule["fault"]) for known in judged) if judged else None
+
+
+# Comparing a reply with its twin, which is the same request computed alone and uncached.
+
+
+def shifts(twin: Reply, reply: Reply) -> Iterator[float]:
+    """At each position, the largest change among the top token and those with a chance of 5% or more."""
+    for (old, _, before), (new, _, after) in zip(twin.logprobs, reply.logprobs):  # noqa: B905
+        if before and after:
+            # A token that the other list lacks is at most as likely as that list's last.
+            yield max(
+                abs(logprob - theirs[token]) if token in theirs else max(0, logprob - min(theirs.values()))
+                for ours, theirs in ((before, after), (after, before))
+                for token, logprob in ours.items()
+                if logprob > -3 or logprob == max(ours.values())
+            )
+        # From here on the two continue different texts, or may: parts of characters are all spelled alike.
+        if old != new or not old or "\ufffd" in old:
+            return
+
+
+def is_greedy(reply: Reply) -> bool:
+    return all(max(top.values()) - own <= 0.05 for _, own, top in reply.logprobs if top and own is not None)
+
+
+def texts(reply: Reply) -> list[str]:
+    return [reply.choices[0][part].strip().rstrip("\ufffd").rstrip() for part in ("reasoning", "content")]
+
+
+def essence(reply: Reply) -> list[str]:
+    """In a reply that was cut while the model reasoned, servers differ on which field that text belongs in."""
+    parts = [re.sub(r"\s+|</?think>|\[/?THINK\]", "", text) for text in texts(reply)]
+    return ["".join(parts)] if reply.choices[0]["finish"] == "length" else parts
+
+
+def deviates(twin: Reply, reply: Reply, same: str, within: float, prompt: str) -> bool | None:
+    """None if the two cannot be compared."""
+    if not (twin.is_complete and reply.is_complete):
+        return None
+    shift, text_differs = max(shifts(twin, reply), default=None), texts(twin) != texts(reply)
+    old, new = ([token for token, _, _ in each.logprobs] for each in (twin, reply))
+    same_tokens = old and old == new and all(token and "\ufffd" not in token for token in old)
+    recalled = [each for each in re.findall(r"\d{3,}|[^\x00-\x7f\s]{2,}", twin.choices[0]["content"]) if each in prompt]
+    can_tell, is_wrong = {
+        "logprobs": (shift is not None, (shift or 0) > within),
+        "sampling": (new and is_greedy(twin), not is_greedy(reply)),
+        "detokenizer": (same_tokens, text_differs),
+        "seed": (shift is not None and shift < 0.01, text_differs),
+        "facts": (recalled, any(each not in reply.choices[0]["content"] for each in recalled)),
+        "text": (any(essence(twin)), essence(twin) != essence(reply)),
+    }[same]
+    return is_wrong if can_tell else None
+
+
+def compare(request: Request, twin: Request) -> bool | None:
+    assertion, prompt = CASE["assertion"], json.dumps(request.step["body"], ensure_ascii=False)
+    if verdict := deviates(twin.reply, request.reply, assertion["same"], assertion["within"], prompt):
+        shift = max(shifts(twin.reply, request.reply), default=0)
+        say(f"{request.name} deviates from {twin.name} in its {assertion['same']}; a logprob moved by {shift:.3g}")
+        for each in (twin, request) if request.reply.logprobs else ():
+            say(f"{each.name}: " + " ".join(f"{token!r} {own or 0:.2f}" for token, own, _ in each.reply.logprobs[:40]))
+    return verdict
+
+
+def with_fresh_salt(step: dict[str, Any], suffix: str) -> dict[str, Any]:
+    """A new salt keeps the steps from the cache that the last attempt left."""
+    salt = step["body"].get("cache_salt")
+    return step | {"body": step["body"] | {"cache_salt": salt + suffix}} if isinstance(salt, str) and suffix else step
 
 
 # Sending.
@@ -359,7 +440,8 @@ def went_wrong(request: Request) -> bool:
 async def attempt(idle: float | None) -> tuple[str, str]:
     """Sends the steps once. Returns how the fault showed, or else why this attempt could not have shown it."""
     assertion, began = CASE["assertion"], time.monotonic()
-    requests = {step["name"]: Request(step) for step in CASE["steps"]}
+    suffix = "-" + os.urandom(4).hex() if "twins" in assertion else ""
+    requests = {step["name"]: Request(with_fresh_salt(step, suffix)) for step in CASE["steps"]}
     watching = [watch_gauge(list(requests.values()), idle)] if idle is not None else []
     results = await asyncio.gather(*watching, *(play(each, requests, began) for each in requests.values()))
     if watching and results[0]:
@@ -371,6 +453,7 @@ async def attempt(idle: float | None) -> tuple[str, str]:
     if "afterwards" in assertion and shows_fault(probe.reply, assertion["afterwards"]):
         return str(probe), ""
     verdicts = {name: shows_fault(requests[name].reply, rule) for name, rule in assertion.get("replies", {}).items()}
+    verdicts |= {name: compare(requests[name], requests[twin]) for name, twin in assertion.get("twins", {}).items()}
     for name in filter(verdicts.get, verdicts):
         # A server that dies breaks its open requests in every way, and that is another fault.
         if probe.reply.is_complete or requests[name].reply.is_complete or requests[name].has_left:
@@ -379,27 +462,30 @@ async def attempt(idle: float | None) -> tuple[str, str]:
         raise CannotTellError(f"the server has stopped answering, which is not the fault looked for ({probe})")
     if wrong := next(filter(went_wrong, requests.values()), None):
         return "", f"a step failed in another way ({wrong})"
-    if "replies" in assertion and all(verdict is None for verdict in verdicts.values()):
+    if verdicts and all(verdict is None for verdict in verdicts.values()):
         return "", "no reply got far enough to show the fault"
     return "", ""
 
 
 async def reproduce() -> str:
     """Says how the fault showed, or returns an empty string if it did not."""
-    assertion, doubts = CASE["assertion"], []
+    assertion, doubts, shown = CASE["assertion"], [], 0
     await check_start()
     idle = await read_gauge() if "gauge" in assertion else None
     if "gauge" in assertion and (idle is None or idle >= 1):
         raise CannotTellError(f"/metrics must show an idle server by one of {assertion['gauge']}, and it shows {idle}")
-    for _ in range(CASE["repeat"]):
+    for count in range(1, CASE["repeat"] + 1):
         seen, doubt = await attempt(idle)
-        if seen:
-            return seen
+        shown += bool(seen)
+        if shown == CASE["needed"]:
+            return seen if shown == 1 else f"in {shown} of {count} attempts, last as {seen}"
         doubts.append(doubt)
     if not assertion:
         raise CannotTellError("this script has no test for this finding; read the replies above and the server's log")
-    if all(doubts):
-        raise CannotTellError(doubts[-1])
+    if doubts.count("") < CASE["needed"]:
+        raise CannotTellError(next(filter(None, reversed(doubts))))
+    if shown:
+        say(f"{shown} of {CASE['repeat']} attempts deviated, which noise explains; the fault takes {CASE['needed']}.")
     return ""
 
 

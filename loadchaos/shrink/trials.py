@@ -1,11 +1,14 @@
 """Sending a script to a healthy server, again and again, to see whether one finding comes back."""
 
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
+import msgspec
 import trio
 from msgspec.structs import replace
 
+from loadchaos.check.reply import sameness
 from loadchaos.check.server.ledger import OTHER_CAUSES
 from loadchaos.check.server.liveness import answered
 from loadchaos.check.server.release import can_watch
@@ -20,6 +23,8 @@ from loadchaos.plan.recipe import first_recipe
 from loadchaos.profile.load import Loaded
 from loadchaos.runner.rounds import Rounds
 from loadchaos.runner.wiring import Show, open_rounds
+from loadchaos.shrink import odds
+from loadchaos.shrink.comparison import Comparison
 from loadchaos.shrink.script import culprit_of
 
 _NEEDS_RESTART = (
@@ -39,7 +44,10 @@ class CannotRestartError(InconclusiveError):
 def is_same(found: Finding, wanted: Finding) -> bool:
     """Without a log, one crash cannot be told from another; with one, the traceback must match."""
     logged = found.cause_is_logged and wanted.cause_is_logged
-    any_cause = wanted.cause == OTHER_CAUSES or (wanted.code in _WHOLE_SERVER and not logged)
+    # In a script, only the one comparison that it was written for can find a corruption.
+    any_cause = (
+        wanted.cause == OTHER_CAUSES or wanted.code == "corruption" or (wanted.code in _WHOLE_SERVER and not logged)
+    )
     # A missed `expect` names its workload after the key, and a replay's steps are in none.
     causes = {each.cause.partition(" ")[0] if each.code == "slo" else each.cause for each in (found, wanted)}
     return found.code == wanted.code and (any_cause or len(causes) == 1)
@@ -58,15 +66,20 @@ class Trials:
         self._culprit = culprit_of(wanted)
         self.count = 0
         self.label = ""
+        self.deadline = float("inf")
+        """A trial of many sends is cut short at this time."""
 
     async def attempt(self, steps: list[Op], within_s: float = float("inf")) -> Finding | None:
         """The finding as it showed this time, if it did."""
+        self.count += 1
+        return await self._send(Script(steps, "trial"), within_s)
+
+    async def _send(self, script: Script, within_s: float) -> Finding | None:
         await self._make_healthy()
         self.history.append(TrialBegan(self.history.now()))
-        self.count += 1
         recipe = replace(first_recipe(self.target.profile, self.target.baseline), kind="script", label=self.label)
         with trio.move_on_after(within_s) as limit:
-            await self._rounds.play(replace(recipe, scripts=[Script(steps, "trial")]), recover=False)
+            await self._rounds.play(replace(recipe, scripts=[script]), recover=False)
         if limit.cancelled_caught:
             await recovery.leave_everything(self.target, self._rounds.pool, blame=False)
             with suppress(liveness.ServerDownError):
@@ -112,12 +125,63 @@ class Trials:
         return False
 
 
+class ComparingTrials(Trials):
+    """For a corruption. One trial sends its script several times, since noise deviates too and a race seldom does."""
+
+    def __init__(self, rounds: Rounds, wanted: Finding, comparison: Comparison) -> None:
+        super().__init__(rounds, wanted)
+        self.comparison = comparison
+        self.sends = 1
+        """The most that one trial makes, unless that is too few to tell."""
+        self.deviated, self.sent, self.took_s = 0, 0, 0.0
+        """Of the last trial."""
+        self._compared = 0
+        self._counts: defaultdict[bytes, Counter[bool]] = defaultdict(Counter)
+        """For each script, its sends by whether they deviated."""
+
+    async def attempt(self, steps: list[Op], within_s: float = float("inf")) -> Finding | None:
+        return await self.attempt_for(steps, self.sends, self.deadline - self.history.now(), within_s)
+
+    async def attempt_for(
+        self, steps: list[Op], sends: int, seconds: float, each_within_s: float = float("inf")
+    ) -> Finding | None:
+        """It stops once the outcome is clear. The time limit gives way to a script that deviates as often as not."""
+        if not (noise := self.comparison.noise(steps)):
+            return None
+        self.count, self.deviated, self.sent = self.count + 1, 0, 0
+        plan, compared, began = odds.against_noise(sends, noise), self._comparisons(), self.history.now()
+        script, found = Script(self.comparison.whole(steps), "trial", fresh_salts=True), None
+        while self.deviated < plan.needed <= self.deviated + plan.sends - self.sent:
+            again = await self._send(script, each_within_s)
+            self.deviated, self.sent, found = self.deviated + bool(again), self.sent + 1, again or found
+            self._counts[msgspec.json.encode(steps)][bool(again)] += 1
+            self.took_s = self.history.now() - began
+            if self.took_s > seconds and 2 * self.deviated < self.sent:
+                plan = odds.against_noise(self.sent, noise)
+                break
+        self._compared = self._comparisons() - compared
+        return found if self.deviated >= plan.needed else None
+
+    def odds_of(self, steps: list[Op]) -> odds.Odds:
+        """How the finished script must be sent, by how often it has deviated so far."""
+        counts = self._counts[msgspec.json.encode(steps)]
+        return odds.to_catch(counts[True], counts.total(), self.comparison.noise(steps))
+
+    def _comparisons(self) -> int:
+        return next(each.judged for each in self.history.judge.coverage() if each.check == sameness.NAME)
+
+    def refusal(self) -> str:
+        return "" if self._compared else super().refusal() or "no reply could be compared with its reference"
+
+
 @asynccontextmanager
-async def open_trials(loaded: Loaded, wanted: Finding, steps: list[Op], show: Show) -> AsyncIterator[Trials]:
+async def open_trials(
+    loaded: Loaded, wanted: Finding, steps: list[Op], show: Show, comparison: Comparison | None = None
+) -> AsyncIterator[Trials]:
     """The baseline is learned anew: this may be another server, or another version of it."""
     profile = replace(
         loaded.profile, mode="load", workloads=[], scripts=[Script(steps)], load=Load(), chaos=Chaos(), findings=[],
-        require=[], slo=[], probes=True,
+        require=[], slo=[], probes=comparison is None,
     )  # fmt: skip
 
     trials = None
@@ -142,4 +206,4 @@ async def open_trials(loaded: Loaded, wanted: Finding, steps: list[Op], show: Sh
         if not target.canaries and wanted.code == "poisoned":
             raise InconclusiveError(f"the server gets small requests wrong already: {_NEEDS_RESTART}")
         await rounds.pool.wait_until_ready()
-        yield (trials := Trials(rounds, wanted))
+        yield (trials := ComparingTrials(rounds, wanted, comparison) if comparison else Trials(rounds, wanted))

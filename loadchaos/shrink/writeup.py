@@ -16,20 +16,23 @@ from loadchaos.apis import encode, path_of, promises_of, with_defaults, with_mod
 from loadchaos.apis.request import Request, user
 from loadchaos.data.address import Address, parse_address
 from loadchaos.data.baseline import Baseline
-from loadchaos.data.finding import Finding, Reproduction
+from loadchaos.data.exchange import Exchange
+from loadchaos.data.finding import Finding, Reference, Reproduction
 from loadchaos.data.op import Cue, Op
 from loadchaos.data.profile import Patience, Profile, Rule, Script, Target
 from loadchaos.data.redact import Redactor
 from loadchaos.data.units import Json
 from loadchaos.profile.write import dump_profile
+from loadchaos.report import tokens
 from loadchaos.report.markdown import escape, fenced
 from loadchaos.report.text import line
 from loadchaos.shrink.anonymize import PLACEHOLDER_URL, without_hosts
 from loadchaos.shrink.assertion import assertion_of
+from loadchaos.shrink.odds import Odds
 
 _CASE_LINE = "CASE: dict[str, Any] = {}\n"
 _CLOSINGS = {"fin": "closes the connection", "rst": "resets the connection", "half-close": "half-closes"}
-_MOST_REPEATS, _SHOWN_CHARS = 20, 6000
+_MOST_REPEATS, _SHOWN_CHARS, _SHOWN_TOKENS = 20, 6000, 40
 _SILENCE_S = 30.0
 """How long the script waits for output. It is twice a run's least patience, as the script cannot watch the load."""
 _DRAIN_S = 6.0
@@ -46,10 +49,14 @@ class Smallest(msgspec.Struct, frozen=True):
     trials: int
     baseline: Baseline
     is_error: bool
+    odds: Odds | None = None
+    """For a corruption, which noise may mimic."""
 
     @property
     def repeat(self) -> int:
         """Enough to see it 19 times out of 20."""
+        if self.odds:
+            return self.odds.sends
         if not 0 < self.recurred < self.trials:
             return 1
         return min(_MOST_REPEATS, ceil(log(0.05) / log(1 - self.recurred / self.trials)))
@@ -68,10 +75,9 @@ def write_up(shrunk: Smallest, profile: Profile, redactor: Redactor, stem: str, 
         description=line(f"Reproduces {finding.code}: {finding.title}", 200),
         seed=profile.seed,
         target=replace(target, max_restarts=0),
-        scripts=[Script(shrunk.steps, finding.code, shrunk.repeat)],
+        scripts=[Script(_counted_apart(shrunk.steps), finding.code, shrunk.repeat, fresh_salts=bool(shrunk.odds))],
         patience=profile.patience,
-        # Its control needed the whole load, which this script does not have.
-        findings=[Rule(finding.code, severity="error")] if shrunk.is_error and finding.severity != "error" else [],
+        findings=_rules(shrunk),
     )
     return Reproduction(
         requests=len(shrunk.steps),
@@ -82,6 +88,20 @@ def write_up(shrunk: Smallest, profile: Profile, redactor: Redactor, stem: str, 
         script=_standalone(shrunk, target, profile.patience, redactor),
         report=_bug_report(shrunk, target, launch, profile.seed, stem, redactor),
     )
+
+
+def _counted_apart(steps: list[Op]) -> list[Op]:
+    """The compared steps get a workload of their own, so that a finding's rate is a share of them alone."""
+    return [replace(step, workload="compared") if step.expect.same else step for step in steps]
+
+
+def _rules(shrunk: Smallest) -> list[Rule]:
+    finding = shrunk.finding
+    if shrunk.odds:
+        compared = shrunk.odds.sends * sum(bool(step.expect.same) for step in shrunk.steps)
+        return [Rule(finding.code, tolerate=float(f"{(shrunk.odds.needed - 0.5) / compared:.3g}"))]
+    # Its control needed the whole load, which this script does not have.
+    return [Rule(finding.code, severity="error")] if shrunk.is_error and finding.severity != "error" else []
 
 
 def _without_hosts(shrunk: Smallest, hosts: list[str]) -> Smallest:
@@ -123,6 +143,7 @@ def _standalone(shrunk: Smallest, target: Target, patience: Patience, redactor: 
             "check_listing": baseline.model in baseline.models,
             "steps": [_step(step, address) for step in shrunk.steps],
             "repeat": shrunk.repeat,
+            "needed": shrunk.odds.needed if shrunk.odds else 1,
             "assertion": assertion_of(finding, shrunk.steps, baseline, round(drain_s, 1)),
             "probe": _step(_probe(shrunk), address),
             "silence_s": round(silence_s, 1),
@@ -148,6 +169,16 @@ def _moment(cue: Cue, own: str) -> str:
     return f"{cue.delay:g} s after {event}" if cue.delay else f"as soon as {event}"
 
 
+def _side_by_side(reference: Reference, exchange: Exchange) -> list[str]:
+    rows, parts = tokens.rows(reference, exchange, _SHOWN_TOKENS), []
+    if rows:
+        parts += ["The two replies. A shift is the largest change among a position's likely tokens."]
+        parts += [fenced(tokens.as_text(rows))]
+    for text in tokens.texts(reference, exchange, _SHOWN_CHARS):
+        parts += [f"{text.label}, with » at the first difference:", fenced(f"{text.before}»{text.mark}{text.after}")]
+    return parts
+
+
 def _bug_report(shrunk: Smallest, target: Target, launch: str, seed: int | None, stem: str, redactor: Redactor) -> str:
     shrunk, notes, launch = redactor.data((shrunk, target.notes, launch))
     finding, baseline, steps = shrunk.finding, shrunk.baseline, shrunk.steps
@@ -155,6 +186,11 @@ def _bug_report(shrunk: Smallest, target: Target, launch: str, seed: int | None,
     facts = {"Server": baseline.software or "unknown", "Model": baseline.model, **notes}
     facts |= {"OS of the client": platform.platform(), "Seed of the run": str(seed)}
     rate = f"Reproduced {shrunk.recurred} of {shrunk.trials} times when loadchaos replayed the steps below."
+    if odds := shrunk.odds:
+        rate += (
+            f" Batching moves a healthy server's replies too, so the script sends the steps up to {odds.sends} times, "
+            f"and takes {odds.needed} deviations as the fault. Each time it adds a new suffix to every `cache_salt`."
+        )
     parts = [f"# {escape(finding.title)}", rate]
     parts.append("\n".join(f"- **{escape(name)}:** {escape(value)}" for name, value in facts.items()))
     parts += ["Launched with:", fenced(launch, "sh")] if launch else []
@@ -162,6 +198,7 @@ def _bug_report(shrunk: Smallest, target: Target, launch: str, seed: int | None,
     for step in steps:
         when = "first" if step.start == Cue() else _moment(step.start, step.name)
         leaves = f" Its client {_CLOSINGS[step.how]} {_moment(step.leave, step.name)}." if step.leave else ""
+        leaves += f" Its reply is compared with that of {escape(step.twin)}." if step.expect.same else ""
         body = json.dumps(with_defaults(step, baseline.model, {}).body, ensure_ascii=False)
         shown = body if len(body) <= _SHOWN_CHARS else f"{body[:_SHOWN_CHARS]}… (whole in the script)"
         parts += [f"**{step.name}**: POST `{address.path(path_of(step.api))}`, {when}.{leaves}", fenced(shown, "json")]
@@ -176,7 +213,9 @@ def _bug_report(shrunk: Smallest, target: Target, launch: str, seed: int | None,
         "The script itself has not been run, so the rate above is not its own."
     )
     parts += ["## Expected", escape(finding.promised), "## Seen", fenced(finding.seen)]
-    if finding.examples and (exchange := finding.examples[0].exchange).raw:
+    if finding.examples and (reference := finding.examples[0].reference):
+        parts += _side_by_side(reference, finding.examples[0].exchange)
+    elif finding.examples and (exchange := finding.examples[0].exchange).raw:
         parts += [f"The response to {escape(exchange.op.name)} (HTTP {exchange.row.status}):", fenced(exchange.raw)]
     parts += ["## Server log", fenced(finding.log)] if finding.log else []
     return "\n\n".join([*parts, f"Found and shrunk by loadchaos {__version__} (finding code `{finding.code}`)."]) + "\n"

@@ -11,7 +11,7 @@ from loadchaos.check.reply import envelope
 from loadchaos.check.reply.text import repeated_tail
 from loadchaos.check.reply.verdict import CHECKS, judge
 from loadchaos.data.baseline import Baseline, Feature
-from loadchaos.data.exchange import Call, Choice, Exchange, Flaw, Refusal, Reply, Row, Usage
+from loadchaos.data.exchange import Call, Choice, Exchange, Flaw, Logprob, Refusal, Reply, Row, Usage
 from loadchaos.data.op import Expect, Op
 from loadchaos.plan.marker import marker
 
@@ -90,6 +90,18 @@ def streamed(text, **fields):
 def stop_pair(text, finish="length", stop=STOP_TOKEN):
     formatted = said(text, finish, body=stop | {"response_format": {"type": "json_object"}})
     return after(formatted, said("Done", body=stop))
+
+
+def like_twin(same, text="4821", *, shift=0.0, token="4821", twin="4821", logprobs=True):
+    """A pair whose replies are one token. The twin's is 4821, at a logprob that the other has `shift` lower."""
+    pair = (
+        said(twin, tokens=2, body=asking("Say 4821.")),
+        said(text, tokens=2, body=asking("Say 4821."), expect=Expect(same=same, within=1)),
+    )
+    for made, chosen, top in zip(pair, ("4821", token), (-0.1, -0.1 - shift), strict=True) if logprobs else ():
+        listed = (Logprob("4821", top), Logprob("x", -9))
+        made.reply.first.logprobs = [Logprob(chosen, top if chosen == "4821" else -9, listed)]
+    return after(*pair)
 
 
 MARKUP = (
@@ -336,6 +348,22 @@ TABLE = {
         (stop_pair(RIGHT, "stop"), PASSED),
         *((stop_pair(text), UNTESTED) for text in ("", '{"season": "green",', RIGHT, RIGHT + "\n")),
         (stop_pair(LONG_JSON, stop=FORCED | STOP_TOKEN), UNTESTED),
+    ],
+    "A step is computed as its twin was": [
+        (like_twin("logprobs", shift=1.5), "corruption logprobs certain"),
+        (like_twin("sampling", "x", token="x"), "corruption sampling certain"),
+        (like_twin("detokenizer", "48 21"), "corruption detokenizer certain"),
+        (like_twin("seed", "x", token="x"), "corruption seed certain"),
+        (like_twin("facts", "4899", logprobs=False), "corruption facts certain"),
+        (like_twin("text", "It is 4821", logprobs=False), "corruption text certain"),
+        *((like_twin(same), PASSED) for same in ("logprobs", "sampling", "detokenizer", "seed", "facts", "text")),
+        (like_twin("logprobs", shift=0.9), PASSED),
+        (like_twin("facts", "It is 4821", logprobs=False), PASSED),
+        (like_twin("logprobs", logprobs=False), UNTESTED),
+        (like_twin("detokenizer", "x", token="x"), UNTESTED),
+        (like_twin("seed", "x", token="x", shift=0.3), UNTESTED),
+        (like_twin("facts", twin="9999", logprobs=False), UNTESTED),
+        (like_twin("", shift=1.5), UNTESTED),
     ],
 }  # fmt: skip
 ROWS = [

@@ -61,6 +61,12 @@ def test_every_check_has_its_count_or_its_reason(view):
     assert [n for n in range(60) if f"Gap {n} holds" not in text or f"Reason {n % 3} stops it" not in text] == []
 
 
+def test_a_check_says_how_sensitive_it_was(view):
+    record = records.passing(3)
+    record.run.coverage = [Coverage("Replies match", "corruption", 70, note="a shift of 0.4 would have been seen")]
+    assert "a shift of 0.4 would have been seen" in view(record)
+
+
 def test_a_format_1_run_shows_its_own_coverage(view):
     text = view(records.passing(3))
     assert "structured output" in text and "images: the server refuses them" in text

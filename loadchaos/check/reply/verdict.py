@@ -10,6 +10,7 @@ from loadchaos.check.reply import (
     envelope,
     expectation,
     isolation,
+    sameness,
     stops,
     structure,
     text,
@@ -26,7 +27,7 @@ from loadchaos.data.finding import Symptom
 from loadchaos.data.json_values import leading_value
 from loadchaos.plan.ingredients import INGREDIENTS
 
-_MODULES = (envelope, isolation, text, stops, structure, tools, expectation, usage, delivery, endings)
+_MODULES = (envelope, isolation, text, stops, structure, tools, expectation, usage, delivery, endings, sameness)
 """Causes come before their effects, because the first of them is the one reported."""
 
 _SINGLE: list[ReplyCheck] = [each for module in _MODULES for each in module.checks]

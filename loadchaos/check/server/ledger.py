@@ -99,7 +99,8 @@ class Ledger:
         symptom, key = occurrence.symptom, self._key(occurrence.symptom)
         known = key in self.cases and (self.cases[key].severity == "error" or symptom.confidence != "certain")
         if occurrence.traffic is None and not known and key not in self._held_keys:
-            occurrence.traffic = self.evidence(occurrence.at, occurrence.request.row.key if occurrence.request else "")
+            culprit = occurrence.request.row.key if occurrence.request else ""
+            occurrence.traffic = self.evidence(occurrence.at, culprit, with_kin=False)
         may_be_a_casualty = symptom.confidence != "hint" or symptom.code == "server-error"
         if symptom.code in FAILURE_CODES and may_be_a_casualty and len(self.held) < _MOST_HELD:
             self.held.append(occurrence)
@@ -107,8 +108,10 @@ class Ledger:
         else:
             self._file(occurrence)
 
-    def evidence(self, at: float, culprit: str = "") -> list[SentOp]:
-        return self._traffic.leading_to(at, since=max(self.healthy_since, at - _EVIDENCE_S), culprit=culprit)
+    def evidence(self, at: float, culprit: str = "", *, with_kin: bool = True) -> list[SentOp]:
+        """The kin of a probe are the earlier probes that shared its cache."""
+        since = max(self.healthy_since, at - _EVIDENCE_S)
+        return self._traffic.leading_to(at, since=since, culprit=culprit, with_kin=with_kin)
 
     def release(self, before: float) -> None:
         """File the failures from before a moment that the server is known to have outlived."""

@@ -12,7 +12,7 @@ from loadchaos.data import events
 from loadchaos.data.coverage import Coverage
 from loadchaos.data.events import Event
 from loadchaos.data.exchange import Row
-from loadchaos.data.finding import Symptom
+from loadchaos.data.finding import Reference, Symptom
 
 
 class Replies(ServerCheck):
@@ -44,7 +44,10 @@ class Replies(ServerCheck):
             ledger.denominators.count(request, event.symptoms)
         for symptom in event.symptoms:
             exchange = event.response.exchange(request.op, row) if event.response else None
-            ledger.add(Occurrence(self._allowing_for_us(symptom, row), event.at, request, exchange))
+            occurrence = Occurrence(self._allowing_for_us(symptom, row), event.at, request, exchange)
+            if event.twin and symptom.code == "corruption":
+                occurrence.reference = Reference(event.twin, request.op.expect.within)
+            ledger.add(occurrence)
 
     def _allowing_for_us(self, symptom: Symptom, row: Row) -> Symptom:
         """A server or a proxy may give up on a client that has stopped reading."""

@@ -1,0 +1,42 @@
+"""How often a script must be sent, and how often its reply must deviate, for noise not to be the reason."""
+
+from math import comb
+
+from msgspec import Struct
+
+MOST_SENDS = 400
+_LEAST_DEVIATIONS = 2
+"""However rare a jump of noise is, one deviation proves nothing."""
+_FALSE_CHANCE = 0.005
+"""The accepted chance that a healthy server seems to reproduce the fault."""
+_TRUE_CHANCE = 0.98
+
+
+class Odds(Struct, frozen=True):
+    """A fault is reproduced if at least `needed` of `sends` deviate."""
+
+    sends: int
+    needed: int
+
+
+def _at_least(count: int, sends: int, share: float) -> float:
+    return 1 - sum(comb(sends, k) * share**k * (1 - share) ** (sends - k) for k in range(count))
+
+
+def against_noise(sends: int, noise: float) -> Odds:
+    """For so many sends, of which this share may deviate on a healthy server. More are made if these cannot tell."""
+    needed = next(
+        count for count in range(_LEAST_DEVIATIONS, sends + 3) if _at_least(count, sends, noise) < _FALSE_CHANCE
+    )
+    return Odds(sends, needed) if needed < sends else against_noise(sends + 1, noise)
+
+
+def to_catch(deviated: int, sent: int, noise: float) -> Odds:
+    """The fewest sends that are all but sure to show a fault which deviated so often."""
+    # The rate comes from few deviations, so it is taken to be one standard error lower.
+    rate, odds = max(0, deviated - (deviated * (1 - deviated / (sent + 1))) ** 0.5) / max(1, sent), Odds(1, 1)
+    while odds.sends < MOST_SENDS:
+        odds = against_noise(min(MOST_SENDS, odds.sends + 1 + odds.sends // 8), noise)
+        if _at_least(odds.needed, odds.sends, rate) >= _TRUE_CHANCE:
+            break
+    return odds
