@@ -152,8 +152,7 @@ class Shrinking:
                 trials.label = f"down to {counted(len(search.best), 'request')}, {counted(cancels, 'cancel')}"
                 candidate = candidates.send(await self._recurs(trials, candidate))
             self.stopped = f"the time budget of {budget_s:.0f} s ran out; --budget gives it more"
-        trials.deadline = float("inf")
-        await self._confirm(trials, deadline=began + budget_s)
+        await self._confirm(trials, began + budget_s, budget_s)
 
     async def _first_sighting(self, trials: Trials) -> list[Op]:
         """The likeliest few requests are tried beside the whole: a race is easier to hit with little around it."""
@@ -196,7 +195,7 @@ class Shrinking:
             self._keep(candidate.steps, found, trials)
         return not needed
 
-    async def _confirm(self, trials: Trials, deadline: float) -> None:
+    async def _confirm(self, trials: Trials, deadline: float, longest_trial_s: float) -> None:
         assert self.best is not None
         steps, found = self._steps if self._comparison else self.best.steps, self.best.finding
         if self._redact:
@@ -205,6 +204,10 @@ class Shrinking:
         recurred, (least, most) = 0, _CONFIRMATIONS
         for count in range(1, most + 1):
             trials.label = f"confirming {counted(len(steps), 'request')}"
+            if isinstance(trials, ComparingTrials) and self.best.odds:
+                # It is sent as often as the finished script will be. The search's count rests on one early sighting.
+                trials.sends = max(trials.sends, self.best.odds.sends)
+                trials.deadline = trials.history.now() + longest_trial_s
             if again := await trials.attempt(steps):
                 recurred, found = recurred + 1, again
             self._keep(steps, found, trials, recurred, count)
