@@ -10,6 +10,7 @@ Support = Literal["enforced", "accepted", "refused", "absent"]
 Habit = Literal[
     "sends-done",
     "counts-right",
+    "counts-prompts-alike",
     "thinks-aloud",
     "thinks-unseen",
     "live-gauge",

@@ -31,6 +31,7 @@ from loadchaos.store.history import History
 from loadchaos.target import identity
 from loadchaos.target.target import Target
 
+_MORE_PAIRS, _AGREEING_PAIRS = 8, 2
 _COLD_START_S = 120.0
 """Some servers load the model at the first request."""
 _FIRST_TRIES = 6
@@ -215,11 +216,25 @@ async def _learn_pace(learner: Learner, first: Exchange, deadline: float) -> Non
     if asked and all(symptom.confidence == "hint" for symptom in symptoms):
         counts = all(COUNTED in each.reply.first.content for each in asked)
         learner.add_canary(probes.counting(baseline), COUNTED if counts else "")
+    counted = learner.baseline.prompt_tokens
+    if profile.probes and counted.get("chat") != counted.get("chat, not streamed", counted.get("chat")):
+        await _compare_more_prompt_counts(learner)
     if profile.probes:
         # The words are new in each run, since a cached prompt would make prefill look free.
         row = (await learner.ask(probes.prefill(baseline, random.getrandbits(32)))).row
         waited_s = (row.first or row.end or 0) - row.sent
         learner.learn(prefill_s=max(waited_s - ttft_s, waited_s / 4, 1e-3) / probes.PREFILL_TOKENS)
+
+
+async def _compare_more_prompt_counts(learner: Learner) -> None:
+    """A server that always counts a stream's prompt differently has a habit. One that does so at times has a fault."""
+    agreed = 0
+    for number in range(_MORE_PAIRS):
+        ops = (probes.small(learner.baseline, f"Say {number}.", 1, streamed=way) for way in (True, False))
+        streamed, whole = [(await learner.ask(op)).row.prompt_tokens for op in ops]
+        if (agreed := agreed + (0 < streamed == whole)) == _AGREEING_PAIRS:
+            learner.learn("counts-prompts-alike")
+            return
 
 
 def _learn_usage(learner: Learner, first: Exchange, completed: list[Exchange], streams: list[Exchange]) -> None:

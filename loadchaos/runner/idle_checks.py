@@ -18,6 +18,8 @@ _CONTROL_BUDGET_S, _CONTROL_SHARE = 30.0, 0.2
 """After one round, controls may take at most this long, or this share of its load's time."""
 _LIKELY_COUNT = 3
 """Controls cannot make an error of a finding with fewer cases."""
+_FREQUENT_COUNT, _FREQUENT_SHARE, _PROOF_SHARE = 8, 0.3, 0.25
+"""A symptom this frequent needs few controls, and may have this share of a hunt for them, whatever is spent."""
 _ROUTINE_CANARIES_S, _THOROUGH_CANARIES_S = 1.0, 5.0
 _WITNESSES_S = 20.0
 """One step in pursuing a corruption takes at most this long, and at most a tenth of a hunt."""
@@ -80,6 +82,7 @@ class IdleChecks:
             budget.routine_s == inf
             or budget.run_left_s <= LAST_ROUND_S
             or len(state.ledger.cases) > self._findings
+            or any(map(_is_frequent, self._questions()))
             or (is_pressing and budget.urgent_s > self.late.quiet_in_s)
             or await self._holds_too_much()
         )
@@ -124,6 +127,9 @@ class IdleChecks:
                 case questions.DoesItHappenAlone(code="server-error"):
                     # They are few, and without them a valid request's refusal would pass as a warning.
                     await self._send_controls(question, _CONTROL_BUDGET_S)
+                case questions.DoesItHappenAlone() if _is_frequent(question) and budget.run_s < inf:
+                    # Such controls stop early if it happens alone too, or if they could not all be sent.
+                    await self._send_controls(question, max(left_s, _PROOF_SHARE * budget.run_s))
                 case questions.DoesItHappenAlone() if left_s > 0:
                     await self._send_controls(question, min(left_s, deadline - history.now()))
                 case questions.DoesItStillCache() if budget.urgent_s > 0:
@@ -163,6 +169,12 @@ class IdleChecks:
                 return
             if self._state.profile.mode != "hunt":
                 return  # A night has many rounds, and keeps each of its cycles on time.
+
+
+def _is_frequent(question: questions.Question) -> bool:
+    return isinstance(question, questions.DoesItHappenAlone) and question.count >= max(
+        _FREQUENT_COUNT, _FREQUENT_SHARE * question.peers
+    )
 
 
 def _is_likely(question: questions.Question) -> bool:

@@ -94,6 +94,7 @@ def _two_lengths(case: Case, streamed: Exchange, whole: Exchange) -> Symptom | N
     # every pair, the baseline's included. That is a habit, and only warns.
     at_start = case.baseline.prompt_tokens
     agreed_at_start = "chat" in at_start and at_start["chat"] == at_start.get("chat, not streamed")
+    agreed_at_start |= "counts-prompts-alike" in case.baseline.habits
     cached = [(each.reply.usage and each.reply.usage.cached_tokens) or 0 for each in (streamed, whole)]
     confidence: Confidence = "certain" if agreed_at_start and one + cached[0] != other + cached[1] else "hint"
     title, promise = "One prompt has two lengths, streamed and not", "The same prompt_tokens both ways."
