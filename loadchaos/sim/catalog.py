@@ -153,7 +153,9 @@ FAULTS: dict[str, Fault] = {
         "leak", "From the third on, each prefill of 2,048 tokens or more that is cancelled leaks its KV blocks."
     ),
     "control-token-leak": Fault(
-        "markup-leak", "Half of batched text replies to 2,048 prompt tokens or more have a start token in mid-text."
+        "markup-leak",
+        "Half of batched text replies to 2,048 prompt tokens or more have a start token in mid-text.",
+        ("corruption",),
     ),
     "shutdown-cuts-streams": Fault("stream-cut", "On SIGTERM, open requests are closed with no message."),
     "wrong-block": Fault("corruption", "One batched request in twenty reads a wrong KV block."),

@@ -486,3 +486,12 @@ def test_judging_imports_nothing():
         "assert misfit({'a': 1.5}, {'properties': {'a': {'const': 2}}}); assert set(sys.modules) == before"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_reply_that_is_cut_in_an_opening_code_fence_is_not_bad_json():
+    def codes(text, finish):
+        reply = said(text, finish, body=FORMAT | {"max_tokens": 1 if finish == "length" else 9}, tokens=1)
+        return [each.code for each in judge(reply, BASELINE).symptoms]
+
+    assert codes("```", "length") == []
+    assert codes("```", "stop") == codes("Sure", "length") == ["bad-json"]

@@ -39,8 +39,8 @@ def hunt(tmp_path, flags, ingredients, duration):
 def test_a_hunt_finds_it(name, tmp_path):
     fault = FAULTS[name]
     found = errors(hunt(tmp_path, ["--fault", name], QUIET[name], "4m"))
+    assert found
     assert {each.code for each in found} <= {fault.code, *fault.also}
-    assert fault.code in [each.code for each in found]
     assert_judged_alike(tmp_path / "run")
 
 

@@ -12,7 +12,7 @@ from loadchaos.data.op import Same
 checks = Checks()
 
 NOISELESS = 0.01
-"""With logprobs this close, one seed must give one text."""
+"""With logprobs this close, noise changes a seeded reply of 20 tokens in well under one case in ten."""
 FRAMING = re.compile(r"\s+|</?think>|\[/?THINK\]")
 FACT = re.compile(r"\d{3,}|[^\x00-\x7f\s]{2,}")
 """What a model cannot guess, and so must read from its prompt: a number, or a word in another script."""

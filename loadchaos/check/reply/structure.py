@@ -12,6 +12,8 @@ checks = Checks()
 TRAILING_BLANKS = 64
 """A grammar may allow some whitespace after the value. This much of it, up to the limit, means that it never ends."""
 
+_FENCE = "```json"
+"""llama.cpp's grammar allows this before the value. It is stripped, unless the limit cuts the reply right there."""
 _JSON_STARTS = '{["-0123456789tfn'
 _NO_JSON = (
     "No reply under an enforced `response_format` got to the end of its JSON value. "
@@ -90,6 +92,8 @@ def _promise(case: Case) -> str:
 
 def _not_json(case: Case, choice: Choice) -> Iterator[Symptom]:
     text, title = choice.content, "Structured output is not JSON"
+    if case.was_cut(choice) and _FENCE.startswith(text.strip()):
+        return
     if text.strip() and text.lstrip()[0] not in _JSON_STARTS:
         yield Symptom("bad-json", "not-json", title, _promise(case), clip(text, 200), "certain", "content", text[:80])
     elif not case.was_cut(choice):

@@ -1,14 +1,14 @@
 """Where a server repeats itself exactly, a streamed reply must be the same as the whole one."""
 
-import re
 from collections.abc import Iterator
 
 from loadchaos.check.reply.deviation import text_of
+from loadchaos.check.reply.sameness import essence
 from loadchaos.check.server.ledger import Occurrence
 from loadchaos.check.server.state import ServerCheck, State, covered
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, SentBothWays
-from loadchaos.data.exchange import Exchange, clip
+from loadchaos.data.exchange import clip
 from loadchaos.data.finding import Reference, SentOp, Symptom
 
 SAME_BOTH_WAYS = Check(
@@ -18,19 +18,12 @@ SAME_BOTH_WAYS = Check(
 )
 PROMPTS = 2
 """So many prompts must differ. With two unlike replicas, four replies to one prompt pair up by chance once in eight."""
-_FRAMING = re.compile(r"\s+|</?think>|\[/?THINK\]")
-
-
-def _essence(exchange: Exchange) -> tuple[str, ...]:
-    """In a reply that was cut while the model reasoned, servers differ on which field that text belongs in."""
-    parts = [_FRAMING.sub("", text) for text in text_of(exchange.reply.first)]
-    return ("".join(parts),) if exchange.reply.first.finish == "length" else tuple(parts)
 
 
 def differs(sent: SentBothWays) -> bool | None:
     """None if the server does not repeat itself, so that nothing can be told."""
     exchanges = [*sent.whole, *sent.streamed]
-    whole, streamed = ({_essence(each) for each in some} for some in (sent.whole, sent.streamed))
+    whole, streamed = ({essence(each) for each in some} for some in (sent.whole, sent.streamed))
     if any(each.row.outcome != "completed" for each in exchanges) or len(whole) > 1 or len(streamed) > 1:
         return None
     return whole != streamed

@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 
 from loadchaos.check.reply.deviation import deviation, first_not_greedy, text_of
+from loadchaos.check.reply.sameness import NOISELESS
 from loadchaos.data.events import Witness
 from loadchaos.data.exchange import Exchange, clip
-
-_NOISELESS = 0.01
-"""With logprobs this close, noise changes a seeded reply of 20 tokens in well under one case in ten."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +84,7 @@ def _against_reference(
         signs[LOGPROBS] = moved if found.shift > limit else ""
     if found.same_tokens:
         signs[OTHER_TEXT] = changed
-    if witness.kind == "seeded" and found.shift is not None and found.shift < _NOISELESS:
+    if witness.kind == "seeded" and found.shift is not None and found.shift < NOISELESS:
         signs[LOST_SEED] = changed
     elif (found.shift is None or witness.kind == "seeded") and any(text_of(reference.reply.first)):
         signs[CHANGED] = changed
