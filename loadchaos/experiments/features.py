@@ -165,8 +165,15 @@ def _learn_from_trials(learner: Learner, name: str, served: list[Exchange]) -> N
     if name == "json_schema" and not any(judge(each, baseline).symptoms for each in served):
         learner.add_canary(served[0].op)
     if name in ("tool_required", "tool_named") and not baseline.reasoning_tokens:
-        lengths = [each.row.tokens for each in served if len(each.reply.first.calls) == 1 and not each.row.estimated]
+        calls = [each for each in served if len(each.reply.first.calls) == 1 and not each.row.estimated]
+        lengths = [_without_arguments(each) for each in calls]
         learner.learn(call_tokens=min(filter(None, [*lengths, baseline.call_tokens]), default=0))
+
+
+def _without_arguments(exchange: Exchange) -> int:
+    """A model may give arguments to a tool that has none. Each word or run of signs in them is at least a token."""
+    pieces = re.findall(r"\w+|[^\w\s]+", exchange.reply.first.calls[0].arguments)
+    return max(1, exchange.row.tokens - max(0, len(pieces) - 1))
 
 
 async def _learn_constraint_style(trials: Trials) -> Feature:
