@@ -21,6 +21,8 @@ from loadchaos.sim.catalog import FAULTS, VARIANTS
 
 # It fires only when a child process is killed, which a hunt does not do unasked.
 NEEDS_A_PROCESS_FAULT = "green-over-dead"
+# No reply of it ends within a short run. Name it, with a --duration of 90s or more.
+NEEDS_MINUTES = "slow-reasoning"
 
 
 def run(flags: list[str], seed: int, options: list[str], folder: Path) -> dict:
@@ -80,7 +82,8 @@ def main() -> int:
     parser.add_argument("--keep", type=Path, help="a folder for the runs")
     given = parser.parse_intermixed_args()
     quick = [name for name, fault in FAULTS.items() if not fault.slow and name != NEEDS_A_PROCESS_FAULT]
-    trial, names = (hunt_for, quick) if given.what == "faults" else (leave_alone, list(VARIANTS))
+    brisk = [name for name in VARIANTS if name != NEEDS_MINUTES]
+    trial, names = (hunt_for, quick) if given.what == "faults" else (leave_alone, brisk)
     seeds, all_well = range(given.first_seed, given.first_seed + given.seeds), True
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(given.jobs) as pool:
         given.keep = given.keep or Path(scratch)

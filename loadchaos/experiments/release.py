@@ -129,6 +129,8 @@ async def _probe_by_capacity(target: Target, history: History) -> None:
     baseline, profile, within_s = target.baseline, target.profile, _idle_allowance(target).release_s
     wave = min(_LARGEST_WAVE, profile.hunt.max_concurrency, max(4, int(schedule.peak(profile.load))))
     window_s = 0.5 + 2 * wave * baseline.ttft_s
+    # A server may notice that a queued request's client has left only when it has a first token to send.
+    within_s += wave * baseline.prompt_tokens.get("chat", 0) * baseline.prefill_s
     tokens = _long_tokens(target, 4 * (within_s + window_s))
     target.status.phase = "checking that capacity comes back after cancels"
     before, left = await _count_starts(target, wave, tokens, wave, window_s)

@@ -42,6 +42,8 @@ _DEEP_SHARE = 0.4
 """The share of the load's time that deep rounds get, once each has had a turn."""
 _PURSUED_SHARE = 0.75
 """The same, while a suspicion from a deep round needs more evidence."""
+_EARLY_ROUNDS, _EARLY_SHORT_SHARE, _SHORT_SHARE, _SHORT_REPLY = 20, 0.8, 0.4, 80
+"""A fault that takes a rare mix of ingredients needs many requests, so most early rounds have only short ones."""
 _ANSWER_TOKENS = 96
 """About the limit of a structured reply or a call."""
 
@@ -127,6 +129,7 @@ class Hunter:
         """A deep round, if one is due and fits. Each ingredient has its least size at first, and then grows."""
         share = _PURSUED_SHARE if self._deep_leads else _DEEP_SHARE
         has_share = self._deep_s < share * (self._deep_s + self._usual_s)
+        has_share &= self._has_gone_broad or self._is_slow or bool(self._deep_leads)
         leads, self._deep_leads = self._deep_leads, []
         if not leads and self._since_deep < (1 if self._is_slow else 2):
             return None
@@ -192,13 +195,20 @@ class Hunter:
         )
 
     def _usual_sizes(self, clients: int, sizes: Sizes) -> tuple[int, int]:
-        """The most tokens of filler and of a free reply. Rounds of many short prompts alternate with longer ones."""
+        """The most tokens of filler and of a free reply. Rounds of many short requests alternate with longer ones."""
         baseline = self._base.baseline
         in_cache = (baseline.kv_tokens or inf) / clients / 2
         longest = min(self.round_s / 3 / (clients * baseline.prefill_s), room_of(baseline) / 4, in_cache, 8192)
-        is_short = self._is_slow or self._rng.random() < 0.5
-        prompt = 24 if is_short else max(24, int(longest * self._rng.uniform(0.4, 1)))
-        return prompt, max(32, min(512, sizes.long_output * 3 // 4))
+        reply = max(32, min(512, sizes.long_output * 3 // 4))
+        if self._is_slow:
+            return 24, reply
+        if self._rng.random() < (_SHORT_SHARE if self._has_gone_broad else _EARLY_SHORT_SHARE):
+            return 24, min(reply, _SHORT_REPLY)
+        return max(24, int(longest * self._rng.uniform(0.4, 1))), reply
+
+    @property
+    def _has_gone_broad(self) -> bool:
+        return self._usual_s >= _EARLY_ROUNDS * self.round_s
 
     def _clients(self, chosen: list[str]) -> int:
         most, slots = self._most_clients, self._base.baseline.slots

@@ -97,7 +97,7 @@ FAULTS: dict[str, Fault] = {
     "long-context": Fault(
         "degenerate",
         "Above 4,000 prompt tokens the reply turns into `!!!!`; above 10,000 so do all later ones, and one never ends.",
-        ("poisoned", "orphan", "leak", "bad-json", "bad-tool-call"),
+        ("poisoned", "orphan", "leak", "bad-json", "bad-tool-call", "corruption"),
     ),
     "whitespace-flood": Fault(
         "degenerate", "Half of batched JSON replies give one key, then whitespace to the limit.", ("runaway",)
@@ -121,23 +121,33 @@ FAULTS: dict[str, Fault] = {
     "first-call-loses-arguments": Fault(
         "bad-tool-call", "The first of two streamed calls loses its arguments.", ("lost-output",)
     ),
-    "markup-leak": Fault("markup-leak", "One batched text or tool reply in three has raw markers in its content."),
+    "markup-leak": Fault(
+        "markup-leak", "One batched text or tool reply in three has raw markers in its content.", ("corruption",)
+    ),
     "truncated-call-dropped": Fault(
         "lost-output", "A non-streamed tool call cut by max_tokens is dropped.", ("bad-tool-call",)
     ),
     "truncated-call-dropped-stream": Fault(
         "lost-output", "A streamed tool call cut by max_tokens is dropped.", ("bad-tool-call",)
     ),
-    "lost-tokens": Fault("lost-output", "One batched plain reply in three delivers only its first two tokens."),
+    "lost-tokens": Fault(
+        "lost-output", "One batched plain reply in three delivers only its first two tokens.", ("corruption",)
+    ),
     "split-utf8": Fault(
-        "bad-encoding", "A batched plain stream turns some multi-byte characters into U+FFFD in mid-text."
+        "bad-encoding",
+        "A batched plain stream turns some multi-byte characters into U+FFFD in mid-text.",
+        ("corruption",),
     ),
     "grammar-cache": Fault(
         "cross-talk", "Half of batched schema requests get the schema of the one before.", ("bad-json",)
     ),
-    "swapped-text": Fault("cross-talk", "One batched plain reply in three repeats a neighbour's prompt."),
+    "swapped-text": Fault(
+        "cross-talk", "One batched plain reply in three repeats a neighbour's prompt.", ("corruption",)
+    ),
     "bias-bleed": Fault(
-        "cross-talk", "A plain request that starts beside one with logit_bias gets that bias.", ("degenerate",)
+        "cross-talk",
+        "A plain request that starts beside one with logit_bias gets that bias.",
+        ("degenerate", "corruption"),
     ),
     "cache-lost-after-cancel": Fault("cache-miss", "After ten cancels, the prefix cache never hits again."),
     "cache-lost-in-long-sessions": Fault("cache-miss", "A conversation of 12 or more turns gets no cache hit."),

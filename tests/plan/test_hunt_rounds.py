@@ -71,7 +71,7 @@ def test_a_fast_server_gets_every_usual_ingredient_in_twelve_rounds_and_depth_ea
 
 def test_a_fast_server_gets_sizeable_requests_and_few_are_cancelled():
     hunting, coverage, *_ = hunter(baseline=replace(FAST, context=32_768, kv_tokens=500_000, prefill_s=2e-5))
-    ops = [op for recipe, ops in rounds(hunting, coverage, 18) if DEEP.isdisjoint(recipe.ingredients) for op in ops]
+    ops = [op for recipe, ops in rounds(hunting, coverage, 40) if DEEP.isdisjoint(recipe.ingredients) for op in ops]
     assert 0.1 < sum(op.leave is not None for op in ops) / len(ops) < 0.3
     assert sum(words(op) > 2048 for op in ops) / len(ops) > 0.1
     free = [promises_of(op) for op in ops if "plain" in op.tags]
