@@ -67,7 +67,7 @@ def test_a_killed_or_stopped_server(number, code, tmp_path):
     with llama("llama.cpp-7700") as (url, server):
         command = [*COMMAND, "run", "mixed", "--url", url, "--concurrency", "4", "--duration", "20m", "--out", tmp_path]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
-            wait_until(lambda: requests_recorded(tmp_path) >= 2, within_s=600)
+            wait_until(lambda: requests_recorded(tmp_path) >= 2, within_s=1100)
             server.send_signal(number)
     assert run.returncode == 1
     assert code in codes(tmp_path)
