@@ -316,6 +316,8 @@ class Hunter:
         is_tight = SATURATE.name in chosen and 2 * self._base.baseline.slots > self._limits.max_concurrency
         roomy = [name for name in PAIRS if not (is_tight and PAIRS[name].overlaps)]
         chosen += self._unused_first(roomy, 1, rng.random() < 0.7)
+        # Several checks can judge only twins, so those come beside the round's other pair too.
+        chosen += self._pick({"twin"}.difference(chosen), rng.random() < 0.5)
         return chosen + self._pick(_STREAMING, 1 if rng.random() < 0.1 else 2)
 
     def _score(self, chosen: list[str]) -> float:
