@@ -38,7 +38,7 @@ def hunt(tmp_path, flags, ingredients, duration):
 @pytest.mark.parametrize("name", slow_except(QUIET, "neighbour-temperature"))
 def test_a_hunt_finds_it(name, tmp_path):
     fault = FAULTS[name]
-    found = errors(hunt(tmp_path, ["--fault", name], QUIET[name], "4m"))
+    found = errors(hunt(tmp_path, ["--fault", name], QUIET[name], "10m"))
     assert found
     assert {each.code for each in found} <= {fault.code, *fault.also}
     assert_judged_alike(tmp_path / "run")

@@ -218,7 +218,7 @@ class Corruption(ServerCheck):
             ]
             for deviants, share in self._deviants(sign, peers):
                 if len({each.witness.id for each in deviants}) >= _LEAST_PROMPTS and noise.is_too_many(
-                    len(deviants), len(peers), share
+                    len(deviants), len(peers), share, self._judged[""] / _WINDOW
                 ):
                     return _Suspicion(sign, deviants, len(peers))
         return None

@@ -32,12 +32,16 @@ def limit_for(gentle: Sequence[float]) -> float:
     return min(MOST_LIMIT, max(LEAST_LIMIT, _MARGIN * usual))
 
 
-def is_too_many(count: int, out_of: int, share: float) -> bool:
-    """Whether so many deviations are beyond chance, if healthy witnesses deviate at this share."""
+def is_too_many(count: int, out_of: int, share: float, windows: float = 1) -> bool:
+    """Whether so many deviations are beyond chance, if healthy witnesses deviate at this share.
+
+    A long run looks at many windows of witnesses. Each later one must be less likely, so that the chances add up to
+    little however long the run is.
+    """
     if share >= 1 or count <= share * out_of:
         return False
     chance = sum(comb(out_of, k) * share**k * (1 - share) ** (out_of - k) for k in range(count, out_of + 1))
-    return chance * count < _CHANCE
+    return chance * count < _CHANCE / max(1, windows) ** 3
 
 
 def tolerated_share(shifts: Sequence[float], limit: float, multiple: float, share: float) -> float:
