@@ -38,7 +38,9 @@ def hunt(tmp_path, flags, ingredients, duration):
 @pytest.mark.parametrize("name", slow_except(QUIET, "neighbour-temperature"))
 def test_a_hunt_finds_it(name, tmp_path):
     fault = FAULTS[name]
-    found = errors(hunt(tmp_path, ["--fault", name], QUIET[name], "10m"))
+    # Few witnesses are preempted in one deep round, and a hunt repeats deep rounds only after many usual ones.
+    duration = "10m" if name == "stale-after-preemption" else "4m"
+    found = errors(hunt(tmp_path, ["--fault", name], QUIET[name], duration))
     assert found
     assert {each.code for each in found} <= {fault.code, *fault.also}
     assert_judged_alike(tmp_path / "run")
