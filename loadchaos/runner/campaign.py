@@ -10,6 +10,7 @@ from loadchaos.data.profile import Chaos, Load, Workload
 from loadchaos.experiments import late_features
 from loadchaos.experiments.budget import IdleBudget
 from loadchaos.plan import hunt, schedule
+from loadchaos.plan.deep_rounds import DEFAULT_S
 from loadchaos.plan.fit import fit_scripts, fit_workloads
 from loadchaos.plan.ingredients import INGREDIENTS, KINDS
 from loadchaos.plan.models import kept_models_note
@@ -22,7 +23,6 @@ _PURSUED_UP_TO, _REPEATED_FOR_WITNESSES = 24, 6
 _USUAL_REPLY_TOKENS = 64
 _REFERENCE_SHARE = 0.25
 _REFERENCE_SCOPE = 26**5
-_DEFAULT_S = {"hunt": 600.0, "nightly": 8 * 3600.0}
 
 
 class Campaign:
@@ -41,7 +41,7 @@ class Campaign:
         if note := kept_models_note(profile, self._baseline):
             rounds.target.status.messages.append(note)
         self._began = self._now()
-        self._seconds = profile.load.duration or (inf if profile.load.requests else _DEFAULT_S.get(profile.mode, inf))
+        self._seconds = profile.load.duration or (inf if profile.load.requests else DEFAULT_S.get(profile.mode, inf))
         if profile.mode == "load" and workloads:
             self._seconds = schedule.duration_s(profile.load)
         self.alive = True
@@ -203,7 +203,7 @@ class Campaign:
 
     async def _night(self) -> None:
         """Cycles of a fixed reference load, the profile's mix and a hunt. Trends compare the references alone."""
-        seconds = self._seconds if isfinite(self._seconds) else _DEFAULT_S["nightly"]
+        seconds = self._seconds if isfinite(self._seconds) else DEFAULT_S["nightly"]
         shortest_s = max(_CYCLE_S, 4 * hunt.round_seconds(self._baseline, seconds))
         cycle_s = seconds / min(max(seconds // shortest_s, _CYCLES[0]), _CYCLES[1])
         cycles = 0

@@ -75,14 +75,13 @@ class IdleChecks:
         state, budget = self._state, self.budget
         await self._target.log.catch_up()
         owes_first_probe = probes_cancels and not self._cancel_probes and self._next_departure() is not None
-        is_pressing = (
-            owes_first_probe or not state.round.outcomes["completed"] or any(map(_is_likely, self._questions()))
-        )
+        asked = self._questions()
+        is_pressing = owes_first_probe or not state.round.outcomes["completed"] or any(map(_is_likely, asked))
         return (
             budget.routine_s == inf
             or budget.run_left_s <= LAST_ROUND_S
             or len(state.ledger.cases) > self._findings
-            or any(map(_is_frequent, self._questions()))
+            or any(map(_is_frequent, asked))
             or (is_pressing and budget.urgent_s > self.late.quiet_in_s)
             or await self._holds_too_much()
         )
