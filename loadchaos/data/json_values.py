@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-import jsonschema_rs
 import msgspec
 
 from loadchaos.data.exchange import clip
@@ -80,6 +79,8 @@ def _members(text: str, at: int) -> Iterator[tuple[str, int, int]]:
 
 @lru_cache(maxsize=256)
 def _validator(schema: bytes) -> Any:
+    import jsonschema_rs  # It takes 6 MB in each worker, and many loads have no schema.
+
     def refuse(uri: str) -> Any:
         raise ValueError(f"references are not followed: {uri}")
 
