@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from loadchaos.apis import chat, completions
+from loadchaos.apis import chat, completions, embeddings, messages, responses
 from loadchaos.apis.api import ApiSpec
 from loadchaos.apis.decoder import Decoder
 from loadchaos.apis.promises import Promises
@@ -14,7 +14,19 @@ from loadchaos.data.exchange import Call, Choice, Reply
 from loadchaos.data.op import Api, Op
 from loadchaos.data.units import Json
 
-APIS: dict[Api, ApiSpec] = {"chat": chat.SPEC, "completions": completions.SPEC}
+APIS: dict[Api, ApiSpec] = {
+    "chat": chat.SPEC,
+    "completions": completions.SPEC,
+    "messages": messages.SPEC,
+    "responses": responses.SPEC,
+    "embeddings": embeddings.SPEC,
+}
+DEFAULT: Api = "chat"
+"""A workload that names no API uses this one, and probes are written in it and then converted."""
+CONVERSING: tuple[Api, ...] = tuple(api for api, spec in APIS.items() if spec.templated)
+"""These can all express one conversation."""
+STATEFUL: Api = "responses"
+EMBEDDING: Api = "embeddings"
 _MAX_ANSWERED_CALLS = 8
 _SALT = "cache_salt"
 _OPENING_CHARS = 32
@@ -26,7 +38,30 @@ def path_of(api: Api) -> str:
 
 def api_of(body: Json) -> Api | None:
     """The API that a user's body is written for; None if it holds no prompt."""
-    return next((api for api, spec in APIS.items() if spec.input_field in body), None)
+    fitting = [api for api, spec in APIS.items() if spec.input_field in body]
+    by_own_fields = [api for api in fitting if any(field in body for field in APIS[api].own_fields)]
+    return next(iter(by_own_fields + fitting), None)
+
+
+def headers_for(api: Api, given: dict[str, str]) -> dict[str, str]:
+    """The given headers, with those that the API needs where they are not among them."""
+    spec = APIS[api]
+    if not (spec.headers or spec.key_header):
+        return given
+    named, wanted = {name.lower(): value for name, value in given.items()}, dict(spec.headers)
+    scheme, _, key = named.get("authorization", "").partition(" ")
+    if spec.key_header and scheme.lower() == "bearer":
+        wanted[spec.key_header] = key
+    return {name: value for name, value in wanted.items() if name not in named} | given
+
+
+def converted(op: Op, api: Api) -> Op:
+    """An op that is written in the default API, in this one. Any other op stays as it is."""
+    if op.api != DEFAULT or api == DEFAULT:
+        return op
+    request, spec = chat.request_in(op.body), APIS[api]
+    request.max_tokens = request.max_tokens and max(request.max_tokens, spec.least_limit)
+    return replace(op, body=spec.encode(request, {}), api=api)
 
 
 def encode(request: Request, api: Api = "chat") -> Op:
@@ -161,6 +196,7 @@ def _is_object(arguments: str) -> bool:
 def prompt_tokens(op: Op) -> int:
     """A generous guess at the size of the prompt, with its template and tools."""
     body = op.body
-    encoded = json.dumps([body.get(APIS[op.api].input_field), body.get("tools")], ensure_ascii=False)
+    system = [body[field] for field in ("system", "instructions") if field in body]
+    encoded = json.dumps([body.get(APIS[op.api].input_field), body.get("tools"), *system], ensure_ascii=False)
     wide = len(encoded.encode()) - len(encoded)
     return encoded.count(" ") + encoded.count('"') + 2 * wide + (201 if "tools" in body else 65)

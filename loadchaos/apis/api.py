@@ -1,16 +1,19 @@
 """What the module of each API provides."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from loadchaos.apis.decoder import Decoder
 from loadchaos.apis.promises import Promises
 from loadchaos.apis.request import Request, Turn
+from loadchaos.data.op import Api
 from loadchaos.data.units import Json
 
 
 @dataclass(frozen=True, slots=True)
 class ApiSpec:
+    title: str
+    """As in "the Messages API"."""
     path: str
     input_field: str
     """The field that holds the prompt. It tells which API a user's body is for."""
@@ -32,3 +35,19 @@ class ApiSpec:
     """The shrinker may drop items of these."""
     schema_fields: tuple[str, ...]
     """These may hold JSON schemas, whose properties the shrinker may drop."""
+    own_fields: tuple[str, ...] = ()
+    """These tell its bodies from those of an earlier API with the same `input_field`."""
+    generates: bool = True
+    templated: bool = True
+    """It takes a conversation with roles, tools and images, which the server puts through a chat template."""
+    features_of: Api | None = None
+    """The API whose features it is taken to share. Without one, its own are probed."""
+    lacks: frozenset[str] = frozenset()
+    """The features and ingredients that its bodies have no field for."""
+    least_limit: int = 1
+    """A server may refuse a lower token limit."""
+    previous_field: str = ""
+    """The field that names the stored reply which a request continues; empty if the API keeps no state."""
+    headers: dict[str, str] = field(default_factory=dict)
+    key_header: str = ""
+    """A header that carries the key, beside `Authorization`."""

@@ -10,13 +10,23 @@ from msgspec import UNSET
 from loadchaos.apis.api import ApiSpec
 from loadchaos.apis.chat_reply import ChatDecoder
 from loadchaos.apis.constraints import constraint_in
+from loadchaos.apis.fields import as_list, as_object, positive, put, put_sampling
 from loadchaos.apis.promises import Promises, Tool
 from loadchaos.apis.request import Request, Turn
+from loadchaos.data.exchange import Call
 from loadchaos.data.units import Json
 
 _SHAPING = re.compile("response_format|tools|structured_outputs|grammar|regex|ebnf|min_tokens|guided_.*|.*_penalty")
 _REASONING_SWITCH = re.compile(".*(reasoning|thinking|chat_template_kwargs).*")
-_PROSE_KEYS = ("content", "text", "prompt", "description", "reasoning", "reasoning_content", "user", "title", "suffix")
+_PROSE_KEYS = (
+    "content", "text", "prompt", "description", "reasoning", "reasoning_content", "user", "title", "suffix", "system",
+    "thinking", "instructions", "input", "output", "refusal", "safety_identifier", "prompt_cache_key",
+)  # fmt: skip
+_NEUTRAL_FIELDS = (
+    "messages", "model", "max_tokens", "max_completion_tokens", "stream", "stream_options", "tools", "tool_choice",
+    "response_format", "stop", "logprobs", "top_logprobs",
+)  # fmt: skip
+"""`request_in` reads these. Any other field has the same name in every API that takes it."""
 _STRING_OR_KEY = re.compile(r'"(?:[^"\\]|\\.)*"(\s*:)?')
 
 
@@ -27,49 +37,28 @@ def encode(request: Request, base: Json) -> Json:
 
 def with_options(request: Request, body: Json) -> Json:
     """Writes all but the conversation into `body`, and returns it. The Completions API has the same fields."""
-
-    def put(field: str, value: object) -> None:
-        if value:
-            body[field] = value
-        else:
-            body.pop(field, None)
-
     if request.model is not None:
-        put("model", request.model)
+        put(body, "model", request.model)
     if request.max_tokens is not None:
         body.pop("max_completion_tokens", None)
-        put("max_tokens", request.max_tokens)
+        put(body, "max_tokens", request.max_tokens)
     if request.streamed is not None:
-        put("stream", request.streamed)
-        put("stream_options", request.streamed and request.wants_usage and {"include_usage": True})
+        put(body, "stream", request.streamed)
+        put(body, "stream_options", request.streamed and request.wants_usage and {"include_usage": True})
     if request.tools is not None:
-        put("tools", [_offer(tool) for tool in request.tools])
+        put(body, "tools", [_offer(tool) for tool in request.tools])
     if request.tool_choice == "named":
-        put("tool_choice", {"type": "function", "function": {"name": request.named_tool}})
+        put(body, "tool_choice", {"type": "function", "function": {"name": request.named_tool}})
     elif request.tool_choice is not None:
-        put("tool_choice", request.tool_choice)
+        put(body, "tool_choice", request.tool_choice)
     if request.json == "json_schema":
         schema = {"name": "answer", "strict": True, "schema": request.schema}
-        put("response_format", {"type": "json_schema", "json_schema": schema})
+        put(body, "response_format", {"type": "json_schema", "json_schema": schema})
     elif request.json is not None:
-        put("response_format", request.json and {"type": request.json})
+        put(body, "response_format", request.json and {"type": request.json})
     if request.logprobs is not None:
         body.update(logprobs=True, top_logprobs=request.logprobs)
-    for field, value in (
-        ("temperature", request.temperature),
-        ("top_p", request.top_p),
-        ("presence_penalty", request.penalty),
-        ("frequency_penalty", request.penalty),
-        ("seed", request.seed),
-        ("n", request.choices),
-        ("logit_bias", request.logit_bias),
-        ("stop", request.stops),
-        ("stop_token_ids", request.stop_token_ids),
-        ("ignore_eos", request.ignore_eos),
-    ):
-        if value is not None:
-            body[field] = value
-    body.update(request.extra)
+    put_sampling(request, body)
     return body
 
 
@@ -101,27 +90,15 @@ def _offer(tool: Tool) -> Json:
 
 def turns(body: Json) -> list[Turn]:
     def turn(message: Any) -> Turn:
-        role, content = _object(message).get("role"), _object(message).get("content")
+        role, content = as_object(message).get("role"), as_object(message).get("content")
         return Turn(str(role), content if isinstance(content, str) else None, original=message)
 
-    return [turn(message) for message in _list(body.get("messages"))]
-
-
-def _object(value: Any) -> Json:
-    """A user's body may hold anything, and a value of the wrong type promises nothing."""
-    return value if isinstance(value, dict) else {}
-
-
-def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
-def _positive(value: Any) -> int | None:
-    return value if type(value) is int and value > 0 else None
+    return [turn(message) for message in as_list(body.get("messages"))]
 
 
 def _tool(function: Json) -> Tool:
-    return Tool(str(function.get("name")), _object(function.get("parameters")), strict=bool(function.get("strict")))
+    name, description = str(function.get("name")), str(function.get("description", ""))
+    return Tool(name, as_object(function.get("parameters")), description, bool(function.get("strict")))
 
 
 @lru_cache(maxsize=1024)
@@ -133,38 +110,74 @@ def _has_field(pattern: re.Pattern[str], fields: tuple[str, ...]) -> bool:
 def promises(body: Json, *, templated: bool = True) -> Promises:
     fields = tuple(body)
     streamed, stop, choice = body.get("stream") is True, body.get("stop"), body.get("tool_choice")
-    wanted, named = _object(body.get("response_format")), _object(_object(choice).get("function"))
+    wanted, named = as_object(body.get("response_format")), as_object(as_object(choice).get("function"))
     return Promises(
         streamed=streamed,
-        max_tokens=_positive(body.get("max_tokens", body.get("max_completion_tokens"))),
-        choices=_positive(body.get("n")) or 1,
+        max_tokens=positive(body.get("max_tokens", body.get("max_completion_tokens"))),
+        choices=positive(body.get("n")) or 1,
         model=str(body.get("model", "")),
         templated=templated,
-        wants_usage=not streamed or bool(_object(body.get("stream_options")).get("include_usage")),
-        stops=tuple(each for each in _list(stop) or [stop] if isinstance(each, str) and each),
-        stop_token_ids=tuple(_list(body.get("stop_token_ids"))),
+        wants_usage=not streamed or bool(as_object(body.get("stream_options")).get("include_usage")),
+        stops=tuple(each for each in as_list(stop) or [stop] if isinstance(each, str) and each),
+        stop_token_ids=tuple(as_list(body.get("stop_token_ids"))),
         ignore_eos=bool(body.get("ignore_eos")),
         min_tokens=bool(body.get("min_tokens")),
         echo=bool(body.get("echo")),
         shows_special_tokens=body.get("skip_special_tokens") is False,
         json=wanted["type"] if wanted.get("type") in ("json_object", "json_schema") else "",
-        schema=_object(_object(wanted.get("json_schema")).get("schema")),
+        schema=as_object(as_object(wanted.get("json_schema")).get("schema")),
         constraint=constraint_in(body),
         shaped=_has_field(_SHAPING, fields),
         tools=tuple(
-            _tool(each) for tool in _list(body.get("tools")) if (each := _object(_object(tool).get("function")))
+            _tool(each) for tool in as_list(body.get("tools")) if (each := as_object(as_object(tool).get("function")))
         ),
         tool_choice="named" if named else choice if choice in ("none", "required") else "auto",
         named_tool=str(named.get("name", "")),
-        logit_bias=_object(body.get("logit_bias")),
+        logit_bias=as_object(body.get("logit_bias")),
         switches_reasoning=_has_field(_REASONING_SWITCH, fields),
     )
 
 
+def request_in(body: Json) -> Request:
+    """A body as a request that any API can write."""
+    promised = promises(body)
+    return Request(
+        turns=[_neutral_turn(as_object(message)) for message in as_list(body.get("messages"))],
+        model=promised.model,
+        max_tokens=promised.max_tokens,
+        streamed=promised.streamed,
+        tools=list(promised.tools),
+        tool_choice=promised.tool_choice if "tool_choice" in body else None,
+        named_tool=promised.named_tool,
+        json=promised.json,
+        schema=promised.schema,
+        stops=list(promised.stops) or None,
+        logprobs=(positive(body.get("top_logprobs")) or 0) if body.get("logprobs") else None,
+        extra={field: value for field, value in body.items() if field not in _NEUTRAL_FIELDS},
+    )
+
+
+def _neutral_turn(message: Json) -> Turn:
+    content, calls = message.get("content"), []
+    parts = [as_object(part) for part in as_list(content)]
+    text = content if isinstance(content, str) else "\n".join(str(part["text"]) for part in parts if "text" in part)
+    image = next((str(as_object(part["image_url"]).get("url")) for part in parts if "image_url" in part), "")
+    for call in map(as_object, as_list(message.get("tool_calls"))):
+        function = as_object(call.get("function"))
+        calls.append(Call(str(call.get("id")), str(function.get("name")), str(function.get("arguments"))))
+    return Turn(str(message.get("role")), text, tuple(calls), str(message.get("tool_call_id", "")), image)
+
+
 def anonymized(body: Json, reword: Callable[[str], str], image: str) -> Json:
+    return reworded(body, reword, lambda part: _image(image) if part.get("type") == "image_url" else None)
+
+
+def reworded(body: Json, reword: Callable[[str], str], mend: Callable[[Json], Json | None]) -> Json:
+    """The body of any API with its prose reworded. `mend` gives what takes the place of an object, if anything does."""
+
     def walk(value: Any, key: str) -> Any:
-        if isinstance(value, dict) and value.get("type") == "image_url":
-            return _image(image)
+        if isinstance(value, dict) and (mended := mend(value)):
+            return mended
         if isinstance(value, dict):
             is_person = value.get("role") in ("user", "system")
             return {name: walk(item, name) for name, item in value.items() if not (is_person and name == "name")}
@@ -178,6 +191,7 @@ def anonymized(body: Json, reword: Callable[[str], str], image: str) -> Json:
 
 
 SPEC = ApiSpec(
+    title="Chat Completions",
     path="/v1/chat/completions",
     input_field="messages",
     encode=encode,

@@ -30,6 +30,9 @@ def turns(body: Json) -> list[Turn]:
 
 SPEC = replace(
     chat.SPEC,
+    title="Completions",
+    templated=False,
+    features_of="chat",
     path="/v1/completions",
     input_field="prompt",
     limit_fields=("max_tokens",),

@@ -65,6 +65,7 @@ class Decoder(ABC):
         self._tail: deque[bytes] = deque(maxlen=_RAW_TAIL_PIECES)
         self._bytes, self._next_audit = 0, _BASE_BYTES
         self._audit_chunks = 2 * token_limit + 64
+        self._most_bytes, self._most_held = _BASE_BYTES + _BYTES_PER_TOKEN * token_limit, MAX_HELD_BYTES
 
     def feed(self, piece: bytes) -> int:
         """Take more bytes; return how many chunks of output they completed."""
@@ -101,8 +102,9 @@ class Decoder(ABC):
             chunks = self.chunks
             self._read(UNNAMED, body)
             self.chunks = chunks
-            if self._streamed and self._choices:
-                self._flaw("not-a-stream", excerpt(body))
+        self._end(intact=intact and not self.flooded)
+        if self._streamed and self._choices and self._framer is None:
+            self._flaw("not-a-stream", excerpt(body))
         if reply.usage and any(abs(count or 0) > _MAX_COUNT for count in msgspec.structs.astuple(reply.usage)):
             reply.usage = None  # It would overflow the checks' arithmetic.
             self._flaw("wrong-type", "a token count that does not fit 64 bits")
@@ -119,6 +121,17 @@ class Decoder(ABC):
     @abstractmethod
     def _read(self, name: str, data: bytes) -> Any:
         """Add one event, or one whole document, to the reply. What it returns is given to `_template_for`."""
+
+    def _end(self, *, intact: bool) -> None:  # noqa: B027
+        """Complete the choices, once nothing more will come."""
+
+    def _texts(self) -> list[bytearray]:
+        """All the output that is held so far."""
+        return [
+            text
+            for d in self._choices.values()
+            for text in (d.content, d.reasoning, d.refusal, *(a for _, a in d.calls.values()))
+        ]
 
     def _template_for(self, piece: bytes, event: Any) -> ChunkTemplate | None:
         """A template of `piece`, if the only effect of its event was to add text to a choice."""
@@ -150,11 +163,7 @@ class Decoder(ABC):
             self._whole.clear()
 
     def _audit(self) -> None:
-        texts = [
-            text
-            for d in self._choices.values()
-            for text in (d.content, d.reasoning, d.refusal, *(a for _, a in d.calls.values()))
-        ]
+        texts = self._texts()
         held = len(self._whole) + sum(map(len, texts)) + (self._framer.held if self._framer else 0)
         if self.chunks > self._audit_chunks:
             self._audit_chunks = 2 * self.chunks
@@ -162,7 +171,7 @@ class Decoder(ABC):
             words = sum(len(text.split()) for text in texts)
             if words > 1.5 * self._token_limit + 16 or self.chunks > 16 * self._token_limit + 1024:
                 self._flood("endless", f"{self.chunks:,} chunks and no end")
-        if held > MAX_HELD_BYTES or self._bytes > _BASE_BYTES + _BYTES_PER_TOKEN * self._token_limit:
+        if held > self._most_held or self._bytes > self._most_bytes:
             self._flood("oversize", f"{self._bytes:,} bytes and no end, starting {excerpt(bytes(self._head), 80)}")
         self._next_audit = self._bytes + (_BASE_BYTES >> 2)
 

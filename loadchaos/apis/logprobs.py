@@ -1,4 +1,4 @@
-"""The logprobs in a chat or completions document.
+"""The logprobs in a reply.
 
 They are read apart from the rest, and leniently: a token may be half a character, which is no flaw of the reply.
 """
@@ -23,6 +23,14 @@ def logprobs_in(data: bytes) -> list[tuple[int, list[Logprob]]]:
         choices = json.loads(data.decode(errors="replace"))["choices"]
         return [(choice.get("index", 0), _entries(choice.get("logprobs") or {})) for choice in choices]
     except (ValueError, RecursionError, LookupError, TypeError, AttributeError, OverflowError):
+        return []
+
+
+def listed_logprobs(listed: Any) -> list[Logprob]:
+    """The entries of a bare list, as the Responses API has it."""
+    try:
+        return _entries({"content": listed})
+    except (RecursionError, LookupError, TypeError, AttributeError, OverflowError):
         return []
 
 

@@ -50,3 +50,12 @@ class Promises(Struct, frozen=True):
     logit_bias: dict[str, float] = {}
     switches_reasoning: bool = False
     """The body has a field that may turn reasoning on, so tokens may be counted that are never shown."""
+    parses_arguments: bool = False
+    """A call's arguments come as an object, so `{}` may stand in for those of a call that was cut."""
+    continues: bool = False
+    """The server puts a stored conversation before this one."""
+    inputs: tuple[str | None, ...] = ()
+    """The texts that are each owed a vector; None stands for one that is given as token ids."""
+    dimensions: int | None = None
+    is_plain_input: bool = True
+    """No field, such as a task's name or a truncation, may change the vectors."""

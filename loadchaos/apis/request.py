@@ -59,6 +59,12 @@ class Request(Struct, kw_only=True):
     stops: list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
+    stored: bool | None = None
+    """Whether the server is to keep the conversation, so that a later request can continue it."""
+    previous: str | None = None
+    """The id of the stored reply that this request continues. An empty one removes it."""
+    encoding: Literal["float", "base64"] | None = None
+    """How vectors are to be written."""
     extra: Json = {}
     """A vendor's own fields, such as a regex constraint, which are written as they are."""
 

@@ -1,9 +1,12 @@
 """Server-sent events, framed from bytes that arrive in any pieces."""
 
+import re
+
 UNNAMED, STRAY = "message", ""
 """The names given to an event that has none, and to a line that is no part of the format."""
 
 _BOM = b"\xef\xbb\xbf"
+_NAMED_EVENT = re.compile(rb"event: ([\w.]+)\ndata: (.*)\n\n").fullmatch
 _IGNORED_FIELDS = (b"", b"id", b"retry")
 
 
@@ -26,6 +29,9 @@ class Framer:
             if piece[-1] == 10 and b"\r" not in data:
                 self._after_cr = False
                 return [(UNNAMED, data)]
+        if not self.held and (named := _NAMED_EVENT(piece)) and b"\r" not in piece:
+            self._after_cr = False
+            return [(named[1].decode(), named[2])]
         if not piece:
             return []
         skip, self._after_cr = self._after_cr and piece[:1] == b"\n", piece[-1:] == b"\r"

@@ -8,6 +8,7 @@ from urllib.parse import unquote, urlsplit
 from msgspec import Struct
 
 USUAL_API_PATH = "/v1"
+_ENDPOINTS = "/chat/completions|/completions|/messages|/responses|/embeddings|/models"
 _HOST = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?|[0-9a-f.]*:[0-9a-f:.]+(%\w+)?")
 """A name that the resolver takes, or an IPv6 address."""
 
@@ -54,5 +55,5 @@ def parse_address(url: str, api_path: str = USUAL_API_PATH) -> Address:
     user, _, password = credentials.partition(":")
     basic = "Basic " + b64encode(unquote(f"{user}:{password}").encode()).decode() if credentials else ""
     api_path = f"/{api_path.strip().strip('/')}".rstrip("/")
-    prefix = re.sub(rf"({re.escape(api_path)}(/chat/completions|/completions|/models)?)?/*$", "", parts.path, count=1)
+    prefix = re.sub(rf"({re.escape(api_path)}({_ENDPOINTS})?)?/*$", "", parts.path, count=1)
     return Address(f"{parts.scheme}://{host}{prefix}", parts.query, basic, api_path)

@@ -4,6 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from loadchaos.data.op import Api
+from loadchaos.data.vectors import SoloVectors
+
 Support = Literal["enforced", "accepted", "refused", "absent"]
 """`enforced`: seen to work. `accepted`: taken, to no visible effect. `absent`: the server has no such thing."""
 
@@ -85,6 +88,10 @@ class Baseline(Struct):
     """None when no prefix was seen to be reused, or the profile shares none."""
     others: dict[str, "Baseline"] = {}
     """The baselines of the other models that the profile names."""
+    api: Api = "chat"
+    """The API through which the model is probed. What holds on another is under names such as `stop on messages`."""
+    vectors: SoloVectors | None = None
+    """None unless embeddings are tested."""
 
     def of(self, model: str) -> "Baseline":
         """The baseline that holds for a model. An adapter has its parent's, and an unknown model has this one."""

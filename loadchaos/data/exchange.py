@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from loadchaos.data.op import Op
+from loadchaos.data.vectors import Vector
 
 Outcome = Literal["open", "completed", "cancelled", "shed", "failed"]
 Stage = Literal["", "upload", "waiting", "reply", "stream", "tool"]
@@ -111,6 +112,7 @@ class Reply(Struct):
     flaws: list[Flaw] = []
     done: bool = False
     """`[DONE]` came."""
+    vectors: list[Vector] = []
 
     @property
     def first(self) -> Choice:

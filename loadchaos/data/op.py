@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from loadchaos.data.units import Count, Json, Seconds, Share
 
 Event = Literal["start", "tick", "upload", "sent", "headers", "token", "tool", "end"]
-Api = Literal["chat", "completions"]
+Api = Literal["chat", "completions", "messages", "responses", "embeddings"]
 Same = Literal["", "logprobs", "sampling", "detokenizer", "seed", "facts", "text"]
 UNBOUNDED_TOKENS = 131_072
 """The longest that a reply is taken to be when nothing limits it."""
@@ -58,7 +58,9 @@ class Op(Struct, frozen=True, omit_defaults=True):
     how: Literal["fin", "rst", "half-close"] = "fin"
     read: Literal["promptly", "slowly", "never"] = "promptly"
     follows: str = ""
-    """The step whose reply, and a result for each of its tool calls, is appended to `messages`."""
+    """The step whose reply, and a result for each of its tool calls, is appended to the conversation."""
+    continues: str = ""
+    """The step whose stored reply this one continues, by the id that the server gave it."""
     twin: str = ""
     """The step that this one repeats with one thing changed; the two replies are compared."""
     expect: Expect = Expect()

@@ -52,7 +52,9 @@ class Bodies:
 
 
 def _common(items: object, others: object) -> int:
-    """How many items two lists start with alike."""
+    """How many items two lists start with alike. A text, such as a system prompt, is shared whole or not at all."""
+    if isinstance(items, str):
+        return len(items) if items == others else 0
     if not (isinstance(items, list) and isinstance(others, list)):
         return 0
     differences = (at for at, (item, other) in enumerate(zip(items, others, strict=False)) if item != other)

@@ -12,7 +12,7 @@ import aiohttp
 from yarl import URL
 
 from loadchaos import __version__
-from loadchaos.apis import APIS
+from loadchaos.apis import APIS, DEFAULT
 from loadchaos.data.exchange import clip
 from loadchaos.drive.aiohttp_private import FramingError, NotifyingConnector, OnConnect
 from loadchaos.drive.messages import Endpoint, Get, Page
@@ -46,13 +46,13 @@ class Client:
     @cached_property
     def proxy(self) -> URL | None:
         """It is looked up at the first request, so that a bad value fails that request and does not end the worker."""
-        return _proxy_for(self.urls["chat"])
+        return _proxy_for(self.urls[DEFAULT])
 
     async def get(self, get: Get) -> Page:
         """Fetch a page such as /health or /metrics. A failure is described in the result, and is not raised."""
         url = URL(get.url)
         # The headers hold the API key, so a metrics or health URL on another origin does not get them.
-        is_target = url.origin() == self.urls["chat"].origin() and not url.user
+        is_target = url.origin() == self.urls[DEFAULT].origin() and not url.user
         try:
             async with (
                 asyncio.timeout(get.timeout_s),

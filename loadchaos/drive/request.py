@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from loadchaos.apis import decoder_for, promises_of
+from loadchaos.apis import decoder_for, headers_for, promises_of
 from loadchaos.apis.errors import retry_after_s
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.events import Headway
@@ -139,7 +139,7 @@ class OpenRequest:
         op, row = self.op, self.row
         body = JsonBody(msgspec.json.encode(op.body), self._upload)
         self._body_bytes, client.on_connect[row.key] = body.size or 0, self._on_connect
-        headers = {**client.headers, **op.headers, http.OP_HEADER: row.key}
+        headers = headers_for(op.api, {**client.headers, **op.headers, http.OP_HEADER: row.key})
         async with client.session.post(
             client.urls[op.api],
             data=body,

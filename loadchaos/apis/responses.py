@@ -1,0 +1,173 @@
+"""OpenAI's Responses API."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from loadchaos.apis import chat
+from loadchaos.apis.api import ApiSpec
+from loadchaos.apis.fields import as_list, as_object, only_text, positive, put, put_format, put_sampling, with_text
+from loadchaos.apis.promises import Promises, Tool
+from loadchaos.apis.request import Request, Turn
+from loadchaos.apis.responses_reply import ResponsesDecoder
+from loadchaos.data.units import Json
+
+_LOGPROBS = "message.output_text.logprobs"
+_PREVIOUS = "previous_response_id"
+
+
+def encode(request: Request, base: Json) -> Json:
+    body = dict(base)
+    if request.turns is not None:
+        if "input" not in base:
+            # The default is to store, and vLLM and SGLang never evict, so a long run would look like a leak.
+            body.setdefault("store", False)
+        _put_turns(request.turns, body)
+    for field, value in (
+        ("model", request.model),
+        ("max_output_tokens", request.max_tokens),
+        ("stream", request.streamed),
+        (_PREVIOUS, request.previous),
+    ):
+        if value is not None:
+            put(body, field, value)
+    if request.stored is not None:
+        body["store"] = request.stored
+    if request.tools is not None:
+        put(body, "tools", [_offer(tool) for tool in request.tools])
+    if (choice := request.tool_choice) is not None:
+        put(body, "tool_choice", {"type": "function", "name": request.named_tool} if choice == "named" else choice)
+    if request.json is not None:
+        schema = {"name": "answer", "strict": True, "schema": request.schema} if request.json == "json_schema" else {}
+        put_format(body, "text", {"type": request.json} | schema if request.json else None)
+    if request.logprobs is not None:
+        others = [each for each in as_list(body.get("include")) if each != _LOGPROBS]
+        body.update(include=[*others, _LOGPROBS], top_logprobs=request.logprobs)
+    put_sampling(request, body)
+    return body
+
+
+def _put_turns(turns: list[Turn], body: Json) -> None:
+    """A system message that a user's body has among its items stays there."""
+    instructions, others = list[str](), list[Turn]()
+    for turn in turns:
+        if turn.role == "system" and turn.text is not None and not isinstance(turn.original, dict):
+            instructions.append(turn.text)
+        else:
+            others.append(turn)
+    if instructions or isinstance(body.get("instructions"), str):
+        put(body, "instructions", "\n".join(instructions))
+    if len(others) == 1 and isinstance(others[0].original, str) and others[0].text is not None and not others[0].image:
+        body["input"] = others[0].text
+    else:
+        body["input"] = [item for turn in others for item in _items(turn)]
+
+
+def _items(turn: Turn) -> list[Any]:
+    if turn.text is None:
+        return [turn.original]
+    if turn.image:
+        return [_message("user", [{"type": "input_text", "text": turn.text}, _image(turn.image)])]
+    if isinstance(item := turn.original, dict):
+        return [item | {_text_field(item): with_text(item[_text_field(item)], turn.text)}]
+    if turn.result_of:
+        return [{"type": "function_call_output", "call_id": turn.result_of, "output": turn.text}]
+    if turn.role != "assistant":
+        return [_message(turn.role, turn.text)]
+    said = [_message(turn.role, [{"type": "output_text", "text": turn.text}])] if turn.text or not turn.calls else []
+    return said + [
+        {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
+        for call in turn.calls
+    ]
+
+
+def _message(role: str, content: Any) -> Json:
+    return {"type": "message", "role": role, "content": content}
+
+
+def _image(url: str) -> Json:
+    return {"type": "input_image", "image_url": url, "detail": "auto"}
+
+
+def _text_field(item: Json) -> str:
+    return "output" if "output" in item else "content"
+
+
+def _offer(tool: Tool) -> Json:
+    """`strict` is always written, because this API takes a tool without it as strict."""
+    offer = {"type": "function", "name": tool.name, "description": tool.description}
+    return offer | {"parameters": tool.parameters, "strict": tool.strict}
+
+
+def turns(body: Json) -> list[Turn]:
+    def turn(original: Any) -> Turn:
+        item = as_object(original)
+        role = "tool" if "output" in item else str(item.get("role", "assistant"))
+        return Turn(role, only_text(item.get(_text_field(item))), original=original)
+
+    instructions, given = body.get("instructions"), body.get("input", UNSET)
+    system = [Turn("system", instructions)] if isinstance(instructions, str) and instructions else []
+    return system + ([Turn("user", given, original=given)] if isinstance(given, str) else [*map(turn, as_list(given))])
+
+
+def promises(body: Json) -> Promises:
+    wanted, choice = as_object(as_object(body.get("text")).get("format")), as_object(body.get("tool_choice"))
+    common, named = chat.promises(body), str(choice.get("name", "")) if choice.get("type") == "function" else ""
+    only_functions = all(as_object(tool).get("type") == "function" for tool in as_list(body.get("tools")))
+    is_json = wanted.get("type") in ("json_object", "json_schema")
+    return replace(
+        common,
+        max_tokens=positive(body.get("max_output_tokens")),
+        choices=1,
+        wants_usage=True,
+        json=wanted["type"] if is_json else "",
+        schema=as_object(wanted.get("schema")),
+        shaped=common.shaped or is_json,
+        tools=tuple(_tools(body.get("tools"))),
+        # A built-in or custom tool meets `required` too, with an item that is no function call.
+        tool_choice="named" if named else common.tool_choice if only_functions else "auto",
+        named_tool=named,
+        continues=bool(body.get(_PREVIOUS)),
+    )
+
+
+def _tools(offers: Any) -> list[Tool]:
+    """The functions, those inside a namespace included."""
+    found = []
+    for offer in map(as_object, as_list(offers)):
+        if offer.get("type") == "function":
+            parameters = as_object(offer.get("parameters"))
+            found.append(Tool(str(offer.get("name")), parameters, strict=bool(offer.get("strict"))))
+        found += _tools(offer.get("tools"))
+    return found
+
+
+def anonymized(body: Json, reword: Callable[[str], str], image: str) -> Json:
+    def mend(part: Json) -> Json | None:
+        if part.get("type") == "input_file":
+            return {"type": "input_text", "text": reword("A document.")}
+        return _image(image) if part.get("type") == "input_image" else None
+
+    return chat.reworded(body, reword, mend)
+
+
+SPEC = ApiSpec(
+    title="Responses",
+    path="/v1/responses",
+    input_field="input",
+    encode=encode,
+    promises=promises,
+    decoder=ResponsesDecoder,
+    turns=turns,
+    anonymized=anonymized,
+    essential_fields=("input", "max_output_tokens", "model", "store", _PREVIOUS),
+    limit_fields=("max_output_tokens",),
+    stream_fields=("stream", "stream_options"),
+    list_fields=("input", "tools"),
+    schema_fields=("text", "tools"),
+    lacks=frozenset({"n", "seed"}),
+    least_limit=16,
+    previous_field=_PREVIOUS,
+)
