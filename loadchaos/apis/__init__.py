@@ -64,6 +64,20 @@ def converted(op: Op, api: Api) -> Op:
     return replace(op, body=spec.encode(request, {}), api=api)
 
 
+def taken_to(body: Json, api: Api) -> tuple[Op, list[Turn] | None]:
+    """A user's body as an op of this API, and the turns to write over it.
+
+    A chat body is converted if it cannot be meant for this API, or is a bare conversation such as a file gives.
+    """
+    spec, written_for = APIS[api], api_of(body) or api
+    is_foreign = spec.input_field not in body or body.keys() == {APIS[DEFAULT].input_field}
+    if written_for == DEFAULT and is_foreign and not spec.features_of:
+        op = converted(Op(body), api)
+        return op, turns_of(op) or None
+    source = api if spec.input_field in body else written_for
+    return Op(body, api=api), APIS[source].turns(body) or None
+
+
 def encode(request: Request, api: Api = "chat") -> Op:
     return Op(APIS[api].encode(request, {}), api=api)
 

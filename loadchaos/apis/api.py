@@ -44,6 +44,8 @@ class ApiSpec:
     """The API whose features it is taken to share. Without one, its own are probed."""
     lacks: frozenset[str] = frozenset()
     """The features and ingredients that its bodies have no field for."""
+    has_stops: bool = True
+    """Stop strings are a part of the API, and not an extension that a server may ignore."""
     least_limit: int = 1
     """A server may refuse a lower token limit."""
     previous_field: str = ""

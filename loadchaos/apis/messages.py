@@ -82,8 +82,7 @@ def _message(turn: Turn) -> Any:
         result = {"type": "tool_result", "tool_use_id": turn.result_of, "content": turn.text}
         return {"role": "user", "content": [result]}
     calls = [
-        {"type": "tool_use", "id": call.id, "name": call.name, "input": _input(call.arguments)}
-        for call in turn.calls
+        {"type": "tool_use", "id": call.id, "name": call.name, "input": _input(call.arguments)} for call in turn.calls
     ]
     # The API refuses a text block that is blank.
     said = [_text(turn.text)] if turn.text.strip() else []

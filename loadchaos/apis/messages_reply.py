@@ -65,7 +65,7 @@ class Event(Struct, gc=False):
 
 
 class MessagesDecoder(TypedEventsDecoder):
-    EVENT, DECODE = Event, msgspec.json.Decoder(Event).decode
+    EVENT, DECODER = Event, msgspec.json.Decoder(Event)
 
     def __init__(self, *, streamed: bool, token_limit: int, status: int = 200) -> None:
         super().__init__(streamed=streamed, token_limit=token_limit, status=status)

@@ -59,3 +59,5 @@ class Promises(Struct, frozen=True):
     dimensions: int | None = None
     is_plain_input: bool = True
     """No field, such as a task's name or a truncation, may change the vectors."""
+    may_be_refused: bool = False
+    """Some servers of this API take the request, and others rightly do not."""

@@ -16,6 +16,8 @@ from loadchaos.data.units import Json
 
 _LOGPROBS = "message.output_text.logprobs"
 _PREVIOUS = "previous_response_id"
+_LEAST_LIMIT = 16
+"""OpenAI refuses a lower `max_output_tokens`. The engines take any."""
 
 
 def encode(request: Request, base: Json) -> Json:
@@ -117,9 +119,11 @@ def promises(body: Json) -> Promises:
     common, named = chat.promises(body), str(choice.get("name", "")) if choice.get("type") == "function" else ""
     only_functions = all(as_object(tool).get("type") == "function" for tool in as_list(body.get("tools")))
     is_json = wanted.get("type") in ("json_object", "json_schema")
+    limit = positive(body.get("max_output_tokens"))
     return replace(
         common,
-        max_tokens=positive(body.get("max_output_tokens")),
+        max_tokens=limit,
+        may_be_refused=limit is not None and limit < _LEAST_LIMIT,
         choices=1,
         wants_usage=True,
         json=wanted["type"] if is_json else "",
@@ -167,7 +171,8 @@ SPEC = ApiSpec(
     stream_fields=("stream", "stream_options"),
     list_fields=("input", "tools"),
     schema_fields=("text", "tools"),
-    lacks=frozenset({"n", "seed"}),
-    least_limit=16,
+    lacks=frozenset({"n", "seed", "regex", "choice", "grammar"}),
+    has_stops=False,
+    least_limit=_LEAST_LIMIT,
     previous_field=_PREVIOUS,
 )

@@ -102,7 +102,7 @@ def _essence(kind: str, text: str) -> str:
 
 
 class ResponsesDecoder(TypedEventsDecoder):
-    EVENT, DECODE = Event, msgspec.json.Decoder(Event).decode
+    EVENT, DECODER = Event, msgspec.json.Decoder(Event)
 
     def __init__(self, *, streamed: bool, token_limit: int, status: int = 200) -> None:
         super().__init__(streamed=streamed, token_limit=token_limit, status=status)

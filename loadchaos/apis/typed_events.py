@@ -37,7 +37,7 @@ class Piece:
 
 class TypedEventsDecoder(Decoder):
     EVENT: ClassVar[type[Struct]]
-    DECODE: ClassVar[Callable[[bytes], Any]]
+    DECODER: ClassVar[msgspec.json.Decoder[Any]]
     HANDLERS: ClassVar[Mapping[str, Callable[[Any, Any], None]]]
     """By the event's type. An event of any other type is skipped, as both APIs ask of a client."""
 
@@ -67,7 +67,7 @@ class TypedEventsDecoder(Decoder):
         if self._framer is None:
             return self._read_whole(data)
         try:
-            event = type(self).DECODE(data)
+            event = self.DECODER.decode(data)
         except DECODE_ERRORS:
             if (event := self._undecoded(data)) is None:
                 return None

@@ -78,6 +78,11 @@ class Op(Struct, frozen=True, omit_defaults=True):
     """The step of its group whose whole prompt is the start of this one's; empty for a first turn or after an edit."""
 
     @property
+    def compared_with(self) -> str:
+        """The step whose exchange this one is judged beside."""
+        return self.twin or self.continues
+
+    @property
     def may_refuse(self) -> Literal["", "too-long", "any"]:
         """`expect.may_refuse`, which release 0.1.0 wrote as tags in its run folders and shrunk profiles."""
         by_tag: Literal["", "too-long"] = "too-long" if "context-edge" in self.tags else ""

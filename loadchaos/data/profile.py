@@ -110,7 +110,7 @@ class Sweep(Struct, frozen=True):
 class Workload(Struct, frozen=True):
     """One kind of request in the mix."""
 
-    kind: Literal["chat", "structured", "tools", "custom", "session"] = "chat"
+    kind: Literal["chat", "structured", "tools", "custom", "session", "embeddings"] = "chat"
     name: Annotated[str, about("The default is the kind, numbered if it repeats.")] = ""
     weight: Positive = 1.0
     stream: Annotated[ShareOrBoolean | None, about("The share streamed: 0.8, or for `custom` what the body says.")] = (
@@ -142,6 +142,7 @@ class Workload(Struct, frozen=True):
     result_tokens: Annotated[
         Span | None, about("each tool result. The default fits the server's context and speed.", kinds=("session",))
     ] = None
+    inputs: Annotated[Span | None, about("the texts in one request: 1 to 16.", kinds=("embeddings",))] = None
     branch: Annotated[Share, about("the share of turns with a second request beside them.", kinds=("session",))] = 0.1
     edit: Annotated[Share, about("the share of turns that change an earlier one.", kinds=("session",))] = 0.05
     formats: Annotated[list[Format], about("the constraints to use.", kinds=("structured",))] = field(

@@ -11,7 +11,7 @@ from loadchaos.data.op import Cue, Op
 from loadchaos.drive.http import Client
 from loadchaos.drive.meter import Meter
 from loadchaos.drive.request import OpenRequest
-from loadchaos.plan.groups import continued
+from loadchaos.plan.groups import chained, continued
 
 _AT_ONCE = Cue()
 
@@ -91,7 +91,7 @@ class Group:
         open_requests, op, row = self._open_requests, request.op, request.row
         cues = [op.start] if op.start != _AT_ONCE else []
         # A session's earlier turns have ended, and are not among these requests.
-        earlier = [name for name in (op.follows, op.twin, op.extends) if name and name in self.requests]
+        earlier = [name for name in (op.follows, op.twin, op.extends, op.continues) if name and name in self.requests]
         for cue in cues + [Cue("end", of=name) for name in earlier]:
             await self._wait_for(cue, request)
             row.planned = row.sent = open_requests.meter.now()
@@ -99,6 +99,8 @@ class Group:
             return
         if op.follows and (before := self.requests[op.follows].exchange):
             request.op = continued(op, before)
+        if op.continues:
+            request.op = chained(request.op, self.requests[op.continues].exchange)
         if op.leave and op.leave.event != "upload":
             self._at(op.leave, request, request.leave)
         open_requests.requests[row.key] = request
@@ -109,7 +111,8 @@ class Group:
 
     def _judge(self, exchange: Exchange) -> None:
         open_requests, row = self._open_requests, exchange.row
-        twin = self.requests[exchange.op.twin].exchange if exchange.op.twin else None
+        earlier = self.requests.get(exchange.op.compared_with)
+        twin = earlier.exchange if earlier else None
         judgement = judge(exchange, self._baseline, twin)
         row.outcome, row.judged, row.flagged = judgement.outcome, judgement.judged, bool(judgement.symptoms)
         if row.key in open_requests.blamed:

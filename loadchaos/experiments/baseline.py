@@ -15,15 +15,17 @@ from loadchaos.data.baseline import Baseline, Feature, Habit
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.events import BaselineEnded, NeverAnswered, Probed, Serving
 from loadchaos.data.exchange import Exchange
+from loadchaos.data.op import Api
 from loadchaos.data.profile import Profile
-from loadchaos.experiments import budget, liveness
+from loadchaos.experiments import api_support, budget, liveness
 from loadchaos.experiments.cache import learn_cache
 from loadchaos.experiments.features import learn_features
 from loadchaos.experiments.gauges import learn_gauges
 from loadchaos.experiments.identity import identify, key_refused, launch
 from loadchaos.experiments.learner import Learner, raise_if_unpaid
-from loadchaos.plan import probes, schedule
-from loadchaos.plan.fit import named_models
+from loadchaos.plan import per_api, probes, schedule
+from loadchaos.plan.features import is_unsupported
+from loadchaos.plan.fit import named_apis, named_models, wanted_apis
 from loadchaos.plan.known import COUNTED
 from loadchaos.plan.sizes import context_of
 from loadchaos.pool.pool import WorkerPool
@@ -47,7 +49,8 @@ def budget_s(profile: Profile) -> float:
     load = profile.load
     is_timed = load.duration or (profile.mode == "load" and profile.workloads)
     seconds = schedule.duration_s(load) if is_timed else inf
-    return max(_LEAST_BUDGET_S, min(_AMPLE_S, _SHORT_RUN_SHARE * seconds), _LONG_RUN_SHARE * seconds)
+    ample_s = _AMPLE_S * max(1, len(set(named_apis(profile)).intersection(apis.CONVERSING)))
+    return max(_LEAST_BUDGET_S, min(ample_s, _SHORT_RUN_SHARE * seconds), _LONG_RUN_SHARE * seconds)
 
 
 async def learn(target: Target, history: History, pool: WorkerPool, *, may_put_off: bool = False) -> list[str]:
@@ -112,12 +115,38 @@ async def _learn_other_models(target: Target, history: History, deadline: float)
     return learners
 
 
+def _wanted_apis(learner: Learner) -> list[Api]:
+    return wanted_apis(learner.target.profile, learner.model, learner.target.baseline.model)
+
+
 async def _first_answer(learner: Learner) -> Exchange:
-    """The first reply. If none comes, it is the failure that says most."""
+    """The first reply, through the first API that the model has. If none comes, it is the first API's failure.
+
+    Those that the profile does not use are tried too, so that the user can be told what the server has.
+    """
+    wanted, failures = _wanted_apis(learner), dict[Api, Exchange]()
+    for api in dict.fromkeys([*wanted, *map(per_api.probed_as, apis.APIS)]):
+        learner.learn(api=api, limit_field="", features={})
+        exchange = await _first_answer_through(learner, api)
+        if answered(exchange):
+            for absent, failure in failures.items():
+                api_support.note_absence(learner, absent, failure)
+            return exchange
+        failures[api], error = exchange, exchange.reply.error
+        is_missing = error and is_unsupported(error) and exchange.row.outcome != "shed"
+        if api == wanted[0] and (not is_missing or exchange.row.status in KEY_STATUSES):
+            break
+    learner.learn(api=wanted[0])
+    return failures[wanted[0]]
+
+
+async def _first_answer_through(learner: Learner, api: Api) -> Exchange:
+    """If no reply comes, this is the failure that says most."""
     target, refusals = learner.target, list[Exchange]()
     within_s = target.profile.patience.first_token or _COLD_START_S
     # A server may refuse `stream_options`, the usual limit field, or both. Its words need not say which.
-    dialects = [(field, usage) for usage in (True, False) for field in ("", *apis.other_limit_fields("chat"))][1:]
+    dialects = [(field, usage) for usage in (True, False) for field in ("", *apis.other_limit_fields(api))][1:]
+    dialects = dialects if apis.APIS[api].stream_fields[1:] else []
     for attempt in range(1, _FIRST_TRIES * tries_to_reach_all(target.profile.target.replicas) + 1):
         exchange = await target.prober.ask(learner.addressed(probes.counting(learner.baseline)), within_s)
         raise_if_unpaid(exchange)
@@ -132,7 +161,7 @@ async def _first_answer(learner: Learner) -> Exchange:
             learner.learn(
                 limit_field=field, features={} if usage else {"usage": Feature("refused", _why(refusals, field))}
             )
-        elif timed_out(exchange) or (error and 300 <= error.code < 500 and exchange.row.outcome != "shed"):
+        elif timed_out(exchange) or (error and (300 <= error.code < 500 or error.code == 501) and exchange.row.outcome != "shed"):
             break
         else:
             await trio.sleep(min(10, max(exchange.retry_after, 0.15 * attempt)))
@@ -155,14 +184,23 @@ def _raise_if_misdirected(target: Target, exchange: Exchange, *, listed: bool) -
         if baseline.models and baseline.model not in baseline.models:
             served = ", ".join(baseline.models[:10])
             raise InconclusiveError(f"the server refuses the model {baseline.model!r} ({words}). It serves: {served}")
-        raise InconclusiveError(f"{root}{apis.path_of(exchange.op.api)} refuses a plain chat request ({words})")
+        api = exchange.op.api
+        raise InconclusiveError(f"{root}{apis.path_of(api)} refuses a plain {api} request ({words})")
     if not listed and status < 500 and not timed_out(exchange):
         raise InconclusiveError(f"{root} does not answer as an OpenAI-compatible server ({words})")
 
 
 async def _learn_model(learner: Learner, first: Exchange, deadline: float) -> None:
-    await _learn_reasoning(learner, first, deadline)
-    await _learn_pace(learner, first, deadline)
+    own = learner.baseline.api
+    if own != apis.DEFAULT:
+        await api_support.learn_served(learner, own, first)
+    if apis.APIS[own].generates:
+        await _learn_reasoning(learner, first, deadline)
+        await _learn_pace(learner, first, deadline)
+    for api in _wanted_apis(learner):
+        is_open = api != own and api not in learner.baseline.features
+        if is_open and (learner.target.profile.probes or api in named_apis(learner.target.profile)):
+            await api_support.discover(learner, api)
 
 
 async def _learn_reasoning(learner: Learner, first: Exchange, deadline: float) -> None:

@@ -44,7 +44,7 @@ def shares_prefixes(profile: Profile) -> bool:
 
 async def learn_cache(target: Target, history: History) -> None:
     """Whether there is a cache, the step in which its hits grow, and how many sends come before the first."""
-    if not (target.profile.probes and shares_prefixes(target.profile)):
+    if not (target.profile.probes and shares_prefixes(target.profile) and apis.APIS[target.baseline.api].generates):
         return
     target.status.phase = "baseline: prefix cache"
     baseline, sender = target.baseline, _Sender(target, history, _BASELINE_S)

@@ -7,6 +7,7 @@ from math import inf
 
 from loadchaos import apis
 from loadchaos.apis import constraints
+from loadchaos.apis.request import Request, user
 from loadchaos.check.reply.verdict import judge
 from loadchaos.data.baseline import Feature
 from loadchaos.data.events import FeatureTried, Probed
@@ -17,7 +18,8 @@ from loadchaos.experiments.learner import Learner
 from loadchaos.experiments.trials import OutOfTimeError, RefusedError, Shape, Trials
 from loadchaos.plan import known
 from loadchaos.plan.features import FEATURES, forced_text, trial
-from loadchaos.plan.fit import essential_features, wanted_features
+from loadchaos.plan.fit import essential_features, features_to_try
+from loadchaos.plan.per_api import unqualified
 from loadchaos.pool.pool import WorkerPool
 
 _QUICK_S, _USUAL_TOKENS = 0.5, 16
@@ -37,19 +39,23 @@ async def learn_features(
 ) -> list[str]:
     """Returns the features that were put off, because they did not fit the time."""
     target, put_off = learners[0].target, list[str]()
-    wanted, essential = wanted_features(target.profile), essential_features(target.profile)
-    names = [name for name, feature in FEATURES.items() if feature.tries and name in wanted]
-    for number, name in enumerate(names, 1):
-        target.status.phase = f"baseline: {name} ({number} of {len(names)})"
-        if set(put_off).intersection(FEATURES[name].tried_on):
-            put_off.append(name)
+    essential = essential_features(target.profile)
+    learners = [each for each in learners if apis.APIS[each.baseline.api].generates]
+    wanted = [(each, features_to_try(target.profile, each.baseline)) for each in learners]
+    keys = list(dict.fromkeys(key for _, its_own in wanted for key in its_own))
+    for number, key in enumerate(keys, 1):
+        target.status.phase = f"baseline: {key} ({number} of {len(keys)})"
+        name, api = unqualified(key)
+        # A hunt does not wait for the further APIs, since it has the first to start on.
+        if set(put_off).intersection(FEATURES[name].tried_on) or (api and may_put_off):
+            put_off.append(key)
             continue
         try:
-            for learner in learners:
+            for learner in (each for each, its_own in wanted if key in its_own):
                 until = inf if name in essential else deadline
-                await learn_alone(Trials(learner, name, until, may_be_put_off=may_put_off), pool)
+                await learn_alone(Trials(learner, key, until, may_be_put_off=may_put_off), pool)
         except OutOfTimeError:
-            put_off.append(name)
+            put_off.append(key)
     return put_off
 
 
@@ -69,7 +75,7 @@ def conclude(trials: Trials, found: Feature | None) -> None:
     learner = trials.learner
     if found:
         learner.learn_feature(trials.name, found)
-    learner.record(FeatureTried(learner.history.now(), trials.name, trials.served, learner.model, trials.refused))
+    learner.record(FeatureTried(learner.history.now(), trials.key, trials.served, learner.model, trials.refused))
 
 
 async def learn_one(trials: Trials) -> Feature | None:
@@ -92,6 +98,10 @@ async def _learn_in_time(trials: Trials) -> Feature | None:
 
 async def _learn(trials: Trials) -> Feature:
     name, baseline = trials.name, trials.learner.baseline
+    if name in (api := apis.APIS[baseline.api]).lacks:
+        return Feature("absent", f"the {api.title} API has no field for it")
+    if name == "chains":
+        return await _learn_chains(trials)
     if name == "logit_bias":
         return await _learn_forcing(trials)
     if name == "ignore_eos":
@@ -231,6 +241,22 @@ async def _learn_ignore_eos(trials: Trials) -> Feature:
     return _ENFORCED
 
 
+async def _learn_chains(trials: Trials) -> Feature:
+    """A server may take `previous_response_id` and ignore it. The count of prompt tokens tells."""
+    if not trials.learner.baseline.enforces(apis.STATEFUL):
+        return Feature("absent", f"it needs the {apis.APIS[apis.STATEFUL].title} API")
+    for number in range(FEATURES[trials.name].tries):
+        op = trial(trials.name, number, trials.learner.baseline)[0]
+        if (first := await trials.send_one(op)) is None or not first.row.prompt_tokens:
+            return Feature("accepted", "no token counts came, to tell whether a history was there")
+        second = await trials.send_one(
+            apis.changed(op, Request(turns=[user("Go on.")], previous=first.reply.id, stored=False))
+        )
+        if second and second.row.prompt_tokens > first.row.prompt_tokens:
+            return _ENFORCED
+    return NO_EFFECT
+
+
 async def _learn_forcing(trials: Trials) -> Feature:
     learner, texts = trials.learner, dict[int, str]()
     for token in known.FORCED_TOKENS:
@@ -240,7 +266,8 @@ async def _learn_forcing(trials: Trials) -> Feature:
         # A second token must give another text, since a server may repeat one word whatever it is asked.
         if words and len(set(texts.values())) > 1:
             learner.learn(forced_token=words[0], forced_text=texts[words[0]])
-            learner.add_canary(known.forcing(learner.baseline, words[0]), texts[words[0]].strip())
+            if not (exchange and learner.history.state.objects_to(exchange)):
+                learner.add_canary(known.forcing(learner.baseline, words[0]), texts[words[0]].strip())
             return _ENFORCED
         if len(texts) >= _UNFORCED_TRIES and not any(texts.values()):
             break

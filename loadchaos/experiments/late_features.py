@@ -18,6 +18,7 @@ from loadchaos.experiments.learner import Learner
 from loadchaos.experiments.trials import OutOfTimeError, Trials, is_refusal, is_served
 from loadchaos.plan.features import FEATURES, trial
 from loadchaos.plan.ingredients import KINDS
+from loadchaos.plan.per_api import unqualified
 from loadchaos.pool.pool import WorkerPool
 from loadchaos.store.history import History
 from loadchaos.target.target import Target
@@ -140,7 +141,7 @@ class LateFeatures:
         """Trials start only while a load is being played."""
         lanes: defaultdict[str, list[str]] = defaultdict(list)
         for name in self._open:
-            lanes[code if (code := FEATURES[name].code) in _OWN_LANES else ""].append(name)
+            lanes[code if (code := FEATURES[unqualified(name)[0]].code) in _OWN_LANES else ""].append(name)
         lanes[""].sort(key=self._waits_for_reasoning)
         with self._scope:
             async with trio.open_nursery() as nursery:
@@ -149,7 +150,7 @@ class LateFeatures:
         self.is_running = False
 
     def _waits_for_reasoning(self, name: str) -> bool:
-        baseline = self._target.baseline
+        baseline, (name, _) = self._target.baseline, unqualified(name)
         return 0 < baseline.reasoning_tokens <= (promises_of(trial(name, 0, baseline)[0]).max_tokens or 0)
 
     async def _try_in_turn(self, names: list[str]) -> None:

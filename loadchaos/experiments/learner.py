@@ -10,8 +10,8 @@ from loadchaos.data.baseline import Baseline, Feature, Habit
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.events import Event
 from loadchaos.data.exchange import Exchange
-from loadchaos.data.op import Op
-from loadchaos.plan import schedule
+from loadchaos.data.op import Api, Op
+from loadchaos.plan import per_api, schedule
 from loadchaos.plan.sizes import context_of
 from loadchaos.store.history import History
 from loadchaos.target.target import Target
@@ -100,3 +100,46 @@ class Learner:
             if exchange.row.outcome != "shed" or trio.current_time() >= deadline:
                 return exchange
             await trio.sleep(min(10, exchange.retry_after or 0.3))
+
+
+class _OnAnotherApi(Learner):
+    """It sends through another API than the baseline's own, and keeps what it learns under that API's name."""
+
+    def __init__(self, parent: Learner, api: Api) -> None:
+        super().__init__(parent.target, parent.history, parent.model)
+        self._parent, self._api = parent, api
+
+    @property
+    def baseline(self) -> Baseline:
+        return per_api.baseline_on(self._parent.baseline, self._api)
+
+    @property
+    def at_once(self) -> int:
+        return self._parent.at_once
+
+    def learn(self, *habits: Habit, **fields: Any) -> None:
+        """Speeds, sizes and habits are those of the baseline's own API. Only a token to force may be new."""
+        if "forced_token" in fields and not self.baseline.forced_token:
+            self._parent.learn(**fields)
+
+    def learn_feature(self, name: str, feature: Feature) -> None:
+        self._parent.learn_feature(per_api.qualified(name, self._api), feature)
+
+    def record(self, event: Event) -> None:
+        self._parent.record(event)
+
+    def add_canary(self, op: Op, answer: str = "") -> None:
+        self._parent.add_canary(self.addressed(op), answer)
+
+    def addressed(self, op: Op) -> Op:
+        return self._parent.addressed(apis.converted(op, self._api))
+
+    def tokens_until(self, deadline: float) -> float:
+        return self._parent.tokens_until(deadline)
+
+    async def ask_together(self, ops: list[Op]) -> list[Exchange]:
+        return await self._parent.ask_together([self.addressed(op) for op in ops])
+
+
+def on_api(learner: Learner, api: Api | None) -> Learner:
+    return learner if api is None or api == learner.baseline.api else _OnAnotherApi(learner, api)

@@ -5,13 +5,15 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 
 from loadchaos import apis
+from loadchaos.check.reply.endings import with_cut_marked
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.events import Probed
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.op import Op
 from loadchaos.experiments import liveness
-from loadchaos.experiments.learner import Learner
+from loadchaos.experiments.learner import Learner, on_api
 from loadchaos.plan.features import is_deliberate, is_unsupported
+from loadchaos.plan.per_api import unqualified
 from loadchaos.plan.sizes import context_of
 
 _MORE_ROOM = 256
@@ -44,8 +46,10 @@ class Shape:
 class Trials:
     """On an idle server only one feature is tried at a time, so that a crash can be pinned to it."""
 
-    def __init__(self, learner: Learner, name: str, deadline: float, *, may_be_put_off: bool = False) -> None:
-        self.learner, self.name, self.deadline = learner, name, deadline
+    def __init__(self, learner: Learner, key: str, deadline: float, *, may_be_put_off: bool = False) -> None:
+        """The key is a feature's name, followed by its API unless that is the baseline's own."""
+        self.key, (self.name, api) = key, unqualified(key)
+        self.learner, self.deadline = on_api(learner, api), deadline
         self.may_be_put_off = may_be_put_off
         """If time runs out, the feature is tried again later, so no lesser result is made do with."""
         self.served: list[Exchange] = []
@@ -101,7 +105,9 @@ class Trials:
             await liveness.confirm_alive(self.learner.target, history)
 
     async def _ask(self, ops: list[Op]) -> list[Exchange]:
-        return await self.learner.ask_together([self._in_time(op) for op in ops])
+        exchanges = await self.learner.ask_together([self._in_time(op) for op in ops])
+        # Where the server hides its cuts, a trial that was cut must not pass for one that ended by itself.
+        return [with_cut_marked(each, self.learner.baseline) for each in exchanges]
 
     def _in_time(self, op: Op) -> Op:
         """The op with a limit that ends it by the deadline. Leaving it there instead could orphan it."""

@@ -59,8 +59,7 @@ class Draft(Struct):
 
     @property
     def api(self) -> Api:
-        """A workload that leaves `api` at its default sends a user's body to the API that it is written for."""
-        return self.base.api if self.workload.api == "chat" else self.workload.api
+        return self.base.api if self.workload.kind == "custom" else api_for(self.workload)
 
     @property
     def marker(self) -> str:
@@ -89,11 +88,23 @@ class Draft(Struct):
         return apis.prompt_tokens(apis.changed(self.base, Request(turns=self.request.turns, tools=self.request.tools)))
 
 
+def api_for(workload: Workload, body: Json | None = None) -> Api:
+    """A workload that leaves `api` at its default sends a user's body to the API that it is written for."""
+    if workload.kind == "embeddings":
+        return apis.EMBEDDING
+    return (body and workload.api == apis.DEFAULT and apis.api_of(body)) or workload.api
+
+
+def plain_variant(api: Api) -> str:
+    """Free text is one kind of request through every API that takes a conversation."""
+    return apis.DEFAULT if apis.APIS[api].templated else api
+
+
 def variants(workload: Workload) -> list[str]:
     """What a workload's requests choose among: its formats, its tool choices, or else its API."""
     if workload.kind == "structured":
         return list(workload.formats)
-    return list(workload.tool_choice) if workload.kind == "tools" else [workload.api]
+    return list(workload.tool_choice) if workload.kind == "tools" else [plain_variant(api_for(workload))]
 
 
 def chat(draft: Draft) -> None:
@@ -104,7 +115,7 @@ def chat(draft: Draft) -> None:
     task = f"Begin with the ticket code, then tell a long story about {rng.choice(text.TOPICS)}."
     draft.request.turns = [*history, draft.prompt(task)]
     draft.limit(_CHAT_TOKENS)
-    draft.variant = draft.workload.api
+    draft.variant = plain_variant(draft.api)
 
 
 def structured(draft: Draft) -> None:
@@ -159,10 +170,10 @@ def custom(draft: Draft) -> None:
     workload = draft.workload
     bodies = custom_bodies(workload)
     body = bodies[draft.index % len(bodies)]
-    draft.base = Op(body, api=apis.api_of(body) or "chat")
-    draft.request.turns = apis.turns_of(draft.base) or None
-    if workload.max_tokens:
-        draft.limit(workload.max_tokens)
+    draft.base, draft.request.turns = apis.taken_to(body, api := api_for(workload, body))
+    needs_limit = workload.file and "no-limit" in apis.APIS[api].lacks and not apis.promises_of(draft.base).max_tokens
+    if workload.max_tokens or needs_limit:
+        draft.limit(_CHAT_TOKENS)
     draft.expect = workload.expect
 
 

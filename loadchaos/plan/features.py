@@ -20,6 +20,7 @@ from loadchaos.plan import schemas
 from loadchaos.plan.known import FORCED_LENGTH, FORCED_TOKENS, KNOWN, encoded, forcing, image_url, question
 
 _GREETINGS = ("Say hello.", "Name a colour.", "What is two plus two?", "Name a river.", "Say goodbye.")
+_NOTES = "Notes:" + " river" * 32
 _CODED = schemas.record({"code": schemas.constant(KNOWN)})
 _CLOCK, _WEATHER = (schemas.offer(name, schemas.record({}), strict=False) for name in ("get_time", "get_weather"))
 _CHARS_PAST_A_STOP = 16
@@ -293,6 +294,19 @@ FEATURES: dict[str, FeatureSpec] = {
     "completions": FeatureSpec(
         "The Completions API is served.", tries=1, trial=lambda at: encoded(at.glance(), "completions", streamed=True)
     ),
+    **{
+        api: FeatureSpec(f"The {spec.title} API is served.", needs_effect=True)
+        for api, spec in apis.APIS.items()
+        if not spec.features_of
+    },
+    "cuts": FeatureSpec("A reply that its limit cuts says so.", code="stream-cut"),
+    "chains": FeatureSpec(
+        "A request can continue a stored reply.",
+        tries=2,
+        trial=lambda at: encoded(at.glance(f"{_GREETINGS[at.number]} {_NOTES}", 16), apis.STATEFUL, stored=True),
+        code="lost-output",
+        needs_effect=True,
+    ),
     "images": FeatureSpec(
         "A prompt can hold an image.",
         tries=1,
@@ -321,7 +335,10 @@ def trial(name: str, number: int, baseline: Baseline) -> tuple[Op, Op | None]:
 def features_of(op: Op) -> set[str]:
     """The features that a request written by the user relies on."""
     promises = apis.promises_of(op)
-    return {name for name, feature in FEATURES.items() if feature.used_by(promises)}
+    if promises.inputs:
+        return set()
+    names = {name for name, feature in FEATURES.items() if feature.used_by(promises)}
+    return names | {"chains"} if op.continues else names
 
 
 def forced_text(exchange: Exchange) -> str:

@@ -8,12 +8,15 @@ from random import Random
 from msgspec.structs import replace
 
 from loadchaos import apis
+from loadchaos.apis.request import Request
+from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange
-from loadchaos.data.op import Expect, Op
+from loadchaos.data.op import Api, Expect, Op
 from loadchaos.data.profile import Script, Workload
-from loadchaos.plan import sessions, text
-from loadchaos.plan.draft import BUILDERS, Draft, custom_bodies, variants
-from loadchaos.plan.ingredients import CLIENTS, INGREDIENTS, MODIFIERS, PAIRS, TOOL_SHAPES, kinds, obstacle
+from loadchaos.plan import embeddings, per_api, sessions, text
+from loadchaos.plan.draft import BUILDERS, Draft, api_for, custom_bodies, variants
+from loadchaos.plan.ingredients import CLIENTS, INGREDIENTS, MODIFIERS, MOVES, PAIRS, TOOL_SHAPES, WITHOUT_GENERATION, kinds, obstacle
+from loadchaos.plan.ingredients.across import CHAIN
 from loadchaos.plan.ingredients.clients import misbehave
 from loadchaos.plan.ingredients.conditions import NOT_STREAMED, SATURATE, STREAMED
 from loadchaos.plan.ingredients.modifiers import modify
@@ -28,7 +31,7 @@ _PAIR_MAKERS = {name: each.apply for name, each in PAIRS.items()} | {
 }
 _MULTIBYTE = {name for name, each in INGREDIENTS.items() if each.multibyte}
 _INVALID = {name for name, each in MODIFIERS.items() if each.invalid}
-_BUILDERS = BUILDERS | {"session": sessions.open_session}
+_BUILDERS = BUILDERS | {"session": sessions.open_session, "embeddings": embeddings.batch}
 _OTHER_MODEL = "other-model"
 _LEAST_CONTEXT = 1024
 """The context assumed, when excusing a refusal, of a server that does not state its own."""
@@ -55,6 +58,8 @@ def _shape(recipe: Recipe, index: int) -> tuple[Workload, str]:
     if workload.kind == "session":
         return workload, ""
     shares = {name: share for name, share in workload.ingredients.items() if name in PAIRS}
+    if workload.kind == "embeddings":
+        shares = {name: share for name, share in shares.items() if name in WITHOUT_GENERATION}
     if workload.kind == "tools":
         shares |= {name: getattr(workload, shape.setting) for name, shape in TOOL_SHAPES.items() if shape.pair}
     draw = _mix(recipe, index, 1) / 2**64 if shares else 1
@@ -67,7 +72,9 @@ def _outline(recipe: Recipe, workload: Workload, index: int) -> list[sessions.Mo
 
 def _size(recipe: Recipe, index: int) -> int:
     workload, pairing = _shape(recipe, index)
-    return sessions.requests_in(_outline(recipe, workload, index)) if workload.kind == "session" else 1 + bool(pairing)
+    if workload.kind == "session":
+        return sessions.requests_in(_outline(recipe, workload, index))
+    return INGREDIENTS[pairing].requests if pairing else 1
 
 
 def allotment(recipe: Recipe) -> Iterator[tuple[int, int]]:
@@ -137,7 +144,48 @@ def _group(recipe: Recipe, index: int) -> list[Op]:
     def another(omitted: set[str]) -> Op:
         return _op(recipe, _draft(recipe, workload, index, rng, drawn - omitted), pairing)
 
-    return _PAIR_MAKERS[pairing](Pair(first, draft, recipe.chaos, client, another))
+    def elsewhere() -> list[Op]:
+        held = [name for name in draft.modifiers if name not in MOVES]
+        baseline = recipe.baseline.of(draft.request.model or "")
+        others = [api for api in per_api.conversing(baseline) if api != draft.api and _may_move(draft.workload)]
+        return [
+            _op(recipe, replace(draft, workload=replace(workload, api=api), modifiers=[*held, *{api} & {*MOVES}]), pairing)
+            for api in others
+            if all(_takes(recipe, baseline, api, name) for name in (*kinds.names_in(draft), *held))
+        ]
+
+    extra = apis.merged(recipe.extra, workload.extra)
+    return _PAIR_MAKERS[pairing](Pair(first, draft, recipe.chaos, client, another, elsewhere, extra))
+
+
+def _may_move(workload: Workload) -> bool:
+    """A user's own body stays on the API that it is written for."""
+    return workload.kind != "custom" and apis.APIS[api_for(workload)].templated
+
+
+def _takes(recipe: Recipe, baseline: Baseline, api: Api, name: str) -> bool:
+    """Whether an ingredient is known to be fine through this API. One that was not tried there might be refused."""
+    there = per_api.baseline_on(baseline, api)
+    is_tried = there is baseline or all(need in there.features for need in INGREDIENTS[name].needs)
+    return is_tried and not obstacle(name, there, recipe.stop_token_ids)
+
+
+def _routed(
+    recipe: Recipe, workload: Workload, baseline: Baseline, rng: Random, drawn: set[str]
+) -> tuple[Workload, set[str]]:
+    """The workload on the API that this request goes through, and those of its ingredients that can go with it."""
+    if workload.kind == "embeddings":
+        return workload, drawn & WITHOUT_GENERATION
+    if not _may_move(workload):
+        return workload, drawn.difference(MOVES)
+    # A hunt's own workloads name no API, and so take the one that the server has.
+    api = baseline.api if recipe.kind == "hunt" and workload.api == apis.DEFAULT else workload.api
+    asked = [kinds.KIND_OF_VARIANT[each] for each in variants(workload)]
+    moves = [each for each in MOVES if each in drawn and baseline.enforces(each)]
+    if moves := [each for each in moves if all(_takes(recipe, baseline, each, name) for name in asked)]:
+        api = rng.choice(moves)
+        drawn = {name for name in drawn if name not in MODIFIERS or _takes(recipe, baseline, api, name)}
+    return replace(workload, api=api), drawn | {api}.intersection(MOVES)
 
 
 def _swept(recipe: Recipe, workload: Workload, index: int) -> int:
@@ -171,8 +219,13 @@ def _draft(recipe: Recipe, workload: Workload, index: int, rng: Random, drawn: s
     other = _other_model(recipe, workload, rng, drawn) if _OTHER_MODEL in drawn and not workload.model else None
     model = other or _own_model(recipe, workload, index)
     baseline = recipe.baseline.of(model)
+    if workload.api != apis.DEFAULT or baseline.api != apis.DEFAULT or drawn:
+        workload, drawn = _routed(recipe, workload, baseline, rng, drawn)
+    baseline = per_api.baseline_on(baseline, api_for(workload))
     language = rng.choice(workload.languages if drawn.isdisjoint(_MULTIBYTE) else text.MULTIBYTE)
     length = min(rng.randint(*workload.prompt_tokens), sizes.max_prompt_tokens or 2**31)
+    if workload.kind == "embeddings" and recipe.kind == "hunt":
+        length = min(length, embeddings.LONGEST_WORDS // 2)
     notes = text.one_word(level) if over == "prompt_tokens" else text.filler(rng, length, language)
     draft = Draft(workload, baseline, sizes, recipe.stop_token_ids, recipe.scope, index, rng, language, notes)
     request = draft.request
@@ -191,6 +244,8 @@ def _draft(recipe: Recipe, workload: Workload, index: int, rng: Random, drawn: s
         draft.allow_too_long()
     if workload.kind != "custom" or workload.stream is not None:
         request.streamed = _is_streamed(workload, rng)
+    if not apis.APIS[draft.api].generates:
+        request.streamed = False
     request.wants_usage = not baseline.refuses("usage")
     request.model = model
     return draft
@@ -237,6 +292,13 @@ def scripted(recipe: Recipe, script: Script) -> list[Op]:
         op = adapted(op, recipe.baseline)
         ops.append(op if recipe.chaos.cancel else replace(op, leave=None, read="promptly"))
     return ops
+
+
+def chained(op: Op, before: Exchange | None) -> Op:
+    """An op that continues a stored reply, now that its id is known. Without that reply, it stands alone."""
+    if before and before.row.outcome == "completed" and before.reply.id:
+        return apis.changed(op, Request(previous=before.reply.id))
+    return without(replace(apis.changed(op, Request(previous="")), continues=""), CHAIN)
 
 
 def continued(op: Op, before: Exchange) -> Op:

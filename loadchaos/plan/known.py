@@ -33,7 +33,7 @@ def question(baseline: Baseline, prompt: str, tokens: int, *, streamed: bool = T
     )
 
 
-def encoded(request: Request, api: Api = "chat", **changes: object) -> Op:
+def encoded(request: Request, api: Api = apis.DEFAULT, **changes: object) -> Op:
     return apis.encode(replace(request, **changes), api)
 
 

@@ -12,7 +12,7 @@ _SAMPLED_BODIES = 200
 
 def listed_model(body: Json, baseline: Baseline) -> str:
     """The model that a body names, if the server lists it."""
-    model = apis.promises_of(Op(body, api=apis.api_of(body) or "chat")).model
+    model = apis.promises_of(Op(body, api=apis.api_of(body) or apis.DEFAULT)).model
     return model if model in baseline.models else ""
 
 

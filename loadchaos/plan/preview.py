@@ -7,6 +7,8 @@ from loadchaos.data.profile import Profile
 from loadchaos.plan import hunt, known
 from loadchaos.plan.features import FEATURES
 from loadchaos.plan.groups import group, scripted
+from loadchaos.plan.ingredients import MOVES
+from loadchaos.plan.per_api import qualified
 from loadchaos.plan.recipe import first_recipe
 
 
@@ -15,7 +17,9 @@ def willing_server(model: str, context: int) -> Baseline:
     return Baseline(
         model=model,
         context=context,
-        features={name: Feature("enforced") for name in FEATURES},
+        features=dict.fromkeys(
+            [*FEATURES, *(qualified(name, api) for api in MOVES for name in FEATURES)], Feature("enforced")
+        ),
         forced_token=known.FORCED_TOKENS[0],
         constraint_style=constraints.STYLES[0],
     )

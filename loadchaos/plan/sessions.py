@@ -110,7 +110,7 @@ class Session:
         self._room = min(room_of(baseline), self._cap or room_of(baseline))
         self._prefix = _prefix(
             min(workload.prefix_tokens or _prefix_tokens(baseline, self._room), (self._cap or 2**31) // 2),
-            has_tools=draft.api != "completions" and not baseline.refuses("tools"),
+            has_tools=apis.APIS[draft.api].templated and not baseline.refuses("tools"),
             strict=not baseline.refuses("strict"),
         )
         opening = [self._prefix.system, *(draft.request.turns or ())]

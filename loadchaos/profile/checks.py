@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from loadchaos.apis import api_of
+from loadchaos.apis import APIS, DEFAULT, EMBEDDING, api_of
 from loadchaos.data.address import parse_address
 from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Cue, Expect, Op
@@ -161,9 +161,15 @@ def _workload(key: Key, workload: Workload) -> Problems:
     if workload.kind == "custom" and (workload.body is None) == (not workload.file):
         yield key, "a custom workload needs exactly one of body and file"
     if workload.body is not None and not api_of(workload.body | workload.extra):
-        yield (*key, "body"), "a request needs messages or prompt; add one"
-    if workload.kind == "tools" and workload.api == "completions":
-        yield (*key, "api"), "the completions API has no tools; remove this key"
+        yield (*key, "body"), "a request needs messages or prompt, or input; add one"
+    if workload.kind == "tools" and not APIS[workload.api].templated:
+        yield (*key, "api"), f"the {workload.api} API has no tools; remove this key"
+    elif workload.kind == "embeddings" and workload.api not in (DEFAULT, EMBEDDING):
+        yield (*key, "api"), "an embeddings workload has one API; remove this key"
+    elif workload.kind not in ("embeddings", "custom") and not APIS[workload.api].generates:
+        yield (*key, "api"), "the embeddings API generates no text; set kind: embeddings"
+    if workload.kind == "embeddings" and (workload.max_tokens or workload.stream):
+        yield (*key, "max_tokens" if workload.max_tokens else "stream"), "embeddings generate no text; remove this key"
     for name in ("languages", "formats", "tool_choice"):
         if not getattr(workload, name):
             yield (*key, name), "is empty; name at least one, or leave it out"
@@ -203,7 +209,7 @@ def _script(key: Key, script: Script) -> Problems:
     yield from _unique(key, names)
     for index, step in enumerate(script.steps):
         yield from _step((*key, index), step, names)
-    waits = {step.name: {step.start.of, step.follows, step.extends} for step in script.steps}
+    waits = {step.name: {step.start.of, step.follows, step.extends, step.continues} for step in script.steps}
     twins = {step.name: {step.twin} for step in script.steps}
     for verb, graph in ("wait for", waits), ("repeat", twins):
         try:
@@ -220,10 +226,13 @@ def _step(key: Key, step: Op, names: list[str]) -> Problems:
         ("follows",): step.follows,
         ("twin",): step.twin,
         ("extends",): step.extends,
+        ("continues",): step.continues,
     }
     for where, name in references.items():
         if name and name not in names:
             yield (*key, *where), f"this script has no step of that name; {suggest(name, names)}"
+    if step.continues and not APIS[step.api].previous_field:
+        yield (*key, "continues"), f"the {step.api} API stores no replies; set api: responses, or use `follows`"
     if step.expect.same and not step.twin:
         yield (*key, "expect", "same"), "name the step to compare with under `twin`"
     if step.start.event != "start" and not step.start.of:

@@ -4,6 +4,7 @@ from math import inf, isfinite
 
 from msgspec.structs import replace
 
+from loadchaos.apis import APIS
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.events import Planned
 from loadchaos.data.profile import Chaos, Load, Workload
@@ -52,7 +53,7 @@ class Campaign:
 
     async def run(self) -> None:
         mode, recipe = self._profile.mode, self._recipe
-        if self._profile.probes and (recipe.workloads or mode != "load"):
+        if self._profile.probes and self._generates and (recipe.workloads or mode != "load"):
             await self._rounds.idle.witnesses.prepare(min(self._seconds, self._seconds_for_requests))
             self._began = self._now()
         self._rounds.target.status.done_share = self._done_share
@@ -70,6 +71,11 @@ class Campaign:
             await self._load()
         else:
             await self._scripts()
+
+    @property
+    def _generates(self) -> bool:
+        """Witnesses and cancel probes need a model that generates text."""
+        return APIS[self._baseline.api].generates
 
     @property
     def _seconds_left(self) -> float:
@@ -100,7 +106,8 @@ class Campaign:
         return share, spent * (1 - share) / share if share else None
 
     async def _round(self, recipe: Recipe, *, probes_cancels: bool = False) -> Played:
-        played = await self._rounds.play(recipe, probes_cancels=probes_cancels and bool(self._profile.chaos.cancel))
+        probes_cancels = probes_cancels and self._generates and bool(self._profile.chaos.cancel)
+        played = await self._rounds.play(recipe, probes_cancels=probes_cancels)
         self.alive = played.can_go_on
         return played
 
@@ -223,12 +230,13 @@ class Campaign:
         """The same requests every time, streamed, and nobody leaves."""
         load = self._profile.load
         clients = 8 if schedule.is_open(load) else int(schedule.peak(load))
+        same = Workload("chat", name="reference", stream=1, max_tokens=(48, 48), prompt_tokens=(16, 16))
         return replace(
             self._recipe,
             scope=_REFERENCE_SCOPE,
             kind="reference",
             label="reference",
-            workloads=[Workload("chat", name="reference", stream=1, max_tokens=(48, 48), prompt_tokens=(16, 16))],
+            workloads=[replace(same, api=self._baseline.api) if self._generates else replace(same, kind="embeddings")],
             scripts=[],
             load=Load(duration=seconds, concurrency=clients, requests=self._requests_left),
             chaos=Chaos(cancel=0),

@@ -168,7 +168,7 @@ def judge_again(profile: Profile, history: Iterator[events.Event], stored: Seque
 
 def _check_reply(ended: events.Ended, exchange: Exchange, judge: Judge, recent: OrderedDict[str, Exchange]) -> None:
     op, row = exchange.op, exchange.row
-    twin = recent.get(row.key.removesuffix(op.name) + op.twin) if op.twin else None
+    twin = recent.get(row.key.removesuffix(op.name) + op.compared_with) if op.compared_with else None
     judgement = judge_reply(exchange, judge.state.baseline, twin)
     ended.symptoms, ended.checked = tuple(judgement.symptoms), judgement.checked
     row.judged, row.flagged = judgement.judged, bool(judgement.symptoms)

@@ -6,6 +6,7 @@ from itertools import cycle, islice
 
 from msgspec.structs import replace
 
+from loadchaos.check.reply import vectors
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.finding import Finding
 from loadchaos.data.op import Op
@@ -46,7 +47,9 @@ class Replayed:
 
 def _recorded(loaded: Loaded, finding: Finding, model: str) -> tuple[list[Op], Comparison | None]:
     finding = loaded.redactor.restore(finding)
-    comparison = Comparison(finding, model) if finding.code == "corruption" else None
+    # A vector is compared with the baseline's solo vector, which a replay computes anew.
+    is_compared = finding.code == "corruption" and finding.cause != vectors.DEVIATES
+    comparison = Comparison(finding, model) if is_compared else None
     return comparison.steps if comparison else script.steps_of(finding, model), comparison
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from loadchaos import apis
+from loadchaos.apis.request import Request
 from loadchaos.data.finding import Finding, SentOp
 from loadchaos.data.op import Cue, Op
 
@@ -25,14 +26,21 @@ def steps_of(finding: Finding, model: str) -> list[Op]:
             follows="",
             twin=names.get(group + op.twin, "") if op.twin else "",
             extends=names.get(group + op.extends, "") if op.extends else "",
+            continues=names.get(group + op.continues, "") if op.continues else "",
             expect=replace(op.expect, may_refuse=op.may_refuse),
             tags=(),
             workload="",
             sweep="",
             level=0,
         )
+        step = _unchained(step) if op.continues else step
         steps.append(step if step.leave else staying(step))
     return steps
+
+
+def _unchained(step: Op) -> Op:
+    """The step without the id of the reply that it continued. A replay fills in the new one."""
+    return apis.changed(step, Request(previous=""))
 
 
 def for_any_model(op: Op, model: str) -> Op:
@@ -100,6 +108,7 @@ def only(steps: Sequence[Op]) -> list[Op] | None:
             start=step.start if step.start.of else Cue(delay=round(step.start.delay - origin, 3)),
             twin=step.twin if step.twin in names else "",
             extends=step.extends if step.extends in names else "",
+            continues=step.continues if step.continues in names else "",
         )
         for step in steps
     ]
@@ -148,6 +157,7 @@ def lettered(steps: Sequence[Op]) -> list[Op]:
             name=names[step.name],
             twin=names[step.twin],
             extends=names[step.extends],
+            continues=names[step.continues],
             start=replace(step.start, of=names[step.start.of]),
             leave=step.leave and replace(step.leave, of=names[step.leave.of]),
         )

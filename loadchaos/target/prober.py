@@ -58,9 +58,10 @@ class Prober:
         """`as_is`: the op comes from the load, and already has the model and the profile's extra fields."""
         number, round, baseline = next(self._ids), self._state.round.began.number, self._state.baseline
         if not as_is:
+            op = apis.converted(op, baseline.of(apis.promises_of(op).model).api)
             op = apis.with_extra(apis.with_defaults(op, baseline.model, {}), self._state.profile.target.extra)
             op = adapted(op, baseline)
-        op = replace(op, name="a", workload="probe", sweep="")
+        op = replace(op, name="a", continues="", workload="probe", sweep="")
         probe = Probe(f"{round}.p{number}.a")
         self._probes[probe.key] = probe
         self.link.send(messages.Send(number, round, [op], baseline))

@@ -4,6 +4,7 @@ import re
 
 from loadchaos.apis.promises import Promises
 from loadchaos.check.reply.case import NO_REPLY, Case, Checks, Result
+from loadchaos.check.reply.endings import HIDDEN_CUT
 from loadchaos.check.reply.text import repeated_tail
 from loadchaos.data.codes import Code
 from loadchaos.data.exchange import Exchange, Flaw, Outcome, Refusal, clip
@@ -46,6 +47,27 @@ _FLAWS: dict[str, tuple[Code, Confidence, str]] = {
     "endless": ("runaway", "certain", "A stream went on far past its token limit"),
     "not-a-stream": ("protocol", "hint", "A request for a stream got a whole reply"),
     "arguments-type": ("protocol", "hint", "Tool arguments came as an object, not as a string"),
+    HIDDEN_CUT: ("stream-cut", "certain", "A reply that its token limit cut is reported as complete"),
+    # The specs of Messages and Responses promise these.
+    "event-name": ("protocol", "certain", "An event's name is not its type"),
+    "order": ("protocol", "certain", "A stream's events are out of order"),
+    "after-terminal": ("protocol", "certain", "An event came after the terminal one"),
+    "no-terminal": ("protocol", "certain", "A stream ended without its terminal event"),
+    "block-index": ("protocol", "certain", "A content block has the wrong index"),
+    "usage-fell": ("protocol", "certain", "A stream's usage is not cumulative"),
+    "unnumbered": ("protocol", "certain", "An event lacks its sequence number"),
+    "cut-item": ("protocol", "certain", "A cut item does not end its response as incomplete"),
+    "item-changed": ("protocol", "certain", "The final output differs from the items that were streamed"),
+    "call-id": ("protocol", "certain", "A call has another call_id in the final output"),
+    # These are only usual, though the official clients rely on them.
+    "first-event": ("protocol", "hint", "A stream does not start with response.created"),
+    "sequence": ("protocol", "hint", "Sequence numbers do not rise by 1 from 0"),
+    "list-index": ("protocol", "hint", "An output_index or content_index is not a place in its list"),
+    "delta-type": ("protocol", "hint", "A delta does not fit the type of its block or item"),
+    "sum": ("protocol", "hint", "The deltas do not add up to the text that is stated later"),
+    "item-id": ("protocol", "hint", "An item's id changed"),
+    "response-id": ("protocol", "hint", "The response's id changed in the middle of its stream"),
+    "terminal-status": ("protocol", "hint", "The terminal event does not match the response's status"),
 }
 
 
@@ -94,7 +116,7 @@ def outcome(exchange: Exchange, promises: Promises) -> tuple[Outcome, Symptom | 
     if ending == "local":
         return "failed", None
     if reply.error:
-        return _refused(exchange, reply.error)
+        return _refused(exchange, reply.error, promises)
     if ending == "flood":
         return "failed", next(_flaw(flaw) for flaw in reply.flaws if flaw.kind in ("endless", "oversize"))
     if ending == "refused":
@@ -103,9 +125,9 @@ def outcome(exchange: Exchange, promises: Promises) -> tuple[Outcome, Symptom | 
     for finish in finishes:
         if finish in _FAILED_FINISHES:
             return "failed", _error(finish, "A request was aborted unasked", f"finish_reason `{finish}`")
-    if finishes and all(finishes):
+    if (finishes and all(finishes)) or reply.vectors:
         return "completed", None
-    if ending == "whole" and (found := flaws(exchange, promises)):
+    if ending == "whole" and (found := [each for each in flaws(exchange, promises) if each.confidence != "hint"]):
         return "failed", found[0]
     return _unfinished(exchange, promises)
 
@@ -122,7 +144,8 @@ def gist(message: str) -> str:
 
 def _flaw(flaw: Flaw) -> Symptom:
     code, confidence, title = _FLAWS[flaw.kind]
-    return Symptom(code, flaw.kind, title, "A response keeps to the OpenAI wire format.", flaw.detail, confidence)
+    promise = "A cut reply says that it was cut." if code == "stream-cut" else "A response keeps to its API's format."
+    return Symptom(code, flaw.kind, title, promise, flaw.detail, confidence)
 
 
 def _error(cause: str, title: str, seen: str, confidence: Confidence = "certain") -> Symptom:
@@ -134,7 +157,7 @@ def _error_seen(exchange: Exchange, error: Refusal) -> str:
     return f"HTTP {status}: {error.message}" if status != 200 else f"HTTP 200, then an error: {error.message}"
 
 
-def _refused(exchange: Exchange, error: Refusal) -> tuple[Outcome, Symptom | None]:
+def _refused(exchange: Exchange, error: Refusal, promises: Promises) -> tuple[Outcome, Symptom | None]:
     op, status, has_output = exchange.op, exchange.row.status, exchange.row.chunks > 0
     if not has_output and (error.code in _SHED_STATUSES or _OVERLOAD.search(error.message)):
         return "shed", None
@@ -144,7 +167,7 @@ def _refused(exchange: Exchange, error: Refusal) -> tuple[Outcome, Symptom | Non
         return "completed" if error.code < 500 else "failed", None
     seen = _error_seen(exchange, error)
     is_refusal = 400 <= error.code < 500 and error.code not in _NOT_REFUSALS and not has_output
-    if is_refusal and op.may_refuse == "any":
+    if is_refusal and (op.may_refuse == "any" or promises.may_be_refused):
         return "completed", None
     if is_refusal and _TOO_LONG.search(error.message):
         if op.may_refuse == "too-long":
@@ -167,8 +190,8 @@ def _unfinished(exchange: Exchange, promises: Promises) -> tuple[Outcome, Sympto
         seen = f"of choices {list(reply.choices)}, only {ended} got one"
         return "completed", Symptom("protocol", "choice-unfinished", "A choice never ended", promise, seen)
     if is_whole and not promises.streamed and not reply.choices:
-        seen = clip(exchange.raw, 200) or "no choice"
-        return "failed", Symptom("protocol", "no-choices", "A reply has no choices", "HTTP 200 brings a choice.", seen)
+        title, seen = f"A reply has no {'vectors' if promises.inputs else 'choices'}", clip(exchange.raw, 200) or "none"
+        return "failed", Symptom("protocol", "no-choices", title, "HTTP 200 brings a reply.", seen)
     if reply.done and first.calls and all(leading_value(call.arguments) for call in first.calls):
         title, seen = "A whole tool call ended without a finish reason", "[DONE] and no finish reason"
         return "completed", Symptom("protocol", "call-unfinished", title, promise, seen, "hint")

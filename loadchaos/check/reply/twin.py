@@ -82,6 +82,11 @@ def _stops_under_format(case: Case) -> Result:
     return [Symptom("runaway", "pair", title, promise, clip(formatted.content, 160), "hint")]
 
 
+def is_repeat(case: Case) -> bool:
+    """Whether the earlier request is this one again through the same API, which is what the checks here compare."""
+    return case.twin is not None and case.twin.op.api == case.exchange.op.api and not case.exchange.op.continues
+
+
 def _same_prompt(one: Exchange, other: Exchange) -> bool:
     return turns_of(one.op) == turns_of(other.op)
 

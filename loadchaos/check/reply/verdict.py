@@ -4,7 +4,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loadchaos.apis import promises_of
+from loadchaos.apis.promises import Promises
 from loadchaos.check.reply import (
+    across,
     delivery,
     endings,
     envelope,
@@ -16,6 +18,7 @@ from loadchaos.check.reply import (
     text,
     tools,
     usage,
+    vectors,
 )
 from loadchaos.check.reply import twin as twins
 from loadchaos.check.reply.case import Case, Needs, ReplyCheck
@@ -26,6 +29,7 @@ from loadchaos.data.exchange import Choice, Exchange, Outcome, clip
 from loadchaos.data.finding import Symptom
 from loadchaos.data.json_values import leading_value
 from loadchaos.plan.ingredients import INGREDIENTS
+from loadchaos.plan.per_api import baseline_on
 
 _MODULES = (envelope, isolation, text, stops, structure, tools, expectation, usage, delivery, endings, sameness)
 """Causes come before their effects, because the first of them is the one reported."""
@@ -36,10 +40,11 @@ _RUNNABLE: dict[Needs, list[ReplyCheck]] = {
     "part": [each for each in _SINGLE if each.needs != "whole"],
     "whole": _SINGLE,
 }
+_FOR_VECTORS = [*envelope.checks, *expectation.checks, *vectors.checks]
 _OWNERS = {each.check.code: each.check.name for each in _SINGLE if each.owns_failures}
 _INVALID_INGREDIENTS = {name for name, each in INGREDIENTS.items() if each.invalid}
 
-CHECKS: list[Check] = [each.check for each in (*_SINGLE, *twins.checks)]
+CHECKS: list[Check] = [each.check for each in (*_SINGLE, *twins.checks, *across.checks, *vectors.checks)]
 
 
 class Judgement(Struct, frozen=True):
@@ -53,9 +58,11 @@ class Judgement(Struct, frozen=True):
 
 def judge(exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) -> Judgement:
     """`twin` is the exchange that `op.twin` names, with its own verdict already in its row."""
-    expect, reply, promises = exchange.op.expect, exchange.reply, promises_of(exchange.op)
+    promises, of_server = promises_of(exchange.op), baseline
+    baseline = baseline_on(_baseline_of(promises.model, baseline), exchange.op.api)
+    exchange = _as_meant(exchange, promises, baseline)
+    expect, reply = exchange.op.expect, exchange.reply
     outcome, failure = envelope.outcome(exchange, promises)
-    baseline = _baseline_of(promises.model, baseline)
     if failure:
         choices = [] if expect.invalid else list(reply.choices.values())
         return _broken_off(Case(exchange, promises, baseline, outcome, choices, _texts(choices)), failure)
@@ -67,14 +74,27 @@ def judge(exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) 
     symptoms = envelope.flaws(exchange, promises) if is_readable and reply.flaws else []
     owners = [_OWNERS[symptom.code] for symptom in symptoms] if symptoms else []
     has: Needs = "nothing" if not choices else "whole" if outcome == "completed" else "part"
-    checked = _run(_RUNNABLE[has], case, symptoms)
-    if twin and has == "whole" and _may_compare(symptoms) and _is_comparable(twin, baseline):
-        checked += _run(twins.checks, case, symptoms)
+    has_vectors = is_readable and outcome == "completed" and bool(reply.vectors)
+    checked = _run(_FOR_VECTORS if has_vectors else _RUNNABLE[has], case, symptoms)
+    if twin and has == "whole" and _may_compare(symptoms) and _is_comparable(twin, of_server):
+        checked += _run(twins.checks if twins.is_repeat(case) else across.checks, case, symptoms)
     if owners:
         checked = list(dict.fromkeys(checked + owners))
 
-    judged = outcome == "completed" and has_status and _is_judged(case)
+    judged = outcome == "completed" and has_status and (has_vectors or _is_judged(case))
     return Judgement(outcome, independent(symptoms), judged, tuple(checked))
+
+
+def _as_meant(exchange: Exchange, promises: Promises, baseline: Baseline) -> Exchange:
+    """The exchange with the signs of a cut that its API or its server leaves out."""
+    exchange = endings.with_cut_marked(exchange, baseline)
+    if not promises.parses_arguments:
+        return exchange
+    choice = exchange.reply.first
+    if choice.calls and choice.calls[-1].arguments == "{}" and (promises.stops or choice.finish == "length"):
+        calls = [*choice.calls[:-1], replace(choice.calls[-1], arguments="")]
+        return replace(exchange, reply=replace(exchange.reply, choices={0: replace(choice, calls=calls)}))
+    return exchange
 
 
 def _baseline_of(model: str, baseline: Baseline) -> Baseline:
@@ -83,7 +103,7 @@ def _baseline_of(model: str, baseline: Baseline) -> Baseline:
         return baseline
     own = baseline.of(model)
     if own is baseline and model in baseline.models and model not in baseline.adapters:
-        return replace(baseline, features={}, forced_text="", call_tokens=0, context=0)
+        return replace(baseline, features={}, forced_text="", call_tokens=0, context=0, vectors=None)
     return own
 
 
@@ -122,8 +142,12 @@ def _texts(choices: list[Choice]) -> list[tuple[str, str, Choice]]:
 
 
 def _may_compare(symptoms: list[Symptom]) -> bool:
-    """A symptom would explain a difference from the twin. A stray U+FFFD is the exception: the twin may prove it."""
-    return all((symptom.code, symptom.confidence) == ("bad-encoding", "control") for symptom in symptoms)
+    """A symptom would explain a difference from the twin. A stray U+FFFD is the exception: the twin may prove it.
+
+    So is an oddity of the wire format, which some servers have in every reply.
+    """
+    harmless = ("bad-encoding", "control"), ("protocol", "hint")
+    return all((symptom.code, symptom.confidence) in harmless for symptom in symptoms)
 
 
 def _is_comparable(twin: Exchange, baseline: Baseline) -> bool:

@@ -21,9 +21,6 @@ _BYTES_PER_TOKEN = 3
 _NEAR_CONTEXT = 0.9
 """A server may cut a prompt that comes this near to its context, and the start is then a different one."""
 
-_AS_AT_BASELINE = "chat", True
-"""The API of the baseline's trials, and that they are streamed."""
-
 _Value = TypeVar("_Value")
 
 
@@ -152,7 +149,8 @@ class Reuses:
     def _is_hit(self, request: SentOp, reusable: int, least: int) -> bool | None:
         row, cache = request.row, self._state.baseline.cache
         way = request.op.api, row.first is not None
-        is_counted = way in self._counted or (way == _AS_AT_BASELINE and cache and cache.source == "usage")
+        as_at_baseline = self._state.baseline.api, True
+        is_counted = way in self._counted or (way == as_at_baseline and cache and cache.source == "usage")
         if row.prompt_tokens and is_counted:
             return (row.cached_tokens or 0) >= least
         return self._came_early(row, reusable)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from loadchaos.apis import promises_of
+from loadchaos.apis import APIS, promises_of
 from loadchaos.check.reply.case import around
 from loadchaos.check.reply.stops import STOP_OVERHANG
 from loadchaos.check.server.ledger import Occurrence
@@ -15,6 +15,7 @@ from loadchaos.data.events import Event, FeatureTried
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.plan.features import FEATURES
+from loadchaos.plan.per_api import unqualified
 
 _REQUIRE = "name it in `require` to fail the run without it"
 _WHY_NOT: dict[Support, str] = {
@@ -39,13 +40,14 @@ class Features(ServerCheck):
     def take(self, event: Event) -> None:
         assert isinstance(event, FeatureTried)
         state, baseline = self.state, self.state.baseline.of(event.model)
-        found = baseline.features.get(event.name)
+        found, (name, api) = baseline.features.get(event.name), unqualified(event.name)
         of_model = "" if baseline is state.baseline else f" with the model {event.model}"
-        self._coverage.append(_coverage(event, found, of_model))
+        of_model = f" on the {APIS[api].title} API{of_model}" if api else of_model
+        self._coverage.append(_coverage(name, event, found, of_model))
         for exchange in event.refused:
             for symptom in state.symptoms_of(exchange):
                 state.ledger.add(Occurrence.of(_refused_in_one_shape(symptom, event, exchange), exchange))
-        if event.name == "stop" and not baseline.enforces("stop"):
+        if name == "stop" and APIS[api or baseline.api].has_stops and not baseline.enforces(event.name):
             confidence: Confidence = "certain" if "stop" in state.profile.require else "hint"
             for exchange in event.exchanges:
                 for symptom in _ignored_stops(exchange, confidence, of_model):
@@ -55,9 +57,9 @@ class Features(ServerCheck):
         return self._coverage
 
 
-def _coverage(event: FeatureTried, found: Feature | None, of_model: str) -> Coverage:
-    feature = FEATURES[event.name]
-    name = f"The feature {event.name} works{of_model} ({feature.description[0].lower()}{feature.description[1:-1]})"
+def _coverage(name: str, event: FeatureTried, found: Feature | None, of_model: str) -> Coverage:
+    feature = FEATURES[name]
+    name = f"The feature {name} works{of_model} ({feature.description[0].lower()}{feature.description[1:-1]})"
     if found is None:
         return covered(Check(name, feature.code, _NOT_PROBED), 0)
     if found.support == "enforced":

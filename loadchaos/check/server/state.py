@@ -142,6 +142,10 @@ class State:
     def symptoms_of(self, exchange: Exchange) -> list[Symptom]:
         return judge(exchange, self.baseline).symptoms
 
+    def objects_to(self, exchange: Exchange) -> bool:
+        """Whether it has a symptom that is more than a hint."""
+        return any(each.confidence != "hint" for each in self.symptoms_of(exchange))
+
     def allowance(self, now: float) -> Allowance:
         """How patient to be at this moment, given what the server has been asked to do."""
         recent = self.traffic.since(now - _BACKLOG_WINDOW_S)

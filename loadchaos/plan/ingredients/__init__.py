@@ -1,9 +1,11 @@
 """The ingredients that requests are made of. Each is one entry in the file of its sort, and nothing else lists it."""
 
+from loadchaos.apis import APIS
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Row
 from loadchaos.data.op import Op
 from loadchaos.plan.features import FEATURES
+from loadchaos.plan.ingredients.across import MOVES
 from loadchaos.plan.ingredients.clients import CLIENTS
 from loadchaos.plan.ingredients.conditions import CONDITIONS
 from loadchaos.plan.ingredients.depth import SESSION
@@ -18,6 +20,7 @@ __all__ = [
     "INGREDIENTS",
     "KINDS",
     "MODIFIERS",
+    "MOVES",
     "PAIRS",
     "TOOL_SHAPES",
     "obstacle",
@@ -33,6 +36,10 @@ INGREDIENTS: dict[str, Ingredient] = {
     SESSION.name: SESSION,
     **CONDITIONS,
 }
+WITHOUT_GENERATION = {*CLIENTS, "embeddings", "multibyte", "same-id", "retry", "not-streamed", "saturate"} - {
+    "read-slowly"
+}
+"""These can be in a request that generates nothing."""
 
 
 def took_effect(op: Op, row: Row) -> tuple[str, ...]:
@@ -42,6 +49,11 @@ def took_effect(op: Op, row: Row) -> tuple[str, ...]:
 
 def obstacle(name: str, baseline: Baseline, stop_token_ids: list[int]) -> str:
     """Why an ingredient cannot be used on this server; empty if it can."""
+    api = APIS[baseline.api]
+    if not api.generates and name not in WITHOUT_GENERATION:
+        return "the model generates no text"
+    if not api.lacks.isdisjoint([name, *INGREDIENTS[name].needs]):
+        return f"the {api.title} API has no field for it"
     for feature in INGREDIENTS[name].needs:
         found = baseline.features.get(feature)
         # A user who names the stop tokens vouches for their effect.

@@ -47,6 +47,8 @@ class Ingredient:
     """A request that has this one always has these too."""
     overlaps: bool = False
     """A client has two requests open at once."""
+    requests: int = 2
+    """How many requests its group has, if it is a pair."""
     multibyte: bool = False
     """The request is written in a language of multi-byte characters."""
 

@@ -92,6 +92,14 @@ _KINDS = (
         weight=2,
         workload=Workload("tools", tool_choice=["named"]),
     ),
+    Kind(
+        "embeddings",
+        "kind",
+        "A batch of texts is embedded.",
+        needs=("embeddings",),
+        weight=2,
+        workload=Workload("embeddings"),
+    ),
 )
 _TOOL_SHAPES = (
     ToolShape(

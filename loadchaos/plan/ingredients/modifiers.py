@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from loadchaos.apis import APIS
 from loadchaos.apis.constraints import constrain
 from loadchaos.apis.request import Turn, user
 from loadchaos.data.baseline import Baseline
@@ -109,7 +110,7 @@ def _multibyte(draft: Draft) -> bool:
 
 @entry(MODIFIERS, Ingredient("image", "prompt", "The prompt holds a small image.", needs=("images",)))
 def _image(draft: Draft) -> bool:
-    if not (turns := draft.request.turns) or turns[-1].text is None or draft.api != "chat":
+    if not (turns := draft.request.turns) or turns[-1].text is None or not APIS[draft.api].templated:
         return False
     turns[-1] = replace(turns[-1], image=image_url(draft.rng.randrange(256)))
     return True
@@ -363,7 +364,7 @@ def _context_edge(draft: Draft) -> bool:
     # Some servers refuse a prompt and a limit that pass the context together, and others cut the reply there.
     limit = rng.choice((1, 2, 4, 8, 12))
     prompt = context_of(draft.baseline) - limit + rng.choice((-4, -2, -1, -1, 0, 0, 1, 2))
-    if measured and draft.api == "chat" and draft.workload.kind in ("chat", "structured"):
+    if measured and APIS[draft.api].templated and draft.workload.kind in ("chat", "structured"):
         # The baseline's own prompt has a known length, template included, and each further word is one token.
         request.turns = [user(f"{COUNTING_TASK} {text.one_word(max(1, prompt - measured))}")]
         _forget_prompt(draft)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 
 from msgspec.structs import replace
@@ -12,6 +12,7 @@ from loadchaos.apis.request import Request
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Cue, Op
 from loadchaos.data.profile import Chaos
+from loadchaos.data.units import Json
 from loadchaos.plan import text
 from loadchaos.plan.draft import Draft
 from loadchaos.plan.ingredients import effects
@@ -32,6 +33,10 @@ class Pair:
     """The client ingredient that was drawn for the group, if any."""
     another: Callable[[set[str]], Op]
     """Makes a new request of the same workload, without these ingredients."""
+    elsewhere: Callable[[], list[Op]] = list
+    """Makes the first request through each other API that takes all of it."""
+    extra: Json = field(default_factory=dict)
+    """The profile's extra fields, for a request that is not made from the draft."""
 
     def misbehave(self, *ops: Op) -> list[Op]:
         return [misbehave(op, self.draft.rng, self.chaos, self.client) for op in ops]
@@ -44,7 +49,7 @@ _CHARS_PER_TOKEN = 4
 """JSON takes fewer, so a cut that is counted back from the end by this measure stays inside it."""
 
 
-def _after(first: Op) -> Op:
+def after(first: Op) -> Op:
     """The same request again, sent when the first has ended."""
     return replace(first, name="b", start=Cue("end", of="a"))
 
@@ -54,7 +59,7 @@ def without(op: Op, tag: str) -> Op:
 
 
 def second_turn(pair: Pair) -> list[Op]:
-    second = apis.changed(_after(pair.first), Request(tool_choice=""))
+    second = apis.changed(after(pair.first), Request(tool_choice=""))
     return pair.misbehave(pair.first, replace(second, follows="a"))
 
 
@@ -83,7 +88,7 @@ def _twin(pair: Pair) -> list[Op]:
         change = Request(turns=longer)
     else:
         change = Request(streamed=not promises.streamed, wants_usage=pair.draft.request.wants_usage)
-    second = with_streaming_tag(apis.changed(_after(first), change))
+    second = with_streaming_tag(apis.changed(after(first), change))
     return pair.misbehave(first, replace(second, twin="a"))
 
 
@@ -99,7 +104,7 @@ def _twin(pair: Pair) -> list[Op]:
 )
 def _retry(pair: Pair) -> list[Op]:
     rng = pair.draft.rng
-    return [misbehave(pair.first, rng, pair.chaos, rng.choice(("leave-early", "leave-decoding"))), _after(pair.first)]
+    return [misbehave(pair.first, rng, pair.chaos, rng.choice(("leave-early", "leave-decoding"))), after(pair.first)]
 
 
 @entry(
@@ -136,7 +141,7 @@ def _cut_answer(pair: Pair) -> list[Op]:
     first = pair.first
     if apis.promises_of(first).choices == 1 and not first.expect.invalid:
         first = apis.changed(first, Request(temperature=0))
-    return [first, replace(_after(first), follows="a")]
+    return [first, replace(after(first), follows="a")]
 
 
 @entry(
@@ -164,7 +169,7 @@ def _across_adapters(pair: Pair) -> list[Op]:
     if len(ways) < 2:  # The request names another model, which has no adapter.
         return pair.misbehave(without(pair.first, "across-adapters"))
     first, second = (apis.changed(pair.first, way) for way in rng.sample(ways, 2))
-    return pair.misbehave(first, _after(second) if rng.random() < 0.5 else replace(second, name="b"))
+    return pair.misbehave(first, after(second) if rng.random() < 0.5 else replace(second, name="b"))
 
 
 def cut_inside(op: Op, before: Exchange) -> Op:
