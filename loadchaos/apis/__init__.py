@@ -43,6 +43,12 @@ def api_of(body: Json) -> Api | None:
     return next(iter(by_own_fields + fitting), None)
 
 
+def as_sent_to(body: Json, path: str) -> Json:
+    """The body of a batch line. A bare embeddings body looks like one for Responses, so it gets its default format."""
+    is_bare = path == APIS[EMBEDDING].path and api_of(body) == STATEFUL
+    return APIS[EMBEDDING].encode(Request(encoding="float"), body) if is_bare else body
+
+
 def headers_for(api: Api, given: dict[str, str]) -> dict[str, str]:
     """The given headers, with those that the API needs where they are not among them."""
     spec = APIS[api]

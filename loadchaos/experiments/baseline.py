@@ -161,7 +161,9 @@ async def _first_answer_through(learner: Learner, api: Api) -> Exchange:
             learner.learn(
                 limit_field=field, features={} if usage else {"usage": Feature("refused", _why(refusals, field))}
             )
-        elif timed_out(exchange) or (error and (300 <= error.code < 500 or error.code == 501) and exchange.row.outcome != "shed"):
+        elif timed_out(exchange) or (
+            error and (300 <= error.code < 500 or error.code == 501) and exchange.row.outcome != "shed"
+        ):
             break
         else:
             await trio.sleep(min(10, max(exchange.retry_after, 0.15 * attempt)))

@@ -61,7 +61,7 @@ def body_of(command: Command, option: str, text: str, folder: Path, warnings: li
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{command.where}: the body is not valid JSON: {error}") from None
     if not isinstance(body, dict) or not api_of(body):
-        raise UsageError(f"{command.where}: the body must be a JSON object with messages or prompt")
+        raise UsageError(f"{command.where}: the body must be a JSON object with messages or prompt, or input")
     return body
 
 

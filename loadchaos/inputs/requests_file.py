@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import msgspec
 
-from loadchaos.apis import api_of, encode
+from loadchaos.apis import api_of, as_sent_to, encode
 from loadchaos.apis.request import Request, Turn, user
 from loadchaos.data.errors import UsageError
 from loadchaos.data.units import Json
@@ -24,7 +24,16 @@ _LINE = re.compile(rb"[^\r\n]+")
 _BOM = "\ufeff".encode()
 _MOST_PROBLEMS = 10
 _STRICT = "JSON allows no NaN, Infinity, single quotes or trailing commas"
-_NUMERIC_FIELDS = ("max_tokens", "max_completion_tokens", "n", "temperature", "top_p", "top_k", "seed")
+_NUMERIC_FIELDS = (
+    "max_tokens",
+    "max_completion_tokens",
+    "max_output_tokens",
+    "n",
+    "temperature",
+    "top_p",
+    "top_k",
+    "seed",
+)
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
 
 
@@ -41,7 +50,7 @@ class RequestsFile:
         return len(self._entries)
 
     def __getitem__(self, index: int) -> Json:
-        """A new request body, with `messages` or `prompt`."""
+        """A new request body, with `messages`, `prompt` or `input`."""
         index = range(len(self))[index]
         # Public ShareGPT files hold conversations with no user turn; the next entry stands in for each.
         for step in range(len(self)):
@@ -184,18 +193,21 @@ def _request(entry: Any) -> Json | None:
     if not isinstance(entry, dict):
         raise ValueError('not a request; write an object such as {"messages": [...]}')
     if isinstance(entry.get("body"), dict):
-        entry = entry["body"]
+        entry = as_sent_to(entry["body"], str(entry.get("url")))
     if not api_of(entry):
         turns = entry.get("conversations", entry.get("conversation"))
         if not isinstance(turns, list):
-            raise ValueError("a request needs messages or prompt, a batch line body, and ShareGPT conversations")
+            raise ValueError(
+                "a request needs messages or prompt, or input, a batch line body, and ShareGPT conversations"
+            )
         return _conversation(turns)
     if "messages" in entry:
         messages = entry["messages"]
         if not messages or not isinstance(messages, list) or not all(_is_message(item) for item in messages):
             raise ValueError('messages must be a list such as [{"role": "user", "content": "Hello"}]')
-    elif not isinstance(entry.get("prompt", ""), str | list):
-        raise ValueError("prompt must be text or a list")
+    for name in () if "messages" in entry else ("prompt", "input"):
+        if not isinstance(entry.get(name, ""), str | list):
+            raise ValueError(f"{name} must be text or a list")
     return dict(entry)
 
 

@@ -15,7 +15,17 @@ from loadchaos.data.op import Api, Expect, Op
 from loadchaos.data.profile import Script, Workload
 from loadchaos.plan import embeddings, per_api, sessions, text
 from loadchaos.plan.draft import BUILDERS, Draft, api_for, custom_bodies, variants
-from loadchaos.plan.ingredients import CLIENTS, INGREDIENTS, MODIFIERS, MOVES, PAIRS, TOOL_SHAPES, WITHOUT_GENERATION, kinds, obstacle
+from loadchaos.plan.ingredients import (
+    CLIENTS,
+    INGREDIENTS,
+    MODIFIERS,
+    MOVES,
+    PAIRS,
+    TOOL_SHAPES,
+    WITHOUT_GENERATION,
+    kinds,
+    obstacle,
+)
 from loadchaos.plan.ingredients.across import CHAIN
 from loadchaos.plan.ingredients.clients import misbehave
 from loadchaos.plan.ingredients.conditions import NOT_STREAMED, SATURATE, STREAMED
@@ -149,7 +159,11 @@ def _group(recipe: Recipe, index: int) -> list[Op]:
         baseline = recipe.baseline.of(draft.request.model or "")
         others = [api for api in per_api.conversing(baseline) if api != draft.api and _may_move(draft.workload)]
         return [
-            _op(recipe, replace(draft, workload=replace(workload, api=api), modifiers=[*held, *{api} & {*MOVES}]), pairing)
+            _op(
+                recipe,
+                replace(draft, workload=replace(workload, api=api), modifiers=[*held, *{api} & {*MOVES}]),
+                pairing,
+            )
             for api in others
             if all(_takes(recipe, baseline, api, name) for name in (*kinds.names_in(draft), *held))
         ]

@@ -36,7 +36,7 @@ def import_curl(text: str, label: str, folder: Path, url: str = "") -> tuple[str
     commands = find_commands(text, "curl", label, importer.variable)
     requests = [request for command in commands if (request := importer.request(command))]
     if not requests:
-        nothing = f"{label}: no curl command here posts a JSON body to {' or '.join(map(path_of, APIS))}"
+        nothing = f"{label}: no curl command here posts a JSON body to {', '.join(map(path_of, APIS))}"
         raise UsageError("\n  ".join([nothing, *importer.warnings]))
     return importer.profile(requests, url), importer.warnings
 
@@ -60,7 +60,7 @@ class _Importer:
         endpoint = next(filter(None, map(_ENDPOINT.fullmatch, urls)), None)
         data = [(name, value) for name, value in options if name in _DATA]
         if not data or not (endpoint or any(url.endswith(self._mark) for url in urls)):
-            self._warn(command, "skipped, as it posts nothing to a completions endpoint")
+            self._warn(command, "skipped, as it posts nothing to an endpoint that loadchaos tests")
             return None
         body = body_of(command, *data[-1], self._folder, self.warnings)
         url = endpoint["root"] + (endpoint["query"] or "") if endpoint else urls[0]

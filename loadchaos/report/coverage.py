@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from loadchaos.data.baseline import Support
 from loadchaos.plan.features import FEATURES
 from loadchaos.plan.ingredients import INGREDIENTS
+from loadchaos.plan.per_api import unqualified
 from loadchaos.report.summary import Summary
 from loadchaos.report.text import counted
 
@@ -70,7 +71,7 @@ def features_table(summary: Summary) -> list[list[str]]:
     rows = [
         [
             name,
-            FEATURES[name].description if name in FEATURES else "",
+            FEATURES[own].description if (own := unqualified(name)[0]) in FEATURES else "",
             ": ".join(filter(None, [_SUPPORT[feature.support], feature.why])),
         ]
         for name, feature in sorted(summary.features.items(), key=lambda item: item[1].support != "accepted")

@@ -1,6 +1,7 @@
 """A finding's evidence laid out for the page: the lanes of its timeline, its requests and its marked replies."""
 
 import json
+import math
 from dataclasses import dataclass
 
 from loadchaos import apis
@@ -180,6 +181,12 @@ def _reply_parts(exchange: Exchange) -> list[_Part]:
         for call in choice.calls:
             parts.append(_Part(f"Tool called{of}", call.name or _EMPTY, "name"))
             parts.append(_Part("Its arguments", call.arguments if call.arguments.strip() else _EMPTY, "tool_calls"))
+    if reply.vectors:
+        lines = (
+            f"{each.index}: {each.size} values, length {math.nan if each.norm is None else each.norm:.4g}"
+            for each in reply.vectors
+        )
+        parts.append(_Part("Vectors", "\n".join(lines)))
     parts += [_Part("On the wire", f"{flaw.kind}: {flaw.detail}") for flaw in reply.flaws]
     return [part for part in [*parts, _Part("Connection", exchange.trouble)] if part.text]
 

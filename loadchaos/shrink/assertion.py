@@ -9,9 +9,10 @@ import json
 import re
 from typing import Any
 
-from loadchaos.apis import promises_of, prompt_tokens
-from loadchaos.check.reply import envelope
+from loadchaos.apis import promises_of, prompt_tokens, script_readers, texts_of
+from loadchaos.check.reply import across, envelope, vectors
 from loadchaos.check.reply.delivery import UNSEEN_AROUND_TEXT, UNSEEN_TOKENS
+from loadchaos.check.reply.endings import HIDDEN_CUT
 from loadchaos.check.reply.stops import STOP_OVERHANG
 from loadchaos.check.reply.structure import TRAILING_BLANKS
 from loadchaos.check.reply.text import BANGS, SHORT_LOOP_TIMES
@@ -66,6 +67,14 @@ def assertion_of(finding: Finding, steps: list[Op], baseline: Baseline, drain_s:
         case "corruption", _ if compared := [step for step in steps if step.expect.same]:
             expect = compared[0].expect
             return {"twins": {step.name: step.twin for step in compared}, "same": expect.same, "within": expect.within}
+        case _, vectors.DEVIATES | vectors.FOREIGN if baseline.vectors:
+            limit = baseline.vectors.tolerance
+            rule = _rule([("distance from alone", "!=", None)], ("distance from alone", ">", limit))
+            texts = [text for step in steps for text in promises_of(step).inputs if text]
+            return {"replies": {step.name: rule for step in steps}, "alone": texts}
+        case _, "chain" | "apis-prompt":
+            rules = {step.name: _prompt_rule(finding, step, steps) for step in steps if step.compared_with}
+            return {"replies": rules} if rules else {}
         case "stalled", _:
             return {"replies": {step.name: _rule([], ("silent", "==", True)) for step in steps if not step.leave}}
         case "slowdown", "freeze":
@@ -73,6 +82,17 @@ def assertion_of(finding: Finding, steps: list[Op], baseline: Baseline, drain_s:
             rule = _rule(_HAS_TEXT, ("longest pause", ">", round(FREEZE_S + prefill_s, 1)))
             return {"replies": {step.name: rule for step in steps if promises_of(step).streamed}}
     return _of_replies(example, steps, baseline) if example else {}
+
+
+def _prompt_rule(finding: Finding, step: Op, steps: list[Op]) -> Rule:
+    """The step's prompt tokens against those of the step that it continues or repeats."""
+    given: list[Condition] = [("prompt growth", "!=", None)]
+    if not step.continues:
+        tokens = finding.examples[0].exchange.row.prompt_tokens if finding.examples else 0
+        return _rule(given, ("prompt gap", ">", across.template_tokens(step, tokens)))
+    limit = next(promises_of(each).max_tokens or 0 for each in steps if each.name == step.continues)
+    least, most = across.growth("", limit, " ".join(texts_of(step)))
+    return _rule(given, ("prompt growth", ">", most) if finding.code == "cross-talk" else ("prompt growth", "<", least))
 
 
 def _afterwards(rule: Rule, after_s: float) -> Json:
@@ -96,6 +116,9 @@ def _as_script_reads(exchange: Exchange) -> standalone.Reply:
     reply, read = exchange.reply, standalone.Reply()
     read.status, read.done = exchange.row.status, reply.done
     read.error = (reply.error.message or "an error") if reply.error else ""
+    read.flaws = {flaw.kind for flaw in reply.flaws}
+    # The check that a rule fits needs no more of a vector than its index, its size and its length.
+    read.vectors = [(each.index, [each.norm or 0.0, *[0.0] * each.size][: each.size]) for each in reply.vectors]
     if reply.usage:
         read.usage = [reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens]
     for index, choice in reply.choices.items():
@@ -127,11 +150,27 @@ def _reply_rule(example: Example, step: Op, steps: list[Op], baseline: Baseline)
     if code == "server-error":
         return _error_rule(example)
     if code == "bad-tool-call":
-        return _call_rule(example, step)
+        return None if example.symptom.cause == "apis-calls" else _call_rule(example, step)
+    if promises_of(step).inputs:
+        return _vector_rule(example, step, baseline)
     if code == "slo":
         return _expect_rule(example, step)
     return (
         _text_rule(example, step, steps, baseline) or _end_rule(example, step) or _count_rule(example, step, baseline)
+    )
+
+
+def _vector_rule(example: Example, step: Op, baseline: Baseline) -> Rule | None:
+    count, size = len(promises_of(step).inputs), baseline.vectors.size if baseline.vectors else None
+    faults: dict[str, Condition] = {
+        "no-choices": ("vector indexes", "==", []),
+        "vector-index": ("vector indexes", "!=", list(range(count))),
+        "vector-values": ("has a garbage vector", "==", True),
+        "vector-norm": ("farthest length from 1", ">", vectors.UNIT_SLACK),
+    }
+    faults |= {"vector-size": ("vector sizes", "!=", [size])} if size else {}
+    return (
+        _rule(_NO_ERROR, faults[example.symptom.cause]) if example.symptom.cause in faults and not step.leave else None
     )
 
 
@@ -253,10 +292,14 @@ def _expect_rule(example: Example, step: Op) -> Rule | None:
 
 
 def _end_rule(example: Example, step: Op) -> Rule | None:
-    promises = promises_of(step)
+    promises, cause = promises_of(step), example.symptom.cause
+    if cause in script_readers.FLAWS and step.api == example.exchange.op.api and promises.streamed:
+        return _rule(_FINISHED if cause == "no-terminal" else _NO_ERROR, ("flaws", "matches", rf"(^| ){cause}( |$)"))
     if step.leave:
         return None
-    match example.symptom.code, example.symptom.cause:
+    if cause == HIDDEN_CUT and promises.max_tokens:
+        return _rule([*_COUNTED, ("tokens", "==", promises.max_tokens)], ("finish", "!=", "length"))
+    match example.symptom.code, cause:
         case ("stream-cut", "cut" | "loop") | ("protocol", "call-unfinished" | "no-choices"):
             return _rule([("error", "==", ""), ("silent", "==", False)], ("finish", "==", ""))
         case "protocol", "index" | "choice-unfinished":

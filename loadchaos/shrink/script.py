@@ -120,6 +120,9 @@ def suspects(finding: Finding, steps: list[Op]) -> list[list[Op]]:
     flying = {names[visit.row.key] for visit in finding.in_flight}
     cancels = [names[visit.row.key] for visit in finding.cancels_before]
     culprit = {culprit_of(finding)}
+    # A reply that is judged beside an earlier one shows nothing without it.
+    for step in reversed(steps):
+        culprit |= {step.compared_with} if step.name in culprit and step.compared_with else set()
     guesses = dict.fromkeys(map(frozenset, (culprit, flying | set(cancels[:1]), flying | set(cancels[:8]))))
     parts = (only([step for step in steps if step.name in guess]) for guess in guesses)
     return [part for part in parts if part and len(part) < len(steps)] + _conversation(finding, steps)

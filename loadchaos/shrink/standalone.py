@@ -13,6 +13,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import math
 import operator
 import os
 import re
@@ -26,9 +27,12 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
+from loadchaos.apis.script_readers import READERS
+
 CASE: dict[str, Any] = {}
 
 BEGAN = time.monotonic()
+ALONE: dict[str, list[float]] = {}  # The vector that each text gets when it is sent alone.
 BROKEN = (OSError, EOFError, ValueError, IndexError, asyncio.LimitOverrunError)
 
 
@@ -52,19 +56,29 @@ class Reply:
         self.logprobs: list[tuple[str, float | None, dict[str, float]]] = []  # A token, its logprob, and the top ones.
         self.chunks = {"token": 0, "tool": 0}
         self.silent, self.longest_pause = False, 0.0
+        self.flaws: set[str] = set()  # How its stream breaks the API's grammar.
+        self.state: dict[str, Any] = {}  # What a reader keeps from one event to the next.
+        self.vectors: list[tuple[int, list[float]]] = []
+        self.id = ""
+        self.compared: dict[str, float] = {}  # The facts that come from holding it against another reply.
 
     @property
     def is_complete(self) -> bool:
         return not self.error and any(choice["finish"] for choice in self.choices.values())
 
 
-def read_document(data: bytes, reply: Reply) -> None:
-    """Adds one event of a stream, or a whole body, to the reply. Nothing else here knows the API's wire format."""
+def read_document(data: bytes, reply: Reply, api: str = "", name: str | None = None) -> None:
+    """Adds one event of a stream, which has a name, or a whole body to the reply."""
     reply.done |= data.strip() == b"[DONE]"
     with contextlib.suppress(ValueError, AttributeError, TypeError, KeyError):
         document = json.loads(data.decode(errors="replace"))
-        if error := document.get("error") or (document.get("message") if not document.get("choices") else None):
+        message = document.get("message") if not document.get("choices") else None
+        if error := document.get("error") or (message if isinstance(message, str) else None):
             reply.error = str(error.get("message") or error if isinstance(error, dict) else error)
+        reply.id = (document.get("response") or document).get("id") or reply.id
+        if api in READERS:
+            READERS[api](name, document, reply)
+            return
         if usage := document.get("usage"):
             reply.usage = [usage.get(f"{part}_tokens") for part in ("prompt", "completion", "total")]
         for part in document.get("choices") or []:
@@ -102,6 +116,7 @@ def read_logprobs(listed: dict[str, Any]) -> Iterator[tuple[str, float | None, d
 def facts(reply: Reply) -> Iterator[dict[str, Any]]:
     """One set of facts for each call of each choice."""
     prompt, tokens, total = reply.usage
+    norms = [math.hypot(*values) for _, values in reply.vectors]
     for choice in list(reply.choices.values()) or [Reply().choices[0]]:
         calls = list(choice["calls"].values())
         text = choice["reasoning"] + choice["content"] + "".join(call["arguments"] for call in calls)
@@ -122,6 +137,13 @@ def facts(reply: Reply) -> Iterator[dict[str, Any]]:
                 "tokens": tokens,
                 "tokens beyond bytes": None if tokens is None else tokens - len(text.encode(errors="replace")),
                 "total beyond its parts": None if total is None else total - (prompt or 0) - (tokens or 0),
+                "flaws": " ".join(sorted(reply.flaws)),
+                "vector indexes": sorted(index for index, _ in reply.vectors),
+                "vector sizes": sorted({len(values) for _, values in reply.vectors}),
+                "has a garbage vector": not all(0 < norm < math.inf for norm in norms),
+                "farthest length from 1": max((abs(norm - 1) for norm in norms), default=None),
+                **dict.fromkeys(("prompt growth", "prompt gap", "distance from alone")),
+                **reply.compared,
             }
 
 
@@ -275,6 +297,7 @@ class Request:
         key = os.environ.get(CASE["key_variable"])
         headers = {"Host": url.netloc, "Content-Type": "application/json", "Content-Length": str(len(body))}
         headers |= {"Authorization": f"Bearer {key}"} if key else {}
+        headers |= {step["key_header"]: key} if key and step.get("key_header") else {}
         headers |= {"Connection": "close", **CASE["headers"], **step.get("headers", {})}
         head = f"{'POST' if body else 'GET'} {url.path}{step['path']}{url.query and '?' + url.query} HTTP/1.1\r\n"
         head += "".join(f"{name}: {filled(value)}\r\n" for name, value in headers.items())
@@ -289,19 +312,21 @@ class Request:
         await self.receive(pieces(reader, response))
 
     async def receive(self, body: AsyncIterator[bytes]) -> None:
-        reply, pending = self.reply, b""
+        reply, pending, name, api = self.reply, b"", "", self.step.get("api", "")
         async for piece in body:
             self.raw += piece
             before, now = reply.chunks["token"], time.monotonic()
             *lines, pending = (pending + piece).split(b"\n")
             for line in lines:
                 if line.startswith(b"data:"):
-                    read_document(line[5:], reply)
+                    read_document(line[5:], reply, api, name)
+                elif line.startswith(b"event:") or not line.strip():
+                    name = line[6:].strip().decode(errors="replace")
             # Keep-alive comments are no output.
             if reply.chunks["token"] > before:
                 reply.longest_pause = max(reply.longest_pause, now - self.last_output if before else 0)
                 self.last_output = now
-        read_document(self.raw, reply)
+        read_document(self.raw, reply, api)
         if reply.status != 200 and not reply.error:
             reply.error = self.raw.decode(errors="replace")[:600] or f"HTTP {reply.status}"
 
@@ -345,7 +370,10 @@ class Request:
         words = [f"HTTP {reply.status}" if reply.status else "no response", reply.error[:600]]
         words += [f"silent for {CASE['silence_s']:g} s"] if reply.silent else []
         words += [f"{reply.usage[1]} tokens"] if reply.usage[1] is not None else []
-        for choice in reply.choices.values():
+        words += [f"a stream with these flaws: {sorted(reply.flaws)}"] if reply.flaws else []
+        words += [f"vectors {[index for index, _ in reply.vectors]}"] if reply.vectors else []
+        words += [f"{fact} {value:.3g}" for fact, value in reply.compared.items()]
+        for choice in reply.choices.values() if not reply.vectors else ():
             words += [f"finish {choice['finish']!r}", repr(choice["content"][:1000])]
             words += [f"call {call}" for call in choice["calls"].values()]
         return f"{self.name}: " + ", ".join(filter(None, words))
@@ -373,10 +401,22 @@ async def wait_for(cue: dict[str, Any], own: Request, requests: dict[str, Reques
 
 async def play(request: Request, requests: dict[str, Request], began: float) -> None:
     await wait_for(request.step.get("start", {}), request, requests, began)
-    if earlier := request.step.get("extends"):
+    step = request.step
+    for earlier in filter(None, map(step.get, ("extends", "continues", "twin"))):
         await wait_for({"event": "end", "of": earlier}, request, requests, began)
+    before = requests.get(step.get("continues") or step.get("twin", ""))
+    if before and "continues" in step and before.reply.is_complete:
+        request.step = step | {"body": step["body"] | {step["previous_field"]: before.reply.id}}
     say(f"{request.name}: sent")
-    say(str(await request.run(requests, began)))
+    reply = (await request.run(requests, began)).reply
+    if before and before.reply.is_complete and before.reply.usage[0] and reply.usage[0]:
+        growth = reply.usage[0] - before.reply.usage[0]
+        reply.compared = {"prompt growth": growth, "prompt gap": abs(growth)}
+    inputs = step.get("inputs", [])
+    pairs = [(values, ALONE.get(inputs[index])) for index, values in reply.vectors if 0 <= index < len(inputs)]
+    if moved := [math.dist(ours, solo) / math.hypot(*solo) for ours, solo in pairs if solo and len(solo) == len(ours)]:
+        reply.compared = {"distance from alone": max(moved)}
+    say(str(request))
 
 
 async def ask(step: dict[str, Any]) -> Request:
@@ -471,6 +511,8 @@ async def reproduce() -> str:
     """Says how the fault showed, or returns an empty string if it did not."""
     assertion, doubts, shown = CASE["assertion"], [], 0
     await check_start()
+    for text, step in assertion.get("alone", {}).items():
+        ALONE.update((text, values) for _, values in (await ask(step)).reply.vectors)
     idle = await read_gauge() if "gauge" in assertion else None
     if "gauge" in assertion and (idle is None or idle >= 1):
         raise CannotTellError(f"/metrics must show an idle server by one of {assertion['gauge']}, and it shows {idle}")
@@ -494,7 +536,7 @@ def main() -> int:
     parser.add_argument("url", nargs="?", default=CASE["url"])
     parser.add_argument("model", nargs="?", default="")
     given = parser.parse_args()
-    api = re.escape(CASE["api_path"]) + "(/chat/completions|/completions|/models)?"
+    api = re.escape(CASE["api_path"]) + "(/chat/completions|/completions|/messages|/responses|/embeddings|/models)?"
     url = re.sub(f"({api})?/*$", "", given.url, count=1)
     CASE["url"] = url if "://" in url.partition("?")[0] else "http://" + url
     for line in CASE["story"]:

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from loadchaos import __version__
-from loadchaos.apis import encode, path_of, promises_of, with_defaults, with_model
+from loadchaos.apis import APIS, encode, headers_for, path_of, promises_of, script_readers, with_defaults, with_model
 from loadchaos.apis.request import Request, user
 from loadchaos.data.address import Address, parse_address
 from loadchaos.data.baseline import Baseline
@@ -31,6 +31,7 @@ from loadchaos.shrink.assertion import assertion_of
 from loadchaos.shrink.odds import Odds
 
 _CASE_LINE = "CASE: dict[str, Any] = {}\n"
+_READERS_LINE = "from loadchaos.apis.script_readers import READERS\n"
 _CLOSINGS = {"fin": "closes the connection", "rst": "resets the connection", "half-close": "half-closes"}
 _MOST_REPEATS, _SHOWN_CHARS, _SHOWN_TOKENS = 20, 6000, 40
 _SILENCE_S = 30.0
@@ -114,15 +115,25 @@ def _step(op: Op, address: Address) -> Json:
     """The op with what the script would otherwise have to know about its API."""
     may_fail = op.expect.invalid or bool(op.may_refuse) or op.expect.status not in (None, 200)
     step: Json = json.loads(msgspec.json.encode(op))
-    return step | {"path": address.path(path_of(op.api)), "choices": promises_of(op).choices, "may_fail": may_fail}
+    spec, promises = APIS[op.api], promises_of(op)
+    of_its_api = {
+        "headers": headers_for(op.api, op.headers),
+        "key_header": spec.key_header,
+        "previous_field": op.continues and spec.previous_field,
+        "inputs": list(promises.inputs),
+    }
+    step |= {name: value for name, value in of_its_api.items() if value}
+    return step | {"path": address.path(spec.path), "choices": promises.choices, "may_fail": may_fail}
 
 
 def _probe(shrunk: Smallest) -> Op:
     """The small request that shows, before and after the steps, whether the server works."""
+    api = shrunk.steps[0].api
     if shrunk.finding.code == "poisoned" and shrunk.finding.examples:
         op = with_model(shrunk.finding.examples[0].exchange.op, "")
     else:
-        op = encode(Request(turns=[user("Count from 1 to 10.")], max_tokens=12, temperature=0), shrunk.steps[0].api)
+        limit = max(12, APIS[api].least_limit)
+        op = encode(Request(turns=[user("Count from 1 to 10.")], max_tokens=limit, temperature=0), api)
     return Op(op.body, "a small request", op.api)
 
 
@@ -133,6 +144,10 @@ def _standalone(shrunk: Smallest, target: Target, patience: Patience, redactor: 
     generation_s = max(3 * baseline.gap_s * (promises_of(step).max_tokens or 0) for step in shrunk.steps)
     silence_s = max(patience.first_token or _SILENCE_S, patience.token_gap or 0) + generation_s
     drain_s = patience.drain or _DRAIN_S + 5 * baseline.ttft_s
+    assertion = assertion_of(finding, shrunk.steps, baseline, round(drain_s, 1))
+    if texts := assertion.get("alone"):
+        api = next(step.api for step in shrunk.steps if promises_of(step).inputs)
+        assertion["alone"] = {text: _step(encode(Request(turns=[user(text)]), api), address) for text in texts}
     case = redactor.data(
         {
             "story": [f"{finding.code}: {finding.title}", f"Expected: {finding.promised}", f"Seen: {finding.seen}"],
@@ -144,7 +159,7 @@ def _standalone(shrunk: Smallest, target: Target, patience: Patience, redactor: 
             "steps": [_step(step, address) for step in shrunk.steps],
             "repeat": shrunk.repeat,
             "needed": shrunk.odds.needed if shrunk.odds else 1,
-            "assertion": assertion_of(finding, shrunk.steps, baseline, round(drain_s, 1)),
+            "assertion": assertion,
             "probe": _step(_probe(shrunk), address),
             "silence_s": round(silence_s, 1),
             "headers": headers,
@@ -156,7 +171,17 @@ def _standalone(shrunk: Smallest, target: Target, patience: Patience, redactor: 
     # repr() is the one quoting that no text can break out of.
     literal = pprint.pformat(case, width=116, sort_dicts=False)
     template = Path(__file__).with_name("standalone.py").read_text(encoding="utf-8")
-    return template.replace(_CASE_LINE, f"CASE: dict[str, Any] = {literal}\n")
+    return template.replace(_READERS_LINE, _readers(shrunk.steps)).replace(
+        _CASE_LINE, f"CASE: dict[str, Any] = {literal}\n"
+    )
+
+
+def _readers(steps: list[Op]) -> str:
+    """The source that reads the APIs beyond chat. A script that uses none of them is the shorter without it."""
+    if not any(step.api in script_readers.READERS for step in steps):
+        return "READERS: dict[str, Any] = {}\n"
+    source = Path(script_readers.__file__).read_text(encoding="utf-8")
+    return "import base64\n" + source.partition("from typing import Any\n")[2]
 
 
 def _moment(cue: Cue, own: str) -> str:
@@ -199,12 +224,16 @@ def _bug_report(shrunk: Smallest, target: Target, launch: str, seed: int | None,
         when = "first" if step.start == Cue() else _moment(step.start, step.name)
         leaves = f" Its client {_CLOSINGS[step.how]} {_moment(step.leave, step.name)}." if step.leave else ""
         leaves += f" Its reply is compared with that of {escape(step.twin)}." if step.expect.same else ""
+        if step.continues:
+            leaves += f" Its `{APIS[step.api].previous_field}` is the id of the response to {escape(step.continues)}."
         body = json.dumps(with_defaults(step, baseline.model, {}).body, ensure_ascii=False)
         shown = body if len(body) <= _SHOWN_CHARS else f"{body[:_SHOWN_CHARS]}… (whole in the script)"
         parts += [f"**{step.name}**: POST `{address.path(path_of(step.api))}`, {when}.{leaves}", fenced(shown, "json")]
         if len(steps) == 1 and not (step.leave or step.headers) and shown == body:
             url = redactor.text(address.url(path_of(step.api)))
-            command = shlex.join(["curl", "-sN", url, "-H", "Content-Type: application/json", "-d", body])
+            headers = headers_for(step.api, {"Content-Type": "application/json"})
+            options = [word for name, value in headers.items() for word in ("-H", f"{name}: {value}")]
+            command = shlex.join(["curl", "-sN", url, *options, "-d", body])
             parts += ["With curl:", fenced(command, "sh")]
     run = f"python3 {shlex.quote(stem + '.py')} {shlex.quote(redactor.text(address.root))}"
     parts += ["The attached script does this with Python's standard library alone:", fenced(run, "sh")]

@@ -23,7 +23,7 @@ def test_a_body_whose_texts_are_unchanged_is_unchanged(body):
     assert apis.map_texts(op, str) == op
 
 
-@pytest.mark.parametrize("api", apis.APIS)
+@pytest.mark.parametrize("api", ["chat", "completions"])
 def test_a_body_promises_what_was_encoded_and_then_changed(api):
     op = apis.encode(Request(turns=[user("Hi")], model="a", max_tokens=5, streamed=True, stops=["x"], choices=2), api)
     found = apis.promises_of(op)

@@ -13,6 +13,7 @@ from loadchaos.check.reply.verdict import CHECKS, judge
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.exchange import Call, Choice, Exchange, Flaw, Logprob, Refusal, Reply, Row, Usage
 from loadchaos.data.op import Expect, Op
+from loadchaos.data.vectors import Solo, SoloVectors, key_of, vector_of
 from loadchaos.plan.marker import marker
 
 ENFORCED = "usage json_object json_schema tools tool_required tool_named strict stop stop_token_ids n logit_bias regex"
@@ -102,6 +103,29 @@ def like_twin(same, text="4821", *, shift=0.0, token="4821", twin="4821", logpro
         listed = (Logprob("4821", top), Logprob("x", -9))
         made.reply.first.logprobs = [Logprob(chosen, top if chosen == "4821" else -9, listed)]
     return after(*pair)
+
+
+def on_messages(exchange):
+    return replace(exchange, op=replace(exchange.op, api="messages"))
+
+
+def chained(prompt):
+    """The second link of a chain, whose first had a prompt of 100 tokens."""
+    first, second = said(prompt=100), said(prompt=prompt)
+    first.op = Op({"input": "Hi."}, "a", "responses")
+    second.op = Op({"input": "Go on.", "previous_response_id": "1"}, "b", "responses", continues="a")
+    return after(first, second)
+
+
+EAST, NORTH = [1, 0], [0, 1]
+SOLOS = {key_of(text): Solo(vector_of(0, values), 3) for text, values in (("east", EAST), ("north", NORTH))}
+
+
+def embedded(*vectors, indexes=(0, 1), tokens=6, **body):
+    op = Op({"input": ["east", "north"]} | body, api="embeddings")
+    reply = Reply(vectors=[vector_of(*each) for each in zip(indexes, vectors, strict=False)])
+    solo = SoloVectors(2, is_unit=True, by_text=SOLOS, tolerance=0.05, adds_tokens=True)
+    return Exchange(op, Row("1.0.a", 1, "w", 0, 0, status=200, prompt_tokens=tokens), reply), Baseline(vectors=solo)
 
 
 MARKUP = (
@@ -364,6 +388,46 @@ TABLE = {
         (like_twin("seed", "x", token="x", shift=0.3), UNTESTED),
         (like_twin("facts", twin="9999", logprobs=False), UNTESTED),
         (like_twin("", shift=1.5), UNTESTED),
+    ],
+    "A request that continues a stored reply gets that history, and no other": [
+        (chained(12), "lost-output chain certain"),
+        (chained(400), "cross-talk chain certain"),
+        (chained(115), PASSED),
+        (chained(0), UNTESTED),
+    ],
+    "One conversation gets the same prompt, calls and ending through two APIs": [
+        (after(said(prompt=90), on_messages(said(prompt=20))), "protocol apis-prompt certain"),
+        (after(said("So it", "length"), on_messages(said("So it", tokens=100))), "protocol apis-ending certain"),
+        (after(called(RIGHT), on_messages(said("", tokens=20, reasoning=PROSE))), "bad-tool-call apis-calls certain"),
+        (after(said(prompt=90), on_messages(said("Other words.", prompt=80))), PASSED),
+        (after(said(), said()), UNTESTED),
+    ],
+    "Each input gets one vector, of the model's size": [
+        (embedded(EAST, NORTH, indexes=(0, 0)), "protocol vector-index certain"),
+        (embedded(EAST), "protocol vector-index certain"),
+        (embedded(EAST, [0, 1, 0]), "protocol vector-size certain"),
+        (embedded(NORTH, EAST, indexes=(1, 0)), PASSED),
+        (embedded([1], [1], dimensions=1), PASSED),
+        (said(), UNTESTED),
+    ],
+    "Vectors are finite, not zero, and as long as at the start": [
+        (embedded(EAST, [float("nan"), 1]), "degenerate vector-values certain"),
+        (embedded(EAST, [0, 0]), "degenerate vector-values certain"),
+        (embedded(EAST, [0, 3]), "degenerate vector-norm certain"),
+        (embedded(EAST, NORTH), PASSED),
+        (said(), UNTESTED),
+    ],
+    "A vector under load matches its own text's solo vector": [
+        (embedded(NORTH, EAST), "cross-talk other-vector certain"),
+        (embedded(EAST, [-0.6, 0.8]), "corruption vector certain"),
+        (embedded(EAST, [0.02, 1]), PASSED),
+        (embedded(NORTH, EAST, input=["new", "newer"]), UNTESTED),
+        (embedded(NORTH, EAST, task="query"), UNTESTED),
+    ],
+    "A batch of texts counts the tokens that they count alone": [
+        (embedded(EAST, NORTH, tokens=3), "protocol vector-tokens hint"),
+        (embedded(EAST, NORTH), PASSED),
+        (embedded(EAST, NORTH, input=["east", "new"]), UNTESTED),
     ],
 }  # fmt: skip
 ROWS = [

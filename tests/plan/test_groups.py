@@ -14,6 +14,7 @@ from loadchaos.plan import schemas
 from loadchaos.plan.groups import allotment, continued, group
 from loadchaos.plan.ingredients import INGREDIENTS
 from loadchaos.plan.marker import marker, markers_in
+from loadchaos.plan.preview import willing_server
 from loadchaos.plan.recipe import first_recipe
 from loadchaos.profile.load import load_profile
 
@@ -139,6 +140,7 @@ def test_every_ingredient_goes_with_every_kind_and_survives_storage(ingredient):
     workloads = [kind | {"ingredients": {ingredient: 1}} for kind in (*KINDS, {"api": "completions"})]
     recipe = recipe_of(*workloads)
     recipe.baseline.adapters = ["lora"]
+    recipe.baseline.features = willing_server("m", 0).features
     ops = [group(recipe, index)[0] for index in range(16)]
     assert any(ingredient in op.tags for op in ops)
     for op in ops:

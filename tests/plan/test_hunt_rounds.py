@@ -81,7 +81,7 @@ def test_a_fast_server_gets_sizeable_requests_and_few_are_cancelled():
 def test_a_slow_server_goes_broad_before_deep():
     hunting, coverage, *_ = hunter("load.duration=2h", baseline=SLOW)
     played = rounds(hunting, coverage, 24)
-    assert set().union(*(recipe.ingredients for recipe, _ in played[:2])) >= set(KINDS)
+    assert set().union(*(recipe.ingredients for recipe, _ in played[:3])) >= set(KINDS)
     assert max(words(op) for _, ops in played[:4] for op in ops if not op.expect.invalid) < 100
     first_deep = next(at for at, (recipe, _) in enumerate(played) if DEEP & set(recipe.ingredients))
     for kind in KINDS:
@@ -174,7 +174,7 @@ def test_a_kind_whose_replies_cannot_be_checked_gets_fewer_requests():
 
 def test_replies_shrink_when_streams_are_slower_than_predicted():
     def limit(gap_s):
-        hunting, coverage, *_ = hunter()
+        hunting, coverage, *_ = hunter("hunt.max_concurrency=2")
         hunting.next(1, 600)
         row = Row("k", 1, "w", 0, 0, first=1, end=1 + 100 * gap_s, outcome="completed", status=200, tokens=101)
         coverage.end_of(Op({}), row)

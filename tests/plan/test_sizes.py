@@ -86,7 +86,7 @@ def test_a_hunts_own_sizing_is_never_held_against_the_server():
     hunting, coverage, *_ = hunter(baseline=server(1024, prefill_s=1e-5))
     ops = [op for scope in range(1, 40) for op in play(hunting.next(scope, 10), coverage, 10)]
     blamed = [op for op in ops if judge(exchange(op, Reply(error=Refusal("too long", 400)), 400), Baseline()).symptoms]
-    assert blamed and all(apis.prompt_tokens(op) + op.body["max_tokens"] <= 1024 for op in blamed)
+    assert blamed and all(apis.prompt_tokens(op) + apis.promises_of(op).max_tokens <= 1024 for op in blamed)
 
 
 def test_other_models_are_adapters_or_named_and_get_their_own_baseline():

@@ -7,6 +7,7 @@ _SHAPE = {"bad-json", "bad-tool-call", "slo"}
 _COUNT = {"lost-output", "protocol usage-low", "stream-cut invented-stop"}
 """The text does not match its count of tokens."""
 _OVERRUN = {"runaway stop", "runaway stop-token", "runaway json"}
+_MISPLACED = {"protocol sum", "protocol item-changed", "protocol sequence", "protocol list-index"}
 _UNREADABLE = _SHAPE | _COUNT | {"protocol usage-missing", "protocol no-done", "protocol index"}
 
 _EFFECTS: dict[str, set[str]] = {
@@ -16,7 +17,7 @@ _EFFECTS: dict[str, set[str]] = {
     "protocol stray-line": _UNREADABLE,
     "protocol after-end": _SHAPE | _COUNT | {"protocol two-finishes", "protocol index"},
     "protocol two-finishes": _SHAPE | _COUNT | {"protocol index"},
-    "protocol order": _SHAPE | _COUNT | {"protocol sum", "protocol item-changed", "protocol sequence", "protocol list-index"},
+    "protocol order": _SHAPE | _COUNT | _MISPLACED,
     "protocol block-index": _SHAPE | _COUNT | {"protocol order", "protocol delta-type"},
     "protocol after-terminal": _SHAPE | _COUNT,
     "protocol unnumbered": {"protocol sequence"},

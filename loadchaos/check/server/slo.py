@@ -85,7 +85,7 @@ class Demands(ServerCheck):
 
     def _missing_features(self) -> Iterator[Symptom]:
         for name in self.state.profile.require:
-            if not self.state.baseline.enforces(name):
+            if not (self.state.baseline.enforces(name) or name == self.state.baseline.api):
                 found = self.state.baseline.features.get(name)
                 seen = f"{found.support}: {found.why}" if found else "it could not be probed"
                 title = f"The required feature {name} is missing"
