@@ -145,6 +145,23 @@ def tokens(given: Given) -> Iterator[Row]:
     yield under("Peak memory", ours.peak_mb, 150, "MB")
 
 
+def apis(given: Given) -> Iterator[Row]:
+    """The APIs take turns, as the clients of `tokens` do."""
+    streams, names = scaled(given, 256), ("chat", "messages", "responses")
+
+    def us_a_token(api: str) -> float:
+        def send(requests: int) -> tuple[Cost, Json]:
+            cost, summary = run({"concurrency": streams, "requests": requests}, TOKENS, FIRST_MS, GAP_MS, api=api)
+            return cost, summary["ttft_ms"]
+
+        return client(streams, send).us_a_token
+
+    turns = [[us_a_token(api) for api in names] for _ in range(given.repeats)]
+    chat, *others = map(median, zip(*turns, strict=True))
+    for api, us in zip(names[1:], others, strict=True):
+        yield under(f"CPU a token on {api} ({us:.1f} µs), against chat's ({chat:.1f} µs)", us / chat, 1.5, "times")
+
+
 def start(given: Given) -> Iterator[Row]:
     tries = range(scaled(given, 5))
     firsts = [run({"concurrency": 1, "requests": 1}, 1)[0].first_request_s for _ in tries]
@@ -250,13 +267,13 @@ def opening_s(folder: Path) -> float:
 
 
 def main() -> None:
-    every = tokens, start, streams, sessions, requests, lateness, scaling, supervisor, million
+    every = tokens, apis, start, streams, sessions, requests, lateness, scaling, supervisor, million
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--peer", metavar="COMMAND", help="aiperf 0.13, on PATH or by its absolute path")
     parser.add_argument("--tokenizer", type=Path, metavar="DIR", help="a folder with any tokenizer, for aiperf")
-    parser.add_argument("--repeats", type=int, default=1, help="of `tokens`, which then gives medians")
+    parser.add_argument("--repeats", type=int, default=1, help="of `tokens` and `apis`, which then give medians")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the sizes")
     given = parser.parse_args()
     if unknown := set(given.parts) - set(parts):

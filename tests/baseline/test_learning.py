@@ -9,6 +9,7 @@ from drive.servers import run
 from harness import assert_judged_alike
 from msgspec import convert
 
+from loadchaos.apis import APIS
 from loadchaos.data import events
 from loadchaos.data.profile import Profile
 from loadchaos.experiments import baseline, budget
@@ -173,6 +174,8 @@ def test_a_hunt_sends_no_feature_before_its_trial_beside_the_load(serve, tmp_pat
     monkeypatch.setattr(budget, "BASELINE_SHARE", 0)
 
     def answer(request):
+        if not request.path.endswith("completions"):
+            return request.refuse(404, "Not Found")
         if "response_format" in request.body:
             return request.refuse(400, "response_format is not supported")
         return generate(request)
@@ -181,7 +184,7 @@ def test_a_hunt_sends_no_feature_before_its_trial_beside_the_load(serve, tmp_pat
     keys = {"mode": "hunt", "workloads": [], "probes": True, "chaos": {"cancel": 0}}
     run(server.url, tmp_path / "run", load={"duration": 3600, "requests": 150}, **keys)
     structured = [at for at, each in enumerate(server.requests) if "response_format" in (each.body or {})]
-    kinds = [type(event) for event in read_history(tmp_path / "run")]
+    kinds = [type(event) for event in read_history(tmp_path / "run") if getattr(event, "name", "") not in APIS]
     assert kinds.index(events.FeatureTried) > kinds.index(events.LoadEnded)
     assert not any(server.requests[at].is_load for at in structured)
     assert read_record(tmp_path / "run").run.baseline.refuses("json_schema")

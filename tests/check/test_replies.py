@@ -397,7 +397,7 @@ TABLE = {
     ],
     "One conversation gets the same prompt, calls and ending through two APIs": [
         (after(said(prompt=90), on_messages(said(prompt=20))), "protocol apis-prompt certain"),
-        (after(said("So it", "length"), on_messages(said("So it", tokens=100))), "protocol apis-ending certain"),
+        (after(said("So", "length", body={"max_tokens": 2}), on_messages(said("So"))), "protocol apis-ending certain"),
         (after(called(RIGHT), on_messages(said("", tokens=20, reasoning=PROSE))), "bad-tool-call apis-calls certain"),
         (after(said(prompt=90), on_messages(said("Other words.", prompt=80))), PASSED),
         (after(said(), said()), UNTESTED),

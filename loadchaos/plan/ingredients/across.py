@@ -67,6 +67,7 @@ def _would_look_like_a_leak(profile: Profile, baseline: Baseline, round_s: float
         hunt_obstacle=_would_look_like_a_leak,
         acted=lambda op, row: op.continues != "" and effects.finished(op, row),
         weight=3,
+        most_per_round=40,
         requests=len(_LINKS),
     ),
 )
