@@ -132,9 +132,8 @@ async def _first_answer(learner: Learner) -> Exchange:
             for absent, failure in failures.items():
                 api_support.note_absence(learner, absent, failure)
             return exchange
-        failures[api], error = exchange, exchange.reply.error
-        is_missing = error and is_unsupported(error) and exchange.row.outcome != "shed"
-        if api == wanted[0] and (not is_missing or exchange.row.status in KEY_STATUSES):
+        failures[api] = exchange
+        if api == wanted[0] and (not _is_turned_down(exchange) or exchange.row.status in KEY_STATUSES):
             break
     learner.learn(api=wanted[0])
     return failures[wanted[0]]
@@ -161,13 +160,17 @@ async def _first_answer_through(learner: Learner, api: Api) -> Exchange:
             learner.learn(
                 limit_field=field, features={} if usage else {"usage": Feature("refused", _why(refusals, field))}
             )
-        elif timed_out(exchange) or (
-            error and (300 <= error.code < 500 or error.code == 501) and exchange.row.outcome != "shed"
-        ):
+        elif timed_out(exchange) or _is_turned_down(exchange):
             break
         else:
             await trio.sleep(min(10, max(exchange.retry_after, 0.15 * attempt)))
     return exchange
+
+
+def _is_turned_down(exchange: Exchange) -> bool:
+    """Whether the same request would get the same answer however often it was sent."""
+    error = exchange.reply.error
+    return error is not None and exchange.row.outcome != "shed" and (300 <= error.code < 400 or is_unsupported(error))
 
 
 def _why(refusals: list[Exchange], limit_field: str) -> str:
@@ -182,7 +185,7 @@ def _raise_if_misdirected(target: Target, exchange: Exchange, *, listed: bool) -
     error, status = exchange.reply.error, exchange.row.status
     if status in KEY_STATUSES:
         raise key_refused(target, words)
-    if error and 300 <= error.code < 500:
+    if error and (300 <= error.code < 500 or error.code == 501):
         if baseline.models and baseline.model not in baseline.models:
             served = ", ".join(baseline.models[:10])
             raise InconclusiveError(f"the server refuses the model {baseline.model!r} ({words}). It serves: {served}")

@@ -1,5 +1,6 @@
 """Embeddings requests: batches of texts whose solo vectors the baseline knows, among texts that are new."""
 
+from itertools import accumulate
 from random import Random
 
 from loadchaos.apis.request import user
@@ -44,6 +45,10 @@ def batch(draft: Draft) -> None:
         f"Ticket {draft.marker}, part {place}: {draft.notes}" if rng.random() < _NEW_SHARE else rng.choice(known)
         for place in range(count)
     ]
+    if not draft.workload.inputs:
+        # A batch is no larger than a long prompt, which is sized by the server's speed.
+        sizes = accumulate(len(each.split()) for each in texts)
+        texts = texts[: max(1, sum(size <= draft.sizes.long_prompt for size in sizes))]
     draft.request.turns, draft.variant = [*map(user, texts)], draft.api
     if rng.random() < _BASE64_SHARE and (solo is None or solo.takes_base64):
         draft.request.encoding = "base64"

@@ -25,7 +25,10 @@ _CODED = schemas.record({"code": schemas.constant(KNOWN)})
 _CLOCK, _WEATHER = (schemas.offer(name, schemas.record({}), strict=False) for name in ("get_time", "get_weather"))
 _CHARS_PAST_A_STOP = 16
 """A server may deliver the rest of the token that held the stop string, but no more."""
-_UNSUPPORTED = re.compile(r"(?i)not support|unsupported|not implemented|not enabled|requires? --|is not allowed")
+_UNSUPPORTED = re.compile(
+    r"(?i)not support|unsupported|not implemented|not enabled|requires? --|is not allowed|does not logits"
+)
+"""The last is how llama.cpp turns down a generation on an embedding model."""
 _ABOUT_STREAMING = re.compile(r"(?i)\bstream(ing|ed)?\b")
 _INCOMPATIBLE = re.compile(
     r"(?i)can(not|'t) (use|be)|\bonly\b|\bmust\b|\brequire[sd]\b|not (available|compatible)|incompatible"

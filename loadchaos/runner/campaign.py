@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from loadchaos.apis import APIS
 from loadchaos.data.errors import InconclusiveError
-from loadchaos.data.events import Planned
+from loadchaos.data.events import Planned, WitnessesLeftOut
 from loadchaos.data.profile import Chaos, Load, Workload
 from loadchaos.experiments import late_features
 from loadchaos.experiments.budget import IdleBudget
@@ -53,7 +53,9 @@ class Campaign:
 
     async def run(self) -> None:
         mode, recipe = self._profile.mode, self._recipe
-        if self._profile.probes and self._generates and (recipe.workloads or mode != "load"):
+        if not self._generates:
+            self._history.append(WitnessesLeftOut(self._now(), "the run has no model that generates text"))
+        elif self._profile.probes and (recipe.workloads or mode != "load"):
             await self._rounds.idle.witnesses.prepare(min(self._seconds, self._seconds_for_requests))
             self._began = self._now()
         self._rounds.target.status.done_share = self._done_share

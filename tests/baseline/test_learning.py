@@ -184,7 +184,8 @@ def test_a_hunt_sends_no_feature_before_its_trial_beside_the_load(serve, tmp_pat
     keys = {"mode": "hunt", "workloads": [], "probes": True, "chaos": {"cancel": 0}}
     run(server.url, tmp_path / "run", load={"duration": 3600, "requests": 150}, **keys)
     structured = [at for at, each in enumerate(server.requests) if "response_format" in (each.body or {})]
-    kinds = [type(event) for event in read_history(tmp_path / "run") if getattr(event, "name", "") not in APIS]
+    settled = (*APIS, "chains")
+    kinds = [type(event) for event in read_history(tmp_path / "run") if getattr(event, "name", "") not in settled]
     assert kinds.index(events.FeatureTried) > kinds.index(events.LoadEnded)
     assert not any(server.requests[at].is_load for at in structured)
     assert read_record(tmp_path / "run").run.baseline.refuses("json_schema")

@@ -82,7 +82,8 @@ def test_a_slow_server_goes_broad_before_deep():
     hunting, coverage, *_ = hunter("load.duration=2h", baseline=SLOW)
     played = rounds(hunting, coverage, 24)
     assert set().union(*(recipe.ingredients for recipe, _ in played[:3])) >= set(KINDS)
-    assert max(words(op) for _, ops in played[:4] for op in ops if not op.expect.invalid) < 100
+    generating = [op for _, ops in played[:4] for op in ops if "embeddings" not in op.tags]
+    assert max(words(op) for op in generating if not op.expect.invalid) < 100
     first_deep = next(at for at, (recipe, _) in enumerate(played) if DEEP & set(recipe.ingredients))
     for kind in KINDS:
         met = set().union(*(recipe.ingredients for recipe, _ in played[:first_deep] if kind in recipe.ingredients))
