@@ -114,7 +114,8 @@ class ResponsesDecoder(TypedEventsDecoder):
         self._last_number: int | None = None
 
     def _read_whole(self, data: bytes) -> None:
-        if (response := self._document(data, Response)) is not None and (response.output or response.status):
+        response = self._document(data, Response)
+        if response is not None and (response.output is not None or response.status == "failed"):
             self._take_whole_items(response.output or [])
             self._conclude(response, response.status or "")
 

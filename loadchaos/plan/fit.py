@@ -31,7 +31,7 @@ _ON_EVERY_API = {
 def named_apis(profile: Profile, model: str | None = None, main: str = "") -> list[Api]:
     """The APIs that the profile's own requests use, by whose features they go; or only those for this model."""
     named = [(promises_of(step).model, step.api) for step in _steps(profile)]
-    for workload in profile.workloads if profile.mode != "hunt" else ():
+    for workload in (each for each in profile.workloads if each.model or profile.mode != "hunt"):
         named += [(workload.model, api) for api in _apis_of(workload)]
     found = {per_api.probed_as(api) for name, api in named if model in (None, name or main)}
     return [api for api in apis.APIS if api in found or (api in profile.require and per_api.probed_as(api) == api)]
@@ -40,7 +40,7 @@ def named_apis(profile: Profile, model: str | None = None, main: str = "") -> li
 def wanted_apis(profile: Profile, model: str, main: str) -> list[Api]:
     """The APIs to look for, in the order in which they are preferred for probes."""
     wanted = set(named_apis(profile, model, main))
-    if profile.mode != "load":
+    if profile.mode != "load" and (model == main or wanted != {apis.EMBEDDING}):
         wanted |= {api for api in (apis.DEFAULT, *MOVES, apis.EMBEDDING) if api not in profile.hunt.exclude}
     return [api for api in apis.APIS if api in wanted] or [apis.DEFAULT]
 

@@ -222,6 +222,8 @@ def _other_model(recipe: Recipe, workload: Workload, rng: Random, drawn: set[str
 
 
 def _own_model(recipe: Recipe, workload: Workload, index: int) -> str:
+    if workload.kind == "embeddings" and not workload.model:
+        return (per_api.embedder(recipe.baseline) or recipe.baseline).model
     if workload.model or workload.kind != "custom" or recipe.model_is_set:
         return workload.model or recipe.baseline.model
     bodies = custom_bodies(workload)

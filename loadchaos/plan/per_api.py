@@ -7,7 +7,7 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from loadchaos.apis import APIS, CONVERSING, DEFAULT
+from loadchaos.apis import APIS, CONVERSING, DEFAULT, EMBEDDING
 from loadchaos.data.baseline import Baseline, Habit
 from loadchaos.data.op import Api
 
@@ -58,3 +58,8 @@ def absence(baseline: Baseline, api: Api) -> str:
 def conversing(baseline: Baseline) -> list[Api]:
     """The APIs that were seen to take a conversation."""
     return [api for api in CONVERSING if baseline.enforces(api) or api == baseline.api == DEFAULT]
+
+
+def embedder(baseline: Baseline) -> Baseline | None:
+    """The model that embeds: the target's own, or else one that the profile names."""
+    return next((each for each in (baseline, *baseline.others.values()) if each.enforces(EMBEDDING)), None)

@@ -139,3 +139,22 @@ def real_symptoms(server, cuts):
         name = f"{capture['api']} {capture['name']}" + ".stream" * capture["body"]["stream"]
         found |= {name: each} if (each := symptoms(exchange, Baseline(features=features))) else {}
     return found
+
+
+def test_llama_cpp_hides_the_cut_of_a_response():
+    cut = ["stream-cut hidden-cut certain"]
+    found = real_symptoms("llama.cpp-9222", "absent")
+    assert found["responses cut"] == found["responses cut.stream"] == cut
+    assert all(name.startswith("responses") and each == cut for name, each in found.items())
+    assert real_symptoms("llama.cpp-9222", "enforced") == {}
+
+
+def test_vllm_ends_a_cut_response_with_the_wrong_event():
+    status, ids = "protocol terminal-status hint", "protocol item-id hint"
+    assert real_symptoms("vllm-0.28.0", "enforced") == {
+        "messages cut-call.stream": ["bad-tool-call cut certain"],
+        "responses text.stream": [ids],
+        "responses cut.stream": [status, ids],
+        "responses call.stream": ["protocol call-id certain"],
+        "responses cut-call.stream": [status, "protocol sum hint"],
+    }

@@ -111,3 +111,10 @@ def test_a_hunt_keeps_to_the_one_api_that_a_server_has(only):
     hunter = hunt.Hunter(first_recipe(profile, server), profile, usable, hunt.Coverage(), 10)
     recipes = [hunter.next(scope, 600) for scope in range(1, 9)]
     assert {op.api for recipe in recipes for index in range(6) for op in group(recipe, index)} == {only}
+
+
+def test_a_hunt_embeds_with_the_model_that_can():
+    embeds = Baseline("bge", api="embeddings", features={"embeddings": Feature("enforced")})
+    server = replace(SERVER, features=SERVER.features | {"embeddings": Feature("absent")}, others={"bge": embeds})
+    assert "embeddings" in hunt.available(load_profile("hunt", need_url=False).profile, server, 10)[0]
+    assert {ops[0].body["model"] for ops in groups({"kind": "embeddings"}, server)} == {"bge"}

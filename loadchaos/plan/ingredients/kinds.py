@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from loadchaos.apis import EMBEDDING
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Workload
 from loadchaos.plan.draft import Draft, variants
 from loadchaos.plan.ingredients import effects
 from loadchaos.plan.ingredients.entry import Ingredient
 from loadchaos.plan.ingredients.pairs import Pair, second_turn
+from loadchaos.plan.per_api import absence, embedder
 
 TOOL_RESULT = "tool-result"
 
@@ -96,7 +98,7 @@ _KINDS = (
         "embeddings",
         "kind",
         "A batch of texts is embedded.",
-        needs=("embeddings",),
+        obstacle=lambda baseline: "" if embedder(baseline) else absence(baseline, EMBEDDING) or "it needs the probes",
         weight=2,
         workload=Workload("embeddings"),
     ),
