@@ -80,12 +80,11 @@ def test_a_fast_server_gets_sizeable_requests_and_few_are_cancelled():
 
 def test_a_slow_server_goes_broad_before_deep():
     hunting, coverage, *_ = hunter("load.duration=2h", baseline=SLOW)
-    played = rounds(hunting, coverage, 24)
-    assert set().union(*(recipe.ingredients for recipe, _ in played[:3])) >= set(KINDS)
-    generating = [op for _, ops in played[:4] for op in ops if "embeddings" not in op.tags]
-    assert max(words(op) for op in generating if not op.expect.invalid) < 100
+    played, generating = rounds(hunting, coverage, 24), KINDS.keys() - {"embeddings"}
+    assert set().union(*(recipe.ingredients for recipe, _ in played[:2])) >= generating
+    assert max(words(op) for _, ops in played[:4] for op in ops if not op.expect.invalid) < 100
     first_deep = next(at for at, (recipe, _) in enumerate(played) if DEEP & set(recipe.ingredients))
-    for kind in KINDS:
+    for kind in generating:
         met = set().union(*(recipe.ingredients for recipe, _ in played[:first_deep] if kind in recipe.ingredients))
         assert {"cut-short", "ignore-eos", "multibyte", "logprobs", "n", "stop-string"} <= met
 

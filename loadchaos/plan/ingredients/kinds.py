@@ -100,6 +100,7 @@ _KINDS = (
         "A batch of texts is embedded.",
         obstacle=lambda baseline: "" if embedder(baseline) else absence(baseline, EMBEDDING) or "it needs the probes",
         weight=2,
+        most_per_round=100,  # A batch holds many prompts, so a slow server gets none while the hunt goes broad.
         workload=Workload("embeddings"),
     ),
 )
