@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from loadchaos.apis import with_salt_suffix
 from loadchaos.data.exchange import Exchange
+from loadchaos.data.json_values import import_validator
 from loadchaos.data.op import Op
 from loadchaos.drive.group import Group, OpenRequests
 from loadchaos.drive.messages import Begin
@@ -45,7 +46,8 @@ class Sender:
         self._active = self._open_sessions = 0
         self._stopped = self._paused = False
         self._changed = asyncio.Event()
-        self._senders = 0
+        self._has_scripts = bool(begin.recipe.scripts) and begin.worker == 0
+        self._senders = bool(begin.recipe.workloads) + self._has_scripts
 
     @property
     def sending(self) -> bool:
@@ -57,12 +59,12 @@ class Sender:
 
     async def run(self) -> None:
         recipe = self._recipe
+        if recipe.scripts or any(each.kind != "chat" or each.extra or each.expect.schema for each in recipe.workloads):
+            import_validator()  # Later it would pause every stream, and fail if no file descriptor is left.
         async with asyncio.TaskGroup() as self._tasks:
             if recipe.workloads:
-                self._senders += 1
                 self._tasks.create_task(self._open_loop() if schedule.is_open(recipe.load) else self._closed_loop())
-            if recipe.scripts and self._begin.worker == 0:
-                self._senders += 1
+            if self._has_scripts:
                 self._tasks.create_task(self._scripts())
 
     def _elapsed(self) -> float:

@@ -111,8 +111,8 @@ class Batch(Struct, tag=True, omit_defaults=True):
     """Requests sent again because their kept-alive socket had been closed."""
     lag: Histogram = field(default_factory=dict)
     cpu_s: float = 0.0
-    sending: bool = False
-    """It has groups still to start."""
+    has_sent_all: bool = False
+    """It has no more groups to start in this round. A batch from between two rounds does not say so."""
     done: bool = False
     """Its share of the round is over."""
     deltas: list[tuple[int, Delta]] = []

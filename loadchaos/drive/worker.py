@@ -60,7 +60,7 @@ class Worker:
 
     def _flush(self, *, snapshot: bool = False, done: bool = False) -> None:
         batch = self._open_requests.meter.take(self._open_requests.moving() if snapshot else None)
-        batch.sending, batch.done = bool(self._load and self._load.sending), done
+        batch.has_sent_all, batch.done = done or bool(self._load and not self._load.sending), done
         self._say(batch)
 
     async def _tick(self) -> None:

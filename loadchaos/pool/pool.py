@@ -96,7 +96,7 @@ class WorkerPool:
         if not isinstance(batch, messages.Batch):
             return
         self._on_batch(batch, link.name)
-        if not batch.sending:
+        if batch.has_sent_all:
             self._sending.discard(link)
         if batch.done:
             self.playing.discard(link)
