@@ -14,6 +14,8 @@ from loadchaos.data.units import Json
 _CORE_KEYWORDS = {"type", "const", "enum", "required", "additionalProperties"}
 """Every grammar engine enforces these; the others, such as `pattern` or `minimum`, only some do."""
 _DECODER = json.JSONDecoder(strict=False)
+_CUT_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*\\?|[-+.\\\w]{0,12}', re.DOTALL)
+"""An open string, or the start of a number, a literal or an escape."""
 _SEPARATORS = re.compile(r"[\s,:]*")
 
 
@@ -32,6 +34,18 @@ def leading_value(text: str) -> tuple[Any, str] | None:
     except (ValueError, RecursionError):
         return None
     return value, text[end:]
+
+
+def first_flaw(text: str) -> int | None:
+    """Where a text stops being the start of a JSON value; None if some ending would make it whole."""
+    text = text.lstrip()
+    try:
+        _DECODER.raw_decode(text)
+    except json.JSONDecodeError as error:
+        return None if _CUT_TOKEN.fullmatch(text, error.pos) else error.pos
+    except (ValueError, RecursionError):
+        pass
+    return None
 
 
 def misfit(value: Any, schema: Json) -> Misfit | None:
@@ -77,9 +91,16 @@ def _members(text: str, at: int) -> Iterator[tuple[str, int, int]]:
         index, at = index + 1, _DECODER.raw_decode(text, skip(at))[1]
 
 
+def import_validator() -> Any:
+    """It takes 6 MB, and a load of plain chat does without it."""
+    import jsonschema_rs
+
+    return jsonschema_rs
+
+
 @lru_cache(maxsize=256)
 def _validator(schema: bytes) -> Any:
-    import jsonschema_rs  # It takes 6 MB in each worker, and many loads have no schema.
+    jsonschema_rs = import_validator()
 
     def refuse(uri: str) -> Any:
         raise ValueError(f"references are not followed: {uri}")

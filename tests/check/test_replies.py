@@ -12,6 +12,7 @@ from loadchaos.check.reply.text import repeated_tail
 from loadchaos.check.reply.verdict import CHECKS, judge
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.exchange import Call, Choice, Exchange, Flaw, Logprob, Refusal, Reply, Row, Usage
+from loadchaos.data.json_values import first_flaw, leading_value
 from loadchaos.data.op import Expect, Op
 from loadchaos.data.vectors import Solo, SoloVectors, key_of, vector_of
 from loadchaos.plan.marker import marker
@@ -252,6 +253,7 @@ TABLE = {
     "Structured output is JSON that fits its schema": [
         (said("Sure!", body=FORMAT), "bad-json not-json certain"),
         (said('{"code": ', body=FORMAT), "bad-json not-json certain"),
+        (said('{"co{"code": "', "length", body=FORMAT), "bad-json not-json certain"),
         (said("", body=FORMAT, reasoning="Hm."), "bad-json not-json control"),
         (said('{"code": "8"}', body=FORMAT), "bad-json schema certain"),
         (said('{"code": "é7", "n": 1}', body=FORMAT), "bad-json keyword control"),
@@ -543,10 +545,10 @@ def test_a_prompt_with_two_lengths_is_an_error_unless_the_server_always_counts_s
     assert confidence(20, usage=Usage(5, 14, 19, cached_tokens=4)) == ["hint"]
 
 
-def test_judging_imports_nothing():
+def test_judging_imports_nothing_but_the_validator():
     """An import fails when no file descriptor is left."""
     code = (
-        "import sys; from loadchaos.data.json_values import misfit; before = set(sys.modules);"
+        "import sys; from loadchaos.data.json_values import *; import_validator(); before = set(sys.modules);"
         "assert misfit({'a': 1.5}, {'properties': {'a': {'const': 2}}}); assert set(sys.modules) == before"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -559,3 +561,10 @@ def test_a_reply_that_is_cut_in_an_opening_code_fence_is_not_bad_json():
 
     assert codes("```", "length") == []
     assert codes("```", "stop") == codes("Sure", "length") == ["bad-json"]
+
+
+def test_json_that_is_cut_anywhere_has_no_flaw():
+    text = ' {"a\\"b": [-1.5e+10, true, null, {}], "c": "\\ud83d\\ude00 \\n\té", "d": false}'
+    assert leading_value(text)
+    assert {first_flaw(text[:length]) for length in range(len(text) + 1)} == {None}
+    assert [first_flaw(each) for each in ('{"a": 1{"', '{"a"{', "[1,, 2")] == [7, 4, 3]

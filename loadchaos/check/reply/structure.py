@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from loadchaos.check.reply.case import MARK_CHARS, Case, Checks, Result, result
 from loadchaos.data.exchange import Choice, clip
 from loadchaos.data.finding import Confidence, Symptom
-from loadchaos.data.json_values import leading_value, misfit, source_at
+from loadchaos.data.json_values import first_flaw, leading_value, misfit, source_at
 
 checks = Checks()
 
@@ -80,7 +80,11 @@ def _obeys_constraint(case: Case) -> Result:
     # The schema validator's regex engine bounds its own backtracking, which Python's does not.
     schema = {"pattern": rf"^\s*(?:{constraint.pattern})\s*$"}
     return [
-        Symptom("bad-json", constraint.kind, title, promise, clip(text, 200), where="content", mark=text[:MARK_CHARS])
+        split_constant(text, "content")
+        if "\ufffd" in text and not constraint.pattern.isascii()
+        else Symptom(
+            "bad-json", constraint.kind, title, promise, clip(text, 200), "certain", "content", text[:MARK_CHARS]
+        )
         for text in texts
         if misfit(text.strip(), schema)
     ]
@@ -101,6 +105,9 @@ def _not_json(case: Case, choice: Choice) -> Iterator[Symptom]:
         confidence: Confidence = "control" if choice.reasoning and not text.strip() else "certain"
         seen = f"finish_reason `{choice.finish}` after {'…' * (len(text) > 160) + text[-160:]!r}"
         yield Symptom("bad-json", "not-json", title, _promise(case), seen, confidence, "content", text[-40:])
+    elif (at := first_flaw(text := text.lstrip())) is not None:
+        seen = f"though cut by its limit, it had already gone wrong: {clip(text[max(0, at - 80) : at + 40], 160)!r}"
+        yield Symptom("bad-json", "not-json", title, _promise(case), seen, "certain", "content", text[at : at + 40])
 
 
 def _off_schema(case: Case, text: str, value: object) -> Iterator[Symptom]:
