@@ -96,13 +96,16 @@ async def with_evidence(target: Target, history: History, held: Held) -> Held:
 
 async def _watch_kv(target: Target, history: History, within_s: float) -> None:
     """Only where the baseline saw the gauge go back, since elsewhere it counts the prefix cache too."""
-    state, began = history.state, history.now()
+    state, baseline, began, own = history.state, target.baseline, history.now(), 0.0
     while state.gauges_show("kv-empties") and (gauges := state.gauges.last) and not state.gauges.stuck:
-        in_use, waited_s = gauges.kv or 0, history.now() - began
+        in_use, waited_s = max(0, (gauges.kv or 0) - own), history.now() - began
         if in_use - state.gauges.stuck_kv <= KV_NOISE or waited_s > within_s:
             history.append(KvWatched(history.now(), in_use, waited_s))
             return
-        await target.ask(probes.ping(target.baseline))
+        ping = (await target.ask(probes.ping(baseline))).row
+        if gauges.lag_steps and baseline.kv_tokens:
+            # A gauge that lags is written during the ping, and so goes on showing the ping's own blocks.
+            own = (ping.prompt_tokens + ping.tokens + baseline.block_tokens) / baseline.kv_tokens
         await trio.sleep(min(1, 0.1 + history.now() - began))
         await target.monitor.scrape()
 
