@@ -20,7 +20,7 @@ from loadchaos.plan.sizes import Sizes, context_of, room_of, sizes_for
 
 __all__ = ["Coverage", "Hunter", "available", "omissions", "round_seconds"]
 
-_CANDIDATES = 24
+_CANDIDATES, _KEPT_LEADS = 24, 2
 _WELL_MET = 4
 """A pair that acted in this many requests has had about one fair try."""
 _RATIONED_TOKENS = 1_000_000
@@ -42,6 +42,8 @@ _DEEP_SHARE = 0.4
 """The share of the load's time that deep rounds get, once each has had a turn."""
 _PURSUED_SHARE = 0.75
 """The same, while a suspicion from a deep round needs more evidence."""
+_FREE_LEADS, _LEAD_SHARE = 1, 0.25
+"""Rounds that pursue a suspicion, beyond the first, get at most this share. A poor model raises many that are idle."""
 _EARLY_ROUNDS, _EARLY_SHORT_SHARE, _SHORT_SHARE, _SHORT_REPLY = 20, 0.8, 0.4, 80
 """A fault that takes a rare mix of ingredients needs many requests, so most early rounds have only short ones."""
 _ANSWER_TOKENS = 96
@@ -96,6 +98,7 @@ class Hunter:
         self._offered: Counter[Pair] = Counter()
         """The rounds that had both."""
         self._leads: list[list[str]] = []
+        self._rounds = self._lead_rounds = 0
         self._deep_leads: list[str] = []
         self._most_clients = max(3, int(round_s / (150 * base.baseline.prefill_s)))
         """As many as could all be prefilled within a round."""
@@ -109,11 +112,19 @@ class Hunter:
         """The next round, given that the hunt has this many seconds left."""
         if (gap_s := self._coverage.take_gap_s()) and self._last_clients:
             self._pace = self._pace.after(self._last_clients, gap_s)
-        is_broad = self._is_broad()
-        deep = None if self._leads or is_broad else self._deep_round(seconds)
-        recipe = deep or self._usual_round(seconds, is_broad=is_broad)
+        is_broad, lead = self._is_broad(), self._take_lead()
+        deep = None if lead or is_broad else self._deep_round(seconds)
+        recipe = deep or self._usual_round(seconds, lead, is_broad=is_broad)
         self._last_clients = recipe.load.concurrency or 0
         return replace(recipe, scope=scope, kind="hunt", label="hunt")
+
+    def _take_lead(self) -> list[str]:
+        """The ingredients of the latest suspicion, if it is the turn of one."""
+        self._rounds += 1
+        if not self._leads or self._lead_rounds >= _FREE_LEADS + int(_LEAD_SHARE * self._rounds):
+            return []
+        self._lead_rounds += 1
+        return self._leads.pop()
 
     def _is_broad(self) -> bool:
         """A slow server first gets short requests, until each kind has been offered each cheap modifier."""
@@ -162,9 +173,9 @@ class Hunter:
             ingredients=list(dict.fromkeys([name, *held])),
         )
 
-    def _usual_round(self, seconds: float, *, is_broad: bool) -> Recipe:
+    def _usual_round(self, seconds: float, lead: list[str], *, is_broad: bool) -> Recipe:
         candidate = self._broad_candidate if is_broad else self._candidate
-        chosen = self._leads.pop() if self._leads else max((candidate() for _ in range(_CANDIDATES)), key=self._score)
+        chosen = lead or max((candidate() for _ in range(_CANDIDATES)), key=self._score)
         self._uses.update(chosen)
         self._offered.update(pairs(chosen))
         self._usual_s, self._since_deep = self._usual_s + self.round_s, self._since_deep + 1
@@ -247,12 +258,13 @@ class Hunter:
             self._blame.update(dict.fromkeys(fresh, 1 + 12 // max(1, len(fresh))))
 
     def pursue(self, names: list[str]) -> None:
-        """Give the next round to a suspicion that needs more evidence."""
+        """Give a round to a suspicion that needs more evidence."""
         if deep := [name for name in names if name in self._deep]:
             self._deep_leads += deep[:1]
             return
         lead = [name for name in names if name in self._usable and name not in CLIENTS]
-        self._leads.append(lead if any(name in KINDS for name in lead) else [*self._pick(KINDS, 3), *lead])
+        lead = lead if any(name in KINDS for name in lead) else [*self._pick(KINDS, 3), *lead]
+        self._leads = [*(each for each in self._leads[-_KEPT_LEADS:] if each != lead), lead]
 
     def _pick(self, family: Iterable[str], count: int) -> list[str]:
         """A weighted sample, in which the little used come first."""

@@ -3,6 +3,7 @@
 from math import inf
 
 from loadchaos.apis import promises_of
+from loadchaos.check.server.controls import LEAST_COUNT
 from loadchaos.check.server.release import DEPARTURES, ORPHAN
 from loadchaos.data import questions
 from loadchaos.data.events import Departure
@@ -16,8 +17,6 @@ from loadchaos.target.target import Target
 
 _CONTROL_BUDGET_S, _CONTROL_SHARE = 30.0, 0.2
 """After one round, controls may take at most this long, or this share of its load's time."""
-_LIKELY_COUNT = 3
-"""Controls cannot make an error of a finding with fewer cases."""
 _FREQUENT_COUNT, _FREQUENT_SHARE, _PROOF_SHARE = 8, 0.3, 0.25
 """A symptom this frequent needs few controls, and may have this share of a hunt for them, whatever is spent."""
 _ROUTINE_CANARIES_S, _THOROUGH_CANARIES_S = 1.0, 5.0
@@ -179,5 +178,5 @@ def _is_frequent(question: questions.Question) -> bool:
 def _is_likely(question: questions.Question) -> bool:
     """Whether its answer may well be an error."""
     if isinstance(question, questions.DoesItHappenAlone):
-        return question.count >= _LIKELY_COUNT or question.code == "server-error"
+        return question.count >= LEAST_COUNT or question.code == "server-error"
     return isinstance(question, questions.DoesItFreezeOthers | questions.SendMoreWitnesses | questions.IsItRepeatable)

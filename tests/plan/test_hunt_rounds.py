@@ -137,6 +137,16 @@ def test_a_suspicion_from_a_deep_round_gets_that_round_again():
     assert "long-replies" in hunting.next(1, 600).ingredients
 
 
+def test_a_suspicion_after_every_round_leaves_most_rounds_to_the_hunt():
+    hunting, *_ = hunter()
+    lead, played = ["json-object", "streamed"], []
+    for scope in range(1, 21):
+        hunting.pursue(lead)
+        played.append(hunting.next(scope, 600).ingredients)
+    assert played[0] == lead and 4 <= played.count(lead) <= 6
+    assert {name for names in played for name in names} >= DEEP
+
+
 def test_long_prefills_are_cancelled_before_they_end():
     ops = [op for op in play(deep_round("cancelled-prefills"), hunt.Coverage(), 12) if op.leave]
     assert len(ops) >= 8

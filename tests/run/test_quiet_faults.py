@@ -38,8 +38,8 @@ def hunt(tmp_path, flags, ingredients, duration):
 @pytest.mark.parametrize("name", slow_except(QUIET, "neighbour-temperature"))
 def test_a_hunt_finds_it(name, tmp_path):
     fault = FAULTS[name]
-    # Few witnesses are preempted in one deep round, and a hunt repeats deep rounds only after many usual ones.
-    duration = "10m" if name == "stale-after-preemption" else "4m"
+    # Time for controls and for repeats of a deep round is a share of the duration, and these two need much of it.
+    duration = "20m" if name in ("stale-after-preemption", "long-reply-utf8") else "8m"
     found = errors(hunt(tmp_path, ["--fault", name], QUIET[name], duration))
     assert found
     assert {each.code for each in found} <= {fault.code, *fault.also}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import comb
 
 from loadchaos import apis
-from loadchaos.check.server.ledger import Case
+from loadchaos.check.server.ledger import Case, Key
 from loadchaos.check.server.state import ServerCheck, State
 from loadchaos.data import events
 from loadchaos.data.events import Event
@@ -15,7 +15,7 @@ from loadchaos.data.stats import wilson
 
 _CHANCE = 0.001
 """The accepted chance of blaming the server for something that the model does as often alone."""
-_LEAST_COUNT = 3
+LEAST_COUNT = 3
 """Fewer cases under load give no rate to hold the controls against."""
 _TELLING_COUNT = 8
 """With fewer cases, the ingredients that they share may be shared by chance."""
@@ -34,10 +34,13 @@ def _controls_needed(rate: float, recurrences: int) -> int | None:
 
 @dataclass
 class _Trial:
-    """The controls of one case."""
+    """The controls of one case. They add up over a run, since a slow server has time for few after each round."""
 
     case: Case
     began: events.ControlsBegan
+    round: int
+    first_count: int
+    """The finding's count when the first of them was sent."""
     sent: int = 0
     recurrences: int = 0
     is_broken_off: bool = False
@@ -59,7 +62,7 @@ class _Trial:
         if self.case.finding.code == "server-error":
             # Whether a request is valid is not a matter of chance.
             return None if self.recurrences else 2 * len(self.case.finding.examples) or None
-        return _controls_needed(self.rate, self.recurrences) if self.began.count >= _LEAST_COUNT else None
+        return _controls_needed(self.rate, self.recurrences) if self.began.count >= LEAST_COUNT else None
 
 
 class Controls(ServerCheck):
@@ -68,11 +71,19 @@ class Controls(ServerCheck):
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self._trial: _Trial | None = None
+        self._earlier: dict[Key, _Trial] = {}
 
     def waiting(self) -> list[Case]:
         """Controls run again only when the evidence has doubled, so that a model's habit costs a night little."""
         cases = (case for case in self.state.ledger.cases.values() if case.needs_control and case.severity == "warning")
-        return [case for case in cases if case.finding.count >= 2 * case.controlled_at]
+        return [case for case in cases if case.finding.count >= 2 * case.controlled_at or self._is_unfinished(case)]
+
+    def _is_unfinished(self, case: Case) -> bool:
+        """Whether its controls of an earlier round ran out of time on their way to a proof."""
+        trial = self._carried_over(case)
+        if trial is None or trial.recurrences or trial.round == self.state.ledger.round:
+            return False
+        return case.in_load > 0 and trial.sent < (trial.needed or 0)
 
     def questions(self, now: float) -> Iterator[Question]:
         for case in self.waiting() if self.state.round.load_ended else ():
@@ -89,8 +100,11 @@ class Controls(ServerCheck):
             failing = {prompt for key, prompt in prompts.items() if key in keys}
             # A prompt that was sent before would hit the cache, and a poisoned cache would clear itself of blame.
             # With only one or two prompts at fault, a new prompt would hide what the model does with just those.
-            if is_fresh := len(failing) >= _LEAST_COUNT:
+            if is_fresh := len(failing) >= LEAST_COUNT:
                 count, out_of = len(failing), len(set(prompts.values()))
+        if ops and (earlier := self._carried_over(case)):
+            # They go on where they stopped, so that the same few requests are not counted again and again.
+            ops = ops[earlier.sent % len(ops) :] + ops[: earlier.sent % len(ops)]
         return DoesItHappenAlone(finding.code, finding.cause, count, out_of, ops, is_fresh)
 
     def _peers(self, case: Case) -> list[SentOp]:
@@ -116,7 +130,7 @@ class Controls(ServerCheck):
         match event:
             case events.ControlsBegan():
                 case = self.state.ledger.cases.get((event.code, event.cause))
-                self._trial = _Trial(case, event) if case and case.severity == "warning" else None
+                self._trial = self._begin(case, event) if case and case.severity == "warning" else None
             case events.SentAlone() if trial := self._trial:
                 key = trial.began.code, trial.began.cause
                 recurs = any((each.code, each.cause) == key for each in self.state.symptoms_of(event.exchange))
@@ -126,6 +140,20 @@ class Controls(ServerCheck):
             case events.ControlsEnded() if self._trial:
                 self._rule(self._trial)
                 self._trial = None
+
+    def _carried_over(self, case: Case) -> _Trial | None:
+        """The earlier controls that still count. Clean ones lapse when many new cases come, which may differ."""
+        earlier = self._earlier.get((case.finding.code, case.finding.cause))
+        if earlier is None or earlier.happens_alone or earlier.is_broken_off:
+            return None
+        return earlier if earlier.recurrences or case.finding.count < 2 * earlier.first_count else None
+
+    def _begin(self, case: Case, event: events.ControlsBegan) -> _Trial:
+        trial = _Trial(case, event, self.state.ledger.round, case.finding.count)
+        if earlier := self._carried_over(case):
+            trial.first_count, trial.sent, trial.recurrences = earlier.first_count, earlier.sent, earlier.recurrences
+        self._earlier[event.code, event.cause] = trial
+        return trial
 
     def _rule(self, trial: _Trial) -> None:
         case, ledger = trial.case, self.state.ledger

@@ -32,6 +32,10 @@ def controlled(alone, prompts=40):
     bodies = [STREAM | {"messages": [{"role": "user", "content": f"Prompt {n % prompts}"}]} for n in range(40)]
     load = [request(1, 2, LEAKED if n % 2 else "fine", body=body) for n, body in enumerate(bodies)]
     judge = judge_of(*load, events.LoadEnded(3))
+    return send_controls(judge, alone)
+
+
+def send_controls(judge, alone):
     (question,) = asked(judge, 4)
     feed(judge, events.ControlsBegan(4, question.code, question.cause, question.count, question.peers))
     for text in alone:
@@ -53,6 +57,15 @@ def controlled(alone, prompts=40):
 def test_what_a_model_could_do_is_an_error_only_if_it_is_rarer_with_no_other_load(alone, severity):
     judge, _ = controlled(alone)
     assert (asked(judge, 7), found(judge)) == ([], [(severity, "markup-leak", "content")])
+
+
+def test_controls_that_ran_out_of_time_go_on_after_the_next_round_and_add_up():
+    judge, first = controlled(["fine"] * 9)
+    assert found(judge) == [("warning", "markup-leak", "content")]
+    feed(judge, events.RoundBegan(3, 2, "hunt"), events.LoadEnded(3))
+    judge, second = send_controls(judge, ["fine"] * 9)
+    assert second.ops[0] == first.ops[9]
+    assert found(judge) == [("error", "markup-leak", "content")]
 
 
 def test_controls_get_prompts_that_no_cache_holds_unless_one_prompt_is_all_that_fails():
