@@ -1,5 +1,6 @@
 """Is a request computed the same under load as alone? Witnesses ride along with the load, and meet what it meets."""
 
+from collections import deque
 from itertools import cycle, islice
 
 import trio
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from loadchaos import apis
 from loadchaos.data.events import FollowUpEnded, Manner, RepeatsEnded, Witness, WitnessesLeftOut
 from loadchaos.data.exchange import Exchange
-from loadchaos.data.op import Cue
+from loadchaos.data.op import Cue, Op
 from loadchaos.data.questions import IsItRepeatable
 from loadchaos.data.tally import Tally
 from loadchaos.experiments.references import References, new_salt
@@ -23,7 +24,7 @@ _USUAL_SHARE, _MOST_SHARE = 0.06, 0.25
 _LEAST_PREPARING_S, _LONGEST_PREPARING_S = 2.0, 120.0
 _LEAST_REQUESTS = 16
 """Three references, the gentle load and the trials of the cache take about so many requests."""
-_HUNT_SHARE, _LOAD_SHARE = 0.25, 0.1
+_HUNT_SHARE, _LOAD_SHARE = 0.28, 0.1
 """Witness tokens for each token of the load. A steady load gets fewer, since they weigh on its figures."""
 _EAGER_FOR = 1000
 """After so many clean witnesses, they are sent only every `_SLOW_EVERY_S`, to keep a night's record small."""
@@ -34,6 +35,7 @@ _FOLLOW_UP, _FOLLOW_UP_CLIENTS = 300, 6
 _PRESSURE = 0.7
 """With this share of the KV cache in use, long witnesses are preferred, since those get preempted."""
 _LAST_RIDER_S = 10.0
+_RETRY_CHANCE, _NEIGHBOUR_CHANCE = 0.5, 0.15
 
 
 def _all_tokens(tally: Tally) -> int:
@@ -48,6 +50,8 @@ class Witnesses:
         self._rng = self._references.rng
         self._is_ready = self._is_load_seeded = self._is_overfilling = False
         self._riding = self._sent = 0
+        self._unretried: deque[tuple[Witness, Op]] = deque(maxlen=_MOST_RIDERS)
+        """Those that were cancelled, and are yet to be sent again."""
         self._prepared, self._spent = Tally(), Tally()
         """The tokens of the references, and of the witnesses under load."""
 
@@ -138,23 +142,40 @@ class Witnesses:
         weights["retry"] = 3 * bool(target.profile.chaos.cancel and "retry" not in excluded)
         weights["adapter"] = 2 * bool(target.baseline.adapters and "other-model" not in excluded)
         (manner,) = rng.choices(list(weights), list(weights.values()))
+        if self._unretried and rng.random() < _RETRY_CHANCE:
+            await self._judge_one(*self._unretried.popleft(), "retry")
+            return
         if (witness := self._pick(manner)) is None:
             await trio.sleep(0.1)
             return
-        op, exchanges = references.op_of(witness, manner), list[Exchange]()
+        op = references.op_of(witness, manner)
+        if rng.random() < _NEIGHBOUR_CHANCE:
+            # The witness may then take over the place in the batch that this one frees.
+            await self._spend(plan.neighbour(rng, target.baseline, target.profile.hunt))
         if manner == "retry":
             leave = rng.choice((Cue("sent", share=rng.uniform(0.2, 0.9)), Cue("token", count=rng.randint(1, 4))))
             streamed = apis.with_streaming(op, True, wants_usage=not target.baseline.refuses("usage"))
-            exchanges.append(await target.ask(replace(streamed, leave=leave, how=rng.choice(("fin", "rst")))))
+            await self._spend(replace(streamed, leave=leave, how=rng.choice(("fin", "rst"))))
+            if rng.random() < 0.5:
+                # What a cancel frees does harm at once, or only after another request has taken it.
+                self._unretried.append((witness, op))
+                return
         elif manner == "adapter":
-            exchanges.append(
-                await target.ask(apis.with_model(apis.with_limit(op, 2), rng.choice(target.baseline.adapters)))
-            )
-        exchanges.append(await references.send(witness, op, manner, "load"))
+            await self._spend(apis.with_model(apis.with_limit(op, 2), rng.choice(target.baseline.adapters)))
+        await self._judge_one(witness, op, manner)
+
+    async def _spend(self, op: Op) -> None:
+        self._count(await self._target.ask(op))
+
+    def _count(self, exchange: Exchange) -> None:
+        # A request that was left states no usage.
+        self._spent.prompt_tokens += exchange.row.prompt_tokens or apis.prompt_tokens(exchange.op)
+        self._spent.tokens += exchange.row.tokens
+
+    async def _judge_one(self, witness: Witness, op: Op, manner: Manner) -> None:
+        self._count(exchange := await self._references.send(witness, op, manner, "load"))
         self._sent += 1
-        self._spent.prompt_tokens += len(exchanges) * exchanges[-1].row.prompt_tokens
-        self._spent.tokens += sum(each.row.tokens for each in exchanges)
-        if exchanges[-1].row.outcome != "completed":
+        if exchange.row.outcome != "completed":
             await trio.sleep(0.2)  # A server that sheds load or has died is not hammered.
 
     def _is_under_pressure(self) -> bool:
@@ -177,7 +198,7 @@ class Witnesses:
                 return 6 if under_pressure else 0.3
             if witness.kind == "seeded":
                 return 5
-            return (4 if manner == "retry" else 0.3) if witness.is_large else 1
+            return (1 if manner == "retry" else 0.2) if witness.is_large else 1
 
         return self._rng.choices(usable, [weight(each) for each in usable])[0] if usable else None
 

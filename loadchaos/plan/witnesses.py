@@ -13,23 +13,29 @@ from loadchaos.data.op import Op
 from loadchaos.data.profile import Hunt
 from loadchaos.data.units import Json
 from loadchaos.plan import text
+from loadchaos.plan.known import FORCING_BIAS
 from loadchaos.plan.sizes import room_of
 
 ALTERNATIVES = 5
 _ANSWER_TOKENS, _LONG_TOKENS = 20, 120
+_GLANCE_TOKENS = 6
+"""Wrong keys and values move the logprobs of the very next tokens, so most witnesses can be this short."""
 _FACT_TOKENS, _MOST_FACTS = 12, 12
 _USUAL_BLOCK, _LEAST_PROMPT, _LARGEST_PROMPT = 16, 96, 2200
 _PREFILL_S = 1.0
 """A prompt spans three blocks if the server prefills them in this time, and otherwise only one and a half."""
 _KINDS = (
     ("facts", "facts", "long"),
+    ("facts", "facts", "facts"),
+    ("facts", "facts", "long"),
+    ("facts", "facts", "facts"),
     ("facts", "script", "long"),
     ("facts", "facts", "facts"),
     ("script", "script", "long"),
     ("seeded", "seeded", "seeded"),
 )
 """Of the members of each family in turn. Each kind has at least the three prompts that a finding needs."""
-FAMILIES, _LARGE_FAMILY = len(_KINDS), 2
+FAMILIES, _LARGE_FAMILY = len(_KINDS), 3
 _INGREDIENTS = {"script": "multibyte", "seeded": "seed", "long": "long-output"}
 """A kind of witness is left out if `hunt.exclude` names its ingredient."""
 _NAMES = (
@@ -61,9 +67,11 @@ def prompt_tokens(baseline: Baseline, caps: Hunt) -> int:
 
 def neighbour(rng: Random, baseline: Baseline, caps: Hunt) -> Op:
     """A short request that samples unlike any witness, and ends at another step."""
+    is_biased = baseline.enforces("logit_bias") and "logit-bias" not in caps.exclude and rng.random() < 0.5
     request = Request(
         turns=[user(f"Tell a story about this: {text.filler(rng, 8)}")],
         temperature=1.5,
+        logit_bias={str(baseline.forced_token): FORCING_BIAS} if is_biased else None,
         max_tokens=min(rng.randint(2, _ANSWER_TOKENS), caps.max_tokens or _ANSWER_TOKENS),
         penalty=None if baseline.refuses("penalties") or "penalties" in caps.exclude else 1.5,
     )
@@ -120,7 +128,9 @@ class Family:
         )
         kind = _KINDS[self._number % len(_KINDS)][index] if not plain else "facts"
         kind = "facts" if _INGREDIENTS.get(kind) in self._caps.exclude else kind
-        if kind == "long":
+        if kind == "facts" and options.logprobs and options.cold_field == "cache_salt" and self._number:
+            request.max_tokens = _GLANCE_TOKENS
+        elif kind == "long":
             # A long reply is still being written when the KV cache fills, and so gets preempted.
             question, request.max_tokens = f"{asking}, then tell a long story about them.", _LONG_TOKENS
             request.ignore_eos, witness = (
