@@ -16,6 +16,8 @@ _SHARE_OF_RUN = {"hunt": 1 / 4, "nightly": 1 / 30}
 """The most that one deep round may take. A night hunts only between its other rounds."""
 _MARGIN = 256
 """Tokens for the template, the task and a short reply."""
+_TASK_TOKENS = 64
+"""About what the template and the task add to a prompt's filler."""
 _SHORT_REPLY = (16, 48)
 _MOST_OPEN_TOKENS = 4_000_000
 """The prompts that a round has open at once, which bounds a worker's memory."""
@@ -163,13 +165,15 @@ def _outgrow_cache(means: Means, largest: int) -> tuple[int, int, int]:
     """
     baseline = means.pace.baseline
     needed = ceil(1.2 * baseline.kv_tokens / largest)
-    # Two slots are left to witnesses, which then arrive last and so are the first to be preempted.
-    wanted = max(2, min((baseline.slots or 8) - 2, 16))
+    # Three slots are left to witnesses, which then arrive last and so are the first to be preempted.
+    wanted = max(2, min((baseline.slots or 8) - 3, 16))
     clients = means.clients(min(max(needed, wanted), baseline.slots or 2**31))
     share = baseline.kv_tokens // clients
-    growth = _between(32, share * 0.35, min(1024, largest // 3))
+    # Longer replies leave more room for a wrong guess at the prompts' tokens, but make the round longer.
+    growth = _between(0.12 * share, means.seconds / 2 / means.pace.gap_s(clients), 0.35 * share)
+    growth = _between(32, growth, min(1024, largest // 3))
     # Replies that may end early cannot be relied on to fill the rest.
-    prompt = share - growth // 2 if "ignore-eos" in means.usable else share * 1.1
+    prompt = share - growth // 2 - _TASK_TOKENS if "ignore-eos" in means.usable else share * 1.1
     return clients, _between(16, prompt, largest - growth), growth
 
 

@@ -100,7 +100,7 @@ def test_what_there_is_no_time_for_names_a_duration_that_is_enough():
 @pytest.mark.parametrize("slots", [0, 4, 8, 256])
 def test_requests_fit_the_cache_at_first_and_then_outgrow_it(slots):
     ops = first_wave(deep_round("overfill-cache", baseline=replace(FAST, slots=slots)))
-    prompts, replies = sum(map(words, ops)), sum(promises_of(op).max_tokens for op in ops)
+    prompts, replies = sum(words(op) + 30 for op in ops), sum(promises_of(op).max_tokens for op in ops)
     assert prompts < 0.9 * FAST.kv_tokens and prompts + replies > 1.1 * FAST.kv_tokens
     assert len(ops) <= (slots or 8) and all(promises_of(op).ignore_eos for op in ops)
 

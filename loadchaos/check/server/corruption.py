@@ -235,7 +235,13 @@ class Corruption(ServerCheck):
     def questions(self, now: float) -> Iterator[Question]:
         if not self.state.round.load_ended:
             return
-        if self.is_suspicious and not self._suspicion and self._follow_ups < _MOST_FOLLOW_UPS:
+        # Witnesses alone do not fill the KV cache, so they could not bring back what took a preemption.
+        if (
+            self.is_suspicious
+            and not self._suspicion
+            and self._follow_ups < _MOST_FOLLOW_UPS
+            and any(each.occurrence and _PREEMPTION not in each.conditions for each in self._recent)
+        ):
             yield SendMoreWitnesses()
         if (suspicion := self._suspicion) and len(suspicion.deviants) > suspicion.asked_at_count:
             sent = {
