@@ -64,7 +64,8 @@ def free_port() -> int:
 def launch_command(name: str, port: int, firings: Path) -> str:
     planted = "" if name == CLEAN else name
     variables = f"LOADCHAOS_MODEL={MODEL}", f"LOADCHAOS_MUTANT={planted}", f"LOADCHAOS_MUTANT_LOG={firings}"
-    return shlex.join(["env", *variables, str(SERVE), SERVER, str(port), *FLAGS])
+    # The model then runs in the engine's own process. Otherwise the engine spins on a second core while it waits.
+    return shlex.join(["env", "VLLM_ENABLE_V1_MULTIPROCESSING=0", *variables, str(SERVE), SERVER, str(port), *FLAGS])
 
 
 def hunt(name: str, folder: Path, duration: str, seed: int) -> None:

@@ -46,6 +46,7 @@ _FREE_LEADS, _LEAD_SHARE = 1, 0.25
 """Rounds that pursue a suspicion, beyond the first, get at most this share. A poor model raises many that are idle."""
 _EARLY_ROUNDS, _EARLY_SHORT_SHARE, _SHORT_SHARE, _SHORT_REPLY = 20, 0.8, 0.4, 80
 """A fault that takes a rare mix of ingredients needs many requests, so most early rounds have only short ones."""
+_FEW_SLOTS = 8
 _ANSWER_TOKENS = 96
 """About the limit of a structured reply or a call."""
 
@@ -225,11 +226,16 @@ class Hunter:
         most, slots = self._most_clients, self._base.baseline.slots
         if SATURATE.name in chosen:
             # A quarter more than the slots keeps a queue standing, so that no slot is free for long.
-            clients = max(min(most, Hunt().max_concurrency), slots + slots // 4 + 2) if slots else most
+            clients = max(min(most, Hunt().max_concurrency), slots + slots // 4 + 2) if slots else self._guess_crowd()
         else:
             clients = min(self._rng.choice((4, 8, 12, 16)), max(3, most // 2))
         open_per_client = 2 if any(INGREDIENTS[name].overlaps for name in chosen) else 1
         return max(1, min(clients, self._limits.max_concurrency // open_per_client))
+
+    def _guess_crowd(self) -> int:
+        """Where the slots are unknown: as many as a few slots serve in a round at first, and then twice as many."""
+        served = _FEW_SLOTS * self.round_s / (_ANSWER_TOKENS * self._pace.gap_s(_FEW_SLOTS))
+        return int(min(self._most_clients, max(2 * _FEW_SLOTS, served) * 2 ** min(self._uses[SATURATE.name] - 1, 16)))
 
     def _prefix_tokens(self, long_prompt: int) -> int:
         """A cache shares only whole blocks. The prefix spans several, and ends inside one."""

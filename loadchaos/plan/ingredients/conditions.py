@@ -20,7 +20,7 @@ def _too_few_clients(profile: Profile, baseline: Baseline, round_s: float) -> st
 SATURATE = Ingredient(
     "saturate",
     "condition",
-    "The round has more clients than the server has slots or, if it does not state them, as many as it can prefill.",
+    "The round has more clients than the server has slots or, if it does not state them, more in each such round.",
     hunt_obstacle=_too_few_clients,
 )
 
