@@ -31,7 +31,7 @@ _EAGER_FOR = 1000
 _SLOW_EVERY_S = 5.0
 _USUAL_RIDERS, _MOST_RIDERS = 3, 5
 """Witnesses in flight at once, in a hunt."""
-_FOLLOW_UP, _FOLLOW_UP_CLIENTS = 300, 6
+_FOLLOW_UP, _FOLLOW_UP_CLIENTS, _MOST_EXTENSIONS = 400, 6, 3
 _PRESSURE = 0.7
 """With this share of the KV cache in use, long witnesses are preferred, since those get preempted."""
 _LAST_RIDER_S = 10.0
@@ -200,7 +200,9 @@ class Witnesses:
                 return 5
             return (1 if manner == "retry" else 0.2) if witness.is_large else 1
 
-        return self._rng.choices(usable, [weight(each) for each in usable])[0] if usable else None
+        # A finding takes several prompts, so those that have not deviated yet tell more.
+        weights = [weight(each) / (4 if self._judge.has_deviated(each) else 1) for each in usable]
+        return self._rng.choices(usable, weights)[0] if usable else None
 
     async def replenish(self, within_s: float) -> None:
         """On the idle server, replace the witnesses that were given up."""
@@ -208,14 +210,18 @@ class Witnesses:
             await self._references.add_family(self._history.now() + within_s)
 
     async def follow_up(self, within_s: float) -> None:
-        """More witnesses, beside each other and sampled requests, until the judge can tell or the time is over."""
-        deadline, queue = self._history.now() + within_s, iter(range(_FOLLOW_UP))
+        """More witnesses, beside each other and sampled requests, until the judge can tell or the time is over.
+
+        Each further deviation shows that this load is enough to bring the fault about, and adds half of the time.
+        """
+        began, leads, queue = self._history.now(), self._judge.leads, iter(range(_FOLLOW_UP))
         self._is_overfilling = False
         await self.replenish(within_s / 4)
 
         async def client(number: int) -> None:
             for _ in queue:
-                if self._judge.has_suspicion or self._history.now() > deadline:
+                extra = min(self._judge.leads - leads, _MOST_EXTENSIONS)
+                if self._judge.has_suspicion or self._history.now() > began + within_s * (1 + extra / 2):
                     return
                 if number % 3 == 2:
                     await self._target.ask(plan.neighbour(self._rng, self._target.baseline, self._target.profile.hunt))

@@ -109,6 +109,9 @@ class Corruption(ServerCheck):
         """The witnesses that have a reference and have not been given up."""
         return [each for each, _ in self._references.values() if self._deviations[each.id] < _DEVIATIONS_PER_PROMPT]
 
+    def has_deviated(self, witness: Witness) -> bool:
+        return self._deviations[witness.id] > 0
+
     @property
     def recalls_facts(self) -> bool:
         return self._habits.recalls
