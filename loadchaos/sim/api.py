@@ -12,21 +12,21 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from loadchaos.sim import endpoints, log, metrics, replies
+from loadchaos.sim import endpoints, frontend, log, metrics, replies
 from loadchaos.sim.engine import Engine
 from loadchaos.sim.faults import FAULT_HOOKS
+from loadchaos.sim.frontend import Accepted, Frontend, Streamer
 from loadchaos.sim.jobs import Job
 from loadchaos.sim.patterns import GrammarError
-from loadchaos.sim.replies import Reply
-from loadchaos.sim.request import Refusal, parse
+from loadchaos.sim.request import Refusal
 from loadchaos.sim.settings import Settings
-from loadchaos.sim.traits import resized, traits_of
+from loadchaos.sim.traits import Api, resized, traits_of
 from loadchaos.sim.variants import VARIANT_HOOKS
 from loadchaos.sim.worker import Worker
 
 _MAX_BODY = 32 * 2**20
 _SSE = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
-_COMPLETIONS = ("/v1/chat/completions", "/v1/completions")
+_STORED_RESPONSE = "/v1/responses/"
 
 
 def build_engine(settings: Settings) -> Engine:
@@ -44,7 +44,7 @@ async def run(settings: Settings, listener: socket.socket) -> bool:
         engine.worker = Worker(engine.on_worker_exit)
     logging.getLogger("aiohttp.server").addFilter(_is_our_error)
     server = web.Server(
-        Api(engine).handle,
+        Handler(engine).handle,
         handler_cancellation=True,  # A disconnect cancels the handler, which then aborts the job.
         keepalive_timeout=engine.traits.idle_socket_s,
         access_log=None,
@@ -84,9 +84,11 @@ def _json(body: Any, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
 
 
-class Api:
+class Handler:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._traits = engine, engine.traits
+        self._frontend = Frontend(engine)
+        self._routes = {path: api for path, api in frontend.PATHS.items() if api in engine.traits.apis}
         self._documents = endpoints.documents(engine.traits, engine.settings.context, engine.slots)
         self._metrics_pages = metrics.pages(engine.traits)
         self._loaded_at = time.monotonic() + engine.traits.loading_s
@@ -94,17 +96,31 @@ class Api:
         self._thread = asyncio.Semaphore(threads) if threads else contextlib.nullcontext()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        key = self._engine.settings.api_key
-        if key and request.path.startswith("/v1") and request.headers.get("Authorization") != f"Bearer {key}":
+        api = self._routes.get(request.path)
+        if request.path.startswith("/v1") and not self._authorized(request, api):
             return _json({"error": "Unauthorized"}, 401)
         if time.monotonic() < self._loaded_at and request.path not in ("/health", "/liveness"):
-            return self._refuse(Refusal(503, "No available workers"))
+            return self._refuse(Refusal(503, "No available workers"), api)
         async with self._thread:
-            if request.path not in _COMPLETIONS:
+            if request.method == "GET" and request.path.startswith(_STORED_RESPONSE):
+                return self._retrieve(request.path.removeprefix(_STORED_RESPONSE))
+            if api is None:
                 return await self._describe(request.path)
             if request.method != "POST":
                 return _json({"detail": "Method Not Allowed"}, 405)
-            return await self._complete(request)
+            return await self._complete(request, api)
+
+    def _authorized(self, request: web.BaseRequest, api: Api | None) -> bool:
+        key = self._engine.settings.api_key
+        if not key or request.headers.get("Authorization") == f"Bearer {key}":
+            return True
+        return api == "messages" and self._traits.takes_x_api_key and request.headers.get("X-Api-Key") == key
+
+    def _retrieve(self, response_id: str) -> web.Response:
+        try:
+            return _json(self._frontend.store.get(response_id).response)
+        except Refusal as refusal:
+            return self._refuse(refusal, "responses")
 
     async def _describe(self, path: str) -> web.Response:
         engine, front = self._engine, self._traits.front
@@ -122,14 +138,12 @@ class Api:
         body = self._documents[path]
         return web.Response(text=body) if body is None or isinstance(body, str) else _json(body)
 
-    async def _complete(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _complete(self, request: web.BaseRequest, api: Api) -> web.StreamResponse:
         engine, body = self._engine, None
         try:
             try:
                 body = msgspec.json.decode(await self._upload(request))
-                params = parse(body, request.path == _COMPLETIONS[0], self._traits, engine.settings.context)
-                params.request_id = _request_id(request)
-                job = engine.submit(params)
+                accepted = self._frontend.submit(api, body, _request_id(request))
             except GrammarError as error:
                 raise Refusal(400, f"Grammar error: {error}", "grammar") from None
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -137,11 +151,13 @@ class Api:
         except Refusal as refusal:
             for hook in engine.hooks:
                 hook.on_refusal(refusal)
-            return self._refuse(refusal, streamed=isinstance(body, dict) and body.get("stream") is True)
+            return self._refuse(refusal, api, streamed=isinstance(body, dict) and body.get("stream") is True)
         try:
-            return await (self._stream(request, job) if params.stream else self._answer(request, job))
+            if accepted.streamer and accepted.job.params.stream:
+                return await self._stream(request, accepted.job, accepted.streamer)
+            return await self._answer(request, accepted)
         finally:
-            engine.close(job)
+            engine.close(accepted.job)
 
     async def _upload(self, request: web.BaseRequest) -> bytearray:
         body = bytearray()
@@ -160,35 +176,39 @@ class Api:
             raise Refusal(400, f"Unreadable request body: {error}") from None
         return body
 
-    def _refuse(self, refusal: Refusal, *, streamed: bool = False) -> web.Response:
+    def _refuse(self, refusal: Refusal, api: Api | None, *, streamed: bool = False) -> web.Response:
         family = self._traits.family
-        if streamed and (family == "tgi" or (family == "sglang" and refusal.status == 503)):
+        in_stream = family == "tgi" or (family == "sglang" and refusal.status == 503)
+        if streamed and in_stream and api in ("chat", "completions"):
             return web.Response(body=replies.error_events(refusal, self._traits), headers=_SSE)
-        return _json(replies.error_body(refusal, self._traits), replies.error_status(refusal, self._traits))
+        return _json(frontend.error_body(api, refusal, self._traits), replies.error_status(refusal, self._traits))
 
-    async def _answer(self, request: web.BaseRequest, job: Job) -> web.Response:
+    async def _answer(self, request: web.BaseRequest, accepted: Accepted) -> web.Response:
+        job = accepted.job
         while not job.over:
             await _wait_for_output(job, None)
         if job.cut:
             _close_socket(request)
             return web.Response()
         if job.error:
-            return self._refuse(job.error)
-        response = _json(Reply(job, self._traits).whole())
+            return self._refuse(job.error, job.params.api)
+        response = _json(accepted.whole())
         response.headers.update(_echo(job))
         return response
 
-    async def _stream(self, request: web.BaseRequest, job: Job) -> web.StreamResponse:
-        traits, reply = self._traits, Reply(job, self._traits)
+    async def _stream(self, request: web.BaseRequest, job: Job, reply: Streamer) -> web.StreamResponse:
+        traits = self._traits
         if traits.late_headers:
             await job.ready.wait()
             if job.error and not job.pieces:
-                return self._refuse(job.error)
+                return self._refuse(job.error, job.params.api)
         response = web.StreamResponse(headers=_SSE | _echo(job))
-        comment = b": keep-alive" + traits.newline * 2
+        comment = reply.keep_alive()
         # Output piles up in the job while a write waits, so a client that stops reading holds up nobody else.
         with contextlib.suppress(ConnectionError):
             await response.prepare(request)
+            if opening := reply.events([]):
+                await response.write(opening)
             if job.comment_s and job.comment_s < 1:
                 await response.write(comment)
             while not job.over:
@@ -203,9 +223,7 @@ class Api:
                 await response.write(data)
                 _close_socket(request)
             else:
-                await response.write_eof(
-                    data + (replies.error_events(job.error, traits) if job.error else reply.ending())
-                )
+                await response.write_eof(data + (reply.failure(job.error) if job.error else reply.ending()))
         return response
 
 

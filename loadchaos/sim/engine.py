@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from random import Random
 
-from loadchaos.sim import cache, log, metrics, model
+from loadchaos.sim import cache, log, metrics, model, vectors
 from loadchaos.sim.decoding import Decoder
 from loadchaos.sim.hooks import Hook
 from loadchaos.sim.jobs import Job, Sequence
@@ -27,6 +27,7 @@ _CATCH_UP_S = 0.05
 _EXIT_DELAY_S = 0.3
 _FLUSH_S = 0.05  # The last reply is written after its job is closed.
 _DRAIN_S = 300.0
+_VECTOR_NOISE_SHARE = 0.02  # The values of a unit vector are far smaller than logits, and so is their noise.
 
 
 class Engine:
@@ -64,7 +65,13 @@ class Engine:
         job = Job(params, traits.merge, traits.comment_s, rank=self._submitted % traits.ranks)
         if traits.replicas > 1:
             job.replica = self.rng.randrange(traits.replicas)
-        job.sequences += [self._sequence(job, index) for index in range(params.n)]
+        if params.inputs:
+            nothing = model.Completion([])
+            job.sequences += [
+                Sequence(job, each, at, self.rng, nothing, "stop") for at, each in enumerate(params.inputs)
+            ]
+        else:
+            job.sequences += [self._sequence(job, index) for index in range(params.n)]
         admitted = [hook.on_request(job) for hook in self.hooks]
         if all(admitted):
             self.waiting.extend(job.sequences)
@@ -185,6 +192,9 @@ class Engine:
                 continue
             if sequence.abort_after_prefill:
                 self._remove(sequence)
+            elif sequence.params.api == "embeddings":
+                self._embed(sequence, batched=len(batch) > 1)
+                finished = True
             else:
                 finished |= self._decode(sequence)
         if self.traits.gauges == "interval":
@@ -277,6 +287,15 @@ class Engine:
             self.stats.finishes["length" if sequence.finish == "length" else "stop"] += 1
             self._remove(sequence)
         return sequence.finish is not None
+
+    def _embed(self, sequence: Sequence, *, batched: bool) -> None:
+        noise = self.traits.noise * _VECTOR_NOISE_SHARE if batched else 0.0
+        sequence.vector, sequence.finish = vectors.embed(sequence.params, noise, self.rng), "stop"
+        for hook in self.hooks:
+            hook.on_vector(sequence)
+        self.stats.finishes["stop"] += 1
+        self._remove(sequence)
+        sequence.job.ready.set()
 
     def _abort(self, job: Job) -> None:
         if job.over:

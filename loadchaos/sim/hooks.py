@@ -2,11 +2,19 @@
 
 from loadchaos.sim.jobs import Job, Piece, Sequence
 from loadchaos.sim.metrics import Stats
-from loadchaos.sim.request import Refusal
+from loadchaos.sim.request import Json, Refusal
+from loadchaos.sim.traits import Api
 
 
 class Hook:
     """The engine calls these methods. As written here, each leaves the engine healthy."""
+
+    def chained_history(self, history: list[Json]) -> list[Json]:
+        """A request continues a stored response. Return the chat messages that go before its input."""
+        return history
+
+    def on_converted(self, api: Api, chat: Json) -> None:
+        """A Messages or Responses request has become this chat body, whose fields may be replaced."""
 
     def on_request(self, job: Job) -> bool:
         """A valid request has come. Raise a Refusal to refuse it, or return False to keep it out of the queue."""
@@ -28,6 +36,16 @@ class Hook:
     def on_token(self, sequence: Sequence, piece: Piece) -> Piece:
         """A token was generated. Return what the client gets."""
         return piece
+
+    def on_vector(self, sequence: Sequence) -> None:
+        """An input of an embeddings request has its vector, which may be replaced."""
+
+    def on_event(self, job: Job, event: Json) -> list[Json]:
+        """Return the events that the client gets for this one of Messages or Responses.
+
+        A response that is not streamed is taken from its terminal event, so that one comes here too.
+        """
+        return [event]
 
     def on_disconnect(self, job: Job) -> bool:
         """The client of an unfinished request has disconnected. Return False to skip the abort."""

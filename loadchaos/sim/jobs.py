@@ -74,6 +74,7 @@ class Sequence:
     calls: int = 0
     finish: str | None = None
     abort_after_prefill: bool = False
+    vector: list[float] = field(default_factory=list)  # This is the output for an input of an embeddings request.
     _held: str = ""  # This text is held back because it may be the start of a stop string.
 
     def advance(self) -> Piece:

@@ -2,16 +2,14 @@
 
 import time
 import uuid
-from typing import Any
+from collections.abc import Iterable
 
 from msgspec.json import encode
 
 from loadchaos.sim.decoding import Ranked
 from loadchaos.sim.jobs import Job, Piece
-from loadchaos.sim.request import Refusal
+from loadchaos.sim.request import Json, Refusal
 from loadchaos.sim.traits import Traits
-
-Json = dict[str, Any]
 
 _ERROR_TYPES = {400: "BadRequestError", 401: "AuthenticationError", 404: "NotFoundError", 429: "RateLimitError"}
 
@@ -45,6 +43,10 @@ def error_body(refusal: Refusal, traits: Traits) -> Json:
 
 def event(data: Json | bytes, traits: Traits) -> bytes:
     return b"data: " + (data if isinstance(data, bytes) else encode(data)) + traits.newline * 2
+
+
+def comment(traits: Traits) -> bytes:
+    return b": keep-alive" + traits.newline * 2
 
 
 def error_events(refusal: Refusal, traits: Traits) -> bytes:
@@ -84,7 +86,7 @@ class Reply:
         choices = []
         for index in range(self._ask.n):
             pieces = [piece for piece in self._job.pieces if piece.choice == index]
-            merged = _merge(pieces)
+            merged = merge(pieces)
             content = "".join(piece.text for piece in merged if piece.kind == "content")
             message: Json = {"role": "assistant", "content": self._content(content)}
             if refusal := "".join(piece.text for piece in merged if piece.kind == "refusal"):
@@ -101,7 +103,7 @@ class Reply:
     def events(self, pieces: list[Piece]) -> bytes:
         merging = self._traits.merge > 1
         chunks = []
-        for piece in _merge(pieces) if merging else pieces:
+        for piece in merge(pieces) if merging else pieces:
             delta = self._delta(piece)
             if not (delta or piece.finish or piece.sampled):
                 continue
@@ -122,6 +124,12 @@ class Reply:
     def ending(self) -> bytes:
         usage = event(self._head | {"choices": [], "usage": self._usage()}, self._traits) if self._ask.usage else b""
         return usage + (event(b"[DONE]", self._traits) if self._traits.done else b"")
+
+    def failure(self, refusal: Refusal) -> bytes:
+        return error_events(refusal, self._traits)
+
+    def keep_alive(self) -> bytes:
+        return comment(self._traits)
 
     def _chunk(self, piece: Piece, delta: Json) -> bytes:
         said = {"delta": delta} if self._ask.chat else {"text": delta.get("content", "")}
@@ -162,12 +170,7 @@ class Reply:
         if not sampled:
             return None
         if self._ask.chat:
-            return {
-                "content": [
-                    _entry(each.text, each.logprob) | {"top_logprobs": [_entry(*other) for other in each.top]}
-                    for each in sampled
-                ]
-            }
+            return {"content": token_logprobs(sampled)}
         return {
             "tokens": [each.text for each in sampled],
             "token_logprobs": [each.logprob for each in sampled],
@@ -178,7 +181,7 @@ class Reply:
         prompt, generated = self._ask.prompt_tokens + self._job.prompt_error, self._job.generated
         total = prompt + generated + self._job.usage_error
         usage: Json = {"prompt_tokens": prompt, "total_tokens": total, "completion_tokens": generated}
-        if self._traits.reports_cache:
+        if self._traits.cache_in_usage:
             usage["prompt_tokens_details"] = {"cached_tokens": self._job.cached_tokens or 0}
         if self._traits.content_parts:
             made = (token for each in self._job.sequences for token in each.completion.tokens[: each.generated])
@@ -186,11 +189,17 @@ class Reply:
         return usage
 
 
+def token_logprobs(sampled: Iterable[Ranked]) -> list[Json]:
+    return [
+        _entry(each.text, each.logprob) | {"top_logprobs": [_entry(*other) for other in each.top]} for each in sampled
+    ]
+
+
 def _entry(text: str, logprob: float) -> Json:
     return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
 
 
-def _merge(pieces: list[Piece]) -> list[Piece]:
+def merge(pieces: list[Piece]) -> list[Piece]:
     """Join adjacent pieces that continue the same text or the same call."""
     runs: list[list[Piece]] = []
     for piece in pieces:

@@ -10,7 +10,9 @@ from loadchaos.sim import words
 from loadchaos.sim.patterns import from_regex, grammar_to_regex
 from loadchaos.sim.schemas import Sampler
 from loadchaos.sim.settings import ADAPTER, MODEL, SMALL_MODEL
-from loadchaos.sim.traits import Traits
+from loadchaos.sim.traits import Api, Traits
+
+Json = dict[str, Any]
 
 _KNOWN = frozenset(
     """model messages prompt stream stream_options max_tokens max_completion_tokens min_tokens temperature top_p top_k
@@ -54,8 +56,9 @@ class Tool:
 
 @dataclass
 class Params:
-    chat: bool
+    chat: bool  # The prompt is a conversation, as it is in Messages and Responses too.
     model: str = MODEL
+    api: Api = "chat"
     request_id: str | None = None
     stream: bool = False
     usage: bool = False
@@ -94,6 +97,10 @@ class Params:
     named: Tool | None = None
     parallel: bool = True
 
+    inputs: list["Params"] = field(default_factory=list)  # These are the texts of an embeddings request.
+    encoding: str = "float"
+    dimensions: int | None = None
+
     @property
     def greedy(self) -> bool:
         return self.temperature == 0
@@ -111,19 +118,13 @@ class Params:
         return not self.grammar and self.tool_choice == "none"
 
 
-def parse(body: Any, chat: bool, traits: Traits, context: int) -> Params:
+def parse(body: Json, chat: bool, traits: Traits, context: int) -> Params:
     """Raises Refusal, or GrammarError for a broken constraint."""
-    if not isinstance(body, dict):
-        raise Refusal(400, "The request body must be a JSON object.")
     if traits.refuses_unknown and (extra := sorted(key for key in body if key not in _KNOWN - traits.refused)):
         raise Refusal(400, f"Unsupported parameter(s): {', '.join(f'`{key}`' for key in extra)}")
     body = {key: value for key, value in body.items() if value is not None and key not in traits.ignored}
-    served = (MODEL, SMALL_MODEL, ADAPTER) if traits.two_models else (MODEL,)
-    if (model := _typed(body, "model", str, MODEL)) not in served:
-        if traits.unknown_model_status:
-            raise Refusal(404, f"The model `{model}` does not exist.")
-        model = MODEL
-    if chat and "max_tokens" in body and not traits.takes_max_tokens:
+    model = read_model(body, traits)
+    if chat and "max_tokens" in body and traits.limit_field != "max_tokens":
         raise Refusal(
             400,
             "Unsupported parameter: 'max_tokens' is not supported with this model. "
@@ -133,20 +134,20 @@ def parse(body: Any, chat: bool, traits: Traits, context: int) -> Params:
         traits = replace(traits, tool_parser=False)
         body.pop("response_format", None)
 
-    params = Params(chat, model, stream=_typed(body, "stream", bool, False))
-    options = _typed(body, "stream_options", dict, {})
+    params = Params(chat, model, stream=typed(body, "stream", bool, False))
+    options = typed(body, "stream_options", dict, {})
     if options and not params.stream and traits.family.startswith("vllm"):
         raise Refusal(400, "Stream options can only be defined when `stream=True`.")
-    params.usage = _typed(options, "include_usage", bool, False)
+    params.usage = typed(options, "include_usage", bool, False)
     params.continuous_usage = params.usage and bool(options.get("continuous_usage_stats"))
     if chat:
-        _read_messages(params, _typed(body, "messages", list, []))
+        _read_messages(params, typed(body, "messages", list, []))
         _read_tools(params, body, traits)
     else:
         _read_prompt(params, body.get("prompt"))
     params.prompt_tokens = sum(map(len, params.encoded)) // words.TOKEN_BYTES
-    params.cache_salt = _typed(body, "cache_salt", str, "")
-    params.reads_cache = traits.family != "llama.cpp" or _typed(body, "cache_prompt", bool, True)
+    params.cache_salt = typed(body, "cache_salt", str, "")
+    params.reads_cache = traits.family != "llama.cpp" or typed(body, "cache_prompt", bool, True)
     _read_sampling(params, body)
     if params.logprobs is not None and not traits.logprobs:
         raise Refusal(400, "`logprobs` is not supported with this model.")
@@ -155,6 +156,15 @@ def parse(body: Any, chat: bool, traits: Traits, context: int) -> Params:
         _retokenize(params)
     _fit(params, body, traits, context)
     return params
+
+
+def read_model(body: Json, traits: Traits) -> str:
+    model: str = typed(body, "model", str, MODEL)
+    if model in ((MODEL, SMALL_MODEL, ADAPTER) if traits.two_models else (MODEL,)):
+        return model
+    if traits.unknown_model_status:
+        raise Refusal(404, f"The model `{model}` does not exist.")
+    return MODEL
 
 
 def _retokenize(params: Params) -> None:
@@ -167,7 +177,7 @@ def _retokenize(params: Params) -> None:
         params.forced += 1
 
 
-def _typed(holder: Any, key: str, kind: type, default: Any) -> Any:
+def typed(holder: Any, key: str, kind: type, default: Any) -> Any:
     if not isinstance(holder, dict):
         raise Refusal(400, f"Expected an object that holds `{key}`.")
     value = holder.get(key)
@@ -178,15 +188,15 @@ def _typed(holder: Any, key: str, kind: type, default: Any) -> Any:
     return value
 
 
-def _ranged(holder: Any, key: str, kind: type, default: Any, low: float, high: float = float("inf")) -> Any:
-    value = _typed(holder, key, kind, default)
+def ranged(holder: Any, key: str, kind: type, default: Any, low: float, high: float = float("inf")) -> Any:
+    value = typed(holder, key, kind, default)
     if value is not None and not low <= value <= high:
         raise Refusal(400, f"`{key}` must be in [{low:g}, {high:g}], got {value}.")
     return value
 
 
-def _list_of(holder: Any, key: str, kind: type) -> list[Any]:
-    values: list[Any] = _typed(holder, key, list, [])
+def list_of(holder: Any, key: str, kind: type) -> list[Any]:
+    values: list[Any] = typed(holder, key, list, [])
     if any(type(value) is not kind for value in values):
         raise Refusal(400, f"`{key}` must be a list of {kind.__name__}.")
     return values
@@ -208,21 +218,21 @@ def _read_messages(params: Params, messages: list[Any]) -> None:
         raise Refusal(400, "`messages` must be a non-empty list.")
     texts = []
     for message in messages:
-        if (role := _typed(message, "role", str, None)) not in _ROLES:
+        if (role := typed(message, "role", str, None)) not in _ROLES:
             raise Refusal(400, f"Unknown role {role!r}.")
         params.encoded.append(_HEADERS[role])
         for key in ("reasoning", "reasoning_content"):
-            params.encoded.append(words.encode(_typed(message, key, str, "")))
+            params.encoded.append(words.encode(typed(message, key, str, "")))
         text = _read_content(params, message)
         texts.append(text)
         params.encoded.append(words.encode(text))
         params.turns += role == "assistant"
         if role == "user":
             params.question = text
-        for call in _typed(message, "tool_calls", list, []):
-            function = _typed(call, "function", dict, {})
-            arguments = words.encode(_typed(function, "arguments", str, ""))
-            params.encoded += [_CALL_MARKUP, words.encode(_typed(function, "name", str, "")), arguments]
+        for call in typed(message, "tool_calls", list, []):
+            function = typed(call, "function", dict, {})
+            arguments = words.encode(typed(function, "arguments", str, ""))
+            params.encoded += [_CALL_MARKUP, words.encode(typed(function, "name", str, "")), arguments]
             params.history_argument_tokens += len(arguments) // words.TOKEN_BYTES
         params.encoded.append(_NEWLINE)
     params.encoded.append(_HEADERS["assistant"][: -words.TOKEN_BYTES])  # The next turn has the whole header here.
@@ -235,11 +245,11 @@ def _read_content(params: Params, message: dict[str, Any]) -> str:
     if isinstance(content := message.get("content"), str):
         return content
     texts = []
-    for part in _typed(message, "content", list, []):
-        kind = _typed(part, "type", str, None)
+    for part in typed(message, "content", list, []):
+        kind = typed(part, "type", str, None)
         if kind == "text":
-            texts.append(_typed(part, "text", str, ""))
-        elif kind == "image_url" and _typed(_typed(part, "image_url", dict, {}), "url", str, ""):
+            texts.append(typed(part, "text", str, ""))
+        elif kind == "image_url" and typed(typed(part, "image_url", dict, {}), "url", str, ""):
             params.encoded.append(_IMAGE)  # The image is never fetched.
         else:
             raise Refusal(400, f"Unknown or empty content part of type {kind!r}.")
@@ -247,17 +257,17 @@ def _read_content(params: Params, message: dict[str, Any]) -> str:
 
 
 def _read_tools(params: Params, body: dict[str, Any], traits: Traits) -> None:
-    for at, entry in enumerate(_typed(body, "tools", list, [])):
-        function = _typed(entry, "function", dict, {})
-        if not (name := _typed(function, "name", str, "")):
+    for at, entry in enumerate(typed(body, "tools", list, [])):
+        function = typed(entry, "function", dict, {})
+        if not (name := typed(function, "name", str, "")):
             raise Refusal(400, "Each tool needs a function with a name.")
-        parameters = {"type": "object"} | _typed(function, "parameters", dict, {})
+        parameters = {"type": "object"} | typed(function, "parameters", dict, {})
         Sampler(parameters, Random(0)).sample()
-        params.tools.append(Tool(name, _typed(function, "description", str, ""), parameters))
+        params.tools.append(Tool(name, typed(function, "description", str, ""), parameters))
         params.encoded.insert(at, words.encode(json.dumps(entry, ensure_ascii=False)))  # Tools precede messages.
     choice = body.get("tool_choice", "auto" if params.tools else "none")
     if isinstance(choice, dict):
-        name = _typed(_typed(choice, "function", dict, {}), "name", str, "")
+        name = typed(typed(choice, "function", dict, {}), "name", str, "")
         params.named = next((tool for tool in params.tools if tool.name == name), None)
         if params.named is None:
             raise Refusal(400, "The tool specified in `tool_choice` does not match any of the specified `tools`.")
@@ -273,52 +283,53 @@ def _read_tools(params: Params, body: dict[str, Any], traits: Traits) -> None:
     if choice in traits.unforced:
         choice, params.named = "auto", None
     params.tool_choice = choice
-    params.parallel = _typed(body, "parallel_tool_calls", bool, True) and traits.family != "tgi"
+    params.parallel = typed(body, "parallel_tool_calls", bool, True) and traits.family != "tgi"
 
 
 def _read_sampling(params: Params, body: dict[str, Any]) -> None:
     for key, (low, high) in _RANGES.items():
-        _ranged(body, key, float, None, low, high)
-    params.temperature = _ranged(body, "temperature", float, 1, 0, 2)
-    params.seed = _typed(body, "seed", int, None)
-    params.n = _ranged(body, "n", int, 1, 1, 128)
-    params.ignore_eos = _typed(body, "ignore_eos", bool, False)
-    params.include_stop = _typed(body, "include_stop_str_in_output", bool, False)
-    params.thinking = _typed(body, "chat_template_kwargs", dict, {}).get("enable_thinking") is not False
-    params.stop = [body["stop"]] if isinstance(body.get("stop"), str) else _list_of(body, "stop", str)
+        ranged(body, key, float, None, low, high)
+    params.temperature = ranged(body, "temperature", float, 1, 0, 2)
+    params.seed = typed(body, "seed", int, None)
+    params.n = ranged(body, "n", int, 1, 1, 128)
+    params.ignore_eos = typed(body, "ignore_eos", bool, False)
+    params.include_stop = typed(body, "include_stop_str_in_output", bool, False)
+    params.thinking = typed(body, "chat_template_kwargs", dict, {}).get("enable_thinking") is not False
+    params.thinking &= body.get("reasoning_effort") != "none"
+    params.stop = [body["stop"]] if isinstance(body.get("stop"), str) else list_of(body, "stop", str)
     if "" in params.stop:
         raise Refusal(400, "`stop` cannot contain an empty string.")
-    params.stop_ids = [token_id for token_id in _list_of(body, "stop_token_ids", int) if token_id >= 0]
+    params.stop_ids = [token_id for token_id in list_of(body, "stop_token_ids", int) if token_id >= 0]
     if not params.chat:
-        params.logprobs = _ranged(body, "logprobs", int, None, 0, 20)
-    elif _typed(body, "logprobs", bool, False):
-        params.logprobs = _ranged(body, "top_logprobs", int, 0, 0, 20)
+        params.logprobs = ranged(body, "logprobs", int, None, 0, 20)
+    elif typed(body, "logprobs", bool, False):
+        params.logprobs = ranged(body, "top_logprobs", int, 0, 0, 20)
     elif body.get("top_logprobs"):
         raise Refusal(400, "When using `top_logprobs`, `logprobs` must be set to true.")
 
-    given = _typed(body, "logit_bias", dict, {})
+    given = typed(body, "logit_bias", dict, {})
     if not all(re.fullmatch("[0-9]{1,9}", key) and int(key) < words.VOCABULARY_SIZE for key in given):
         raise Refusal(400, "`logit_bias` contains out-of-vocab token ids.")
-    bias = {int(key): _typed(given, key, float, 0) for key in given}
+    bias = {int(key): typed(given, key, float, 0) for key in given}
     if bias and max(bias.values()) >= _FORCING_BIAS:
         params.forced = max(bias, key=bias.__getitem__)
     params.banned = frozenset(token_id for token_id, value in bias.items() if value <= -_FORCING_BIAS)
 
 
 def _read_constraint(params: Params, body: dict[str, Any], traits: Traits) -> None:
-    wanted = dict(_typed(body, "structured_outputs", dict, {}))
+    wanted = dict(typed(body, "structured_outputs", dict, {}))
     wanted |= {key.removeprefix("guided_"): value for key, value in body.items() if key.startswith("guided_")}
     native = {"sglang": {"regex": "regex", "ebnf": "grammar"}, "llama.cpp": {"grammar": "grammar"}}
     wanted |= {kind: body[key] for key, kind in native.get(traits.family, {}).items() if key in body}
 
-    form = _typed(body, "response_format", dict, {"type": "text"})
-    kind = _typed(form, "type", str, None)
+    form = typed(body, "response_format", dict, {"type": "text"})
+    kind = typed(form, "type", str, None)
     if traits.family == "tgi" and "response_format" in body:
         if "value" not in form:
             raise Refusal(400, "Failed to deserialize the JSON body: response_format: missing field `value`")
         wanted["regex" if kind == "regex" else "json"] = form["value"]
     elif kind == "json_schema":
-        wanted["json"] = _typed(_typed(form, "json_schema", dict, {}), "schema", dict, None)
+        wanted["json"] = typed(typed(form, "json_schema", dict, {}), "schema", dict, None)
         if wanted["json"] is None:
             raise Refusal(400, "`response_format.json_schema.schema` is required.")
     elif kind == "json_object":
@@ -335,19 +346,19 @@ def _read_constraint(params: Params, body: dict[str, Any], traits: Traits) -> No
         except ValueError:
             raise Refusal(400, "The schema is not valid JSON.", "grammar") from None
         Sampler(params.schema, Random(0)).sample()
-    params.regex = _typed(wanted, "regex", str, None)
+    params.regex = typed(wanted, "regex", str, None)
     if wanted.get("choice") is not None:
-        if not (choices := _list_of(wanted, "choice", str)):
+        if not (choices := list_of(wanted, "choice", str)):
             raise Refusal(400, "`choice` cannot be an empty list.")
         params.regex = "|".join(map(re.escape, choices))
-    if (grammar := _typed(wanted, "grammar", str, None)) is not None:
+    if (grammar := typed(wanted, "grammar", str, None)) is not None:
         params.regex = grammar_to_regex(grammar)
     if params.regex is not None:
         from_regex(params.regex, Random(0))
 
 
 def _fit(params: Params, body: dict[str, Any], traits: Traits, context: int) -> None:
-    limit = _ranged(body, "max_completion_tokens", int, _ranged(body, "max_tokens", int, None, 1), 1)
+    limit = ranged(body, "max_completion_tokens", int, ranged(body, "max_tokens", int, None, 1), 1)
     if traits.overflow == "truncate" and params.prompt_tokens >= context:
         params.prompt_tokens = context // 2
         params.encoded = [b"".join(params.encoded)[-int(params.prompt_tokens * params.token_bytes) :]]
@@ -362,4 +373,4 @@ def _fit(params: Params, body: dict[str, Any], traits: Traits, context: int) -> 
             message = f"request ({params.prompt_tokens} tokens) exceeds the available context size ({context} tokens)"
         raise Refusal(400, message, "too-long", params.turns)
     params.max_tokens = min(limit or room, room)
-    params.min_tokens = _ranged(body, "min_tokens", int, 0, 0, limit or room)
+    params.min_tokens = ranged(body, "min_tokens", int, 0, 0, limit or room)

@@ -1,10 +1,16 @@
 """How healthy servers differ on the wire, as data. The defaults are a current vLLM's."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from loadchaos.sim.catalog import FAULTS
 from loadchaos.sim.settings import Settings
+
+Api = Literal["chat", "completions", "messages", "responses", "embeddings"]
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
 
 
 @dataclass(frozen=True)
@@ -12,6 +18,7 @@ class Traits:
     family: str = "vllm"  # This picks the error bodies, metric names, log lines and side endpoints.
 
     # Requests
+    apis: frozenset[str] = frozenset(get_args(Api))
     ignored: frozenset[str] = frozenset({"guided_json", "guided_regex", "guided_choice", "guided_grammar"})
     refuses_unknown: bool = False
     refused: frozenset[str] = frozenset()
@@ -20,7 +27,7 @@ class Traits:
     overflow: Literal["clamp", "refuse", "truncate"] = "clamp"
     unforced: frozenset[str] = frozenset()  # These forms of tool_choice are read as "auto".
     tool_parser: bool = True
-    takes_max_tokens: bool = True
+    limit_field: str = "max_tokens"
     two_models: bool = False
 
     # Replies
@@ -36,6 +43,18 @@ class Traits:
     newline: bytes = b"\n"
     comment_s: float | None = None
 
+    # Messages and Responses
+    takes_x_api_key: bool = True
+    names_stop_sequence: bool = True  # Without this, a stop string gives `end_turn`.
+    blocks_overlap: bool = False  # Every block or item is closed at the end of the stream.
+    first_input_tokens: Literal["exact", "estimate", "zero"] = "exact"
+    chaining: Literal["works", "not-found", "refused", "ignored"] = "works"
+    # Responses takes these fields of chat too, which its specification does not have.
+    responses_extensions: frozenset[str] = _names(
+        "stop ignore_eos logit_bias seed top_k presence_penalty frequency_penalty repetition_penalty cache_salt "
+        "include_stop_str_in_output structured_outputs chat_template_kwargs"
+    )
+
     # Deployment
     front: Literal["", "router", "litellm"] = ""  # This stands between the client and the engine.
     loading_s: float = 0.0
@@ -49,6 +68,7 @@ class Traits:
     checkpoint_tokens: int = 1  # A hit is rounded down to a multiple of this.
     sends_before_hit: int = 1
     reports_cache: bool = True
+    usage_details: bool = True  # Without this, only the metrics and Responses report cache hits.
 
     # Model
     logprobs: bool = True
@@ -72,9 +92,9 @@ class Traits:
     gauges: Literal["live", "step", "interval", "finish"] = "live"
     stale_s: float = 40.0
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+    @property
+    def cache_in_usage(self) -> bool:
+        return self.reports_cache and self.usage_details
 
 
 _VLLM_ONLY = Traits.ignored | {"structured_outputs"}
@@ -136,7 +156,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "unlike-replicas": {"replicas": 2, "unlike_replicas": True},
     "truncates": {"overflow": "truncate"},
     "huge-context": {"prefill_speedup": 25},
-    "max-completion-tokens-only": {"takes_max_tokens": False},
+    "max-completion-tokens-only": {"limit_field": "max_completion_tokens"},
     "two-models": {"two_models": True},
     "content-parts": {"content_parts": True},
     "stale-gauges": {"gauges": "step"},

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import anthropic
 import openai
 import pytest
 
@@ -24,6 +25,7 @@ class Sim:
         self.url = self.log.readline().removeprefix("listening on ").strip()
         self.port = int(self.url.rpartition(":")[2])
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="key", max_retries=0, timeout=30)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key="key", max_retries=0, timeout=30)
 
     def chat(self, prompt: str = "Tell me a story.", **options: Any) -> Any:
         return self.client.chat.completions.create(
@@ -35,6 +37,7 @@ class Sim:
         self.process.wait()
         self.log.close()
         self.client.close()
+        self.anthropic.close()
 
 
 class Bench:

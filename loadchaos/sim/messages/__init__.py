@@ -1,0 +1,1 @@
+"""Anthropic's Messages API, as a layer over chat."""
