@@ -23,6 +23,11 @@ from loadchaos.sim.catalog import FAULTS, VARIANTS
 NEEDS_A_PROCESS_FAULT = "green-over-dead"
 # No reply of it ends within a short run. Name it, with a --duration of 90s or more.
 NEEDS_MINUTES = "slow-reasoning"
+# These have no chat API, so `mixed` is given other workloads. A hunt finds their API by itself.
+WORKLOADS = {
+    "messages-only": "[{kind: chat, api: messages}, {kind: structured, api: messages}, {kind: tools, api: messages}]",
+    "embeddings-only": "[{kind: embeddings}]",
+}
 
 
 def run(flags: list[str], seed: int, options: list[str], folder: Path) -> dict:
@@ -64,6 +69,8 @@ def hunt_for(fault: str, seed: int, given: argparse.Namespace) -> tuple[bool, st
 
 def leave_alone(variant: str, seed: int, given: argparse.Namespace) -> tuple[bool, str]:
     options = [given.profile or "mixed", "--duration", given.duration or "3s"]
+    if variant in WORKLOADS and not given.profile:
+        options += ["--set", f"workloads={WORKLOADS[variant]}"]
     summary = run(["--variant", variant], seed, options, given.keep / f"{variant}-{seed}")
     errors = [each["code"] for each in summary["findings"] if each["severity"] == "error"]
     return summary["verdict"] == "pass", " ".join([summary["verdict"], *errors])

@@ -185,6 +185,61 @@ FAULTS: dict[str, Fault] = {
         ("lost-output",),
         needs=("reasoning",),
     ),
+    "block-index-reused": Fault(
+        "protocol",
+        "One plain Messages reply in three has text before its thinking; both stream at index 0 (turns on reasoning).",
+        needs=("reasoning",),
+    ),
+    "thinking-in-text-block": Fault(
+        "protocol",
+        "A Messages stream has its thinking deltas in a text block (turns on reasoning).",
+        needs=("reasoning",),
+    ),
+    "tool-use-without-input": Fault(
+        "bad-tool-call", "A streamed `tool_use` block of Messages gets no arguments.", ("lost-output",)
+    ),
+    "messages-keeps-one-call": Fault(
+        "bad-tool-call", "Messages delivers only the first of several calls; chat delivers all.", ("lost-output",)
+    ),
+    "messages-drops-system": Fault(
+        "protocol", "Messages leaves `system` out of the prompt, so it counts fewer tokens than chat."
+    ),
+    "wrong-content-index": Fault(
+        "protocol",
+        "In a Responses stream, `content_index` counts on from one item to the next (turns on reasoning).",
+        needs=("reasoning",),
+    ),
+    "no-terminal-event": Fault(
+        "stream-cut",
+        "A Responses stream with a tool call ends with no terminal event (turns on speculation).",
+        needs=("speculation",),
+    ),
+    "call-id-changes": Fault("protocol", "A streamed call of Responses has another `call_id` in the final output."),
+    "item-ids-change": Fault("protocol", "The streamed items of Responses have other ids in the final output."),
+    "cut-event-completed": Fault(
+        "protocol", "A Responses stream cut by its limit ends with `response.completed`, of status `incomplete`."
+    ),
+    "cut-says-completed": Fault("stream-cut", "A Responses reply cut by its limit has the status `completed`."),
+    "chain-history-lost": Fault(
+        "lost-output", "One batched request in three with `previous_response_id` gets no history."
+    ),
+    "chain-history-crossed": Fault(
+        "cross-talk",
+        "One batched request in three with `previous_response_id` gets the history of another chain.",
+        ("lost-output",),
+    ),
+    "swapped-vectors": Fault(
+        "cross-talk",
+        "One batched embeddings request in five has a vector of the request before it.",
+        ("corruption",),
+    ),
+    "reordered-vectors": Fault(
+        "cross-talk",
+        "One batched embeddings request in three has its vectors in the order of its inputs' lengths.",
+        ("corruption",),
+    ),
+    "corrupt-vectors": Fault("corruption", "One batched vector in twenty is off, at a cosine of about 0.96."),
+    "zero-vectors": Fault("degenerate", "One batched vector in twenty is all zeros."),
 }
 
 DIALECTS: dict[str, str] = {
@@ -239,4 +294,10 @@ VARIANTS: dict[str, str] = DIALECTS | {
     "many-slots": "SGLang with 256 slots.",
     "large-blocks": "KV cache blocks hold 2,048 tokens.",
     "huge-context": "The context is 1,000,000 tokens, and prefill is 25 times as fast.",
+    "chat-only": "There is no Messages, Responses or embeddings API.",
+    "messages-only": "Messages is the only API.",
+    "embeddings-only": "Embeddings is the only API.",
+    "no-response-store": "vLLM 0.28 with no flags: chains get 404, a stop string gives `end_turn`, no cache counts.",
+    "extra-events": "Messages and Responses streams hold events of unknown types, and `message_delta` comes twice.",
+    "raw-vectors": "Vectors are not normalised, and are listed last first, each with its right `index`.",
 }

@@ -45,10 +45,10 @@ def _read_input(params: Params, given: Any, traits: Traits, context: int) -> Par
     return replace(params, prompt=given, question=given, encoded=[encoded], prompt_tokens=tokens)
 
 
-def whole(job: Job) -> Json:
+def whole(job: Job, traits: Traits) -> Json:
     data = [
         {"object": "embedding", "index": sequence.index, "embedding": _encode(sequence.vector, job.params)}
-        for sequence in job.sequences
+        for sequence in (job.sequences[::-1] if traits.raw_vectors else job.sequences)
     ]
     usage = {"prompt_tokens": job.params.prompt_tokens, "total_tokens": job.params.prompt_tokens}
     return {"object": "list", "model": job.params.model, "data": data, "usage": usage}

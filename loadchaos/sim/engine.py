@@ -291,6 +291,8 @@ class Engine:
     def _embed(self, sequence: Sequence, *, batched: bool) -> None:
         noise = self.traits.noise * _VECTOR_NOISE_SHARE if batched else 0.0
         sequence.vector, sequence.finish = vectors.embed(sequence.params, noise, self.rng), "stop"
+        if self.traits.raw_vectors:
+            sequence.vector = [value * (5 + sequence.params.prompt_tokens % 7) for value in sequence.vector]
         for hook in self.hooks:
             hook.on_vector(sequence)
         self.stats.finishes["stop"] += 1

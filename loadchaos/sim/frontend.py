@@ -58,7 +58,7 @@ class Frontend:
         reply: Streamer
         if api == "embeddings":
             job = start(embeddings.parse(body, traits, engine.settings.context))
-            return Accepted(job, partial(embeddings.whole, job), None)
+            return Accepted(job, partial(embeddings.whole, job, traits), None)
         if api == "messages":
             job = start(self._parse_converted(api, messages_request.to_chat(body, traits)))
             reply = messages_reply.MessagesReply(job, engine)

@@ -43,7 +43,7 @@ class Traits:
     newline: bytes = b"\n"
     comment_s: float | None = None
 
-    # Messages and Responses
+    # Messages, Responses and embeddings
     takes_x_api_key: bool = True
     names_stop_sequence: bool = True  # Without this, a stop string gives `end_turn`.
     blocks_overlap: bool = False  # Every block or item is closed at the end of the stream.
@@ -54,6 +54,7 @@ class Traits:
         "stop ignore_eos logit_bias seed top_k presence_penalty frequency_penalty repetition_penalty cache_salt "
         "include_stop_str_in_output structured_outputs chat_template_kwargs"
     )
+    raw_vectors: bool = False  # Vectors have any length, and are listed last first.
 
     # Deployment
     front: Literal["", "router", "litellm"] = ""  # This stands between the client and the engine.
@@ -100,28 +101,32 @@ class Traits:
 _VLLM_ONLY = Traits.ignored | {"structured_outputs"}
 _EXTENSIONS = _VLLM_ONLY | _names("ignore_eos top_k min_tokens stop_token_ids n logit_bias cache_salt")
 _OTHER: dict[str, Any] = {"reasoning_field": "reasoning_content", "stop_field": None, "stop_finish": frozenset()}
+_CHAT_ONLY: dict[str, Any] = {"apis": _names("chat completions")}
+_NO_MESSAGES: dict[str, Any] = {"apis": Traits.apis - {"messages"}}
 
 # fmt: off
 _SGLANG = _OTHER | {
     "family": "sglang", "ignored": _VLLM_ONLY, "overflow": "refuse", "late_headers": True, "poll_s": 4.0,
     "stop_field": "matched_stop", "gauges": "interval", "stale_s": 30.0, "unknown_model_status": None,
+    "takes_x_api_key": False, "names_stop_sequence": False, "chaining": "refused",
 }
 _CHANGES: dict[str, dict[str, Any]] = {
-    "vllm-old": {
+    "vllm-old": _NO_MESSAGES | {
         "family": "vllm-old", "ignored": _names("structured_outputs"), "overflow": "refuse", "gauges": "step",
-        "reasoning_field": "reasoning_content", "stop_finish": _names("named required"),
+        "reasoning_field": "reasoning_content", "stop_finish": _names("named required"), "chaining": "not-found",
     },
     "sglang": _SGLANG,
     "llama.cpp": _OTHER | {
         "family": "llama.cpp", "ignored": _VLLM_ONLY | _names("min_tokens stop_token_ids cache_salt"), "slots": 4,
         "unforced": _names("named"), "late_headers": True, "role": "null", "unknown_model_status": None,
-        "poll_s": 1.0, "comment_s": 30.0, "log_stats": False,
+        "poll_s": 1.0, "comment_s": 30.0, "log_stats": False, "names_stop_sequence": False, "blocks_overlap": True,
+        "chaining": "refused",
     },
-    "dynamo": _OTHER | {
+    "dynamo": _OTHER | _NO_MESSAGES | {
         "family": "dynamo", "ignored": frozenset(), "refuses_unknown": True, "refused": _names("structured_outputs"),
-        "role": "first", "overload": (529,), "log_stats": False,
+        "role": "first", "overload": (529,), "log_stats": False, "chaining": "refused",
     },
-    "trtllm": _OTHER | {
+    "trtllm": _OTHER | _CHAT_ONLY | {
         "family": "trtllm", "ignored": _names("response_format"), "refuses_unknown": True, "refused": _VLLM_ONLY,
         "role": "bare", "null_keys": False, "stop_field": "stop_reason", "poll_s": 1.0, "gauges": "finish",
         "stale_s": float("inf"), "unknown_model_status": None, "log_stats": False,
@@ -129,14 +134,15 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "ollama": _OTHER | {
         "family": "ollama", "ignored": _EXTENSIONS | _names("max_completion_tokens tool_choice parallel_tool_calls"),
         "overflow": "truncate", "late_headers": True, "role": "first", "reasoning_field": "reasoning", "slots": 4,
-        "max_queue": 512, "reports_cache": False, "metrics": False, "log_stats": False,
+        "max_queue": 512, "reports_cache": False, "metrics": False, "log_stats": False, "names_stop_sequence": False,
+        "first_input_tokens": "estimate", "chaining": "ignored", "responses_extensions": frozenset(),
     },
-    "tgi": _OTHER | {
+    "tgi": _OTHER | _CHAT_ONLY | {
         "family": "tgi", "ignored": _EXTENSIONS, "invalid_status": 422, "overflow": "refuse", "role": "every",
         "stop_finish": _names("auto named required"), "unknown_model_status": None, "overload": (429,),
         "comment_s": 15.0, "reports_cache": False, "log_stats": False,
     },
-    "transformers": _OTHER | {
+    "transformers": _OTHER | _CHAT_ONLY | {
         "family": "transformers", "ignored": _names("response_format tool_choice n logprobs top_logprobs"),
         "refuses_unknown": True, "refused": _EXTENSIONS - {"n", "logit_bias"}, "invalid_status": 422,
         "unknown_model_status": 400, "role": "bare", "done": False, "null_keys": False, "metrics": False,
@@ -146,7 +152,14 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "split-prefill": _SGLANG | {"split": True, "front": "router"},
     "loading-router": _SGLANG | {"front": "router", "loading_s": 2.0},
     "many-slots": _SGLANG,
-    "litellm": {"front": "litellm", "metrics": False, "log_stats": False},
+    "litellm": {"front": "litellm", "metrics": False, "log_stats": False, "first_input_tokens": "zero"},
+    "chat-only": _CHAT_ONLY,
+    "messages-only": {"apis": _names("messages")},
+    "embeddings-only": {"apis": _names("embeddings")},
+    "no-response-store": {
+        "chaining": "not-found", "names_stop_sequence": False, "usage_details": False, "takes_x_api_key": False,
+    },
+    "raw-vectors": {"raw_vectors": True},
     "replicas-without-affinity": {"replicas": 4},
     "coarse-checkpoints": {"checkpoint_tokens": 1024, "sends_before_hit": 2},
     "cache-unreported": {"reports_cache": False},

@@ -9,9 +9,9 @@ from random import Random
 from loadchaos.sim import edits, log, model, words
 from loadchaos.sim.behaviour import Behaviour
 from loadchaos.sim.engine import Engine
-from loadchaos.sim.jobs import Sequence
+from loadchaos.sim.jobs import Job, Sequence
 from loadchaos.sim.metrics import Stats
-from loadchaos.sim.request import Refusal
+from loadchaos.sim.request import Json, Refusal
 from loadchaos.sim.words import HIDDEN, Token
 
 
@@ -106,6 +106,17 @@ class NoisyLog(Behaviour):
             log.traceback("serving.py:246", "Error in preprocessing prompt inputs", f"ValueError: {refusal}", frame)
 
 
+class ExtraEvents(Behaviour):
+    """Both specifications let a server add events of its own, and Messages allows more than one `message_delta`."""
+
+    def on_event(self, job: Job, event: Json) -> list[Json]:
+        if event["type"] == "message_delta":
+            return [event | {"delta": {}, "usage": {"output_tokens": job.generated // 2}}, event]
+        if event["type"] in ("content_block_start", "response.output_item.added"):
+            return [event, {"type": "sim:trace", "delta": {"step": self.engine.stats.steps}, "index": "none"}]
+        return [event]
+
+
 class OtherTenants(Behaviour):
     def on_stats(self, stats: Stats) -> None:
         age_s = time.time() - stats.started
@@ -155,6 +166,7 @@ VARIANT_HOOKS: dict[str, type[Behaviour]] = {
     "content-parts": HiddenReasoning,
     "noisy-log": NoisyLog,
     "ollama": WholeCalls,
+    "extra-events": ExtraEvents,
     "other-tenants": OtherTenants,
     "cached-kv": CachedKv,
     "noisy": Noisy,

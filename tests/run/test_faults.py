@@ -30,6 +30,9 @@ def tools(**settings):
 
 
 STRUCTURED = {"kind": "structured", "depth": 1}
+MESSAGES, RESPONSES = {"api": "messages", "stream": 1}, {"api": "responses", "stream": 1}
+CHAINS = mix(chat(api="responses", ingredients={"chain": 1}), requests=60)
+VECTORS = mix({"kind": "embeddings"}, requests=100)
 LEAVERS = mix(chat(stream=1), cancel=0.8, requests=60)
 HUGE = {
     "steps": [
@@ -92,8 +95,29 @@ CASES = {
     "grammar-cache": [mix(STRUCTURED, requests=40)],
     "swapped-text": [mix(chat(), requests=40)],
     "bias-bleed": [mix(chat(ingredients={"logit-bias": 0.3}), requests=40)],
+    "block-index-reused": [mix(chat(**MESSAGES), requests=12)],
+    "thinking-in-text-block": [mix(chat(**MESSAGES), requests=4)],
+    "tool-use-without-input": [mix(tools(**MESSAGES), requests=12)],
+    "messages-keeps-one-call": [
+        mix(tools(**MESSAGES, parallel=1, tool_choice="required", ingredients={"across-apis": 1}), requests=24)
+    ],
+    "messages-drops-system": [mix(chat(**MESSAGES, ingredients={"across-apis": 1, "shared-prefix": 1}), requests=12)],
+    "wrong-content-index": [mix(chat(**RESPONSES), requests=4)],
+    "no-terminal-event": [mix(tools(**RESPONSES), requests=12)],
+    "call-id-changes": [mix(tools(**RESPONSES), requests=12)],
+    "item-ids-change": [mix(chat(**RESPONSES), requests=4)],
+    "cut-event-completed": [mix(chat(**RESPONSES), requests=4)],
+    "cut-says-completed": [mix(chat(**RESPONSES), requests=12)],
+    "chain-history-lost": [CHAINS],
+    "chain-history-crossed": [CHAINS],
+    "swapped-vectors": [VECTORS],
+    "reordered-vectors": [VECTORS],
+    "corrupt-vectors": [VECTORS],
+    "zero-vectors": [VECTORS],
 }
 ONLY_A_WARNING = {"history-arguments-dropped"}  # A chat template may drop them on purpose.
+# These break what is usual in a stream, and no promise of its specification.
+ONLY_A_WARNING |= {"thinking-in-text-block", "wrong-content-index", "item-ids-change", "cut-event-completed"}
 ELSEWHERE = {"green-over-dead", "decay", "grammar-memory", "turn-40-error", "shutdown-cuts-streams"}
 ELSEWHERE |= {"cache-lost-after-cancel", "cache-lost-in-long-sessions"}
 

@@ -7,9 +7,12 @@ from loadchaos.sim.catalog import VARIANTS
 
 FAST = ["--step-ms", "2"]
 
-
 # With thousands of reasoning tokens in each reply, one run would take longer than all the others together.
-@pytest.mark.parametrize("variant", slow_except(VARIANTS.keys() - {"slow-reasoning"}, "vllm-old", "tgi"))
+# The variants with no chat API are in test_apis.py.
+WITH_CHAT = VARIANTS.keys() - {"slow-reasoning", "messages-only", "embeddings-only"}
+
+
+@pytest.mark.parametrize("variant", slow_except(WITH_CHAT, "vllm-old", "tgi"))
 def test_mixed_passes(variant, tmp_path):
     summary = run_on(tmp_path, ["--variant", variant, *FAST], "mixed", requests=50, concurrency=8)
     assert (summary.verdict, errors(summary), summary.reasons) == ("pass", [], [])

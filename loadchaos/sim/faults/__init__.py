@@ -1,8 +1,7 @@
 """The faults, as hooks on the healthy engine. The catalog says what triggers each."""
 
 from loadchaos.sim.behaviour import Behaviour
-from loadchaos.sim.faults import corruption, crashes, depth, errors, output, resources
+from loadchaos.sim.faults import apis, corruption, crashes, depth, embeddings, errors, output, resources
 
-FAULT_HOOKS: dict[str, type[Behaviour]] = (
-    crashes.HOOKS | errors.HOOKS | resources.HOOKS | output.HOOKS | depth.HOOKS | corruption.HOOKS
-)
+_MODULES = (crashes, errors, resources, output, depth, corruption, apis, embeddings)
+FAULT_HOOKS: dict[str, type[Behaviour]] = {name: hook for module in _MODULES for name, hook in module.HOOKS.items()}
