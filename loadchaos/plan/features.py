@@ -151,6 +151,12 @@ def _image_trial(attempt: Attempt, image: str) -> Op:
     return encoded(attempt.glance(), turns=[Turn("user", "Name the colour.", image=image)])
 
 
+def _named_trial(attempt: Attempt, tokens: int, choice: str | None, named: str | None = None) -> Op:
+    # Some servers read a name as "any tool". The prompt asks for the other one, so that the model's own pick differs.
+    request = attempt.greet(tokens, "Call get_time.")
+    return encoded(request, tools=[_CLOCK, _WEATHER], tool_choice=choice, named_tool=named)
+
+
 def _strict_trial(attempt: Attempt, *, strict: bool) -> Op:
     return encoded(
         attempt.greet(64, "Call get_time with the code 7."),
@@ -231,13 +237,8 @@ FEATURES: dict[str, FeatureSpec] = {
     "tool_named": FeatureSpec(
         "A call to one named tool can be forced.",
         tries=3,
-        trial=lambda at: encoded(
-            at.greet(64, "Do not call get_weather."),
-            tools=[_CLOCK, _WEATHER],
-            tool_choice="named",
-            named_tool="get_weather",
-        ),
-        control=lambda at: encoded(at.greet(32, "Do not call get_weather."), tools=[_CLOCK, _WEATHER]),
+        trial=lambda at: _named_trial(at, 64, "named", "get_weather"),
+        control=lambda at: _named_trial(at, 32, "required" if at.baseline.enforces("tool_required") else None),
         code="bad-tool-call",
         works=_makes_the_named_call,
         used_by=lambda promises: promises.tool_choice == "named",
