@@ -10,7 +10,7 @@ import re
 from typing import Any
 
 from loadchaos.apis import promises_of, prompt_tokens, script_readers, texts_of
-from loadchaos.check.reply import across, envelope, vectors
+from loadchaos.check.reply import across, envelope, tools, vectors
 from loadchaos.check.reply.delivery import UNSEEN_AROUND_TEXT, UNSEEN_TOKENS
 from loadchaos.check.reply.endings import HIDDEN_CUT
 from loadchaos.check.reply.stops import STOP_OVERHANG
@@ -150,7 +150,7 @@ def _reply_rule(example: Example, step: Op, steps: list[Op], baseline: Baseline)
     if code == "server-error":
         return _error_rule(example)
     if code == "bad-tool-call":
-        return None if example.symptom.cause == "apis-calls" else _call_rule(example, step)
+        return None if example.symptom.cause == "apis-calls" else _call_rule(example, step, baseline)
     if promises_of(step).inputs:
         return _vector_rule(example, step, baseline)
     if code == "slo":
@@ -247,7 +247,7 @@ def _structure_rule(example: Example, step: Op) -> Rule | None:
     return None
 
 
-def _call_rule(example: Example, step: Op) -> Rule | None:
+def _call_rule(example: Example, step: Op, baseline: Baseline) -> Rule | None:
     promises, cause, calls = promises_of(step), example.symptom.cause, example.exchange.reply.first.calls
     if not promises.tools or promises.stops or promises.stop_token_ids:
         return None
@@ -262,6 +262,12 @@ def _call_rule(example: Example, step: Op) -> Rule | None:
     if cause == "cut" and calls and leading_value(calls[-1].arguments) is None:
         # A fixed server ends the same cut call with `length`, so that ending counts as a pass here.
         return _rule(_FINISHED, ("finish", "!=", "length"), ("arguments", "as JSON is", ["broken", "empty"]))
+    if cause == "empty" and calls and all(call.arguments.strip() for call in calls):
+        # A model may write `{}` itself, but not in this many tokens.
+        most = sum(tools.most_tokens(call, baseline) for call in calls)
+        exempt = [tool.name for tool in promises.tools if not tool.parameters.get("required")]
+        is_bare: Condition = ("arguments", "matches", r"\A\s*\{\s*\}\s*\Z")
+        return _rule([*has_call, *_COUNTED], ("call", "is none of", exempt), is_bare, ("tokens", ">", most))
     if form := {"empty": "empty", "not-json": "broken", "merged": "a value and more"}.get(cause):
         # A tool that takes nothing may rightly get no arguments.
         exempt = [tool.name for tool in promises.tools if cause == "empty" and not tool.parameters.get("required")]

@@ -6,6 +6,7 @@ from loadchaos.check.reply.case import MARK_CHARS, Case, Checks, Result, result
 from loadchaos.check.reply.structure import split_constant
 from loadchaos.check.reply.text import markup_in
 from loadchaos.check.reply.usage import tokens_beyond_text
+from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Call, Choice, clip
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.json_values import leading_value, misfit, source_at
@@ -97,15 +98,16 @@ def _cut_by_limit(case: Case, choice: Choice, call: Call) -> Symptom | None:
 
 
 def _lost_arguments(case: Case, choice: Choice) -> int:
-    """How many more tokens were generated than the calls that came could have taken. Each byte may be a token."""
+    """How many more tokens were generated than the calls that came could have taken."""
     # In a reply that is not streamed, parsers drop any text that follows the calls.
     if not case.baseline.call_tokens or not case.promises.streamed or case.promises.ignore_eos:
         return 0
-    most = sum(
-        case.baseline.call_tokens + _CALL_SLACK + len(call.name) // 2 + len(call.arguments.encode()) - len("{}")
-        for call in choice.calls
-    )
-    return max(0, tokens_beyond_text(case) - most)
+    return max(0, tokens_beyond_text(case) - sum(most_tokens(call, case.baseline) for call in choice.calls))
+
+
+def most_tokens(call: Call, baseline: Baseline) -> int:
+    """The most that generating this call can have taken. Each byte of its arguments may be a token."""
+    return baseline.call_tokens + _CALL_SLACK + len(call.name) // 2 + len(call.arguments.encode()) - len("{}")
 
 
 def _call(case: Case, choice: Choice, call: Call) -> Iterator[Symptom]:
