@@ -220,9 +220,7 @@ FAULTS: dict[str, Fault] = {
         "protocol", "A Responses stream cut by its limit ends with `response.completed`, of status `incomplete`."
     ),
     "cut-says-completed": Fault("stream-cut", "A Responses reply cut by its limit has the status `completed`."),
-    "chain-history-lost": Fault(
-        "lost-output", "One batched request in three with `previous_response_id` gets no history."
-    ),
+    "chain-history-lost": Fault("lost-output", "A batched request with `previous_response_id` gets no history."),
     "chain-history-crossed": Fault(
         "cross-talk",
         "One batched request in three with `previous_response_id` gets the history of another chain.",
@@ -235,7 +233,7 @@ FAULTS: dict[str, Fault] = {
     ),
     "reordered-vectors": Fault(
         "cross-talk",
-        "One batched embeddings request in three has its vectors in the order of its inputs' lengths.",
+        "An embeddings request beside a generation has its vectors in the order of its inputs' lengths.",
         ("corruption",),
     ),
     "corrupt-vectors": Fault("corruption", "One batched vector in twenty is off, at a cosine of about 0.96."),

@@ -111,7 +111,7 @@ CASES = {
     "chain-history-lost": [CHAINS],
     "chain-history-crossed": [CHAINS],
     "swapped-vectors": [VECTORS],
-    "reordered-vectors": [VECTORS],
+    "reordered-vectors": [mix({"kind": "embeddings"}, chat(), requests=40)],
     "corrupt-vectors": [VECTORS],
     "zero-vectors": [VECTORS],
 }

@@ -98,7 +98,7 @@ class CutSaysCompleted(Behaviour):
 
 class ChainHistoryLost(Behaviour):
     def chained_history(self, history: list[Json]) -> list[Json]:
-        return [] if self.engine.running and self.engine.rng.random() < 1 / 3 else history
+        return [] if self.engine.running else history
 
 
 class ChainHistoryCrossed(Behaviour):

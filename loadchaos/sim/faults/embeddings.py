@@ -18,8 +18,8 @@ class ReorderedVectors(Behaviour):
     """The inputs are sorted by length to save padding, and their vectors are not put back."""
 
     def on_vector(self, sequence: Sequence) -> None:
-        inputs = sequence.job.sequences
-        if all(each.finish for each in inputs) and self.when_batched(sequence, 1 / 3):
+        inputs, others = sequence.job.sequences, self.engine.neighbours(sequence.job)
+        if all(each.finish for each in inputs) and any(other.generated for other in others):
             ordered = [each.vector for each in sorted(inputs, key=lambda each: each.params.prompt_tokens)]
             for each, vector in zip(inputs, ordered, strict=True):
                 each.vector = vector

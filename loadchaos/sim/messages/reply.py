@@ -72,7 +72,7 @@ class MessagesReply(BlockReply):
         if self._traits.first_input_tokens != "exact":
             estimate = len(self._job.params.prompt) // 4 + 1 if self._traits.first_input_tokens == "estimate" else 0
             usage = {"input_tokens": estimate, "output_tokens": 0}
-        message = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return {"type": "message_start", "message": message}
 
     def _open(self, block: Block) -> list[Json]:
