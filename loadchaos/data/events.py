@@ -9,7 +9,7 @@ from loadchaos.data.codes import Code
 from loadchaos.data.exchange import Ending, Exchange, Reply, Row
 from loadchaos.data.finding import Symptom
 from loadchaos.data.histogram import Histogram
-from loadchaos.data.op import Op
+from loadchaos.data.op import Api, Op
 from loadchaos.data.record import Gauges, RoundKind, Window
 
 LogLines = list[tuple[float, str]]
@@ -342,6 +342,8 @@ class Departure(Struct, frozen=True):
     streamed: bool
     early: bool
     beside_neighbour: bool
+    api: Api | None = None
+    """None is the baseline's own."""
 
 
 class CancelWatched(Event):
@@ -363,6 +365,8 @@ class CapacityCounted(Event):
     after: int
     waited_s: float
     exchanges: list[Exchange]
+    api: Api | None = None
+    """None is the baseline's own."""
 
 
 class CanaryAsked(Event):

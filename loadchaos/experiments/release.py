@@ -1,18 +1,20 @@
 """Is a slot freed when its client leaves? Start a long generation, leave at one stage, and watch the server."""
 
 import random
+from typing import Any
 
 import trio
 from msgspec.structs import replace
 
-from loadchaos.apis import promises_of
+from loadchaos.apis import converted, promises_of
 from loadchaos.check.server.patience import Allowance
 from loadchaos.check.server.release import DEPARTURES, can_watch, describe
 from loadchaos.data.events import CancelWatched, CapacityCounted, Departure, IdleWatched, Probed
 from loadchaos.data.exchange import Exchange
-from loadchaos.data.op import Cue, Op
+from loadchaos.data.op import Api, Cue, Op
 from loadchaos.experiments.idle import wait_for_release, with_evidence
 from loadchaos.plan import probes, schedule, text
+from loadchaos.plan.per_api import baseline_on
 from loadchaos.plan.sizes import context_of
 from loadchaos.store.history import History
 from loadchaos.target.target import Target
@@ -32,9 +34,11 @@ async def probe_cancels(target: Target, history: History, departures: tuple[Depa
     """Returns False at the first request that is held, since it would cloud the probes after it."""
     if target.baseline.shared:
         return False
-    if not can_watch(history.state) and DEPARTURES[0] in departures:
-        await _probe_by_capacity(target, history)
     for departure in departures:
+        # One count of capacity stands in for all of an API's departures.
+        is_first = replace(departure, api=None) == DEPARTURES[0]
+        if is_first and not can_watch(history.state) and not await _probe_by_capacity(target, history, departure.api):
+            return False
         if can_watch(history.state, beside_others=departure.beside_neighbour):
             target.status.phase = f"checking that a cancel frees its slot ({describe(departure)})"
             if not await _probe(target, history, departure):
@@ -53,6 +57,11 @@ def _long_tokens(target: Target, seconds: float, prompt_tokens: int = 0) -> int:
     return max(16, min(room, int(seconds / baseline.gap_s), target.profile.hunt.max_tokens or room))
 
 
+def _long_generation(target: Target, api: Api | None, tokens: int, **how: Any) -> Op:
+    there = baseline_on(target.baseline, api or target.baseline.api)
+    return converted(probes.long_generation(there, tokens, **how), there.api)
+
+
 def _leaver(target: Target, departure: Departure, lasts_s: float) -> tuple[Op, float]:
     """The request, and the time that it should take to reach its first token."""
     baseline, words = target.baseline, 8
@@ -64,7 +73,8 @@ def _leaver(target: Target, departure: Departure, lasts_s: float) -> tuple[Op, f
     if departure.streamed and not departure.early:
         cue = Cue("token", count=3)
     tokens, prompt = _long_tokens(target, lasts_s, words), text.filler(random.Random(), words)
-    return probes.long_generation(baseline, tokens, streamed=departure.streamed, prompt=prompt, leave=cue), first_s
+    op = _long_generation(target, departure.api, tokens, streamed=departure.streamed, prompt=prompt, leave=cue)
+    return op, first_s
 
 
 def _prefill_s(target: Target, exchange: Exchange) -> float:
@@ -75,7 +85,7 @@ def _prefill_s(target: Target, exchange: Exchange) -> float:
 
 async def _time_prefill(target: Target, departure: Departure) -> float:
     """From afar, a client that leaves too late has seen no token either, so a like prompt is timed first."""
-    twin, _ = _leaver(target, Departure(streamed=True, early=departure.early, beside_neighbour=False), 0)
+    twin, _ = _leaver(target, replace(departure, streamed=True), 0)
     return _prefill_s(target, await target.ask(replace(twin, leave=None)))
 
 
@@ -115,7 +125,8 @@ async def _probe(target: Target, history: History, departure: Departure) -> bool
     held = held and await with_evidence(target, history, held)
     if target.baseline.shared:
         return False
-    runs_to_limit = baseline.enforces("ignore_eos") or "runs-to-limit" in baseline.habits
+    there = baseline_on(baseline, op.api)
+    runs_to_limit = there.enforces("ignore_eos") or "runs-to-limit" in there.habits
     outlasts = lasts_s >= within_s + monitor.lag_s and runs_to_limit
     history.append(CancelWatched(history.now(), departure, exchanges, held, outlasts))
     if (held or neighbours) and (still := await wait_for_release(target, history, allowance.release_s)):
@@ -124,8 +135,8 @@ async def _probe(target: Target, history: History, departure: Departure) -> bool
     return held is None
 
 
-async def _probe_by_capacity(target: Target, history: History) -> None:
-    """Without gauges: as many streams must start after a wave of clients has left as did before."""
+async def _probe_by_capacity(target: Target, history: History, api: Api | None) -> bool:
+    """Without gauges: as many streams must start after a wave of clients has left as did before. False if fewer did."""
     baseline, profile, within_s = target.baseline, target.profile, _idle_allowance(target).release_s
     wave = min(_LARGEST_WAVE, profile.hunt.max_concurrency, max(4, int(schedule.peak(profile.load))))
     window_s = 0.5 + 2 * wave * baseline.ttft_s
@@ -133,27 +144,29 @@ async def _probe_by_capacity(target: Target, history: History) -> None:
     within_s += wave * baseline.prompt_tokens.get("chat", 0) * baseline.prefill_s
     tokens = _long_tokens(target, 4 * (within_s + window_s))
     target.status.phase = "checking that capacity comes back after cancels"
-    before, left = await _count_starts(target, wave, tokens, wave, window_s)
+    stream = _long_generation(target, api, tokens)
+    before, left = await _count_starts(target, wave, stream, wave, window_s)
     for streamed in (True, False) if before > 0 else ():
         if not streamed:
             leave = Cue("sent", delay=2 * baseline.ttft_s + 8 * baseline.gap_s + 0.1)
-            op = probes.long_generation(baseline, tokens, streamed=False, leave=leave)
+            op = _long_generation(target, api, tokens, streamed=False, leave=leave)
             left = [await probe.result() for probe in [target.prober.start(op) for _ in range(wave)]]
-        after, _ = await _count_starts(target, wave, tokens, before, within_s + window_s)
+        after, _ = await _count_starts(target, wave, stream, before, within_s + window_s)
         if 0 <= after < before:
-            after, _ = await _count_starts(target, wave, tokens, before, window_s)
+            after, _ = await _count_starts(target, wave, stream, before, window_s)
         if after < 0:
-            return
-        history.append(CapacityCounted(history.now(), streamed, before, after, within_s, left))
+            break
+        history.append(CapacityCounted(history.now(), streamed, before, after, within_s, left, api))
         if after < before:
-            return
+            return False
+    return True
 
 
 async def _count_starts(
-    target: Target, wave: int, tokens: int, enough: int, within_s: float
+    target: Target, wave: int, stream: Op, enough: int, within_s: float
 ) -> tuple[int, list[Exchange]]:
     """Open long streams and leave them again. Returns how many generated at once, or -1 if that cannot be told."""
-    started = [target.prober.start(probes.long_generation(target.baseline, tokens)) for _ in range(wave)]
+    started = [target.prober.start(stream) for _ in range(wave)]
     with trio.move_on_after(within_s):
         while sum(probe.output.is_set() for probe in started) < enough:
             await trio.sleep(0.02)

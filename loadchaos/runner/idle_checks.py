@@ -4,7 +4,7 @@ from math import inf
 
 from loadchaos.apis import promises_of
 from loadchaos.check.server.controls import LEAST_COUNT
-from loadchaos.check.server.release import DEPARTURES, ORPHAN
+from loadchaos.check.server.release import ORPHAN, departures_of
 from loadchaos.data import questions
 from loadchaos.data.events import Departure
 from loadchaos.experiments import cache, canaries, controls, freeze, idle, liveness, release
@@ -148,18 +148,19 @@ class IdleChecks:
 
     def _next_departure(self) -> Departure | None:
         """Each in turn, and then one now and then. There is none once an orphan is known, since it would cloud them."""
-        state = self._state
-        is_due = self._cancel_probes < len(DEPARTURES)
+        state, departures = self._state, departures_of(self._state.baseline)
+        is_due = self._cancel_probes < len(departures)
         is_due |= state.ledger.round >= self._probed_in_round + _ROUNDS_BETWEEN_CANCEL_PROBES
         # Without ignore_eos, a reply may end by itself before the probe could tell anything.
         if not is_due or ORPHAN in state.ledger.cases or (self.late.is_running and "ignore_eos" in self.late.untried):
             return None
-        return DEPARTURES[self._cancel_probes % len(DEPARTURES)]
+        return departures[self._cancel_probes % len(departures)]
 
     async def _probe_cancels(self) -> None:
         if self._state.profile.mode == "load":
-            self._cancel_probes += len(DEPARTURES)
-            await release.probe_cancels(self._target, self._history, DEPARTURES)
+            departures = departures_of(self._state.baseline)
+            self._cancel_probes += len(departures)
+            await release.probe_cancels(self._target, self._history, departures)
             return
         while (departure := self._next_departure()) and (self.budget.routine_s > 0 or not self._cancel_probes):
             self._cancel_probes, self._probed_in_round = self._cancel_probes + 1, self._state.ledger.round

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from loadchaos import apis
 from loadchaos.data.exchange import Exchange
-from loadchaos.data.op import Api, Op
+from loadchaos.data.op import Op
 from loadchaos.drive import messages
 from loadchaos.plan.known import adapted
 from loadchaos.pool.link import Link
@@ -36,8 +36,6 @@ class Prober:
     def __init__(self, link: Link, history: History, on_batch: Callable[[messages.Batch], None]) -> None:
         self.link, self._state, self._on_batch = link, history.state, on_batch
         link.on_report = self._heard
-        self.through: Api | None = None
-        """The API that probes go through for now, in place of the baseline's own."""
         self._ids = itertools.count()
         self._probes: dict[str, Probe] = {}
         self._pages: dict[int, trio.MemorySendChannel[messages.Page]] = {}
@@ -60,7 +58,7 @@ class Prober:
         """`as_is`: the op comes from the load, and already has the model and the profile's extra fields."""
         number, round, baseline = next(self._ids), self._state.round.began.number, self._state.baseline
         if not as_is:
-            op = apis.converted(op, self.through or baseline.of(apis.promises_of(op).model).api)
+            op = apis.converted(op, baseline.of(apis.promises_of(op).model).api)
             op = apis.with_extra(apis.with_defaults(op, baseline.model, {}), self._state.profile.target.extra)
             op = adapted(op, baseline)
         op = replace(op, name="a", continues="", workload="probe", sweep="")

@@ -1,7 +1,6 @@
 """The server under test, with every way in which loadchaos reaches it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TextIO
 
 import trio
@@ -13,12 +12,11 @@ from loadchaos.data.address import parse_address
 from loadchaos.data.baseline import Baseline, Feature, Habit
 from loadchaos.data.events import Learned
 from loadchaos.data.exchange import Exchange
-from loadchaos.data.op import Api, Op
+from loadchaos.data.op import Op
 from loadchaos.data.progress import Status
 from loadchaos.data.record import Gauges
 from loadchaos.data.redact import Redactor
 from loadchaos.drive.messages import Batch
-from loadchaos.plan import per_api
 from loadchaos.pool.link import Link
 from loadchaos.store.history import History
 from loadchaos.target.log import ServerLog
@@ -57,22 +55,7 @@ class Target:
 
     @property
     def baseline(self) -> Baseline:
-        baseline, api = self._history.state.baseline, self.prober.through
-        return per_api.baseline_on(baseline, api) if api else baseline
-
-    @property
-    def further_apis(self) -> list[Api]:
-        """Those that take a conversation, beside the baseline's own."""
-        return [api for api in per_api.conversing(self.baseline) if api != self.baseline.api]
-
-    @contextmanager
-    def through(self, api: Api) -> Iterator[None]:
-        """In this block, probes are planned for this API and go through it. Nothing may be learnt in it."""
-        self.prober.through = api
-        try:
-            yield
-        finally:
-            self.prober.through = None
+        return self._history.state.baseline
 
     def learn(self, *habits: Habit, **fields: Any) -> None:
         """Add to the baseline."""

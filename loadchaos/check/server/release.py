@@ -3,15 +3,20 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from loadchaos.apis import promises_of
+from msgspec.structs import replace
+
+from loadchaos.apis import APIS, promises_of
 from loadchaos.check.server.ledger import Occurrence
 from loadchaos.check.server.state import ServerCheck, State, covered, excerpt
 from loadchaos.data import events
+from loadchaos.data.baseline import Baseline
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Departure, Event, Held
 from loadchaos.data.exchange import STAGE_WORDS, Exchange
 from loadchaos.data.finding import Confidence, SentOp, Symptom
+from loadchaos.data.op import Api
 from loadchaos.data.record import Gauges
+from loadchaos.plan.per_api import conversing
 
 DEPARTURES = (
     Departure(streamed=True, early=False, beside_neighbour=False),
@@ -40,10 +45,21 @@ KV_RETURNS = Check(
 CAPACITY_RETURNS = Check("As many streams can start after a wave of cancels as before", "orphan", _NO_TIME)
 
 
+def departures_of(baseline: Baseline) -> tuple[Departure, ...]:
+    """Each API has handlers of its own that must notice a client leave. The stage and the company are the engine's."""
+    further = [api for api in conversing(baseline) if api != baseline.api]
+    plain = [each for each in DEPARTURES if not (each.early or each.beside_neighbour)]
+    return (*DEPARTURES, *(replace(each, api=api) for each in plain for api in further))
+
+
+def _through(api: Api | None) -> str:
+    return f", through {APIS[api].title}" if api else ""
+
+
 def describe(departure: Departure) -> str:
     stage = "in prefill" if departure.early else "in decode"
     company = "beside a neighbour" if departure.beside_neighbour else "alone"
-    return f"{'streamed' if departure.streamed else 'not streamed'}, {stage}, {company}"
+    return f"{'streamed' if departure.streamed else 'not streamed'}, {stage}, {company}{_through(departure.api)}"
 
 
 def can_watch(state: State, *, beside_others: bool = False) -> bool:
@@ -144,7 +160,8 @@ class Release(ServerCheck):
                 f"{event.before} streams started at once; "
                 f"{event.waited_s:.0f} s after {len(event.exchanges)} clients had left, {event.after} did"
             )
-            title = f"Capacity does not come back after clients leave ({'' if event.streamed else 'not '}streamed)"
+            how = f"{'' if event.streamed else 'not '}streamed{_through(event.api)}"
+            title = f"Capacity does not come back after clients leave ({how})"
             self._file(Symptom("orphan", ORPHAN[1], title, _RELEASED, seen), event.exchanges)
 
     def _file(self, symptom: Symptom, exchanges: list[Exchange], log: str = "") -> None:
@@ -181,7 +198,7 @@ class Release(ServerCheck):
         off = "" if state.profile.chaos.cancel else "the profile has chaos.cancel: 0"
         clouded = "an orphan was found first, and would cloud it" if ORPHAN in state.ledger.cases else ""
         scripted = "" if state.profile.workloads or state.profile.mode != "load" else "the profile has only scripts"
-        for departure in DEPARTURES:
+        for departure in departures_of(state.baseline):
             needs_gauge = departure.beside_neighbour and not can_watch(state, beside_others=True)
             no_gauge = "the server has no gauge of running requests" if needs_gauge else ""
             why = off or blind or scripted or no_gauge or self._why_not.get(departure) or clouded

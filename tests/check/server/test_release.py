@@ -7,8 +7,9 @@ from check.server.histories import BASELINE, coverage, found, judge_of, probe, r
 from msgspec.structs import replace
 
 from loadchaos.check.server import gauges
-from loadchaos.check.server.release import DEPARTURES, describe
+from loadchaos.check.server.release import DEPARTURES, departures_of, describe
 from loadchaos.data import events
+from loadchaos.data.baseline import Feature
 from loadchaos.data.events import Held
 from loadchaos.data.record import Gauges
 
@@ -39,6 +40,16 @@ def test_a_cancel_probe_names_the_way_in_which_its_client_left():
     judge = judge_of(events.CancelWatched(9, DEPARTURES[1], [probe(1, 2, ending="left")], Held(1, 7)))
     assert found(judge) == [("error", "orphan", "idle")]
     assert "not streamed, in decode, beside a neighbour" in judge.findings()[0].title
+
+
+def test_each_further_api_owes_its_own_cancel_probes():
+    has = {"messages": Feature("enforced"), "responses": Feature("absent"), "embeddings": Feature("enforced")}
+    baseline = replace(BASELINE, features=BASELINE.features | has)
+    streamed, whole = departures_of(baseline)[len(DEPARTURES) :]
+    watched = events.CancelWatched(9, whole, [probe(1, 2, ending="left")], Held(1, 7))
+    judge = judge_of(watched, baseline=baseline)
+    assert "(not streamed, in decode, alone, through Messages)" in judge.findings()[0].title
+    assert [coverage(judge, f"({describe(each)})").judged for each in (DEPARTURES[3], streamed, whole)] == [0, 0, 1]
 
 
 @pytest.mark.parametrize(("ending", "outlasts", "judged"), [("left", True, 1), ("left", False, 0), ("whole", True, 0)])
