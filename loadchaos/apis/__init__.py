@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from loadchaos.apis import chat, completions, embeddings, messages, responses
 from loadchaos.apis.api import ApiSpec
 from loadchaos.apis.decoder import Decoder
+from loadchaos.apis.fields import as_list, as_object
 from loadchaos.apis.promises import Promises
 from loadchaos.apis.request import Request, Turn, answered_calls, assistant, user
 from loadchaos.data.exchange import Call, Choice, Reply
@@ -30,6 +31,8 @@ EMBEDDING: Api = "embeddings"
 _MAX_ANSWERED_CALLS = 8
 _SALT = "cache_salt"
 _OPENING_CHARS = 32
+_TRAFFIC = {field for spec in APIS.values() for field in (spec.input_field, spec.system_field, *spec.schema_fields)}
+_OF_A_REMOTE_TOOL = ("server_url", "authorization", "headers")
 
 
 def path_of(api: Api) -> str:
@@ -59,6 +62,12 @@ def headers_for(api: Api, given: dict[str, str]) -> dict[str, str]:
     if spec.key_header and scheme.lower() == "bearer":
         wanted[spec.key_header] = key
     return {name: value for name, value in wanted.items() if name not in named} | given
+
+
+def settings_in(body: Json) -> Json:
+    """A body of any API without its prompts and schemas. How to log in to a remote tool stays in it."""
+    logins = [{field: as_object(tool).get(field) for field in _OF_A_REMOTE_TOOL} for tool in as_list(body.get("tools"))]
+    return {field: value for field, value in body.items() if field not in _TRAFFIC} | {"tools": logins}
 
 
 def converted(op: Op, api: Api) -> Op:
@@ -215,8 +224,8 @@ def _is_object(arguments: str) -> bool:
 
 def prompt_tokens(op: Op) -> int:
     """A generous guess at the size of the prompt, with its template and tools."""
-    body = op.body
-    system = [body[field] for field in ("system", "instructions") if field in body]
-    encoded = json.dumps([body.get(APIS[op.api].input_field), body.get("tools"), *system], ensure_ascii=False)
+    body, spec = op.body, APIS[op.api]
+    system = [body[spec.system_field]] if spec.system_field in body else []
+    encoded = json.dumps([body.get(spec.input_field), body.get("tools"), *system], ensure_ascii=False)
     wide = len(encoded.encode()) - len(encoded)
     return encoded.count(" ") + encoded.count('"') + 2 * wide + (201 if "tools" in body else 65)

@@ -35,6 +35,8 @@ class ApiSpec:
     """The shrinker may drop items of these."""
     schema_fields: tuple[str, ...]
     """These may hold JSON schemas, whose properties the shrinker may drop."""
+    system_field: str = ""
+    """The field that holds the system prompt, if that is not among the turns."""
     own_fields: tuple[str, ...] = ()
     """These tell its bodies from those of an earlier API with the same `input_field`."""
     generates: bool = True

@@ -166,6 +166,7 @@ SPEC = ApiSpec(
     stream_fields=("stream",),
     list_fields=("messages", "tools"),
     schema_fields=("output_config", "tools"),
+    system_field="system",
     lacks=frozenset(
         {"json_object", "n", "logprobs", "logit_bias", "penalties", "seed", "stop_token_ids", "no-limit"}
         | {"regex", "choice", "grammar"}

@@ -171,6 +171,7 @@ SPEC = ApiSpec(
     stream_fields=("stream", "stream_options"),
     list_fields=("input", "tools"),
     schema_fields=("text", "tools"),
+    system_field="instructions",
     lacks=frozenset({"n", "seed", "regex", "choice", "grammar"}),
     has_stops=False,
     least_limit=_LEAST_LIMIT,

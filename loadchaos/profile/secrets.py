@@ -11,6 +11,7 @@ from urllib.parse import unquote, unquote_plus
 
 from msgspec import to_builtins
 
+from loadchaos.apis import settings_in
 from loadchaos.data.address import parse_address
 from loadchaos.data.profile import Profile
 from loadchaos.data.redact import SHORTEST_SECRET, looks_secret
@@ -68,9 +69,10 @@ def find_secrets(profile: Profile, templates: Mapping[Key, str]) -> dict[str, st
 
 def _in_data(value: Any, key: Key) -> Iterator[str]:
     if isinstance(value, dict):
-        for name, item in value.items():
-            # Prompts and schemas are the traffic under test, and must be recorded as they are.
-            if name not in ("messages", "prompt", "tools", "response_format", "expect") or "headers" in key:
+        # Prompts and schemas are the traffic under test, and must be recorded as they are.
+        is_body = key[-1:] in (("body",), ("extra",)) and not {"body", "extra"} & set(key[:-1])
+        for name, item in (settings_in(value) if is_body else value).items():
+            if name != "expect" or "headers" in key:
                 yield from _in_data(item, (*key, name))
     elif isinstance(value, list | tuple):
         for item in value:

@@ -49,6 +49,8 @@ PLACES = [
     """target: {logs: {a: 'get -H "Authorization: Bearer @@" https://host'}}""",
     "target: {notes: run with --api-key=@@}",
     "target: {extra: {auth: {apiKey: @@}}}",
+    "workloads: {kind: custom, body: {input: Hi, tools: [{type: mcp, authorization: @@}]}}",
+    "scripts: {steps: {body: {input: Hi, tools: [{type: mcp, headers: {X-Api-Key: @@}}]}}}",
     "notify: {webhook: 'https://hooks.example/T0/@@'}",
 ]
 
@@ -93,6 +95,9 @@ target:
   launch: serve --max-tokens 1000000 --tokenizer some/model --ssl-keyfile server.key --api-key-file keys.txt
   extra: {eos_token: <|endoftext|>, prompt_cache_key: team-cache}
   headers: {Idempotency-Key: abcdefgh}
+workloads:
+  - {kind: custom, body: {messages: [{role: user, content: "Read https://a.example/?token=abcdefghijkl"}]}}
+  - {kind: custom, body: {input: Hi, instructions: "Read https://a.example/?token=abcdefghijkl"}}
 """)
     assert "${" not in loaded.yaml
 
