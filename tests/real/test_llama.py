@@ -1,8 +1,10 @@
 """Against real llama.cpp with a real model. `tests/real/serve` installs both."""
 
+import json
 import os
 import signal
 import subprocess
+import sys
 import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
@@ -72,6 +74,33 @@ def test_a_killed_or_stopped_server(number, code, tmp_path):
     assert run.returncode == 1
     assert code in codes(tmp_path)
     assert (tmp_path / "report.html").exists()
+
+
+def test_embeddings_pass_on_a_real_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOADCHAOS_EMBEDDINGS", "1")
+    profile = tmp_path / "embeddings.yaml"
+    profile.write_text("{load: {requests: 60, concurrency: 6}, chaos: {cancel: 20%}, workloads: {kind: embeddings}}")
+    with llama("llama.cpp-9222") as (url, _):
+        loadchaos("run", profile, "--url", url, "--seed", 1, "--out", tmp_path / "run")
+    summary = read_summary(tmp_path / "run")
+    assert (summary["verdict"], summary["findings"]) == ("pass", [])
+    (compared,) = (each["judged"] for each in summary["coverage"] if "solo vector" in each["check"])
+    assert compared >= 20
+
+
+def test_a_hidden_cut_on_responses_shrinks_to_one_request(tmp_path):
+    profile, run, shrunk = tmp_path / "apis.yaml", tmp_path / "run", tmp_path / "cut.yaml"
+    workloads = [{"api": api, "max_tokens": 16, "prompt_tokens": 4} for api in ("messages", "responses")]
+    profile.write_text(json.dumps({"load": {"requests": 8}, "chaos": {"cancel": 0}, "workloads": workloads}))
+    with llama("llama.cpp-9222") as (url, _):
+        loadchaos("run", profile, "--url", url, "--concurrency", 2, "--seed", 1, "--out", run)
+        assert codes(run) == ["stream-cut"]
+        cut = read_summary(run)["findings"][0]["id"]
+        assert loadchaos("shrink", run, "--finding", cut, "--budget", "20s", "--out", shrunk).returncode == 0
+        script = subprocess.run([sys.executable, shrunk.with_suffix(".py"), url], capture_output=True, text=True)
+    (step,) = load_profile(shrunk).profile.scripts[0].steps
+    assert step.api == "responses"
+    assert script.returncode == 1, script.stdout
 
 
 def test_a_hunted_crash_shrinks_to_one_request_that_only_9222_dies_of(tmp_path):
