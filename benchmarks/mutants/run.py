@@ -29,7 +29,7 @@ SERVER, MODEL, CLEAN = "vllm-0.28.0", "EleutherAI/pythia-14m", "clean"
 FLAGS = (
     "--max-model-len", "8192", "--max-num-seqs", "8", "--block-size", "32",
     "--hf-overrides", '{"max_position_embeddings": 8192}',
-    "--num-gpu-blocks-override", "384", "--enable-prompt-tokens-details",
+    "--num-gpu-blocks-override", "384", "--enable-prompt-tokens-details", "--dtype", "float32",
 )  # fmt: skip
 """The KV cache holds 12,288 tokens, so that eight long requests preempt each other."""
 
@@ -38,6 +38,8 @@ KNOWN_DEFECTS = (
     ("server-error", "failed: Internal server error", "a grammar with ignore_eos, or a choice with a newline, fails"),
     ("server-log", "grammar rejected tokens", "a grammar with ignore_eos fails"),
     ("bad-tool-call", "A cut call is reported as complete", "a streamed call that is cut ends with tool_calls"),
+    ("protocol", "another call_id in the final output", "a streamed Responses call gets a new call_id at its end"),
+    ("protocol", "The final output differs", "a streamed Responses reply is parsed anew at its end"),
 )
 """Code, text and reason of the findings that would end a hunt on unmodified vLLM at once."""
 

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from loadchaos import apis
 from loadchaos.check.server import streaming
 from loadchaos.data.events import Company, Manner, Probed, Referenced, Response, SentBothWays, Witness, Witnessed
-from loadchaos.data.exchange import Exchange
+from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.op import Op
+from loadchaos.plan.probes import PREFILL_TOKENS
 from loadchaos.plan.witnesses import Family, Options, cache_fields
 from loadchaos.store.history import History
 from loadchaos.target.target import Target
@@ -98,6 +99,17 @@ class References:
             if exchange.row.outcome == "completed" and not exchange.reply.error:
                 prompt_tokens = prompt_tokens or exchange.row.prompt_tokens
                 history.append(Referenced(history.now(), witness, replace(exchange, raw="")))
+                if witness.is_large and index == 0:
+                    self._learn_attention(exchange.row)
+
+    def _learn_attention(self, row: Row) -> None:
+        """A large witness is the one long prompt that is sent alone and uncached before a hunt sizes its rounds."""
+        baseline = self._target.baseline
+        if row.prompt_tokens > 2 * PREFILL_TOKENS:
+            waited_s = (row.first or (row.end or 0) - row.tokens * baseline.gap_s) - row.sent - baseline.ttft_s
+            self._target.learn(
+                attention_s=max(0, waited_s / row.prompt_tokens - baseline.prefill_s) / row.prompt_tokens
+            )
 
     async def measure_noise(self, deadline: float, overtime_s: float) -> None:
         """Batches, warm and cold, with no cancels and no pressure on the cache. Repeats alone show no noise."""

@@ -32,7 +32,7 @@ _SLOW_EVERY_S = 5.0
 _USUAL_RIDERS, _MOST_RIDERS = 3, 5
 """Witnesses in flight at once, in a hunt."""
 _FOLLOW_UP, _FOLLOW_UP_CLIENTS, _MOST_EXTENSIONS = 400, 6, 3
-_PRESSURE = 0.7
+_PRESSURE = 0.85
 """With this share of the KV cache in use, long witnesses are preferred, since those get preempted."""
 _LAST_RIDER_S = 10.0
 _RETRY_CHANCE, _NEIGHBOUR_CHANCE = 0.5, 0.15
@@ -195,7 +195,7 @@ class Witnesses:
         def weight(witness: Witness) -> float:
             """Costly witnesses are kept for the conditions that only they can meet."""
             if witness.kind == "long":
-                return 6 if under_pressure else 0.3
+                return 6 if under_pressure else 0.15
             if witness.kind == "seeded":
                 return 5
             return (1 if manner == "retry" else 0.2) if witness.is_large else 1

@@ -106,8 +106,8 @@ def _session(means: Means) -> Deep | str:
     turn_s = pace.wave_s(clients, 40 + result, sum(reply) / 2 + baseline.reasoning_tokens / 2)
     workloads = [long]
     # A client sends one such session on average before it draws a long one. Fewer do where that takes too long.
-    filling_s = clients * room * baseline.prefill_s
-    weight = min(1, (0.9 * means.most_s - waves * turn_s) / filling_s)
+    filling_s = clients * pace.prefill_s(room)
+    weight = min(1, (0.9 * means.most_s - waves * turn_s) / filling_s, max(1 / clients, means.seconds / 2 / filling_s))
     if baseline.context and room == room_of(baseline) and weight * clients >= 1:
         workloads.append(
             replace(long, name="full-session", weight=weight, turns=(9, 12), result_tokens=(room // 7, room // 5))
@@ -135,7 +135,9 @@ def _long_replies(means: Means) -> Deep | str:
         return f"the context leaves no room for a reply of {LONG_REPLY_TOKENS:,} tokens"
     if (most := min(most, means.limits.max_tokens or most)) < LONG_REPLY_TOKENS:
         return _CAPPED
-    # The least passes 2,048, where buffers and windows often end.
+    # The least passes 2,048, where buffers and windows often end. Two such replies are still side by side.
+    while clients > 2 and 2200 * pace.gap_s(clients) > 2 * means.seconds:
+        clients -= 1
     tokens = _between(2200, means.seconds / pace.gap_s(clients), most)
     shares = {"long-replies": 1} | means.shares({"ignore-eos": 1, "multibyte": 1})
     return Deep([means.chat("long-replies", shares)], clients, pace.wave_s(clients, 100, tokens), long_output=tokens)
@@ -190,7 +192,7 @@ def _cancelled_prefills(means: Means) -> Deep | str:
     pace, baseline, clients = means.pace, means.pace.baseline, means.clients(3)
     most = min(room_of(baseline) // 2, 65_536)
     # A prefill has to last a while for a cancel to land in it.
-    tokens = _between(1024 if pace.is_slow else 4096, 0.25 / baseline.prefill_s, most)
+    tokens = _between(1024 if pace.prefill_s(4096) > 1 else 4096, 0.25 / pace.prefill_s(4096) * 4096, most)
     if tokens > (means.limits.max_prompt_tokens or tokens):
         return _CAPPED
     cancelled = means.chat("cancelled-prefills", {"cancelled-prefills": 1}, (tokens * 3 // 4, tokens))
@@ -202,9 +204,9 @@ def _cancelled_prefills(means: Means) -> Deep | str:
 
 ROUNDS: dict[str, Callable[[Means], Deep | str]] = {
     "session": _session,
-    "long-replies": _long_replies,
     "overfill-cache": _overfill_cache,
     "cancelled-prefills": _cancelled_prefills,
+    "long-replies": _long_replies,
     "whole-context": _whole_context,
 }
 """Each gives its round, or the reason why there can be none. A hunt first takes them in this order."""

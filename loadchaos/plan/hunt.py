@@ -248,8 +248,8 @@ class Hunter:
     def _ration(self, name: str, clients: int) -> list[int]:
         """The groups that get an ingredient which fills the context. They come early, so the round reaches them."""
         ingredient, baseline = INGREDIENTS[name], self._base.baseline
-        tokens = _RATIONED_TOKENS if ingredient.invalid else min(_RATIONED_TOKENS, self.round_s / baseline.prefill_s)
-        count = max(1, min(ingredient.most_per_round or 1, int(tokens / context_of(baseline))))
+        affordable = inf if ingredient.invalid else self.round_s / self._pace.prefill_s(context_of(baseline))
+        count = max(1, int(min(ingredient.most_per_round or 1, _RATIONED_TOKENS / context_of(baseline), affordable)))
         return sorted(self._rng.sample(range(2 * max(clients, count)), count))
 
     def learn(self, recipe: Recipe, suspects: list[list[str]]) -> None:

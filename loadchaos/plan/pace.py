@@ -8,7 +8,7 @@ from loadchaos.data.baseline import Baseline
 _DECODE_COST = 4
 """One more stream adds about the cost of this many prompt tokens to a step. On CPU servers it was 2 to 6."""
 _SLOW_REQUEST_S = 0.5
-_MOST_LAG = 4
+_MOST_LAG, _MOST_ATTENTION = 4, 16
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,12 @@ class Pace:
     def wave_s(self, clients: int, prompt: float, reply: float) -> float:
         """The seconds in which each of these clients gets one reply."""
         baseline = self.baseline
-        return baseline.ttft_s + clients * prompt * baseline.prefill_s + reply * self.gap_s(clients)
+        return baseline.ttft_s + clients * self.prefill_s(prompt) + reply * self.gap_s(clients)
+
+    def prefill_s(self, tokens: float) -> float:
+        """The seconds for one uncached prompt. The attention that was measured is not trusted far past its length."""
+        baseline = self.baseline
+        return tokens * min(baseline.prefill_s + baseline.attention_s * tokens, _MOST_ATTENTION * baseline.prefill_s)
 
     @property
     def is_slow(self) -> bool:

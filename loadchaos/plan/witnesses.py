@@ -17,7 +17,7 @@ from loadchaos.plan.known import FORCING_BIAS
 from loadchaos.plan.sizes import room_of
 
 ALTERNATIVES = 5
-_ANSWER_TOKENS, _LONG_TOKENS = 20, 120
+_ANSWER_TOKENS, _LONG_TOKENS = 20, 48
 _GLANCE_TOKENS = 6
 """Wrong keys and values move the logprobs of the very next tokens, so most witnesses can be this short."""
 _FACT_TOKENS, _MOST_FACTS = 12, 12

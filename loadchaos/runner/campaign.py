@@ -145,7 +145,7 @@ class Campaign:
             self._plan_ingredients()
             if not set(KINDS).intersection(self._usable):
                 raise InconclusiveError("hunt.exclude leaves no kind of request that this server takes")
-            base = replace(self._recipe, scripts=[])
+            base = replace(self._recipe, scripts=[], baseline=self._history.state.baseline)
             self._hunter = hunt.Hunter(base, self._profile, self._usable, self._rounds.figures.pairs, self._round_s)
         while self._goes_on() and (left_s := until - self._now()) > LAST_ROUND_S:
             # A round too short for any reply to end would judge nothing.
