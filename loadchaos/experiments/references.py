@@ -20,6 +20,8 @@ _LEAST_GENTLE, _MOST_GENTLE, _GENTLE_CLIENTS = 8, 24, 4
 _SALT_LIFE = 8
 """A family's salt changes after about this many uses, so that its members meet in a cold cache again and again."""
 _MOST_REASONING = 512
+_PATIENCE_UNDER_LOAD = 6
+"""The witnesses that wait longest are those that were preempted, and they are the ones not to give up."""
 
 
 def new_salt() -> str:
@@ -49,7 +51,8 @@ class References:
     async def send(
         self, witness: Witness, op: Op, manner: Manner, company: Company, *, as_is: bool = False
     ) -> Exchange:
-        exchange, history = await self._target.ask(op, as_is=as_is), self._history
+        within_s = self._target.patience_s(op) * (_PATIENCE_UNDER_LOAD if company == "load" else 1)
+        exchange, history = await self._target.prober.ask(op, within_s, as_is=as_is), self._history
         # A reply that another check objects to is that check's finding.
         if any(each.confidence == "certain" for each in history.state.symptoms_of(exchange)):
             history.append(Probed(history.now(), exchange))

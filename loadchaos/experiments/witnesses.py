@@ -1,6 +1,7 @@
 """Is a request computed the same under load as alone? Witnesses ride along with the load, and meet what it meets."""
 
 from collections import deque
+from collections.abc import Callable
 from itertools import cycle, islice
 
 import trio
@@ -24,8 +25,8 @@ _USUAL_SHARE, _MOST_SHARE = 0.06, 0.25
 _LEAST_PREPARING_S, _LONGEST_PREPARING_S = 2.0, 120.0
 _LEAST_REQUESTS = 16
 """Three references, the gentle load and the trials of the cache take about so many requests."""
-_HUNT_SHARE, _LOAD_SHARE = 0.28, 0.1
-"""Witness tokens for each token of the load. A steady load gets fewer, since they weigh on its figures."""
+_HUNT_SHARE, _LOAD_SHARE = 0.26, 0.1
+"""Witness tokens for each other token of the run. A steady load gets fewer, since they weigh on its figures."""
 _EAGER_FOR = 1000
 """After so many clean witnesses, they are sent only every `_SLOW_EVERY_S`, to keep a night's record small."""
 _SLOW_EVERY_S = 5.0
@@ -36,10 +37,6 @@ _PRESSURE = 0.85
 """With this share of the KV cache in use, long witnesses are preferred, since those get preempted."""
 _LAST_RIDER_S = 10.0
 _RETRY_CHANCE, _NEIGHBOUR_CHANCE = 0.5, 0.15
-
-
-def _all_tokens(tally: Tally) -> int:
-    return tally.prompt_tokens + tally.tokens
 
 
 class Witnesses:
@@ -83,19 +80,18 @@ class Witnesses:
             self._prepared.prompt_tokens += request.row.prompt_tokens
             self._prepared.tokens += request.row.tokens
 
-    def _is_within(self, share: float, load: Tally) -> bool:
+    def _is_within(self, share: float, load: Tally, probes: Tally) -> bool:
         """The references are paid off from half of the share, so that witnesses ride from the first round on."""
 
-        def fits(prepared: int, spent: int, of_load: int) -> bool:
-            return spent + min(prepared, spent) < share * of_load
+        def fits(count: Callable[[Tally], int]) -> bool:
+            prepared, spent = count(self._prepared), count(self._spent)
+            other_probes = max(0, count(probes) - prepared - spent)
+            return spent + min(prepared, spent) < share * (count(load) + other_probes)
 
-        prepared, spent = self._prepared, self._spent
-        return fits(prepared.tokens, spent.tokens, load.tokens) and fits(
-            _all_tokens(prepared), _all_tokens(spent), _all_tokens(load)
-        )
+        return fits(lambda tally: tally.tokens) and fits(lambda tally: tally.prompt_tokens + tally.tokens)
 
-    async def ride(self, recipe: Recipe, load: Tally) -> None:
-        """Send witnesses for as long as the load goes on. `load` is the run's load so far, and grows meanwhile."""
+    async def ride(self, recipe: Recipe, load: Tally, probes: Tally) -> None:
+        """Send witnesses for as long as the load goes on. The tallies are the run's so far, and grow meanwhile."""
         in_hunt = self._target.profile.mode != "load"
         self._is_overfilling = "overfill-cache" in recipe.ingredients
         self._is_load_seeded = any(each.ingredients.get("seed") for each in recipe.workloads)
@@ -110,7 +106,8 @@ class Witnesses:
                 # Moments with a full cache or a lead are few, so witnesses then borrow from the rest of the run.
                 is_urgent = in_hunt and (self._is_under_pressure() or self._judge.is_suspicious)
                 is_spare = number >= _USUAL_RIDERS and not is_urgent
-                if is_spare or self._pool.is_paused or not self._is_within(share * (2 if is_urgent else 1), load):
+                is_within = self._is_within(share * (2 if is_urgent else 1), load, probes if in_hunt else Tally())
+                if is_spare or self._pool.is_paused or not is_within:
                     await trio.sleep(0.05)
                     continue
                 self._riding += 1

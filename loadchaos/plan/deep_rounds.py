@@ -87,7 +87,12 @@ def _between(least: float, value: float, most: float) -> int:
 
 def _session(means: Means) -> Deep | str:
     """Sessions of many turns and, if there is time, others of a few large results that pass the context limit."""
-    pace, baseline, clients = means.pace, means.pace.baseline, means.clients(2 if means.pace.is_slow else 4)
+    deep = _sessions_of(means, means.clients(4))
+    return _sessions_of(means, means.clients(2)) if means.pace.is_slow or deep.seconds > 1.5 * means.seconds else deep
+
+
+def _sessions_of(means: Means, clients: int) -> Deep:
+    pace, baseline = means.pace, means.pace.baseline
     room = min(room_of(baseline), means.limits.max_prompt_tokens or 2**31, LONGEST_PROMPT)
     turns, reply = (44, 56), (8, 24)
     # Sessions stop where they are when the round ends, so it has time to spare.

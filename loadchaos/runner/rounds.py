@@ -111,7 +111,7 @@ class Rounds:
             if recipe.kind == "load" and self.target.profile.probes:
                 nursery.start_soon(canaries.ask_under_load, self.target, self.history)
             if recipe.kind in ("load", "hunt"):
-                nursery.start_soon(witnesses.ride, recipe, self.figures.total)
+                nursery.start_soon(witnesses.ride, recipe, self.figures.total, self.figures.run.probes)
             try:
                 await self._watch_load()
                 await witnesses.wait_for_riders()
