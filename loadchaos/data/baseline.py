@@ -69,7 +69,7 @@ class Baseline(Struct):
     prefill_s: float = 0.001
     """Seconds for each prompt token."""
     attention_s: float = 0.0
-    """What each token of a prompt adds to `prefill_s`, since each attends to the others. 0 until a long one is timed."""
+    """What each prompt token adds to `prefill_s`, as each attends to the others; 0 until a long one is timed."""
     reasoning_tokens: int = 0
     """The budget added to `max_tokens` for a model that thinks first."""
     forced_token: int = 0

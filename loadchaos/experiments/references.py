@@ -53,15 +53,19 @@ class References:
     ) -> Exchange:
         within_s = self._target.patience_s(op) * (_PATIENCE_UNDER_LOAD if company == "load" else 1)
         exchange, history = await self._target.prober.ask(op, within_s, as_is=as_is), self._history
-        # A reply that another check objects to is that check's finding.
-        if any(each.confidence == "certain" for each in history.state.symptoms_of(exchange)):
-            history.append(Probed(history.now(), exchange))
-        else:
+        if not self.file_if_faulty(exchange):
             bare = replace(witness, op=Op({}))
             history.append(
                 Witnessed(history.now(), bare, manner, company, exchange.row.key, Response.of(exchange, raw=False))
             )
         return exchange
+
+    def file_if_faulty(self, exchange: Exchange) -> bool:
+        """A reply that a check of single replies objects to is that check's finding."""
+        history = self._history
+        if is_faulty := any(each.confidence == "certain" for each in history.state.symptoms_of(exchange)):
+            history.append(Probed(history.now(), exchange))
+        return is_faulty
 
     async def learn_options(self) -> bool:
         """Find what the server takes, and what keeps a request from its cache. Returns whether it serves a witness."""

@@ -36,7 +36,7 @@ _FOLLOW_UP, _FOLLOW_UP_CLIENTS, _MOST_EXTENSIONS = 400, 6, 3
 _PRESSURE = 0.85
 """With this share of the KV cache in use, long witnesses are preferred, since those get preempted."""
 _LAST_RIDER_S = 10.0
-_RETRY_CHANCE, _NEIGHBOUR_CHANCE = 0.5, 0.15
+_RETRY_CHANCE, _NEIGHBOUR_CHANCE, _KNOWN_TEXT_CHANCE = 0.5, 0.15, 0.08
 
 
 class Witnesses:
@@ -141,6 +141,10 @@ class Witnesses:
         (manner,) = rng.choices(list(weights), list(weights.values()))
         if self._unretried and rng.random() < _RETRY_CHANCE:
             await self._judge_one(*self._unretried.popleft(), "retry")
+            return
+        if rng.random() < _KNOWN_TEXT_CHANCE and (known := plan.known_text(rng, target.baseline, target.profile.hunt)):
+            self._count(exchange := await target.ask(known))
+            references.file_if_faulty(exchange)
             return
         if (witness := self._pick(manner)) is None:
             await trio.sleep(0.1)

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loadchaos import apis
+from loadchaos.apis import constraints
 from loadchaos.apis.request import Request, user
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.events import Witness
@@ -18,6 +19,7 @@ from loadchaos.plan.sizes import room_of
 
 ALTERNATIVES = 5
 _ANSWER_TOKENS, _LONG_TOKENS = 20, 48
+_KNOWN_TEXT_TOKENS = 48
 _GLANCE_TOKENS = 6
 """Wrong keys and values move the logprobs of the very next tokens, so most witnesses can be this short."""
 _FACT_TOKENS, _MOST_FACTS = 12, 12
@@ -75,6 +77,19 @@ def neighbour(rng: Random, baseline: Baseline, caps: Hunt) -> Op:
         max_tokens=min(rng.randint(2, _ANSWER_TOKENS), caps.max_tokens or _ANSWER_TOKENS),
         penalty=None if baseline.refuses("penalties") or "penalties" in caps.exclude else 1.5,
     )
+    return apis.encode(request)
+
+
+def known_text(rng: Random, baseline: Baseline, caps: Hunt) -> Op | None:
+    """A request whose grammar forces characters of several bytes, so that any model's reply is known beforehand."""
+    kinds = [kind for kind in constraints.KINDS if baseline.enforces(kind) and kind not in caps.exclude]
+    limit = _KNOWN_TEXT_TOKENS + baseline.reasoning_tokens
+    if not kinds or "multibyte" in caps.exclude or limit > (caps.max_tokens or limit):
+        return None
+    known = " ".join(text.filler(rng, 1, language) for language in rng.sample(text.MULTIBYTE, 2))
+    request = Request(turns=[user(f"Repeat exactly this: {known}")], temperature=0, max_tokens=limit)
+    request.streamed, request.wants_usage = rng.random() < 0.7, not baseline.refuses("usage")
+    request.extra = constraints.constrain(rng.choice(kinds), baseline.constraint_style, [known])
     return apis.encode(request)
 
 
