@@ -126,7 +126,10 @@ async def _try(trials: Trials) -> Feature:
     count, control_ops = feature.tries if quick else min(2, feature.tries), [each for each in controls if each]
     served, controlled = await trials.send(ops[:count], control_ops[:1])
     shown = [feature.works(each) for each in served]
-    if not any(shown) and feature.tries > 1:
+    # A model that could not show a feature on the server's first API is not given more chances on the others.
+    main = learner.target.baseline.of(learner.model)
+    is_hopeless = baseline.api != main.api and name in main.features and main.features[name].support == "accepted"
+    if not any(shown) and feature.tries > 1 and not (is_hopeless and False not in shown):
         # These go alone, since a fault that needs neighbours must not pass for a missing feature.
         shape = Shape(roomier=False not in shown)
         for op in ops[count : 2 * count if quick else count + 1]:
@@ -220,7 +223,7 @@ async def _learn_ignore_eos(trials: Trials) -> Feature:
     """The control finds where the model ends by itself, after any reasoning. The trial must go well past that."""
     op, control_op = trial(trials.name, 0, trials.learner.baseline)
     assert control_op is not None
-    control = await trials.control(control_op)
+    control = None if "runs-to-limit" in trials.learner.baseline.habits else await trials.control(control_op)
     if control and control.reply.first.finish == "length":
         with trials.making_do():
             control = await trials.control(Shape(roomier=True).of(control_op, trials.learner.baseline))

@@ -53,6 +53,7 @@ class _LearnerBesideLoad(Learner):
         self._habits: set[Habit] = set()
         self._events: list[Event] = []
         self._canaries: list[tuple[Op, str]] = []
+        self.is_held = False
         self.batches: set[trio.CancelScope] = set()
         """The sets of trials that are under way. One that is cancelled is sent again beside the next load."""
 
@@ -88,7 +89,7 @@ class _LearnerBesideLoad(Learner):
     async def _ask_beside_a_load(self, ops: list[Op]) -> list[Exchange]:
         judge = self.history.judge
         while True:
-            while not self._pool.playing or judge.silences.suspects or judge.liveness.is_down:
+            while not self._pool.playing or self.is_held or judge.silences.suspects or judge.liveness.is_down:
                 await trio.sleep(_POLL_S)
             with trio.CancelScope() as batch:
                 self.batches.add(batch)
@@ -180,6 +181,12 @@ class LateFeatures:
         while self._learner.batches:
             await trio.sleep(_POLL_S)
         self.publish()
+
+    def hold(self, is_held: bool) -> None:
+        """While they are held, no trial is open. Those that were are sent again afterwards."""
+        self._learner.is_held = is_held
+        for batch in self._learner.batches if is_held else ():
+            batch.cancel()
 
     def stop(self) -> None:
         """Leave the trials that are under way."""

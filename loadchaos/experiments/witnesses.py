@@ -45,7 +45,7 @@ class Witnesses:
         self._target, self._history, self._judge = target, history, history.judge.corruption
         self._references = References(target, history)
         self._rng = self._references.rng
-        self._is_ready = self._is_load_seeded = self._is_overfilling = False
+        self._is_ready = self._is_load_seeded = self._is_overfilling = self._affords_large = False
         self._riding = self._sent = 0
         self._unretried: deque[tuple[Witness, Op]] = deque(maxlen=_MOST_RIDERS)
         """Those that were cancelled, and are yet to be sent again."""
@@ -80,7 +80,7 @@ class Witnesses:
             self._prepared.prompt_tokens += request.row.prompt_tokens
             self._prepared.tokens += request.row.tokens
 
-    def _is_within(self, share: float, load: Tally, probes: Tally) -> bool:
+    def _is_within(self, share: float, load: Tally, probes: Tally, *, prompts_only: bool = False) -> bool:
         """The references are paid off from half of the share, so that witnesses ride from the first round on."""
 
         def fits(count: Callable[[Tally], int]) -> bool:
@@ -88,7 +88,9 @@ class Witnesses:
             other_probes = max(0, count(probes) - prepared - spent)
             return spent + min(prepared, spent) < share * (count(load) + other_probes)
 
-        return fits(lambda tally: tally.tokens) and fits(lambda tally: tally.prompt_tokens + tally.tokens)
+        return fits(lambda tally: tally.prompt_tokens + tally.tokens) and (
+            prompts_only or fits(lambda tally: tally.tokens)
+        )
 
     async def ride(self, recipe: Recipe, load: Tally, probes: Tally) -> None:
         """Send witnesses for as long as the load goes on. The tallies are the run's so far, and grow meanwhile."""
@@ -110,6 +112,7 @@ class Witnesses:
                 if is_spare or self._pool.is_paused or not is_within:
                     await trio.sleep(0.05)
                     continue
+                self._affords_large = self._is_within(share / 2, load, Tally(), prompts_only=True)
                 self._riding += 1
                 try:
                     await self._send_one()
@@ -199,7 +202,9 @@ class Witnesses:
                 return 6 if under_pressure else 0.15
             if witness.kind == "seeded":
                 return 5
-            return (1 if manner == "retry" else 0.2) if witness.is_large else 1
+            if witness.is_large:
+                return (1 if manner == "retry" else 0.2) if self._affords_large and not under_pressure else 0.01
+            return 1
 
         # A finding takes several prompts, so those that have not deviated yet tell more.
         weights = [weight(each) / (4 if self._judge.has_deviated(each) else 1) for each in usable]

@@ -112,7 +112,7 @@ def _sessions_of(means: Means, clients: int) -> Deep:
     workloads = [long]
     # A client sends one such session on average before it draws a long one. Fewer do where that takes too long.
     filling_s = clients * pace.prefill_s(room)
-    weight = min(1, (0.9 * means.most_s - waves * turn_s) / filling_s, max(1 / clients, means.seconds / 2 / filling_s))
+    weight = min(1, (0.9 * means.most_s - waves * turn_s) / filling_s, max(1 / clients, means.seconds / 4 / filling_s))
     if baseline.context and room == room_of(baseline) and weight * clients >= 1:
         workloads.append(
             replace(long, name="full-session", weight=weight, turns=(9, 12), result_tokens=(room // 7, room // 5))
@@ -208,8 +208,8 @@ def _cancelled_prefills(means: Means) -> Deep | str:
 
 
 ROUNDS: dict[str, Callable[[Means], Deep | str]] = {
-    "session": _session,
     "overfill-cache": _overfill_cache,
+    "session": _session,
     "cancelled-prefills": _cancelled_prefills,
     "long-replies": _long_replies,
     "whole-context": _whole_context,

@@ -105,6 +105,8 @@ class Rounds:
 
     async def _load(self, recipe: Recipe, number: int) -> None:
         self.pool.begin(recipe, number, self.history.now(), keeps_replies=self.recorder.keeps_replies)
+        # The few slots that this round leaves free are for witnesses, which are to be preempted in them.
+        self.idle.late.hold("overfill-cache" in recipe.ingredients)
         is_down, witnesses = False, self.idle.witnesses
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._scrape_gauges)
