@@ -45,7 +45,11 @@ KNOWN_DEFECTS = (
 """Code, text and reason of the findings that would end a hunt on unmodified vLLM at once."""
 
 FITS_ANY_AREA = {"corruption", "cross-talk"}
-FITS_AREA = {"grammar": {"bad-json", "bad-tool-call"}, "detokenizer": {"bad-encoding", "lost-output", "runaway"}}
+FITS_AREA = {
+    "prefix cache": {"poisoned"},
+    "grammar": {"bad-json", "bad-tool-call"},
+    "detokenizer": {"bad-encoding", "lost-output", "runaway"},
+}
 AREA_NAMES = {"block": "block tables", "prefix": "prefix cache"}
 COLUMNS = ("Mutant", "Area", "Blind", "Firings", "Errors", "Seconds to the first", "Fits", "Prefill / decode, tokens/s")
 

@@ -200,4 +200,8 @@ def _unfinished(exchange: Exchange, promises: Promises) -> tuple[Outcome, Sympto
         return "failed", Symptom("stream-cut", "loop", title, promise, f"it ends …{first.content[-60:]}", "hint")
     how = exchange.trouble or "the response ended"
     seen = f"{how} after {exchange.row.chunks} chunks" if exchange.row.status else f"{how} before any response"
+    if exchange.op.expect.invalid and exchange.row.status == 200 and not exchange.row.chunks:
+        # It is no graver than a 5xx for the same request, which only warns.
+        title, promise = "An invalid request got a broken response", "An invalid request is refused with a 4xx."
+        return "failed", Symptom("server-error", "invalid, cut", title, promise, seen, "hint")
     return "failed", Symptom("stream-cut", "cut", "A response ended with no finish reason", promise, seen)
