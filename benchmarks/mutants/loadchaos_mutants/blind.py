@@ -47,23 +47,6 @@ def moved_row_loses_last_block(fired: Callable[[], None]) -> None:
     BlockTable.move_row = move_row
 
 
-def preemption_charges_output_twice(fired: Callable[[], None]) -> None:
-    """Scheduler: a preemption takes the output so far off `max_tokens`, though it still counts."""
-    from vllm.v1.core.sched.scheduler import Scheduler
-
-    original = Scheduler._preempt_request
-
-    def preempt(self: Any, request: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, request, *args, **kwargs)
-        done = request.num_output_tokens
-        # A resumed request samples one token before its limit is checked, whatever the limit is.
-        if done and request.max_tokens > done + 1:
-            fired()
-        request.max_tokens = max(1, request.max_tokens - done)
-
-    Scheduler._preempt_request = preempt
-
-
 def moved_row_inherits_penalties(fired: Callable[[], None]) -> None:
     """Sampler: when the batch is condensed, a moved request gets its new row's old penalties."""
     import vllm.v1.worker.cpu.shm  # noqa: F401
@@ -96,9 +79,42 @@ def moved_row_inherits_penalties(fired: Callable[[], None]) -> None:
     InputBatch.condense = condense
 
 
+def stale_mask(fired: Callable[[], None]) -> None:
+    """Grammar: a mask is cleared one use late, so it binds a plain request that takes its row for one token."""
+    import torch
+    import vllm.v1.worker.cpu.shm  # noqa: F401
+    import xgrammar
+    from vllm.v1.worker import gpu_model_runner
+
+    original = gpu_model_runner.apply_grammar_bitmask
+    last_masks: dict[int, Any] = {}
+
+    # The runner calls this only while some request in the batch has a grammar.
+    def apply_grammar_bitmask(step: Any, grammars: Any, batch: Any, logits: Any) -> None:
+        nonlocal last_masks
+        original(step, grammars, batch, logits)
+        masks = {
+            batch.req_id_to_index[request]: torch.tensor(grammars.grammar_bitmask[index : index + 1])
+            for index, request in enumerate(grammars.structured_output_request_ids)
+            if request in batch.req_id_to_index
+        }
+        for row, mask in last_masks.items():
+            if row in masks or row >= batch.num_reqs:
+                continue
+            best = int(logits[row].argmax())
+            xgrammar.apply_token_bitmask_inplace(logits[row : row + 1], mask)
+            # The token that is sampled in the middle of a prompt is thrown away.
+            computed = batch.num_computed_tokens_cpu[row] + step.num_scheduled_tokens[batch.req_ids[row]]
+            if computed >= batch.num_tokens_no_spec[row] and logits[row, best].isneginf():
+                fired()
+        last_masks = masks
+
+    gpu_model_runner.apply_grammar_bitmask = apply_grammar_bitmask
+
+
 MUTANTS = (
     abort_caches_unfinished_block,
     moved_row_loses_last_block,
-    preemption_charges_output_twice,
     moved_row_inherits_penalties,
+    stale_mask,
 )

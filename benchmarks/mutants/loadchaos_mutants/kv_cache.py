@@ -1,10 +1,11 @@
-"""Bugs that make a request attend to keys and values that are not its own.
+"""Bugs that make a request attend to keys and values that are not its own, and one in the accounting of preemption.
 
 They assume one KV cache group, and the V1 model runner, which vLLM uses on a CPU without Triton.
 """
 
 import random
 from collections.abc import Callable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from loadchaos_mutants.patching import around
@@ -123,6 +124,23 @@ def hash_covers_half_a_block(fired: Callable[[], None]) -> None:
     _count_wrong_hits(fired, is_wrong)
 
 
+def preemption_charges_output_twice(fired: Callable[[], None]) -> None:
+    """Scheduler: a preemption takes the output so far off `max_tokens`, though it still counts."""
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    original = Scheduler._preempt_request
+
+    def preempt(self: Any, request: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, request, *args, **kwargs)
+        done = request.num_output_tokens
+        # A resumed request samples one token before its limit is checked, whatever the limit is.
+        if done and request.max_tokens > done + 1:
+            fired()
+        request.max_tokens = max(1, request.max_tokens - done)
+
+    Scheduler._preempt_request = preempt
+
+
 def _count_wrong_hits(fired: Callable[[], None], is_wrong: Callable[..., bool]) -> None:
     """Fires at admission, because a waiting request looks its prefix up again at every step."""
     from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -137,4 +155,10 @@ def _count_wrong_hits(fired: Callable[[], None], is_wrong: Callable[..., bool]) 
         return allocated
 
 
-MUTANTS = (resume_skips_recompute, block_table_race, cancel_leaves_stale_entry, hash_covers_half_a_block)
+MUTANTS = (
+    resume_skips_recompute,
+    block_table_race,
+    cancel_leaves_stale_entry,
+    hash_covers_half_a_block,
+    preemption_charges_output_twice,
+)
