@@ -8,7 +8,7 @@ from loadchaos.data.units import Count, Json, Seconds, Share
 
 Event = Literal["start", "tick", "upload", "sent", "headers", "token", "tool", "end"]
 Api = Literal["chat", "completions", "messages", "responses", "embeddings"]
-Same = Literal["", "logprobs", "sampling", "detokenizer", "seed", "facts", "text"]
+Same = Literal["", "logprobs", "sampling", "detokenizer", "seed", "facts", "length", "text"]
 UNBOUNDED_TOKENS = 131_072
 """The longest that a reply is taken to be when nothing limits it."""
 

@@ -244,12 +244,17 @@ def deviates(twin: Reply, reply: Reply, same: str, within: float, prompt: str) -
     old, new = ([token for token, _, _ in each.logprobs] for each in (twin, reply))
     same_tokens = old and old == new and all(token and "\ufffd" not in token for token in old)
     recalled = [each for each in re.findall(r"\d{3,}|[^\x00-\x7f\s]{2,}", twin.choices[0]["content"]) if each in prompt]
+    counts, are_cut = (
+        [twin.usage[1], reply.usage[1]],
+        twin.choices[0]["finish"] == reply.choices[0]["finish"] == "length",
+    )
     can_tell, is_wrong = {
         "logprobs": (shift is not None, (shift or 0) > within),
         "sampling": (new and is_greedy(twin), not is_greedy(reply)),
         "detokenizer": (same_tokens, text_differs),
         "seed": (shift is not None and shift < 0.01, text_differs),
         "facts": (recalled, any(each not in reply.choices[0]["content"] for each in recalled)),
+        "length": (are_cut and None not in counts, abs((counts[0] or 0) - (counts[1] or 0)) > 2),
         "text": (any(essence(twin)), essence(twin) != essence(reply)),
     }[same]
     return is_wrong if can_tell else None

@@ -9,6 +9,8 @@ from loadchaos.data.exchange import Choice, Exchange, Logprob
 
 _LIKELY = -3.0
 """Only tokens above this logprob, a chance of 5%, and the top one are compared. Rarer ones are far noisier."""
+_COUNT_SLACK = 2
+"""Servers differ on whether a token that ends a reply, or a cut character, is counted."""
 _TIE = 0.05
 """A greedy token may be this far below the top one, since the listed logprobs are rounded apart from the sampling."""
 
@@ -71,6 +73,14 @@ def deviation(reference: Exchange, exchange: Exchange) -> Deviation:
     is_covered = old and new and max(len(old), len(new)) < MAX_LOGPROBS and not any(map(_is_ambiguous, old + new))
     same_text = text_of(reference.reply.first) == text_of(exchange.reply.first)
     return Deviation(shift, position, old == new if is_covered else None, same_text)
+
+
+def length_gap(reference: Exchange, exchange: Exchange) -> int | None:
+    """How many tokens apart two replies are that both ran to their one limit; None if that cannot be said."""
+    if any(each.reply.first.finish != "length" or each.row.estimated for each in (reference, exchange)):
+        return None
+    gap = abs(reference.row.tokens - exchange.row.tokens)
+    return gap if gap > _COUNT_SLACK else 0
 
 
 def first_not_greedy(exchange: Exchange) -> Logprob | None:

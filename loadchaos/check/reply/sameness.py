@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from loadchaos.check.reply.case import Case, Checks, Result
-from loadchaos.check.reply.deviation import deviation, first_not_greedy, text_of
+from loadchaos.check.reply.deviation import deviation, first_not_greedy, length_gap, text_of
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Symptom
 from loadchaos.data.op import Same
@@ -58,6 +58,11 @@ def _facts(case: Case, twin: Exchange) -> str | None:
     return "" if all(fact in case.exchange.reply.first.content for fact in facts) else _both(case, twin)
 
 
+def _length(case: Case, twin: Exchange) -> str | None:
+    gap = length_gap(twin, case.exchange)
+    return None if gap is None else f"{case.exchange.row.tokens} tokens, against {twin.row.tokens}" * bool(gap)
+
+
 def _text(case: Case, twin: Exchange) -> str | None:
     return None if not any(essence(twin)) else "" if essence(twin) == essence(case.exchange) else _both(case, twin)
 
@@ -73,6 +78,7 @@ _COMPARISONS: dict[Same, tuple[Callable[[Case, Exchange], str | None], str]] = {
     "detokenizer": (_detokenizer, "The same tokens give the same text."),
     "seed": (_seed, "One seed and the same logprobs give the same text."),
     "facts": (_facts, "What one reply recalls of its prompt, the other recalls too."),
+    "length": (_length, "Replies that one limit cuts have one length."),
     "text": (_text, "The same request gets the same text."),
 }
 NAME = "A step is computed as its twin was"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from loadchaos.check.reply.deviation import deviation, first_not_greedy, text_of
+from loadchaos.check.reply.deviation import deviation, first_not_greedy, length_gap, text_of
 from loadchaos.check.reply.sameness import NOISELESS
 from loadchaos.data.events import Witness
 from loadchaos.data.exchange import Exchange, clip
@@ -28,10 +28,16 @@ LOST_FACT = Sign(
 LOST_SEED = Sign(
     "seed", "Seeded requests sample differently", "One seed and the same logprobs give the same tokens.", 0.08
 )
+OTHER_LENGTH = Sign(
+    "length",
+    "Replies are cut at another length than their limit",
+    "Replies that one limit cuts have one length.",
+    0.002,
+)
 CHANGED = Sign(
     "text", "Replies differ from those with no other load", "Replies change no more often than batching explains.", None
 )
-SIGNS = (LOGPROBS, NOT_GREEDY, OTHER_TEXT, LOST_FACT, LOST_SEED, CHANGED)
+SIGNS = (LOGPROBS, NOT_GREEDY, OTHER_LENGTH, OTHER_TEXT, LOST_FACT, LOST_SEED, CHANGED)
 """The first that a witness shows explains the later ones."""
 
 
@@ -82,6 +88,9 @@ def _against_reference(
             f"explains {limit:.2g}; the text is {'the same' if found.same_text else 'another'}"
         )
         signs[LOGPROBS] = moved if found.shift > limit else ""
+    if (gap := length_gap(reference, exchange)) is not None:
+        lengths = f"`length` after {exchange.row.tokens} tokens, and after {reference.row.tokens} with no other load"
+        signs[OTHER_LENGTH] = lengths if gap else ""
     if found.same_tokens:
         signs[OTHER_TEXT] = changed
     if witness.kind == "seeded" and found.shift is not None and found.shift < NOISELESS:

@@ -89,6 +89,18 @@ def test_one_prompt_that_is_always_noisy_proves_nothing():
     assert found(confirmed(judge)) == []
 
 
+@pytest.mark.parametrize(("tokens", "expected"), [(48, []), (47, []), (21, [("error", "corruption", "length")])])
+def test_a_reply_that_is_cut_sooner_than_its_reference(tokens, expected):
+    def cut(count=48):
+        made = reply()
+        made.reply.first.finish, made.row.tokens = "length", count
+        return made
+
+    judge = judge_of([events.Referenced(0, witness(n), cut()) for n in range(PROMPTS)])
+    under_load(judge, [cut(tokens if number % 5 == 0 else 48) for number in range(30)])
+    assert found(confirmed(judge, alone=cut)) == expected
+
+
 def test_the_finding_names_the_condition_that_it_needs():
     judge = under_load(prepared(), [reply(0.2, at=1 + number / 100) for number in range(100)])
     under_load(judge, [reply(3, at=5, cached=90) for _ in range(4)], manner="retry")
