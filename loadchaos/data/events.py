@@ -469,7 +469,7 @@ class Witness(Struct, frozen=True):
     """A request whose reply shows whether the server computed it rightly."""
 
     id: int
-    kind: Literal["facts", "long", "seeded", "script"]
+    kind: Literal["facts", "long", "seeded", "script", "penalized"]
     op: Op
     facts: tuple[str, ...] = ()
     """The texts of its prompt that it is asked to repeat."""

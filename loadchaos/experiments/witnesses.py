@@ -15,6 +15,7 @@ from loadchaos.data.questions import IsItRepeatable
 from loadchaos.data.tally import Tally
 from loadchaos.experiments.references import References, new_salt
 from loadchaos.plan import witnesses as plan
+from loadchaos.plan.pace import Pace
 from loadchaos.plan.recipe import Recipe
 from loadchaos.pool.pool import WorkerPool
 from loadchaos.store.history import History
@@ -45,7 +46,9 @@ class Witnesses:
         self._target, self._history, self._judge = target, history, history.judge.corruption
         self._references = References(target, history)
         self._rng = self._references.rng
-        self._is_ready = self._is_load_seeded = self._is_overfilling = self._affords_large = False
+        self._is_ready = self._is_load_seeded = self._is_overfilling = self._affords_large = self._cancels_prefills = (
+            False
+        )
         self._riding = self._sent = 0
         self._unretried: deque[tuple[Witness, Op]] = deque(maxlen=_MOST_RIDERS)
         """Those that were cancelled, and are yet to be sent again."""
@@ -96,6 +99,7 @@ class Witnesses:
         """Send witnesses for as long as the load goes on. The tallies are the run's so far, and grow meanwhile."""
         in_hunt = self._target.profile.mode != "load"
         self._is_overfilling = "overfill-cache" in recipe.ingredients
+        self._cancels_prefills = "cancelled-prefills" in recipe.ingredients
         self._is_load_seeded = any(each.ingredients.get("seed") for each in recipe.workloads)
 
         def goes_on() -> bool:
@@ -112,7 +116,9 @@ class Witnesses:
                 if is_spare or self._pool.is_paused or not is_within:
                     await trio.sleep(0.05)
                     continue
-                self._affords_large = self._is_within(share / 2, load, Tally(), prompts_only=True)
+                self._affords_large = self._is_within(
+                    share * (1 if self._cancels_prefills else 0.4), load, Tally(), prompts_only=True
+                )
                 self._riding += 1
                 try:
                     await self._send_one()
@@ -140,6 +146,7 @@ class Witnesses:
         weights: dict[Manner, float] = {"warm": 4, "cold": 2}
         excluded = target.profile.hunt.exclude
         weights["retry"] = 3 * bool(target.profile.chaos.cancel and "retry" not in excluded)
+        weights["retry"] *= 4 if self._cancels_prefills and self._affords_large else 1
         weights["adapter"] = 2 * bool(target.baseline.adapters and "other-model" not in excluded)
         (manner,) = rng.choices(list(weights), list(weights.values()))
         if self._unretried and rng.random() < _RETRY_CHANCE:
@@ -158,6 +165,9 @@ class Witnesses:
             await self._spend(plan.neighbour(rng, target.baseline, target.profile.hunt))
         if manner == "retry":
             leave = rng.choice((Cue("sent", share=rng.uniform(0.2, 0.9)), Cue("token", count=rng.randint(1, 4))))
+            if witness.is_large:
+                prefill_s = Pace(target.baseline).prefill_s(apis.prompt_tokens(op))
+                leave = Cue("sent", delay=round(rng.uniform(0.2, 0.9) * prefill_s, 3), share=rng.uniform(0, 0.7))
             streamed = apis.with_streaming(op, True, wants_usage=not target.baseline.refuses("usage"))
             await self._spend(replace(streamed, leave=leave, how=rng.choice(("fin", "rst"))))
             if rng.random() < 0.5:
@@ -202,6 +212,8 @@ class Witnesses:
                 return 6 if under_pressure else 0.15
             if witness.kind == "seeded":
                 return 5
+            if witness.is_large and manner == "retry" and self._cancels_prefills and self._affords_large:
+                return 30  # Beside other long prefills, its own is split into chunks, and a cancel lands between them.
             if witness.is_large:
                 return (1 if manner == "retry" else 0.2) if self._affords_large and not under_pressure else 0.01
             return 1

@@ -18,6 +18,8 @@ from loadchaos.plan.known import FORCING_BIAS
 from loadchaos.plan.sizes import room_of
 
 ALTERNATIVES = 5
+PENALTY = 2.0
+"""Both the presence and the frequency penalty of a penalized witness: the most that the API allows."""
 _ANSWER_TOKENS, _LONG_TOKENS = 20, 48
 _KNOWN_TEXT_TOKENS = 48
 _GLANCE_TOKENS = 6
@@ -28,7 +30,7 @@ _PREFILL_S = 1.0
 """A prompt spans three blocks if the server prefills them in this time, and otherwise only one and a half."""
 _KINDS = (
     ("facts", "facts", "long"),
-    ("facts", "facts", "facts"),
+    ("penalized", "penalized", "penalized"),
     ("facts", "facts", "long"),
     ("facts", "facts", "facts"),
     ("facts", "script", "long"),
@@ -38,7 +40,7 @@ _KINDS = (
 )
 """Of the members of each family in turn. Each kind has at least the three prompts that a finding needs."""
 FAMILIES, _LARGE_FAMILY = len(_KINDS), 3
-_INGREDIENTS = {"script": "multibyte", "seeded": "seed", "long": "long-output"}
+_INGREDIENTS = {"script": "multibyte", "seeded": "seed", "long": "long-output", "penalized": "penalties"}
 """A kind of witness is left out if `hunt.exclude` names its ingredient."""
 _NAMES = (
     "harbor", "garden", "bridge", "castle", "forest", "market", "museum", "island", "valley", "station", "tunnel",
@@ -143,6 +145,9 @@ class Family:
         )
         kind = _KINDS[self._number % len(_KINDS)][index] if not plain else "facts"
         kind = "facts" if _INGREDIENTS.get(kind) in self._caps.exclude else kind
+        kind = (
+            "facts" if kind == "penalized" and (self._baseline.refuses("penalties") or not options.logprobs) else kind
+        )
         if kind == "facts" and options.logprobs and options.cold_field == "cache_salt" and self._number:
             request.max_tokens = _GLANCE_TOKENS
         elif kind == "long":
@@ -152,6 +157,10 @@ class Family:
                 (self._baseline.enforces("ignore_eos") and "ignore-eos" not in self._caps.exclude) or None,
                 replace(witness, kind="long", facts=()),
             )
+        elif kind == "penalized":
+            # The task calls for repeats, so the reply changes if it loses its penalties or gets a neighbour's.
+            request.penalty, witness = PENALTY, replace(witness, kind="penalized", facts=())
+            question = f"Say the {self._names[asked[0]]} code ten times."
         elif kind == "seeded":
             request.temperature, request.seed = 0.9, rng.randrange(1, 10**6)
             question, witness = "Tell a story about these places.", replace(witness, kind="seeded", facts=())

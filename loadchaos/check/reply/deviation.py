@@ -1,6 +1,7 @@
 """How far a reply is from a reference reply to the same request."""
 
 from collections.abc import Iterator
+from math import remainder
 
 from msgspec import Struct
 
@@ -73,6 +74,21 @@ def deviation(reference: Exchange, exchange: Exchange) -> Deviation:
     is_covered = old and new and max(len(old), len(new)) < MAX_LOGPROBS and not any(map(_is_ambiguous, old + new))
     same_text = text_of(reference.reply.first) == text_of(exchange.reply.first)
     return Deviation(shift, position, old == new if is_covered else None, same_text)
+
+
+def is_beyond_a_tie(reference: Exchange, exchange: Exchange, penalty: float, shift: float) -> bool:
+    """Whether two greedy replies under one penalty part at tokens that noise of this size cannot have swapped.
+
+    Engines differ on which tokens they count, and on whether they list logprobs before the penalty or after it. In each
+    case, two tokens tie only if their listed logprobs are a whole number of penalties apart.
+    """
+    for old, new in zip(usable_logprobs(reference), usable_logprobs(exchange), strict=False):
+        if _is_ambiguous(old.token) or old.logprob is None or new.logprob is None:
+            break
+        if old.token != new.token:
+            # A rare token's logprob is noisier than the likely ones that `shift` was taken from.
+            return abs(remainder(old.logprob - new.logprob, penalty)) > _TIE + 4 * shift
+    return False
 
 
 def length_gap(reference: Exchange, exchange: Exchange) -> int | None:

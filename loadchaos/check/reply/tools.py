@@ -1,5 +1,6 @@
 """Tool calls."""
 
+import re
 from collections.abc import Iterator
 
 from loadchaos.check.reply.case import MARK_CHARS, Case, Checks, Result, result
@@ -85,11 +86,12 @@ def _raw_markup(choice: Choice) -> str:
 def _cut_by_limit(case: Case, choice: Choice, call: Call) -> Symptom | None:
     """The symptom for a broken call, if max_tokens broke it: a parser may leave nothing of it, a piece, or `{}`."""
     usage, limit = case.exchange.reply.usage, case.promises.max_tokens
-    if not limit or case.promises.choices > 1 or call is not choice.calls[-1]:
+    if not limit or call is not choice.calls[-1]:
         return None
     spent, text = usage.completion_tokens if usage else None, call.arguments.strip()
-    # Without usage, only JSON that stops in the middle shows that the limit was reached.
-    ran_out = spent >= limit if spent else text.startswith('{"') and not text.endswith("}")
+    # Without a count for this one choice, only JSON that stops in the middle shows that the limit was reached.
+    breaks_off = bool(re.match(r'\{\s*"', text)) and not text.endswith("}")
+    ran_out = spent >= limit and (case.promises.choices == 1 or breaks_off) if spent else breaks_off
     if not ran_out:
         return None
     seen = f"finish_reason `{choice.finish}` with arguments {clip(call.arguments, 160)!r}"

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from loadchaos.check.reply.deviation import deviation, first_not_greedy, length_gap, text_of
+from loadchaos.check.reply.deviation import deviation, first_not_greedy, is_beyond_a_tie, length_gap, text_of
 from loadchaos.check.reply.sameness import NOISELESS
 from loadchaos.data.events import Witness
 from loadchaos.data.exchange import Exchange, clip
+from loadchaos.plan.witnesses import PENALTY
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ LOST_FACT = Sign(
 LOST_SEED = Sign(
     "seed", "Seeded requests sample differently", "One seed and the same logprobs give the same tokens.", 0.08
 )
+LOST_PENALTY = Sign(
+    "penalties", "Requests are sampled with other penalties than their own", "A request's own penalties apply.", 0.005
+)
 OTHER_LENGTH = Sign(
     "length",
     "Replies are cut at another length than their limit",
@@ -37,7 +41,7 @@ OTHER_LENGTH = Sign(
 CHANGED = Sign(
     "text", "Replies differ from those with no other load", "Replies change no more often than batching explains.", None
 )
-SIGNS = (LOGPROBS, NOT_GREEDY, OTHER_LENGTH, OTHER_TEXT, LOST_FACT, LOST_SEED, CHANGED)
+SIGNS = (LOGPROBS, NOT_GREEDY, LOST_PENALTY, OTHER_LENGTH, OTHER_TEXT, LOST_FACT, LOST_SEED, CHANGED)
 """The first that a witness shows explains the later ones."""
 
 
@@ -64,7 +68,7 @@ def compare(
     """The shift of the witness's logprobs, and each sign that it could have shown, with what was seen if it did."""
     signs, shift = dict[Sign, str](), None
     if reference:
-        shift, signs = _against_reference(witness, reference, exchange, limit)
+        shift, signs = _against_reference(witness, reference, exchange, habits, limit)
     if habits.is_greedy and witness.kind in ("facts", "script") and exchange.reply.first.logprobs:
         token = first_not_greedy(exchange)
         signs[NOT_GREEDY] = f"it chose {token.token!r}, though another token was likelier" if token else ""
@@ -78,7 +82,7 @@ def compare(
 
 
 def _against_reference(
-    witness: Witness, reference: Exchange, exchange: Exchange, limit: float
+    witness: Witness, reference: Exchange, exchange: Exchange, habits: Habits, limit: float
 ) -> tuple[float | None, dict[Sign, str]]:
     found, signs = deviation(reference, exchange), dict[Sign, str]()
     changed = "" if found.same_text else f"{_quoted(exchange)}, against {_quoted(reference)} with no other load"
@@ -88,6 +92,8 @@ def _against_reference(
             f"explains {limit:.2g}; the text is {'the same' if found.same_text else 'another'}"
         )
         signs[LOGPROBS] = moved if found.shift > limit else ""
+    if witness.kind == "penalized" and habits.is_greedy and found.shift is not None:
+        signs[LOST_PENALTY] = changed if is_beyond_a_tie(reference, exchange, PENALTY, found.shift) else ""
     if (gap := length_gap(reference, exchange)) is not None:
         lengths = f"`length` after {exchange.row.tokens} tokens, and after {reference.row.tokens} with no other load"
         signs[OTHER_LENGTH] = lengths if gap else ""

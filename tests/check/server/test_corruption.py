@@ -101,6 +101,18 @@ def test_a_reply_that_is_cut_sooner_than_its_reference(tokens, expected):
     assert found(confirmed(judge, alone=cut)) == expected
 
 
+@pytest.mark.parametrize(("gap", "expected"), [(0.02, []), (4.01, []), (3.1, [("error", "corruption", "penalties")])])
+def test_a_penalized_reply_may_change_only_at_a_tie(gap, expected):
+    def choosing(token="b"):
+        made, top = reply(text=token, tokens=("x",)), (Logprob("a", -0.1), Logprob("b", -0.1 - gap))
+        made.reply.first.logprobs = [Logprob(token, top[token == "b"].logprob, top)]
+        return made
+
+    judge = judge_of([events.Referenced(0, witness(n, "penalized"), choosing()) for n in range(PROMPTS)])
+    under_load(judge, [choosing("a" if number % 5 == 0 else "b") for number in range(30)], kind="penalized")
+    assert found(confirmed(judge, alone=choosing, kind="penalized")) == expected
+
+
 def test_the_finding_names_the_condition_that_it_needs():
     judge = under_load(prepared(), [reply(0.2, at=1 + number / 100) for number in range(100)])
     under_load(judge, [reply(3, at=5, cached=90) for _ in range(4)], manner="retry")
