@@ -5,28 +5,11 @@ each request. When a request leaves, `condense` moves the last row into the gap.
 be imported after `cpu.shm`, which replaces the GPU functions that they use.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
-
-def abort_caches_unfinished_block(fired: Callable[[], None]) -> None:
-    """Prefix cache: an abort caches blocks by tokens known, not by tokens computed."""
-    from vllm.v1.core.kv_cache_manager import KVCacheManager
-    from vllm.v1.request import RequestStatus
-
-    original = KVCacheManager.free
-
-    def free(self: Any, request: Any) -> None:
-        if self.enable_caching and request.status == RequestStatus.FINISHED_ABORTED:
-            size = self.kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
-            allocated = len(self.get_block_ids(request.request_id)[0])
-            full = min(request.num_tokens // size, allocated)
-            if full > request.num_computed_tokens // size:
-                self.coordinator.cache_blocks(request, full * size)
-                fired()
-        original(self, request)
-
-    KVCacheManager.free = free
+from loadchaos_mutants.patching import around
 
 
 def moved_row_loses_last_block(fired: Callable[[], None]) -> None:
@@ -45,38 +28,6 @@ def moved_row_loses_last_block(fired: Callable[[], None]) -> None:
             fired()
 
     BlockTable.move_row = move_row
-
-
-def moved_row_inherits_penalties(fired: Callable[[], None]) -> None:
-    """Sampler: when the batch is condensed, a moved request gets its new row's old penalties."""
-    import vllm.v1.worker.cpu.shm  # noqa: F401
-    from vllm.v1.worker.gpu_input_batch import InputBatch
-
-    original = InputBatch.condense
-    asked: dict[str, list[float]] = {}
-
-    def condense(self: Any) -> None:
-        nonlocal asked
-        columns = (
-            self.frequency_penalties_cpu,
-            self.presence_penalties_cpu,
-            self.repetition_penalties_cpu,
-        )
-
-        def penalties(row: int) -> list[float]:
-            return [float(column[row]) for column in columns]
-
-        rows = self.req_id_to_index
-        asked = {request: asked.get(request) or penalties(row) for request, row in rows.items()}
-        before = [column.copy() for column in columns]
-        original(self)
-        for column, stale in zip(columns, before, strict=True):
-            column[:] = stale
-        # The sampler reads these columns only while some request in the batch asks for a penalty.
-        if not self.no_penalties and any(asked[r] != penalties(row) for r, row in rows.items()):
-            fired()
-
-    InputBatch.condense = condense
 
 
 def stale_mask(fired: Callable[[], None]) -> None:
@@ -112,9 +63,71 @@ def stale_mask(fired: Callable[[], None]) -> None:
     gpu_model_runner.apply_grammar_bitmask = apply_grammar_bitmask
 
 
+def shifted_rows(fired: Callable[[], None]) -> None:
+    """Scheduler: a request aborted during a step is not counted, so later rows read their neighbour's token."""
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    def family(request_id: str) -> str:
+        # The choices of one request have its id, after an index and an underscore.
+        return re.sub(r"^\d+_", "", request_id)
+
+    @around(Scheduler, "update_from_output")
+    def _(update: Any, self: Any, step: Any, output: Any) -> Any:
+        rows, tokens = dict(output.req_id_to_index), output.sampled_token_ids
+        aborted = [each for each in rows if each not in self.requests]
+        for request_id, row in output.req_id_to_index.items():
+            request = self.requests.get(request_id)
+            # A grammar would reject the foreign token, and fail the request loudly.
+            if not tokens or request is None or request.use_structured_output:
+                continue
+            read = row - sum(rows[each] < row and family(each) != family(request_id) for each in aborted)
+            # A row in the middle of its prompt has no token.
+            if tokens[row] and tokens[read] and tokens[row] != tokens[read]:
+                rows[request_id] = read
+                fired()
+        output.req_id_to_index = rows
+        return update(self, step, output)
+
+
+def one_flush(fired: Callable[[], None]) -> None:
+    """Detokenizer: the final flush runs once in a step, so a second request that ends in it loses its last text."""
+    from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
+    from vllm.v1.engine.output_processor import OutputProcessor, RequestState
+
+    released: dict[Any, int] = {}
+    flushed = None
+
+    @around(OutputProcessor, "process_outputs")
+    def _(process: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal flushed
+        flushed = None
+        try:
+            return process(self, *args, **kwargs)
+        finally:
+            released.clear()
+
+    @around(BaseIncrementalDetokenizer, "update")
+    def _(update: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        released[self] = max(0, len(self.output_text) - self.stop_buffer_length)
+        return update(self, *args, **kwargs)
+
+    @around(RequestState, "make_request_output")
+    def _(make: Any, self: Any, new_token_ids: Any, pooling_output: Any, finish_reason: Any, *args: Any, **kwargs: Any):
+        nonlocal flushed
+        detokenizer = self.detokenizer
+        if finish_reason is not None and detokenizer in released:
+            # The choices of one request are flushed together.
+            owner = self.parent_req or self
+            flushed = flushed or owner
+            if flushed is not owner and released[detokenizer] < len(detokenizer.output_text):
+                detokenizer.output_text = detokenizer.output_text[: released[detokenizer]]
+                fired()
+        return make(self, new_token_ids, pooling_output, finish_reason, *args, **kwargs)
+
+
 MUTANTS = (
-    abort_caches_unfinished_block,
     moved_row_loses_last_block,
-    moved_row_inherits_penalties,
     stale_mask,
+    shifted_rows,
+    one_flush,
 )

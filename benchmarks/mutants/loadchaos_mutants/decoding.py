@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from loadchaos_mutants.patching import around
@@ -104,9 +105,42 @@ def neighbour_flushes_partial_character(fired: Callable[[], None]) -> None:
         return flushed + (text or "")
 
 
+def moved_row_inherits_penalties(fired: Callable[[], None]) -> None:
+    """Sampler: when the batch is condensed, a moved request gets its new row's old penalties."""
+    import vllm.v1.worker.cpu.shm  # noqa: F401
+    from vllm.v1.worker.gpu_input_batch import InputBatch
+
+    original = InputBatch.condense
+    asked: dict[str, list[float]] = {}
+
+    def condense(self: Any) -> None:
+        nonlocal asked
+        columns = (
+            self.frequency_penalties_cpu,
+            self.presence_penalties_cpu,
+            self.repetition_penalties_cpu,
+        )
+
+        def penalties(row: int) -> list[float]:
+            return [float(column[row]) for column in columns]
+
+        rows = self.req_id_to_index
+        asked = {request: asked.get(request) or penalties(row) for request, row in rows.items()}
+        before = [column.copy() for column in columns]
+        original(self)
+        for column, stale in zip(columns, before, strict=True):
+            column[:] = stale
+        # The sampler reads these columns only while some request in the batch asks for a penalty.
+        if not self.no_penalties and any(asked[r] != penalties(row) for r, row in rows.items()):
+            fired()
+
+    InputBatch.condense = condense
+
+
 MUTANTS = (
     greedy_inherits_temperature,
     row_keeps_logit_bias,
     finish_resets_other_grammar,
     neighbour_flushes_partial_character,
+    moved_row_inherits_penalties,
 )

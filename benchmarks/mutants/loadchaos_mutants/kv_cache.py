@@ -141,6 +141,26 @@ def preemption_charges_output_twice(fired: Callable[[], None]) -> None:
     Scheduler._preempt_request = preempt
 
 
+def abort_caches_unfinished_block(fired: Callable[[], None]) -> None:
+    """Prefix cache: an abort caches blocks by tokens known, not by tokens computed."""
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.request import RequestStatus
+
+    original = KVCacheManager.free
+
+    def free(self: Any, request: Any) -> None:
+        if self.enable_caching and request.status == RequestStatus.FINISHED_ABORTED:
+            size = self.kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
+            allocated = len(self.get_block_ids(request.request_id)[0])
+            full = min(request.num_tokens // size, allocated)
+            if full > request.num_computed_tokens // size:
+                self.coordinator.cache_blocks(request, full * size)
+                fired()
+        original(self, request)
+
+    KVCacheManager.free = free
+
+
 def _count_wrong_hits(fired: Callable[[], None], is_wrong: Callable[..., bool]) -> None:
     """Fires at admission, because a waiting request looks its prefix up again at every step."""
     from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -161,4 +181,5 @@ MUTANTS = (
     cancel_leaves_stale_entry,
     hash_covers_half_a_block,
     preemption_charges_output_twice,
+    abort_caches_unfinished_block,
 )
