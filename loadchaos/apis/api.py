@@ -35,6 +35,8 @@ class ApiSpec:
     """The shrinker may drop items of these."""
     schema_fields: tuple[str, ...]
     """These may hold JSON schemas, whose properties the shrinker may drop."""
+    conversation: Callable[[Json], list[Turn]] = lambda body: []
+    """The conversation in a literal body with its calls, results and images, which `turns` leaves unread."""
     system_field: str = ""
     """The field that holds the system prompt, if that is not among the turns."""
     own_fields: tuple[str, ...] = ()

@@ -10,7 +10,7 @@ from msgspec import UNSET
 from loadchaos.apis.api import ApiSpec
 from loadchaos.apis.chat_reply import ChatDecoder
 from loadchaos.apis.constraints import constraint_in
-from loadchaos.apis.fields import as_list, as_object, positive, put, put_sampling
+from loadchaos.apis.fields import all_text, as_list, as_object, positive, put, put_sampling
 from loadchaos.apis.promises import Promises, Tool
 from loadchaos.apis.request import Request, Turn
 from loadchaos.data.exchange import Call
@@ -84,8 +84,13 @@ def _image(url: str) -> Json:
 
 
 def _offer(tool: Tool) -> Json:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function | ({"strict": True} if tool.strict else {})}
+    function = {
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": tool.parameters,
+        "strict": tool.strict,
+    }
+    return {"type": "function", "function": {key: value for key, value in function.items() if value not in ({}, False)}}
 
 
 def turns(body: Json) -> list[Turn]:
@@ -133,6 +138,7 @@ def promises(body: Json, *, templated: bool = True) -> Promises:
         ),
         tool_choice="named" if named else choice if choice in ("none", "required") else "auto",
         named_tool=str(named.get("name", "")),
+        logprobs=bool(body.get("logprobs")),
         logit_bias=as_object(body.get("logit_bias")),
         switches_reasoning=_has_field(_REASONING_SWITCH, fields),
     )
@@ -142,7 +148,7 @@ def request_in(body: Json) -> Request:
     """A body as a request that any API can write."""
     promised = promises(body)
     return Request(
-        turns=[_neutral_turn(as_object(message)) for message in as_list(body.get("messages"))],
+        turns=conversation(body),
         model=promised.model,
         max_tokens=promised.max_tokens,
         streamed=promised.streamed,
@@ -157,10 +163,14 @@ def request_in(body: Json) -> Request:
     )
 
 
+def conversation(body: Json) -> list[Turn]:
+    return [_neutral_turn(as_object(message)) for message in as_list(body.get("messages"))]
+
+
 def _neutral_turn(message: Json) -> Turn:
     content, calls = message.get("content"), []
     parts = [as_object(part) for part in as_list(content)]
-    text = content if isinstance(content, str) else "\n".join(str(part["text"]) for part in parts if "text" in part)
+    text = all_text(content)
     image = next((str(as_object(part["image_url"]).get("url")) for part in parts if "image_url" in part), "")
     for call in map(as_object, as_list(message.get("tool_calls"))):
         function = as_object(call.get("function"))
@@ -198,6 +208,7 @@ SPEC = ApiSpec(
     promises=promises,
     decoder=ChatDecoder,
     turns=turns,
+    conversation=conversation,
     anonymized=anonymized,
     essential_fields=("messages", "prompt", "max_tokens", "max_completion_tokens", "model"),
     limit_fields=("max_tokens", "max_completion_tokens"),

@@ -58,6 +58,12 @@ def only_text(content: Any) -> str | None:
     return content if isinstance(content, str) else None
 
 
+def all_text(content: Any) -> str:
+    """The text of a content that is one string, or a list of blocks."""
+    blocks = map(as_object, as_list(content))
+    return content if isinstance(content, str) else "\n".join(str(each["text"]) for each in blocks if "text" in each)
+
+
 def with_text(content: Any, text: str) -> Any:
     """A content that `only_text` has read, with another text."""
     return [content[0] | {_text_field(content[0]): text}] if isinstance(content, list) else text

@@ -1,5 +1,6 @@
 """Anthropic's Messages API."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -8,15 +9,18 @@ from msgspec.structs import replace
 
 from loadchaos.apis import chat
 from loadchaos.apis.api import ApiSpec
-from loadchaos.apis.fields import as_list, as_object, only_text, put, put_format, put_sampling, with_text
+from loadchaos.apis.fields import all_text, as_list, as_object, only_text, put, put_format, put_sampling, with_text
 from loadchaos.apis.messages_reply import MessagesDecoder
 from loadchaos.apis.promises import Promises, Tool
 from loadchaos.apis.request import Request, Turn
+from loadchaos.data.exchange import Call
 from loadchaos.data.json_values import leading_value
 from loadchaos.data.redact import map_strings
 from loadchaos.data.units import Json
 
 _CHOICES: dict[str, Any] = {"auto": "auto", "none": "none", "any": "required", "tool": "named"}
+_NO_INPUT = {"type": "object"}
+"""This API requires a schema, also of a tool that takes nothing."""
 _CHOICE_TYPES = {ours: theirs for theirs, ours in _CHOICES.items()}
 
 
@@ -104,7 +108,7 @@ def _image(url: str) -> Json:
 
 
 def _offer(tool: Tool) -> Json:
-    offer = {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+    offer = {"name": tool.name, "description": tool.description, "input_schema": tool.parameters or _NO_INPUT}
     return offer | ({"strict": True} if tool.strict else {})
 
 
@@ -116,6 +120,24 @@ def turns(body: Json) -> list[Turn]:
 
     system = [Turn("system", only_text(body["system"]), original=body["system"])] if body.get("system") else []
     return system + [turn(message) for message in as_list(body.get("messages"))]
+
+
+def conversation(body: Json) -> list[Turn]:
+    found = [Turn("system", all_text(body.get("system")))]
+    for message in map(as_object, as_list(body.get("messages"))):
+        role, content = str(message.get("role")), message.get("content")
+        found += [Turn(role, content)] if isinstance(content, str) else []
+        for block in map(as_object, as_list(content)):
+            source = as_object(block.get("source"))
+            if block.get("type") == "tool_use":
+                call = Call(str(block.get("id")), str(block.get("name")), json.dumps(block.get("input")))
+                found.append(Turn(role, "", (call,)))
+            elif block.get("type") == "tool_result":
+                found.append(Turn("tool", all_text(block.get("content")), result_of=str(block.get("tool_use_id"))))
+            else:
+                image = f"data:{source.get('media_type')};base64,{source['data']}" if "data" in source else ""
+                found.append(Turn(role, all_text([block]), image=image))
+    return found
 
 
 def promises(body: Json) -> Promises:
@@ -130,7 +152,12 @@ def promises(body: Json) -> Promises:
         schema=as_object(wanted.get("schema")),
         shaped=common.shaped or has_schema,
         tools=tuple(
-            Tool(str(tool.get("name")), as_object(tool.get("input_schema")), strict=bool(tool.get("strict")))
+            Tool(
+                str(tool.get("name")),
+                as_object(tool.get("input_schema")),
+                str(tool.get("description", "")),
+                bool(tool.get("strict")),
+            )
             for tool in map(as_object, as_list(body.get("tools")))
         ),
         tool_choice=_CHOICES.get(str(choice.get("type")), "auto"),
@@ -160,6 +187,7 @@ SPEC = ApiSpec(
     promises=promises,
     decoder=MessagesDecoder,
     turns=turns,
+    conversation=conversation,
     anonymized=anonymized,
     essential_fields=("messages", "max_tokens", "model"),
     limit_fields=("max_tokens",),

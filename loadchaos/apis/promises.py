@@ -47,6 +47,7 @@ class Promises(Struct, frozen=True):
     tools: tuple[Tool, ...] = ()
     tool_choice: Literal["auto", "none", "required", "named"] = "auto"
     named_tool: str = ""
+    logprobs: bool = False
     logit_bias: dict[str, float] = {}
     switches_reasoning: bool = False
     """The body has a field that may turn reasoning on, so tokens may be counted that are never shown."""

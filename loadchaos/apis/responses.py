@@ -8,10 +8,21 @@ from msgspec.structs import replace
 
 from loadchaos.apis import chat
 from loadchaos.apis.api import ApiSpec
-from loadchaos.apis.fields import as_list, as_object, only_text, positive, put, put_format, put_sampling, with_text
+from loadchaos.apis.fields import (
+    all_text,
+    as_list,
+    as_object,
+    only_text,
+    positive,
+    put,
+    put_format,
+    put_sampling,
+    with_text,
+)
 from loadchaos.apis.promises import Promises, Tool
 from loadchaos.apis.request import Request, Turn
 from loadchaos.apis.responses_reply import ResponsesDecoder
+from loadchaos.data.exchange import Call
 from loadchaos.data.units import Json
 
 _LOGPROBS = "message.output_text.logprobs"
@@ -114,6 +125,21 @@ def turns(body: Json) -> list[Turn]:
     return system + ([Turn("user", given, original=given)] if isinstance(given, str) else [*map(turn, as_list(given))])
 
 
+def conversation(body: Json) -> list[Turn]:
+    given = body.get("input")
+    found = [Turn("system", all_text(body.get("instructions"))), Turn("user", given if isinstance(given, str) else "")]
+    for item in map(as_object, as_list(given)):
+        call_id, content = str(item.get("call_id")), item.get("content")
+        if item.get("type") == "function_call":
+            found.append(Turn("assistant", "", (Call(call_id, str(item.get("name")), str(item.get("arguments"))),)))
+        elif "output" in item:
+            found.append(Turn("tool", all_text(item["output"]), result_of=call_id))
+        elif "role" in item:
+            images = (str(part["image_url"]) for part in map(as_object, as_list(content)) if "image_url" in part)
+            found.append(Turn(str(item["role"]), all_text(content), image=next(images, "")))
+    return found
+
+
 def promises(body: Json) -> Promises:
     wanted, choice = as_object(as_object(body.get("text")).get("format")), as_object(body.get("tool_choice"))
     common, named = chat.promises(body), str(choice.get("name", "")) if choice.get("type") == "function" else ""
@@ -142,8 +168,8 @@ def _tools(offers: Any) -> list[Tool]:
     found = []
     for offer in map(as_object, as_list(offers)):
         if offer.get("type") == "function":
-            parameters = as_object(offer.get("parameters"))
-            found.append(Tool(str(offer.get("name")), parameters, strict=bool(offer.get("strict"))))
+            parameters, description = as_object(offer.get("parameters")), str(offer.get("description", ""))
+            found.append(Tool(str(offer.get("name")), parameters, description, bool(offer.get("strict"))))
         found += _tools(offer.get("tools"))
     return found
 
@@ -165,6 +191,7 @@ SPEC = ApiSpec(
     promises=promises,
     decoder=ResponsesDecoder,
     turns=turns,
+    conversation=conversation,
     anonymized=anonymized,
     essential_fields=("input", "max_output_tokens", "model", "store", _PREVIOUS),
     limit_fields=("max_output_tokens",),

@@ -10,6 +10,7 @@ from loadchaos.check.server.corruption import Corruption
 from loadchaos.check.server.earned import Earned
 from loadchaos.check.server.features import Features
 from loadchaos.check.server.freeze import Freezes
+from loadchaos.check.server.gateway import Gateway
 from loadchaos.check.server.liveness import Liveness
 from loadchaos.check.server.logs import Logs
 from loadchaos.check.server.preemption import Preemptions
@@ -35,7 +36,7 @@ class Judge:
         self.state = state = State(profile)
         self.liveness, self.canaries, self.silences = Liveness(state), Canaries(state), Silences(state)
         self.controls, self.freezes, self._tester = Controls(state), Freezes(state), Tester(state)
-        self.corruption = Corruption(state)
+        self.corruption, self.gateway = Corruption(state), Gateway(state)
         self._cache = Cache(state)
         # Checks take each event, ask their questions and list their coverage in this order.
         self._checks: list[ServerCheck] = [
@@ -58,6 +59,10 @@ class Judge:
             Preemptions(state),
             Demands(state, self._cache.figures),
         ]
+        if profile.upstream.port:
+            # The other checks are of a model and its engine, and a scripted upstream has neither.
+            kept = (Tester, Liveness, Silences, Replies, Earned, Logs, ProcessFaults, Demands)
+            self._checks = [*(each for each in self._checks if isinstance(each, kept)), self.gateway]
         self._readers: defaultdict[type[Event], list[ServerCheck]] = defaultdict(list)
         for check in self._checks:
             for kind in check.reads:
@@ -100,4 +105,5 @@ class Judge:
         run.untested = [f"{each.check}: {each.why}" for each in run.coverage if not each.judged]
         self.state.tester.workers, self.state.tester.warnings = run.tester.workers, list(self._tester.warnings())
         run.cache = self._cache.figures.result()
+        run.gateway = self.gateway.figures if self.state.profile.upstream.port else None
         run.tester = self.state.tester

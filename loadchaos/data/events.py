@@ -11,6 +11,7 @@ from loadchaos.data.finding import Symptom
 from loadchaos.data.histogram import Histogram
 from loadchaos.data.op import Api, Op
 from loadchaos.data.record import Gauges, RoundKind, Window
+from loadchaos.data.upstream import Attempt, Transit
 
 LogLines = list[tuple[float, str]]
 """The last lines of the server's log, each with the time at which it was read."""
@@ -66,6 +67,9 @@ class RoundBegan(Event):
     only_scripts: bool = False
     grace_s: float = 30.0
     """How long open replies may go on after the last request was sent, before their clients leave."""
+    label: str = ""
+    clients: int = 0
+    """Of a closed loop at one level."""
 
 
 class SendingEnded(Event):
@@ -115,17 +119,21 @@ class Response(Struct, omit_defaults=True):
     raw: str = ""
     retry_after: float = 0.0
     longest_gap: float = 0.0
+    attempts: tuple[Attempt, ...] = ()
 
     @classmethod
     def of(cls, exchange: Exchange, *, raw: bool) -> "Response":
         """The raw bytes are kept only for evidence. They are quoted in reports, and no check reads them."""
         quoted = exchange.raw if raw else ""
         return cls(
-            exchange.reply, exchange.ending, exchange.trouble, quoted, exchange.retry_after, exchange.longest_gap
-        )
+            exchange.reply, exchange.ending, exchange.trouble, quoted, exchange.retry_after, exchange.longest_gap,
+            exchange.attempts,
+        )  # fmt: skip
 
     def exchange(self, op: Op, row: Row) -> Exchange:
-        return Exchange(op, row, self.reply, self.ending, self.trouble, self.raw, self.retry_after, self.longest_gap)
+        return Exchange(
+            op, row, self.reply, self.ending, self.trouble, self.raw, self.retry_after, self.longest_gap, self.attempts
+        )
 
 
 class Ended(Event):
@@ -137,6 +145,16 @@ class Ended(Event):
     checked: tuple[str, ...] = ()
     twin: Exchange | None = None
     """The exchange that `expect.same` held this one to, where this one is evidence."""
+    transit: Transit | None = None
+
+
+class UpstreamCounted(Event):
+    """At the end of a round, with no request open."""
+
+    connections: int
+    """Those that the gateway holds to the scripted upstream."""
+    most_open: int
+    """The most requests that were open there at once in the round."""
 
 
 class Flowed(Event):

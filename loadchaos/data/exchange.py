@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from loadchaos.data.op import Op
+from loadchaos.data.upstream import Attempt
 from loadchaos.data.vectors import Vector
 
 Outcome = Literal["open", "completed", "cancelled", "shed", "failed"]
@@ -130,6 +131,8 @@ class Exchange(Struct):
     """The start and the end of the response body, as it came."""
     retry_after: float = 0.0
     longest_gap: float = 0.0
+    attempts: tuple[Attempt, ...] = ()
+    """What a gateway sent to the scripted upstream for this request."""
 
 
 def clip(text: str, limit: int) -> str:

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from loadchaos.data.codes import Code
-from loadchaos.data.exchange import Exchange, Row
+from loadchaos.data.exchange import Exchange, Outcome, Row
 from loadchaos.data.op import Op
 
 Severity = Literal["error", "warning"]
@@ -27,6 +27,15 @@ class Symptom(Struct, frozen=True):
     where: str = ""
     mark: str = ""
     """The offending text, as it stands in the reply."""
+
+
+class Judgement(Struct, frozen=True):
+    outcome: Outcome
+    symptoms: list[Symptom] = []
+    judged: bool = False
+    """The reply got far enough for its workload's promise to be checked."""
+    checked: tuple[str, ...] = ()
+    """The names of the checks that could have failed on this exchange."""
 
 
 class SentOp(Struct):

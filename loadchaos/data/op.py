@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from loadchaos.data.units import Count, Json, Seconds, Share
+from loadchaos.data.upstream import Answer
 
 Event = Literal["start", "tick", "upload", "sent", "headers", "token", "tool", "end"]
 Api = Literal["chat", "completions", "messages", "responses", "embeddings"]
@@ -76,6 +77,8 @@ class Op(Struct, frozen=True, omit_defaults=True):
     """A name for the system prompt and tools with which this request starts, the same in all that share them."""
     extends: str = ""
     """The step of its group whose whole prompt is the start of this one's; empty for a first turn or after an edit."""
+    upstream: Answer | None = None
+    """What the scripted upstream behind a gateway does with it."""
 
     @property
     def compared_with(self) -> str:

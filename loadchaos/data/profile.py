@@ -27,9 +27,10 @@ Language = Literal["english", "chinese", "russian", "arabic", "hindi", "emoji"]
 Format = Literal["json_object", "json_schema", "regex", "choice", "grammar"]
 ToolChoice = Literal["auto", "required", "named"]
 Notes = Annotated[dict[str, str], unit("notes")]
-# The legal names of these three are in NAMES in profile/keys.py, as the layers above define them.
+# The legal names of these are in NAMES in profile/keys.py, as the layers above define them.
 Feature = Annotated[str, unit("feature")]
 Ingredient = Annotated[str, unit("ingredient")]
+GatewayCase = Annotated[str, unit("gateway-case")]
 IngredientShares = Annotated[dict[Annotated[str, unit("addable-ingredient")], Share], unit("shares")]
 
 DEFAULT_DURATION_S = 60.0
@@ -69,6 +70,20 @@ class Target(Struct, frozen=True):
     client_key: FilePath = ""
     insecure: Annotated[bool, about("Do not verify the server's certificate.")] = False
     notes: Annotated[Notes, about("Shown in reports: the image, the flags.")] = {}
+
+
+class Upstream(Struct, frozen=True):
+    """The scripted upstream that loadchaos serves, for a gateway under test to forward to."""
+
+    port: Annotated[int, Meta(ge=0, le=65535), about("Without it, no upstream is served.")] = 0
+    host: Annotated[str, about("The address to listen on.")] = "127.0.0.1"
+    replicas: Annotated[int, Meta(ge=1, le=64), about("Each further replica has the next port.")] = 1
+    model: Annotated[str, about("The model that it lists. It answers for any.")] = "scripted"
+    exclude: Annotated[list[GatewayCase], about("Cases, or families of them, never to send.")] = []
+
+    @property
+    def ports(self) -> list[int]:
+        return list(range(self.port, self.port + self.replicas))
 
 
 class Stage(Struct, frozen=True):
@@ -267,8 +282,9 @@ class Profile(Struct, frozen=True):
     seed: Annotated[
         int | None, about("Fixes each request's body and cancel point, not its timing. The default is random.")
     ] = None
-    mode: Literal["load", "hunt", "nightly"] = "load"
+    mode: Literal["load", "hunt", "nightly", "gateway"] = "load"
     target: Target = field(default_factory=Target)
+    upstream: Upstream = field(default_factory=Upstream)
     load: Load = field(default_factory=Load)
     workloads: Annotated[list[Workload], about("Without these or scripts: chat, structured and tools at 6:2:2.")] = []
     scripts: Annotated[

@@ -13,7 +13,7 @@ from loadchaos.data.tally import Tally, total
 
 FORMAT = 2
 Verdict = Literal["pass", "fail", "inconclusive"]
-RoundKind = Literal["load", "script", "hunt", "reference"]
+RoundKind = Literal["load", "script", "hunt", "reference", "gateway"]
 
 
 class Gauges(Struct, omit_defaults=True):
@@ -105,6 +105,23 @@ class CacheUse(Struct):
     miss_ttft: Histogram = {}
 
 
+class AddedLatency(Struct):
+    """What a gateway added to each stream: to its first token, to its mean gap and to its longest gap."""
+
+    first: Histogram = {}
+    gap: Histogram = {}
+    longest_gap: Histogram = {}
+
+
+class GatewayUse(Struct):
+    forwarded: int = 0
+    """The requests that reached the scripted upstream."""
+    most_tries: int = 0
+    honours_retry_after: bool | None = None
+    added: dict[int, AddedLatency] = {}
+    """By the number of streams."""
+
+
 class Regression(Struct):
     """A finding, feature or figure that is worse than in an earlier run."""
 
@@ -155,6 +172,7 @@ class Run(Struct):
     """Ingredients that were in flight together, each pair in alphabetical order."""
     tester: TesterHealth = field(default_factory=TesterHealth)
     cache: CacheUse = field(default_factory=CacheUse)
+    gateway: GatewayUse | None = None
 
 
 class Record(Struct):

@@ -22,6 +22,8 @@ ShareOrBoolean = Annotated[float, Meta(ge=0, le=1), unit("share-or-boolean")]
 Bytes = Annotated[int, Meta(ge=0), unit("size")]
 FilePath = Annotated[str, unit("path")]
 Command = Annotated[str, unit("command")]
+Verbatim = Annotated[str, unit("verbatim")]
+"""A text whose blanks count, also at its ends."""
 Count = Annotated[int, Meta(ge=1)]
 Span = Annotated[tuple[Count, Count], unit("span")]
 Json = dict[str, Any]

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from loadchaos.check.reply.verdict import judge
 from loadchaos.data.baseline import Baseline
@@ -11,7 +12,11 @@ from loadchaos.data.op import Cue, Op
 from loadchaos.drive.http import Client
 from loadchaos.drive.meter import Meter
 from loadchaos.drive.request import OpenRequest
+from loadchaos.plan.gateway import with_fresh_marker
 from loadchaos.plan.groups import chained, continued
+
+if TYPE_CHECKING:
+    from loadchaos.drive.upstream import Upstream
 
 _AT_ONCE = Cue()
 
@@ -24,6 +29,7 @@ class OpenRequests:
         self.groups: set[Group] = set()
         self.requests: dict[str, OpenRequest] = {}
         self.blamed: set[str] = set()
+        self.upstream: Upstream | None = None
         self._waits: dict[tuple[str, bool], float] = {}
 
     def moving(self) -> list[Headway]:
@@ -40,6 +46,18 @@ class OpenRequests:
                 if blame and not request.row.left:
                     self.blamed.add(key)
                 request.leave(now=True)
+        if self.upstream and keys is None:
+            self.upstream.give_up()
+
+    async def send(self, request: OpenRequest) -> Exchange:
+        """A request with a scripted answer ends when the gateway is done with both of its sides."""
+        if not (self.upstream and request.op.upstream):
+            return await request.send(self.client)
+        request.op, marker = with_fresh_marker(request.op)
+        request.attempts = self.upstream.expect(marker, request.op)
+        exchange = await request.send(self.client)
+        exchange.attempts = await self.upstream.settle(marker, exchange.row)
+        return exchange
 
     def usual_wait_s(self, request: OpenRequest, baseline: Baseline) -> float:
         """How long requests like this have lately waited for their first output."""
@@ -104,7 +122,7 @@ class Group:
         if op.leave and op.leave.event != "upload":
             self._at(op.leave, request, request.leave)
         open_requests.requests[row.key] = request
-        exchange = await request.send(open_requests.client)
+        exchange = await open_requests.send(request)
         del open_requests.requests[row.key]
         self._judge(exchange)
         request.announce_end(exchange)

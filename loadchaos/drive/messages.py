@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from loadchaos.data.address import Address
 from loadchaos.data.baseline import Baseline
-from loadchaos.data.events import Ended, Headway, Paused, Sent
+from loadchaos.data.events import Ended, Headway, Paused, Sent, UpstreamCounted
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.histogram import Histogram
 from loadchaos.data.op import Op
@@ -90,6 +90,19 @@ class Get(Struct, tag=True):
     timeout_s: float
 
 
+class Serve(Struct, tag=True):
+    """Serve the scripted upstream, from now on."""
+
+    host: str
+    ports: list[int]
+    model: str
+
+
+class Listening(Struct, tag=True):
+    trouble: str = ""
+    """Why the upstream is not served."""
+
+
 class Hello(Struct, tag=True):
     """The worker has started."""
 
@@ -98,7 +111,7 @@ class Batch(Struct, tag=True, omit_defaults=True):
     """What happened since the last batch."""
 
     at: float
-    events: list[Sent | Ended | Paused] = []
+    events: list[Sent | Ended | Paused | UpstreamCounted] = []
     tallies: dict[str, Tally] = {}
     moving: list[Headway] | None = None
     """The open streams that have had output; given twice a second."""
@@ -148,5 +161,5 @@ class Page(Struct, tag=True):
     timed_out: bool = False
 
 
-Command = Setup | Align | Begin | Steer | Abort | Send | Get
-Report = Hello | Batch | Output | Answer | Page
+Command = Setup | Align | Begin | Steer | Abort | Send | Get | Serve
+Report = Hello | Batch | Output | Answer | Page | Listening

@@ -3,10 +3,11 @@
 import time
 from collections import Counter, defaultdict
 
-from loadchaos.check.reply.verdict import Judgement
+from loadchaos.check.reply.gateway.verdict import transit
 from loadchaos.data import histogram
 from loadchaos.data.events import Ended, Headway, Response, Sent
 from loadchaos.data.exchange import Exchange, Row
+from loadchaos.data.finding import Judgement
 from loadchaos.data.op import Op
 from loadchaos.data.tally import Tally
 from loadchaos.drive.deltas import Bodies
@@ -73,6 +74,8 @@ class Meter:
         if row.probe:
             return
         ended.symptoms, ended.checked, is_evidence = tuple(judgement.symptoms), judgement.checked, False
+        if exchange.op.upstream:
+            ended.transit = transit(exchange, exchange.op.upstream)
         for symptom in ended.symptoms:
             self._examples[kind := (symptom.code, symptom.cause, symptom.confidence)] += 1
             is_evidence |= self._examples[kind] <= _EXAMPLES

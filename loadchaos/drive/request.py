@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +15,7 @@ from loadchaos.data.baseline import Baseline
 from loadchaos.data.events import Headway
 from loadchaos.data.exchange import Ending, Exchange, Row, Stage
 from loadchaos.data.op import UNBOUNDED_TOKENS, Event, Op
+from loadchaos.data.upstream import Attempt
 from loadchaos.drive import http
 from loadchaos.drive.aiohttp_private import JsonBody, TimedProtocol, Write, on_socket_released, unread_bytes
 from loadchaos.drive.meter import Meter
@@ -42,6 +43,8 @@ class OpenRequest:
         self.streamed, self.max_tokens = promises.streamed, promises.max_tokens
         self.op, self.row = op, row
         self.exchange: Exchange | None = None
+        self.attempts: Sequence[Attempt] = ()
+        """What the scripted upstream has got of this request so far."""
         self._meter, self._token_limit = meter, token_limit
         self._assembler = decoder_for(op.api, streamed=self.streamed, token_limit=token_limit)
         self._waiters: list[tuple[Event, int, Callable[[], object]]] = []
@@ -129,7 +132,8 @@ class OpenRequest:
             except http.TRANSPORT_ERRORS as error:
                 within_s = _STALE_WITHIN_S + 2 * self._meter.quickest_answer_s
                 at_once = "sent" not in self._happened or self._meter.now() - self.row.sent < within_s
-                if not (self._reused and at_once) or self.row.status or self.row.left or http.is_local(error):
+                was_read = self.row.status or self.attempts
+                if not (self._reused and at_once) or was_read or self.row.left or http.is_local(error):
                     raise
             # Sockets are not reused from now on, so that these retries cannot hide a server that drops requests.
             client.headers["Connection"], self._reused = "close", False

@@ -54,6 +54,8 @@ class Worker:
                 self._tasks.create_task(self._probe(command.id, group))
             case messages.Get():
                 self._tasks.create_task(self._get(command))
+            case messages.Serve():
+                self._tasks.create_task(self._serve(command))
 
     def _say(self, report: messages.Report) -> None:
         self._output.write(msgspec.json.encode(report) + b"\n")
@@ -82,6 +84,8 @@ class Worker:
         self._busy.set()
         await load.run()
         self._load = None
+        if upstream := self._open_requests.upstream:
+            self._open_requests.meter.batch.events.append(upstream.end_round())
         self._flush(snapshot=True, done=True)
 
     async def _probe(self, id: int, group: Group) -> None:
@@ -91,6 +95,12 @@ class Worker:
         await group.run()
         self._flush()
         self._say(messages.Answer(id, [each.exchange or _unsent(each) for each in group.requests.values()]))
+
+    async def _serve(self, settings: messages.Serve) -> None:
+        from loadchaos.drive.upstream import Upstream  # Only a gateway's test pays for aiohttp's server.
+
+        self._open_requests.upstream = Upstream(settings, self._open_requests.meter)
+        self._say(messages.Listening(await self._open_requests.upstream.listen()))
 
     async def _get(self, get: messages.Get) -> None:
         self._say(await self._open_requests.client.get(get))

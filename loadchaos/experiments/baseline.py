@@ -17,7 +17,7 @@ from loadchaos.data.events import BaselineEnded, NeverAnswered, Probed, Serving
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Api
 from loadchaos.data.profile import Profile
-from loadchaos.experiments import api_support, budget, liveness
+from loadchaos.experiments import api_support, budget, gateway, liveness
 from loadchaos.experiments.cache import learn_cache
 from loadchaos.experiments.features import learn_features
 from loadchaos.experiments.gauges import learn_gauges
@@ -56,6 +56,9 @@ def budget_s(profile: Profile) -> float:
 async def learn(target: Target, history: History, pool: WorkerPool, *, may_put_off: bool = False) -> list[str]:
     """Returns the features that are left to be tried beside the load, where `may_put_off` allows that."""
     profile = target.profile
+    if profile.upstream.port:
+        await gateway.learn(target, history, pool)
+        return []
     if profile.target.launch:
         await launch(target)
     target.status.phase = "baseline"

@@ -49,7 +49,7 @@ async def confirm_alive(target: Target, history: History) -> None:
         if step == "examine":
             history.append(await _examine(target, history, is_silent=timed_out(exchange)))
         raise_if_down(history)
-        if step != "retry":
+        if step != "retry" and not history.judge.liveness.waits_for_breaker:
             return
         with trio.move_on_after(
             max(_RETRY_S, min(exchange.retry_after, _LONGEST_RETRY_S), (history.now() - since) / 8)

@@ -13,7 +13,7 @@ from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Api, Expect, Op
 from loadchaos.data.profile import Script, Workload
-from loadchaos.plan import embeddings, per_api, sessions, text
+from loadchaos.plan import embeddings, gateway, per_api, sessions, text
 from loadchaos.plan.draft import BUILDERS, Draft, api_for, custom_bodies, variants
 from loadchaos.plan.ingredients import (
     CLIENTS,
@@ -118,6 +118,8 @@ def session(recipe: Recipe, index: int) -> sessions.Steps | None:
 
 def group(recipe: Recipe, index: int) -> list[Op]:
     """Of a session, only the first request is known before any reply."""
+    if recipe.sweep:
+        return [gateway.op(recipe, index)]
     return [adapted(op, recipe.baseline) for op in _group(recipe, index)]
 
 

@@ -27,6 +27,10 @@ def marker(scope: int, index: int) -> str:
     return f"QX-{name}-{_checksum(name)}"
 
 
+PLACEHOLDER = marker(0, 0)
+"""It stands for the marker of a request through a gateway, which is chosen when the request is sent."""
+
+
 def markers_in(text: str) -> list[str]:
     if "QX-" not in text:
         return []

@@ -4,7 +4,7 @@ from loadchaos.apis import constraints
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Profile
-from loadchaos.plan import hunt, known
+from loadchaos.plan import gateway, hunt, known
 from loadchaos.plan.features import FEATURES
 from loadchaos.plan.groups import group, scripted
 from loadchaos.plan.ingredients import MOVES
@@ -32,5 +32,11 @@ def preview(profile: Profile, groups: int) -> list[Op]:
         round_s = hunt.round_seconds(baseline, profile.load.duration or 600)
         usable, _ = hunt.available(profile, baseline, round_s)
         recipe = hunt.Hunter(recipe, profile, usable, hunt.Coverage(), round_s).next(1, round_s)
+    elif profile.mode == "gateway":
+        recipe = gateway.recipe_of(recipe, gateway.mix(profile, baseline, 1), 1)
     ops = [op for script in recipe.scripts for op in scripted(recipe, script)]
-    return ops + [op for index in range(groups if recipe.workloads else 0) for op in group(recipe, index)]
+    return ops + [
+        op
+        for index in range(groups if recipe.workloads and (recipe.sweep or profile.mode != "gateway") else 0)
+        for op in group(recipe, index)
+    ]

@@ -3,11 +3,15 @@
 from msgspec import Struct, field
 
 from loadchaos.data.baseline import Baseline
+from loadchaos.data.op import Api
 from loadchaos.data.profile import Chaos, Load, Profile, Script, Workload
 from loadchaos.data.record import RoundKind
 from loadchaos.data.units import Json
 from loadchaos.plan.ingredients import INGREDIENTS
 from loadchaos.plan.sizes import Sizes, steady_sizes
+
+Sweep = list[tuple[str, Api, bool]]
+"""Cases of a gateway's test, each with its API and whether it is streamed."""
 
 
 class Recipe(Struct, frozen=True):
@@ -31,6 +35,9 @@ class Recipe(Struct, frozen=True):
     """How long the requests that are open when the load ends may need to finish; 0 leaves that to the runner."""
     model_is_set: bool = False
     """The user chose the target's model, so it replaces the one in a custom body."""
+    sweep: Sweep = []
+    patience_s: float = 0
+    """How long a gateway may take to pass a cancel on; 0 for the usual time."""
 
     @property
     def sends_invalid(self) -> bool:
@@ -55,4 +62,5 @@ def first_recipe(profile: Profile, baseline: Baseline) -> Recipe:
         extra=profile.target.extra,
         stop_token_ids=profile.target.stop_token_ids,
         model_is_set=bool(profile.target.model),
+        patience_s=profile.patience.drain or 0,
     )

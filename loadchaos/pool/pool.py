@@ -8,7 +8,7 @@ from math import ceil
 import trio
 
 from loadchaos.data.baseline import Baseline
-from loadchaos.data.errors import UsageError
+from loadchaos.data.errors import InconclusiveError, UsageError
 from loadchaos.data.profile import Profile
 from loadchaos.drive import messages
 from loadchaos.drive.limits import raise_descriptor_limit
@@ -36,6 +36,7 @@ class WorkerPool:
         self.playing: set[Link] = set()
         self._sending: set[Link] = set()
         self._pauses = 0
+        self._listening = trio.open_memory_channel[messages.Listening](1)
         self.finished = trio.Event()
         """Set when the last worker has ended its share of the round."""
 
@@ -52,6 +53,12 @@ class WorkerPool:
     async def wait_until_ready(self) -> None:
         for link in self.links:
             await link.ready.wait()
+
+    async def serve(self, upstream: messages.Serve) -> None:
+        """Have the first worker serve the scripted upstream."""
+        self.links[0].send(upstream)
+        if trouble := (await self._listening[1].receive()).trouble:
+            raise InconclusiveError(f"{trouble}. Free that address, or set another upstream.port or upstream.host")
 
     @property
     def sending(self) -> bool:
@@ -93,6 +100,8 @@ class WorkerPool:
         self.resume()
 
     def _heard(self, link: Link, batch: messages.Report) -> None:
+        if isinstance(batch, messages.Listening):
+            self._listening[0].send_nowait(batch)
         if not isinstance(batch, messages.Batch):
             return
         self._on_batch(batch, link.name)
@@ -106,8 +115,8 @@ class WorkerPool:
 
 def workers_needed(profile: Profile, baseline: Baseline, cores: int) -> int:
     """As many as the load needs, and one fewer than the cores: the supervisor needs one too."""
-    if profile.workers:
-        return profile.workers
+    if profile.workers or profile.upstream.port:
+        return profile.workers or 1
     level = schedule.peak(profile.load)
     tokens_per_s = level * _TYPICAL_TOKENS if schedule.is_open(profile.load) else level / max(baseline.gap_s, 0.002)
     return max(1, min(cores - 1, ceil(max(tokens_per_s / _TOKENS_PER_WORKER_S, level / _STREAMS_PER_WORKER))))

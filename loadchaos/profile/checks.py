@@ -64,11 +64,31 @@ def _profile(key: Key, profile: Profile) -> Problems:
     yield from _url(("notify", "webhook"), profile.notify.webhook, whole=True)
     if profile.chaos.processes and not profile.target.launch:
         yield ("chaos", "processes"), "only a server that loadchaos starts can be killed or paused; set target.launch"
+    yield from _gateway(profile)
     for script in profile.scripts:
         names += [script.name, *(step.workload for step in script.steps)]
     for index, slo in enumerate(profile.slo):
         if slo.workload and slo.workload not in names:
             yield ("slo", index, "workload"), f"no workload has that name; {suggest(slo.workload, names)}"
+
+
+def _gateway(profile: Profile) -> Problems:
+    upstream, is_gateway = profile.upstream, profile.mode == "gateway"
+    is_scripted = any(step.upstream for script in profile.scripts for step in script.steps)
+    if not upstream.port:
+        if is_gateway or is_scripted:
+            yield ("upstream", "port"), "name the port that the gateway forwards to, as in --set upstream.port=9100"
+        return
+    if profile.workloads or not (is_gateway or is_scripted) or profile.mode in ("hunt", "nightly"):
+        yield ("upstream", "port"), "the scripted upstream cannot answer workloads; use the `gateway` profile"
+    if is_gateway and (profile.scripts or profile.load.rate or profile.load.stages):
+        yield ("mode",), "a gateway's test plans its own rounds; remove scripts, load.rate and load.stages"
+    if upstream.ports[-1] > 65535:
+        yield ("upstream", "replicas"), "the last replica's port would be over 65535; lower upstream.port"
+    if not upstream.host:
+        yield ("upstream", "host"), "is empty; write an address, such as 127.0.0.1, or 0.0.0.0 for every interface"
+    if (profile.workers or 1) > 1:
+        yield ("workers",), "one worker plays both ends of a gateway; remove this key"
 
 
 def _api_key(variable: str) -> Problems:

@@ -152,7 +152,8 @@ class Conversion:
 
     def _scalar(self, written: str, annotation: Any, key: Key) -> Any:
         form = form_of(annotation)
-        text = expand(written, "command" if form == "command" else "setting").strip()
+        text = expand(written, "command" if form == "command" else "setting")
+        text = text if form == "verbatim" else text.strip()
         if re.search("[\0\ud800-\udfff]", text):
             raise ValueError("holds a NUL or bytes that are not UTF-8; remove them")
         if names_in(written):

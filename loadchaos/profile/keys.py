@@ -9,11 +9,14 @@ from msgspec import NODEFAULT, Struct, structs
 
 from loadchaos.data.units import Json
 from loadchaos.plan.features import FEATURES
+from loadchaos.plan.gateway import OUTAGE
+from loadchaos.plan.gateway_cases import CASES, Family
 from loadchaos.plan.ingredients import INGREDIENTS
 
 NAMES: dict[str, Collection[str]] = {
     "feature": sorted(FEATURES),
     "ingredient": INGREDIENTS,
+    "gateway-case": [*CASES, *get_args(Family), OUTAGE],
     "addable-ingredient": [name for name, ingredient in INGREDIENTS.items() if ingredient.addable],
 }
 """The units whose legal values are defined outside the profile's types."""

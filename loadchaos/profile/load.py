@@ -151,7 +151,7 @@ def _read(source: str | Path | Mapping[str, Any], mistakes: Mistakes) -> tuple[s
 def _with_defaults(profile: Profile) -> Profile:
     if profile.seed is None:
         profile = replace(profile, seed=int.from_bytes(os.urandom(3)))
-    if profile.mode != "hunt" and not profile.workloads and not profile.scripts:
+    if profile.mode not in ("hunt", "gateway") and not profile.workloads and not profile.scripts:
         profile = replace(profile, workloads=convert(DEFAULT_WORKLOADS, list[Workload]))
     return profile
 

@@ -13,7 +13,7 @@ from loadchaos.data.coverage import Coverage
 from loadchaos.data.exchange import Outcome, Stage, clip
 from loadchaos.data.finding import Finding, SentOp, Severity
 from loadchaos.data.histogram import Histogram, percentile_s
-from loadchaos.data.record import FORMAT, CacheUse, Incident, Record, Regression, Verdict
+from loadchaos.data.record import FORMAT, CacheUse, GatewayUse, Incident, Record, Regression, Verdict
 from loadchaos.data.stats import wilson
 from loadchaos.data.tally import Tally, total
 from loadchaos.report.text import tail
@@ -183,6 +183,25 @@ class Cache(Struct):
     miss_ttft_ms: Percentiles
 
 
+class Added(Struct):
+    """What a gateway added to each stream, with this many open."""
+
+    concurrency: int
+    ttft_ms: Percentiles
+    itl_ms: Percentiles
+    """To a stream's mean gap between tokens."""
+    longest_gap_ms: Percentiles
+
+
+class Gateway(Struct):
+    forwarded: int
+    """The requests that reached the scripted upstream."""
+    most_tries: int
+    honours_retry_after: bool | None
+    """None when no request was tried again on a replica that had asked for a wait."""
+    added_latency: list[Added]
+
+
 class Summary(Figures):
     """The figures that it inherits are those of the whole load, without loadchaos's own probes."""
 
@@ -211,6 +230,7 @@ class Summary(Figures):
     replicas: dict[str, Figures]
     probes: Probes
     cache: Cache
+    gateway: Gateway | None
     features: dict[str, Feature]
     coverage: list[Coverage]
     tested: list[str]
@@ -257,6 +277,7 @@ def summarize(record: Record, *, live: bool = False) -> Summary:
         replicas={name: figures(tally, loaded) for name, tally in sorted(run.replicas.items())},
         probes=Probes(run.probes.sent, run.probes.tokens),
         cache=_cache(run.cache),
+        gateway=_gateway(run.gateway) if run.gateway else None,
         features=baseline.features,
         coverage=run.coverage,
         not_judged_again=run.not_judged_again,
@@ -327,6 +348,14 @@ def _cache(use: CacheUse) -> Cache:
         hit_ttft_ms=percentiles(use.hit_ttft),
         miss_ttft_ms=percentiles(use.miss_ttft),
     )
+
+
+def _gateway(use: GatewayUse) -> Gateway:
+    added = [
+        Added(streams, *map(percentiles, (each.first, each.gap, each.longest_gap)))
+        for streams, each in sorted(use.added.items())
+    ]
+    return Gateway(use.forwarded, use.most_tries, use.honours_retry_after, added)
 
 
 def _pairs(ingredients: list[str], pairs: list[tuple[str, str]]) -> Pairs:

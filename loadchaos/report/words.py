@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from loadchaos.data.exchange import STAGE_WORDS, clip
-from loadchaos.report import cache, coverage
+from loadchaos.report import cache, coverage, gateway
 from loadchaos.report.summary import Figures, FindingSummary, Nearby, Rate, Summary
 from loadchaos.report.text import clock, counted, duration, milliseconds, number, percent
 
@@ -132,7 +132,7 @@ def load_facts(summary: Summary) -> Facts:
         ("Cancels", ", ".join(f"{n:,} {_STAGES.get(stage, stage)}" for stage, n in sorted(summary.cancels.items()))),
         ("Throughput", f"{speed}, over {duration(summary.load_seconds)} of load" if sent.sent else ""),
         ("Output", tokens if summary.output_tokens else ""),
-        *cache.facts(summary.cache),
+        *(gateway.facts(summary.gateway) if summary.gateway else cache.facts(summary.cache)),
         ("Also sent", own if summary.probes.requests else ""),
         ("Mixed", coverage.mixing(summary)),
     ]
@@ -174,7 +174,9 @@ def _columns(part: Figures) -> dict[str, str]:
 
 def tables(summary: Summary) -> list[Table]:
     workloads, replicas = breakdown_table("Workload", summary.workloads), breakdown_table("Replica", summary.replicas)
-    return [table for table in (latency_table(summary), workloads, replicas) if table]
+    # Behind a gateway the upstream's waits are scripted, so only what the gateway adds to them says anything.
+    latency = gateway.added_table(summary.gateway) if summary.gateway else latency_table(summary)
+    return [table for table in (latency, workloads, replicas) if table]
 
 
 def cautions(summary: Summary) -> list[str]:

@@ -100,7 +100,7 @@ class IdleChecks:
         await self.late.wait_until_quiet()
         await liveness.confirm_alive(target, history)
         await target.log.catch_up()
-        if not target.profile.probes:
+        if not target.profile.probes or target.profile.upstream.port:
             return
         is_idle = await idle.watch_after_load(target, history)
         canaries_s = _THOROUGH_CANARIES_S if is_thorough else _ROUTINE_CANARIES_S

@@ -49,9 +49,10 @@ class Rounds:
         self.figures.begin_round(round := Round(number, recipe.kind, recipe.label, now, now, now, recipe.ingredients))
         history.append(
             events.RoundBegan(
-                now, number, recipe.kind, recipe.sends_invalid, not recipe.workloads, self._grace_s(recipe)
+                now, number, recipe.kind, recipe.sends_invalid, not recipe.workloads, self._grace_s(recipe),
+                recipe.label, recipe.load.concurrency or 0,
             )
-        )
+        )  # fmt: skip
         target.status.phase = (
             recipe.label if recipe.kind == "load" and number == 1 else f"round {number}: {recipe.label}"
         )

@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 
 import trio
 
-from loadchaos.data.errors import InconclusiveError, LoadchaosError
+from loadchaos.data.errors import InconclusiveError, LoadchaosError, UsageError
 from loadchaos.data.events import Finished
 from loadchaos.experiments import baseline, process_faults, recovery
 from loadchaos.experiments.late_features import LateFeatures, may_try_beside_load
@@ -16,6 +16,7 @@ from loadchaos.pool.link import THIS_MACHINE, WorkerSource
 from loadchaos.pool.pool import check_descriptor_limit, workers_needed
 from loadchaos.profile.load import Loaded
 from loadchaos.runner.campaign import Campaign
+from loadchaos.runner.gateway import GatewayCampaign
 from loadchaos.runner.rounds import Rounds
 from loadchaos.runner.wiring import Show, open_rounds
 from loadchaos.store.database import FILE_NAME
@@ -42,6 +43,8 @@ async def run(loaded: Loaded, folder: Path, show: Show, interrupted: Interrupted
             await _supervise(rounds, interrupted)
         return True
 
+    if ray and loaded.profile.upstream.port:
+        raise UsageError("--ray: the scripted upstream runs on this machine, with one worker; remove this option")
     check_descriptor_limit(loaded.profile)
     with occupied(folder):
         try:
@@ -126,7 +129,7 @@ async def _test(rounds: Rounds) -> bool:
     await pool.wait_until_ready()
     rounds.figures.run.tester.workers = len(pool.links)
     rounds.idle.late = LateFeatures(target, history, pool, put_off)
-    campaign = Campaign(rounds)
+    campaign = GatewayCampaign(rounds) if target.profile.mode == "gateway" else Campaign(rounds)
 
     async def play() -> None:
         async with trio.open_nursery() as nursery:

@@ -28,10 +28,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from loadchaos.apis.script_readers import READERS
+from loadchaos.shrink.script_upstream import Upstream
 
 CASE: dict[str, Any] = {}
 
 BEGAN = time.monotonic()
+UPSTREAM = Upstream(CASE["upstream"]) if "upstream" in CASE else None  # It is served for a gateway.
 ALONE: dict[str, list[float]] = {}  # The vector that each text gets when it is sent alone.
 BROKEN = (OSError, EOFError, ValueError, IndexError, asyncio.LimitOverrunError)
 
@@ -61,6 +63,8 @@ class Reply:
         self.vectors: list[tuple[int, list[float]]] = []
         self.id = ""
         self.compared: dict[str, float] = {}  # The facts that come from holding it against another reply.
+        self.upstream: dict[str, Any] = {}  # The facts of its other side, behind a gateway.
+        self.raw, self.broken = "", False
 
     @property
     def is_complete(self) -> bool:
@@ -144,6 +148,13 @@ def facts(reply: Reply) -> Iterator[dict[str, Any]]:
                 "farthest length from 1": max((abs(norm - 1) for norm in norms), default=None),
                 **dict.fromkeys(("prompt growth", "prompt gap", "distance from alone")),
                 **reply.compared,
+                "reasoning": choice["reasoning"],
+                "calls": [[each["name"], each["arguments"]] for each in calls],
+                "usage": [prompt, tokens],
+                "raw": reply.raw,
+                "broken": reply.broken,
+                "forwarded text": json.dumps(reply.upstream.get("forwarded")),
+                **reply.upstream,
             }
 
 
@@ -186,6 +197,8 @@ TESTS: dict[str, Callable[[Any, Any], Any]] = {
     "does not match": lambda text, pattern: not re.search(pattern, text),
     "as JSON is": lambda text, forms: parsed(text)[0] in forms,
     "breaks the schema": lambda text, schema: "value" in parsed(text)[0] and breaks(parsed(text)[1], schema),
+    "has the fields": lambda body, fields: all(body.get(name) == value for name, value in json.loads(fields).items()),
+    "are other calls than": lambda *sides: operator.ne(*([(n, parsed(a or "{}")) for n, a in each] for each in sides)),
 }
 
 
@@ -346,8 +359,11 @@ class Request:
             await asyncio.wait(tasks, timeout=max(0, left_s), return_when=asyncio.FIRST_COMPLETED)
         self.has_left = leaving.done() and not sending.done()
         if sending.done():
-            with contextlib.suppress(*BROKEN):
+            try:
                 sending.result()
+            except BROKEN:
+                self.reply.broken = True
+        self.reply.raw = self.raw.decode(errors="replace")
         await self.hang_up()
         self.events.add("end")
         for task in tasks:
@@ -412,8 +428,13 @@ async def play(request: Request, requests: dict[str, Request], began: float) -> 
     before = requests.get(step.get("continues") or step.get("twin", ""))
     if before and "continues" in step and before.reply.is_complete:
         request.step = step | {"body": step["body"] | {step["previous_field"]: before.reply.id}}
+    if UPSTREAM and "wire" in step:
+        request.step = UPSTREAM.expect(step)
     say(f"{request.name}: sent")
     reply = (await request.run(requests, began)).reply
+    if UPSTREAM and "wire" in step:
+        reply.upstream = await UPSTREAM.facts(request.step)
+        say(f"{request.name}, at the upstream: {json.dumps(reply.upstream, ensure_ascii=False)[:2000]}")
     if before and before.reply.is_complete and before.reply.usage[0] and reply.usage[0]:
         growth = reply.usage[0] - before.reply.usage[0]
         reply.compared = {"prompt growth": growth, "prompt gap": abs(growth)}
@@ -460,6 +481,12 @@ async def watch_gauge(requests: list[Request], idle: float) -> str:
 
 async def check_start() -> None:
     """Refuses to go on unless this is a working server with the right model."""
+    if UPSTREAM:
+        await UPSTREAM.listen()
+        say(f"Serving the upstream on port {CASE['upstream']['ports'][0]}, and waiting for the gateway to use it.")
+        # A router sends nothing to a new upstream until its next health check.
+        while (await ask(CASE["probe"])).reply.status in (0, 429, 502, 503) and time.monotonic() < BEGAN + 75:
+            await asyncio.sleep(0.5)
     listing = await ask({"path": CASE["api_path"] + "/models"})
     with contextlib.suppress(ValueError, TypeError, KeyError):
         models = [each["id"] for each in json.loads(listing.raw)["data"]]
@@ -477,6 +504,8 @@ async def check_start() -> None:
 
 def went_wrong(request: Request) -> bool:
     reply, step = request.reply, request.step
+    if reply.upstream.get("last try failed"):
+        return False
     if reply.status in (401, 403, 429):
         return bool(reply.status != step.get("expect", {}).get("status"))
     return not (reply.is_complete or (request.has_left and not reply.error) or (step["may_fail"] and reply.error))

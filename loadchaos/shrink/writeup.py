@@ -6,6 +6,7 @@ import pprint
 import shlex
 from math import ceil, log
 from pathlib import Path
+from types import ModuleType
 from urllib.parse import urlsplit
 
 import msgspec
@@ -19,19 +20,23 @@ from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.finding import Finding, Reference, Reproduction
 from loadchaos.data.op import Cue, Op
-from loadchaos.data.profile import Patience, Profile, Rule, Script, Target
+from loadchaos.data.profile import Profile, Rule, Script, Target
 from loadchaos.data.redact import Redactor
 from loadchaos.data.units import Json
 from loadchaos.profile.write import dump_profile
 from loadchaos.report import tokens
+from loadchaos.report.evidence import without_middle
+from loadchaos.report.gateway import upstream_side
 from loadchaos.report.markdown import escape, fenced
 from loadchaos.report.text import line
+from loadchaos.shrink import gateway, script_upstream
 from loadchaos.shrink.anonymize import PLACEHOLDER_URL, without_hosts
 from loadchaos.shrink.assertion import assertion_of
 from loadchaos.shrink.odds import Odds
 
 _CASE_LINE = "CASE: dict[str, Any] = {}\n"
 _READERS_LINE = "from loadchaos.apis.script_readers import READERS\n"
+_UPSTREAM_LINE = "from loadchaos.shrink.script_upstream import Upstream\n"
 _CLOSINGS = {"fin": "closes the connection", "rst": "resets the connection", "half-close": "half-closes"}
 _MOST_REPEATS, _SHOWN_CHARS, _SHOWN_TOKENS = 20, 6000, 40
 _SILENCE_S = 30.0
@@ -76,6 +81,7 @@ def write_up(shrunk: Smallest, profile: Profile, redactor: Redactor, stem: str, 
         description=line(f"Reproduces {finding.code}: {finding.title}", 200),
         seed=profile.seed,
         target=replace(target, max_restarts=0),
+        upstream=replace(profile.upstream, exclude=[]),
         scripts=[Script(_counted_apart(shrunk.steps), finding.code, shrunk.repeat, fresh_salts=bool(shrunk.odds))],
         patience=profile.patience,
         findings=_rules(shrunk),
@@ -86,8 +92,8 @@ def write_up(shrunk: Smallest, profile: Profile, redactor: Redactor, stem: str, 
         recurred=shrunk.recurred,
         trials=shrunk.trials,
         profile=dump_profile(regression, redactor, portable=True),
-        script=_standalone(shrunk, target, profile.patience, redactor),
-        report=_bug_report(shrunk, target, launch, profile.seed, stem, redactor),
+        script=_standalone(shrunk, target, profile, redactor),
+        report=_bug_report(shrunk, target, launch, profile, stem, redactor),
     )
 
 
@@ -114,7 +120,7 @@ def _without_hosts(shrunk: Smallest, hosts: list[str]) -> Smallest:
 def _step(op: Op, address: Address) -> Json:
     """The op with what the script would otherwise have to know about its API."""
     may_fail = op.expect.invalid or bool(op.may_refuse) or op.expect.status not in (None, 200)
-    step: Json = json.loads(msgspec.json.encode(op))
+    step: Json = json.loads(msgspec.json.encode(replace(op, upstream=None)))
     spec, promises = APIS[op.api], promises_of(op)
     of_its_api = {
         "headers": headers_for(op.api, op.headers),
@@ -137,14 +143,16 @@ def _probe(shrunk: Smallest) -> Op:
     return Op(op.body, "a small request", op.api)
 
 
-def _standalone(shrunk: Smallest, target: Target, patience: Patience, redactor: Redactor) -> str:
+def _standalone(shrunk: Smallest, target: Target, profile: Profile, redactor: Redactor) -> str:
+    shrunk, patience = replace(shrunk, steps=gateway.marked(shrunk.steps)), profile.patience
     finding, baseline, address = shrunk.finding, shrunk.baseline, parse_address(target.url, target.api_path)
     headers = ({"Authorization": address.authorization} if address.authorization else {}) | target.headers
     # A reply that is not streamed is silent until it ends, and under load its tokens come more slowly.
     generation_s = max(3 * baseline.gap_s * (promises_of(step).max_tokens or 0) for step in shrunk.steps)
     silence_s = max(patience.first_token or _SILENCE_S, patience.token_gap or 0) + generation_s
     drain_s = patience.drain or _DRAIN_S + 5 * baseline.ttft_s
-    assertion = assertion_of(finding, shrunk.steps, baseline, round(drain_s, 1))
+    asserting = gateway.assertion_of if profile.upstream.port else assertion_of
+    assertion = asserting(finding, shrunk.steps, baseline, round(drain_s, 1))
     if texts := assertion.get("alone"):
         api = next(step.api for step in shrunk.steps if promises_of(step).inputs)
         assertion["alone"] = {text: _step(encode(Request(turns=[user(text)]), api), address) for text in texts}
@@ -156,7 +164,7 @@ def _standalone(shrunk: Smallest, target: Target, patience: Patience, redactor: 
             "model": baseline.model,
             # A gateway may serve a model that it does not list.
             "check_listing": baseline.model in baseline.models,
-            "steps": [_step(step, address) for step in shrunk.steps],
+            "steps": [_step(step, address) | gateway.upstream_part(step, baseline.model) for step in shrunk.steps],
             "repeat": shrunk.repeat,
             "needed": shrunk.odds.needed if shrunk.odds else 1,
             "assertion": assertion,
@@ -166,22 +174,27 @@ def _standalone(shrunk: Smallest, target: Target, patience: Patience, redactor: 
             "key_variable": target.api_key_env,
             "insecure": target.insecure,
         }
+        | ({"upstream": gateway.settings(profile.upstream)} if profile.upstream.port else {})
     )
     case["variables"] = [name for name in redactor.variables if f"${{{name}}}" in str(case)]
     # repr() is the one quoting that no text can break out of.
     literal = pprint.pformat(case, width=116, sort_dicts=False)
     template = Path(__file__).with_name("standalone.py").read_text(encoding="utf-8")
-    return template.replace(_READERS_LINE, _readers(shrunk.steps)).replace(
-        _CASE_LINE, f"CASE: dict[str, Any] = {literal}\n"
-    )
+    upstream = _definitions(script_upstream) if profile.upstream.port else "Upstream: Any = None\n"
+    template = template.replace(_READERS_LINE, _readers(shrunk.steps)).replace(_UPSTREAM_LINE, upstream)
+    return template.replace(_CASE_LINE, f"CASE: dict[str, Any] = {literal}\n")
 
 
 def _readers(steps: list[Op]) -> str:
     """The source that reads the APIs beyond chat. A script that uses none of them is the shorter without it."""
     if not any(step.api in script_readers.READERS for step in steps):
         return "READERS: dict[str, Any] = {}\n"
-    source = Path(script_readers.__file__).read_text(encoding="utf-8")
-    return "import base64\n" + source.partition("from typing import Any\n")[2]
+    return "import base64\n" + _definitions(script_readers)
+
+
+def _definitions(module: ModuleType) -> str:
+    """A module's source after its imports."""
+    return Path(module.__file__ or "").read_text(encoding="utf-8").partition("from typing import Any\n")[2]
 
 
 def _moment(cue: Cue, own: str) -> str:
@@ -204,12 +217,12 @@ def _side_by_side(reference: Reference, exchange: Exchange) -> list[str]:
     return parts
 
 
-def _bug_report(shrunk: Smallest, target: Target, launch: str, seed: int | None, stem: str, redactor: Redactor) -> str:
+def _bug_report(shrunk: Smallest, target: Target, launch: str, profile: Profile, stem: str, redactor: Redactor) -> str:
     shrunk, notes, launch = redactor.data((shrunk, target.notes, launch))
     finding, baseline, steps = shrunk.finding, shrunk.baseline, shrunk.steps
     address = parse_address(target.url, target.api_path)
     facts = {"Server": baseline.software or "unknown", "Model": baseline.model, **notes}
-    facts |= {"OS of the client": platform.platform(), "Seed of the run": str(seed)}
+    facts |= {"OS of the client": platform.platform(), "Seed of the run": str(profile.seed)}
     rate = f"Reproduced {shrunk.recurred} of {shrunk.trials} times when loadchaos replayed the steps below."
     if odds := shrunk.odds:
         rate += (
@@ -220,16 +233,20 @@ def _bug_report(shrunk: Smallest, target: Target, launch: str, seed: int | None,
     parts.append("\n".join(f"- **{escape(name)}:** {escape(value)}" for name, value in facts.items()))
     parts += ["Launched with:", fenced(launch, "sh")] if launch else []
     parts.append("## Steps")
+    if profile.upstream.port:
+        ports = " and ".join(map(str, profile.upstream.ports))
+        parts.append(f"The gateway must forward to port {ports}, where the attached script serves the upstream.")
     for step in steps:
         when = "first" if step.start == Cue() else _moment(step.start, step.name)
         leaves = f" Its client {_CLOSINGS[step.how]} {_moment(step.leave, step.name)}." if step.leave else ""
         leaves += f" Its reply is compared with that of {escape(step.twin)}." if step.expect.same else ""
+        leaves += gateway.story(step)
         if step.continues:
             leaves += f" Its `{APIS[step.api].previous_field}` is the id of the response to {escape(step.continues)}."
         body = json.dumps(with_defaults(step, baseline.model, {}).body, ensure_ascii=False)
         shown = body if len(body) <= _SHOWN_CHARS else f"{body[:_SHOWN_CHARS]}… (whole in the script)"
         parts += [f"**{step.name}**: POST `{address.path(path_of(step.api))}`, {when}.{leaves}", fenced(shown, "json")]
-        if len(steps) == 1 and not (step.leave or step.headers) and shown == body:
+        if len(steps) == 1 and not (step.leave or step.headers or step.upstream) and shown == body:
             url = redactor.text(address.url(path_of(step.api)))
             headers = headers_for(step.api, {"Content-Type": "application/json"})
             options = [word for name, value in headers.items() for word in ("-H", f"{name}: {value}")]
@@ -246,5 +263,7 @@ def _bug_report(shrunk: Smallest, target: Target, launch: str, seed: int | None,
         parts += _side_by_side(reference, finding.examples[0].exchange)
     elif finding.examples and (exchange := finding.examples[0].exchange).raw:
         parts += [f"The response to {escape(exchange.op.name)} (HTTP {exchange.row.status}):", fenced(exchange.raw)]
+    for label, text in upstream_side(finding.examples[0].exchange) if finding.examples else ():
+        parts += [f"{label}:", fenced(without_middle(text, _SHOWN_CHARS))]
     parts += ["## Server log", fenced(finding.log)] if finding.log else []
     return "\n\n".join([*parts, f"Found and shrunk by loadchaos {__version__} (finding code `{finding.code}`)."]) + "\n"

@@ -55,7 +55,7 @@ class EventWriter:
 
     def _whole(self, event: Event, new_parts: dict[str, bytes]) -> Event:
         if isinstance(event, Ended) and event.response:
-            return Ended(event.at, event.row, event.response)
+            return Ended(event.at, event.row, event.response, transit=event.transit)
         if not isinstance(event, Sent) or event.size < _SMALLEST_PART_BYTES:
             return event
         body, places = dict(event.op.body), []
@@ -82,7 +82,7 @@ def _without_texts(event: Event) -> Event:
         return replace(event, response=None)
     if isinstance(event, Sent):
         settings = {field: value for field, value in event.op.body.items() if isinstance(value, int | float)}
-        return replace(event, op=replace(event.op, body=settings), whole=False)
+        return replace(event, op=replace(event.op, body=settings, upstream=None), whole=False)
     return event
 
 

@@ -1,6 +1,5 @@
 """The verdict on one exchange. It is pure, and is the same during a run and on the stored exchange."""
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from loadchaos.apis import promises_of
@@ -23,10 +22,11 @@ from loadchaos.check.reply import (
 from loadchaos.check.reply import twin as twins
 from loadchaos.check.reply.case import Case, Needs, ReplyCheck
 from loadchaos.check.reply.causes import independent
+from loadchaos.check.reply.gateway import verdict as gateway
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.coverage import Check
-from loadchaos.data.exchange import Choice, Exchange, Outcome, clip
-from loadchaos.data.finding import Symptom
+from loadchaos.data.exchange import Choice, Exchange, clip
+from loadchaos.data.finding import Judgement, Symptom
 from loadchaos.data.json_values import leading_value
 from loadchaos.plan.ingredients import INGREDIENTS
 from loadchaos.plan.per_api import baseline_on
@@ -47,17 +47,10 @@ _INVALID_INGREDIENTS = {name for name, each in INGREDIENTS.items() if each.inval
 CHECKS: list[Check] = [each.check for each in (*_SINGLE, *twins.checks, *across.checks, *vectors.checks)]
 
 
-class Judgement(Struct, frozen=True):
-    outcome: Outcome
-    symptoms: list[Symptom] = []
-    judged: bool = False
-    """The reply got far enough for its workload's promise to be checked."""
-    checked: tuple[str, ...] = ()
-    """The names of the checks that could have failed on this exchange."""
-
-
 def judge(exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) -> Judgement:
     """`twin` is the exchange that `op.twin` names, with its own verdict already in its row."""
+    if exchange.op.upstream:
+        return gateway.judge(exchange, exchange.op.upstream)
     promises, of_server = promises_of(exchange.op), baseline
     baseline = baseline_on(_baseline_of(promises.model, baseline), exchange.op.api)
     exchange = _as_meant(exchange, promises, baseline)

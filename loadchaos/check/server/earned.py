@@ -66,14 +66,14 @@ class Earned(ServerCheck):
 
     def _count(self, op: Op, row: Row) -> None:
         self._statuses[row.status] += 1
-        self._effects[took_effect(op, row)] += 1
+        self._effects[took_effect(op, row) if self.state.round.began.kind != "gateway" else ()] += 1
         if row.left:
             self._left[row.left] += 1
         # A refusal that the user's `expect` asks for is a checked reply. One that our own ingredient asked for is not.
         is_valid = row.judged or not (op.expect.invalid or (op.may_refuse and row.outcome == "completed"))
         self._valid += is_valid
         self._failed += is_valid and row.outcome == "failed"
-        in_hunt = self.state.round.began.kind == "hunt"
+        in_hunt = self.state.round.began.kind in ("hunt", "gateway")
         for counts in (self._all,) if in_hunt else (self._all, self._workloads[row.workload]):
             counts.uncancelled += is_valid and row.outcome != "cancelled"
             counts.completed += is_valid and row.outcome == "completed"
@@ -97,7 +97,7 @@ class Earned(ServerCheck):
                 why = "the server does not take what it sends"
             judged = self._workloads[name].judged if name in self._workloads else 0
             yield covered(Check(f"Replies of the workload {name}", "server-error", why), judged)
-        for stage, words in STAGE_WORDS.items():
+        for stage, words in () if profile.upstream.port else STAGE_WORDS.items():
             why = "no client left at that point" if profile.chaos.cancel else "the profile has chaos.cancel: 0"
             yield covered(Check(f"The server survives clients that leave {words}", "crash", why), self._left[stage])
         asked = (name for each in workloads for name, share in each.ingredients.items() if share)

@@ -21,6 +21,8 @@ FAILURE_CODES = ("server-error", "stream-cut", "stalled", "server-log")
 """A dying server causes these, so they are held back until it is known to have lived."""
 OTHER_CAUSES = "other causes"
 """The cause under which the rest is filed, once a code has `_CAUSES_PER_CODE` findings."""
+_FEW_CAUSES = ("slo", "altered")
+"""The causes of these codes come from the profile or from a fixed list, so each keeps its own finding."""
 _EXAMPLES, _EXAMPLE_CHARS, _CAUSES_PER_CODE, _MOST_HELD = 3, 12_000, 8, 20_000
 _SAME_EVENT_S = 2.0
 """A log entry this close to a failed request is taken to describe it. Servers flush their logs late."""
@@ -191,7 +193,7 @@ class Ledger:
     def _key(self, symptom: Symptom) -> Key:
         key = symptom.code, symptom.cause
         crowded = key not in self.cases and sum(code == symptom.code for code, _ in self.cases) >= _CAUSES_PER_CODE
-        return (symptom.code, OTHER_CAUSES) if crowded and symptom.code != "slo" else key
+        return (symptom.code, OTHER_CAUSES) if crowded and symptom.code not in _FEW_CAUSES else key
 
     def _file(self, occurrence: Occurrence) -> Case:
         symptom, request, key = occurrence.symptom, occurrence.request, self._key(occurrence.symptom)

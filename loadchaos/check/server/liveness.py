@@ -32,6 +32,9 @@ HANG_S = 30.0
 """A whole server is silent for this long before it is blamed. A gateway that is short of CPU recovers from 20 s."""
 _RATE_WINDOW_S = 70.0
 """A 429 is waited out for this long, since rate limits are counted by the minute."""
+BREAKER = "breaker"
+BREAKER_S = 15.0
+"""A gateway may spare a failed upstream for this long and call itself healthy. nginx does for 10 s, LiteLLM for 5 s."""
 _SHORT_RETRY_AFTER_S, _DRAIN_MARGIN_S = 5.0, 4.0
 _LOG_LEAD_S = 2.0
 """A server may log its death this long before a client notices."""
@@ -69,6 +72,8 @@ class Liveness(ServerCheck):
         super().__init__(state)
         self.obstacle = ""
         """Why the run cannot go on, where the server is not to blame."""
+        self.waits_for_breaker = False
+        """The last ping failed at a gateway that does not claim to be healthy, and that may yet let requests in."""
         self._exit: events.Exited | None = None
         self._ping: Pinged | None = None
         self._was_refused = self._is_filed = False
@@ -146,6 +151,8 @@ class Liveness(ServerCheck):
 
     def _failing_patience_s(self, exchange: Exchange) -> float:
         """A refusal for overload may be right for a while, as the server drains or a rate limit's window passes."""
+        if self._may_be_a_breaker(exchange):
+            return self.state.profile.patience.drain or BREAKER_S
         if exchange.row.outcome != "shed":
             return _FAILING_S
         error = exchange.reply.error
@@ -158,6 +165,7 @@ class Liveness(ServerCheck):
     def _take_ping(self, ping: Pinged) -> None:
         state, exchange = self.state, ping.exchange
         self._ping, self._was_refused = ping, exchange.ending == "refused" or (self._was_refused and ping.attempt > 1)
+        self.waits_for_breaker = False
         self._idle_pings += ping.attempt == 1 and state.round.load_ended and state.round.began.number > 0
         if exchange.row.status in KEY_STATUSES:
             self.obstacle = f"the server began to refuse the key during the run ({describe_failure(exchange)})"
@@ -196,6 +204,13 @@ class Liveness(ServerCheck):
             self.obstacle = f"the tester cannot connect: {words}"
         elif not exchange.row.status:
             return self._crash(f"it stopped answering: {words}")
+        elif self._may_be_a_breaker(exchange) and seen.health == 200:
+            title = "The gateway refuses everyone after upstream failures, while its health page says 200"
+            promise = "Once the upstream is well again, the gateway serves, or its health page says that it cannot."
+            load = [each for each in state.traffic.since(state.round.began.at) if not each.row.probe]
+            return Occurrence(Symptom("poisoned", BREAKER, title, promise, lasted), ping.since, traffic=load[-300:])
+        elif self._may_be_a_breaker(exchange) and ping.at - ping.since < _RATE_WINDOW_S:
+            self.waits_for_breaker = True
         elif exchange.row.outcome == "shed" and state.baseline.shared:
             self.obstacle = f"other clients keep the server too busy to answer ({words})"
         elif code == 429 and (_ALLOTMENT.search(words) or exchange.retry_after > _RATE_WINDOW_S):
@@ -212,6 +227,10 @@ class Liveness(ServerCheck):
                 "poisoned", gist(words), title, "A request that worked at the start still works.", lasted
             )
         return None
+
+    def _may_be_a_breaker(self, ping: Exchange) -> bool:
+        """The scripted upstream answers every ping, so an error comes from the gateway itself."""
+        return bool(self.state.profile.upstream.port) and ping.row.status >= 500
 
     def _shows_death(self, seen: Examined) -> bool:
         state, onset = self.state, self._onset()

@@ -106,7 +106,7 @@ class Logs(ServerCheck):
         self.state.log.append(logged)
         if logged.from_command and round.number == 0:
             return  # A command such as `docker logs -f` begins by printing old lines.
-        if symptom := symptom_of(logged.entry, provoked=round.sends_invalid):
+        if symptom := symptom_of(logged.entry, provoked=round.sends_invalid or bool(self.state.profile.upstream.port)):
             self.state.ledger.add(Occurrence(symptom, logged.at, log=clip(logged.entry.text, EXCERPT_CHARS)))
 
     def coverage(self) -> Iterator[Coverage]:

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from loadchaos.apis import APIS, DEFAULT
 from loadchaos.check.reply import verdict
+from loadchaos.check.reply.gateway import verdict as gateway
 from loadchaos.check.server.ledger import FAILURE_CODES, Occurrence
 from loadchaos.check.server.state import ServerCheck, State, covered
 from loadchaos.data import events
@@ -13,6 +15,8 @@ from loadchaos.data.coverage import Coverage
 from loadchaos.data.events import Event
 from loadchaos.data.exchange import Row
 from loadchaos.data.finding import Reference, Symptom
+from loadchaos.data.op import Api
+from loadchaos.plan.per_api import qualified
 
 
 class Replies(ServerCheck):
@@ -44,10 +48,17 @@ class Replies(ServerCheck):
             ledger.denominators.count(request, event.symptoms)
         for symptom in event.symptoms:
             exchange = event.response.exchange(request.op, row) if event.response else None
+            symptom = self._on_its_api(symptom, request.op.api) if event.transit else symptom
             occurrence = Occurrence(self._allowing_for_us(symptom, row), event.at, request, exchange)
             if event.twin and symptom.code == "corruption":
                 occurrence.reference = Reference(event.twin, request.op.expect.within)
             ledger.add(occurrence)
+
+    def _on_its_api(self, symptom: Symptom, api: Api) -> Symptom:
+        """A gateway has other code for each API that it translates. What it does not do on chat is another defect."""
+        if api == DEFAULT or (symptom.code, symptom.cause) in self.state.ledger.cases:
+            return symptom
+        return replace(symptom, cause=qualified(symptom.cause, api), title=f"On {APIS[api].title}: {symptom.title}")
 
     def _allowing_for_us(self, symptom: Symptom, row: Row) -> Symptom:
         """A server or a proxy may give up on a client that has stopped reading."""
@@ -61,5 +72,5 @@ class Replies(ServerCheck):
         judged: Counter[str] = Counter()
         for names, count in self._checked.items():
             judged.update(dict.fromkeys(names, count))
-        for check in verdict.CHECKS:
+        for check in gateway.CHECKS if self.state.profile.upstream.port else verdict.CHECKS:
             yield covered(check, judged[check.name])

@@ -1,0 +1,74 @@
+"""What the `gateway` profile reports with nothing in between, and with a known delay in between.
+
+python benchmarks/gateway.py [--seeds N] [--duration TIME]
+"""
+
+import argparse
+import asyncio
+import socket
+import sys
+import tempfile
+from contextlib import closing, suppress
+from multiprocessing import Process
+from statistics import median
+
+import loadchaos
+
+PLANTED_MS = 20
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def delaying_proxy(listener: socket.socket, upstream: int) -> None:
+    """Passes bytes both ways, and holds each piece of a request back."""
+
+    async def pipe(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, delay_s: float) -> None:
+        with closing(writer), suppress(OSError):
+            while piece := await reader.read(1 << 20):
+                if delay_s:
+                    await asyncio.sleep(delay_s)
+                writer.write(piece)
+
+    async def connect(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", upstream)
+        await asyncio.gather(pipe(reader, far_writer, PLANTED_MS / 1000), pipe(far_reader, writer, 0))
+
+    async def serve() -> None:
+        await (await asyncio.start_server(connect, sock=listener)).serve_forever()
+
+    import uvloop
+
+    uvloop.run(serve())
+
+
+def run(port: int, upstream: int, seed: int, duration: str) -> tuple[bool, float]:
+    """Whether the run passed with no finding, and the median that was added to a first token at 64 streams."""
+    with tempfile.TemporaryDirectory() as folder:
+        sets = [f"upstream.port={upstream}"]
+        summary = loadchaos.run("gateway", url=f"127.0.0.1:{port}", sets=sets, seed=seed, duration=duration, out=folder)
+    assert summary.gateway is not None
+    return summary.verdict == "pass" and not summary.findings, summary.gateway.added_latency[-1].ttft_ms.p50 or 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--duration", default="12s", help="of each run with nothing in between")
+    given, upstream = parser.parse_args(), free_port()
+    passes, added = zip(*(run(upstream, upstream, seed, given.duration) for seed in range(given.seeds)), strict=True)
+    print(
+        f"Nothing in between: {sum(passes)} of {given.seeds} seeds pass; {median(added):.2f} ms, at most {max(added):.2f}"
+    )
+    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+        (proxy := Process(target=delaying_proxy, args=(listener, upstream), daemon=True)).start()
+        _, planted = run(listener.getsockname()[1], upstream, 0, "30s")
+        proxy.kill()
+    print(f"A planted {PLANTED_MS} ms: {planted:.2f} ms")
+    return int(not all(passes) or max(added) >= 2 or abs(planted - PLANTED_MS) > 2)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Checks of one exchange through a gateway, whose both sides are known."""

@@ -1,0 +1,65 @@
+"""What does a gateway cost its upstream? It must not repeat work, or keep it going for a client that has left."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from loadchaos.apis.promises import Promises
+from loadchaos.data.exchange import STAGE_WORDS, Exchange
+from loadchaos.data.finding import Symptom
+from loadchaos.data.upstream import Answer, Attempt
+
+AFTER_OUTPUT = "after output"
+MOST_TRIES = 5
+_EARLY_S = 0.1
+"""A retry that comes this much before Retry-After is over still honours it, since timers round."""
+_STREAMS_FOR_S = 0.75
+"""A stream must last this long for its first token to be owed before its end."""
+
+
+def waited(attempts: Sequence[Attempt], answer: Answer) -> bool | None:
+    """Whether each retry on a replica came after its Retry-After. None if there was no such retry."""
+    wait_s = answer.failure.retry_after if answer.failure else 0
+    on_one = ([each for each in attempts if each.replica == replica] for replica in {a.replica for a in attempts})
+    pauses = [after.at - before.end for tries in on_one for before, after in pairwise(tries) if before.fails]
+    return min(pauses) > wait_s - _EARLY_S if wait_s and pauses else None
+
+
+def duplicates(attempts: Sequence[Attempt], answer: Answer, promises: Promises) -> Iterator[Symptom]:
+    count, honoured = len(attempts), waited(attempts, answer)
+    seen = f"the upstream got one request {count} times in {attempts[-1].at - attempts[0].at:.1f} s"
+    # A client that does not stream has had no output from a try that failed, so another try costs it nothing.
+    if spent := next((each for each in attempts[:-1] if each.deltas and (promises.streamed or not each.fails)), None):
+        title = "The gateway sends a request again after its output has begun"
+        promise = "A request whose output has begun is not sent again."
+        yield Symptom("duplicated", AFTER_OUTPUT, title, promise, f"{seen}; an earlier try had {spent.deltas} deltas")
+    elif count > MOST_TRIES:
+        cause, title = "retries", f"The gateway sends a failing request upstream {count} times"
+        if honoured is not None:
+            cause, title = "retries after 429", f"{title}, after a 429"
+            seen += f"; Retry-After was {'honoured' if honoured else 'not honoured'}"
+        yield Symptom("duplicated", cause, title, f"A request is tried at most {MOST_TRIES} times.", seen)
+
+
+def orphans(exchange: Exchange, patience_s: float) -> list[Symptom] | None:
+    """None if the upstream ended each try by itself, so that there was nothing to cancel."""
+    row, ended = exchange.row, exchange.row.end or 0
+    held = [each for each in exchange.attempts if each.ending == "open" and each.end - ended >= patience_s]
+    if not held:
+        return [] if row.left and any(each.ending == "left" for each in exchange.attempts) else None
+    when = f"left {STAGE_WORDS[row.left]}" if row.left else "has had its response"
+    title = f"The gateway keeps a request open upstream after its client {when}"
+    seen = f"it was still open {held[0].end - ended:.1f} s later, and the upstream had written {held[0].deltas} deltas"
+    promise = "When a client's request ends, the gateway ends it upstream too."
+    return [Symptom("orphan", f"upstream {row.left or 'answered'}", title, promise, seen)]
+
+
+def buffering(exchange: Exchange, attempt: Attempt) -> list[Symptom] | None:
+    """The client's stream is compared by its length, so that a gateway that is merely slow is not taken to buffer."""
+    row = exchange.row
+    if attempt.first is None or row.first is None or (took_s := attempt.end - attempt.first) < _STREAMS_FOR_S:
+        return None
+    if row.first < attempt.end or (row.end or 0) - row.first > took_s / 4:
+        return []
+    seen = f"the upstream streamed for {took_s:.1f} s, and the client's first token came after its end"
+    promise = "Tokens reach the client as they are generated."
+    return [Symptom("slowdown", "buffered", "The gateway holds a stream back until it is whole", promise, seen, "hint")]
