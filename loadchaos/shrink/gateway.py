@@ -13,7 +13,7 @@ from loadchaos.check.server.liveness import BREAKER, BREAKER_S
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.finding import Finding
-from loadchaos.data.op import Op
+from loadchaos.data.op import Cue, Op
 from loadchaos.data.profile import Upstream
 from loadchaos.data.units import Json
 from loadchaos.data.upstream import UNSCRIPTED, Answer
@@ -28,6 +28,13 @@ from loadchaos.shrink.script_upstream import without_ids
 _EVERY_TRY = 10_000
 _REACHED: list[Condition] = [("tries", ">", 0)]
 _ANSWERED: list[Condition] = [*_REACHED, ("status", "==", 200), ("error", "==", ""), ("last try failed", "==", False)]
+
+
+def sufficient(steps: list[Op], finding: Finding) -> list[Op]:
+    """A lone request can show cross-talk only with the text of an earlier trial, so a fresh gateway needs two."""
+    if finding.code != "cross-talk" or len(steps) > 1 or not steps[0].upstream:
+        return steps
+    return [*steps, replace(steps[0], name="B", start=Cue("end", of=steps[0].name))]
 
 
 def marked(steps: list[Op]) -> list[Op]:

@@ -32,6 +32,7 @@ def steps_of(finding: Finding, model: str) -> list[Op]:
             workload="",
             sweep="",
             level=0,
+            upstream=op.upstream and replace(op.upstream, waits_for=0),
         )
         step = _unchained(step) if op.continues else step
         steps.append(step if step.leave else staying(step))

@@ -205,7 +205,7 @@ async def open_trials(
             if wanted.code in _WHOLE_SERVER and not target.process.can_restart:
                 raise InconclusiveError(f"{error}\nIf the {wanted.code} left it so, {_NEEDS_RESTART}") from None
             raise
-        if not target.canaries and wanted.code == "poisoned":
+        if not (target.canaries or profile.upstream.port) and wanted.code == "poisoned":
             raise InconclusiveError(f"the server gets small requests wrong already: {_NEEDS_RESTART}")
         await rounds.pool.wait_until_ready()
         yield (trials := ComparingTrials(rounds, wanted, comparison) if comparison else Trials(rounds, wanted))

@@ -70,6 +70,7 @@ class Smallest(msgspec.Struct, frozen=True):
 
 def write_up(shrunk: Smallest, profile: Profile, redactor: Redactor, stem: str, *, anonymous: bool) -> Reproduction:
     target, finding = profile.target, shrunk.finding
+    shrunk = replace(shrunk, steps=gateway.sufficient(shrunk.steps, finding))
     if anonymous:
         hosts = [urlsplit(parse_address(target.url).root).hostname or ""]
         shrunk = _without_hosts(shrunk, hosts)

@@ -47,7 +47,7 @@ def judge(exchange: Exchange, answer: Answer) -> Judgement:
             CANCELS: work.orphans(exchange, answer.patience),
         }
         if any(each.cause == work.AFTER_OUTPUT for each in repeated):
-            results.pop(REPLIES, None)  # Two tries that were joined explain any text.
+            results |= {REPLIES: None, WELL_FORMED: None}  # Two tries that were joined explain any reply.
     if attempts or crossed:
         results = {APART: crossed} if crossed else results | {APART: []}
     ran = {check: list(found) for check, found in results.items() if found is not None}
