@@ -5,13 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from loadchaos.api import LoadchaosError, Summary, UsageError, run
+    from loadchaos.views import SKIP, Call, Message, Reply, Request
 
-__all__ = ["LoadchaosError", "Summary", "UsageError", "__version__", "run"]
+__all__ = [
+    "SKIP",
+    "Call",
+    "LoadchaosError",
+    "Message",
+    "Reply",
+    "Request",
+    "Summary",
+    "UsageError",
+    "__version__",
+    "run",
+]
+_VIEWS = ("SKIP", "Call", "Message", "Reply", "Request")
 __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
     # Workers and `--help` import this package too, and must not pay for the supervisor.
     if name in __all__:
-        return getattr(import_module("loadchaos.api"), name)
+        return getattr(import_module("loadchaos.views" if name in _VIEWS else "loadchaos.api"), name)
     raise AttributeError(f"module 'loadchaos' has no attribute {name!r}")

@@ -33,6 +33,7 @@ def run(
     rate: float | None = None,
     seed: int | None = None,
     workers: int | None = None,
+    against: str | None = None,
     sets: Sequence[str] = (),
     out: str | Path | None = None,
 ) -> Summary:
@@ -43,7 +44,7 @@ def run(
     """
     options = flag_options(
         url=url, model=model, duration=duration, requests=requests, concurrency=concurrency, rate=rate, seed=seed,
-        workers=workers,
+        workers=workers, against=against,
     )  # fmt: skip
     loaded = load_profile(profile, sets, options)
     folder = new_folder(None if out is None else Path(out), loaded.name, with_log=has_log(loaded.profile.target))

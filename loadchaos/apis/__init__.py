@@ -32,6 +32,15 @@ _MAX_ANSWERED_CALLS = 8
 _SALT = "cache_salt"
 _OPENING_CHARS = 32
 _TRAFFIC = {field for spec in APIS.values() for field in (spec.input_field, spec.system_field, *spec.schema_fields)}
+REQUEST_FIELDS = frozenset(
+    {*_TRAFFIC, *(field for spec in APIS.values() for field in (*spec.limit_fields, *spec.stream_fields))}
+    | {"model", "temperature", "top_p", "top_k", "min_p", "n", "seed", "stop", "stop_sequences", "stop_token_ids"}
+    | {"presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "logprobs", "top_logprobs"}
+    | {"tool_choice", "parallel_tool_calls", "reasoning", "reasoning_effort", "thinking", "chat_template_kwargs"}
+    | {"ignore_eos", "min_tokens", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "grammar"}
+    | {"encoding_format", "dimensions"}
+)
+"""The fields of a log's record that belong to its request."""
 _OF_A_REMOTE_TOOL = ("server_url", "authorization", "headers")
 
 
@@ -46,10 +55,9 @@ def api_of(body: Json) -> Api | None:
     return next(iter(by_own_fields + fitting), None)
 
 
-def as_sent_to(body: Json, path: str) -> Json:
-    """The body of a batch line. A bare embeddings body looks like one for Responses, so it gets its default format."""
-    is_bare = path == APIS[EMBEDDING].path and api_of(body) == STATEFUL
-    return APIS[EMBEDDING].encode(Request(encoding="float"), body) if is_bare else body
+def api_at(path: str) -> Api | None:
+    """The API that a URL or a path belongs to."""
+    return next((api for api, spec in APIS.items() if path.endswith(spec.path.removeprefix("/v1"))), None)
 
 
 def headers_for(api: Api, given: dict[str, str]) -> dict[str, str]:

@@ -13,6 +13,7 @@ from loadchaos.check.server.freeze import Freezes
 from loadchaos.check.server.gateway import Gateway
 from loadchaos.check.server.liveness import Liveness
 from loadchaos.check.server.logs import Logs
+from loadchaos.check.server.own import Own
 from loadchaos.check.server.preemption import Preemptions
 from loadchaos.check.server.process_faults import ProcessFaults
 from loadchaos.check.server.release import Release
@@ -20,6 +21,7 @@ from loadchaos.check.server.replies import Replies
 from loadchaos.check.server.silence import Silences
 from loadchaos.check.server.slo import Demands
 from loadchaos.check.server.soak import Soak
+from loadchaos.check.server.stages import Stages
 from loadchaos.check.server.state import ServerCheck, State
 from loadchaos.check.server.streaming import Streaming
 from loadchaos.check.server.tester import Tester
@@ -37,7 +39,7 @@ class Judge:
         self.liveness, self.canaries, self.silences = Liveness(state), Canaries(state), Silences(state)
         self.controls, self.freezes, self._tester = Controls(state), Freezes(state), Tester(state)
         self.corruption, self.gateway = Corruption(state), Gateway(state)
-        self._cache = Cache(state)
+        self._cache, self.stages = Cache(state), Stages(state)
         # Checks take each event, ask their questions and list their coverage in this order.
         self._checks: list[ServerCheck] = [
             self._tester,
@@ -58,10 +60,12 @@ class Judge:
             self._cache,
             Preemptions(state),
             Demands(state, self._cache.figures),
+            self.stages,
+            Own(state),
         ]
         if profile.upstream.port:
             # The other checks are of a model and its engine, and a scripted upstream has neither.
-            kept = (Tester, Liveness, Silences, Replies, Earned, Logs, ProcessFaults, Demands)
+            kept = (Tester, Liveness, Silences, Replies, Earned, Logs, ProcessFaults, Demands, Own)
             self._checks = [*(each for each in self._checks if isinstance(each, kept)), self.gateway]
         self._readers: defaultdict[type[Event], list[ServerCheck]] = defaultdict(list)
         for check in self._checks:
@@ -106,4 +110,5 @@ class Judge:
         self.state.tester.workers, self.state.tester.warnings = run.tester.workers, list(self._tester.warnings())
         run.cache = self._cache.figures.result()
         run.gateway = self.gateway.figures if self.state.profile.upstream.port else None
+        run.stages, run.capacity = self.stages.stages, self.stages.capacity
         run.tester = self.state.tester

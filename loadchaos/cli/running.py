@@ -1,5 +1,7 @@
 """The commands that give a verdict or take a profile: run, judge and validate."""
 
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +11,7 @@ import typer
 from loadchaos.cli.options import STATUS, Json, Out, Quiet, RunFolder, Sets
 from loadchaos.cli.shrinking import guard_earlier_reproductions, shrink_errors
 from loadchaos.cli.signals import interruption
-from loadchaos.data.errors import LoadchaosError
+from loadchaos.data.errors import LoadchaosError, UsageError
 
 if TYPE_CHECKING:
     from loadchaos.profile.load import Loaded
@@ -27,6 +29,7 @@ Seed = Annotated[int | None, typer.Option(help="Fixes each request's body and ca
 Workers = Annotated[int | None, typer.Option(help="Worker processes; the default fits the load.", metavar="N")]
 
 _PLANNED_SHOWN = 5
+_PROGRESS_EVERY_S = 2.0
 
 
 def run(
@@ -44,6 +47,10 @@ def run(
     baseline: Annotated[
         Path | None, typer.Option(help="Compare with this run; exit 1 on a regression.", metavar="RUN")
     ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(help="The old server. It gets the same requests; exit 1 on a regression.", metavar="URL"),
+    ] = None,
     shrink: Annotated[bool, typer.Option("--shrink", help="Afterwards, shrink each error finding.")] = False,
     ray: Annotated[str | None, typer.Option(help="Run the workers on this Ray cluster.", metavar="ADDRESS")] = None,
     quiet: Quiet = False,
@@ -54,6 +61,7 @@ def run(
     \b
     loadchaos run mixed --url http://127.0.0.1:8000 --duration 5m
     loadchaos run hunt --url http://127.0.0.1:8000 --set target.launch='vllm serve my-model' --shrink
+    loadchaos run mixed --url NEW_SERVER:8000 --against OLD_SERVER:8000
     loadchaos run nightly.yaml --baseline reports/yesterday
     """
     from loadchaos.pool.spawn import spawned_early
@@ -67,9 +75,11 @@ def run(
 
         options = flag_options(
             url=url, model=model, duration=duration, requests=requests, concurrency=concurrency, rate=rate,
-            seed=seed, workers=workers,
+            seed=seed, workers=workers, against=against,
         )  # fmt: skip
-        loaded = load_profile(profile, sets or (), options)
+        loaded = load_profile(profile, sets or (), options, on_progress=_file_progress())
+        if baseline and loaded.old:
+            raise UsageError("give --baseline or an old server to run against, not both")
         earlier = read_record(baseline) if baseline else None
         if shrink and out:
             guard_earlier_reproductions(out)
@@ -95,8 +105,11 @@ def judge(
     out: Out = None,
     sets: Annotated[
         list[str] | None,
-        typer.Option("--set", help="Another slo, findings or require. Repeatable.", metavar="KEY=VALUE"),
+        typer.Option("--set", help="Another slo, findings, require or checks. Repeatable.", metavar="KEY=VALUE"),
     ] = None,
+    allow_commands: Annotated[
+        bool, typer.Option("--allow-commands", help="Run the checks that the run names.")
+    ] = False,
     quiet: Quiet = False,
     json: Json = False,
 ) -> None:
@@ -108,7 +121,7 @@ def judge(
     """
     from loadchaos.runner.rejudge import judge_folder
 
-    folder = judge_folder(run, out, sets or ())
+    folder = judge_folder(run, out, sets or (), allow_commands=allow_commands)
     present(summary := _write_reports(folder), folder, quiet=quiet, json=json)
     for line in summary.not_judged_again if quiet else ():
         typer.echo(f"Not judged again: {line}", err=True)
@@ -163,6 +176,19 @@ def present(summary: "Summary", folder: Path, *, quiet: bool = False, json: bool
             print_summary(Console(), summary, folder)
 
 
+def _file_progress() -> Callable[[str, float], None]:
+    """Says every few seconds how far the check of a large requests file has got."""
+    due = time.monotonic() + _PROGRESS_EVERY_S / 2
+
+    def tell(path: str, share: float) -> None:
+        nonlocal due
+        if time.monotonic() > due:
+            due = time.monotonic() + _PROGRESS_EVERY_S
+            typer.echo(f"Checking {Path(path).name!r}: {share:.0%}", err=True)
+
+    return tell
+
+
 def _notify(webhook: str, summary: "Summary") -> None:
     from loadchaos.report.webhook import notify
 
@@ -198,7 +224,7 @@ def validate(
         url=url, model=model, duration=duration, requests=requests, concurrency=concurrency, rate=rate, seed=seed,
         workers=workers,
     )  # fmt: skip
-    loaded = load_profile(profile, sets or (), options, need_url=False)
+    loaded = load_profile(profile, sets or (), options, need_url=False, on_progress=_file_progress())
     for warning in loaded.warnings:
         typer.echo(plain(f"warning: {warning}"), err=True)
     typer.echo(plain(loaded.yaml))

@@ -9,6 +9,7 @@ from loadchaos.data.vectors import SoloVectors
 
 Support = Literal["enforced", "accepted", "refused", "absent"]
 """`enforced`: seen to work. `accepted`: taken, to no visible effect. `absent`: the server has no such thing."""
+SUPPORT_RANK: dict[Support, int] = {"absent": 0, "refused": 0, "accepted": 1, "enforced": 2}
 
 Habit = Literal[
     "sends-done",

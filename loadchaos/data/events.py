@@ -70,6 +70,9 @@ class RoundBegan(Event):
     label: str = ""
     clients: int = 0
     """Of a closed loop at one level."""
+    stages: list[tuple[float, float]] = []
+    """The seconds and the last level of each stage, where figures are wanted for each."""
+    is_open: bool = False
 
 
 class SendingEnded(Event):
@@ -146,6 +149,23 @@ class Ended(Event):
     twin: Exchange | None = None
     """The exchange that `expect.same` held this one to, where this one is evidence."""
     transit: Transit | None = None
+
+
+class OwnFailure(Struct):
+    check: str
+    words: str
+    exchange: Exchange
+
+
+class OwnChecksRan(Event):
+    """The team's own checks have been run on some replies."""
+
+    judged: dict[str, int]
+    failures: list[OwnFailure] = []
+    broken: list[tuple[str, str]] = []
+    """Each time that a check raised or hung, with the words for it."""
+    unchecked: int = 0
+    """The replies that came faster than the checks could take them."""
 
 
 class UpstreamCounted(Event):

@@ -32,7 +32,12 @@ class Expect(Struct, frozen=True, omit_defaults=True):
     """What a reply owes beyond the promises in its request's body."""
 
     contains: str | None = None
+    not_contains: str | None = None
     regex: str | None = None
+    tool: str | None = None
+    """The name of a tool that it must call."""
+    arguments: Json | None = None
+    """A schema for the arguments of its calls; with `tool`, of that tool's calls."""
     schema: Json | None = None
     finish_reason: str | None = None
     status: int | None = None
@@ -44,6 +49,11 @@ class Expect(Struct, frozen=True, omit_defaults=True):
     """What a step's reply must have in common with that of its `twin`."""
     within: Annotated[float, Meta(ge=0)] = 0.0
     """For `same: logprobs`, the largest shift that is allowed."""
+
+    @property
+    def is_about_the_reply(self) -> bool:
+        texts = self.contains or self.not_contains or self.regex or self.finish_reason or self.tool
+        return bool(texts) or self.schema is not None or self.arguments is not None
 
 
 class Op(Struct, frozen=True, omit_defaults=True):

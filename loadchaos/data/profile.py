@@ -27,6 +27,7 @@ Language = Literal["english", "chinese", "russian", "arabic", "hindi", "emoji"]
 Format = Literal["json_object", "json_schema", "regex", "choice", "grammar"]
 ToolChoice = Literal["auto", "required", "named"]
 Notes = Annotated[dict[str, str], unit("notes")]
+CheckSource = Annotated[str, unit("python")]
 # The legal names of these are in NAMES in profile/keys.py, as the layers above define them.
 Feature = Annotated[str, unit("feature")]
 Ingredient = Annotated[str, unit("ingredient")]
@@ -105,7 +106,8 @@ class Load(Struct, frozen=True):
     requests: Count | None = None
     concurrency: Annotated[Count | None, about("Closed loop: this many clients. The default is 8.")] = None
     rate: Annotated[Positive | None, about("Open loop: this many arrivals a second, whatever the server does.")] = None
-    arrivals: Literal["constant", "poisson", "bursts"] = "poisson"
+    arrivals: Literal["constant", "poisson", "bursts", "trace"] = "poisson"
+    speed: Annotated[Positive, about("With `arrivals: trace`, how many times faster than its own clock.")] = 1.0
     burst: Annotated[Count, about("Arrivals in each burst.")] = 10
     stages: list[Stage] = []
     max_in_flight: Annotated[Count, about("In open loop, arrivals beyond this wait, and are recorded as late.")] = (
@@ -180,7 +182,7 @@ class Workload(Struct, frozen=True):
             kinds=("custom",),
         ),
     ] = ""
-    expect: Annotated[Expect, about("what each reply must satisfy.", kinds=("custom",))] = Expect()
+    expect: Annotated[Expect, about("What each reply must satisfy.")] = Expect()
 
 
 class Chaos(Struct, frozen=True):
@@ -282,8 +284,9 @@ class Profile(Struct, frozen=True):
     seed: Annotated[
         int | None, about("Fixes each request's body and cancel point, not its timing. The default is random.")
     ] = None
-    mode: Literal["load", "hunt", "nightly", "gateway"] = "load"
+    mode: Literal["load", "hunt", "nightly", "gateway", "capacity"] = "load"
     target: Target = field(default_factory=Target)
+    against: Annotated[Target | None, about("The old server, which gets the same requests.")] = None
     upstream: Upstream = field(default_factory=Upstream)
     load: Load = field(default_factory=Load)
     workloads: Annotated[list[Workload], about("Without these or scripts: chat, structured and tools at 6:2:2.")] = []
@@ -298,7 +301,13 @@ class Profile(Struct, frozen=True):
     ] = True
     require: Annotated[list[Feature], about("Features that the server must enforce.")] = []
     slo: list[Slo] = []
+    checks: Annotated[list[CheckSource], about("Your own checks: Python files, or names of modules.")] = []
     findings: list[Rule] = []
     workers: Annotated[Count | None, about("The default is as many as the load needs and the cores allow.")] = None
     notify: Notify = Notify()
     record: Recording = Recording()
+
+    @property
+    def hunts(self) -> bool:
+        """Whether it sends traffic of loadchaos's own choosing to a model, beside its workloads."""
+        return self.mode in ("hunt", "nightly")

@@ -10,10 +10,11 @@ from loadchaos.data.finding import Finding
 from loadchaos.data.histogram import Histogram
 from loadchaos.data.profile import Profile
 from loadchaos.data.tally import Tally, total
+from loadchaos.data.upgrade import Upgrade
 
 FORMAT = 2
 Verdict = Literal["pass", "fail", "inconclusive"]
-RoundKind = Literal["load", "script", "hunt", "reference", "gateway"]
+RoundKind = Literal["load", "script", "hunt", "reference", "gateway", "recheck"]
 
 
 class Gauges(Struct, omit_defaults=True):
@@ -71,6 +72,38 @@ class Round(Struct):
     """When its last request ended; the probes of the idle server follow."""
     end: float
     ingredients: list[str] = []
+    sent_until: float = 0.0
+    """When it stopped starting requests."""
+
+
+class StageUse(Struct):
+    """One level of a load."""
+
+    label: str
+    start: float
+    seconds: float
+    rate: float | None
+    concurrency: int | None
+    tally: Tally = field(default_factory=Tally)
+    """The requests that were sent in it."""
+    by_workload: dict[str, Tally] = {}
+    """It is kept only until the stage has been held against the thresholds."""
+    served: int = 0
+    served_tokens: int = 0
+    good: int = 0
+    """Of the requests that ended in it: those completed, all their tokens, and those that count as goodput."""
+    missed: list[str] | None = None
+    """Why the server did not hold this level; None where nothing was asked of it."""
+
+
+class Capacity(Struct):
+    rate: float
+    """The highest that held, in requests a second; 0 if none did."""
+    interval: tuple[float, float | None]
+    """That rate, and the lowest that did not hold, if any."""
+    limit: str
+    """What was missed at the latter."""
+    recovered: bool | None
 
 
 class Incident(Struct):
@@ -155,7 +188,12 @@ class Run(Struct):
     caveats: list[str] = []
     """What limits the worth of a pass, without standing in its way."""
     regressions: list[Regression] = []
-    """Against the run that `--baseline` names."""
+    """Against the old server, or the run that `--baseline` names."""
+    against: Upgrade | None = None
+    stopped_early: bool = False
+    """The server went down, and was not brought back."""
+    stages: list[StageUse] = []
+    capacity: Capacity | None = None
     coverage: list[Coverage] = []
     tested: list[str] = []
     untested: list[str] = []
@@ -184,6 +222,8 @@ class Record(Struct):
 
     @property
     def verdict(self) -> Verdict:
+        if (upgrade := self.run.against) and not self.run.regressions:
+            return "pass" if self.run.state == "finished" and upgrade.doubts == [] else "inconclusive"
         if self.run.regressions or any(finding.severity == "error" for finding in self.findings):
             return "fail"
         return "pass" if self.run.state == "finished" and not self.run.doubts else "inconclusive"

@@ -4,6 +4,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+NAME = "[A-Za-z_][A-Za-z0-9_]*"
+"""The name of an environment variable."""
+
 
 def unit(name: str) -> Meta:
     """Marks a type with the way that it is written. The loader, the writer and the JSON Schema go by this name."""

@@ -13,7 +13,7 @@ from loadchaos.data.op import Op
 from loadchaos.drive.group import Group, OpenRequests
 from loadchaos.drive.messages import Begin
 from loadchaos.plan import schedule
-from loadchaos.plan.groups import allotment, group, scripted, session
+from loadchaos.plan.groups import allotment, arrivals_of, group, scripted, session
 from loadchaos.plan.sessions import Steps
 
 _RAMP_STEP_S = 0.05
@@ -108,9 +108,7 @@ class Sender:
     async def _open_loop(self) -> None:
         load, begin = self._recipe.load, self._begin
         limit = max(1, load.max_in_flight // begin.workers)
-        arrivals = (
-            at for n, at in enumerate(schedule.arrivals(load, self._recipe.seed)) if n % begin.workers == begin.worker
-        )
+        arrivals = (at for n, at in enumerate(arrivals_of(self._recipe)) if n % begin.workers == begin.worker)
         for number, due in enumerate(arrivals, 1):
             # A job is planned while there is still time, unless a session may have its next step ready by then.
             job = None if self._open_sessions else self._next_job()
@@ -165,7 +163,7 @@ class Sender:
 
     async def _run(self, job: Job, planned: float) -> list[Exchange]:
         """The exchanges of the job, or none if we aborted it."""
-        baseline, round = self._recipe.baseline, self._begin.round
+        baseline, round = self._recipe.judged_by or self._recipe.baseline, self._begin.round
         running = Group(self._open_requests, job.ops, baseline, round=round, label=job.label, planned=planned)
         exchanges = await running.run()
         if any(exchange.row.outcome in ("shed", "failed") for exchange in exchanges):

@@ -35,7 +35,7 @@ _OURS = 0.5, 2.5
 def shares_prefixes(profile: Profile) -> bool:
     steps = (step for script in profile.scripts for step in script.steps)
     return (
-        profile.mode != "load"
+        profile.hunts
         or any(each.kind == "session" or SHARED_PREFIX in each.ingredients for each in profile.workloads)
         or any(step.extends or prefix_of(step) for step in steps)
         or any(slo.min_cache_hit_rate for slo in profile.slo)

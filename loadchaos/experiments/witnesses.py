@@ -97,7 +97,7 @@ class Witnesses:
 
     async def ride(self, recipe: Recipe, load: Tally, probes: Tally) -> None:
         """Send witnesses for as long as the load goes on. The tallies are the run's so far, and grow meanwhile."""
-        in_hunt = self._target.profile.mode != "load"
+        in_hunt = self._target.profile.hunts
         self._is_overfilling = "overfill-cache" in recipe.ingredients
         self._cancels_prefills = "cancelled-prefills" in recipe.ingredients
         self._is_load_seeded = any(each.ingredients.get("seed") for each in recipe.workloads)

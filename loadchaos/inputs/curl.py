@@ -12,10 +12,10 @@ from typing import Any
 from loadchaos.apis import api_of
 from loadchaos.data.errors import UsageError
 from loadchaos.data.units import Json
-from loadchaos.inputs.shell import Command
 from loadchaos.inputs.text import read_text
+from loadchaos.inputs.timeline import FROM_FILE, Command
 
-_SHORT = {"H": "header", "d": "data", "u": "user", "k": "insecure", "b": "cookie", "A": "user-agent"}
+_SHORT = {"H": "header", "d": "data", "u": "user", "k": "insecure", "b": "cookie", "A": "user-agent", "m": "max-time"}
 _SHORT_WITH_VALUE = "HdubAXoemwxEFTcCDKrUYyz"
 _LONG_WITH_VALUE = re.compile(
     r"header|url|user|cookie|user-agent|oauth2-bearer|json|data.*|request|output|write-out|max-time|.*-timeout|retry"
@@ -54,12 +54,18 @@ def body_of(command: Command, option: str, text: str, folder: Path, warnings: li
             raise UsageError(f"{command.where}: the body comes from a pipe; save it in a file and write -d @FILE")
         text = command.stdin
     elif text.startswith("@") and option != "data-raw":
-        path = folder / text[1:]
-        text = read_text(path if os.path.exists(path) else Path(text[1:]), f"{command.where}: {text[1:]}")
+        text = command.files.get(text[1:].removeprefix("./"), FROM_FILE + text[1:])
+    if text.startswith(FROM_FILE):
+        name = text.removeprefix(FROM_FILE)
+        text = read_text(folder / name if os.path.exists(folder / name) else Path(name), f"{command.where}: {name}")
+    if re.match(r'\s*\{\s*\\"', text):
+        # Windows PowerShell needs a backslash before each quote that curl is to get, even inside single quotes.
+        text = re.sub(r'(\\+)"', lambda found: "\\" * (len(found[1]) // 2) + '"', text)
     try:
         body = json.loads(text, object_pairs_hook=last_wins, strict=False, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{command.where}: the body is not valid JSON: {error}") from None
+        hint = "; it has Python's quotes, or the shell has removed its own" * (not re.match(r'\s*\{\s*"', text))
+        raise UsageError(f"{command.where}: the body is not valid JSON: {error}{hint}") from None
     if not isinstance(body, dict) or not api_of(body):
         raise UsageError(f"{command.where}: the body must be a JSON object with messages or prompt, or input")
     return body

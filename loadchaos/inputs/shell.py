@@ -1,92 +1,67 @@
-"""The words of pasted shell commands. Nothing is run, and no variable is looked up."""
+"""Finding the shell commands in a pasted text, among prose, prompts and their output. tree-sitter parses them."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from msgspec import Struct
+from tree_sitter import Language, Node, Parser
+from tree_sitter_bash import language
 
 from loadchaos.data.errors import UsageError
+from loadchaos.data.units import NAME
 
-NAME = "[A-Za-z_][A-Za-z0-9_]*"
-"""The name of an environment variable."""
-_VARIABLE = rf"\$(?:\{{(?P<braced>{NAME})(?::-[^{{}}]*)?\}}|(?P<bare>{NAME}))"
-_TOKEN = re.compile(
-    # A pasted continuation often has spaces after it; ^ and ` are those of cmd and PowerShell.
-    r"(?P<space>[ \t\xa0]+|[\\^`][ \t]*\n(?:[ \t]*\n)*(?:> )?)"
-    r"|<<-?\s*(?P<quote>['\"]?)(?P<delimiter>\w+)(?P=quote)"
-    r"|(?P<redirection>\d?(?:>>?|<)&?[ \t]*[^\s;&|]*)"
-    r"|(?P<end>[\n;&|)`]|(?<=\s)#|\Z)"
-    r"|'(?P<single>[^']*)'"
-    r"|\$'(?P<ansi>(?:[^'\\]|\\.)*)'"
-    r"|\"(?P<double>(?:[^\"\\]|\\.)*)\""
-    rf"|{_VARIABLE}"
-    r"|(?P<substitution>\$\([^)]*\))"
-    r"|\\(?P<escaped>.)"
-    r"|(?P<plain>[^\s'\"\\;&|()<>$`^]+|[^'\"])",
-    re.DOTALL,
+_LONGEST_COMMAND_LINES = 2000
+_PROMPT = re.compile(
+    r"\s*(?:\([\w.-]+\) +)?(?:PS [^>]*>|[A-Z]:\\[^>]*>|\[[^\]]+\][$#%]|[\w.-]+@\S+(?: \S+)? ?[$#%]|[$%❯➜]) +"
 )
-_IN_DOUBLE_QUOTES = re.compile(rf"\\(?P<escaped>[$`\"\\\n])|{_VARIABLE}|(?P<substitution>\$\([^)]*\))")
-_IN_HERE_DOCUMENT = re.compile(_IN_DOUBLE_QUOTES.pattern.replace(r"\"", ""))
-_ANSI_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|(.))", re.DOTALL)
-_ANSI = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", "'": "'", '"': '"'}
-SUBSTITUTION = "COMMAND_OUTPUT"
-"""The variable that stands for `$(...)`."""
+_CONTINUED = re.compile(r"(?<=\s)[\\^`][ \t]*\n((?:[ \t]*\n)*)(?:> )?")
+"""A pasted continuation often has spaces or blank lines after it. ^ and ` are those of cmd and PowerShell."""
+_STARTS = re.compile(
+    rf"\s*(?:{NAME}(?:\+?=| *\(\))|[({{] |\(curl|(?:/\S*/)?(?:for|while|until|if|function|export|local|readonly|declare"
+    r"|read|cat|echo|printf|tee|seq|sleep|wait|timeout|time|sudo|env|nohup|xargs|parallel|watch|curl(?:\.exe)?)\b)"
+)
+_FUNCTION = re.compile(rf"(?m)^\s*(?:function +)?({NAME})(?: *\(\) *|\s+)\{{")
+_PROSE = re.compile(r"[a-z ,]+ [a-z]+['’](?:t|s|ve|ll|re|m|d)\b")
+"""A sentence may start like a command, and its apostrophe would then open a quote."""
+_CURL = re.compile(r"(?:^|[$#%>;&|(`:])[ \t]*((?:/\S*/)?curl(?:\.exe)?[ \t]+['\"]?(?:-|\$|\\|\S*[/:]))")
+_OTHER_CLIENTS = re.compile(
+    r"(?i)\b(Invoke-RestMethod|Invoke-WebRequest|wget|http(?:ie)? POST|requests\.post|hey|ab) .*/v1/"
+)
 
 
-class Command(Struct, frozen=True):
-    where: str
-    words: list[str]
-    """After the program's name."""
-    stdin: str | None
+def statements(text: str, label: str, warnings: list[str]) -> Iterator[tuple[Node, int]]:
+    """Each run of lines that is whole shell syntax, with the number of its first line. Other lines are passed over."""
+    text = _CONTINUED.sub(lambda found: "\\\n" * (1 + found[1].count("\n")), text.replace("\xa0", " "))
+    parser, lines, at = Parser(Language(language())), text.split("\n"), 0
+    functions = set(_FUNCTION.findall(text))
+    while at < len(lines):
+        line = _PROMPT.sub("", lines[at], count=1) if _PROMPT.match(lines[at]) else lines[at]
+        inline = _CURL.search(line)
+        # A command in the middle of a sentence ends with its backticks, if it has them.
+        bare = line[inline.start(1) :].partition("`")[0] if inline and "`" in inline[0] else None
+        is_command = (_STARTS.match(line) or functions.intersection(line.split()[:1])) and not _PROSE.match(line)
+        starts = [line] * bool(is_command) + ([bare or line[inline.start(1) :]] if inline else [])
+        found = next(filter(None, (_whole(parser, each, lines[at + 1 :]) for each in starts)), None)
+        if found:
+            yield found[0], at + 1
+        elif inline:
+            raise UsageError(
+                f"{label}:{at + 1}: a quote or a here-document of this command is never closed; paste all of it"
+            )
+        elif other := _OTHER_CLIENTS.search(line):
+            warnings.append(f"{label}:{at + 1}: skipped, as only curl is read, and not {other[1]}")
+        at += found[1] if found else 1
 
 
-def find_commands(text: str, program: str, label: str, variable: Callable[[str], str]) -> Iterator[Command]:
-    """Every call of one program, among prose or other commands. `variable` gives the text that stands for one."""
-    call = re.compile(
-        rf"(?:^|[$#%>;&|(`:]|\b(?:do|then|time|sudo)\b)[ \t]*(?:\w+=\S*[ \t]+)*(?:/\S*/)?({program}(?:\.exe)?)(?=\s)",
-        re.MULTILINE,
-    )
-    position = 0
-    while found := call.search(text, position):
-        line = text.count("\n", 0, found.start(1)) + 1
-        command, position = _read(text, found.end(), f"{label}:{line}", variable)
-        yield command
-
-
-def _read(text: str, position: int, where: str, variable: Callable[[str], str]) -> tuple[Command, int]:
-    def fill(match: re.Match[str]) -> str:
-        if match["escaped"]:
-            return match["escaped"].strip("\n")
-        return variable(match["braced"] or match["bare"] or SUBSTITUTION)
-
-    words: list[list[str]] = [[]]
-    here = None
-    while (token := _TOKEN.match(text, position)) and token["end"] is None:
-        position = token.end()
-        match token.lastgroup:
-            case "space" | "redirection":
-                words.append([])
-            case "delimiter":
-                here = token
-            case "single" | "plain":
-                words[-1].append(token[token.lastgroup])
-            case "ansi":
-                words[-1].append(_ANSI_ESCAPE.sub(_ansi, token["ansi"]))
-            case "double":
-                words[-1].append(_IN_DOUBLE_QUOTES.sub(fill, token["double"]))
-            case _:
-                words[-1].append(fill(token))
-    if token is None:
-        raise UsageError(f"{where}: a quote in this command is never closed; paste all of it")
-    stdin = None
-    if here:
-        document = re.compile(rf"\n(.*?)^\s*{here['delimiter']}\b", re.DOTALL | re.MULTILINE).search(text, position)
-        if not document:
-            raise UsageError(f"{where}: the here-document has no closing {here['delimiter']}; paste all of it")
-        stdin = document[1] if here["quote"] else _IN_HERE_DOCUMENT.sub(fill, document[1])
-        position = document.end()
-    return Command(where, ["".join(parts) for parts in words if parts], stdin), position
-
-
-def _ansi(match: re.Match[str]) -> str:
-    return _ANSI.get(match[3], match[0]) if match[3] else chr(int(match[1] or match[2], 16))
+def _whole(parser: Parser, first: str, rest: list[str]) -> tuple[Node, int] | None:
+    """The fewest lines from this one on that parse, and how many those are."""
+    lines = [first]
+    for following in [*rest[:_LONGEST_COMMAND_LINES], "```"]:
+        if (
+            not lines[-1].endswith("\\")
+            and not (root := parser.parse("\n".join([*lines, ""]).encode()).root_node).has_error
+        ):
+            return root, len(lines)
+        if following.lstrip().startswith("```"):
+            break
+        lines.append(following.removeprefix("> "))
+    return None

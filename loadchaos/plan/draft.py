@@ -16,6 +16,7 @@ from loadchaos.data.exchange import Call
 from loadchaos.data.op import Api, Expect, Op
 from loadchaos.data.profile import Language, Workload
 from loadchaos.data.units import Json
+from loadchaos.inputs.entries import Entry
 from loadchaos.inputs.requests_file import RequestsFile
 from loadchaos.plan import schemas, text
 from loadchaos.plan.marker import marker
@@ -88,11 +89,11 @@ class Draft(Struct):
         return apis.prompt_tokens(apis.changed(self.base, Request(turns=self.request.turns, tools=self.request.tools)))
 
 
-def api_for(workload: Workload, body: Json | None = None) -> Api:
+def api_for(workload: Workload, entry: Entry | None = None) -> Api:
     """A workload that leaves `api` at its default sends a user's body to the API that it is written for."""
     if workload.kind == "embeddings":
         return apis.EMBEDDING
-    return (body and workload.api == apis.DEFAULT and apis.api_of(body)) or workload.api
+    return (entry and workload.api == apis.DEFAULT and (entry.api or apis.api_of(entry.body))) or workload.api
 
 
 def plain_variant(api: Api) -> str:
@@ -163,22 +164,28 @@ def tools(draft: Draft) -> None:
 
 
 def custom_bodies(workload: Workload) -> list[Json] | RequestsFile:
-    return _open(workload.file) if workload.body is None else [workload.body]
+    return requests_file(workload.file) if workload.body is None else [workload.body]
+
+
+def custom_entry(workload: Workload, index: int) -> Entry:
+    if workload.body is not None:
+        return Entry(workload.body)
+    return requests_file(workload.file).entry(index % len(requests_file(workload.file)))
 
 
 def custom(draft: Draft) -> None:
     workload = draft.workload
-    bodies = custom_bodies(workload)
-    body = bodies[draft.index % len(bodies)]
-    draft.base, draft.request.turns = apis.taken_to(body, api := api_for(workload, body))
+    entry = custom_entry(workload, draft.index)
+    draft.base, draft.request.turns = apis.taken_to(entry.body, api := api_for(workload, entry))
+    if entry.trace and draft.baseline.enforces("ignore_eos"):
+        draft.request.ignore_eos = True  # The reply is then as long as the trace says.
     needs_limit = workload.file and "no-limit" in apis.APIS[api].lacks and not apis.promises_of(draft.base).max_tokens
     if workload.max_tokens or needs_limit:
         draft.limit(_CHAT_TOKENS)
-    draft.expect = workload.expect
 
 
 BUILDERS = {"chat": chat, "structured": structured, "tools": tools, "custom": custom}
-_open = cache(RequestsFile)
+requests_file = cache(RequestsFile)
 
 
 def _schema(draft: Draft) -> tuple[Json, int]:

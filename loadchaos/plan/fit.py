@@ -7,9 +7,9 @@ from loadchaos.apis import promises_of
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.op import Api, Op
 from loadchaos.data.profile import Profile, Script, Workload
-from loadchaos.inputs.requests_file import RequestsFile
+from loadchaos.inputs.entries import Entry
 from loadchaos.plan import per_api
-from loadchaos.plan.draft import api_for, custom_bodies, plain_variant, variants
+from loadchaos.plan.draft import api_for, custom_bodies, custom_entry, plain_variant, variants
 from loadchaos.plan.features import FEATURES, features_of
 from loadchaos.plan.ingredients import INGREDIENTS, MOVES, obstacle
 from loadchaos.plan.ingredients.across import ACROSS_APIS, CHAIN
@@ -40,7 +40,7 @@ def named_apis(profile: Profile, model: str | None = None, main: str = "") -> li
 def wanted_apis(profile: Profile, model: str, main: str) -> list[Api]:
     """The APIs to look for, in the order in which they are preferred for probes."""
     wanted = set(named_apis(profile, model, main))
-    if profile.mode != "load" and (model == main or wanted != {apis.EMBEDDING}):
+    if profile.hunts and (model == main or wanted != {apis.EMBEDDING}):
         wanted |= {api for api in (apis.DEFAULT, *MOVES, apis.EMBEDDING) if api not in profile.hunt.exclude}
     return [api for api in apis.APIS if api in wanted] or [apis.DEFAULT]
 
@@ -82,7 +82,7 @@ def features_to_try(profile: Profile, baseline: Baseline) -> list[str]:
         scripts = [Script([step for step in _steps(profile) if step.api == api])]
         workloads = [each for each in _with_api_checks(profile) if api in _apis_of(each) and profile.mode != "hunt"]
         there = wanted_features(replace(profile, mode="load", workloads=workloads, scripts=scripts, require=[]))
-        there |= wanted & _ON_EVERY_API if profile.mode != "load" else set()
+        there |= wanted & _ON_EVERY_API if profile.hunts else set()
         there -= {*apis.APIS, "chains", *apis.APIS[api].lacks}
         keys += [per_api.qualified(name, api) for name, each in FEATURES.items() if each.tries and name in there]
     return keys
@@ -93,7 +93,7 @@ def wanted_features(profile: Profile) -> set[str]:
     wanted = set(profile.require).union(*(FEATURES[name].tried_on for name in profile.require))
     if not profile.probes:
         return wanted
-    names = [] if profile.mode == "load" else [name for name in INGREDIENTS if name not in profile.hunt.exclude]
+    names = [] if not profile.hunts else [name for name in INGREDIENTS if name not in profile.hunt.exclude]
     ops = _steps(profile)
     for workload in _with_api_checks(profile):
         asked = (*variants(workload), plain_variant(workload.api))
@@ -103,8 +103,9 @@ def wanted_features(profile: Profile) -> set[str]:
         ops += _own_requests(workload)
     wanted.update(*(INGREDIENTS[name].needs for name in names), *map(features_of, ops))
     wanted.update(*[FEATURES[name].probed_with for name in wanted])
-    # The cancel experiments need a reply that goes on until its client leaves.
-    return wanted | ({"ignore_eos"} if profile.chaos.cancel else set())
+    # The cancel experiments need a reply that goes on until its client leaves, and a trace one of its length.
+    is_traced = any(each.file and custom_entry(each, 0).trace for each in profile.workloads)
+    return wanted | ({"ignore_eos"} if profile.chaos.cancel or is_traced else set())
 
 
 def essential_features(profile: Profile) -> set[str]:
@@ -130,11 +131,12 @@ def _steps(profile: Profile) -> list[Op]:
 
 def _own_requests(workload: Workload) -> list[Op]:
     """The bodies and extra fields that the user wrote; of a long file, a sample."""
-    bodies = [workload.extra, *([] if workload.body is None else [workload.body])]
-    if workload.file:
-        file = RequestsFile(workload.file)
-        bodies += [file[index] for index in range(0, len(file), len(file) // _SAMPLED_BODIES + 1)]
-    return [Op(body, api=api_for(workload, body)) for body in bodies]
+    count = len(custom_bodies(workload)) if workload.kind == "custom" else 0
+    entries = [
+        Entry(workload.extra),
+        *(custom_entry(workload, at) for at in range(0, count, count // _SAMPLED_BODIES + 1)),
+    ]
+    return [Op(each.body, api=api_for(workload, each)) for each in entries]
 
 
 def fit_workloads(profile: Profile, baseline: Baseline) -> tuple[list[Workload], list[str]]:
@@ -143,7 +145,7 @@ def fit_workloads(profile: Profile, baseline: Baseline) -> tuple[list[Workload],
     lines: dict[str, None] = {}
     for workload in _with_api_checks(profile):
         own, omitted = baseline.of(workload.model), dict[str, str]()
-        api = api_for(workload, custom_bodies(workload)[0] if workload.kind == "custom" else None)
+        api = api_for(workload, custom_entry(workload, 0) if workload.kind == "custom" else None)
         if why := _absence(own, api):
             omitted[f"the {apis.APIS[api].title} API"] = why
         elif kept := _fit(workload, own, api, profile.target.stop_token_ids, omitted):

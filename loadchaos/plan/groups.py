@@ -13,8 +13,8 @@ from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Api, Expect, Op
 from loadchaos.data.profile import Script, Workload
-from loadchaos.plan import embeddings, gateway, per_api, sessions, text
-from loadchaos.plan.draft import BUILDERS, Draft, api_for, custom_bodies, variants
+from loadchaos.plan import embeddings, gateway, per_api, schedule, sessions, text
+from loadchaos.plan.draft import BUILDERS, Draft, api_for, custom_bodies, requests_file, variants
 from loadchaos.plan.ingredients import (
     CLIENTS,
     INGREDIENTS,
@@ -96,6 +96,15 @@ def allotment(recipe: Recipe) -> Iterator[tuple[int, int]]:
             return
         yield index, size
         left = left and left - size
+
+
+def arrivals_of(recipe: Recipe) -> Iterator[float]:
+    """The planned start of each group of an open loop, in seconds from the round's start."""
+    load = recipe.load
+    if load.arrivals != "trace":
+        return schedule.arrivals(load, recipe.seed)
+    times = (at / load.speed for at in requests_file(recipe.workloads[0].file).times())
+    return itertools.takewhile(lambda at: at <= schedule.duration_s(load), times)
 
 
 def session(recipe: Recipe, index: int) -> sessions.Steps | None:
@@ -246,7 +255,7 @@ def _draft(recipe: Recipe, workload: Workload, index: int, rng: Random, drawn: s
         length = min(length, embeddings.LONGEST_WORDS // 2)
     notes = text.one_word(level) if over == "prompt_tokens" else text.filler(rng, length, language)
     draft = Draft(workload, baseline, sizes, recipe.stop_token_ids, recipe.scope, index, rng, language, notes)
-    request = draft.request
+    request, draft.expect = draft.request, workload.expect
     request.model = other
     _BUILDERS[workload.kind](draft)
     for name in MODIFIERS if drawn else ():
@@ -324,5 +333,6 @@ def continued(op: Op, before: Exchange) -> Op:
     op = replace(op, follows="")
     if CUT_ANSWER in op.tags:
         return cut_inside(op, before)
-    op = apis.next_turn(op, before.reply)
+    # A turn that brings a call's result is not owed another call.
+    op = replace(apis.next_turn(op, before.reply), expect=replace(op.expect, tool=None, arguments=None))
     return op if any(turn.role == "tool" for turn in apis.turns_of(op)[-1:]) else without(op, kinds.TOOL_RESULT)

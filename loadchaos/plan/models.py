@@ -12,17 +12,23 @@ _SAMPLED_BODIES = 200
 
 def listed_model(body: Json, baseline: Baseline) -> str:
     """The model that a body names, if the server lists it."""
-    model = apis.promises_of(Op(body, api=apis.api_of(body) or apis.DEFAULT)).model
-    return model if model in baseline.models else ""
+    return model if (model := _model_of(body)) in baseline.models else ""
 
 
-def kept_models_note(profile: Profile, baseline: Baseline) -> str:
-    """What to tell the user if custom bodies go to other models than the target's; else empty."""
-    kept: set[str] = set()
+def models_notes(profile: Profile, baseline: Baseline) -> list[str]:
+    """What to tell the user if custom bodies name other models than the target's."""
+    named: set[str] = set()
     for workload in profile.workloads:
         if workload.kind == "custom" and not (workload.model or profile.target.model):
             bodies = custom_bodies(workload)
-            sampled = range(0, len(bodies), len(bodies) // _SAMPLED_BODIES + 1)
-            kept.update(listed_model(bodies[index], baseline) for index in sampled)
-    names = ", ".join(sorted(kept - {"", baseline.model}))
-    return names and f"Custom requests keep the model that they name ({names}). Set --model to send all to one model."
+            named.update(_model_of(bodies[at]) for at in range(0, len(bodies), len(bodies) // _SAMPLED_BODIES + 1))
+    others = sorted(named - {"", baseline.model})
+    kept, replaced = (", ".join(name for name in others if (name in baseline.models) == way) for way in (True, False))
+    notes = [f"Custom requests keep the model that they name ({kept}). Set --model to send all to one model."] * bool(
+        kept
+    )
+    return notes + [f"The server does not list {replaced}, so those requests go to {baseline.model}."] * bool(replaced)
+
+
+def _model_of(body: Json) -> str:
+    return apis.promises_of(Op(body, api=apis.api_of(body) or apis.DEFAULT)).model

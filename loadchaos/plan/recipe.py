@@ -35,6 +35,8 @@ class Recipe(Struct, frozen=True):
     """How long the requests that are open when the load ends may need to finish; 0 leaves that to the runner."""
     model_is_set: bool = False
     """The user chose the target's model, so it replaces the one in a custom body."""
+    judged_by: Baseline | None = None
+    """What the replies are held to, if the requests were planned for two servers."""
     sweep: Sweep = []
     patience_s: float = 0
     """How long a gateway may take to pass a cancel on; 0 for the usual time."""

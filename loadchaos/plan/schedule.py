@@ -37,12 +37,17 @@ def peak(load: Load) -> float:
     return max(level for _, _, level in stretches(load))
 
 
-def clients_at(plan: list[Stretch], elapsed: float) -> int:
+def level_at(plan: list[Stretch], elapsed: float) -> float:
+    """Above 0 until the load is over, also at the start of a ramp."""
     for seconds, start, end in plan:
         if elapsed < seconds:
-            return max(1, ceil(start + (end - start) * elapsed / seconds))
+            return max(1e-9, start + (end - start) * elapsed / seconds)
         elapsed -= seconds
     return 0
+
+
+def clients_at(plan: list[Stretch], elapsed: float) -> int:
+    return ceil(level_at(plan, elapsed))
 
 
 def arrivals(load: Load, seed: int) -> Iterator[float]:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -13,12 +14,14 @@ from loadchaos.data.address import parse_address
 from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Cue, Expect, Op
 from loadchaos.data.profile import Limits, Load, Patience, Profile, Rule, Script, Stage, Target, Workload
-from loadchaos.inputs.requests_file import RequestsFile
-from loadchaos.inputs.shell import NAME
+from loadchaos.data.units import NAME
+from loadchaos.inputs.requests_file import Checked, RequestsFile
 from loadchaos.profile.convert import Conversion
 from loadchaos.profile.keys import default_of, fields_of, form_of
 from loadchaos.profile.mistakes import Key, suggest
 
+OnProgress = Callable[[str, float], None]
+"""It is told the path of a requests file, and the share of it that has been checked."""
 Problems = Iterator[tuple[Key, str]]
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -27,18 +30,23 @@ _NO_ZERO_DURATIONS = (Target, Load, Stage, Patience, Limits)
 _FRAMING_HEADERS = ("content-length", "transfer-encoding")
 
 
-def check_profile(conversion: Conversion, profile: Profile, *, need_url: bool) -> None:
-    """`profile` is the conversion's, with its names filled in."""
+def check_profile(
+    conversion: Conversion, profile: Profile, *, need_url: bool, on_progress: OnProgress
+) -> dict[str, Checked]:
+    """`profile` is the conversion's, with its names filled in. Returns what is known of each requests file."""
     if need_url and not profile.target.url:
         conversion.refuse(("target", "url"), "no server is named; add --url http://HOST:PORT, or set target.url")
     if ("target", "api_key_env") in conversion.places or os.environ.get(profile.target.api_key_env):
         for key, message in _api_key(profile.target.api_key_env):
             conversion.refuse(key, message)
+    if profile.against and ("against", "api_key_env") in conversion.places:
+        for _, message in _api_key(profile.against.api_key_env):
+            conversion.refuse(("against", "api_key_env"), message)
     for key, message in _problems((), profile):
         # A kind that could not be read says nothing about which keys belong.
         if (*key[:2], "kind") not in conversion.failed:
             conversion.refuse(key, message)
-    _check_requests_files(conversion, profile)
+    return _check_requests_files(conversion, profile, on_progress)
 
 
 def _problems(key: Key, value: Any) -> Problems:
@@ -65,6 +73,19 @@ def _profile(key: Key, profile: Profile) -> Problems:
     if profile.chaos.processes and not profile.target.launch:
         yield ("chaos", "processes"), "only a server that loadchaos starts can be killed or paused; set target.launch"
     yield from _gateway(profile)
+    if profile.against and not profile.against.url:
+        yield ("against", "url"), "the old server is not named; add --against http://HOST:PORT"
+    if profile.against and (profile.mode in ("gateway", "capacity") or profile.upstream.port):
+        yield ("against",), "this profile tests one server at a time; run it on each, and use `loadchaos compare`"
+    if profile.against and profile.chaos.processes and not profile.against.launch:
+        yield ("against", "launch"), "chaos.processes goes to both servers, so loadchaos must start the old one too"
+    if profile.mode == "capacity" and (profile.load.rate or profile.load.stages or not profile.workloads):
+        yield ("mode",), "a search for capacity sets the rate of workloads itself; remove load.rate and load.stages"
+    for index, source in enumerate(profile.checks):
+        if source.endswith(".py"):
+            yield from _file(("checks", index), source)
+        elif not all(part.isidentifier() for part in source.split(".")):
+            yield ("checks", index), "name a Python file, which ends in .py, or a module, as in team.llm_checks"
     for script in profile.scripts:
         names += [script.name, *(step.workload for step in script.steps)]
     for index, slo in enumerate(profile.slo):
@@ -193,6 +214,8 @@ def _workload(key: Key, workload: Workload) -> Problems:
     for name in ("languages", "formats", "tool_choice"):
         if not getattr(workload, name):
             yield (*key, name), "is empty; name at least one, or leave it out"
+    if workload.kind == "embeddings" and workload.expect.is_about_the_reply:
+        yield (*key, "expect"), "embeddings generate no text, so only `status` can be expected of them"
     if workload.expect.same:
         yield (*key, "expect", "same"), "only a script's step has a twin to compare with"
     if workload.sweep and workload.sweep.start > workload.sweep.stop:
@@ -209,13 +232,13 @@ def _expect(key: Key, expect: Expect) -> Problems:
         yield (*key, "status"), "write an HTTP status, from 100 to 599"
     if (expect.same == "logprobs") != (expect.within > 0):
         yield key, "`same: logprobs` and `within` go together; `within` is the largest shift allowed, such as 0.5"
-    if expect.schema is not None:
+    for name in (name for name in ("schema", "arguments") if getattr(expect, name) is not None):
         import jsonschema_rs
 
         try:
-            jsonschema_rs.validator_for(expect.schema, retriever=_never_retrieve)
+            jsonschema_rs.validator_for(getattr(expect, name), retriever=_never_retrieve)
         except (ValueError, jsonschema_rs.ReferencingError) as error:
-            yield (*key, "schema"), f"not a valid JSON Schema: {str(error).splitlines()[0][:200]}"
+            yield (*key, name), f"not a valid JSON Schema: {str(error).splitlines()[0][:200]}"
 
 
 def _never_retrieve(uri: str) -> None:
@@ -287,13 +310,15 @@ _CHECKS: dict[type, Callable[[Key, Any], Problems]] = {
 }
 
 
-def _check_requests_files(conversion: Conversion, profile: Profile) -> None:
+def _check_requests_files(conversion: Conversion, profile: Profile, on_progress: OnProgress) -> dict[str, Checked]:
     files = {workload.file: index for index, workload in enumerate(profile.workloads) if os.path.isfile(workload.file)}
+    checked = {}
     for path, index in files.items():
         try:
-            problems, warnings = RequestsFile(path).check()
+            checked[path] = RequestsFile(path).check(partial(on_progress, path))
         except UsageError as error:
-            problems, warnings = [str(error)], []
-        conversion.mistakes.warnings += warnings
-        for problem in problems:
+            checked[path] = Checked([str(error)])
+        conversion.mistakes.warnings += checked[path].warnings
+        for problem in checked[path].problems:
             conversion.mistakes.include(conversion.place(("workloads", index, "file")), problem)
+    return checked

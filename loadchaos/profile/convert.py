@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from loadchaos.data.op import Cue
 from loadchaos.data.profile import Profile
+from loadchaos.profile import python_spelling
 from loadchaos.profile.keys import bare, choices_of, fields_of, form_of, member_of, sections
-from loadchaos.profile.mistakes import Key, Mistakes, Place, closest, suggest
+from loadchaos.profile.mistakes import Key, Mistakes, Place, closest, dotted, suggest
 from loadchaos.profile.spelling import READERS, read_choice, read_unquoted
 from loadchaos.profile.tree import Node
 from loadchaos.profile.variables import escape, expand, names_in
@@ -84,6 +85,9 @@ class Conversion:
             case "section", _:
                 raise ValueError(f"needs keys under it, as `key: value`, out of {', '.join(fields_of(annotation))}")
             case "json", dict():
+                if as_json := python_spelling.as_json(node):
+                    advice = f"this is Python's spelling, in which None and \\n mean other things; write {as_json}"
+                    self.mistakes.warnings.append(f"{node.place}: {dotted(key)}: {advice}")
                 return self._json(node, key)
             case "dict" | "notes" | "shares", dict():
                 return self._mapping(node, annotation, key)
@@ -158,7 +162,7 @@ class Conversion:
             raise ValueError("holds a NUL or bytes that are not UTF-8; remove them")
         if names_in(written):
             self.templates[key] = written.strip()
-        if form == "path" and text:
+        if (form == "path" and text) or (form == "python" and text.endswith(".py")):
             folder, text = self.places[key].folder, os.path.expanduser(text)
             if key in self.templates and not os.path.isabs(text):
                 self.templates[key] = os.path.join(escape(str(folder)), self.templates[key])

@@ -4,15 +4,18 @@ import os
 import re
 from pathlib import Path
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loadchaos.apis import APIS, api_of, path_of
+from loadchaos.apis import APIS, api_of, path_of, with_model
 from loadchaos.data.errors import UsageError
-from loadchaos.data.profile import Profile, Target, Workload
+from loadchaos.data.op import Cue, Op
+from loadchaos.data.profile import Chaos, Load, Profile, Script, Target, Workload
 from loadchaos.data.redact import Redactor, looks_secret
 from loadchaos.inputs.curl import body_of, options_of
-from loadchaos.inputs.shell import SUBSTITUTION, Command, find_commands
+from loadchaos.inputs.timeline import Command, Moment, find_commands, with_timeout
+from loadchaos.inputs.words import SUBSTITUTION
 from loadchaos.profile.secrets import find_secrets, without_scheme
 from loadchaos.profile.write import dump_profile
 
@@ -22,23 +25,27 @@ _NOT_IMPORTED = ("cacert", "cert", "key", "proxy", "resolve", "config", "x", "E"
 _AUTOMATIC_HEADERS = re.compile(r"content-(type|length)|accept(-encoding)?|connection|transfer-encoding|expect")
 _APIS_BY_PATH = {path_of(api).removeprefix("/v1"): api for api in APIS}
 _ENDPOINT = re.compile(rf"(?P<root>.*?)(?P<version>/v1)?(?P<path>{'|'.join(_APIS_BY_PATH)})/?(?P<query>\?.*)?")
+_MOST_STEPS = 2000
+_SAFETY_TIMEOUT_S = 30.0
+"""A longer timeout is there to end a stuck command, and is not meant to cancel a request."""
 _KEY_VARIABLE = Target().api_key_env
 
 
 class _Request(Struct, frozen=True):
     target: Target
     workload: Workload
+    command: Command
 
 
 def import_curl(text: str, label: str, folder: Path, url: str = "") -> tuple[str, list[str]]:
     """The profile's YAML, and warnings. `@file` is looked for in `folder`, then in the working directory."""
     importer = _Importer(folder)
-    commands = find_commands(text, "curl", label, importer.variable)
-    requests = [request for command in commands if (request := importer.request(command))]
+    commands = find_commands(text, label, importer.variable, importer.warnings)
+    requests = {at: request for at, command in enumerate(commands) if (request := importer.request(command))}
     if not requests:
         nothing = f"{label}: no curl command here posts a JSON body to {', '.join(map(path_of, APIS))}"
         raise UsageError("\n  ".join([nothing, *importer.warnings]))
-    return importer.profile(requests, url), importer.warnings
+    return importer.profile(requests, commands, url), list(dict.fromkeys(importer.warnings))
 
 
 class _Importer:
@@ -57,6 +64,8 @@ class _Importer:
     def request(self, command: Command) -> _Request | None:
         options = list(options_of(command.words))
         urls = [value for name, value in options if name == "url"]
+        for seconds in (value for name, value in options if name == "max-time"):
+            command = with_timeout(command, seconds)
         endpoint = next(filter(None, map(_ENDPOINT.fullmatch, urls)), None)
         data = [(name, value) for name, value in options if name in _DATA]
         if not data or not (endpoint or any(url.endswith(self._mark) for url in urls)):
@@ -84,26 +93,61 @@ class _Importer:
             insecure=("insecure", "") in options,
         )
         api = _APIS_BY_PATH[endpoint["path"]] if endpoint else api_of(body)
-        return _Request(target, Workload("custom", api=api or "chat", headers=headers, body=body))
+        return _Request(target, Workload("custom", api=api or "chat", headers=headers, body=body), command)
 
-    def profile(self, requests: list[_Request], url: str) -> str:
+    def profile(self, by_place: dict[int, _Request], commands: list[Command], url: str) -> str:
+        requests = list(by_place.values())
         target = requests[0].target
         if not url and any(request.target.url != target.url for request in requests):
             self.warnings.append("the commands go to different servers; the profile names the first")
+        if any(request.target.model not in ("", target.model) for request in requests):
+            target = replace(target, model="")  # Each request then keeps its own.
         shared = {
             name: value
             for name, value in requests[0].workload.headers.items()
             if all(request.workload.headers.get(name) == value for request in requests)
         }
-        workloads = [
-            replace(
-                workload, name=f"curl-{number}", headers={n: v for n, v in workload.headers.items() if n not in shared}
-            )
-            for number, workload in enumerate((request.workload for request in requests), 1)
-        ]
-        profile = Profile(target=replace(target, url=url or target.url, headers=shared), workloads=workloads)
+        target = replace(target, url=url or target.url, headers=shared)
+        profile = self._traffic(by_place, commands, Profile(target=target))
         literal = {secret: name for secret, name in find_secrets(profile, {}).items() if self._mark not in secret}
         return dump_profile(profile, Redactor(literal | self._placeholders))
+
+    def _traffic(self, by_place: dict[int, _Request], commands: list[Command], profile: Profile) -> Profile:
+        """Workloads, unless the commands' order or timing matters, which only a script can keep."""
+        requests, starts = list(by_place.values()), _starts(by_place, commands)
+        workloads = [_without_headers(each.workload, profile.target.headers) for each in requests]
+        distinct = list({msgspec.json.encode(each): each for each in workloads}.values())
+        is_looped, leaves = any(each.command.is_repeated for each in requests), [self._leave(r) for r in requests]
+        at_once = sum(start.after is None for start in starts)
+        has_pauses = len(requests) > 1 and any(start.delay for start in starts[1:])
+        if any(leaves) or has_pauses or (is_looped and len(distinct) > 1):
+            if len(requests) > _MOST_STEPS:
+                where = requests[_MOST_STEPS].command.where
+                raise UsageError(
+                    f"{where}: a script may have {_MOST_STEPS:,} requests; shorten the loop, or use a file"
+                )
+            names = {place: f"curl-{number}" for number, place in enumerate(by_place, 1)}
+            steps = []
+            for name, workload, start, leave in zip(names.values(), workloads, starts, leaves, strict=True):
+                cue = (
+                    Cue(delay=start.delay) if start.after is None else Cue("end", names[start.after], delay=start.delay)
+                )
+                step = Op(workload.body or {}, name, workload.api, workload.headers, cue, leave)
+                steps.append(with_model(step, "") if profile.target.model else step)
+            return replace(profile, scripts=[Script(steps, "pasted")])
+        profile = replace(profile, workloads=[replace(each, name=f"curl-{n}") for n, each in enumerate(distinct, 1)])
+        if is_looped or 1 < at_once == len(requests):
+            load = Load(requests=len(requests) if len(distinct) == 1 else None, concurrency=at_once)
+            return replace(profile, load=load, chaos=Chaos(cancel=0))
+        if at_once > 1 or len({start.after for start in starts}) < len(starts):
+            self.warnings.append("some commands run in the background; the profile mixes all of them as workloads")
+        return profile
+
+    def _leave(self, request: _Request) -> Cue | None:
+        seconds = request.command.timeout_s
+        if seconds and seconds >= _SAFETY_TIMEOUT_S:
+            self._warn(request.command, f"its timeout of {seconds:g} s is left out; `patience` limits a wait")
+        return Cue("sent", delay=seconds) if seconds and seconds < _SAFETY_TIMEOUT_S else None
 
     def _warn(self, command: Command, message: str) -> None:
         self.warnings.append(f"{command.where}: {message}")
@@ -132,3 +176,19 @@ class _Importer:
             else:
                 headers[name] = value
         return headers, key_variable
+
+
+def _without_headers(workload: Workload, shared: dict[str, str]) -> Workload:
+    return replace(workload, headers={name: value for name, value in workload.headers.items() if name not in shared})
+
+
+def _starts(by_place: dict[int, _Request], commands: list[Command]) -> list[Moment]:
+    """When each request starts. A command that was skipped, such as a look at /health, takes no time."""
+    starts = []
+    for request in by_place.values():
+        after, delay = request.command.start
+        while after is not None and after not in by_place:
+            earlier: Moment = commands[after].start
+            after, delay = earlier.after, delay + earlier.delay
+        starts.append(Moment(after, round(delay, 6)))
+    return starts

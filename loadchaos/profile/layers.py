@@ -96,7 +96,7 @@ def _assignment(text: str, place: Place, mistakes: Mistakes) -> tuple[tuple[str,
         if form_of(annotation) == "list" and not part.isdecimal():
             annotation = member_of(annotation)
         annotation = member_of(annotation, part)
-    if form_of(annotation) in ("str", "command", "path") and not re.fullmatch(
+    if form_of(annotation) in ("str", "command", "path", "verbatim") and not re.fullmatch(
         r"""\s*("([^"\\]|\\.)*"|'[^']*')\s*""", value
     ):
         # The shell has already quoted it once, and a command is seldom a valid YAML value.

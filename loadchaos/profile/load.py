@@ -13,13 +13,14 @@ from msgspec.structs import replace
 from loadchaos.data.address import parse_address
 from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Op
-from loadchaos.data.profile import Profile, Script, Workload
+from loadchaos.data.profile import Notify, Profile, Script, Target, Workload
 from loadchaos.data.redact import Redactor
 from loadchaos.profile.catalog import find_profile
-from loadchaos.profile.checks import check_profile
+from loadchaos.profile.checks import OnProgress, check_profile
+from loadchaos.profile.clock import on_its_own_clock
 from loadchaos.profile.convert import Conversion
 from loadchaos.profile.layers import DEFAULT_WORKLOADS, extend, override, read_tree, section_of
-from loadchaos.profile.mistakes import Mistakes, Place
+from loadchaos.profile.mistakes import Key, Mistakes, Place
 from loadchaos.profile.secrets import find_secrets
 from loadchaos.profile.tree import Node, from_data
 from loadchaos.profile.variables import SECRET_PREFIX, lacks_variable, names_in
@@ -30,7 +31,9 @@ Named = TypeVar("Named", Workload, Script, Op)
 _FLAG_KEYS = {
     "url": "target.url", "model": "target.model", "duration": "load.duration", "requests": "load.requests",
     "concurrency": "load.concurrency", "rate": "load.rate", "seed": "seed", "workers": "workers",
+    "against": "against.url",
 }  # fmt: skip
+_SHARED_BY_SIDES = ("model", "extra", "context", "stop_token_ids")
 WITHOUT_COMMAND = {"launch": "target.launch=", "restart": "target.restart=", "logs": "target.logs=null"}
 """The keys that hold commands, each with the setting that takes it out."""
 
@@ -49,6 +52,8 @@ class Loaded(Struct, frozen=True):
     api_key: str
     redactor: Redactor
     warnings: list[str]
+    old: "Loaded | None" = None
+    """With `against`, the same profile with the old server as its target."""
 
     def __repr__(self) -> str:
         # The default would put the key in a traceback or a test's output.
@@ -61,6 +66,7 @@ def load_profile(
     options: Mapping[str, Any] = {},
     *,
     need_url: bool = True,
+    on_progress: OnProgress = lambda path, share: None,
 ) -> Loaded:
     """`options` (dotted keys from flags; None is ignored) apply first, then `sets` (KEY=VALUE).
 
@@ -73,7 +79,8 @@ def load_profile(
     conversion = Conversion(override(tree, options, sets, mistakes), mistakes)
     resolved = _with_defaults(conversion.profile)
     profile = _with_names(resolved)
-    check_profile(conversion, profile, need_url=need_url)
+    files = check_profile(conversion, profile, need_url=need_url, on_progress=on_progress)
+    profile = replace(profile, load=on_its_own_clock(conversion, profile, files))
     redactor = Redactor(find_secrets(profile, conversion.templates))
     try:
         mistakes.raise_any()
@@ -90,7 +97,23 @@ def load_profile(
             "export those to use the run's profile.yaml again, or write ${VAR} in the profile"
         )
     api_key = os.environ.get(profile.target.api_key_env, "").strip()
-    return Loaded(profile, name, yaml, api_key, redactor, mistakes.warnings)
+    loaded = Loaded(profile, name, yaml, api_key, redactor, mistakes.warnings)
+    return replace(loaded, old=_old_side(loaded, profile.against, resolved, templates)) if profile.against else loaded
+
+
+def _old_side(loaded: Loaded, old: Target, resolved: Profile, templates: Mapping[Key, str]) -> Loaded:
+    """What shapes the requests is taken over from the new server, unless the old one has its own."""
+    new = loaded.profile.target
+    old = replace(old, **{name: getattr(old, name) or getattr(new, name) for name in _SHARED_BY_SIDES})
+    templates = {
+        ("target", *key[1:]) if key[0] == "against" else key: text
+        for key, text in templates.items()
+        if key[0] != "target"
+    }
+    changes = {"target": old, "against": None, "notify": Notify()}
+    yaml = dump_profile(replace(resolved, **changes), loaded.redactor, templates)
+    api_key = os.environ.get(old.api_key_env, "").strip()
+    return Loaded(replace(loaded.profile, **changes), loaded.name, yaml, api_key, loaded.redactor, [])
 
 
 def _commands_left_out(tree: Node, url: str, sets: Sequence[str], mistakes: Mistakes) -> list[str]:

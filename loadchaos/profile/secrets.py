@@ -15,7 +15,7 @@ from loadchaos.apis import settings_in
 from loadchaos.data.address import parse_address
 from loadchaos.data.profile import Profile
 from loadchaos.data.redact import SHORTEST_SECRET, looks_secret
-from loadchaos.inputs.shell import NAME
+from loadchaos.data.units import NAME
 from loadchaos.profile.mistakes import Key
 from loadchaos.profile.passwords import logins_in, passwords_in
 from loadchaos.profile.variables import REFERENCE, SECRET_PREFIX, names_in
@@ -34,12 +34,14 @@ def without_scheme(value: str) -> str:
 
 def find_secrets(profile: Profile, templates: Mapping[Key, str]) -> dict[str, str]:
     """Each secret with its placeholder: the variable that it came from, or a new one."""
-    target = profile.target
-    commands = [target.launch, target.restart, *target.logs.values()]
+    targets = [profile.target, *filter(None, [profile.against])]
+    commands = [command for each in targets for command in (each.launch, each.restart, *each.logs.values())]
+    key_variables = [each.api_key_env for each in targets]
+    notes = [note for each in targets for note in each.notes.items()]
     used = [name for template in templates.values() for name in names_in(template)]
     used += [name for command in commands for name in _SHELL_VARIABLE.findall(command)]
-    values = {name: value for name in [target.api_key_env, *used] if (value := os.environ.get(name, "").strip())}
-    if any(commands):
+    values = {name: value for name in [*key_variables, *used] if (value := os.environ.get(name, "").strip())}
+    if any(commands) or profile.checks:
         # A command inherits the whole environment, and may print it.
         values |= {
             name: value.strip()
@@ -48,11 +50,11 @@ def find_secrets(profile: Profile, templates: Mapping[Key, str]) -> dict[str, st
         }
 
     found = [*_in_data(to_builtins(profile), ()), *_in_webhook(profile.notify.webhook)]
-    for text in [*commands, *target.notes.values()]:
+    for text in [*commands, *(text for _, text in notes)]:
         found += _in_words(text)
-    found += [value for label, value in target.notes.items() if looks_secret(label)]
+    found += [value for label, value in notes if looks_secret(label)]
     for name, value in values.items():
-        if name == target.api_key_env or name.startswith(SECRET_PREFIX) or looks_secret(name):
+        if name in key_variables or name.startswith(SECRET_PREFIX) or looks_secret(name):
             found += _in_webhook(value) if _URL.match(value) else [without_scheme(value)]
     defaults = [match for text in templates.values() for match in REFERENCE.finditer(text) if match["default"]]
     found += [match["default"] for match in defaults if looks_secret(match["name"])]
@@ -83,7 +85,7 @@ def _in_data(value: Any, key: Key) -> Iterator[str]:
             yield without_scheme(value)
             if name.lower() == "cookie":
                 yield from re.findall(rf"=([^;]{{{_SHORTEST_GUESS},}})", value)
-        elif key[0] == "target" and name.endswith("url"):
+        elif key[0] in ("target", "against") and name.endswith("url"):
             yield from _in_url(value)
         elif key[-1] not in ("launch", "restart") and "logs" not in key:
             for url in _URL.findall(value):

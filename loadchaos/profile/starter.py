@@ -9,7 +9,6 @@ from loadchaos.data.profile import Profile, Target
 from loadchaos.data.redact import Redactor
 from loadchaos.inputs.text import read_text
 from loadchaos.profile.catalog import bundled_profiles
-from loadchaos.profile.from_curl import import_curl
 from loadchaos.profile.mistakes import suggest
 from loadchaos.profile.secrets import find_secrets
 from loadchaos.profile.variables import escape
@@ -30,7 +29,7 @@ target:
 
 """
 _NO_URL = "# url: http://127.0.0.1:8000                # or give --url; there is no default"
-_FROM_CURL = "# Made from curl commands: each is a workload. Check that target.url is a server that you may test.\n"
+_FROM_CURL = "# Made from curl commands. Check that target.url is a server that you may test.\n"
 _AFTER_CURL = """
 # The defaults, to change:
 # load: {duration: 1m, concurrency: 8}   # or rate: 20 (a second), or requests: 100
@@ -56,8 +55,11 @@ def starter_from_bundled(name: str, url: str = "") -> str:
 
 def starter_from_curl(text: str, label: str, folder: Path, url: str = "") -> tuple[str, list[str]]:
     """The profile, and warnings."""
+    from loadchaos.profile.from_curl import import_curl  # Only this loads the shell's parser.
+
     yaml, warnings = import_curl(text, label, folder, _checked(url))
-    return _HEAD + _FROM_CURL + yaml + _AFTER_CURL, warnings
+    has_defaults = not re.search("^(load|scripts):", yaml, re.MULTILINE)
+    return _HEAD + _FROM_CURL + yaml + _AFTER_CURL * has_defaults, warnings
 
 
 def _checked(url: str) -> str:

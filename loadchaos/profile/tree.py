@@ -43,6 +43,7 @@ class Node(Struct):
     place: Place
     plain: bool = False
     """Written without quotes, so that it may stand for a number, a truth value or null."""
+    single_quoted: bool = False
 
     @property
     def null(self) -> bool:
@@ -174,6 +175,7 @@ class _Builder:
             self._mistakes.add(place, key, "YAML tags are not supported; quote text that starts with !")
         if isinstance(event, events.ScalarEvent):
             node = Node(self._text(event.value, place, key), place, plain=not event.style and tag != "str")
+            node.single_quoted = event.style == "'"
         elif isinstance(event, events.SequenceStartEvent):
             node = Node([self._node(item, stream, (*key, i)) for i, item in enumerate(_members(stream))], place)
         else:

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Literal
 
-from loadchaos.inputs.shell import NAME
+from loadchaos.data.units import NAME
 
 REFERENCE = re.compile(rf"\$\$\{{|\$\{{(?:(?P<name>{NAME})(?::-(?P<default>[^{{}}]*))?\}})?")
 """An escape, a variable, or a `${` that is neither."""

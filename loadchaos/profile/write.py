@@ -11,7 +11,7 @@ from msgspec import Struct
 from loadchaos.data.op import Cue
 from loadchaos.data.profile import Profile, Workload
 from loadchaos.data.redact import Redactor
-from loadchaos.inputs.shell import NAME
+from loadchaos.data.units import NAME
 from loadchaos.profile.keys import default_of, fields_of, form_of, member_of
 from loadchaos.profile.mistakes import Key
 from loadchaos.profile.spelling import TRUTHS, write_duration

@@ -6,18 +6,18 @@ from msgspec import Struct
 from rich.console import Console
 from rich.text import Text
 
-from loadchaos.data.baseline import Support
+from loadchaos.data.baseline import SUPPORT_RANK, Feature, Support
 from loadchaos.data.codes import Code
 from loadchaos.data.finding import Severity
 from loadchaos.data.histogram import percentile_s
 from loadchaos.data.record import Record, Regression, RoundKind, Verdict
-from loadchaos.report import words
-from loadchaos.report.performance import Change, changes, periods, steady_windows
+from loadchaos.data.upgrade import Change
+from loadchaos.report import ship, words
+from loadchaos.report.performance import changes, periods, steady_windows
 from loadchaos.report.summary import FindingSummary, Rate, Summary, summarize
 from loadchaos.report.terminal import banner, print_list, print_table
-from loadchaos.report.text import NOTHING, counted, line, milliseconds, number, percent
+from loadchaos.report.text import counted, line, milliseconds, number, percent
 
-_RANK: dict[Support, int] = {"absent": 0, "refused": 0, "accepted": 1, "enforced": 2}
 # Profile keys, by prefix: those that are meant to differ between runs, and those that set the speed.
 _INCIDENTAL = ("seed", "description", "notify", "target")
 _SHAPING = ("mode", "load", "workloads", "scripts", "chaos", "target.extra")
@@ -30,8 +30,6 @@ _CROWDED = 1.5
 """With more runnable tasks than this for each core, the figures show the machine's other work and not the server."""
 _LAGGING_S = 0.05
 """Timers this late at p99 shift the latencies by as much as their tolerances."""
-_LABELS = {"Shed": "Refused as overloaded"}
-"""Plain words for the figures whose names in the JSON are not."""
 _WAS: dict[Support, str] = {
     "enforced": "worked",
     "accepted": "was taken without error",
@@ -74,6 +72,14 @@ class FeatureChange(Struct):
     new: Support
     why: str
 
+    @property
+    def is_loss(self) -> bool:
+        return SUPPORT_RANK[self.new] < SUPPORT_RANK[self.old]
+
+    @property
+    def is_gain(self) -> bool:
+        return SUPPORT_RANK[self.new] > SUPPORT_RANK[self.old]
+
 
 class Comparison(Struct):
     verdict: Verdict
@@ -101,12 +107,8 @@ def compare(old: Record, new: Record) -> Comparison:
     unfair = _unfair(old, new, differing, kinds)
     performance = changes(periods(steady_windows(old, kinds)), periods(steady_windows(new, kinds)), judge=not unfair)
     findings = _findings(before, after)
-    features = [
-        FeatureChange(name, feature.support, now.support, now.why)
-        for name, feature in before.features.items()
-        if (now := after.features.get(name))
-    ]
-    lost = [change for change in features if _RANK[change.new] < _RANK[change.old]]
+    features = feature_changes(before.features, after.features)
+    lost = [change for change in features if change.is_loss]
     counts = new.run.baseline.prompt_tokens
     prompt_tokens = {name: (n, counts[name]) for name, n in old.run.baseline.prompt_tokens.items() if name in counts}
     regressions = [each.text for each in _regressions(findings, lost, performance)]
@@ -126,11 +128,18 @@ def compare(old: Record, new: Record) -> Comparison:
         warnings=warnings,
         findings=findings,
         lost=lost,
-        gained=[change for change in features if _RANK[change.new] > _RANK[change.old]],
+        gained=[change for change in features if change.is_gain],
         prompt_tokens=prompt_tokens,
         basis=basis,
         performance=performance,
     )
+
+
+def feature_changes(old: dict[str, Feature], new: dict[str, Feature]) -> list[FeatureChange]:
+    """Of the features that were tried on both."""
+    return [
+        FeatureChange(name, was.support, new[name].support, new[name].why) for name, was in old.items() if name in new
+    ]
 
 
 def regressions_of(comparison: Comparison) -> list[Regression]:
@@ -139,11 +148,14 @@ def regressions_of(comparison: Comparison) -> list[Regression]:
 
 
 def _regressions(findings: list[FindingChange], lost: list[FeatureChange], figures: list[Change]) -> list[Regression]:
-    found = [_finding_regression(finding) for finding in findings if finding.regressed]
-    found += [Regression("feature", each.name, _feature_words(each), each.old, each.new) for each in lost]
+    return [_finding_regression(each) for each in findings if each.regressed] + other_regressions(lost, figures)
+
+
+def other_regressions(lost: list[FeatureChange], figures: list[Change]) -> list[Regression]:
+    found = [Regression("feature", each.name, feature_words(each), each.old, each.new) for each in lost]
     for change in figures:
         if change.judgement == "worse":
-            text = f"{_label(change)}: {_value(change, change.old)} to {_value(change, change.new)}"
+            text = f"{ship.label(change)}: {ship.value(change, change.old)} to {ship.value(change, change.new)}"
             found.append(Regression("figure", change.name, text, change.old, change.new, change.interval))
     return found
 
@@ -156,7 +168,7 @@ def _finding_regression(change: FindingChange) -> Regression:
     return Regression("finding", name, text, None if change.status == "new" else "warning", change.severity)
 
 
-def _feature_words(change: FeatureChange) -> str:
+def feature_words(change: FeatureChange) -> str:
     return f"{change.name} {_WAS[change.old]}, and now {_IS[change.new]}" + f" ({change.why})" * bool(change.why)
 
 
@@ -178,15 +190,12 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
         listed = [_describe(finding) for finding in comparison.findings if finding.status == status]
         print_list(console, f"{status.title()} findings", listed, most=100)
     for heading, features in (("Capabilities lost", comparison.lost), ("Capabilities gained", comparison.gained)):
-        print_list(console, heading, [_feature_words(feature) for feature in features])
+        print_list(console, heading, [feature_words(feature) for feature in features])
     if comparison.prompt_tokens:
         rows = [[name, *map(number, counts)] for name, counts in comparison.prompt_tokens.items()]
         print_table(console, [["Prompt tokens", "old", "new"], *rows])
     if comparison.performance:
-        rows = [
-            [_label(c), _value(c, c.old), _value(c, c.new), _interval(c), c.judgement] for c in comparison.performance
-        ]
-        print_table(console, [[f"In {comparison.basis}", "old", "new", "change (95%)", ""], *rows])
+        print_table(console, ship.figures_table(f"In {comparison.basis}", comparison.performance))
 
 
 def _side(summary: Summary) -> Side:
@@ -314,20 +323,3 @@ def _describe(finding: FindingChange) -> str:
     details = [f"{when} {percent(r.share)} ({percent(r.low)} to {percent(r.high)})" for when, r in rates.items() if r]
     title = f"{finding.id} {finding.severity} {finding.code}: {finding.title}"
     return "; ".join(filter(None, [title, *details, finding.note]))
-
-
-def _label(change: Change) -> str:
-    return _LABELS.get(change.name, change.name)
-
-
-def _value(change: Change, value: float) -> str:
-    return milliseconds(value) if change.unit == "ms" else percent(value) if change.unit == "share" else number(value)
-
-
-def _interval(change: Change) -> str:
-    if change.interval is None:
-        return NOTHING
-    low, high = change.interval
-    if change.unit == "share":
-        return f"{low * 100:+.1f} to {high * 100:+.1f} pt"
-    return f"{low / change.old:+.0%} to {high / change.old:+.0%}" if change.old else f"{low:+.3g} to {high:+.3g}"

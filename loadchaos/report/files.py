@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 
 from loadchaos.data.errors import LoadchaosError
-from loadchaos.report import html, junit, markdown
+from loadchaos.report import html, junit, markdown, upgrade
 from loadchaos.report.summary import Summary, summarize
-from loadchaos.store.database import read_record
-from loadchaos.store.folder import is_live
+from loadchaos.store.database import FILE_NAME, read_record, store_regressions
+from loadchaos.store.folder import OLD_SIDE, is_live
 
 
 def write_reports(folder: Path) -> Summary:
@@ -20,6 +20,12 @@ def write_reports(folder: Path) -> Summary:
     # Asked first, so that a run which ends between the two questions is not called cut short.
     live = folder.is_dir() and is_live(folder)
     record = read_record(folder)
+    if record.run.against and (folder / OLD_SIDE / FILE_NAME).is_file():
+        write_reports(folder / OLD_SIDE)
+        if record.run.against.doubts is None and record.run.state != "running":
+            compared = upgrade.judged(record, read_record(folder / OLD_SIDE), record.run.against)
+            record.run.against, record.run.regressions = compared
+            store_regressions(folder, record.run.regressions, record.run.against)
     summary = summarize(record, live=live)
     write_atomically(folder / "summary.json", [as_json(summary)])
     write_atomically(folder / "summary.md", [markdown.render(summary, folder)])

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from loadchaos.data.record import Record
 from loadchaos.data.tally import total
-from loadchaos.report import coverage, evidence, gateway, series, tokens, words
+from loadchaos.report import coverage, evidence, gateway, series, ship, stages, tokens, words
 from loadchaos.report.summary import Summary
 from loadchaos.report.templates import template
 
@@ -54,6 +54,8 @@ def render(record: Record, summary: Summary, folder: Path) -> Iterator[str]:
         "evidence": evidence,
         "tokens": tokens,
         "gateway": gateway,
+        "ship": ship,
+        "stages": stages,
         "originals": {finding.id: finding for finding in record.findings},
         "timeline": timeline if bundles else None,
         # No `<` may stand inside a script element: `</script>` would end it.

@@ -31,7 +31,10 @@ def render(summary: Summary, folder: Path) -> str:
         element = case("findings", f"{finding.code}: {finding.cause}")
         facts = [(finding.id, finding.title), *words.finding_facts(finding), *words.commands(summary, finding, folder)]
         text = f"{_lines(facts)}\n\n{plain(finding.log)}".rstrip()
-        if finding.severity == "error":
+        if summary.against:
+            # Only a regression fails such a run, and each has its case above.
+            SubElement(element, "system-out").text = text
+        elif finding.severity == "error":
             SubElement(element, "failure", type=finding.code, message=line(finding.title)).text = text
         else:
             SubElement(element, "system-out").text = f"Warning {text}"

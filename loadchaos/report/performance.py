@@ -2,33 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import sqrt
-from statistics import variance
-from typing import Literal
+from math import exp, log, sqrt
+from statistics import fmean, variance
 
-from msgspec import Struct
-
-from loadchaos.data.record import Record, RoundKind, Window
+from loadchaos.data.record import Record, Round, RoundKind, Window
 from loadchaos.data.tally import Tally, total
+from loadchaos.data.upgrade import Change, Judgement, Unit
 from loadchaos.report.summary import percentile_ms
-
-Unit = Literal["/s", "ms", "share"]
-Judgement = Literal["worse", "better", "within tolerance", "no clear change", "too little data", "not judged"]
 
 _PERIODS = 10
 _FEWEST_PERIODS = 3
+_SURE, _SURELY_SHARE, _PAIRED_LEAST = 1.4, 1 / 3, 1 / 8
+"""Side by side, a figure is worse if it moved by more than its tolerance, and by over a third of it even with its
+interval widened this much, to about 99%. Both had one machine and one moment, so far smaller absolute changes count."""
 # Student's t at 95%, by degrees of freedom from 2.
 _T = (4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10)
-
-
-class Change(Struct):
-    name: str
-    unit: Unit
-    old: float
-    new: float
-    interval: tuple[float, float] | None
-    """95%, of new minus old."""
-    judgement: Judgement
 
 
 @dataclass(frozen=True)
@@ -141,3 +129,67 @@ def _judge(metric: _Metric, before: float, interval: tuple[float, float] | None)
     if not rose and not fell:
         return "no clear change" if interval[0] <= 0 <= interval[1] else "within tolerance"
     return "better" if rose == (metric.unit == "/s") else "worse"
+
+
+def paired_periods(old: Record, new: Record) -> list[tuple[Period, Period]]:
+    """The steady rounds that both servers got and lived through. The first is a warm-up, if there are enough."""
+    pairs = [
+        (_period(old, was), _period(new, now))
+        for was, now in zip(old.rounds, new.rounds, strict=False)
+        if now.kind in ("load", "reference") and not (_had_outage(old, was) or _had_outage(new, now))
+    ]
+    pairs = [pair for pair in pairs if all(each.seconds > 0 and each.tally.sent for each in pair)]
+    return pairs[len(pairs) > _FEWEST_PERIODS + 2 :]
+
+
+def _had_outage(record: Record, round: Round) -> bool:
+    return any(each.kind == "restart" and round.start < each.at < round.end + 1 for each in record.incidents) or (
+        record.run.stopped_early and round is record.rounds[-1]
+    )
+
+
+def _period(record: Record, round: Round) -> Period:
+    """Every request counts for the latencies. The rates are of the time in which the round was still sending."""
+    windows = [each for each in record.windows if round.start <= (each.start + each.end) / 2 <= round.end]
+    tally = total(part for each in windows for part in each.tallies.values())
+    if (steady := [each for each in windows if (each.start + each.end) / 2 < round.sent_until]) and (
+        2 * (sending := total(part for each in steady for part in each.tallies.values())).tokens > tally.tokens
+    ):
+        return Period(tally, sum(each.end - each.start for each in steady) * tally.tokens / sending.tokens)
+    return Period(tally, round.load_end - round.start)
+
+
+def paired_changes(pairs: list[tuple[Period, Period]]) -> list[Change]:
+    """Each figure's change within a pair of rounds, so that what drifts on both servers cancels out."""
+    found = []
+    for metric in _METRICS if pairs else ():
+        sides = zip(*pairs, strict=True)
+        before, after = (metric.value(Period(total(p.tally for p in s), sum(p.seconds for p in s))) for s in sides)
+        if before is None or after is None:
+            continue
+        values = [both for pair in pairs if len(both := _values(metric, list(pair))) == 2]
+        if metric.unit == "share":
+            moves = [now - was for was, now in values]
+        else:
+            moves = [log(now / was) for was, now in values if was > 0 and now > 0]
+        if len(moves) < _FEWEST_PERIODS:
+            found.append(Change(metric.name, metric.unit, before, after, None, "too little data"))
+        else:
+            found.append(_paired_change(metric, before, after, moves))
+    return found
+
+
+def _paired_change(metric: _Metric, before: float, after: float, moves: list[float]) -> Change:
+    mean, margin = fmean(moves), _T[min(len(moves) - 3, len(_T) - 1)] * sqrt(variance(moves) / len(moves))
+
+    def moved(margins: float) -> float:
+        move = mean + margins * margin
+        return move if metric.unit == "share" else before * (exp(min(move, 50)) - 1)
+
+    least = max(metric.least * (1 if metric.unit == "share" else _PAIRED_LEAST), metric.least_share * before)
+    rose = moved(0) > least and moved(-_SURE) > _SURELY_SHARE * least
+    fell = moved(0) < -least and moved(_SURE) < -_SURELY_SHARE * least
+    judgement: Judgement = "no clear change" if moved(-1) <= 0 <= moved(1) else "within tolerance"
+    if rose or fell:
+        judgement = "better" if rose == (metric.unit == "/s") else "worse"
+    return Change(metric.name, metric.unit, before, after, (moved(-1), moved(1)), judgement)

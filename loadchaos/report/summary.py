@@ -2,7 +2,7 @@
 
 import re
 from math import comb
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, structs
 
@@ -13,9 +13,20 @@ from loadchaos.data.coverage import Coverage
 from loadchaos.data.exchange import Outcome, Stage, clip
 from loadchaos.data.finding import Finding, SentOp, Severity
 from loadchaos.data.histogram import Histogram, percentile_s
-from loadchaos.data.record import FORMAT, CacheUse, GatewayUse, Incident, Record, Regression, Verdict
+from loadchaos.data.record import (
+    FORMAT,
+    CacheUse,
+    Capacity,
+    GatewayUse,
+    Incident,
+    Record,
+    Regression,
+    StageUse,
+    Verdict,
+)
 from loadchaos.data.stats import wilson
 from loadchaos.data.tally import Tally, total
+from loadchaos.data.upgrade import Status, Upgrade
 from loadchaos.report.text import tail
 
 State = Literal["finished", "interrupted", "cut short", "still running"]
@@ -71,6 +82,21 @@ class Figures(Struct, kw_only=True):
     lateness_ms: Percentiles
     cancels: dict[str, int]
     """By the stage at which the client left."""
+
+
+class StageFigures(Figures, kw_only=True):
+    """Counts and latencies are of the requests sent in the stage, and rates are of those that ended in it."""
+
+    label: str
+    start: float
+    seconds: float
+    rate: float | None
+    concurrency: int | None
+    """The level that the stage has at its end."""
+    goodput_per_s: float
+    """Completed requests with no fault that kept to the `slo`'s limits on latency."""
+    missed: list[str] | None
+    """Why the server did not hold this level; None where nothing was asked of it."""
 
 
 class Rate(Struct):
@@ -134,6 +160,9 @@ class FindingSummary(Struct):
     """Latest first."""
     replayable: bool
     shrunk: Shrunk | None
+    status: Status | None = None
+    """With `against`: whether the old server has it too."""
+    on_old_server: str = ""
 
 
 class Server(Struct):
@@ -229,6 +258,9 @@ class Summary(Figures):
     workloads: dict[str, Figures]
     replicas: dict[str, Figures]
     probes: Probes
+    stages: list[StageFigures]
+    capacity: Capacity | None
+    against: Upgrade | None
     cache: Cache
     gateway: Gateway | None
     features: dict[str, Feature]
@@ -255,12 +287,13 @@ def summarize(record: Record, *, live: bool = False) -> Summary:
     state: State = run.state if run.state != "running" else "still running" if live else "cut short"
     loaded = load_seconds(record)
     tester = run.tester
+    doubts = run.doubts if not run.against or run.against.doubts is None else run.against.doubts
     return Summary(
         format=FORMAT,
         verdict=record.verdict,
         state=state,
         cut_short=state in ("interrupted", "cut short"),
-        reasons=([_UNFINISHED[state]] if state in _UNFINISHED else []) + run.doubts,
+        reasons=([_UNFINISHED[state]] if state in _UNFINISHED else []) + doubts,
         caveats=run.caveats,
         regressions=run.regressions,
         version=run.version,
@@ -272,10 +305,13 @@ def summarize(record: Record, *, live: bool = False) -> Summary:
         rounds=len(record.rounds),
         server=Server(run.url, baseline.software, baseline.context, run.launch, baseline.shared, run.notes),
         model=baseline.model,
-        findings=[_finding(f) for f in worst_first(record.findings)],
+        findings=_beside_the_old([_finding(f) for f in worst_first(record.findings)], run.against),
         workloads={name: figures(tally, loaded) for name, tally in workloads.items()},
         replicas={name: figures(tally, loaded) for name, tally in sorted(run.replicas.items())},
         probes=Probes(run.probes.sent, run.probes.tokens),
+        stages=[_stage(each) for each in run.stages if each.seconds],
+        capacity=run.capacity,
+        against=run.against,
         cache=_cache(run.cache),
         gateway=_gateway(run.gateway) if run.gateway else None,
         features=baseline.features,
@@ -350,6 +386,14 @@ def _cache(use: CacheUse) -> Cache:
     )
 
 
+def _stage(use: StageUse) -> StageFigures:
+    counts = {"requests_per_s": use.served, "output_tokens_per_s": use.served_tokens, "goodput_per_s": use.good}
+    rates: dict[str, Any] = {name: round(count / use.seconds, 3) for name, count in counts.items()}
+    about = {name: getattr(use, name) for name in ("label", "rate", "concurrency", "missed")}
+    usual = structs.asdict(figures(use.tally, use.seconds))
+    return StageFigures(start=round(use.start, 3), seconds=round(use.seconds, 3), **about, **usual | rates)
+
+
 def _gateway(use: GatewayUse) -> Gateway:
     added = [
         Added(streams, *map(percentiles, (each.first, each.gap, each.longest_gap)))
@@ -361,6 +405,15 @@ def _gateway(use: GatewayUse) -> Gateway:
 def _pairs(ingredients: list[str], pairs: list[tuple[str, str]]) -> Pairs:
     names = sorted({*ingredients, *(name for pair in pairs for name in pair)})
     return Pairs(names, sorted({(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]}), comb(len(names), 2))
+
+
+def _beside_the_old(findings: list[FindingSummary], upgrade: Upgrade | None) -> list[FindingSummary]:
+    """The errors that only the new server has come first."""
+    sides = {each.new_id: each for each in (upgrade.findings if upgrade else [])}
+    for finding in findings:
+        if both := sides.get(finding.id):
+            finding.status, finding.on_old_server = both.status, f"{both.word}: {both.why or 'it has this too'}"
+    return sorted(findings, key=lambda each: (each.severity != "error", each.status == "shared"))
 
 
 def _finding(finding: Finding) -> FindingSummary:

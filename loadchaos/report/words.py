@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from loadchaos.data.exchange import STAGE_WORDS, clip
-from loadchaos.report import cache, coverage, gateway
+from loadchaos.report import cache, coverage, gateway, ship, stages
 from loadchaos.report.summary import Figures, FindingSummary, Nearby, Rate, Summary
 from loadchaos.report.text import clock, counted, duration, milliseconds, number, percent
 
@@ -27,7 +27,12 @@ _STAGES: dict[str, str] = {str(stage): words for stage, words in STAGE_WORDS.ite
 def headline(summary: Summary) -> str:
     """What follows the verdict."""
     counts = {"regression": len(summary.regressions), "error": len(summary.errors), "warning": len(summary.warnings)}
-    *others, last = [counted(count, noun) for noun, count in counts.items() if count] or ["No findings"]
+    if summary.against:
+        shared = [each for each in summary.against.findings if (each.status, each.severity) == ("shared", "error")]
+        counts = {"regression": len(summary.regressions), "shared error": len(shared), "warning": counts["warning"]}
+    *others, last = [counted(count, noun) for noun, count in counts.items() if count] or [
+        "No regression" if summary.against else "No findings"
+    ]
     found = f"{', '.join(others)} and {last}" if others else last
     state = "" if summary.state == "finished" else f" ({summary.state})"
     return f"{found} in {counted(summary.requests.sent, 'request')} over {duration(summary.seconds)}{state}"
@@ -42,7 +47,9 @@ def notices(summary: Summary) -> list[str]:
         else ""
     )
     regressions = [f"Regression: {regression.text}" for regression in summary.regressions]
-    return list(filter(None, [*regressions, *summary.reasons, *summary.caveats, coverage.ignored(summary), overload]))
+    results = [ship.answer(summary), stages.capacity_words(summary.capacity), *regressions, *summary.reasons]
+    changes = summary.against.changes if summary.against else []
+    return list(filter(None, [*results, *changes, *summary.caveats, coverage.ignored(summary), overload]))
 
 
 def subject(summary: Summary) -> str:
@@ -81,6 +88,7 @@ def finding_facts(finding: FindingSummary) -> Facts:
         when += f"; last at {clock(finding.last_at)}"
     often = rate(finding.rate) if finding.rate else counted(finding.count, "time") if finding.count > 1 else ""
     facts = [
+        ("Old server", finding.on_old_server),
         ("Expected", finding.promised),
         ("Seen", finding.seen),
         ("When", when),
@@ -176,7 +184,7 @@ def tables(summary: Summary) -> list[Table]:
     workloads, replicas = breakdown_table("Workload", summary.workloads), breakdown_table("Replica", summary.replicas)
     # Behind a gateway the upstream's waits are scripted, so only what the gateway adds to them says anything.
     latency = gateway.added_table(summary.gateway) if summary.gateway else latency_table(summary)
-    return [table for table in (latency, workloads, replicas) if table]
+    return [table for table in (*ship.tables(summary), stages.table(summary), latency, workloads, replicas) if table]
 
 
 def cautions(summary: Summary) -> list[str]:

@@ -5,6 +5,7 @@ from math import inf, isfinite
 from msgspec.structs import replace
 
 from loadchaos.apis import APIS
+from loadchaos.data.baseline import Baseline
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.events import Planned, WitnessesLeftOut
 from loadchaos.data.profile import Chaos, Load, Workload
@@ -14,7 +15,7 @@ from loadchaos.plan import hunt, schedule
 from loadchaos.plan.deep_rounds import DEFAULT_S
 from loadchaos.plan.fit import fit_scripts, fit_workloads
 from loadchaos.plan.ingredients import INGREDIENTS, KINDS
-from loadchaos.plan.models import kept_models_note
+from loadchaos.plan.models import models_notes
 from loadchaos.plan.recipe import Recipe, first_recipe
 from loadchaos.runner.idle_checks import LAST_ROUND_S
 from loadchaos.runner.rounds import Played, Rounds
@@ -30,17 +31,17 @@ class Campaign:
     def __init__(self, rounds: Rounds) -> None:
         self._rounds, self._history, self._ledger = rounds, rounds.history, rounds.history.state.ledger
         profile = self._profile = rounds.history.state.profile
-        self._baseline, self._now = rounds.history.state.baseline, rounds.history.now
+        self._baseline, self._now = self._baseline_to_plan_by(), rounds.history.now
         workloads, omitted = fit_workloads(profile, self._baseline)
         scripts, omitted_scripts = fit_scripts(profile, self._baseline)
         self._omitted = [*omitted, *omitted_scripts]
         names = [each.name for each in workloads] + [
             step.workload or each.name for each in scripts for step in each.steps
         ]
-        self._history.append(Planned(self._now(), self._omitted, workloads=names))
+        self._planned = Planned(self._now(), self._omitted, workloads=names)
+        self._history.append(self._planned)
         self._recipe = replace(first_recipe(profile, self._baseline), workloads=workloads, scripts=scripts)
-        if note := kept_models_note(profile, self._baseline):
-            rounds.target.status.messages.append(note)
+        rounds.target.status.messages += models_notes(profile, self._baseline)
         self._began = self._now()
         self._seconds = profile.load.duration or (inf if profile.load.requests else DEFAULT_S.get(profile.mode, inf))
         if profile.mode == "load" and workloads:
@@ -56,11 +57,11 @@ class Campaign:
         if not self._generates:
             self._history.append(WitnessesLeftOut(self._now(), "the run has no model that generates text"))
         elif self._profile.probes and (recipe.workloads or mode != "load"):
-            await self._rounds.idle.witnesses.prepare(min(self._seconds, self._seconds_for_requests))
+            await self._prepare_witnesses(min(self._seconds, self._seconds_for_requests))
             self._began = self._now()
         self._rounds.target.status.done_share = self._done_share
-        if mode == "load" and not (recipe.workloads or recipe.scripts):
-            raise InconclusiveError("the server refuses all that this profile sends: " + "; ".join(self._omitted))
+        if mode == "load":
+            self._require_load()
         if mode == "hunt":
             self._rounds.idle.budget = IdleBudget(self._now, self._seconds)
             await self._hunt(until=self._began + self._seconds)
@@ -73,6 +74,16 @@ class Campaign:
             await self._load()
         else:
             await self._scripts()
+
+    def _baseline_to_plan_by(self) -> Baseline:
+        return self._rounds.idle.late.baseline_to_plan_by()
+
+    async def _prepare_witnesses(self, seconds: float) -> None:
+        await self._rounds.idle.witnesses.prepare(seconds)
+
+    def _require_load(self) -> None:
+        if not (self._recipe.workloads or self._recipe.scripts):
+            raise InconclusiveError("the server refuses all that this profile sends: " + "; ".join(self._omitted))
 
     @property
     def _generates(self) -> bool:
@@ -145,7 +156,7 @@ class Campaign:
             self._plan_ingredients()
             if not set(KINDS).intersection(self._usable):
                 raise InconclusiveError("hunt.exclude leaves no kind of request that this server takes")
-            base = replace(self._recipe, scripts=[], baseline=self._history.state.baseline)
+            base = replace(self._recipe, scripts=[], baseline=self._baseline_to_plan_by())
             self._hunter = hunt.Hunter(base, self._profile, self._usable, self._rounds.figures.pairs, self._round_s)
         while self._goes_on() and (left_s := until - self._now()) > LAST_ROUND_S:
             # A round too short for any reply to end would judge nothing.
@@ -180,7 +191,7 @@ class Campaign:
     def _plan_ingredients(self, *, is_final: bool = False) -> None:
         """An ingredient that waits for a feature's trial is listed as left out only when the hunt is over."""
         late = self._rounds.idle.late
-        usable, omitted = hunt.available(self._profile, late.baseline_to_plan_by(), self._round_s)
+        usable, omitted = hunt.available(self._profile, self._baseline_to_plan_by(), self._round_s)
         if is_final or usable != self._usable:
             waiting = {name for name, each in INGREDIENTS.items() if late.untried.intersection(each.needs)}
             lines = [line for line in omitted if is_final or line.partition(":")[0] not in waiting]
@@ -196,7 +207,7 @@ class Campaign:
             per_client = 2 if any(INGREDIENTS[name].overlaps for name in recipe.ingredients) else 1
             room = (self._profile.hunt.max_concurrency - late_features.MOST_AT_ONCE) // per_client
             load = replace(load, concurrency=min(load.concurrency, room))
-        return replace(recipe, baseline=late.baseline_to_plan_by(), load=load)
+        return replace(recipe, baseline=self._baseline_to_plan_by(), load=load)
 
     def _suspects(self, counts: dict[str, int], played: Played) -> list[list[str]]:
         """For each error of the last round, the ingredients that it may be owed to."""

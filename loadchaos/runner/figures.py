@@ -14,6 +14,7 @@ from loadchaos.data.redact import Redactor
 from loadchaos.data.tally import Tally, total
 from loadchaos.drive.messages import Batch
 from loadchaos.plan.hunt import Coverage
+from loadchaos.runner.own_checks import OwnChecks
 from loadchaos.store.history import History
 
 _WINDOWS_PER_E = 300
@@ -26,6 +27,7 @@ class Figures:
     def __init__(self, run: Run, history: History, redactor: Redactor) -> None:
         self.run, self._history, self._redactor = run, history, redactor
         self.total = Tally()
+        self.own_checks: OwnChecks | None = None
         self.pairs = Coverage()
         self.round: Round | None = None
         self.samples: list[Exchange] = []
@@ -58,6 +60,8 @@ class Figures:
                 measured.window.in_flight = max(measured.window.in_flight, traffic.in_flight)
             elif isinstance(event, events.Ended):
                 self._count(event.row, traffic.ended[-1].op)
+                if self.own_checks and event.response:
+                    self.own_checks.offer(event.response.exchange(traffic.ended[-1].op, event.row))
                 if is_hunt:
                     self.pairs.end_of(traffic.ended[-1].op, event.row)
         for name, tally in batch.tallies.items():

@@ -22,11 +22,12 @@ from loadchaos.data.finding import Finding
 from loadchaos.data.profile import Profile
 from loadchaos.data.record import Record, Window
 from loadchaos.data.redact import Redactor
+from loadchaos.own_checks.process import CheckProcess, is_checkable
 from loadchaos.profile.load import load_profile
 from loadchaos.store.database import FILE_NAME, Database, read_history, read_record
-from loadchaos.store.folder import LOG_NAME, is_live, new_folder, write_profile
+from loadchaos.store.folder import LOG_NAME, OLD_SIDE, is_live, new_folder, write_profile
 
-_SETTABLE = ("slo", "findings", "require")
+_SETTABLE = ("slo", "findings", "require", "checks")
 """Every other key shapes what was sent or waited for, which is over."""
 _RECENT_EXCHANGES = 1500
 
@@ -40,7 +41,7 @@ class Rejudged:
     not_whole: int = 0
 
 
-def judge_folder(folder: Path, out: Path | None, sets: Sequence[str]) -> Path:
+def judge_folder(folder: Path, out: Path | None, sets: Sequence[str], *, allow_commands: bool = False) -> Path:
     """Write a new run folder with the new verdict, and return it. The old one is only read."""
     if folder.is_dir() and is_live(folder):
         raise UsageError(f"{folder} is still being written; judge it when its run has ended")
@@ -54,13 +55,20 @@ def judge_folder(folder: Path, out: Path | None, sets: Sequence[str]) -> Path:
         errors = _errors(record)
         if profile := record.run.judged_by:
             record.run.judged_by, record.run.profile_yaml = _with_sets(profile, record.run.profile_yaml, sets)
-            rejudged = judge_again(record.run.judged_by, read_history(copy), record.findings)
+            # A run folder may come from a stranger, so its code runs only when asked for. What is typed with --set is.
+            sources, may_run = record.run.judged_by.checks, allow_commands or any(s.startswith("checks") for s in sets)
+            history = _with_own_checks(read_history(copy), sources) if may_run else read_history(copy)
+            rejudged = judge_again(record.run.judged_by, history, record.findings)
             _enter(rejudged, record)
+            if sources and not may_run:
+                record.run.not_judged_again.append("Your checks' results are kept; --allow-commands runs them again.")
         else:
             unapplied = ", and --set was not applied" if sets else ""
             record.run.not_judged_again = [
                 f"A format 1 run has no history, so its stored findings are kept{unapplied}."
             ]
+        if upgrade := record.run.against:
+            upgrade.doubts, record.run.regressions = None, []  # Writing the reports compares the two sides anew.
         _carry_regressions(record, errors)
         with closing(Database(copy, Redactor({}), create=False)) as database:
             database.put(0, record.run)
@@ -74,7 +82,27 @@ def judge_folder(folder: Path, out: Path | None, sets: Sequence[str]) -> Path:
         write_profile(out, record.run.profile_yaml)
         _copy(copy, out, FILE_NAME)
         _copy(folder, out, LOG_NAME)
+    if upgrade and (folder / OLD_SIDE).is_dir():
+        judge_folder(folder / OLD_SIDE, out / OLD_SIDE, sets, allow_commands=allow_commands)
     return out
+
+
+def _with_own_checks(history: Iterator[events.Event], sources: list[str]) -> Iterator[events.Event]:
+    """The history, with new results of the team's checks in place of the stored ones."""
+    history = (event for event in history if not isinstance(event, events.OwnChecksRan))
+    if not sources:
+        yield from history
+        return
+    with closing(CheckProcess(sources)) as process:
+        yield process.run([], 0)
+        ops = {}
+        for event in history:
+            yield event
+            if isinstance(event, events.Sent):
+                ops[event.row.key] = event.op if event.whole else None
+            elif isinstance(event, events.Ended) and (op := ops.pop(event.row.key)) and event.response:
+                exchanges = [event.response.exchange(op, event.row)]
+                yield process.run(list(filter(is_checkable, exchanges)), event.at)
 
 
 def _errors(record: Record) -> set[tuple[str, str, str, int]]:
@@ -120,16 +148,17 @@ def _with_sets(profile: Profile, profile_yaml: str, sets: Sequence[str]) -> tupl
         return profile, profile_yaml
     steps = [step.workload or script.name for script in profile.scripts for step in script.steps]
     names = dict.fromkeys([*(each.name for each in profile.workloads), *steps])
-    stub = {key: msgspec.to_builtins(getattr(profile, key)) for key in ("mode", *_SETTABLE)}
+    stub = {key: msgspec.to_builtins(getattr(profile, key)) for key in _SETTABLE if key != "checks"}
     loaded = load_profile(stub | {"workloads": [{"name": name} for name in names]}, sets, need_url=False)
     yaml, text = YAML(), StringIO()
     stored, changed = yaml.load(profile_yaml), yaml.load(loaded.yaml)
-    for key in _SETTABLE:
+    keys = [key for key in _SETTABLE if key != "checks" or any(each.startswith(key) for each in sets)]
+    for key in keys:
         stored.pop(key, None)
         stored.update({key: changed[key]} if key in changed else {})
     yaml.dump(stored, text)
     safe = loaded.redactor.data(loaded.profile)
-    return replace(profile, **{key: getattr(safe, key) for key in _SETTABLE}), text.getvalue()
+    return replace(profile, **{key: getattr(safe, key) for key in keys}), text.getvalue()
 
 
 def judge_again(profile: Profile, history: Iterator[events.Event], stored: Sequence[Finding] = ()) -> Rejudged:

@@ -50,7 +50,7 @@ class Rounds:
         history.append(
             events.RoundBegan(
                 now, number, recipe.kind, recipe.sends_invalid, not recipe.workloads, self._grace_s(recipe),
-                recipe.label, recipe.load.concurrency or 0,
+                recipe.label, recipe.load.concurrency or 0, self._stages(recipe), schedule.is_open(recipe.load),
             )
         )  # fmt: skip
         target.status.phase = (
@@ -92,6 +92,10 @@ class Rounds:
             self.recorder.write(everything=True)
             figures.round = None
 
+    def _stages(self, recipe: Recipe) -> list[tuple[float, float]]:
+        is_staged = recipe.kind == "load" and (recipe.load.stages or self.target.profile.mode == "capacity")
+        return [(seconds, level) for seconds, _, level in schedule.stretches(recipe.load)] if is_staged else []
+
     def _grace_s(self, recipe: Recipe) -> float:
         profile = self.target.profile
         if recipe.kind == "hunt" and profile.chaos.cancel:
@@ -105,7 +109,8 @@ class Rounds:
         return profile.patience.drain or _GRACE_S
 
     async def _load(self, recipe: Recipe, number: int) -> None:
-        self.pool.begin(recipe, number, self.history.now(), keeps_replies=self.recorder.keeps_replies)
+        keeps_replies = self.recorder.keeps_replies or self.figures.own_checks is not None
+        self.pool.begin(recipe, number, self.history.now(), keeps_replies=keeps_replies)
         # The few slots that this round leaves free are for witnesses, which are to be preempted in them.
         self.idle.late.hold("overfill-cache" in recipe.ingredients)
         is_down, witnesses = False, self.idle.witnesses
@@ -144,6 +149,8 @@ class Rounds:
         if self.history.state.round.sending_ended is None:
             self.target.status.phase = "waiting for the last replies"
             self.figures.close_window()
+            if self.figures.round:
+                self.figures.round.sent_until = self.history.now()
             self.history.append(events.SendingEnded(self.history.now()))
 
     async def _answer_questions(self) -> None:

@@ -1,26 +1,30 @@
 """A whole run, from the first probe to the last write."""
 
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from pathlib import Path
 from typing import Literal, TypeVar
 
 import trio
+from msgspec.structs import replace
 
 from loadchaos.data.errors import InconclusiveError, LoadchaosError, UsageError
 from loadchaos.data.events import Finished
+from loadchaos.data.progress import Progress
 from loadchaos.experiments import baseline, process_faults, recovery
 from loadchaos.experiments.late_features import LateFeatures, may_try_beside_load
 from loadchaos.experiments.liveness import ServerDownError
 from loadchaos.pool.link import THIS_MACHINE, WorkerSource
 from loadchaos.pool.pool import check_descriptor_limit, workers_needed
 from loadchaos.profile.load import Loaded
+from loadchaos.runner.against import PairedCampaign
 from loadchaos.runner.campaign import Campaign
+from loadchaos.runner.capacity import CapacityCampaign
 from loadchaos.runner.gateway import GatewayCampaign
 from loadchaos.runner.rounds import Rounds
 from loadchaos.runner.wiring import Show, open_rounds
 from loadchaos.store.database import FILE_NAME
-from loadchaos.store.folder import occupied
+from loadchaos.store.folder import OLD_SIDE, occupied
 
 T = TypeVar("T")
 Interrupted = Callable[[], Awaitable[None]]
@@ -38,14 +42,21 @@ async def run(loaded: Loaded, folder: Path, show: Show, interrupted: Interrupted
             await trio.sleep_forever()  # From then on `_supervise` handles it, and completes the record.
 
     async def recorded() -> bool:
-        async with _workers(loaded, ray) as source, open_rounds(loaded, show, folder, source) as rounds:
+        async with _workers(loaded, ray) as source, AsyncExitStack() as stack:
+            sides = Sides(show, is_paired=loaded.old is not None)
+            for each, place in (loaded, folder), (loaded.old, folder / OLD_SIDE):
+                if each:
+                    place.mkdir(exist_ok=True)
+                    sides.rounds.append(await stack.enter_async_context(open_rounds(each, sides.view(), place, source)))
             opened.set()
-            await _supervise(rounds, interrupted)
+            await _supervise(sides, interrupted)
         return True
 
     if ray and loaded.profile.upstream.port:
         raise UsageError("--ray: the scripted upstream runs on this machine, with one worker; remove this option")
     check_descriptor_limit(loaded.profile)
+    if loaded.old and (folder / OLD_SIDE).exists():
+        raise UsageError(f"{folder / OLD_SIDE} exists, and the old server's run would go there; name another --out")
     with occupied(folder):
         try:
             if not await until(interrupted_early, recorded):
@@ -53,6 +64,31 @@ async def run(loaded: Loaded, folder: Path, show: Show, interrupted: Interrupted
         except InconclusiveError:
             if not (folder / FILE_NAME).exists():  # Otherwise its message is in the record.
                 raise
+
+
+class Sides:
+    """The server under test and, with `against`, the old one. The display shows the one whose turn it is."""
+
+    def __init__(self, show: Show, *, is_paired: bool) -> None:
+        self.rounds: list[Rounds] = []
+        self._show, self._is_paired, self._turn = show, is_paired, 0
+
+    def take_turn(self, side: Rounds) -> None:
+        self._turn = self.rounds.index(side)
+
+    def view(self) -> Show:
+        """What the next side that is added shows its progress through."""
+        number, unsaid = len(self.rounds), list[str]()
+
+        def show(progress: Progress) -> None:
+            name = ("new", "old")[number]
+            unsaid.extend(f"The {name} server: {each}" for each in progress.messages)
+            if number == self._turn:
+                findings = [replace(each, id=f"old {each.id}") if number else each for each in progress.findings]
+                self._show(replace(progress, phase=f"{name}: {progress.phase}", findings=findings, messages=unsaid[:]))
+                unsaid.clear()
+
+        return show if self._is_paired else self._show
 
 
 def _workers(loaded: Loaded, ray: str | None) -> AbstractAsyncContextManager[WorkerSource]:
@@ -102,26 +138,56 @@ def _leaves(error: BaseException) -> Iterator[BaseException]:
         yield error
 
 
-async def _supervise(rounds: Rounds, interrupted: Interrupted) -> None:
-    complete, reason, was_interrupted = False, "loadchaos itself failed", True
+async def _supervise(sides: Sides, interrupted: Interrupted) -> None:
+    are_up, reason, was_interrupted = [False] * len(sides.rounds), "loadchaos itself failed", True
     try:
-        result = await until(interrupted, lambda: _test(rounds))
-        complete, was_interrupted = bool(result), result is None
+        result = await until(interrupted, lambda: _test(sides))
+        are_up, was_interrupted = result or are_up, result is None
         reason = "the run was interrupted" if was_interrupted else ""
     except InconclusiveError as error:
         reason, was_interrupted = str(error), False
     finally:
         # A worker's death cancels this task from outside, and the record must be completed then too.
         with trio.CancelScope(shield=True):
-            rounds.figures.run.state = await _finish(rounds, complete, reason, was_interrupted)
-            rounds.recorder.write(everything=True)
+            for rounds, complete in zip(sides.rounds, are_up, strict=True):
+                rounds.figures.run.stopped_early = not (complete or reason)
+                rounds.figures.run.state = await _finish(rounds, complete, reason, was_interrupted)
+                rounds.recorder.write(everything=True)
 
 
-async def _test(rounds: Rounds) -> bool:
-    """Returns whether the run went its whole way."""
+async def _test(sides: Sides) -> list[bool]:
+    """Returns, for each server, whether it was up at the end."""
+    are_up, is_alone = [], len(sides.rounds) == 1
+    for rounds in sides.rounds:
+        sides.take_turn(rounds)
+        try:
+            are_up.append(await _learn(rounds, may_put_off=is_alone and may_try_beside_load(rounds.target.profile)))
+        except InconclusiveError as error:
+            raise InconclusiveError(f"{error}" if rounds is sides.rounds[0] else f"the old server: {error}") from None
+    if not all(are_up):
+        return are_up
+    campaign, late = _campaign(sides), sides.rounds[0].idle.late
+
+    async def play() -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(late.run)
+            await campaign.run()
+            nursery.cancel_scope.cancel()
+
+    await _ungrouped(play)
+    are_up = [campaign.is_up(each) if isinstance(campaign, PairedCampaign) else campaign.alive for each in sides.rounds]
+    for rounds in sides.rounds if all(are_up) else ():
+        sides.take_turn(rounds)
+        for fault in rounds.target.profile.chaos.processes:
+            await process_faults.inject(rounds.target, rounds.history, fault)
+    return are_up
+
+
+async def _learn(rounds: Rounds, *, may_put_off: bool) -> bool:
+    """The baseline. Returns whether the server lived through it."""
     target, history, pool = rounds.target, rounds.history, rounds.pool
     try:
-        put_off = await baseline.learn(target, history, pool, may_put_off=may_try_beside_load(target.profile))
+        put_off = await baseline.learn(target, history, pool, may_put_off=may_put_off)
     except ServerDownError:
         await recovery.clear_outage(target, history, pool)
         return False
@@ -129,18 +195,16 @@ async def _test(rounds: Rounds) -> bool:
     await pool.wait_until_ready()
     rounds.figures.run.tester.workers = len(pool.links)
     rounds.idle.late = LateFeatures(target, history, pool, put_off)
-    campaign = GatewayCampaign(rounds) if target.profile.mode == "gateway" else Campaign(rounds)
+    return True
 
-    async def play() -> None:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(rounds.idle.late.run)
-            await campaign.run()
-            nursery.cancel_scope.cancel()
 
-    await _ungrouped(play)
-    for fault in target.profile.chaos.processes if campaign.alive else ():
-        await process_faults.inject(target, history, fault)
-    return campaign.alive
+def _campaign(sides: Sides) -> Campaign | GatewayCampaign:
+    rounds, mode = sides.rounds[0], sides.rounds[0].target.profile.mode
+    if upgrade := rounds.figures.run.against:
+        return PairedCampaign(rounds, sides.rounds[1], sides.take_turn, upgrade)
+    return (
+        GatewayCampaign(rounds) if mode == "gateway" else (CapacityCampaign if mode == "capacity" else Campaign)(rounds)
+    )
 
 
 async def _finish(
@@ -153,6 +217,8 @@ async def _finish(
     else:
         await recovery.leave_everything(target, rounds.pool, blame=False)
     figures.abandon_open_requests()
+    if figures.own_checks:
+        await figures.own_checks.finish(is_hurried=was_interrupted)
     rounds.observe_server()
     rounds.end_round()
     figures.close_window()

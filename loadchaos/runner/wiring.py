@@ -19,11 +19,14 @@ from loadchaos.data.events import Began
 from loadchaos.data.progress import Progress, Status
 from loadchaos.data.record import Run
 from loadchaos.data.redact import Redactor
+from loadchaos.data.upgrade import Upgrade
 from loadchaos.drive import messages
+from loadchaos.own_checks.process import CheckProcess
 from loadchaos.pool.link import THIS_MACHINE, WorkerSource, start_link
 from loadchaos.pool.pool import WorkerPool
 from loadchaos.profile.load import Loaded
 from loadchaos.runner.figures import Figures
+from loadchaos.runner.own_checks import OwnChecks
 from loadchaos.runner.recorder import Recorder
 from loadchaos.runner.rounds import Rounds
 from loadchaos.store.database import Database
@@ -48,14 +51,19 @@ async def open_rounds(
     started, url = datetime.now(UTC).isoformat(timespec="seconds"), parse_address(server.url).root
     run = Run(__version__, loaded.name, loaded.yaml, profile.seed or 0, started, url, server.launch, server.notes)
     run.judged_by = _for_the_judge(profile)
+    run.against = Upgrade(parse_address(profile.against.url).root) if profile.against else None
     figures, status = Figures(run, history, redactor), Status()
     commands = {"launch": server.launch, "restart": server.restart, **server.logs}
     status.messages += [
         f"This profile runs a command ({key}): {command}" for key, command in commands.items() if command
     ]
+    status.messages += [f"This profile runs code (checks): {source}" for source in profile.checks]
     status.messages += loaded.warnings
     async with AsyncExitStack() as stack:
         database = log_file = None
+        if profile.checks:
+            stack.callback((checks := _load_checks(loaded)).close)
+            figures.own_checks = OwnChecks(checks, history)
         if folder:
             write_profile(folder, loaded.yaml)
             stack.callback((database := Database(folder, redactor, exchange_bytes=profile.record.exchanges)).close)
@@ -69,10 +77,19 @@ async def open_rounds(
         await (pool := WorkerPool(nursery, source, setup, figures.take_load)).grow_to(1)
         rounds = Rounds(target, history, pool, figures, recorder)
         nursery.start_soon(_keep_up_to_date, rounds, show, redactor)
+        if figures.own_checks:
+            nursery.start_soon(figures.own_checks.keep_up)
         try:
             yield rounds
         finally:
             show(_progress(rounds, redactor))
+
+
+def _load_checks(loaded: Loaded) -> CheckProcess:
+    try:
+        return CheckProcess(loaded.profile.checks)
+    except UsageError as error:
+        raise UsageError(loaded.redactor.text(str(error))) from None
 
 
 async def _keep_up_to_date(rounds: Rounds, show: Show, redactor: Redactor) -> None:
@@ -110,6 +127,7 @@ def _for_the_judge(profile: settings.Profile) -> settings.Profile:
             replace(each, steps=[replace(step, body={}, headers={}) for step in each.steps]) for each in profile.scripts
         ],
         notify=settings.Notify(),
+        against=None,
     )
 
 

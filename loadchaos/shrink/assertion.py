@@ -290,6 +290,12 @@ def _expect_rule(example: Example, step: Op) -> Rule | None:
         return _rule(_FINISHED, ("finish", "!=", expect.finish_reason))
     if cause == "expect.contains" and expect.contains is not None:
         return _rule(_FINISHED, (fact, "does not match", re.escape(expect.contains)))
+    if cause == "expect.not_contains" and expect.not_contains:
+        return _rule(_FINISHED, ("all text", "matches", re.escape(expect.not_contains)))
+    if cause == "expect.tool" and expect.tool:
+        return _rule(_UNCUT, ("calls", "has no call of", expect.tool))
+    if cause == "expect.arguments" and expect.arguments is not None:
+        return _rule([*_UNCUT, ("call", "!=", None)], ("arguments", "breaks the schema", expect.arguments))
     if cause == "expect.regex" and expect.regex is not None:
         return _rule(_FINISHED, (fact, "does not match", expect.regex))
     if cause == "expect.schema" and expect.schema is not None:

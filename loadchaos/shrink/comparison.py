@@ -13,7 +13,7 @@ from loadchaos.check.server import noise, witness_signs
 from loadchaos.data.errors import UsageError
 from loadchaos.data.finding import Finding, SentOp
 from loadchaos.data.op import Cue, Expect, Op, Same
-from loadchaos.shrink import script
+from loadchaos.plan import script
 from loadchaos.shrink.anonymize import without_prompts
 
 REFERENCE = "reference"

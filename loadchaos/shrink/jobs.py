@@ -7,18 +7,20 @@ from itertools import cycle, islice
 from msgspec.structs import replace
 
 from loadchaos.check.reply import vectors
+from loadchaos.check.same_fault import is_same
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.finding import Finding
 from loadchaos.data.op import Op
+from loadchaos.plan import script
 from loadchaos.profile.load import Loaded
 from loadchaos.report.text import counted
 from loadchaos.runner.supervisor import Interrupted, until
 from loadchaos.runner.wiring import Show
-from loadchaos.shrink import odds, script
+from loadchaos.shrink import odds
 from loadchaos.shrink.anonymize import without_prompts
 from loadchaos.shrink.comparison import Comparison
 from loadchaos.shrink.search import Candidate, Search
-from loadchaos.shrink.trials import CannotRestartError, ComparingTrials, Trials, is_same, open_trials
+from loadchaos.shrink.trials import CannotRestartError, ComparingTrials, Trials, open_trials
 from loadchaos.shrink.writeup import Smallest
 
 _FIRST_TRIES, _CONFIRMATIONS = 6, (3, 10)

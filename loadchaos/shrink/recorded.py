@@ -18,7 +18,15 @@ from loadchaos.store.database import Database, read_record
 from loadchaos.store.folder import PROFILE_NAME, is_live
 from loadchaos.store.ownership import guard_reports, guard_reproduction
 
-_NOT_NEEDED = ("workloads=[]", "scripts=[]", "slo=[]", "chaos.processes=[]", "notify.webhook=")
+_NOT_NEEDED = (
+    "workloads=[]",
+    "scripts=[]",
+    "slo=[]",
+    "chaos.processes=[]",
+    "notify.webhook=",
+    "against=null",
+    "checks=[]",
+)
 
 
 def open_finding(

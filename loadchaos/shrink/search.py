@@ -11,7 +11,7 @@ from loadchaos import apis
 from loadchaos.apis import parts
 from loadchaos.data.op import Cue, Op
 from loadchaos.plan.marker import markers_in
-from loadchaos.shrink.script import closed_up, staying
+from loadchaos.plan.script import closed_up, staying
 
 T = TypeVar("T")
 

@@ -197,6 +197,7 @@ TESTS: dict[str, Callable[[Any, Any], Any]] = {
     "does not match": lambda text, pattern: not re.search(pattern, text),
     "as JSON is": lambda text, forms: parsed(text)[0] in forms,
     "breaks the schema": lambda text, schema: "value" in parsed(text)[0] and breaks(parsed(text)[1], schema),
+    "has no call of": lambda calls, tool: all(name != tool for name, _ in calls),
     "has the fields": lambda body, fields: all(body.get(name) == value for name, value in json.loads(fields).items()),
     "are other calls than": lambda *sides: operator.ne(*([(n, parsed(a or "{}")) for n, a in each] for each in sides)),
 }

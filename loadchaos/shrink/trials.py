@@ -9,7 +9,7 @@ import trio
 from msgspec.structs import replace
 
 from loadchaos.check.reply import sameness
-from loadchaos.check.server.ledger import OTHER_CAUSES
+from loadchaos.check.same_fault import WHOLE_SERVER, is_same
 from loadchaos.check.server.liveness import answered
 from loadchaos.check.server.release import can_watch
 from loadchaos.data.errors import InconclusiveError
@@ -20,17 +20,16 @@ from loadchaos.data.profile import Chaos, Load, Script
 from loadchaos.data.progress import Progress
 from loadchaos.experiments import baseline, liveness, recovery
 from loadchaos.plan.recipe import first_recipe
+from loadchaos.plan.script import culprit_of
 from loadchaos.profile.load import Loaded
 from loadchaos.runner.rounds import Rounds
 from loadchaos.runner.wiring import Show, open_rounds
 from loadchaos.shrink import odds
 from loadchaos.shrink.comparison import Comparison
-from loadchaos.shrink.script import culprit_of
 
 _NEEDS_RESTART = (
     "give it --set target.launch=COMMAND or --set target.restart=COMMAND, or --allow-commands if the run recorded one"
 )
-_WHOLE_SERVER = ("crash", "hang", "orphan", "poisoned")
 _NOT_ABOUT_THE_BODY = (401, 402, 403, 429)
 _ORPHANS_END_S = 30.0
 _QUIET_S = 1.5
@@ -39,18 +38,6 @@ _QUIET_S = 1.5
 
 class CannotRestartError(InconclusiveError):
     pass
-
-
-def is_same(found: Finding, wanted: Finding) -> bool:
-    """Without a log, one crash cannot be told from another; with one, the traceback must match."""
-    logged = found.cause_is_logged and wanted.cause_is_logged
-    # In a script, only the one comparison that it was written for can find a corruption.
-    any_cause = (
-        wanted.cause == OTHER_CAUSES or wanted.code == "corruption" or (wanted.code in _WHOLE_SERVER and not logged)
-    )
-    # A missed `expect` names its workload after the key, and a replay's steps are in none.
-    causes = {each.cause.partition(" ")[0] if each.code == "slo" else each.cause for each in (found, wanted)}
-    return found.code == wanted.code and (any_cause or len(causes) == 1)
 
 
 def _was_refused(request: SentOp) -> bool:
@@ -183,7 +170,7 @@ async def open_trials(
     """The baseline is learned anew: this may be another server, or another version of it."""
     profile = replace(
         loaded.profile, mode="load", workloads=[], scripts=[Script(steps)], load=Load(), chaos=Chaos(), findings=[],
-        require=[], slo=[], probes=comparison is None,
+        require=[], slo=[], checks=[], against=None, probes=comparison is None,
     )  # fmt: skip
 
     trials = None
@@ -202,7 +189,7 @@ async def open_trials(
             seen = history.state.outage.symptom.seen if history.state.outage else "it is down"
             raise InconclusiveError(f"the server is not healthy ({seen}): {_NEEDS_RESTART}") from None
         except InconclusiveError as error:
-            if wanted.code in _WHOLE_SERVER and not target.process.can_restart:
+            if wanted.code in WHOLE_SERVER and not target.process.can_restart:
                 raise InconclusiveError(f"{error}\nIf the {wanted.code} left it so, {_NEEDS_RESTART}") from None
             raise
         if not (target.canaries or profile.upstream.port) and wanted.code == "poisoned":

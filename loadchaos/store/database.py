@@ -15,6 +15,7 @@ from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.finding import Finding
 from loadchaos.data.record import FORMAT, Incident, Record, Regression, Round, Run, Window
 from loadchaos.data.redact import Redactor
+from loadchaos.data.upgrade import Upgrade
 from loadchaos.store import event_log
 
 T = TypeVar("T")
@@ -133,9 +134,9 @@ def read_record(folder: Path) -> Record:
     return record
 
 
-def store_regressions(folder: Path, regressions: list[Regression]) -> None:
+def store_regressions(folder: Path, regressions: list[Regression], upgrade: Upgrade | None = None) -> None:
     """Add them to a run that has ended. They are made from stored runs, which hold no secrets."""
-    run = msgspec.structs.replace(read_record(folder).run, regressions=regressions)
+    run = msgspec.structs.replace(read_record(folder).run, regressions=regressions, against=upgrade)
     with closing(Database(folder, Redactor({}), create=False)) as database:
         database.put(0, run)
         database.commit()

@@ -15,6 +15,8 @@ from loadchaos.store.database import FILE_NAME
 from loadchaos.store.ownership import REPORTS
 
 PROFILE_NAME, LOG_NAME = "profile.yaml", "server.log"
+OLD_SIDE = "against"
+"""The folder, inside a run with `against`, that holds the old server's own run."""
 _BESIDE_DATABASE = [f"{FILE_NAME}-{suffix}" for suffix in ("wal", "shm", "journal")]
 
 

@@ -23,6 +23,8 @@ def guard_reports(folder: Path) -> None:
     """Raises UsageError unless a run's reports may be written again."""
     for name, mark in REPORTS.items():
         _guard(folder / name, re.compile(mark).search)
+    if (folder / "against/run.db").is_file():
+        guard_reports(folder / "against")
 
 
 def guard_history(directory: Path) -> None:

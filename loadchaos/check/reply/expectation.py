@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from loadchaos.check.reply.case import Case, Checks, Result
+from msgspec.structs import replace
+
+from loadchaos.check.reply.case import Case, Checks, Result, around
 from loadchaos.data.exchange import Choice, clip
 from loadchaos.data.finding import Symptom
 from loadchaos.data.json_values import leading_value, misfit
@@ -15,7 +17,7 @@ checks = Checks()
 @checks.define(
     "Replies meet the profile's `expect`",
     "slo",
-    "No request with an `expect` was answered. Add one to a `custom` workload or to a script's step.",
+    "No request with an `expect` was answered. Add one to a workload or to a script's step.",
     needs="nothing",
 )
 def _as_expected(case: Case) -> Result:
@@ -24,8 +26,7 @@ def _as_expected(case: Case) -> Result:
     has_status = expect.status is not None and status != 0 and case.outcome in ("completed", "failed")
     if has_status and status != expect.status:
         return [_missed(workload, "status", f"HTTP {expect.status}.", f"HTTP {status}")]
-    expects_text = expect.contains or expect.regex or expect.finish_reason or expect.schema is not None
-    if expects_text and case.choices and case.outcome == "completed":
+    if expect.is_about_the_reply and case.choices and case.outcome == "completed":
         return [symptom for choice in case.choices for symptom in _misses(workload, expect, choice)]
     return [] if has_status else None
 
@@ -42,6 +43,12 @@ def _misses(workload: str, expect: Expect, choice: Choice) -> Iterator[Symptom]:
         yield _missed(workload, "finish_reason", f"`{expect.finish_reason}`.", clip(f"`{choice.finish}`", 80))
     if expect.contains is not None and expect.contains not in text:
         yield _missed(workload, "contains", f"The text contains {expect.contains!r}.", clip(text, 200))
+    everything = "\n".join([choice.content, *(call.arguments for call in choice.calls)])
+    if expect.not_contains and expect.not_contains in everything:
+        promise, seen = f"The text does not contain {expect.not_contains!r}.", around(everything, expect.not_contains)
+        yield replace(_missed(workload, "not_contains", promise, seen), mark=expect.not_contains)
+    if choice.finish != "length":  # A limit may have cut the reply before its call, or inside it.
+        yield from _call_misses(workload, expect, choice)
     if expect.regex is not None and not re.search(expect.regex, text):
         yield _missed(workload, "regex", f"The text matches {expect.regex}", clip(text, 200))
     if expect.schema is not None:
@@ -50,3 +57,16 @@ def _misses(workload: str, expect: Expect, choice: Choice) -> Iterator[Symptom]:
             yield _missed(workload, "schema", "The text is JSON.", clip(text, 200))
         elif wrong := misfit(found[0], expect.schema):
             yield _missed(workload, "schema", "The text fits the schema.", wrong.message)
+
+
+def _call_misses(workload: str, expect: Expect, choice: Choice) -> Iterator[Symptom]:
+    calls = [call for call in choice.calls if expect.tool in (None, call.name)]
+    if not calls and (expect.tool is not None or expect.arguments is not None):
+        seen = f"it calls {', '.join(call.name for call in choice.calls)}" if choice.calls else "it calls no tool"
+        yield _missed(workload, "tool" if expect.tool else "arguments", f"It calls {expect.tool or 'a tool'}.", seen)
+    for call in calls if expect.arguments is not None else ():
+        found = leading_value(call.arguments.strip() or "{}")
+        if found is None or found[1].strip():
+            yield _missed(workload, "arguments", "The arguments are JSON.", clip(call.arguments, 200))
+        elif wrong := misfit(found[0], expect.arguments or {}):
+            yield _missed(workload, "arguments", "The arguments fit the schema.", wrong.message)

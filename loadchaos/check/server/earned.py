@@ -73,7 +73,7 @@ class Earned(ServerCheck):
         is_valid = row.judged or not (op.expect.invalid or (op.may_refuse and row.outcome == "completed"))
         self._valid += is_valid
         self._failed += is_valid and row.outcome == "failed"
-        in_hunt = self.state.round.began.kind in ("hunt", "gateway")
+        in_hunt = self.state.round.began.kind in ("hunt", "gateway", "recheck")
         for counts in (self._all,) if in_hunt else (self._all, self._workloads[row.workload]):
             counts.uncancelled += is_valid and row.outcome != "cancelled"
             counts.completed += is_valid and row.outcome == "completed"

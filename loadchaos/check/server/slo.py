@@ -92,7 +92,8 @@ class Demands(ServerCheck):
                 yield Symptom("slo", f"require {name}", title, f"{name} is enforced.", seen)
 
     def _thresholds(self) -> Iterator[Threshold]:
-        for slo in self.state.profile.slo:
+        # A search for capacity is meant to miss them, and holds each of its stages against them instead.
+        for slo in self.state.profile.slo if self.state.profile.mode != "capacity" else ():
             tally = self._by_workload[slo.workload] if slo.workload else total(self._by_workload.values())
             yield from thresholds(slo, tally, self._load_seconds)
             if slo.min_cache_hit_rate is not None:

@@ -1,0 +1,95 @@
+"""The process that runs the checks. It writes their names, and then a line for each check on each reply."""
+
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import msgspec
+
+from loadchaos.views import SKIP, Reply, Request
+
+_PREFIX = "check_"
+
+
+def _load(source: str) -> ModuleType:
+    if not source.endswith(".py"):
+        return importlib.import_module(source)
+    sys.path.insert(0, str(Path(source).parent))  # It may import the files beside it.
+    spec = importlib.util.spec_from_file_location(f"checks_{len(sys.path)}", source)
+    assert spec and spec.loader
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _described(error: BaseException) -> str:
+    frames = [each for each in traceback.extract_tb(error.__traceback__)[1:] if not each.filename.startswith("<")]
+    frames = [each for each in frames if each.filename != __file__ and "importlib" not in each.filename]
+    where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}{': ' * bool(str(error))}{error}{where}"
+
+
+def _functions(source: str) -> dict[str, Callable[..., Any]]:
+    found = {name: each for name, each in vars(_load(source)).items() if name.startswith(_PREFIX) and callable(each)}
+    if not found:
+        raise LookupError(f"it has no function whose name starts with {_PREFIX}")
+    for name, function in found.items():
+        if inspect.iscoroutinefunction(function):
+            raise TypeError(f"{name} is async; make it a plain function")
+        try:
+            inspect.signature(function).bind(None, None)
+        except TypeError:
+            raise TypeError(f"{name} must take two arguments, the request and the reply") from None
+    return found
+
+
+def _result(function: Callable[..., Any], line: bytes) -> tuple[str, str]:
+    """Each check decodes its own copy, so that one which changes the body cannot mislead the next."""
+    try:
+        value = function(*msgspec.json.decode(line, type=tuple[Request, Reply]))
+    except BaseException as error:
+        hint = "; to report a fault of the server, return a text" * isinstance(error, AssertionError)
+        return "broke", f"it raised {_described(error)}{hint}"
+    if value is None or value is True or value is SKIP:
+        return "skipped" if value is SKIP else "passed", ""
+    if value is False or isinstance(value, str):
+        return ("passed", "") if value == "" else ("failed", value or "the check returned False")
+    return "broke", f"it returned a {type(value).__name__}; return None, a text, or loadchaos.SKIP"
+
+
+def main() -> None:
+    # What a check prints or reads must not get into the pipes.
+    given, output = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb", buffering=0)
+    for descriptor in (0, 1, 2):
+        os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+
+    def say(*words: object) -> None:
+        output.write(
+            msgspec.json.encode([str(each)[:2000].encode(errors="replace").decode() for each in words]) + b"\n"
+        )
+
+    checks: dict[str, Callable[..., Any]] = {}
+    for source in sys.argv[1:]:
+        try:
+            found = _functions(source)
+        except BaseException as error:
+            return say("", f"{source}: {_described(error)}")
+        stem = Path(source).stem if source.endswith(".py") else source
+        checks |= {f"{stem}.{name}" if name in checks else name: each for name, each in found.items()}
+    say(*checks)
+    for line in given:
+        wanted, _, views = line.partition(b"\t")
+        for name in msgspec.json.decode(wanted):
+            say(*_result(checks[name], views))
+    return None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""One round for two servers: the requests that both take, each addressed to its own model."""
+
+from msgspec.structs import replace
+
+from loadchaos.data.baseline import SUPPORT_RANK, Baseline, Feature
+from loadchaos.data.profile import Load, Target
+from loadchaos.plan import schedule
+from loadchaos.plan.recipe import Recipe
+
+
+def common(one: Baseline, other: Baseline) -> Baseline:
+    """What both servers can be sent, at the pace of the slower. A feature that only one was tried for is left out."""
+    untried = Feature("absent", "it was not tried on both servers")
+    features = {
+        name: min((each.features.get(name, untried) for each in (one, other)), key=lambda f: SUPPORT_RANK[f.support])
+        for name in one.features | other.features
+    }
+    sizes = {
+        name: min(filter(None, (getattr(one, name), getattr(other, name))), default=0)
+        for name in ("context", "slots", "kv_tokens")
+    }
+    waits = {
+        name: max(getattr(one, name), getattr(other, name))
+        for name in ("ttft_s", "gap_s", "prefill_s", "attention_s", "reasoning_tokens")
+    }
+    adapters = [name for name in one.adapters if name in other.adapters]
+    return replace(one, features=features, adapters=adapters, **sizes, **waits)
+
+
+def for_side(recipe: Recipe, own: Baseline, settings: Target) -> Recipe:
+    """The recipe's requests, with one server's names. Its replies are held to its own baseline."""
+    addressed = replace(recipe.baseline, model=own.model, models=own.models, limit_field=own.limit_field)
+    return replace(recipe, baseline=addressed, judged_by=own, extra=settings.extra, model_is_set=bool(settings.model))
+
+
+def slice_of(load: Load, done_share: float, seconds: float, requests: int | None) -> Load:
+    """A short part of a load, at the level that it has when this share of it is done."""
+    if not load.stages:
+        # Each slice would start a trace anew, so they have its mean rate.
+        load = replace(load, arrivals="poisson") if load.arrivals == "trace" else load
+        return replace(load, duration=None if requests else seconds, requests=requests)
+    plan = schedule.stretches(load)
+    level = schedule.level_at(plan, min(done_share, 0.999) * schedule.duration_s(load))
+    load, is_open = replace(load, stages=[], duration=seconds, requests=requests), schedule.is_open(load)
+    return replace(load, rate=max(level, 1 / seconds)) if is_open else replace(load, concurrency=max(1, round(level)))
