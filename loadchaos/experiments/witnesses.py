@@ -80,7 +80,7 @@ class Witnesses:
         await references.send_both_ways()
         self._is_ready = True
         for request in history.state.traffic.since(began):
-            self._prepared.prompt_tokens += request.row.prompt_tokens
+            self._prepared.prompt_tokens += request.row.prompt_tokens - (request.row.cached_tokens or 0)
             self._prepared.tokens += request.row.tokens
 
     def _is_within(self, share: float, load: Tally, probes: Tally, *, prompts_only: bool = False) -> bool:
@@ -182,9 +182,10 @@ class Witnesses:
         self._count(await self._target.ask(op))
 
     def _count(self, exchange: Exchange) -> None:
-        # A request that was left states no usage.
-        self._spent.prompt_tokens += exchange.row.prompt_tokens or apis.prompt_tokens(exchange.op)
-        self._spent.tokens += exchange.row.tokens
+        # A request that was left states no usage. Cached tokens take nothing from the load.
+        row = exchange.row
+        self._spent.prompt_tokens += (row.prompt_tokens or apis.prompt_tokens(exchange.op)) - (row.cached_tokens or 0)
+        self._spent.tokens += row.tokens
 
     async def _judge_one(self, witness: Witness, op: Op, manner: Manner) -> None:
         self._count(exchange := await self._references.send(witness, op, manner, "load"))

@@ -26,6 +26,7 @@ _GLANCE_TOKENS = 6
 """Wrong keys and values move the logprobs of the very next tokens, so most witnesses can be this short."""
 _FACT_TOKENS, _MOST_FACTS = 12, 12
 _USUAL_BLOCK, _LEAST_PROMPT, _LARGEST_PROMPT = 16, 96, 2200
+_SPANNING_EVERY = 4
 _PREFILL_S = 1.0
 """A prompt spans three blocks if the server prefills them in this time, and otherwise only one and a half."""
 _KINDS = (
@@ -103,6 +104,9 @@ class Family:
     def __init__(self, number: int, rng: Random, baseline: Baseline, caps: Hunt) -> None:
         self._number, self._rng, self._baseline, self._caps = number, rng, baseline, caps
         tokens = prompt_tokens(baseline, caps)
+        # With large blocks most families span only one edge, since three blocks would leave room for few witnesses.
+        if number % _SPANNING_EVERY:
+            tokens = min(tokens, max(_LEAST_PROMPT, 5 * baseline.block_tokens // 4))
         largest = min(int(_PREFILL_S / 3 / baseline.prefill_s), room_of(baseline) // 3, _LARGEST_PROMPT)
         largest = min(largest, caps.max_prompt_tokens or largest)
         self._is_large = number >= 0 and number % len(_KINDS) == _LARGE_FAMILY and largest > 2 * tokens
