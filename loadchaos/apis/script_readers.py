@@ -11,9 +11,10 @@ FINISHES = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length",
 FINISHES |= {"completed": "stop", "incomplete": "length", "model_context_window_exceeded": "length"}
 FLAWS = (
     "event-name", "order", "after-terminal", "no-terminal", "block-index", "delta-type", "sequence", "unnumbered",
-    "list-index", "sum", "item-changed", "call-id", "item-id", "cut-item", "terminal-status",
+    "list-index", "sum", "item-changed", "call-id", "item-id", "cut-item", "terminal-status", "after-end",
+    "two-finishes",
 )  # fmt: skip
-"""The breaches of a stream's grammar that these readers can tell."""
+"""The breaches of a stream's grammar that the script can tell."""
 
 
 def add(reply: Any, place: Any, field: str, text: str | None) -> None:

@@ -91,6 +91,10 @@ def read_document(data: bytes, reply: Reply, api: str = "", name: str | None = N
             reasoning, calls = delta.get("reasoning") or delta.get("reasoning_content"), delta.get("tool_calls")
             choice["content"] += delta.get("content") or ""
             choice["reasoning"] += reasoning or ""
+            if (choice["finish"] or reply.done) and (delta.get("content") or reasoning or calls):
+                reply.flaws.add("after-end")
+            if choice["finish"] and (part.get("finish_reason") or choice["finish"]) != choice["finish"]:
+                reply.flaws.add("two-finishes")
             choice["finish"] = part.get("finish_reason") or choice["finish"]
             for position, piece in enumerate(calls or []):
                 call = choice["calls"].setdefault(piece.get("index", position), {"name": "", "arguments": ""})

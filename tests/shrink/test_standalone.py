@@ -1,6 +1,7 @@
 """The standalone script tells a faulty server from a fixed one, and says so when it cannot."""
 
 import ast
+import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -195,6 +196,19 @@ def test_an_assertion_that_misses_its_own_evidence_is_left_out():
     assert assertion_of(found, steps, BASELINE, 6) == {}
     steps, found = seen([step(fields=FORMAT)], stopped('{"code": "8"}'))
     assert list(assertion_of(found, steps, BASELINE, 6)["replies"]) == ["A"]
+
+
+def test_it_notices_what_comes_after_a_finish_reason():
+    def flaws(*parts):
+        reply = standalone.Reply()
+        for part in parts:
+            standalone.read_document(json.dumps({"choices": [part]}).encode(), reply)
+        return reply.flaws
+
+    text, stop, cut = {"delta": {"content": "a"}}, {"finish_reason": "stop"}, {"finish_reason": "length"}
+    assert flaws(text, text | stop, stop, text | {"index": 1}) == set()
+    assert flaws(text, stop, text) == {"after-end"}
+    assert flaws(text, stop, cut) == {"two-finishes"}
 
 
 def test_it_has_no_syntax_newer_than_python_3_9():
