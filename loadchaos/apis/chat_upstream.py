@@ -48,7 +48,7 @@ def said(answer: Answer, choices: int = 1, *, with_logprobs: bool = False) -> Re
         choice.reasoning += delta.reasoning
         choice.refusal += delta.refusal
         if delta.content and with_logprobs:
-            choice.logprobs.append(Logprob(delta.content, _logprob(number)))
+            choice.logprobs.append(_logprob(delta.content, number))
         if delta.call is not None:
             choice.calls += [Call(_call_id(index)) for index in range(len(choice.calls), delta.call + 1)]
             choice.calls[delta.call].name += delta.name
@@ -105,8 +105,9 @@ def _call_id(index: int) -> str:
     return f"call_{index:024}"
 
 
-def _logprob(number: int) -> float:
-    return -0.125 * (1 + number % 16)
+def _logprob(text: str, number: int) -> Logprob:
+    """A large delta lists only its start, since no real token is that long and readers cut it."""
+    return Logprob(text[:32], -0.125 * (1 + number % 16))
 
 
 def _listed(logprobs: list[Logprob]) -> Json:
@@ -170,7 +171,7 @@ def _events(answer: Answer, body: Json, failure: Failure | None, envelope: Json)
             continue
         ends = answer.framing == "finish-with-text" and not failure and number == len(deltas) - 1
         unfinished = [index for index in unfinished if not (ends and index == delta.choice)]
-        logprobs = [Logprob(delta.content, _logprob(number))] if delta.content and body.get("logprobs") else []
+        logprobs = [_logprob(delta.content, number)] if delta.content and body.get("logprobs") else []
         data = part(
             delta.choice, _delta(delta), answer.finish if ends else None, _listed(logprobs) if logprobs else None
         )

@@ -489,8 +489,8 @@ async def check_start() -> None:
     if UPSTREAM:
         await UPSTREAM.listen()
         say(f"Serving the upstream on port {CASE['upstream']['ports'][0]}, and waiting for the gateway to use it.")
-        # A router sends nothing to a new upstream until its next health check.
-        while (await ask(CASE["probe"])).reply.status in (0, 429, 502, 503) and time.monotonic() < BEGAN + 75:
+        # A router sends nothing to a new upstream, and may not know its model, until its next health check.
+        while (await ask(CASE["probe"])).reply.status in (0, 404, 429, 502, 503) and time.monotonic() < BEGAN + 75:
             await asyncio.sleep(0.5)
     listing = await ask({"path": CASE["api_path"] + "/models"})
     with contextlib.suppress(ValueError, TypeError, KeyError):

@@ -50,12 +50,18 @@ def test_a_request_means_the_same_in_each_api_as_in_chat():
 
 
 def test_the_upstreams_bytes_decode_to_its_answer():
-    for op in planned(*(each for each in EVERY_CASE if each[1] == "chat" and CASES[each[0]].family == "reply")):
+    replies = [each for each in EVERY_CASE if each[1] == "chat" and CASES[each[0]].family == "reply"]
+    ops = planned(*replies)
+    for op in [*ops, *(replace(op, body=op.body | {"logprobs": True}) for op in ops)]:
         promises = apis.promises_of(op)
         decoder = apis.decoder_for("chat", streamed=promises.streamed, token_limit=promises.max_tokens)
         for write in chat_upstream.response(op.upstream, op.body, None, "1").writes:
             decoder.feed(write.data)
-        reply, meant = decoder.finish(intact=True), said(op.upstream, promises.choices)
+        reply, meant = decoder.finish(intact=True), said(op.upstream, promises.choices, with_logprobs=promises.logprobs)
+        for index, choice in reply.choices.items():
+            # A decoder keeps the first logprobs only, and their alternatives too.
+            choice.logprobs = [replace(each, top=()) for each in choice.logprobs]
+            del meant.choices[index].logprobs[len(choice.logprobs) :]
         assert (reply.choices, reply.usage, reply.flaws) == (meant.choices, meant.usage, []), op.tags
 
 
