@@ -46,9 +46,8 @@ class Witnesses:
         self._target, self._history, self._judge = target, history, history.judge.corruption
         self._references = References(target, history)
         self._rng = self._references.rng
-        self._is_ready = self._is_load_seeded = self._is_overfilling = self._affords_large = self._cancels_prefills = (
-            False
-        )
+        self._is_ready = self._affords_large = False
+        self._is_load_seeded = self._is_overfilling = self._cancels_prefills = False
         self._riding = self._sent = 0
         self._unretried: deque[tuple[Witness, Op]] = deque(maxlen=_MOST_RIDERS)
         """Those that were cancelled, and are yet to be sent again."""

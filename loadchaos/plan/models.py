@@ -23,11 +23,12 @@ def models_notes(profile: Profile, baseline: Baseline) -> list[str]:
             bodies = custom_bodies(workload)
             named.update(_model_of(bodies[at]) for at in range(0, len(bodies), len(bodies) // _SAMPLED_BODIES + 1))
     others = sorted(named - {"", baseline.model})
-    kept, replaced = (", ".join(name for name in others if (name in baseline.models) == way) for way in (True, False))
-    notes = [f"Custom requests keep the model that they name ({kept}). Set --model to send all to one model."] * bool(
-        kept
-    )
-    return notes + [f"The server does not list {replaced}, so those requests go to {baseline.model}."] * bool(replaced)
+    notes = []
+    if kept := ", ".join(name for name in others if name in baseline.models):
+        notes.append(f"Custom requests keep the model that they name ({kept}). Set --model to send all to one model.")
+    if replaced := ", ".join(name for name in others if name not in baseline.models):
+        notes.append(f"The server does not list {replaced}, so those requests go to {baseline.model}.")
+    return notes
 
 
 def _model_of(body: Json) -> str:

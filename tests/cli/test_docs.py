@@ -57,7 +57,7 @@ def test_the_readmes_other_commands(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", PROFILES)
 def test_each_profile_shown_is_valid(name, tmp_path, monkeypatch):
-    for variable in re.findall(r"\$\{(\w+)\}", PROFILES[name]):
+    for variable in re.findall(r"(?:\$\{|api_key_env: )(\w+)", PROFILES[name]):
         monkeypatch.setenv(variable, "http://127.0.0.1:1/value")
     (path := tmp_path / "shown.yaml").write_text(PROFILES[name], encoding="utf-8")
     assert load_profile(path, need_url=False).name == "shown"

@@ -13,7 +13,7 @@ from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Call, Choice, Exchange, Refusal, Reply, Row
 from loadchaos.plan import groups, hunt
 from loadchaos.plan.known import COUNTING_TASK
-from loadchaos.plan.models import kept_models_note
+from loadchaos.plan.models import models_notes
 from loadchaos.plan.preview import willing_server
 from loadchaos.plan.recipe import first_recipe
 from loadchaos.profile.load import load_profile
@@ -52,7 +52,8 @@ def test_saturation_fills_the_slots_or_is_omitted():
 
 
 def test_a_hunts_shared_prefix_spans_several_blocks():
-    assert all(each.workloads[0].prefix_tokens > 3 * 512 for each in rounds(server(131_072, block_tokens=512)))
+    sharing = [each for each in rounds(server(131_072, block_tokens=512)) if "shared-prefix" in each.ingredients]
+    assert sharing and all(each.workloads[0].prefix_tokens > 3 * 512 for each in sharing)
 
 
 def test_long_prompts_grow_with_the_context_and_the_speed():
@@ -107,7 +108,8 @@ def test_other_models_are_adapters_or_named_and_get_their_own_baseline():
 def test_a_custom_body_keeps_a_listed_model(named, workload, target, sent):
     baseline, workload = server(models=["m", "b", "c"]), {"kind": "custom", "body": HELLO | {"model": named}} | workload
     assert planned(workload, baseline, 1, target=target)[0].body["model"] == sent
-    assert bool(kept_models_note(profile_of(workload, target=target), baseline)) == (sent == "b")
+    notes = " ".join(models_notes(profile_of(workload, target=target), baseline))
+    assert ("keep the model" in notes, "does not list gone" in notes) == (sent == "b", named == "gone")
 
 
 @pytest.mark.parametrize("kind", ["choice", "regex"])

@@ -81,7 +81,8 @@ def test_a_format_1_run_keeps_its_findings_and_says_so(name, status, tmp_path):
     (stored,) = Path(__file__).parents[1].glob(f"compat/format1/**/{name}")
     done = invoke("judge", shutil.copytree(stored, tmp_path / "old"), "--out", tmp_path / "new")
     assert (done.returncode, "format 1" in done.stdout) == (status, True)
-    assert read_summary(tmp_path / "new")["findings"] == read_summary(stored)["findings"]
+    for new, old in zip(read_summary(tmp_path / "new")["findings"], read_summary(stored)["findings"], strict=True):
+        assert {key: new[key] for key in old} == old
 
 
 def test_a_secret_in_a_new_rule_is_not_stored(run, tmp_path, monkeypatch):

@@ -145,8 +145,9 @@ def test_it_tells_a_faulty_server_from_a_healthy_one(tmp_path):
         healthy = dict(item for half in halves for item in half.items())
     assert {fault: said for fault, (status, said) in faulty.items() if status != 1} == {}
     assert {fault: said for fault, (status, said) in healthy.items() if status != 0} == {}
-    # test_corruption.py runs the script of a corruption.
-    assert {found.code for _, found in CASES.values()} == set(CODES) - {"server-log", "cache-miss", "corruption"}
+    # The tests of corruption and of gateways run the scripts of their own codes.
+    elsewhere = {"server-log", "cache-miss", "corruption", "altered", "duplicated"}
+    assert {found.code for _, found in CASES.values()} == set(CODES) - elsewhere
 
 
 def test_it_says_when_it_cannot_tell(tmp_path, monkeypatch):
