@@ -74,7 +74,9 @@ class TypedEventsDecoder(Decoder):
         if (handle := self.HANDLERS.get(event.type)) is None:
             return self._unknown(data)
         if name != event.type:
-            self._object("event-name", f"the event named `{clip(name, 60)}` has the type `{event.type}`")
+            # SSE calls an event `message` if it has no `event:` line.
+            named = "with no name" if name == "message" else f"named `{clip(name, 60)}`"
+            self._object("event-name", f"an event {named} has the type `{event.type}`")
         if self._has_ended:
             return self._object("after-terminal", f"`{event.type}` came after the terminal event")
         self._see(event)

@@ -40,6 +40,8 @@ def side_by_side(new: list[Finding], old: list[Finding], rechecks: list[Recheck]
         was = counterpart(now, old)
         recheck = next((each for each in rechecks if (each.code, each.cause) == (now.code, now.cause)), None)
         status, why = _on_both(now, was, share) if was else _only_on_new(now, recheck, share)
+        if (status, now.code) == ("unconfirmed", "corruption") and all(map(_has_cross_talk, (new, old))):
+            status, why = "shared", "both servers mix up replies, and now and then that hits a test request"
         ids, counts = (now.id, was.id if was else ""), (now.count, was.count if was else 0)
         found.append(Sides(status, now.code, now.cause, now.severity, now.title, *ids, *counts, why))
     for was in old:
@@ -49,6 +51,10 @@ def side_by_side(new: list[Finding], old: list[Finding], rechecks: list[Recheck]
             fields = was.code, was.cause, was.severity, was.title, "", was.id, 0, was.count
             found.append(Sides("gone" if is_gone else "unconfirmed", *fields, why))
     return found
+
+
+def _has_cross_talk(findings: list[Finding]) -> bool:
+    return any((each.code, each.severity) == ("cross-talk", "error") for each in findings)
 
 
 def _on_both(now: Finding, was: Finding, share: float) -> tuple[Status, str]:

@@ -5,6 +5,7 @@ from random import Random
 import pytest
 from harness import cli, read_summary, simulator, slow_except
 
+from loadchaos.check.upgrade import side_by_side
 from loadchaos.data import histogram
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.finding import Finding, SentOp
@@ -62,6 +63,17 @@ def test_a_shared_defect_passes_and_both_get_the_same_requests(tmp_path):
     muted = "findings={code: protocol, mute: known}"
     cli("judge", tmp_path / "run", "--out", tmp_path / "again", "--set", muted)
     assert {each["severity"] for each in read_summary(tmp_path / "again")["against"]["findings"]} == {"warning"}
+
+
+def test_a_rare_corruption_is_explained_by_cross_talk_on_both():
+    def found(code, count):
+        return Finding("F1", code, "", "error", "", "", "", 1, 1, count, traffic=[SentOp])
+
+    def status(count, *shared):
+        return side_by_side([found("corruption", count), *shared], list(shared), [], 0.5)[0].status
+
+    mixing = found("cross-talk", 30)
+    assert (status(3), status(3, mixing), status(20, mixing)) == ("unconfirmed", "shared", "new")
 
 
 def generated(rng, slowdown=1.0, faults=(0, 0), lost=False):
