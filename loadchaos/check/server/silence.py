@@ -21,6 +21,8 @@ from loadchaos.data.questions import AreTheyLost, DoTheyMove, EndLoad, Question,
 KEEPS_MOVING = Check("Every request makes progress", "stalled", "no request was waited for to its end")
 SNAPSHOT_S = 0.5
 """Workers report their open streams this often, so what is known of a stream is up to this old."""
+_MORE_THAN_PINGS = 256
+"""A count of prompt tokens that the pings after a silence cannot explain."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def _stalled(silence: Silence, confidence: Confidence = "certain") -> Symptom:
 class Silences(ServerCheck):
     reads = (
         events.RoundBegan, events.RoundEnded, events.FellSilent, events.MovedAgain, events.StayedSilent,
-        events.LoadResumed,
+        events.LoadResumed, events.Scraped,
     )  # fmt: skip
 
     def __init__(self, state: State) -> None:
@@ -59,6 +61,8 @@ class Silences(ServerCheck):
         self._lenience = 1.0
         self._looked_at = 0.0
         self._watched = 0
+        self._prompted: float | None = None
+        """The server's count of prompt tokens, when all of it stayed silent before the suspects' first tokens."""
 
     def take(self, event: Event) -> None:
         match event:
@@ -74,8 +78,11 @@ class Silences(ServerCheck):
                 self._moved_again()
             case events.StayedSilent():
                 self._stayed_silent(event)
+            case events.Scraped() if event.gauges:
+                self._excuse_a_long_prefill(event.gauges.prompted or 0)
             case events.LoadResumed():
                 self.suspects.clear()
+                self._prompted = None
 
     def _suspect(self, silence: Silence, at: float) -> None:
         ledger, request = self.state.ledger, self.state.traffic.open[silence.key]
@@ -101,6 +108,8 @@ class Silences(ServerCheck):
         # If the ping got no reply and there is no token counter, the server may only be full, so this is a warning.
         mid_stream = any(each.chunks and not each.may_be_held_back for each in event.silences)
         proven = event.ping_answered or state.gauges.idle_s(state.baseline) or mid_stream
+        is_before_output = not (event.ping_answered or any(each.chunks for each in event.silences))
+        self._prompted = state.gauges.last.prompted if is_before_output and state.gauges.last else None
         for silence in event.silences:
             _, occurrence = self.suspects[silence.key]
             occurrence.symptom = _stalled(
@@ -114,6 +123,13 @@ class Silences(ServerCheck):
             else:
                 # This warning is held back like an error, since the whole server may turn out to hang.
                 state.ledger.held.append(occurrence)
+
+    def _excuse_a_long_prefill(self, prompted: float) -> None:
+        """An engine counts prompts when their step ends, so one slow step looks like a stall until then."""
+        if self._prompted is not None and prompted - self._prompted > _MORE_THAN_PINGS:
+            for _, occurrence in self.suspects.values():
+                title = "The server was silent through a prefill that took far longer than its idle speed explains"
+                occurrence.symptom = replace(occurrence.symptom, cause="prefill", title=title, confidence="hint")
 
     def coverage(self) -> Iterator[Coverage]:
         round = self.state.round

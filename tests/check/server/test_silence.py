@@ -1,9 +1,11 @@
 """stalled, and the slowdown of one request that stops all others."""
 
 import pytest
-from check.server.histories import alive, asked, ended, exchange, feed, found, judge_of, probe, request, sent
+from check.server.histories import BASELINE, alive, asked, ended, exchange, feed, found, judge_of, probe, request, sent
+from msgspec.structs import replace
 
 from loadchaos.data import events, questions
+from loadchaos.data.record import Gauges
 
 
 def served_until(at):
@@ -22,6 +24,20 @@ def test_a_request_that_stays_silent_while_a_ping_is_served_is_stalled():
     assert asked(judge, 22) == [questions.AreTheyLost(all_silent=False)]
     lost = judge.silences.still_silent(probe(22, 22.1), 23, all_silent=False)
     assert found(feed(judge, events.StayedSilent(23, lost, True), alive(24))) == [("error", "stalled", "silent")]
+
+
+@pytest.mark.parametrize(("prefilled", "finding"), [(30, ("error", "silent")), (2000, ("warning", "prefill"))])
+def test_a_silent_server_is_not_blamed_if_it_then_counts_the_prompts(prefilled, finding):
+    def scraped(at, prompted):
+        return events.Scraped(at, at, Gauges(generated=5, prompted=prompted))
+
+    waiting = exchange(1, 61, "", status=0, ending="left")
+    silences = [events.Silence(waiting.row.key, 59, 50, 0, overtaken=False)]
+    baseline = replace(BASELINE, habits=[*BASELINE.habits, "live-counter"])
+    judge = judge_of(sent(waiting), scraped(1, 100), scraped(59, 100), baseline=baseline)
+    feed(judge, events.FellSilent(60, silences), events.StayedSilent(61, silences, False), ended(waiting))
+    feed(judge, scraped(62, 100 + prefilled), alive(63))
+    assert [(severity, cause) for severity, _, cause in found(judge)] == [finding]
 
 
 def test_a_request_in_a_moving_queue_is_not_asked_about():
