@@ -24,7 +24,8 @@ def judged(new: Record, old: Record, upgrade: Upgrade) -> tuple[Upgrade, list[Re
     features = compare.feature_changes(old.run.baseline.features, new.run.baseline.features)
     regressions = [_regression(each) for each in made.findings if (each.status, each.severity) == ("new", "error")]
     regressions += compare.other_regressions([each for each in features if each.is_loss], made.figures)
-    made.changes = [*_changes(new, old, made), *(compare.feature_words(each) for each in features if each.is_gain)]
+    gains = [f"The feature {compare.feature_words(each)}." for each in features if each.is_gain]
+    made.changes = [*_changes(new, old, made), *gains]
     made.doubts = list(_doubts(new, old, made))
     return made, regressions
 
@@ -51,8 +52,9 @@ def _changes(new: Record, old: Record, upgrade: Upgrade) -> Iterator[str]:
 
 
 def _doubts(new: Record, old: Record, upgrade: Upgrade) -> Iterator[str]:
+    yield from (shared := [doubt for doubt in new.run.doubts if doubt in old.run.doubts])
     for side, record in ("new", new), ("old", old):
-        yield from (f"on the {side} server, {doubt}" for doubt in record.run.doubts)
+        yield from (f"on the {side} server, {doubt}" for doubt in record.run.doubts if doubt not in shared)
         if record.run.stopped_early:
             yield f"the {side} server went down and stayed down; give it a launch or restart command to go on"
     checked = min(total(each.by_workload().values()).judged for each in (new, old))
