@@ -22,7 +22,7 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def delaying_proxy(listener: socket.socket, upstream: int) -> None:
+def delaying_proxy(listener: socket.socket, upstream: int, delay_ms: float) -> None:
     """Passes bytes both ways, and holds each piece of a request back."""
 
     async def pipe(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, delay_s: float) -> None:
@@ -34,7 +34,7 @@ def delaying_proxy(listener: socket.socket, upstream: int) -> None:
 
     async def connect(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", upstream)
-        await asyncio.gather(pipe(reader, far_writer, PLANTED_MS / 1000), pipe(far_reader, writer, 0))
+        await asyncio.gather(pipe(reader, far_writer, delay_ms / 1000), pipe(far_reader, writer, 0))
 
     async def serve() -> None:
         await (await asyncio.start_server(connect, sock=listener)).serve_forever()
@@ -53,6 +53,14 @@ def run(port: int, upstream: int, seed: int, duration: str) -> tuple[bool, float
     return summary.verdict == "pass" and not summary.findings, summary.gateway.added_latency[-1].ttft_ms.p50 or 0
 
 
+def through_proxy(upstream: int, delay_ms: float) -> float:
+    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+        (proxy := Process(target=delaying_proxy, args=(listener, upstream, delay_ms), daemon=True)).start()
+        _, added = run(listener.getsockname()[1], upstream, 0, "20s")
+        proxy.kill()
+    return added
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, default=20)
@@ -60,12 +68,10 @@ def main() -> int:
     given, upstream = parser.parse_args(), free_port()
     passes, added = zip(*(run(upstream, upstream, seed, given.duration) for seed in range(given.seeds)), strict=True)
     print(f"Nothing in between: {sum(passes)} of {given.seeds} seeds pass; {median(added):.2f} ms added")
-    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-        (proxy := Process(target=delaying_proxy, args=(listener, upstream), daemon=True)).start()
-        _, planted = run(listener.getsockname()[1], upstream, 0, "30s")
-        proxy.kill()
-    print(f"A planted {PLANTED_MS} ms: {planted:.2f} ms")
-    return int(not all(passes) or median(added) >= 2 or abs(planted - PLANTED_MS) > 2)
+    # The proxy takes time of its own, so it is also measured with no delay.
+    bare, delayed = (through_proxy(upstream, delay_ms) for delay_ms in (0, PLANTED_MS))
+    print(f"A proxy: {bare:.2f} ms, and {delayed:.2f} ms with {PLANTED_MS} ms planted in it")
+    return int(not all(passes) or median(added) >= 2 or abs(delayed - bare - PLANTED_MS) > 2)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ CRASHES = ("--fault", "disconnect-crash", "--step-ms", "2")
 HOSTILE = "payroll of Zebediah ''' \"\"\" `id` $(id) \\ ${HOME_DIR} </script> ``` \x1b[31m 工资"
 
 
+@pytest.mark.slow
 def test_a_crash_in_mixed_load_becomes_a_few_requests_and_ctrl_c_keeps_the_best_so_far(tmp_path, monkeypatch):
     url, launch = launched("--fault", "bitmask", *FAST)
     sets = [launch, "target.max_restarts=0", "probes=false"]

@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from urllib.request import ProxyHandler, build_opener
 
+import pytest
 from harness import free_port, simulator
 from msgspec.structs import replace
 
@@ -125,6 +126,7 @@ def run(path, *arguments):
     return done.returncode, done.stdout.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_it_tells_a_faulty_server_from_a_healthy_one(tmp_path):
     def on_faulty(fault):
         with simulator(tmp_path, "--fault", fault, *FAST) as sim:

@@ -114,10 +114,12 @@ def generated(rng, slowdown=1.0, faults=(0, 0), lost=False):
 @pytest.mark.parametrize(
     "case", [{}, {"faults": (0.003, 0.003)}, {"faults": (0.01, 0.01)}, {"faults": (0.1, 0.1)}], ids=str
 )
+@pytest.mark.slow
 def test_equal_servers_seldom_fail(case):
     assert [generated(Random(seed), **case) for seed in range(100)].count("fail") <= 1
 
 
 @pytest.mark.parametrize("case", [{"slowdown": 1.25}, {"faults": (0.02, 0)}, {"lost": True}], ids=str)
+@pytest.mark.slow
 def test_a_regression_is_seldom_missed(case):
     assert [generated(Random(seed), **case) for seed in range(100)].count("fail") >= 95
