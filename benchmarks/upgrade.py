@@ -19,6 +19,7 @@ from contextlib import contextmanager
 from itertools import product
 
 import loadchaos
+from loadchaos.sim.engine import PREFILL_TOKENS_PER_S
 
 STEP = ["--step-ms", "20"]
 CASES = {
@@ -72,12 +73,13 @@ def compare(job: tuple[int, str]) -> bool:
 
 
 def capacity() -> bool:
-    """Each request holds a slot for a step for each token, so the slots serve no more than the known rate."""
-    known = SLOTS / (TOKENS * STEP_S)
+    """Each request holds a slot for a step for each token, and its prefill delays the whole batch."""
     workload = f"{{kind: chat, prompt_tokens: 10, max_tokens: {TOKENS}, extra: {{ignore_eos: true}}}}"
     sets = [f"workloads={workload}", "chaos.cancel=0"]
     with simulator(["--slots", str(SLOTS), *STEP]) as (url, _), tempfile.TemporaryDirectory() as folder:
         summary = loadchaos.run("capacity", url=url, sets=[*sets, "slo={ttft: {p95: 2s}}"], duration="90s", out=folder)
+    prefill_s = summary.prompt_tokens / summary.requests.completed / PREFILL_TOKENS_PER_S
+    known = 1 / (TOKENS * STEP_S / SLOTS + prefill_s)
     found = summary.capacity.rate or 0 if summary.capacity else 0
     print(f"| capacity | known {known:.1f} a second | found {found:.1f} | {summary.verdict} |")
     return abs(found / known - 1) <= 0.1
