@@ -14,7 +14,8 @@ from loadchaos.plan.ingredients import INGREDIENTS
 from loadchaos.profile.load import load_profile
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PATHS = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
+PAGES = {name: path.read_text(encoding="utf-8") for name, path in PATHS.items()}
 NOT_A_PROFILE = re.compile(r"^(apiVersion|jobs):", re.MULTILINE)
 PROFILES = {
     f"{name}-{number}": text
@@ -59,6 +60,7 @@ def test_the_readmes_other_commands(tmp_path, monkeypatch):
 def test_each_profile_shown_is_valid(name, tmp_path, monkeypatch):
     for variable in re.findall(r"(?:\$\{|api_key_env: )(\w+)", PROFILES[name]):
         monkeypatch.setenv(variable, "http://127.0.0.1:1/value")
+    (tmp_path / "requests.jsonl").write_text('"Hello."\n')
     (path := tmp_path / "shown.yaml").write_text(PROFILES[name], encoding="utf-8")
     assert load_profile(path, need_url=False).name == "shown"
 
@@ -70,9 +72,8 @@ def test_every_code_and_ingredient_is_described():
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links_lead_somewhere(name):
-    folder = ROOT if name == "README.md" else ROOT / "docs"
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[name]):
-        assert (folder / path).exists()
+        assert (PATHS[name].parent / path).exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", PAGES[Path(path).name or name], re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
