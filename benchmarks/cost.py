@@ -15,11 +15,12 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
+from itertools import repeat
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from rig import Cost, Sample, measure, new_folder, seconds
+from rig import Cost, Sample, measure, new_folder, seconds, seconds_and_mb
 
 FIRST_MS, GAP_MS, TOKENS = 100, 20, 256
 # By default it asks GPU exporters on localhost, and the server's /metrics.
@@ -239,6 +240,26 @@ def scaling(given: Given) -> Iterator[Row]:
         yield Row(f"CPU beyond start-up, {name} {size:,} to {10 * size:,}", measured, "about 10 (at most 12)", met)
 
 
+def export(given: Given) -> Iterator[Row]:
+    """`validate` on a gateway's log. Memory is compared with that for a tenth of the file."""
+    turns = [{"role": role, "content": "The printer is offline again. " * 20} for role in ("system", "user")]
+    record = {"id": "r1", "call_type": "acompletion", "startTime": 1777000000.1, "model": "m", "messages": turns}
+    record |= {"model_parameters": {"max_tokens": 64}, "response": {"choices": [{"message": turns[1]}]}}
+    line, path = json.dumps(record) + "\n", new_folder() / "log.jsonl"
+
+    def check(mb: int) -> tuple[float, float]:
+        with path.open("w") as file:
+            file.writelines(repeat(line, mb * 1_000_000 // len(line)))
+        workload = f"workloads={json.dumps([{'kind': 'custom', 'file': str(path)}])}"
+        return seconds_and_mb("validate", "throughput", "--url", "127.0.0.1:1", "--set", workload)
+
+    size_mb = scaled(given, 1000)
+    (_, small_mb), (spent_s, large_mb) = check(max(1, size_mb // 10)), check(size_mb)
+    what, speed = f"Checking a log of {size_mb:,} MB, in lines of {len(line):,} bytes", size_mb / spent_s
+    yield Row(what, f"{speed:,.0f} MB/s", "at least 50 MB/s", speed >= 50)
+    yield Row("Its peak memory", f"{large_mb:.0f} MB, and {small_mb:.0f} MB for a tenth of it")
+
+
 def million(given: Given) -> Iterator[Row]:
     count = max(10_000, scaled(given, 1_000_000))
     cost, _ = run({"concurrency": 64, "requests": count}, 1, limit_s=3600)
@@ -267,7 +288,7 @@ def opening_s(folder: Path) -> float:
 
 
 def main() -> None:
-    every = tokens, apis, start, streams, sessions, requests, lateness, scaling, supervisor, million
+    every = tokens, apis, start, streams, sessions, requests, lateness, scaling, supervisor, export, million
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))

@@ -113,8 +113,15 @@ def _waited_cpu_s() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def seconds(*arguments: str) -> float:
-    """How long a loadchaos command takes."""
+def seconds_and_mb(*arguments: str) -> tuple[float, float]:
+    """How long a loadchaos command takes, and the peak resident memory of its main process."""
     began = time.monotonic()
-    subprocess.run([sys.executable, "-m", "loadchaos", *arguments], check=True, stdout=subprocess.DEVNULL)
-    return time.monotonic() - began
+    with subprocess.Popen([sys.executable, "-m", "loadchaos", *arguments], stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"loadchaos {arguments[0]} ended with {os.waitstatus_to_exitcode(status)}")
+    return time.monotonic() - began, usage.ru_maxrss / 1000
+
+
+def seconds(*arguments: str) -> float:
+    return seconds_and_mb(*arguments)[0]
