@@ -67,7 +67,7 @@ def test_mixed_completes_every_kind_and_blames_no_living_server(tmp_path):
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, "crash"), (signal.SIGSTOP, "hang")])
 def test_a_killed_or_stopped_server(number, code, tmp_path):
     with llama("llama.cpp-7700") as (url, server):
-        command = [*COMMAND, "run", "mixed", "--url", url, "--concurrency", "4", "--duration", "20m", "--out", tmp_path]
+        command = [*COMMAND, "run", "mixed", "--url", url, "--concurrency", "4", "--duration", "2m", "--out", tmp_path]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
             wait_until(lambda: requests_recorded(tmp_path) >= 2, within_s=1100)
             server.send_signal(number)
