@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import repeat
 from math import inf
 from random import Random
 
@@ -38,6 +39,10 @@ _COSTLY = {name for name, each in INGREDIENTS.items() if each.most_per_round and
 """A slow server gets none of these while the hunt goes broad."""
 _BROAD_SHARE = 0.35
 """The most of a run that its broad rounds send for."""
+_MOST_OFFERS = 3
+"""A pair that has not acted in this many rounds perhaps cannot, as with `not-strict` on a request without tools."""
+_UNTRIED_SHARE = 0.7
+"""A slow server gets only two or three requests of a kind in a round, so most must hold what the kind has not met."""
 _DEEP_SHARE = 0.4
 """The share of the load's time that deep rounds get, once each has had a turn."""
 _PURSUED_SHARE = 0.75
@@ -128,11 +133,14 @@ class Hunter:
         return self._leads.pop()
 
     def _is_broad(self) -> bool:
-        """A slow server first gets short requests, until each kind has been offered each cheap modifier."""
+        """A slow server first gets short requests, until each kind has been tried with each cheap modifier."""
         if not self._is_slow or self._usual_s >= _BROAD_SHARE * deep_rounds.run_seconds(self._profile):
             return False
         kinds, modifiers = self._cheap(KINDS), self._cheap(MODIFIERS)
-        return not all(self._offered[pair_of(kind, name)] for kind in kinds for name in modifiers)
+        return any(self._is_owed(pair_of(kind, name)) for kind in kinds for name in modifiers)
+
+    def _is_owed(self, pair: Pair) -> bool:
+        return not self._coverage.tried[pair] and self._offered[pair] < _MOST_OFFERS
 
     def _cheap(self, family: Iterable[str]) -> list[str]:
         return [name for name in family if name in self._usable and name not in _COSTLY]
@@ -298,14 +306,12 @@ class Hunter:
         return [max(others, key=need)] if others else []
 
     def _broad_candidate(self) -> list[str]:
-        """Half of the kinds, with the cheap modifiers that they have been offered least."""
+        """Half of the kinds, with the cheap modifiers that they have met least."""
         chosen = self._unused_first(self._cheap(KINDS), 5, 5)
 
         def need(name: str) -> float:
-            return (
-                sum(not self._offered[pair_of(kind, name)] for kind in chosen)
-                + self._rng.random() * INGREDIENTS[name].weight
-            )
+            owed = sum(self._is_owed(pair) / (1 + self._offered[pair]) for pair in map(pair_of, chosen, repeat(name)))
+            return (owed + self._rng.random()) * INGREDIENTS[name].weight
 
         # Those with a least share hit a fault only now and then, so one try with each kind is too few.
         always = [name for name in self._cheap(MODIFIERS) if INGREDIENTS[name].least_share]
@@ -354,6 +360,9 @@ class Hunter:
         share = min(0.8, 1.8 / max(1, len(modifiers)))
         shares = {name: share / 2 if name in _ENDING_EARLY else share for name in modifiers}
         shares |= {name: max(share, least) for name in modifiers if (least := INGREDIENTS[name].least_share)}
+        for name in self._cheap(modifiers) if self._is_slow else ():
+            if not (INGREDIENTS[name].may_hide_others or INGREDIENTS[name].least_share):
+                shares[name] = max(shares[name], _UNTRIED_SHARE / (1 + self._coverage.tried[pair_of(kind, name)]))
         shares |= {name: 0.3 / len(clients) for name in clients}
         shares |= {name: 0.3 for name in chosen if name in PAIRS}
         for name in shares:

@@ -6,7 +6,7 @@ from itertools import combinations
 
 from loadchaos.data.exchange import Row
 from loadchaos.data.op import Op
-from loadchaos.plan.ingredients import took_effect
+from loadchaos.plan.ingredients import INGREDIENTS, took_effect
 
 Pair = tuple[str, str]
 
@@ -27,6 +27,8 @@ class Coverage:
         """In flight together, in one request or in neighbours."""
         self.joined: Counter[Pair] = Counter()
         """Both took effect in one request."""
+        self.tried: Counter[Pair] = Counter()
+        """The same, where no third ingredient ended the request early and so may have hidden a fault."""
         self._latest: dict[str, tuple[float, float]] = {}
         """For each ingredient, when the last request in which it took effect was sent and ended."""
         self._completed: Counter[str] = Counter()
@@ -36,7 +38,9 @@ class Coverage:
     def end_of(self, op: Op, row: Row) -> None:
         """Counts a request that has ended. Of two that overlap, the one that ends later finds the other."""
         tags, sent, end = took_effect(op, row), row.sent, row.end or row.sent
-        self.joined.update(pairs(tags))
+        self.joined.update(met := pairs(tags))
+        early = {tag for tag in tags if INGREDIENTS[tag].may_hide_others}
+        self.tried.update((pair for pair in met if early.issubset(pair)) if early else met)
         self._latest.update(dict.fromkeys(tags, (sent, end)))
         beside = [name for name, (since, until) in self._latest.items() if since <= end and until >= sent]
         self.overlapped.update(pair_of(a, b) for a in tags for b in beside if a != b)

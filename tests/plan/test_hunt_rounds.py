@@ -89,6 +89,18 @@ def test_a_slow_server_goes_broad_before_deep():
         assert {"cut-short", "ignore-eos", "multibyte", "logprobs", "n", "stop-string"} <= met
 
 
+def test_a_slow_servers_few_requests_try_most_kinds_with_most_modifiers():
+    kinds = ["plain", "json-object", "json-schema", "tool-auto", "tool-required", "tool-named"]
+    modifiers = ["special-characters", "ignore-eos", "logprobs", "penalties", "seed", "n"]
+    tried = 0
+    for seed in range(10):
+        hunting, coverage, *_ = hunter("load.duration=20m", baseline=SLOW, seed=seed)
+        ops = [op for scope in range(1, 11) for op in play(hunting.next(scope, 600), coverage, groups=11)]
+        whole = [op.tags for op in ops if not any(INGREDIENTS[tag].may_hide_others for tag in op.tags)]
+        tried += sum(any(kind in tags and name in tags for tags in whole) for kind in kinds for name in modifiers)
+    assert tried / 10 > 0.45 * len(kinds) * len(modifiers)
+
+
 def test_what_there_is_no_time_for_names_a_duration_that_is_enough():
     *_, omitted = hunter("load.duration=6m", baseline=SLOW)
     (line,) = (line for line in omitted if line.startswith("long-replies: "))

@@ -58,6 +58,11 @@ class Ingredient:
         return self.family == "invalid"
 
     @property
+    def may_hide_others(self) -> bool:
+        """When it acts, the request is over before a fault of its other ingredients need have shown."""
+        return self.ends_early or self.leaves or self.acted is effects.ended_before_limit
+
+    @property
     def ends_early(self) -> bool:
         return self.cuts_short or self.invalid
 
