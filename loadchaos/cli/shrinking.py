@@ -159,7 +159,10 @@ def _shrink_one(
     for label, path in zip(("Profile", "Script", "Bug report"), paths, strict=True):
         _say(f"{label + ':':<12}{path}", err)
     if not made.recurred:
-        raise InconclusiveError("what was written did not reproduce the finding" + (" once redacted" if redact else ""))
+        raise InconclusiveError(
+            f"what was written did not reproduce the finding{' once redacted' if redact else ''}. It may only be rare: "
+            f"run the script, which tries up to {counted(job.best.repeat, 'time')}, or shrink again"
+        )
 
 
 def _say(text: str, err: bool = False) -> None:

@@ -1,6 +1,6 @@
 """How often a script must be sent, and how often its reply must deviate, for noise not to be the reason."""
 
-from math import comb
+from math import ceil, comb, log, sqrt
 
 from msgspec import Struct
 
@@ -10,6 +10,9 @@ _LEAST_DEVIATIONS = 2
 _FALSE_CHANCE = 0.005
 """The accepted chance that a healthy server seems to reproduce the fault."""
 _TRUE_CHANCE = 0.98
+_MOST_REPEATS, _MISS_CHANCE = 40, 0.05
+_ERRORS_BELOW = 1.28
+"""Nine true rates in ten lie above the bound that is this many standard errors below the measured one."""
 
 
 class Odds(Struct, frozen=True):
@@ -21,6 +24,19 @@ class Odds(Struct, frozen=True):
 
 def _at_least(count: int, sends: int, share: float) -> float:
     return 1 - sum(comb(sends, k) * share**k * (1 - share) ** (sends - k) for k in range(count))
+
+
+def repeats_to_see(recurred: int, trials: int) -> int:
+    """How often to send a script that showed its fault so often, for it to show 19 times out of 20."""
+    if recurred == trials:
+        return 1
+    if not recurred:
+        return _MOST_REPEATS
+    # A few trials may flatter the rate, so its lower bound by Wilson's formula is taken.
+    squared = _ERRORS_BELOW**2
+    spread = _ERRORS_BELOW * sqrt(recurred * (1 - recurred / trials) + squared / 4)
+    rate = (recurred + squared / 2 - spread) / (trials + squared)
+    return min(_MOST_REPEATS, ceil(log(_MISS_CHANCE) / log(1 - rate)))
 
 
 def against_noise(sends: int, noise: float) -> Odds:

@@ -530,7 +530,7 @@ async def attempt(idle: float | None) -> tuple[str, str]:
     probe = await ask(CASE["probe"])
     say(str(probe))
     if "afterwards" in assertion and shows_fault(probe.reply, assertion["afterwards"]):
-        return str(probe), ""
+        return f"after the steps, the server fails {probe}", ""
     verdicts = {name: shows_fault(requests[name].reply, rule) for name, rule in assertion.get("replies", {}).items()}
     verdicts |= {name: compare(requests[name], requests[twin]) for name, twin in assertion.get("twins", {}).items()}
     for name in filter(verdicts.get, verdicts):

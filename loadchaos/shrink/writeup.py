@@ -4,7 +4,6 @@ import json
 import platform
 import pprint
 import shlex
-from math import ceil, log
 from pathlib import Path
 from types import ModuleType
 from urllib.parse import urlsplit
@@ -32,13 +31,13 @@ from loadchaos.report.text import line
 from loadchaos.shrink import gateway, script_upstream
 from loadchaos.shrink.anonymize import PLACEHOLDER_URL, without_hosts
 from loadchaos.shrink.assertion import assertion_of
-from loadchaos.shrink.odds import Odds
+from loadchaos.shrink.odds import Odds, repeats_to_see
 
 _CASE_LINE = "CASE: dict[str, Any] = {}\n"
 _READERS_LINE = "from loadchaos.apis.script_readers import READERS\n"
 _UPSTREAM_LINE = "from loadchaos.shrink.script_upstream import Upstream\n"
 _CLOSINGS = {"fin": "closes the connection", "rst": "resets the connection", "half-close": "half-closes"}
-_MOST_REPEATS, _SHOWN_CHARS, _SHOWN_TOKENS = 20, 6000, 40
+_SHOWN_CHARS, _SHOWN_TOKENS = 6000, 40
 _SILENCE_S = 30.0
 """How long the script waits for output. It is twice a run's least patience, as the script cannot watch the load."""
 _DRAIN_S = 6.0
@@ -60,12 +59,7 @@ class Smallest(msgspec.Struct, frozen=True):
 
     @property
     def repeat(self) -> int:
-        """Enough to see it 19 times out of 20."""
-        if self.odds:
-            return self.odds.sends
-        if not 0 < self.recurred < self.trials:
-            return 1
-        return min(_MOST_REPEATS, ceil(log(0.05) / log(1 - self.recurred / self.trials)))
+        return self.odds.sends if self.odds else repeats_to_see(self.recurred, self.trials)
 
 
 def write_up(shrunk: Smallest, profile: Profile, redactor: Redactor, stem: str, *, anonymous: bool) -> Reproduction:
@@ -159,7 +153,11 @@ def _standalone(shrunk: Smallest, target: Target, profile: Profile, redactor: Re
         assertion["alone"] = {text: _step(encode(Request(turns=[user(text)]), api), address) for text in texts}
     case = redactor.data(
         {
-            "story": [f"{finding.code}: {finding.title}", f"Expected: {finding.promised}", f"Seen: {finding.seen}"],
+            "story": [
+                f"Looking for {finding.code}: {finding.title}",
+                f"Expected: {finding.promised}",
+                f"Seen when it was found: {finding.seen}",
+            ],
             "url": address.url(""),
             "api_path": address.api_path,
             "model": baseline.model,
@@ -230,6 +228,8 @@ def _bug_report(shrunk: Smallest, target: Target, launch: str, profile: Profile,
             f" Batching moves a healthy server's replies too, so the script sends the steps up to {odds.sends} times, "
             f"and takes {odds.needed} deviations as the fault. Each time it adds a new suffix to every `cache_salt`."
         )
+    elif shrunk.repeat > 1:
+        rate += f" It does not show every time, so the script sends the steps up to {shrunk.repeat} times."
     parts = [f"# {escape(finding.title)}", rate]
     parts.append("\n".join(f"- **{escape(name)}:** {escape(value)}" for name, value in facts.items()))
     parts += ["Launched with:", fenced(launch, "sh")] if launch else []
@@ -238,7 +238,7 @@ def _bug_report(shrunk: Smallest, target: Target, launch: str, profile: Profile,
         ports = " and ".join(map(str, profile.upstream.ports))
         parts.append(f"The gateway must forward to port {ports}, where the attached script serves the upstream.")
     for step in steps:
-        when = "first" if step.start == Cue() else _moment(step.start, step.name)
+        when = "at the start" if step.start == Cue() else _moment(step.start, step.name)
         leaves = f" Its client {_CLOSINGS[step.how]} {_moment(step.leave, step.name)}." if step.leave else ""
         leaves += f" Its reply is compared with that of {escape(step.twin)}." if step.expect.same else ""
         leaves += gateway.story(step)
@@ -257,13 +257,15 @@ def _bug_report(shrunk: Smallest, target: Target, launch: str, profile: Profile,
     parts += ["The attached script does this with Python's standard library alone:", fenced(run, "sh")]
     parts.append(
         "It exits 1 if it sees this fault, 0 if not, and 2 if it cannot tell. A model's name may follow the URL. "
-        "The script itself has not been run, so the rate above is not its own."
+        "The rate above was measured with loadchaos, and not with this script."
     )
     parts += ["## Expected", escape(finding.promised), "## Seen", fenced(finding.seen)]
     if finding.examples and (reference := finding.examples[0].reference):
         parts += _side_by_side(reference, finding.examples[0].exchange)
     elif finding.examples and (exchange := finding.examples[0].exchange).raw:
-        parts += [f"The response to {escape(exchange.op.name)} (HTTP {exchange.row.status}):", fenced(exchange.raw)]
+        # If no confirmation showed the fault, the example is from the search, which named its requests otherwise.
+        which = f"to {escape(exchange.op.name)}" if shrunk.recurred else "that showed it"
+        parts += [f"The response {which} (HTTP {exchange.row.status}):", fenced(exchange.raw)]
     for label, text in upstream_side(finding.examples[0].exchange) if finding.examples else ():
         parts += [f"{label}:", fenced(without_middle(text, _SHOWN_CHARS))]
     parts += ["## Server log", fenced(finding.log)] if finding.log else []

@@ -2,6 +2,7 @@
 
 import platform
 import subprocess
+from math import comb
 
 import pytest
 from drive.servers import CHAT
@@ -10,6 +11,7 @@ from loadchaos.data.baseline import Baseline
 from loadchaos.data.finding import Finding
 from loadchaos.data.op import Op
 from loadchaos.profile.load import load_profile
+from loadchaos.shrink.odds import repeats_to_see
 from loadchaos.shrink.writeup import Smallest, write_up
 
 VARIABLES = {"MODEL_DIR": "/models/private", "HF_TOKEN": "hf_0123456789abcdef"}
@@ -50,4 +52,11 @@ def test_the_profile_loads_without_the_variables_of_its_commands(made, tmp_path)
 
 def test_the_bug_report_has_the_os_and_the_seed_and_says_whose_rate_it_quotes(made):
     assert "4711" in made.report and platform.system() in made.report
-    assert "4 of 5 times when loadchaos replayed" in made.report and "has not been run" in made.report
+    assert "4 of 5 times when loadchaos replayed" in made.report and "not with this script" in made.report
+
+
+@pytest.mark.parametrize("rate", [0.15, 0.3, 0.5])
+def test_a_script_is_repeated_enough_for_a_fault_whose_trials_were_lucky_or_not(rate):
+    chances = [comb(10, seen) * rate**seen * (1 - rate) ** (10 - seen) for seen in range(11)]
+    missed = sum(chance * (1 - rate) ** repeats_to_see(seen, 10) for seen, chance in enumerate(chances))
+    assert missed < 0.05
