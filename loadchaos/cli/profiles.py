@@ -78,7 +78,7 @@ def init(
         typer.echo(f"It reads these variables: {', '.join(variables)}.")
     if from_curl:
         typer.echo("No key was copied: export OPENAI_API_KEY, or the variable in target.api_key_env, if one is needed.")
-    typer.echo(f"Next: loadchaos run {shlex.quote(str(file))}{'' if url or from_curl else ' --url http://HOST:PORT'}")
+    typer.echo(f"Next: loadchaos run {shlex.quote(str(file))}{'' if url else ' --url http://HOST:PORT'}")
 
 
 def schema() -> None:

@@ -97,7 +97,7 @@ def finding_facts(finding: FindingSummary) -> Facts:
         *(("Replica", f"{name}: {rate(share)}") for name, share in finding.by_replica.items()),
         ("Depends on", finding.boundary),
         ("Impact", f"{counted(finding.casualties, 'request')} failed because of it" if finding.casualties else ""),
-        ("Every time", coverage.traits(finding.ingredients)),
+        ("In common", coverage.traits(finding.ingredients)),
         ("Cross-check", finding.control),
         ("Log", clip(last_log_line(finding.log), 300)),
         ("Muted", finding.muted),

@@ -27,7 +27,7 @@ _PREEMPTION = "a preemption"
 CONDITIONS = {
     "a cache hit": "the server reported no cache hit for any test request",
     "a cancel": "no client left while a test request ran",
-    "a cancel and retry": "no test request was cancelled and sent again; that needs chaos.cancel above 0",
+    "a cancel and retry": "no test request was cancelled and sent again; that needs time, and chaos.cancel above 0",
     _PREEMPTION: "the server's preemption counter did not rise while a test request ran; hunt tries to make it",
     "another adapter": "the server lists no adapter of the model",
 }

@@ -102,7 +102,7 @@ class Earned(ServerCheck):
             yield covered(Check(f"The server survives clients that leave {words}", "crash", why), self._left[stage])
         asked = (name for each in workloads for name, share in each.ingredients.items() if share)
         for name in dict.fromkeys([*self._hunted, *asked, *self._omitted]):
-            why = self._omitted.get(name, "no request with it got far enough for it to act; give the run more time")
+            why = self._omitted.get(name, "no request with it got far enough for it to act; it needs a longer run")
             yield covered(Check(f"Requests with {name}", "server-error", why), uses[name])
 
     def caveats(self) -> Iterator[str]:

@@ -34,7 +34,7 @@ KV_NOISE = 0.0005
 _KV_CERTAIN = 0.005
 """Below this share, a few blocks that the engine keeps for itself may explain it, so it is a warning."""
 _RELEASED = "A request is dropped when its client leaves, and its slot is freed."
-_NO_TIME = "the run ended before this was tried; give it a longer --duration"
+_NO_TIME = "the run ended before this was tried; it needs a run that lasts longer (--duration)"
 
 GOES_IDLE = Check("The server goes idle once its clients are gone", "orphan", "no load ran to its end")
 KV_RETURNS = Check(
