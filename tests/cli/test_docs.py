@@ -41,11 +41,14 @@ def test_the_readmes_demo(tmp_path):
 
 @pytest.mark.slow
 def test_the_readmes_other_commands(tmp_path, monkeypatch):
-    """As written, but for the port and the length of the work. The server has a new fault by the time of the hunt."""
+    """As written, but for the port and the length of the work. The server has a new fault by the time of the hunt.
+
+    That fault shows in one request every time, so a single replay does not depend on timing.
+    """
     monkeypatch.chdir(tmp_path)
     shorter = {"run": ["--requests", 40, "--seed", 1], "replay": ["--times", 1], "shrink": ["--budget", "0.1s"]}
-    statuses, fast = {}, ("--step-ms", "0.3")
-    with simulator(tmp_path, *fast) as healthy, simulator(tmp_path, "--fault", "usage-mismatch", *fast) as faulty:
+    statuses, fast, fault = {}, ("--step-ms", "0.3"), ("--fault", "cut-says-completed")
+    with simulator(tmp_path, *fast) as healthy, simulator(tmp_path, *fault, *fast) as faulty:
         for words in readme_commands()[1:]:
             url = faulty.url if "hunt" in words else healthy.url
             words = [word.replace("http://127.0.0.1:8000", url) for word in words]
