@@ -70,7 +70,6 @@ def run(
         from rich.console import Console
 
         from loadchaos.profile.load import flag_options, load_profile
-        from loadchaos.report import compare as comparing
         from loadchaos.store.database import read_record, store_regressions
 
         options = flag_options(
@@ -84,6 +83,8 @@ def run(
         if shrink and out:
             guard_earlier_reproductions(out)
         folder, summary = record(loaded, out, interrupted, quiet=quiet, ray=ray)
+        from loadchaos.report import compare as comparing  # Only now, so that the first request does not wait for it.
+
         comparison = None
         if earlier:
             comparison = comparing.compare(earlier, read_record(folder))

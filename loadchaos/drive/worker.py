@@ -24,6 +24,7 @@ from loadchaos.drive.request import OpenRequest
 _TICK_S = 0.05
 _TICKS_PER_BATCH, _TICKS_PER_SNAPSHOT = 2, 10
 _MAX_COMMAND_BYTES = 1 << 30
+_encode_lines = msgspec.json.Encoder().encode_lines
 
 
 class Worker:
@@ -58,7 +59,7 @@ class Worker:
                 self._tasks.create_task(self._serve(command))
 
     def _say(self, report: messages.Report) -> None:
-        self._output.write(msgspec.json.encode(report) + b"\n")
+        self._output.write(_encode_lines([report]))
 
     def _flush(self, *, snapshot: bool = False, done: bool = False) -> None:
         batch = self._open_requests.meter.take(self._open_requests.moving() if snapshot else None)
@@ -115,7 +116,7 @@ async def serve() -> None:
     loop, commands = asyncio.get_running_loop(), asyncio.StreamReader(limit=_MAX_COMMAND_BYTES)
     await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(commands), sys.stdin.buffer)
     output, _ = await loop.connect_write_pipe(asyncio.Protocol, sys.stdout.buffer)
-    output.write(msgspec.json.encode(messages.Hello()) + b"\n")
+    output.write(_encode_lines([messages.Hello()]))
     decode, worker = msgspec.json.Decoder(messages.Command).decode, None
     async with asyncio.TaskGroup() as tasks:
         while (line := await commands.readline()).endswith(b"\n"):

@@ -49,10 +49,11 @@ class Link:
     async def _read(self) -> None:
         pending, bodies = bytearray(), Bodies()
         try:
-            while piece := await self._stream.receive_some(1 << 18):
+            while piece := await self._stream.receive_some():
                 *lines, rest = piece.split(b"\n")
                 for line in lines:
-                    report = _decode(pending + line)
+                    pending += line
+                    report = _decode(pending)
                     pending.clear()
                     if isinstance(report, messages.Batch):
                         report.unpack(bodies)

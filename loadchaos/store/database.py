@@ -26,6 +26,7 @@ _SCHEMA = f"""
 PRAGMA user_version = {FORMAT};
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
+PRAGMA cache_size = 32;  -- A run only appends, so a larger cache would hold pages that are never read.
 CREATE TABLE requests ({", ".join(Row.__struct_fields__)});
 CREATE TABLE documents (kind TEXT, number INTEGER, json BLOB, PRIMARY KEY (kind, number));
 {event_log.SCHEMA}

@@ -20,6 +20,8 @@ CREATE TABLE parts (digest TEXT PRIMARY KEY, json BLOB);
 _SMALLEST_PART_BYTES = 512
 """A smaller message costs less where it stands, compressed with its neighbours, than as a row of its own."""
 _PART_OVERHEAD_BYTES = 64
+_CHUNK_EVENTS = 100
+"""This bounds the memory that encoding takes when hundreds of replies end at once."""
 
 
 class Shared(Event):
@@ -39,8 +41,10 @@ class EventWriter:
         return self._room_bytes > 0
 
     def write(self, events: list[Event]) -> None:
-        if not events:
-            return
+        for start in range(0, len(events), _CHUNK_EVENTS):
+            self._write_chunk(events[start : start + _CHUNK_EVENTS])
+
+    def _write_chunk(self, events: list[Event]) -> None:
         parts: dict[str, bytes] = {}
         if self.keeps_exchanges:
             chunk = self._compress([self._whole(event, parts) for event in events])

@@ -7,8 +7,6 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from loadchaos.data.record import Gauges
 
 # Name endings, best first. The prefix (vllm:, sglang:, trtllm_) is left free, so that forks work too.
@@ -149,6 +147,9 @@ def _series_by_name(number: int, page: str) -> dict[str, list[_Series]]:
 
 
 def _parse(page: int, name: str, line: str) -> _Series | None:
+    # The package brings an HTTP server with it, which costs memory and would delay the run's first request.
+    from prometheus_client.parser import text_string_to_metric_families
+
     try:
         sample = next(iter(text_string_to_metric_families(line))).samples[0]
         value = float(sample.value)
