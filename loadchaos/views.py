@@ -39,7 +39,7 @@ class Reply:
     reasoning: str
     calls: tuple[Call, ...]
     finish_reason: str
-    """With chat's names on every API: `stop`, `length` or `tool_calls`."""
+    """With chat's names on every API: `stop`, `length` or `tool_calls`, or else the server's own."""
     prompt_tokens: int | None
     output_tokens: int | None
     first_token_s: float | None

@@ -118,7 +118,7 @@ def promises(body: Json, *, templated: bool = True) -> Promises:
     wanted, named = as_object(body.get("response_format")), as_object(as_object(choice).get("function"))
     return Promises(
         streamed=streamed,
-        max_tokens=positive(body.get("max_tokens", body.get("max_completion_tokens"))),
+        max_tokens=positive(body.get("max_tokens")) or positive(body.get("max_completion_tokens")),
         choices=positive(body.get("n")) or 1,
         model=str(body.get("model", "")),
         templated=templated,

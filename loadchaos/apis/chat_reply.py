@@ -8,6 +8,7 @@ from msgspec import Struct
 from loadchaos.apis.chunk_template import ChunkTemplate, template_of
 from loadchaos.apis.decoder import MAX_PARTS, Decoder, OpenChoice
 from loadchaos.apis.errors import DECODE_ERRORS, excerpt, read_refusal
+from loadchaos.apis.fields import as_object
 from loadchaos.apis.logprobs import MAX_LOGPROBS, has_logprobs, logprobs_in
 from loadchaos.data.exchange import Call, Usage, clip
 
@@ -60,14 +61,10 @@ class FrameUsage(Struct, gc=False):
     completion_tokens_details: Any = None
 
     def neutral(self) -> Usage:
-        reasoning = _detail(self.completion_tokens_details, "reasoning_tokens") or self.reasoning_tokens
-        cached = _detail(self.prompt_tokens_details, "cached_tokens")
+        reasoning = as_object(self.completion_tokens_details).get("reasoning_tokens") or self.reasoning_tokens
+        cached = as_object(self.prompt_tokens_details).get("cached_tokens")
         extras = (count if type(count) is int else None for count in (reasoning, cached))
         return Usage(self.prompt_tokens, self.completion_tokens, self.total_tokens, *extras)
-
-
-def _detail(details: Any, name: str) -> Any:
-    return details.get(name) if isinstance(details, dict) else None
 
 
 class Frame(Struct, gc=False):

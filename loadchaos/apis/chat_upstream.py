@@ -39,7 +39,7 @@ class Response(Struct, frozen=True):
 
 
 def said(answer: Answer, choices: int = 1, *, with_logprobs: bool = False) -> Reply:
-    """The reply that the answer amounts to. Its counts are none that a gateway would get by counting."""
+    """The reply that the answer amounts to. Its token counts are made up, so a gateway's own count shows."""
     made = {index: Choice(finish=answer.finish) for index in range(choices)}
     for number, delta in enumerate(answer.deltas):
         if (choice := made.get(delta.choice)) is None:

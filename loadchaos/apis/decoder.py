@@ -20,6 +20,10 @@ MAX_HELD_BYTES = 16 << 20
 """The most that one response may make us keep: a line, a whole body, or the text of a stream."""
 MAX_PARTS = 256
 """The most choices of a reply, and the most calls beyond one for each token."""
+WORDS_PER_TOKEN, _SPARE_WORDS = 1.5, 16
+"""A token rarely holds more than one word. The margin allows for those that do, and for text that a parser adds."""
+_CHUNKS_PER_TOKEN, _SPARE_CHUNKS = 16, 1024
+"""A gateway may split tokens into letters, and add chunks of its own."""
 _BASE_BYTES, _BYTES_PER_TOKEN = 1 << 20, 4 << 10  # A token with 20 logprobs takes about 2 KB.
 _MAX_COUNT = 2**63
 _RAW_HEAD_BYTES, _RAW_TAIL_PIECES = 3000, 8
@@ -90,7 +94,7 @@ class Decoder(ABC):
         return self.chunks - before
 
     def finish(self, *, intact: bool = True) -> Reply:
-        """The reply. `intact` is False when the connection broke or we left, which explains a torn last event."""
+        """The reply. `intact` is False when the connection broke or we left. A torn last event is never a flaw."""
         reply, body, flaws = self._reply, bytes(self._whole), list(self._reply.flaws)
         if self._status != 200:
             reply.error = read_refusal(body, self._status)
@@ -167,9 +171,12 @@ class Decoder(ABC):
         held = len(self._whole) + sum(map(len, texts)) + (self._framer.held if self._framer else 0)
         if self.chunks > self._audit_chunks:
             self._audit_chunks = 2 * self.chunks
-            # A gateway may split tokens into letters, but no token holds two words.
             words = sum(len(text.split()) for text in texts)
-            if words > 1.5 * self._token_limit + 16 or self.chunks > 16 * self._token_limit + 1024:
+            limit = self._token_limit
+            if (
+                words > WORDS_PER_TOKEN * limit + _SPARE_WORDS
+                or self.chunks > _CHUNKS_PER_TOKEN * limit + _SPARE_CHUNKS
+            ):
                 self._flood("endless", f"{self.chunks:,} chunks and no end")
         if held > self._most_held or self._bytes > self._most_bytes:
             self._flood("oversize", f"{self._bytes:,} bytes and no end, starting {excerpt(bytes(self._head), 80)}")

@@ -12,7 +12,7 @@ from loadchaos.apis import chat
 from loadchaos.apis.api import ApiSpec
 from loadchaos.apis.decoder import Decoder
 from loadchaos.apis.errors import DECODE_ERRORS, excerpt, read_refusal
-from loadchaos.apis.fields import as_list, positive, put
+from loadchaos.apis.fields import as_list, put
 from loadchaos.apis.promises import Promises
 from loadchaos.apis.request import Request, Turn
 from loadchaos.data.exchange import Usage
@@ -56,7 +56,6 @@ def promises(body: Json) -> Promises:
         model=str(body.get("model", "")),
         templated=False,
         inputs=inputs or (None,),
-        dimensions=positive(body.get("dimensions")),
         is_plain_input=body.keys() <= {"input", "model", "encoding_format", "user"},
     )
 

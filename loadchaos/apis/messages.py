@@ -103,6 +103,8 @@ def _text(text: str) -> Json:
 
 
 def _image(url: str) -> Json:
+    if not url.startswith("data:"):
+        return {"type": "image", "source": {"type": "url", "url": url}}
     media_type, _, data = url.removeprefix("data:").partition(";base64,")
     return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}
 

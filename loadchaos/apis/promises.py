@@ -57,7 +57,6 @@ class Promises(Struct, frozen=True):
     """The server puts a stored conversation before this one."""
     inputs: tuple[str | None, ...] = ()
     """The texts that are each owed a vector; None stands for one that is given as token ids."""
-    dimensions: int | None = None
     is_plain_input: bool = True
     """No field, such as a task's name or a truncation, may change the vectors."""
     may_be_refused: bool = False

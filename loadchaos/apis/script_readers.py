@@ -9,6 +9,7 @@ from typing import Any
 
 FINISHES = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length", "tool_use": "tool_calls"}
 FINISHES |= {"completed": "stop", "incomplete": "length", "model_context_window_exceeded": "length"}
+FINISHES |= {"pause_turn": "stop", "refusal": "content_filter", "abort": "abort", "error": "error"}
 FLAWS = (
     "event-name", "order", "after-terminal", "no-terminal", "block-index", "delta-type", "sequence", "unnumbered",
     "list-index", "sum", "item-changed", "call-id", "item-id", "cut-item", "terminal-status", "after-end",

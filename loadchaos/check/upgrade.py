@@ -1,14 +1,15 @@
 """The findings of a new server and an old one that got the same requests. A rare fault may show on one by chance."""
 
-from math import comb
-
 from loadchaos.check.same_fault import is_same
 from loadchaos.data.finding import Finding
+from loadchaos.data.stats import at_least
 from loadchaos.data.upgrade import Recheck, Sides, Status
 
 _CHANCE, _CHANCE_OF_RISE = 0.005, 0.0005
 """The accepted chances of calling a shared fault new, and of calling one more frequent. Most faults that a run sees
 twice are shared, so the second is asked more often."""
+LEAST_RISE = 2
+"""A shared fault is a regression only if it has become this many times as frequent. Rates vary with the mix."""
 RECURRENCES, CLEAN_TRIALS = 3, 5
 """A rare error is new once its traffic has brought it back this often, or the old server has survived it this often
 while the new one stayed down. It must never show on the old one."""
@@ -19,7 +20,7 @@ def chance_of_split(new: int, old: int, share: float) -> float:
     total = new + old
     scale = max(1, total / 500)  # Beyond this the answer is clear, and the sum would overflow.
     new, total = round(new / scale), round(total / scale)
-    return sum(comb(total, k) * share**k * (1 - share) ** (total - k) for k in range(new, total + 1))
+    return at_least(new, total, share)
 
 
 def is_surely_new(finding: Finding, share: float) -> bool:
@@ -58,9 +59,11 @@ def _has_cross_talk(findings: list[Finding]) -> bool:
 
 
 def _on_both(now: Finding, was: Finding, share: float) -> tuple[Status, str]:
-    is_rise = now.count * (1 - share) >= 2 * was.count * share
+    is_rise = now.count * (1 - share) >= LEAST_RISE * was.count * share
     if now.severity == "error" and is_rise and chance_of_split(now.count, was.count, share) < _CHANCE_OF_RISE:
         return "new", f"it is more frequent: {now.count:,} times, against {was.count:,} on the old server"
+    if (was.severity, now.severity) == ("warning", "error"):
+        return "unconfirmed", "both servers showed it, but on the old one it is only a warning"
     return "shared", ""
 
 

@@ -49,6 +49,7 @@ def init(
     from loadchaos.inputs.text import decode_text, read_text
     from loadchaos.profile.starter import starter_from_bundled, starter_from_curl
     from loadchaos.profile.variables import names_in
+    from loadchaos.report.text import plain
 
     if bundled and from_curl:
         raise UsageError("give --from or --from-curl, not both")
@@ -60,7 +61,7 @@ def init(
         commands = decode_text(sys.stdin.buffer.read(), label) if piped else read_text(from_curl, label)
         text, warnings = starter_from_curl(commands, label, from_curl.parent, url)
         for warning in warnings:
-            typer.echo(f"warning: {warning}", err=True)
+            typer.echo(plain(f"warning: {warning}"), err=True)
     if str(file) == "-":
         typer.echo(text, nl=False)
         return

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -66,7 +66,7 @@ def run(
     """
     from loadchaos.pool.spawn import spawned_early
 
-    with interruption() as interrupted, spawned_early(1 if ray else 2):
+    with spawned_early(1 if ray else 2), ExitStack() as stack:
         from rich.console import Console
 
         from loadchaos.profile.load import flag_options, load_profile
@@ -82,6 +82,8 @@ def run(
         earlier = read_record(baseline) if baseline else None
         if shrink and out:
             guard_earlier_reproductions(out)
+        # Until here nothing has been sent or written, so a signal may end the process as usual.
+        interrupted = stack.enter_context(interruption())
         folder, summary = record(loaded, out, interrupted, quiet=quiet, ray=ray)
         from loadchaos.report import compare as comparing  # Only now, so that the first request does not wait for it.
 
@@ -94,7 +96,7 @@ def run(
         if shrink and not summary.cut_short:
             summary = shrink_errors(loaded, folder, interrupted, quiet=quiet)
         present(summary, folder, quiet=quiet, json=json)
-        if comparison:
+        if comparison and not quiet:
             comparing.print_comparison(Console(stderr=json), comparison)
         if summary.verdict != "pass" and loaded.profile.notify.webhook:
             _notify(loaded.profile.notify.webhook, summary)
@@ -232,3 +234,4 @@ def validate(
     typer.echo("# The first requests, for a server that takes every feature:")
     for op in preview(loaded.profile, _PLANNED_SHOWN):
         typer.echo(plain("# " + msgspec.json.encode(loaded.redactor.data(op)).decode()))
+    typer.echo(plain(f"The profile {loaded.name} is valid."), err=True)

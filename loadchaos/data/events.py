@@ -516,7 +516,8 @@ class Witness(Struct, frozen=True):
 
 
 Manner = Literal["warm", "cold", "retry", "adapter"]
-"""It may hit the cache; it cannot; it follows its own cancelled first try; it follows its prompt on another adapter."""
+"""`warm` may hit the cache, and `cold` cannot. `retry` follows its own cancelled first try, and `adapter` follows the
+same prompt on another adapter."""
 Company = Literal["gentle", "load", "alone"]
 
 

@@ -124,7 +124,7 @@ class Redactor:
         return sorted({name[2:-1] for name in self._secrets.values()})
 
     def text(self, text: str) -> str:
-        if not any(end in text for end in self._ends):
+        if not self._ends or not any(end in text for end in self._ends):
             return text
         text = self._wholes.sub(lambda found: self._spellings[found[0]], text)
         for secret, name in self._spellings.items():

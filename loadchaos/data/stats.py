@@ -1,7 +1,7 @@
 """The few statistics that verdicts rest on."""
 
 from collections.abc import Sequence
-from math import erfc, sqrt
+from math import comb, erfc, sqrt
 from statistics import median
 from typing import TYPE_CHECKING
 
@@ -12,13 +12,18 @@ if TYPE_CHECKING:
 _Z95 = 1.96
 
 
-def wilson(count: int, out_of: int) -> tuple[float, float]:
-    """The 95% interval of a rate."""
+def wilson(count: int, out_of: int, errors: float = _Z95) -> tuple[float, float]:
+    """The interval of a rate, so many standard errors wide on each side. The default gives 95%."""
     if out_of <= 0:
         return 0.0, 1.0
-    rate, z2 = min(count / out_of, 1.0), _Z95**2 / out_of
+    rate, z2 = min(count / out_of, 1.0), errors**2 / out_of
     centre, half = rate + z2 / 2, sqrt(z2 * rate * (1 - rate) + z2**2 / 4)
     return max(0.0, (centre - half) / (1 + z2)), min(1.0, (centre + half) / (1 + z2))
+
+
+def at_least(count: int, out_of: int, share: float) -> float:
+    """The chance of at least so many hits, when each try hits with this chance. Tiny chances come out exact."""
+    return sum(comb(out_of, k) * share**k * (1 - share) ** (out_of - k) for k in range(count, out_of + 1))
 
 
 def _pairwise(values: Sequence[float]) -> "NDArray[np.float64]":

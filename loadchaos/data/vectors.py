@@ -18,7 +18,7 @@ class Vector(Struct, frozen=True):
     norm: float | None
     """None if a value is not a finite number."""
     sketch: tuple[float, ...] = ()
-    """Signed sums that each value is in exactly one of. They stand in for the vector, which may take 100 KB."""
+    """Sums of disjoint subsets of the values, with mixed signs. They stand in for the vector, which may take 100 KB."""
 
 
 class Solo(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import os
 import socket
 import struct
 from contextlib import suppress
@@ -112,8 +113,10 @@ def describe(error: BaseException) -> str:
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return f"its certificate is not trusted ({error.certificate_error}); set target.ca_file or target.insecure"
     if isinstance(error, aiohttp.ClientConnectorError):
-        refused = error.errno == errno.ECONNREFUSED or "Connect call failed" in str(error)
-        reason = "connection refused" if refused else error.strerror or type(error.os_error).__name__
+        reason = error.strerror or type(error.os_error).__name__
+        # asyncio has the same words for every cause, and gives no number if several addresses failed.
+        if error.errno == errno.ECONNREFUSED or "Connect call failed" in str(error):
+            reason = os.strerror(error.errno or errno.ECONNREFUSED).lower()
         return f"the proxy failed: {reason}" if isinstance(error, aiohttp.ClientProxyConnectionError) else reason
     if isinstance(error, _UnusableProxyError):
         return str(error)

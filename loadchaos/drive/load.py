@@ -10,6 +10,7 @@ from loadchaos.apis import with_salt_suffix
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.json_values import import_validator
 from loadchaos.data.op import Op
+from loadchaos.data.profile import Workload
 from loadchaos.drive.group import Group, OpenRequests
 from loadchaos.drive.messages import Begin
 from loadchaos.plan import schedule
@@ -33,6 +34,10 @@ class Job(NamedTuple):
     """The rest of the session."""
     left: int = 0
     """How many more requests the session may send."""
+
+
+def _may_need_a_validator(workload: Workload) -> bool:
+    return bool(workload.kind != "chat" or workload.extra or workload.expect.schema or workload.expect.arguments)
 
 
 class Sender:
@@ -59,7 +64,7 @@ class Sender:
 
     async def run(self) -> None:
         recipe = self._recipe
-        if recipe.scripts or any(each.kind != "chat" or each.extra or each.expect.schema for each in recipe.workloads):
+        if recipe.scripts or recipe.extra or any(map(_may_need_a_validator, recipe.workloads)):
             import_validator()  # Later it would pause every stream, and fail if no file descriptor is left.
         async with asyncio.TaskGroup() as self._tasks:
             if recipe.workloads:

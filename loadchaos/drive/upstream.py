@@ -15,7 +15,7 @@ from loadchaos.apis.meaning import meaningful_part
 from loadchaos.data.events import UpstreamCounted
 from loadchaos.data.exchange import Row
 from loadchaos.data.op import Op
-from loadchaos.data.redact import map_strings
+from loadchaos.data.redact import looks_secret, map_strings
 from loadchaos.data.units import Json
 from loadchaos.data.upstream import UNSCRIPTED, Answer, Attempt
 from loadchaos.drive import http
@@ -176,9 +176,7 @@ async def _wait(seconds: float, expected: Expected) -> None:
 
 def _without_keys(body: Json, request: web.BaseRequest) -> Json:
     """A gateway that copies its key into a field of the body must not get it into the record."""
-    given = [
-        value for name, value in request.headers.items() if any(w in name.lower() for w in ("auth", "key", "token"))
-    ]
+    given = [value for name, value in request.headers.items() if looks_secret(name) or "auth" in name.lower()]
     for value in (*given, *request.query.values()):
         if len(key := value.rpartition(" ")[2]) >= _SHORTEST_KEY:
             body = map_strings(body, lambda text, key=key: text.replace(key, "[key]"))  # type: ignore[misc]

@@ -156,7 +156,7 @@ async def _try(trials: Trials) -> Feature:
 
 
 async def _never_failing(trials: Trials, served: list[Exchange], more: list[Op]) -> list[Exchange]:
-    """The trials, if none fails alone. For what a model does unaided, only that shows a hand of the server's."""
+    """The trials, if none fails alone. Where a model often complies unaided, only that shows enforcement."""
     works, at_once, kept = FEATURES[trials.name].works, trials.learner.at_once, []
     while served or more:
         for exchange in served:

@@ -26,7 +26,7 @@ async def watch_after_load(target: Target, history: History) -> bool:
     if not by_gauges and (state.baseline.shared or target.log.counts is None or target.profile.target.replicas > 1):
         return True
     held = await (wait_for_release if by_gauges else _wait_by_log)(target, history, within_s)
-    if state.baseline.shared:
+    if state.baseline.shared or (by_gauges and held is None and target.monitor.latest is None):
         return True
     held = held and await with_evidence(target, history, held)
     history.append(IdleWatched(history.now(), held))
@@ -97,7 +97,7 @@ async def with_evidence(target: Target, history: History, held: Held) -> Held:
 async def _watch_kv(target: Target, history: History, within_s: float) -> None:
     """Only where the baseline saw the gauge go back, since elsewhere it counts the prefix cache too."""
     state, baseline, began, own = history.state, target.baseline, history.now(), 0.0
-    while state.gauges_show("kv-empties") and (gauges := state.gauges.last) and not state.gauges.stuck:
+    while state.gauges_show("kv-empties") and (gauges := target.monitor.latest) and not state.gauges.stuck:
         in_use, waited_s = max(0, (gauges.kv or 0) - own), history.now() - began
         if in_use - state.gauges.stuck_kv <= KV_NOISE or waited_s > within_s:
             history.append(KvWatched(history.now(), in_use, waited_s))

@@ -30,7 +30,7 @@ def raise_if_down(history: History) -> None:
 
 
 async def ping(target: Target) -> Exchange:
-    """One quick look, from which nothing is concluded."""
+    """One small request, with a short patience and no retry."""
     return await target.prober.ask(probes.ping(target.baseline), max(_QUICK_LOOK_S, 10 * target.baseline.ttft_s))
 
 

@@ -17,6 +17,8 @@ from loadchaos.store.history import History
 from loadchaos.target.target import Target
 
 _LEAST_GENTLE, _MOST_GENTLE, _GENTLE_CLIENTS = 8, 24, 4
+_MOST_SALTS = 1000
+"""Past this, the salts of the families that are sent only once are forgotten."""
 _SALT_LIFE = 8
 """A family's salt changes after about this many uses, so that its members meet in a cold cache again and again."""
 _MOST_REASONING = 512
@@ -43,6 +45,8 @@ class References:
 
     def op_of(self, witness: Witness, manner: Manner) -> Op:
         family = witness.id // Family.MEMBERS
+        if witness.id < 0 and len(self._salts) > _MOST_SALTS:
+            self._salts = {kept: salt for kept, salt in self._salts.items() if kept >= 0 or kept == family}
         if manner == "warm" and (family not in self._salts or self.rng.randrange(_SALT_LIFE) == 0):
             self._salts[family] = new_salt()
         salt = self._salts[family] if manner == "warm" else new_salt()

@@ -31,7 +31,7 @@ _LARGEST_WAVE = 16
 
 
 async def probe_cancels(target: Target, history: History, departures: tuple[Departure, ...]) -> bool:
-    """Returns False at the first request that is held, since it would cloud the probes after it."""
+    """Returns False at the first request that is held, since it would distort the probes after it."""
     if target.baseline.shared:
         return False
     for departure in departures:
@@ -121,9 +121,10 @@ async def _probe(target: Target, history: History, departure: Departure) -> bool
     )
     if held and neighbours:
         await trio.sleep(_NEIGHBOUR_LINGERS_S)
+    was_unseen = held is None and bool(left.row.left) and monitor.latest is None
     exchanges = [left, *await prober.leave(*neighbours)]
     held = held and await with_evidence(target, history, held)
-    if target.baseline.shared:
+    if target.baseline.shared or was_unseen:
         return False
     there = baseline_on(baseline, op.api)
     runs_to_limit = there.enforces("ignore_eos") or "runs-to-limit" in there.habits

@@ -51,7 +51,7 @@ class Trials:
         self.key, (self.name, api) = key, unqualified(key)
         self.learner, self.deadline = on_api(learner, api), deadline
         self.may_be_put_off = may_be_put_off
-        """If time runs out, the feature is tried again later, so no lesser result is made do with."""
+        """If time runs out, the feature is tried again later, so a partial result is not recorded."""
         self.served: list[Exchange] = []
         self.refused: list[Exchange] = []
         """Trials that were refused, although the same request was served in another shape."""

@@ -1,4 +1,4 @@
-"""Is a request computed the same under load as alone? Witnesses ride along with the load, and meet what it meets."""
+"""Is a request computed the same under load as alone? Witnesses are sent beside the load, to compare."""
 
 from collections import deque
 from collections.abc import Callable
@@ -83,7 +83,7 @@ class Witnesses:
             self._prepared.tokens += request.row.tokens
 
     def _is_within(self, share: float, load: Tally, probes: Tally, *, prompts_only: bool = False) -> bool:
-        """The references are paid off from half of the share, so that witnesses ride from the first round on."""
+        """The references use up at most half of the share, so that witnesses are sent from the first round on."""
 
         def fits(count: Callable[[Tally], int]) -> bool:
             prepared, spent = count(self._prepared), count(self._spent)

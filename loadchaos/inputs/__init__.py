@@ -1,1 +1,1 @@
-"""Requests as people bring them: files of bodies, conversations and prompts."""
+"""Users' own requests: requests files, and pasted curl commands."""

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from loadchaos import apis
+from loadchaos.apis.fields import as_object
 from loadchaos.apis.promises import Tool
 from loadchaos.apis.request import Request, Turn, user
 from loadchaos.data.exchange import Call
@@ -137,7 +138,7 @@ def _logged(record: Json) -> Entry:
     if isinstance(turns := fields.get("input"), list) and turns and all(map(_is_message, turns)) and settings:
         fields = {"messages": turns}
     own = record if settings is None else {name: record[name] for name in ("model", "stream") if name in record}
-    asked = own | apis.merged(settings or {}, (settings or {}).get("extra_body") or {})
+    asked = own | apis.merged(settings or {}, as_object(_parsed((settings or {}).get("extra_body"))))
     body = {name: value for name, value in asked.items() if name in apis.REQUEST_FIELDS and value is not None} | fields
     left_out = ", ".join(name for name in {**record, **asked} if name not in body and name not in (*_SETTINGS, *fields))
     return Entry(
@@ -189,6 +190,7 @@ def _calls(text: str, place: int) -> list[Call]:
 
 def _tools(given: Any) -> list[Tool]:
     listed = _parsed(given) or []
+    listed = listed if isinstance(listed, list) else [listed]
     functions = [each.get("function", each) for each in listed if isinstance(each, dict)]
     if len(functions) != len(listed) or not all(isinstance(each, dict) and "name" in each for each in functions):
         raise ValueError('tools must be a list such as [{"name": "f", "parameters": {"type": "object"}}]')

@@ -1,9 +1,12 @@
 """Requests files that are tables: CSV with any usual separator, and a header."""
 
 import csv
+import json
 import re
 from collections.abc import Iterator
 
+from loadchaos.apis import encode
+from loadchaos.apis.request import Request, user
 from loadchaos.data.units import Json
 from loadchaos.inputs.entries import INPUT_LENGTHS
 
@@ -30,7 +33,10 @@ class Table:
 
     def _cells(self, line: str) -> list[str]:
         csv.field_size_limit(1 << 30)
-        return next(csv.reader([line], delimiter=self.separator, skipinitialspace=True), [])
+        try:
+            return next(csv.reader([line], delimiter=self.separator, skipinitialspace=True), [])
+        except csv.Error:
+            raise ValueError('this row has a lone quote; put its cell in quotes, and write the quote as ""') from None
 
     def row(self, line: str) -> Json:
         """The row as an entry of a JSON file would have it."""
@@ -38,11 +44,19 @@ class Table:
         if len(cells) != len(self.columns):
             raise ValueError(f"this row has {len(cells)} cells, and the header has {len(self.columns)}")
         row: Json = dict(zip(self.columns, cells, strict=True))
-        if not self.prompt:
+        if not self.prompt and "messages" not in row:
             # Where the separator is a semicolon, the decimal mark is usually a comma.
             return {name: re.sub(r"^(\d+),(\d+)$", r"\1.\2", cell) for name, cell in row.items()}
         kept = {name: row[name] for name in ("model", "timestamp") if row.get(name)}
-        return {"messages": [{"role": "user", "content": row[self.prompt]}], **kept, **dict(_numbers(row))}
+        body = encode(Request(turns=[user(row[self.prompt])])).body if self.prompt else _conversation(row)
+        return {**body, **kept, **dict(_numbers(row))}
+
+
+def _conversation(row: Json) -> Json:
+    try:
+        return {"messages": json.loads(row["messages"])}
+    except ValueError:
+        raise ValueError("messages must be a JSON list") from None
 
 
 def _numbers(row: Json) -> Iterator[tuple[str, float]]:

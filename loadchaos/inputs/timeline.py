@@ -176,13 +176,13 @@ class _Reader:
         head = re.match(
             r"for\s*\(\(\s*(\w+)\s*=(.+?);\s*\1\s*<(=?)(.+?);\s*(?:\1\+\+|\+\+\1|\1\s*\+=\s*(\d+))", source(node)
         )
-        try:
-            if head:
-                numbers = counting(words.number(head[2]), words.number(head[4]) - (not head[3]), int(head[5] or 1))
-                return [(head[1], number) for number in numbers]
-        except ValueError as error:
-            if "limit" in str(error):
-                raise
+        if head:
+            try:
+                first, last = words.number(head[2]), words.number(head[4]) - (not head[3])
+            except ValueError:
+                pass
+            else:
+                return [(head[1], number) for number in counting(first, last, int(head[5] or 1))]
         self._warn(node, "the loop's bounds are not known; its requests are each taken once")
         return [("", "")]
 

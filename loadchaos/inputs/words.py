@@ -8,6 +8,7 @@ from typing import Any
 
 from tree_sitter import Node
 
+from loadchaos.data.redact import looks_secret
 from loadchaos.data.units import NAME
 
 SUBSTITUTION = "COMMAND_OUTPUT"
@@ -80,8 +81,8 @@ class Words:
             name = found["braced"] or found["bare"] or SUBSTITUTION
             if name in self.variables:
                 return next(iter(self.variables[name]), "")
-            # The default is what the author ran with, unless it is a key.
-            return found["default"] if found["default"] and "KEY" not in name.upper() else self._unknown(name)
+            # The default is what the author ran with, unless it is a secret.
+            return found["default"] if found["default"] and not looks_secret(name) else self._unknown(name)
 
         return _IN_TEXT.sub(fill, text)
 

@@ -36,8 +36,14 @@ def _described(error: BaseException) -> str:
     return f"{type(error).__name__}{': ' * bool(str(error))}{error}{where}"
 
 
+def _is_of_standard_library(function: object) -> bool:
+    return inspect.isfunction(function) and function.__module__.partition(".")[0] in sys.stdlib_module_names
+
+
 def _functions(source: str) -> dict[str, Callable[..., Any]]:
-    found = {name: each for name, each in vars(_load(source)).items() if name.startswith(_PREFIX) and callable(each)}
+    named = {name: each for name, each in vars(_load(source)).items() if name.startswith(_PREFIX) and callable(each)}
+    # A file may import a function such as subprocess.check_output, which is no check.
+    found = {name: each for name, each in named.items() if not _is_of_standard_library(each)}
     if not found:
         raise LookupError(f"it has no function whose name starts with {_PREFIX}")
     for name, function in found.items():
@@ -89,7 +95,3 @@ def main() -> None:
         for name in msgspec.json.decode(wanted):
             say(*_result(checks[name], views))
     return None
-
-
-if __name__ == "__main__":
-    main()

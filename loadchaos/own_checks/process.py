@@ -93,7 +93,10 @@ class CheckProcess:
                 self._process.stdin.flush()
             for name in wanted:
                 if (result := self._read(HANG_S)) is None:
-                    results[name] = ["broke", f"it did not return within {HANG_S:.0f} s, and was not run again"]
+                    results[name] = [
+                        "broke",
+                        f"it ended its process or did not return within {HANG_S:.0f} s, and was not run again",
+                    ]
                     self._working.remove(name)
                     self._restart()
                     break

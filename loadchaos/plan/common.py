@@ -24,12 +24,14 @@ def common(one: Baseline, other: Baseline) -> Baseline:
         for name in ("ttft_s", "gap_s", "prefill_s", "attention_s", "reasoning_tokens")
     }
     adapters = [name for name in one.adapters if name in other.adapters]
-    return replace(one, features=features, adapters=adapters, **sizes, **waits)
+    lora_ids = [each for each in one.lora_ids if each in other.lora_ids]
+    return replace(one, features=features, adapters=adapters, lora_ids=lora_ids, **sizes, **waits)
 
 
 def for_side(recipe: Recipe, own: Baseline, settings: Target) -> Recipe:
     """The recipe's requests, with one server's names. Its replies are held to its own baseline."""
-    addressed = replace(recipe.baseline, model=own.model, models=own.models, limit_field=own.limit_field)
+    names = ("model", "models", "limit_field", "constraint_style", "forced_token")
+    addressed = replace(recipe.baseline, **{name: getattr(own, name) for name in names})
     return replace(recipe, baseline=addressed, judged_by=own, extra=settings.extra, model_is_set=bool(settings.model))
 
 

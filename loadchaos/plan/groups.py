@@ -88,7 +88,7 @@ def _size(recipe: Recipe, index: int) -> int:
 
 
 def allotment(recipe: Recipe) -> Iterator[tuple[int, int]]:
-    """Each group's index and the most of its ops to send, so that they add up to `load.requests` exactly."""
+    """Each group's index and the most of its ops to send, so that they add up to at most `load.requests`."""
     left = recipe.load.requests
     for index in itertools.count():
         size = sys.maxsize if left is None else min(left, _size(recipe, index))

@@ -48,7 +48,7 @@ _DEEP_SHARE = 0.4
 _PURSUED_SHARE = 0.75
 """The same, while a suspicion from a deep round needs more evidence."""
 _FREE_LEADS, _LEAD_SHARE = 1, 0.25
-"""Rounds that pursue a suspicion, beyond the first, get at most this share. A poor model raises many that are idle."""
+"""Rounds that pursue a suspicion, beyond the first, get at most this share. A poor model raises many false ones."""
 _EARLY_ROUNDS, _EARLY_SHORT_SHARE, _SHORT_SHARE, _SHORT_REPLY = 20, 0.8, 0.4, 80
 """A fault that takes a rare mix of ingredients needs many requests, so most early rounds have only short ones."""
 _FEW_SLOTS = 8
@@ -149,7 +149,7 @@ class Hunter:
         """A deep round, if one is due and fits. Each ingredient has its least size at first, and then grows."""
         share = _PURSUED_SHARE if self._deep_leads else _DEEP_SHARE
         has_share = self._deep_s < share * (self._deep_s + self._usual_s)
-        has_share &= self._has_gone_broad or self._is_slow or bool(self._deep_leads)
+        has_share &= self._is_past_early_rounds or self._is_slow or bool(self._deep_leads)
         leads, self._deep_leads = self._deep_leads, []
         if not leads and self._since_deep < (1 if self._is_slow else 2):
             return None
@@ -222,12 +222,12 @@ class Hunter:
         reply = max(32, min(512, sizes.long_output * 3 // 4))
         if self._is_slow:
             return 24, reply
-        if self._rng.random() < (_SHORT_SHARE if self._has_gone_broad else _EARLY_SHORT_SHARE):
+        if self._rng.random() < (_SHORT_SHARE if self._is_past_early_rounds else _EARLY_SHORT_SHARE):
             return 24, min(reply, _SHORT_REPLY)
         return max(24, int(longest * self._rng.uniform(0.4, 1))), reply
 
     @property
-    def _has_gone_broad(self) -> bool:
+    def _is_past_early_rounds(self) -> bool:
         return self._usual_s >= _EARLY_ROUNDS * self.round_s
 
     def _clients(self, chosen: list[str]) -> int:

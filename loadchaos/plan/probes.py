@@ -38,11 +38,10 @@ def long_generation(
     streamed: bool = True,
     prompt: str = "",
     leave: Cue | None = None,
-    name: str = "",
 ) -> Op:
     request = question(
         baseline, f"{prompt}\nWrite a very long story, in twenty chapters.".strip(), 0, streamed=streamed
     )
     is_taken = "ignore_eos" in baseline.features and not baseline.refuses("ignore_eos")
     op = encoded(request, max_tokens=tokens, temperature=None, ignore_eos=is_taken or None)
-    return replace(op, name=name, leave=leave)
+    return replace(op, leave=leave)

@@ -14,15 +14,15 @@ _UNBOUNDED_LINGERS_S = 5.0
 
 def steps_of(finding: Finding, model: str) -> list[Op]:
     """Each request starts when it did, and each client leaves where it did. `model` is left to the target."""
-    origin = min(visit.row.sent for visit in finding.traffic)
+    origin = min(request.row.sent for request in finding.traffic)
     names, steps = _step_names(finding), []
-    for visit in finding.traffic:
-        op, group = visit.op, visit.row.key.removesuffix(visit.op.name)
+    for request in finding.traffic:
+        op, group = request.op, request.row.key.removesuffix(request.op.name)
         step = replace(
             for_any_model(op, model),
-            name=names[visit.row.key],
-            start=Cue(delay=round(visit.row.sent - origin, 3)),
-            leave=_leave(visit, finding.at),
+            name=names[request.row.key],
+            start=Cue(delay=round(request.row.sent - origin, 3)),
+            leave=_leave(request, finding.at),
             follows="",
             twin=names.get(group + op.twin, "") if op.twin else "",
             extends=names.get(group + op.extends, "") if op.extends else "",
@@ -49,7 +49,7 @@ def for_any_model(op: Op, model: str) -> Op:
 
 
 def _step_names(finding: Finding) -> dict[str, str]:
-    return {visit.row.key: f"r{number}" for number, visit in enumerate(finding.traffic, 1)}
+    return {request.row.key: f"r{number}" for number, request in enumerate(finding.traffic, 1)}
 
 
 def culprit_of(finding: Finding) -> str:
@@ -57,8 +57,8 @@ def culprit_of(finding: Finding) -> str:
     return _step_names(finding).get(finding.examples[0].exchange.row.key, "") if finding.examples else ""
 
 
-def _leave(visit: SentOp, at: float) -> Cue | None:
-    op, row = visit.op, visit.row
+def _leave(request: SentOp, at: float) -> Cue | None:
+    op, row = request.op, request.row
     stayed_s = round((row.end or at) - row.sent, 3)
     if row.left == "upload":
         return Cue("upload")
@@ -118,13 +118,13 @@ def only(steps: Sequence[Op]) -> list[Op] | None:
 def suspects(finding: Finding, steps: list[Op]) -> list[list[Op]]:
     """The parts of the finding's steps to try first, smallest first: most faults need only what was there then."""
     names = _step_names(finding)
-    flying = {names[visit.row.key] for visit in finding.in_flight}
-    cancels = [names[visit.row.key] for visit in finding.cancels_before]
+    in_flight = {names[request.row.key] for request in finding.in_flight}
+    cancels = [names[request.row.key] for request in finding.cancels_before]
     culprit = {culprit_of(finding)}
     # A reply that is judged beside an earlier one shows nothing without it.
     for step in reversed(steps):
         culprit |= {step.compared_with} if step.name in culprit and step.compared_with else set()
-    guesses = dict.fromkeys(map(frozenset, (culprit, flying | set(cancels[:1]), flying | set(cancels[:8]))))
+    guesses = dict.fromkeys(map(frozenset, (culprit, in_flight | set(cancels[:1]), in_flight | set(cancels[:8]))))
     parts = (only([step for step in steps if step.name in guess]) for guess in guesses)
     return [part for part in parts if part and len(part) < len(steps)] + _conversation(finding, steps)
 
@@ -133,7 +133,7 @@ def _conversation(finding: Finding, steps: list[Op]) -> list[list[Op]]:
     """The culprit's session alone, each request sent when the last has ended; nothing if it is in no session."""
     if not finding.examples or not (culprit := finding.examples[0].exchange).op.prefix:
         return []
-    own = [step for step, visit in zip(steps, finding.traffic, strict=True) if visit.row.group == culprit.row.group]
+    own = [step for step, request in zip(steps, finding.traffic, strict=True) if request.row.group == culprit.row.group]
     starts = [Cue(), *(Cue("end", of=step.name) for step in own)]
     chained = only([replace(step, start=start) for step, start in zip(own, starts, strict=False)])
     return [chained] if chained and len(chained) > 1 else []

@@ -36,6 +36,8 @@ def check_profile(
     """`profile` is the conversion's, with its names filled in. Returns what is known of each requests file."""
     if need_url and not profile.target.url:
         conversion.refuse(("target", "url"), "no server is named; add --url http://HOST:PORT, or set target.url")
+    if need_url and profile.against and not profile.against.url:
+        conversion.refuse(("against", "url"), "the old server is not named; add --against http://HOST:PORT")
     if ("target", "api_key_env") in conversion.places or os.environ.get(profile.target.api_key_env):
         for key, message in _api_key(profile.target.api_key_env):
             conversion.refuse(key, message)
@@ -73,13 +75,13 @@ def _profile(key: Key, profile: Profile) -> Problems:
     if profile.chaos.processes and not profile.target.launch:
         yield ("chaos", "processes"), "only a server that loadchaos starts can be killed or paused; set target.launch"
     yield from _gateway(profile)
-    if profile.against and not profile.against.url:
-        yield ("against", "url"), "the old server is not named; add --against http://HOST:PORT"
     if profile.against and (profile.mode in ("gateway", "capacity") or profile.upstream.port):
         yield ("against",), "this profile tests one server at a time; run it on each, and use `loadchaos compare`"
     if profile.against and profile.chaos.processes and not profile.against.launch:
         yield ("against", "launch"), "chaos.processes goes to both servers, so loadchaos must start the old one too"
-    if profile.mode == "capacity" and (profile.load.rate or profile.load.stages or not profile.workloads):
+    if profile.mode == "capacity" and not profile.workloads:
+        yield ("mode",), "a search for capacity needs workloads; add one"
+    if profile.mode == "capacity" and (profile.load.rate or profile.load.stages):
         yield ("mode",), "a search for capacity sets the rate of workloads itself; remove load.rate and load.stages"
     for index, source in enumerate(profile.checks):
         if source.endswith(".py"):
@@ -134,7 +136,7 @@ def _target(key: Key, target: Target) -> Problems:
     for name in ("ca_file", "client_cert", "client_key"):
         yield from _file((*key, name), getattr(target, name))
     if target.client_key and not target.client_cert:
-        yield (*key, "client_key"), "needs its certificate; set target.client_cert"
+        yield (*key, "client_key"), f"needs its certificate; set {key[0]}.client_cert"
     if target.replica_header and not _HEADER_NAME.fullmatch(target.replica_header):
         yield (*key, "replica_header"), "write only the header's name, as in X-Served-By"
     if os.path.isdir(target.log):

@@ -17,7 +17,7 @@ from loadchaos.data.profile import Notify, Profile, Script, Target, Workload
 from loadchaos.data.redact import Redactor
 from loadchaos.profile.catalog import find_profile
 from loadchaos.profile.checks import OnProgress, check_profile
-from loadchaos.profile.clock import on_its_own_clock
+from loadchaos.profile.clock import with_trace_timing
 from loadchaos.profile.convert import Conversion
 from loadchaos.profile.layers import DEFAULT_WORKLOADS, extend, override, read_tree, section_of
 from loadchaos.profile.mistakes import Key, Mistakes, Place
@@ -75,12 +75,15 @@ def load_profile(
     mistakes = Mistakes()
     name, tree = _read(source, mistakes)
     if url := options.get("target.url"):
-        sets = [*_commands_left_out(tree, url, sets, mistakes), *_commands_that_cannot_run(tree, sets, mistakes), *sets]
+        left_out = _commands_left_out(tree, "target", url, sets, mistakes)
+        sets = [*left_out, *_commands_that_cannot_run(tree, sets, mistakes), *sets]
+    if url := options.get("against.url"):
+        sets = [*_commands_left_out(tree, "against", url, sets, mistakes), *sets]
     conversion = Conversion(override(tree, options, sets, mistakes), mistakes)
     resolved = _with_defaults(conversion.profile)
     profile = _with_names(resolved)
     files = check_profile(conversion, profile, need_url=need_url, on_progress=on_progress)
-    profile = replace(profile, load=on_its_own_clock(conversion, profile, files))
+    profile = replace(profile, load=with_trace_timing(conversion, profile, files))
     redactor = Redactor(find_secrets(profile, conversion.templates))
     try:
         mistakes.raise_any()
@@ -97,7 +100,7 @@ def load_profile(
             "export those to use the run's profile.yaml again, or write ${VAR} in the profile"
         )
     api_key = os.environ.get(profile.target.api_key_env, "").strip()
-    loaded = Loaded(profile, name, yaml, api_key, redactor, mistakes.warnings)
+    loaded = Loaded(profile, name, yaml, api_key, redactor, list(map(redactor.text, mistakes.warnings)))
     return replace(loaded, old=_old_side(loaded, profile.against, resolved, templates)) if profile.against else loaded
 
 
@@ -116,21 +119,22 @@ def _old_side(loaded: Loaded, old: Target, resolved: Profile, templates: Mapping
     return Loaded(replace(loaded.profile, **changes), loaded.name, yaml, api_key, loaded.redactor, [])
 
 
-def _commands_left_out(tree: Node, url: str, sets: Sequence[str], mistakes: Mistakes) -> list[str]:
-    """A profile's launch and restart commands serve its own port, and are left out when --url names another."""
-    written = {key: str(node.value) for key, node in section_of(tree, "target").items()}
+def _commands_left_out(tree: Node, side: str, url: str, sets: Sequence[str], mistakes: Mistakes) -> list[str]:
+    """A profile's launch and restart commands serve its own port, and are left out when a flag names another."""
+    written = {key: str(node.value) for key, node in section_of(tree, side).items()}
     if not written.get("url") or "$" in written["url"] + written.get("launch", ""):
         return []
     try:
         elsewhere = urlsplit(parse_address(url).root).port != urlsplit(parse_address(written["url"]).root).port
     except ValueError:
         return []
-    keys = [key for key in ("launch", "restart") if elsewhere and written.get(key) and key not in _given(sets)]
+    keys = [key for key in ("launch", "restart") if elsewhere and written.get(key) and key not in _given(sets, side)]
     if keys:
+        flag = "--url" if side == "target" else "--against"
         mistakes.warnings.append(
-            f"--url names another server than the profile, so its {' and '.join(keys)} will not run"
+            f"{flag} names another server than the profile, so its {' and '.join(keys)} will not run"
         )
-    return [f"target.{key}=" for key in keys]
+    return [f"{side}.{key}=" for key in keys]
 
 
 def _commands_that_cannot_run(tree: Node, sets: Sequence[str], mistakes: Mistakes) -> list[str]:
@@ -142,8 +146,8 @@ def _commands_that_cannot_run(tree: Node, sets: Sequence[str], mistakes: Mistake
     return [WITHOUT_COMMAND[key] for key in keys]
 
 
-def _given(sets: Sequence[str]) -> set[str]:
-    return {text.partition("=")[0].strip().removeprefix("target.") for text in sets}
+def _given(sets: Sequence[str], side: str = "target") -> set[str]:
+    return {text.partition("=")[0].strip().removeprefix(f"{side}.") for text in sets}
 
 
 def commands_of(tree: Node) -> dict[str, str]:

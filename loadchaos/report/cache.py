@@ -15,7 +15,7 @@ def facts(cache: Cache) -> list[tuple[str, str]]:
     has_known_prefixes = cache.hit_ttft_ms.count or cache.miss_ttft_ms.count
     if not (has_known_prefixes or cache.load_hit_rate or (cache.cacheable_tokens and not cache.cached_tokens)):
         return []
-    could = f"{cache.cacheable_tokens:,} repeated an earlier prompt and could have"
+    could = f"{cache.cacheable_tokens:,} repeated an earlier prompt, and so could have been cached"
     if cache.source is None or cache.hit_rate is None:
         return [("Cache", f"the server shows no sign of how many prompt tokens came from a prefix cache; {could}")]
     text = f"{cache.cached_tokens:,} of {cache.prompt_tokens:,} prompt tokens came from the prefix cache "

@@ -6,6 +6,7 @@ from msgspec import Struct
 from rich.console import Console
 from rich.text import Text
 
+from loadchaos.check.upgrade import LEAST_RISE
 from loadchaos.data.baseline import SUPPORT_RANK, Feature, Support
 from loadchaos.data.codes import Code
 from loadchaos.data.finding import Severity
@@ -203,6 +204,7 @@ def _side(summary: Summary) -> Side:
 
 
 def _findings(before: Summary, after: Summary) -> list[FindingChange]:
+    """Unlike `run --against`, this cannot send a finding's traffic again, so only the very same cause is the same."""
     earlier = {(finding.code, finding.cause): finding for finding in before.findings}
     found = []
     for now in after.findings:
@@ -222,7 +224,7 @@ def _findings(before: Summary, after: Summary) -> list[FindingChange]:
 def _worsening(was: FindingSummary, now: FindingSummary) -> str:
     if (was.severity, now.severity) == ("warning", "error"):
         return "was a warning"
-    if was.rate and now.rate and now.rate.low > was.rate.high and now.rate.share >= 2 * was.rate.share:
+    if was.rate and now.rate and now.rate.low > was.rate.high and now.rate.share >= LEAST_RISE * was.rate.share:
         return "more frequent"
     return ""
 
@@ -252,8 +254,10 @@ def _doubts(before: Summary, after: Summary, findings: list[FindingChange]) -> l
     for label, run in (("old", before), ("new", after)):
         if not run.requests.sent:
             doubts.append(f"The {label} run sent no load.")
-        elif run.reasons and not run.errors:
+        elif run.verdict == "inconclusive" or (run.reasons and not run.errors):
             doubts.append(f"The {label} run is inconclusive.")
+        elif run is after and run.state != "finished":
+            doubts.append(f"The new run was {run.state}, and may have missed a new fault.")
     unconfirmed = [each for each in findings if each.status == "unconfirmed" and each.severity == "error"]
     return doubts + [f"The old run's {each.id} ({each.code}) may still be there: {each.note}." for each in unconfirmed]
 
@@ -268,7 +272,7 @@ def _basis(old: Record, new: Record) -> tuple[str, tuple[RoundKind, ...]]:
 
 
 def _unfair(old: Record, new: Record, differing: list[str], kinds: tuple[RoundKind, ...]) -> str:
-    if any(key.startswith(_SHAPING) and key not in _LENGTH for key in differing):
+    if any(key.startswith(_SHAPING) and key not in _LENGTH for key in differing) or _levels_differ(old, new):
         return "the profiles send different loads"
     if "hunt" in kinds and any(round.kind != "load" for round in old.rounds + new.rounds):
         return "the runs have no steady load in common"
@@ -280,6 +284,12 @@ def _unfair(old: Record, new: Record, differing: list[str], kinds: tuple[RoundKi
         if (lag_s := percentile_s(tester.loop_lag, 99) or 0) > _LAGGING_S:
             return f"the tester lagged in the {label} run (its timers were {milliseconds(lag_s * 1000)} late at p99)"
     return ""
+
+
+def _levels_differ(old: Record, new: Record) -> bool:
+    """Profiles that read alike may have taken their level of load from a variable."""
+    profiles = filter(None, (old.run.judged_by, new.run.judged_by))
+    return len({(each.load.concurrency, each.load.rate, each.chaos.cancel) for each in profiles}) > 1
 
 
 def _warnings(before: Summary, after: Summary, differing: list[str]) -> list[str]:

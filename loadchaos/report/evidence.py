@@ -8,7 +8,7 @@ from loadchaos import apis
 from loadchaos.data.exchange import STAGE_WORDS, Exchange, Row, clip
 from loadchaos.data.finding import Example, Finding, SentOp, Symptom
 from loadchaos.data.redact import map_strings
-from loadchaos.report.text import counted, milliseconds
+from loadchaos.report.text import closing, counted, milliseconds
 
 _SHORTEST_SPAN_S = 0.05
 _CANCELS = 5
@@ -56,7 +56,6 @@ class _Part:
 
 @dataclass(frozen=True)
 class Shown:
-    example: Example
     about: str
     request: str
     reply: list[Excerpt]
@@ -74,31 +73,31 @@ _ABSENT = {
 def lanes(finding: Finding, most: int) -> Lanes | None:
     """With too many, those that showed the finding stay first, then the cancels before it, then the nearest."""
     culprits = {e.exchange.row.key: SentOp(e.exchange.op, e.exchange.row) for e in finding.examples[:1]}
-    visits = list(({visit.row.key: visit for visit in finding.traffic} | culprits).values())
-    if not visits:
+    requests = list(({request.row.key: request for request in finding.traffic} | culprits).values())
+    if not requests:
         return None
-    at, cancels = finding.at, {visit.row.key for visit in finding.cancels_before[:_CANCELS]}
+    at, cancels = finding.at, {request.row.key for request in finding.cancels_before[:_CANCELS]}
 
     def distance(row: Row) -> float:
         return max(row.sent - at, 0 if row.end is None else at - row.end, 0)
 
-    def remoteness(visit: SentOp) -> tuple[bool, bool, float, float]:
-        row = visit.row
+    def remoteness(request: SentOp) -> tuple[bool, bool, float, float]:
+        row = request.row
         return row.key not in culprits, row.key not in cancels, distance(row), abs(at - row.sent)
 
-    ranked = sorted(visits, key=remoteness)
+    ranked = sorted(requests, key=remoteness)
     # Requests that ended long before would squeeze the ones that matter into a sliver.
     near = [v for v in ranked[:most] if v.row.key in cancels or distance(v.row) == 0] + ranked[:8]
-    left = min(at - _SHORTEST_SPAN_S, *(visit.row.sent for visit in near))
-    reach = max(at, *(visit.row.end or at for visit in near))
+    left = min(at - _SHORTEST_SPAN_S, *(request.row.sent for request in near))
+    reach = max(at, *(request.row.end or at for request in near))
     right = at + min(max(reach - at, (at - left) * 0.06), at - left)
     kept = [v for v in ranked if v.row.key in culprits or (v.row.sent <= right and (v.row.end or at) >= left)][:most]
 
     def place(time: float) -> float:
         return round(100 * min(max((time - left) / (right - left), 0), 1), 1)
 
-    def lane(visit: SentOp) -> Lane:
-        row = visit.row
+    def lane(request: SentOp) -> Lane:
+        row = request.row
         end = right if row.end is None else row.end
         first = end if row.first is None else row.first
         return Lane(
@@ -106,19 +105,19 @@ def lanes(finding: Finding, most: int) -> Lanes | None:
             place(row.sent),
             place(first),
             place(end),
-            apis.promises_of(visit.op).streamed,
+            apis.promises_of(request.op).streamed,
             row.key in culprits,
-            _story(visit),
+            _story(request),
         )
 
     ticks = (f"−{milliseconds((at - left) * 1000)}", f"+{milliseconds((right - at) * 1000)}")
-    return Lanes([lane(v) for v in sorted(kept, key=lambda v: v.row.sent)], place(at), ticks, len(visits) - len(kept))
+    return Lanes([lane(v) for v in sorted(kept, key=lambda v: v.row.sent)], place(at), ticks, len(requests) - len(kept))
 
 
-def _story(visit: SentOp) -> str:
-    row = visit.row
+def _story(request: SentOp) -> str:
+    row = request.row
     if row.left:
-        return f"left {STAGE_WORDS[row.left]} ({visit.op.how.upper()})"
+        return f"left {STAGE_WORDS[row.left]} ({closing(request.op.how)})"
     if row.outcome == "open":
         return "still open"
     outcome = "refused as overloaded" if row.outcome == "shed" else row.outcome
@@ -133,7 +132,6 @@ def shown(example: Example, room: int) -> Shown:
     # With many choices or calls, the one that holds the mark must stay.
     kept = [parts[index] for index in sorted(sorted(range(len(parts)), key=lambda index: not parts[index][1])[:6])]
     return Shown(
-        example,
         _about(exchange),
         without_middle(json.dumps(body, indent=2, ensure_ascii=False), room),
         [excerpt(part.label, part.text, marked, room // len(kept)) for part, marked in kept],

@@ -12,8 +12,8 @@ from loadchaos.report.text import counted, milliseconds
 _LISTED_ATTEMPTS = 12
 
 
-def facts(gateway: Gateway | None) -> list[tuple[str, str]]:
-    if gateway is None or not gateway.forwarded:
+def facts(gateway: Gateway) -> list[tuple[str, str]]:
+    if not gateway.forwarded:
         return []
     retries = f"a failing request was sent up to {gateway.most_tries} times" if gateway.most_tries > 1 else "none"
     if gateway.honours_retry_after is not None:
@@ -21,14 +21,14 @@ def facts(gateway: Gateway | None) -> list[tuple[str, str]]:
     return [("Upstream", f"{counted(gateway.forwarded, 'request')} reached it"), ("Retries", retries)]
 
 
-def added_table(gateway: Gateway | None) -> list[list[str]]:
+def added_table(gateway: Gateway) -> list[list[str]]:
     heading = ["Added by the gateway", "first token p50", "p99", "token gap p50", "longest gap p99"]
     rows = [
         [
             f"at {counted(level.concurrency, 'stream')}",
             *map(milliseconds, (level.ttft_ms.p50, level.ttft_ms.p99, level.itl_ms.p50, level.longest_gap_ms.p99)),
         ]
-        for level in (gateway.added_latency if gateway else [])
+        for level in gateway.added_latency
     ]
     return [heading, *rows] if rows else []
 

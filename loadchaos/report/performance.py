@@ -10,11 +10,15 @@ from loadchaos.data.tally import Tally, total
 from loadchaos.data.upgrade import Change, Judgement, Unit
 from loadchaos.report.summary import percentile_ms
 
-_PERIODS = 10
-_FEWEST_PERIODS = 3
-_SURE, _SURELY_SHARE, _PAIRED_LEAST = 1.4, 1 / 3, 1 / 8
-"""Side by side, a figure is worse if it moved by more than its tolerance, and by over a third of it even with its
-interval widened this much, to about 99%. Both had one machine and one moment, so far smaller absolute changes count."""
+_PERIODS, _FEWEST_PERIODS = 10, 3
+"""Shorter periods would share their queues, and fewer give no usable variance."""
+_PAIRS_TO_SPARE_A_WARM_UP = 6
+_WIDEN_TO_99 = 1.4
+"""This widens a 95% interval to about 99%."""
+_SURE_SHARE_OF_TOLERANCE = 1 / 3
+"""A paired figure is worse if it moved by more than its tolerance, and that interval's near end by this share of it."""
+_PAIRED_FLOOR_SHARE = 1 / 8
+"""Paired rounds share a machine and a moment, so the tolerances in milliseconds shrink to this share."""
 # Student's t at 95%, by degrees of freedom from 2.
 _T = (4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10)
 
@@ -55,14 +59,18 @@ def _share(name: str, field: str) -> _Metric:
     return _Metric(name, "share", lambda b: getattr(b.tally, field) / b.tally.sent if b.tally.sent else None, 0.1, 0.01)
 
 
+_TOKENS = _Metric("Output tokens/s", "/s", lambda period: period.tally.tokens / period.seconds, 0.1)
+_GAP, _END_TO_END = _latency("Token gap", "itl", 50, 0.15, 2), _latency("End to end", "e2e", 50, 0.15, 20)
+SPEED = (_TOKENS.name, _GAP.name, _END_TO_END.name)
+"""The figures of which any one is enough to compare two servers' speed."""
 _METRICS = (
-    _Metric("Output tokens/s", "/s", lambda period: period.tally.tokens / period.seconds, 0.1),
+    _TOKENS,
     _Metric("Completed requests/s", "/s", lambda period: period.tally.completed / period.seconds, 0.1),
     _latency("First token", "ttft", 50, 0.15, 10),
     _latency("First token", "ttft", 99, 0.3, 50),
-    _latency("Token gap", "itl", 50, 0.15, 2),
+    _GAP,
     _latency("Token gap", "itl", 99, 0.3, 20),
-    _latency("End to end", "e2e", 50, 0.15, 20),
+    _END_TO_END,
     _share("Failed", "failed"),
     _share("Shed", "shed"),
 )
@@ -79,8 +87,8 @@ def steady_windows(record: Record, kinds: tuple[RoundKind, ...]) -> list[Window]
     return chosen
 
 
-def periods(windows: list[Window], most: int = _PERIODS) -> list[Period]:
-    count = min(most, len(windows))
+def periods(windows: list[Window]) -> list[Period]:
+    count = min(_PERIODS, len(windows))
     groups = [windows[i * len(windows) // count : (i + 1) * len(windows) // count] for i in range(count)]
     return [
         Period(total(t for w in group for t in w.tallies.values()), sum(w.end - w.start for w in group))
@@ -139,7 +147,7 @@ def paired_periods(old: Record, new: Record) -> list[tuple[Period, Period]]:
         if now.kind in ("load", "reference") and not (_had_outage(old, was) or _had_outage(new, now))
     ]
     pairs = [pair for pair in pairs if all(each.seconds > 0 and each.tally.sent for each in pair)]
-    return pairs[len(pairs) > _FEWEST_PERIODS + 2 :]
+    return pairs[1:] if len(pairs) >= _PAIRS_TO_SPARE_A_WARM_UP else pairs
 
 
 def _had_outage(record: Record, round: Round) -> bool:
@@ -186,9 +194,9 @@ def _paired_change(metric: _Metric, before: float, after: float, moves: list[flo
         move = mean + margins * margin
         return move if metric.unit == "share" else before * (exp(min(move, 50)) - 1)
 
-    least = max(metric.least * (1 if metric.unit == "share" else _PAIRED_LEAST), metric.least_share * before)
-    rose = moved(0) > least and moved(-_SURE) > _SURELY_SHARE * least
-    fell = moved(0) < -least and moved(_SURE) < -_SURELY_SHARE * least
+    least = max(metric.least * (1 if metric.unit == "share" else _PAIRED_FLOOR_SHARE), metric.least_share * before)
+    rose = moved(0) > least and moved(-_WIDEN_TO_99) > _SURE_SHARE_OF_TOLERANCE * least
+    fell = moved(0) < -least and moved(_WIDEN_TO_99) < -_SURE_SHARE_OF_TOLERANCE * least
     judgement: Judgement = "no clear change" if moved(-1) <= 0 <= moved(1) else "within tolerance"
     if rose or fell:
         judgement = "better" if rose == (metric.unit == "/s") else "worse"

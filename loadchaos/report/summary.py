@@ -439,16 +439,16 @@ def _finding(finding: Finding) -> FindingSummary:
         ingredients=finding.ingredients,
         log=tail(_COLOURS.sub("", finding.log), _LONGEST_LOG),
         in_flight_count=len(in_flight),
-        in_flight=[_nearby(visit) for visit in in_flight[:_LISTED_REQUESTS]],
+        in_flight=[_nearby(request) for request in in_flight[:_LISTED_REQUESTS]],
         cancels_before_count=len(cancels),
-        cancels_before=[_nearby(visit) for visit in cancels[:_LISTED_REQUESTS]],
-        replayable=bool(finding.traffic) and finding.code != "slo",
+        cancels_before=[_nearby(request) for request in cancels[:_LISTED_REQUESTS]],
+        replayable=bool(finding.traffic),
         shrunk=Shrunk(shrunk.requests, shrunk.cancels, shrunk.recurred, shrunk.trials) if shrunk else None,
     )
 
 
-def _nearby(visit: SentOp) -> Nearby:
-    op, row = visit.op, visit.row
+def _nearby(request: SentOp) -> Nearby:
+    op, row = request.op, request.row
     return Nearby(
         key=row.key,
         workload=row.workload,

@@ -61,3 +61,8 @@ def clock(seconds: float) -> str:
     """A time on the run's clock: 4:07, or 2:04:07."""
     minutes, rest = divmod(max(0, int(seconds)), 60)
     return f"{minutes}:{rest:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def closing(how: str) -> str:
+    """How a client closed its socket. FIN and RST are TCP's names."""
+    return how if how == "half-close" else how.upper()

@@ -7,10 +7,10 @@ from loadchaos.data.record import Record, Regression
 from loadchaos.data.tally import total
 from loadchaos.data.upgrade import Sides, Upgrade
 from loadchaos.report import compare
-from loadchaos.report.performance import paired_changes, paired_periods
+from loadchaos.report.performance import SPEED, paired_changes, paired_periods
 
 _ENOUGH_REPLIES = 20
-_SPEED = ("Output tokens/s", "Token gap p50", "End to end p50")
+"""With fewer, a fault that hits one reply in seven stays unseen in more than 5% of runs."""
 
 
 def judged(new: Record, old: Record, upgrade: Upgrade) -> tuple[Upgrade, list[Regression]]:
@@ -65,5 +65,5 @@ def _doubts(new: Record, old: Record, upgrade: Upgrade) -> Iterator[str]:
         if (each.status, each.severity) == ("unconfirmed", "error") and each.new_id:
             yield f"{each.new_id} ({each.code}) may be new: {each.why}; run for longer"
     is_steady = any(round.kind in ("load", "reference") for round in new.rounds)
-    if is_steady and not any(each.interval for each in upgrade.figures if each.name in _SPEED):
+    if is_steady and not any(each.interval for each in upgrade.figures if each.name in SPEED):
         yield "there were too few rounds to compare the speed; run for longer"

@@ -4,10 +4,11 @@ import re
 import shlex
 from pathlib import Path
 
+from loadchaos.check.server.logs import FATAL_LINE
 from loadchaos.data.exchange import STAGE_WORDS, clip
 from loadchaos.report import cache, coverage, gateway, ship, stages
 from loadchaos.report.summary import Figures, FindingSummary, Nearby, Rate, Summary
-from loadchaos.report.text import clock, counted, duration, milliseconds, number, percent
+from loadchaos.report.text import clock, closing, counted, duration, milliseconds, number, percent
 
 Facts = list[tuple[str, str]]
 Table = list[list[str]]
@@ -20,7 +21,7 @@ LATENCIES = {
     "e2e": "End to end",
 }
 _NARROW = ("sent", "failed", "checked", "faulty", "tokens/s", "first token p50")
-_EXCEPTION = re.compile(r"\b[\w.]*(Error|Exception)(:|$)|\b(GGML_ASSERT|panicked at|Segmentation fault)")
+_EXCEPTION = re.compile(r"\b[\w.]*(Error|Exception)(:|$)")
 _STAGES: dict[str, str] = {str(stage): words for stage, words in STAGE_WORDS.items()}
 
 
@@ -68,15 +69,15 @@ def rate(rate: Rate) -> str:
 
 
 def leaving(request: Nearby) -> str:
-    how = request.how if request.how == "half-close" else request.how.upper()
     chunks = f" after {counted(request.chunks, 'chunk')}" if request.chunks else ""
-    return f"left {_STAGES.get(request.left, request.left)}{chunks} ({how})"
+    return f"left {_STAGES.get(request.left, request.left)}{chunks} ({closing(request.how)})"
 
 
 def last_log_line(log: str) -> str:
     """The line that names the exception, which shutdown messages often follow; else the last."""
     lines = [line.strip() for line in log.split("\n") if line.strip()]
-    return next((line for line in reversed(lines) if _EXCEPTION.search(line)), lines[-1] if lines else "")
+    named = [line for line in lines if _EXCEPTION.search(line)] or [line for line in lines if FATAL_LINE.search(line)]
+    return (named or lines or [""])[-1]
 
 
 def finding_facts(finding: FindingSummary) -> Facts:

@@ -191,10 +191,11 @@ class Campaign:
     def _plan_ingredients(self, *, is_final: bool = False) -> None:
         """An ingredient that waits for a feature's trial is listed as left out only when the hunt is over."""
         late = self._rounds.idle.late
-        usable, omitted = hunt.available(self._profile, self._baseline_to_plan_by(), self._round_s)
+        omitted = hunt.omissions(self._profile, self._baseline_to_plan_by(), self._round_s)
+        usable = [name for name in INGREDIENTS if name not in omitted]
         if is_final or usable != self._usable:
             waiting = {name for name, each in INGREDIENTS.items() if late.untried.intersection(each.needs)}
-            lines = [line for line in omitted if is_final or line.partition(":")[0] not in waiting]
+            lines = [f"{name}: {why}" for name, why in omitted.items() if is_final or name not in waiting]
             self._rounds.figures.run.ingredients = self._usable = usable
             if self._hunter:
                 self._hunter.allow(usable)

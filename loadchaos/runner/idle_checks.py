@@ -147,7 +147,7 @@ class IdleChecks:
         await controls.send_controls(self._target, self._history, question, self._history.now() + within_s)
 
     def _next_departure(self) -> Departure | None:
-        """Each in turn, and then one now and then. There is none once an orphan is known, since it would cloud them."""
+        """The next way of leaving: each once, and then one now and then. A known orphan would distort them all."""
         state, departures = self._state, departures_of(self._state.baseline)
         is_due = self._cancel_probes < len(departures)
         is_due |= state.ledger.round >= self._probed_in_round + _ROUNDS_BETWEEN_CANCEL_PROBES

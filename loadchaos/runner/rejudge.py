@@ -89,18 +89,23 @@ def judge_folder(folder: Path, out: Path | None, sets: Sequence[str], *, allow_c
 
 def _with_own_checks(history: Iterator[events.Event], sources: list[str]) -> Iterator[events.Event]:
     """The history, with new results of the team's checks in place of the stored ones."""
-    history = (event for event in history if not isinstance(event, events.OwnChecksRan))
     if not sources:
-        yield from history
+        yield from (event for event in history if not isinstance(event, events.OwnChecksRan))
         return
     with closing(CheckProcess(sources)) as process:
         yield process.run([], 0)
-        ops = {}
+        ops, checked_again = {}, set[str]()
         for event in history:
+            if isinstance(event, events.OwnChecksRan):
+                # The first verdict stands on a reply that the record lacks.
+                standing = [each for each in event.failures if each.exchange.row.key not in checked_again]
+                yield events.OwnChecksRan(event.at, Counter(each.check for each in standing), failures=standing)
+                continue
             yield event
             if isinstance(event, events.Sent):
                 ops[event.row.key] = event.op if event.whole else None
             elif isinstance(event, events.Ended) and (op := ops.pop(event.row.key)) and event.response:
+                checked_again.add(event.row.key)
                 exchanges = [event.response.exchange(op, event.row)]
                 yield process.run(list(filter(is_checkable, exchanges)), event.at)
 
@@ -200,6 +205,7 @@ def _check_reply(ended: events.Ended, exchange: Exchange, judge: Judge, recent: 
     twin = recent.get(row.key.removesuffix(op.name) + op.compared_with) if op.compared_with else None
     judgement = judge_reply(exchange, judge.state.baseline, twin)
     ended.symptoms, ended.checked = tuple(judgement.symptoms), judgement.checked
+    ended.twin = twin if op.expect.same else None
     row.judged, row.flagged = judgement.judged, bool(judgement.symptoms)
     recent[row.key] = exchange
     if len(recent) > _RECENT_EXCHANGES:

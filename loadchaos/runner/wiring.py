@@ -30,7 +30,7 @@ from loadchaos.runner.own_checks import OwnChecks
 from loadchaos.runner.recorder import Recorder
 from loadchaos.runner.rounds import Rounds
 from loadchaos.store.database import Database
-from loadchaos.store.folder import LOG_NAME, write_profile
+from loadchaos.store.folder import LOG_NAME, has_log, write_profile
 from loadchaos.store.history import History
 from loadchaos.target.target import Target
 
@@ -53,7 +53,11 @@ async def open_rounds(
     run.judged_by = _for_the_judge(profile)
     run.against = Upgrade(parse_address(profile.against.url).root) if profile.against else None
     figures, status = Figures(run, history, redactor), Status()
-    commands = {"launch": server.launch, "restart": server.restart, **server.logs}
+    commands = {
+        "launch": server.launch,
+        "restart": server.restart,
+        **{f"logs.{label}": each for label, each in server.logs.items()},
+    }
     status.messages += [
         f"This profile runs a command ({key}): {command}" for key, command in commands.items() if command
     ]
@@ -67,7 +71,7 @@ async def open_rounds(
         if folder:
             write_profile(folder, loaded.yaml)
             stack.callback((database := Database(folder, redactor, exchange_bytes=profile.record.exchanges)).close)
-            if any(commands.values()) or server.log:
+            if has_log(server):
                 log_file = stack.enter_context((folder / LOG_NAME).open("w", encoding="utf-8", buffering=1))
         (recorder := Recorder(history, figures, database)).write(everything=True)
         nursery = await stack.enter_async_context(trio.open_nursery())

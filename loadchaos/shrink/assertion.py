@@ -10,13 +10,14 @@ import re
 from typing import Any
 
 from loadchaos.apis import promises_of, prompt_tokens, script_readers, texts_of
+from loadchaos.apis.decoder import WORDS_PER_TOKEN
 from loadchaos.check.reply import across, envelope, tools, vectors
 from loadchaos.check.reply.delivery import UNSEEN_AROUND_TEXT, UNSEEN_TOKENS
 from loadchaos.check.reply.endings import HIDDEN_CUT
 from loadchaos.check.reply.stops import STOP_OVERHANG
 from loadchaos.check.reply.structure import TRAILING_BLANKS
 from loadchaos.check.reply.text import BANGS, SHORT_LOOP_TIMES
-from loadchaos.check.reply.usage import LIMIT_SLACK, SPARE_WORDS, WORDS_PER_TOKEN
+from loadchaos.check.reply.usage import LIMIT_SLACK, SPARE_WORDS
 from loadchaos.check.server.freeze import FREEZE_S
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.codes import CODES
@@ -33,7 +34,7 @@ Condition = tuple[str, str, Any]
 Rule = dict[str, list[Condition]]
 
 _RUNNING = list(GAUGE_NAMES["running"])
-_KV = ["kv_cache_usage_perc", "gpu_cache_usage_perc", ":token_usage", "kv_cache_utilization"]
+_KV = list(GAUGE_NAMES["kv"])
 _KV_MARGIN = 0.0005
 """An idle server's KV gauge may differ from its earlier value by rounding."""
 _DYING_S = 1.0
@@ -76,11 +77,13 @@ def assertion_of(finding: Finding, steps: list[Op], baseline: Baseline, drain_s:
             rules = {step.name: _prompt_rule(finding, step, steps) for step in steps if step.compared_with}
             return {"replies": rules} if rules else {}
         case "stalled", _:
-            return {"replies": {step.name: _rule([], ("silent", "==", True)) for step in steps if not step.leave}}
+            rules = {step.name: _rule([], ("silent", "==", True)) for step in steps if not step.leave}
+            return {"replies": rules} if rules else {}
         case "slowdown", "freeze":
             prefill_s = baseline.prefill_s * sum(prompt_tokens(step) for step in steps if not step.expect.invalid)
             rule = _rule(_HAS_TEXT, ("longest pause", ">", round(FREEZE_S + prefill_s, 1)))
-            return {"replies": {step.name: rule for step in steps if promises_of(step).streamed}}
+            rules = {step.name: rule for step in steps if promises_of(step).streamed}
+            return {"replies": rules} if rules else {}
     return _of_replies(example, steps, baseline) if example else {}
 
 

@@ -98,7 +98,7 @@ async def replay(
                         each.code: loaded.redactor.text(each.title) for each in errors if not is_same(each, finding)
                     }
             except CannotRestartError as error:
-                result.stopped = str(error)
+                result.stopped = loaded.redactor.text(str(error))
         return True
 
     if not await until(interrupted, work):
@@ -124,7 +124,7 @@ class Shrinking:
                 try:
                     await self._shrink(trials)
                 except InconclusiveError as error:
-                    self.stopped = str(error)
+                    self.stopped = self._loaded.redactor.text(str(error))
             return True
 
         if not await until(interrupted, work):

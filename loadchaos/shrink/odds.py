@@ -1,8 +1,10 @@
 """How often a script must be sent, and how often its reply must deviate, for noise not to be the reason."""
 
-from math import ceil, comb, log, sqrt
+from math import ceil, log
 
 from msgspec import Struct
+
+from loadchaos.data.stats import at_least, wilson
 
 MOST_SENDS = 400
 _LEAST_DEVIATIONS = 2
@@ -11,6 +13,8 @@ _FALSE_CHANCE = 0.005
 """The accepted chance that a healthy server seems to reproduce the fault."""
 _TRUE_CHANCE = 0.98
 _MOST_REPEATS, _MISS_CHANCE = 40, 0.05
+_SURE_TRIALS = 3
+"""One or two lucky trials do not show that a fault comes every time."""
 _ERRORS_BELOW = 1.28
 """Nine true rates in ten lie above the bound that is this many standard errors below the measured one."""
 
@@ -22,27 +26,21 @@ class Odds(Struct, frozen=True):
     needed: int
 
 
-def _at_least(count: int, sends: int, share: float) -> float:
-    return 1 - sum(comb(sends, k) * share**k * (1 - share) ** (sends - k) for k in range(count))
-
-
 def repeats_to_see(recurred: int, trials: int) -> int:
     """How often to send a script that showed its fault so often, for it to show 19 times out of 20."""
-    if recurred == trials:
+    if recurred == trials >= _SURE_TRIALS:
         return 1
     if not recurred:
         return _MOST_REPEATS
     # A few trials may flatter the rate, so its lower bound by Wilson's formula is taken.
-    squared = _ERRORS_BELOW**2
-    spread = _ERRORS_BELOW * sqrt(recurred * (1 - recurred / trials) + squared / 4)
-    rate = (recurred + squared / 2 - spread) / (trials + squared)
+    rate, _ = wilson(recurred, trials, _ERRORS_BELOW)
     return min(_MOST_REPEATS, ceil(log(_MISS_CHANCE) / log(1 - rate)))
 
 
 def against_noise(sends: int, noise: float) -> Odds:
     """For so many sends, of which this share may deviate on a healthy server. More are made if these cannot tell."""
     needed = next(
-        count for count in range(_LEAST_DEVIATIONS, sends + 3) if _at_least(count, sends, noise) < _FALSE_CHANCE
+        count for count in range(_LEAST_DEVIATIONS, sends + 3) if at_least(count, sends, noise) < _FALSE_CHANCE
     )
     return Odds(sends, needed) if needed < sends else against_noise(sends + 1, noise)
 
@@ -53,6 +51,6 @@ def to_catch(deviated: int, sent: int, noise: float) -> Odds:
     rate, odds = max(0, deviated - (deviated * (1 - deviated / (sent + 1))) ** 0.5) / max(1, sent), Odds(1, 1)
     while odds.sends < MOST_SENDS:
         odds = against_noise(min(MOST_SENDS, odds.sends + 1 + odds.sends // 8), noise)
-        if _at_least(odds.needed, odds.sends, rate) >= _TRUE_CHANCE:
+        if at_least(odds.needed, odds.sends, rate) >= _TRUE_CHANCE:
             break
     return odds

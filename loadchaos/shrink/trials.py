@@ -81,6 +81,8 @@ class Trials:
         state = self.history.state
         sent = [each for each in state.traffic.ended if each.row.round == state.round.began.number]
         answered = [each for each in sent if not each.row.probe and each.row.status]
+        if not answered and any(not each.row.probe and each.row.outcome == "failed" for each in sent):
+            return "no request got a response"
         refused = list(filter(_was_refused, answered))
         # Some requests of a busy script may be shed, unless it is the one that showed the finding.
         if len(refused) <= len(answered) / 2 and not any(each.op.name == self._culprit for each in refused):
@@ -187,11 +189,13 @@ async def open_trials(
         except liveness.ServerDownError:
             await recovery.clear_outage(target, history, rounds.pool)
             seen = history.state.outage.symptom.seen if history.state.outage else "it is down"
+            seen = loaded.redactor.text(seen)
             raise InconclusiveError(f"the server is not healthy ({seen}): {_NEEDS_RESTART}") from None
         except InconclusiveError as error:
+            said = loaded.redactor.text(str(error))  # It may quote the server, which may quote the key.
             if wanted.code in WHOLE_SERVER and not target.process.can_restart:
-                raise InconclusiveError(f"{error}\nIf the {wanted.code} left it so, {_NEEDS_RESTART}") from None
-            raise
+                said += f"\nIf the {wanted.code} left it so, {_NEEDS_RESTART}"
+            raise InconclusiveError(said) from None
         if not (target.canaries or profile.upstream.port) and wanted.code == "poisoned":
             raise InconclusiveError(f"the server gets small requests wrong already: {_NEEDS_RESTART}")
         await rounds.pool.wait_until_ready()

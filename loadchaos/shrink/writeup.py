@@ -12,7 +12,18 @@ import msgspec
 from msgspec.structs import replace
 
 from loadchaos import __version__
-from loadchaos.apis import APIS, encode, headers_for, path_of, promises_of, script_readers, with_defaults, with_model
+from loadchaos.apis import (
+    APIS,
+    encode,
+    headers_for,
+    path_of,
+    promises_of,
+    script_readers,
+    with_defaults,
+    with_extra,
+    with_limit_field,
+    with_model,
+)
 from loadchaos.apis.request import Request, user
 from loadchaos.data.address import Address, parse_address
 from loadchaos.data.baseline import Baseline
@@ -69,7 +80,9 @@ def write_up(shrunk: Smallest, profile: Profile, redactor: Redactor, stem: str, 
         hosts = [urlsplit(parse_address(target.url).root).hostname or ""]
         shrunk = _without_hosts(shrunk, hosts)
         launch, finding = without_hosts(target.launch, hosts), shrunk.finding
-        target = Target(PLACEHOLDER_URL, api_key_env=target.api_key_env, headers=without_hosts(target.headers, hosts))
+        kept = {name: getattr(target, name) for name in ("api_key_env", "api_path", "model")}
+        target = Target(PLACEHOLDER_URL, headers=without_hosts(target.headers, hosts), **kept)
+        profile = replace(profile, upstream=replace(profile.upstream, host=Profile().upstream.host))
     else:
         launch = target.launch
     regression = Profile(
@@ -127,7 +140,7 @@ def _step(op: Op, address: Address) -> Json:
     return step | {"path": address.path(spec.path), "choices": promises.choices, "may_fail": may_fail}
 
 
-def _probe(shrunk: Smallest) -> Op:
+def _probe(shrunk: Smallest, target: Target) -> Op:
     """The small request that shows, before and after the steps, whether the server works."""
     api = shrunk.steps[0].api
     if shrunk.finding.code == "poisoned" and shrunk.finding.examples:
@@ -135,6 +148,7 @@ def _probe(shrunk: Smallest) -> Op:
     else:
         limit = max(12, APIS[api].least_limit)
         op = encode(Request(turns=[user("Count from 1 to 10.")], max_tokens=limit, temperature=0), api)
+        op = with_limit_field(with_extra(op, target.extra), shrunk.baseline.limit_field)
     return Op(op.body, "a small request", op.api)
 
 
@@ -167,7 +181,7 @@ def _standalone(shrunk: Smallest, target: Target, profile: Profile, redactor: Re
             "repeat": shrunk.repeat,
             "needed": shrunk.odds.needed if shrunk.odds else 1,
             "assertion": assertion,
-            "probe": _step(_probe(shrunk), address),
+            "probe": _step(_probe(shrunk, profile.target), address),
             "silence_s": round(silence_s, 1),
             "headers": headers,
             "key_variable": target.api_key_env,

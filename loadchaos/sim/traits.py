@@ -123,7 +123,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "chaining": "refused",
     },
     "dynamo": _OTHER | _NO_MESSAGES | {
-        "family": "dynamo", "ignored": frozenset(), "refuses_unknown": True, "refused": _names("structured_outputs"),
+        "family": "dynamo", "ignored": frozenset(), "refuses_unknown": True,
         "role": "first", "overload": (529,), "log_stats": False, "chaining": "refused",
     },
     "trtllm": _OTHER | _CHAT_ONLY | {

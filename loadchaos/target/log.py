@@ -1,7 +1,7 @@
 """The server's log, from a launched process, a file or commands. It is kept, and its notable entries become events."""
 
 import os
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -70,7 +70,7 @@ class ServerLog:
         self.shows_strangers = False
         self.cache_bytes = 0.0
         self.lines = 0
-        self._readers: dict[str, LogReader] = {}
+        self._readers: dict[str, LogReader] = defaultdict(LogReader)
         self._tail: deque[tuple[float, str]] = deque(maxlen=_TAIL_LINES)
 
     def add(self, label: str, line: str) -> None:
@@ -86,7 +86,7 @@ class ServerLog:
             in_baseline = state.is_serving and state.round.began.number == 0
             self.shows_strangers |= in_baseline and (counts.busy or 0) > _BASELINE_SEQUENCES
         self.cache_bytes = read_cache_bytes(line) or self.cache_bytes
-        if entry := self._readers.setdefault(label, LogReader()).feed(line):
+        if entry := self._readers[label].feed(line):
             self._history.append(Logged(now, entry, from_command=bool(label)))
 
     def tail(self) -> LogLines:
@@ -104,7 +104,7 @@ class ServerLog:
         # The lines at the two ends of a piece may go on in its neighbours, so they are always read.
         start, end = piece.find(b"\n") + 1, piece.rfind(b"\n") + 1
         lines.feed(piece[:start])
-        middle, reader = piece[start:end], self._readers.setdefault("", LogReader())
+        middle, reader = piece[start:end], self._readers[""]
         if self._unread() > _FAR_BEHIND_BYTES and reader.can_skip(middle.decode(errors="replace")):
             self.lines += (skipped := middle.count(b"\n"))
             if self._kept:

@@ -6,8 +6,9 @@ import pytest
 from apis.replies import WHOLE, event, read
 
 from loadchaos import apis
+from loadchaos.apis import messages_reply, script_readers
 from loadchaos.apis.logprobs import MAX_LOGPROBS
-from loadchaos.apis.request import Request, user
+from loadchaos.apis.request import Request, Turn, user
 from loadchaos.apis.sse import Framer
 from loadchaos.data.exchange import Choice, Logprob, Reply
 from loadchaos.data.op import Op
@@ -64,3 +65,18 @@ def test_reasoning_and_cached_tokens(extra, counts):
 def test_logprobs_are_bounded_and_storable(logprobs):
     reply = read([json.dumps({"choices": [{"text": "a", "logprobs": logprobs}]}).encode()], WHOLE).reply
     assert reply.first.logprobs == [Logprob("a", -1, (Logprob("?", None),))] * MAX_LOGPROBS
+
+
+def test_an_image_at_a_url_stays_one_on_messages():
+    op = apis.encode(Request(turns=[Turn("user", "What is it?", image="https://example.com/a.png")]), "messages")
+    assert {"type": "url", "url": "https://example.com/a.png"} in [
+        each.get("source") for each in op.body["messages"][0]["content"]
+    ]
+
+
+def test_a_null_limit_does_not_hide_the_other():
+    assert apis.promises_of(Op({"messages": [], "max_tokens": None, "max_completion_tokens": 9})).max_tokens == 9
+
+
+def test_the_script_reads_each_ending_of_messages_as_the_tester_does():
+    assert script_readers.FINISHES.items() >= messages_reply._FINISHES.items()

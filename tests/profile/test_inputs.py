@@ -200,3 +200,8 @@ def test_a_batch_file_keeps_each_lines_endpoint(sent):
     ]
     with pytest.raises(UsageError, match=r"m\.jsonl:2: loadchaos does not test /v1/moderations"):
         sent("m.jsonl", lines[0] + b'\n{"url": "/v1/moderations", "body": {"input": "a"}}')
+
+
+def test_a_loop_up_to_an_unknown_limit_is_taken_once(pasted):
+    profile = pasted(f"""for ((i=0;i<limit;i++)); do {POST} '{{"prompt": "a"}}'; done""")
+    assert len(profile.workloads) == 1 and "bounds are not known" in str(pasted.warnings)

@@ -96,3 +96,14 @@ def test_python_data(tmp_path):
     profile = load_profile(source).profile
     assert profile.target.log == str(tmp_path / "s.log")
     assert profile.workloads[0].body == {"prompt": "12", "logit_bias": {"7": 1.5}}
+
+
+def test_no_warning_shows_a_secret(load):
+    (warning, *_) = load("target: {extra: {api_key: sk-abcdef123456, stop: None}}").warnings
+    assert "None" in warning and "abcdef123456" not in warning
+
+
+def test_the_old_servers_commands_are_left_out_when_another_is_named():
+    profile = {"against": {"url": "127.0.0.1:1", "launch": "serve"}}
+    assert load_profile(profile, [], {"target.url": "h:3", "against.url": "127.0.0.1:1"}).profile.against.launch
+    assert not load_profile(profile, [], {"target.url": "h:3", "against.url": "127.0.0.1:2"}).profile.against.launch

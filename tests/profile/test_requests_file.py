@@ -56,6 +56,7 @@ def test_doubtful_entries_are_warned_of(load):
         ("r.json", b'[\n{"prompt": "a"},\n{"messages": "b"}\n]', ["r.json:3: entry 2: messages must be"]),
         ("r.json", b'[\n{"prompt": "a"}\n{"prompt": "b"}\n]', ["r.json:3: JSON is malformed"]),
         ("r.txt", b"fine\ncaf\xe9\n", ["r.txt:2: this is not UTF-8"]),
+        ("r.csv", b'prompt,seed\na 5" nail,1\nb,2\nc 6" nail,3\n', ["r.csv:2: this row has a lone quote"]),
         ("r.txt", b"", ["holds no request"]),
         ("r.jsonl.gz", b"\x1f\x8b", ["not a text file"]),
     ],
@@ -64,3 +65,8 @@ def test_mistakes_have_line_numbers(refusal, name, data, told):
     Path(name).write_bytes(data)
     message = refusal(f"workloads: {{kind: custom, file: {name}}}")
     assert [part for part in told if part not in message] == []
+
+
+def test_a_table_may_hold_whole_conversations():
+    Path("r.csv").write_text('messages,max_tokens\n"[{""role"": ""user"", ""content"": ""Hi""}]",5\n')
+    assert list(RequestsFile("r.csv")) == [{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5}]

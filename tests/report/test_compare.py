@@ -157,3 +157,9 @@ def test_regressions_carry_both_values() -> None:
     assert (finding.kind, finding.name, finding.old, finding.new) == ("finding", "crash: KeyError", None, "error")
     assert (feature.kind, feature.old, feature.new) == ("feature", "enforced", "accepted")
     assert figure.kind == "figure" and figure.interval[0] < figure.new - figure.old < figure.interval[1] < 0
+
+
+def test_a_killed_run_with_a_known_error_is_no_pass() -> None:
+    new = having(records.crash())
+    new.run.state = "killed"
+    assert compare(having(records.crash()), new).verdict == "inconclusive"

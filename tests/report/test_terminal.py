@@ -59,7 +59,7 @@ def test_a_pass_says_what_was_not_tested_and_never_wraps_the_path() -> None:
 
 def test_no_commands_where_there_is_nothing_to_send_again() -> None:
     record = records.failing()
-    record.findings[0].code, record.findings[1].traffic = "slo", []
+    record.findings[0].traffic = record.findings[1].traffic = []
     assert "loadchaos replay" not in printed(record)
 
 

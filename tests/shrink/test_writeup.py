@@ -60,3 +60,7 @@ def test_a_script_is_repeated_enough_for_a_fault_whose_trials_were_lucky_or_not(
     chances = [comb(10, seen) * rate**seen * (1 - rate) ** (10 - seen) for seen in range(11)]
     missed = sum(chance * (1 - rate) ** repeats_to_see(seen, 10) for seen, chance in enumerate(chances))
     assert missed < 0.05
+
+
+def test_one_lucky_trial_does_not_make_a_fault_sure():
+    assert repeats_to_see(1, 1) > repeats_to_see(5, 5) == 1

@@ -123,3 +123,8 @@ def test_equal_servers_seldom_fail(case):
 @pytest.mark.slow
 def test_a_regression_is_seldom_missed(case):
     assert [generated(Random(seed), **case) for seed in range(100)].count("fail") >= 95
+
+
+def test_an_error_that_was_only_a_warning_is_not_shared():
+    now, was = (Finding("F1", "bad-json", "", each, "", "", "", 1, 1, 5) for each in ("error", "warning"))
+    assert side_by_side([now], [was], [], 0.5)[0].status == "unconfirmed"

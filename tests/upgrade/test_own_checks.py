@@ -5,6 +5,8 @@ from harness import cli, read_summary, run_on, simulator
 
 import loadchaos
 from loadchaos.own_checks import process
+from loadchaos.runner.rejudge import judge_folder
+from loadchaos.store.database import read_record
 
 CHECKS = """
 import loadchaos
@@ -80,3 +82,11 @@ def test_expect_on_every_kind(tmp_path):
         summary = loadchaos.run(profile, url=sim.url, requests=50, out=tmp_path / "run")
     causes = {"expect.not_contains (braces)", "expect.tool (other)", "expect.arguments (lacks)"}
     assert {each.cause for each in summary.findings} == causes
+
+
+def test_judge_keeps_a_failure_on_a_reply_that_the_record_lacks(tmp_path):
+    (tmp_path / "mine.py").write_text("from subprocess import check_output\ndef check_no(a, b): return 'wrong'")
+    sets = [*QUICK, f"checks={tmp_path}/mine.py", "record.exchanges=0"]
+    assert run_on(tmp_path, ["--step-ms", "0.3"], "mixed", *sets, requests=10).reasons == []
+    again = read_record(judge_folder(tmp_path / "run", tmp_path / "again", [], allow_commands=True))
+    assert [(each.cause, each.count) for each in again.findings] == [("check check_no", 10)]

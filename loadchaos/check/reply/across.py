@@ -1,9 +1,9 @@
 """A reply against an earlier one: through another API, or the stored one that it continues."""
 
 from loadchaos import apis
+from loadchaos.apis.decoder import WORDS_PER_TOKEN
 from loadchaos.check.reply.case import Case, Checks, Result
 from loadchaos.check.reply.deviation import text_of
-from loadchaos.check.reply.usage import WORDS_PER_TOKEN
 from loadchaos.data.exchange import Choice, Exchange, clip
 from loadchaos.data.finding import Symptom
 from loadchaos.data.json_values import leading_value

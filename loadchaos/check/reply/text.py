@@ -133,10 +133,10 @@ def _is_think(marker: str) -> bool:
     return "think" in marker.lower()
 
 
-def markup_in(text: str, *, but_thinking: bool = False) -> str:
+def markup_in(text: str) -> str:
     if not _may_hold_markup(text):
         return ""
-    return next((found for found in _MARKUP.findall(text) if not (but_thinking and _is_think(found))), "")
+    return next(iter(_MARKUP.findall(text)), "")
 
 
 def repeated_tail(text: str, times: int, chars: int = 0) -> str:

@@ -1,6 +1,7 @@
 """Two requests that differ in one thing. Text drifts with the batch, so structure and counts are compared."""
 
 from loadchaos.apis import promises_of, turns_of
+from loadchaos.apis.meaning import Item, conversation_of
 from loadchaos.check.reply.case import Case, Checks, Result
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Confidence, Symptom
@@ -47,7 +48,7 @@ def _history_reaches_prompt(case: Case) -> Result:
     if case.twin is None or promises_of(case.twin.op).streamed != case.promises.streamed:
         return None
     one, other = case.twin.row.prompt_tokens, case.exchange.row.prompt_tokens
-    if not one or not other or _same_prompt(case.twin, case.exchange):
+    if not one or not other or _past_calls(case.twin) == _past_calls(case.exchange):
         return None
     if one != other:
         return []
@@ -85,6 +86,10 @@ def _stops_under_format(case: Case) -> Result:
 def is_repeat(case: Case) -> bool:
     """Whether the earlier request is this one again through the same API, which is what the checks here compare."""
     return case.twin is not None and case.twin.op.api == case.exchange.op.api and not case.exchange.op.continues
+
+
+def _past_calls(exchange: Exchange) -> list[Item]:
+    return [item for item in conversation_of(exchange.op) if item.kind == "call"]
 
 
 def _same_prompt(one: Exchange, other: Exchange) -> bool:

@@ -1,5 +1,6 @@
 """The token counts of a complete reply, against each other and against the request's limit."""
 
+from loadchaos.apis.decoder import WORDS_PER_TOKEN
 from loadchaos.check.reply.case import Case, Checks, Result
 from loadchaos.data.finding import Confidence, Symptom
 
@@ -7,8 +8,8 @@ checks = Checks()
 
 LIMIT_SLACK = 1
 """Servers differ in whether they count the end token, so a count may miss max_tokens by one either way."""
-WORDS_PER_TOKEN, SPARE_WORDS = 1.5, 4
-"""A token rarely holds more than one word. The margin allows for those that do, and for text that a parser adds."""
+SPARE_WORDS = 4
+"""A parser may add a few words that the model did not generate."""
 _FULL_CONTEXT = 0.9
 """Past this share of the context, `length` may mean that the context is full: servers keep some of it in reserve."""
 _LEAST_CONTEXT = 2048

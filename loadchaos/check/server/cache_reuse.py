@@ -97,7 +97,7 @@ class Reuses:
             most_tokens = sent.size // _BYTES_PER_TOKEN + output * promises.choices
         elif not (op.extends or op.prefix):
             return
-        extended = self._prompts.get(".".join([*sent.row.key.split(".")[:2], op.extends])) if op.extends else None
+        extended = self._prompts.get(f"{sent.row.group}.{op.extends}") if op.extends else None
         prefix_tokens = self._prefixes.get(f"{op.workload} {prefix_of(op)}")
         self._open[sent.row.key] = _Open(most_tokens, self._ended_tokens, extended, prefix_tokens)
         self._open_tokens += most_tokens

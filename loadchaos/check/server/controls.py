@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import comb
 
 from loadchaos import apis
 from loadchaos.check.server.ledger import Case, Key
@@ -11,7 +10,7 @@ from loadchaos.data import events
 from loadchaos.data.events import Event
 from loadchaos.data.finding import SentOp
 from loadchaos.data.questions import DoesItHappenAlone, Question
-from loadchaos.data.stats import wilson
+from loadchaos.data.stats import at_least, wilson
 
 _CHANCE = 0.001
 """The accepted chance of blaming the server for something that the model does as often alone."""
@@ -27,7 +26,7 @@ _MOST_CONTROLS = 300
 def _controls_needed(rate: float, recurrences: int) -> int | None:
     """So many controls, with this many recurrences, are too clean for that rate; None if that is too many to send."""
     for sent in range(recurrences + 1, _MOST_CONTROLS + 1):
-        if sum(comb(sent, k) * rate**k * (1 - rate) ** (sent - k) for k in range(recurrences + 1)) <= _CHANCE:
+        if at_least(sent - recurrences, sent, 1 - rate) <= _CHANCE:
             return sent
     return None
 
@@ -165,6 +164,6 @@ class Controls(ServerCheck):
         elif case.happens_alone:
             ledger.rule(case, "warning", f"{counts}: the model or a setting may explain it.")
         elif trial.needed is not None and trial.sent >= trial.needed:
-            ledger.rule(case, "error", f"{counts}: it takes the load.")
+            ledger.rule(case, "error", f"{counts}: it happens only under load.")
         else:
             ledger.rule(case, "warning", f"{counts}: too few to tell the server from the model.")

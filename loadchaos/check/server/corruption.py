@@ -41,6 +41,8 @@ _LEAST_REFERENCES = 3
 _MOST_REFERENCES = 60
 _CLEAN_REPEATS, _LEAST_REPEATS, _MOST_REPEATS = 5, 10, 100
 """Alone, enough repeats are sent to expect five deviations at the rate seen under load, within these bounds."""
+_EXCUSING_SHARE = 1 / 3
+"""Load is not the cause if repeats with no load deviate at this share of the rate under load, or of one in two."""
 _MOST_FOLLOW_UPS = 4
 _NEAR_S = 1.0
 """A cancel or a preemption this long before a witness may still have touched it."""
@@ -276,7 +278,7 @@ class Corruption(ServerCheck):
         rate, repeats = len(suspicion.deviants) / suspicion.out_of, suspicion.repeats
         # Where the gauges show one engine, there is no rare replica for many repeats to find.
         is_one_engine = self.state.gauges_show("live-gauge") and self.state.profile.target.replicas == 1
-        if suspicion.unrepeatable and suspicion.unrepeatable >= min(rate, 0.5) * repeats / 3:
+        if suspicion.unrepeatable and suspicion.unrepeatable >= _EXCUSING_SHARE * min(rate, 0.5) * repeats:
             self._excused.add(suspicion.sign)
             self._deviations.clear()
         elif repeats >= (_LEAST_REPEATS if is_one_engine else suspicion.needed):
@@ -303,7 +305,7 @@ class Corruption(ServerCheck):
 
     def _file(self, suspicion: _Suspicion, confidence: Confidence, control: str) -> None:
         sign, needs, wrong = suspicion.sign, self._needs(suspicion), suspicion.wrong_alone
-        title = f"{sign.title}; it takes {' and '.join(needs) or 'load'}"
+        title = f"{sign.title}; it needs {' and '.join(needs) or 'load'}"
         if wrong["cold"]:
             control += " They stay wrong even uncached, so the damage lasts."
         elif wrong["warm"]:
@@ -321,7 +323,6 @@ class Corruption(ServerCheck):
 
     def coverage(self) -> Iterator[Coverage]:
         why = self._left_out if self.state.profile.probes else "the profile has probes: false"
-        why = why or ("the server gives other replies even with no other load" if self._excused else "")
         entry = covered(MATCHES, self._judged[""], why)
         if entry.judged and self._gentle_shifts and LOGPROBS not in self._excused:
             entry.note = f"a shift of more than {self.limit:.2g} in a logprob would have been seen"

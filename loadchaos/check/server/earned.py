@@ -65,7 +65,7 @@ class Earned(ServerCheck):
                 self._fitted = self._fitted if event.workloads is None else event.workloads
 
     def _count(self, op: Op, row: Row) -> None:
-        self._statuses[row.status] += 1
+        self._statuses[row.status] += op.expect.status != row.status  # A refusal that `expect` asks for is no doubt.
         self._effects[took_effect(op, row) if self.state.round.began.kind != "gateway" else ()] += 1
         if row.left:
             self._left[row.left] += 1

@@ -106,6 +106,7 @@ class Gateway(ServerCheck):
         self._growth.append((gained, event.most_open))
         gains, peak = [each for each, _ in self._growth], max(most for _, most in self._growth)
         late = gains[len(gains) // 2 :]
+        # A pool fills early and stays level. A leak has a third of its growth, in several steps, in the later half.
         is_steady = len(gains) >= _LEAST_ROUNDS and 3 * sum(late) >= sum(gains) and sum(map(bool, late)) >= 2
         if is_steady and sum(gains) > _POOL_SLACK * peak:
             seen = (

@@ -21,7 +21,7 @@ FAILURE_CODES = ("server-error", "stream-cut", "stalled", "server-log")
 """A dying server causes these, so they are held back until it is known to have lived."""
 OTHER_CAUSES = "other causes"
 """The cause under which the rest is filed, once a code has `_CAUSES_PER_CODE` findings."""
-_FEW_CAUSES = ("slo", "altered")
+_FEW_CAUSES = ("slo", "altered", "corruption")
 """The causes of these codes come from the profile or from a fixed list, so each keeps its own finding."""
 _EXAMPLES, _EXAMPLE_CHARS, _CAUSES_PER_CODE, _MOST_HELD = 3, 12_000, 8, 20_000
 _SAME_EVENT_S = 2.0

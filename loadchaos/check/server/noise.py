@@ -1,8 +1,9 @@
 """Telling a fault from the noise of batching. Neither has a fixed size, so both are measured on each server."""
 
 from collections.abc import Sequence
-from math import comb
 from statistics import median
+
+from loadchaos.data.stats import at_least
 
 _EXACT = 1e-7
 _MARGIN = 3
@@ -17,6 +18,8 @@ MOST_LIMIT = 2.0
 """No healthy engine usually changes a likely token's chance sevenfold, so a higher limit would excuse a fault."""
 TAIL = ((1, 0.015), (2, 0.003), (4, 0.0006))
 """Noise has rare large jumps. Of healthy witnesses, these shares may pass these multiples of the limit."""
+_CHANCE_MARGIN = 1.5
+"""The count of shifts just below a size is itself a matter of chance, so it is raised by this factor."""
 _CAPPED_TAIL = 10
 """Where the noise is so large that the limit is capped, this many times as many may pass it."""
 _CHANCE = 1e-4
@@ -40,8 +43,7 @@ def is_too_many(count: int, out_of: int, share: float, windows: float = 1) -> bo
     """
     if share >= 1 or count <= share * out_of:
         return False
-    chance = sum(comb(out_of, k) * share**k * (1 - share) ** (out_of - k) for k in range(count, out_of + 1))
-    return chance * count < _CHANCE / max(1, windows) ** 3
+    return at_least(count, out_of, share) * count < _CHANCE / max(1, windows) ** 3
 
 
 def tolerated_share(shifts: Sequence[float], limit: float, multiple: float, share: float) -> float:
@@ -51,4 +53,4 @@ def tolerated_share(shifts: Sequence[float], limit: float, multiple: float, shar
     A fault stands apart from the noise.
     """
     just_below = sum(multiple * limit / 2 < shift <= multiple * limit for shift in shifts)
-    return max(share * (_CAPPED_TAIL if limit >= MOST_LIMIT else 1), 1.5 * just_below / len(shifts))
+    return max(share * (_CAPPED_TAIL if limit >= MOST_LIMIT else 1), _CHANCE_MARGIN * just_below / len(shifts))

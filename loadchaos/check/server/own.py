@@ -30,7 +30,8 @@ class Own(ServerCheck):
         for each in event.failures:
             title, promise = f"A reply failed your check {each.check}", f"{each.check} passes."
             symptom = Symptom("slo", f"check {each.check}", title, promise, each.words)
-            self.state.ledger.add(Occurrence.of(symptom, each.exchange))
+            # A replay runs none of a team's checks, so the finding has no traffic to send again.
+            self.state.ledger.add(Occurrence.of(symptom, each.exchange, traffic=[]))
 
     def _fault_of(self, name: str) -> str:
         return f"your check {name} is at fault, and not the server: {self._first_break[name]}"

@@ -197,7 +197,11 @@ class Release(ServerCheck):
         yield covered(KV_RETURNS, self._judged[KV_RETURNS], blind or held_slots or no_load)
         off = "" if state.profile.chaos.cancel else "the profile has chaos.cancel: 0"
         off = off if APIS[state.baseline.api].generates else "the model generates no text"
-        clouded = "an orphan was found first, and would cloud it" if ORPHAN in state.ledger.cases else ""
+        clouded = (
+            "an orphan was found first, and its request would distort this check"
+            if ORPHAN in state.ledger.cases
+            else ""
+        )
         scripted = "" if state.profile.workloads or state.profile.mode != "load" else "the profile has only scripts"
         for departure in departures_of(state.baseline):
             needs_gauge = departure.beside_neighbour and not can_watch(state, beside_others=True)

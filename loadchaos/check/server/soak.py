@@ -34,6 +34,7 @@ class Soak(ServerCheck):
         self._round: list[trend.Reading] = []
         self._references: list[trend.Reading] = []
         self._judged: Counter[str] = Counter()
+        self._why_not = ""
 
     def take(self, event: Event) -> None:
         match event:
@@ -64,6 +65,9 @@ class Soak(ServerCheck):
     def _judge(self, series: list[trend.Reading]) -> None:
         if len(series) < trend.MIN_POINTS:
             return
+        if trend.queue_grew(series):
+            self._why_not = "the queue kept growing, so the load was not steady; lower the rate"
+            return
         state = self.state
         self._judged.update(series[-1].values.keys())
         excuse = "other clients use the server" if state.baseline.shared else ""
@@ -78,6 +82,6 @@ class Soak(ServerCheck):
             state.ledger.add(Occurrence(symptom, series[-1].at, traffic=[]))
 
     def coverage(self) -> Iterator[Coverage]:
-        unseen = "the server's metrics do not give it; use target.launch" if self._judged else ""
+        unseen = "the server's metrics do not give it; use target.launch" if self._judged else self._why_not
         for name, check in _CHECKS.items():
             yield covered(check, self._judged[name], unseen)

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from statistics import fmean, median
 
+from msgspec.structs import replace
+
 from loadchaos.check.server.ledger import Occurrence
 from loadchaos.check.server.slo import thresholds
 from loadchaos.check.server.state import ServerCheck, State, covered
+from loadchaos.check.server.tester import is_overloaded
 from loadchaos.data import events, histogram
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event
@@ -78,6 +81,8 @@ class Stages(ServerCheck):
                 self._conclude(event.at)
             case events.Finished() if event.complete:
                 for symptom in self._symptoms():
+                    if is_overloaded(self.state.tester) or self.state.paused_s:
+                        symptom = replace(symptom, confidence="hint")
                     self.state.ledger.add(Occurrence(symptom, event.at, traffic=[]))
 
     def _at(self, moment: float) -> StageUse:
@@ -143,9 +148,10 @@ class Stages(ServerCheck):
             seen = f"at {lightest.rate:.3g} requests a second, {'; '.join(lightest.missed or [])}"
             yield Symptom("slo", "capacity", "No load keeps to the thresholds", "Some load is served in time.", seen)
         best = next((each for each in tried if each.rate == found.rate and not each.missed), None)
-        for slo in self.slos if best else ():
-            floors = (each for each in thresholds(slo, best.tally, best.seconds) if each.is_floor) if best else ()
-            yield from (each.symptom("certain") for each in floors if each.is_missed and not slo.workload)
+        if best:
+            for slo in self.slos:
+                floors = (each for each in thresholds(slo, best.tally, best.seconds) if each.is_floor)
+                yield from (each.symptom("certain") for each in floors if each.is_missed and not slo.workload)
         if found.recovered is False:
             last = self.stages[-1]
             seen = f"at {last.rate:.3g} requests a second, half of what it held before, {'; '.join(last.missed or [])}"

@@ -61,7 +61,7 @@ class Tester(ServerCheck):
         if (late_s := histogram.percentile_s(self._lateness, 90) or 0) > _LAG_SPOILS_S:
             yield f"One request in ten went out over {late_s:.2f} s late; add that to its latency."
         if self.state.paused_s:
-            yield f"loadchaos itself was paused for {self.state.paused_s:.0f} s, which the slowest latencies hold."
+            yield f"loadchaos itself was paused for {self.state.paused_s:.0f} s, and the slowest latencies include it."
         if self._resent:
             words = f"The server closed kept-alive sockets early, so {self._resent} of the requests went out twice"
             yield f"{words}; later ones had a connection each."

@@ -35,7 +35,7 @@ class Traffic:
         if request.op.prefix and not request.row.probe:
             self._sessions.add(request)
 
-    def end(self, row: Row) -> SentOp:
+    def end(self, row: Row) -> None:
         # The request is updated in place, so that a finding which holds it learns how it ended.
         request = self.open.pop(row.key)
         request.row = row
@@ -46,7 +46,6 @@ class Traffic:
         self._bytes += request.size
         while len(self.ended) > KEPT_REQUESTS or (self._bytes > _KEPT_BYTES and len(self.ended) > 1):
             self._bytes -= self.ended.popleft().size
-        return request
 
     def since(self, moment: float) -> list[SentOp]:
         """The requests that were open at any time after this."""

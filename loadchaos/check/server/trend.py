@@ -72,13 +72,19 @@ def pooled(series: Sequence[Reading]) -> Reading:
     return Reading(series[0].at, seconds, values)
 
 
+def _thinned(series: Sequence[Reading]) -> list[Reading]:
+    size = max(1, -(-len(series) // _MAX_POINTS))
+    return [pooled(series[at : at + size]) for at in range(0, len(series), size)]
+
+
+def queue_grew(series: Sequence[Reading]) -> bool:
+    """Whether more arrived than the server could serve. A growing queue explains every other trend."""
+    return _rose(_thinned(series), "in_flight")
+
+
 def check(series: Sequence[Reading]) -> Iterator[Symptom]:
     """At most one slowdown, as the three speeds share their causes, and a leak for each resource."""
-    size = max(1, -(-len(series) // _MAX_POINTS))
-    series = [pooled(series[at : at + size]) for at in range(0, len(series), size)]
-    if _rose(series, "in_flight"):
-        return  # More arrives than the server can serve, and a growing queue explains the rest.
-    slow = False
+    series, slow = _thinned(series), False
     for name, measure in _MEASURES.items():
         points = [(each.at, each.values[name]) for each in series if name in each.values]
         if len(points) < MIN_POINTS or (slow and measure.code == "slowdown"):
@@ -117,5 +123,5 @@ def _judge(name: str, measure: _Measure, points: list[tuple[float, float]]) -> S
         f"from {early * measure.scale:,.1f} to {late * measure.scale:,.1f} {measure.unit} "
         f"between {points[0][0]:,.0f} s and {points[-1][0]:,.0f} s, warm-up left out"
     )
-    promise = "The same load costs the same all night."
+    promise = "Speed and resource use stay level under a steady load."
     return Symptom(measure.code, name, measure.title, promise, seen, "certain" if lasting else "hint")

@@ -1,4 +1,4 @@
-"""The ingredients that requests are made of. Each is one entry in the file of its sort, and nothing else lists it."""
+"""The ingredients that requests are made of. Each is one entry in the file of its sort."""
 
 from loadchaos.apis import APIS
 from loadchaos.data.baseline import Baseline

@@ -24,7 +24,7 @@ class BlockIndexReused(Behaviour):
 
     def on_event(self, job: Job, event: Json) -> list[Json]:
         kinds = [token.kind for token in job.sequences[0].completion.tokens[:2]]
-        if kinds == ["content", "reasoning"] and event.get("index"):
+        if kinds == ["content", "reasoning"] and event["type"].startswith("content_block") and event["index"]:
             return [event | {"index": event["index"] - 1}]
         return [event]
 

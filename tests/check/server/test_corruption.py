@@ -69,7 +69,7 @@ def test_a_race_in_one_request_of_twenty_is_an_error_though_the_text_is_the_same
     judge = under_load(prepared(lambda: noise * rng.uniform(0.3, 1)), race(shift, lambda: noise * rng.uniform(0.3, 1)))
     assert found(confirmed(judge)) == ERROR
     (finding,) = judge.findings()
-    assert finding.title.endswith("it takes load")
+    assert finding.title.endswith("it needs load")
     assert finding.examples[0].reference.limit < shift
 
 
@@ -117,7 +117,7 @@ def test_the_finding_names_the_condition_that_it_needs():
     judge = under_load(prepared(), [reply(0.2, at=1 + number / 100) for number in range(100)])
     under_load(judge, [reply(3, at=5, cached=90) for _ in range(4)], manner="retry")
     assert found(confirmed(judge)) == ERROR
-    assert judge.findings()[0].title.endswith("it takes a cache hit and a cancel and retry")
+    assert judge.findings()[0].title.endswith("it needs a cache hit and a cancel and retry")
 
 
 @pytest.mark.parametrize(

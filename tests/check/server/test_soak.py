@@ -10,13 +10,15 @@ from loadchaos.data.record import Gauges, Window
 from loadchaos.data.tally import Tally
 
 
-def night(server, rounds=48, restart_at=None, crowding=lambda share: 1):
+def night(server, rounds=48, restart_at=None, crowding=lambda share: 1, clients=lambda share: 8):
     """`server(share)` gives the tokens a second and the memory when that share of the night has passed."""
     history = []
     for number in range(rounds):
         at, share = 600.0 * number, number / rounds
         speed, memory = server(share)
-        window = Window(at, at + 100, {"reference": Tally(tokens=int(100 * speed))}, 8, Gauges(memory=memory))
+        window = Window(
+            at, at + 100, {"reference": Tally(tokens=int(100 * speed))}, clients(share), Gauges(memory=memory)
+        )
         history += [events.Serving(at)] if share == restart_at else []
         history += [events.RoundBegan(at, number + 1, "reference"), events.Scraped(at, at, crowding=crowding(share))]
         history += [events.Measured(at + 100, window, steady=True), events.RoundEnded(at + 101, 100)]
@@ -52,3 +54,9 @@ def test_a_machine_that_grows_crowded_excuses_a_slowdown():
 def test_a_short_night_tests_no_trend():
     judge = night(lambda share: (1000 * (1 - share), 2e9), rounds=5)
     assert (found(judge), coverage(judge, "Speed holds").judged) == ([], 0)
+
+
+def test_a_growing_queue_tests_no_trend():
+    judge = night(lambda share: (1000, 2e9 * (1 + share)), clients=lambda share: int(8 + 200 * share))
+    assert (found(judge), coverage(judge, "Memory").judged) == ([], 0)
+    assert "queue kept growing" in coverage(judge, "Memory").why

@@ -10,6 +10,9 @@ from loadchaos.data.upstream import Answer, Attempt
 
 AFTER_OUTPUT = "after output"
 MOST_TRIES = 5
+"""A few retries before any output are a gateway's job. More than this multiply the load on a failing upstream."""
+_BUFFERED_SHARE = 0.25
+"""A buffered reply reaches the client in a burst, which takes less than this share of the upstream's time."""
 _EARLY_S = 0.1
 """A retry that comes this much before Retry-After is over still honours it, since timers round."""
 _STREAMS_FOR_S = 0.75
@@ -58,7 +61,7 @@ def buffering(exchange: Exchange, attempt: Attempt) -> list[Symptom] | None:
     row = exchange.row
     if attempt.first is None or row.first is None or (took_s := attempt.end - attempt.first) < _STREAMS_FOR_S:
         return None
-    if row.first < attempt.end or (row.end or 0) - row.first > took_s / 4:
+    if row.first < attempt.end or (row.end or 0) - row.first > _BUFFERED_SHARE * took_s:
         return []
     seen = f"the upstream streamed for {took_s:.1f} s, and the client's first token came after its end"
     promise = "Tokens reach the client as they are generated."
