@@ -2,7 +2,7 @@
 
 from loadchaos.check.same_fault import is_same
 from loadchaos.data.finding import Finding
-from loadchaos.data.stats import at_least
+from loadchaos.data.stats import chance_of_split
 from loadchaos.data.upgrade import Recheck, Sides, Status
 
 _CHANCE, _CHANCE_OF_RISE = 0.005, 0.0005
@@ -13,14 +13,6 @@ LEAST_RISE = 2
 RECURRENCES, CLEAN_TRIALS = 3, 5
 """A rare error is new once its traffic has brought it back this often, or the old server has survived it this often
 while the new one stayed down. It must never show on the old one."""
-
-
-def chance_of_split(new: int, old: int, share: float) -> float:
-    """How often a fault of both servers would fall this much on the new one, which got this share of the load."""
-    total = new + old
-    scale = max(1, total / 500)  # Beyond this the answer is clear, and the sum would overflow.
-    new, total = round(new / scale), round(total / scale)
-    return at_least(new, total, share)
 
 
 def is_surely_new(finding: Finding, share: float) -> bool:

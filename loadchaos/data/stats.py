@@ -26,6 +26,13 @@ def at_least(count: int, out_of: int, share: float) -> float:
     return sum(comb(out_of, k) * share**k * (1 - share) ** (out_of - k) for k in range(count, out_of + 1))
 
 
+def chance_of_split(here: int, there: int, share: float) -> float:
+    """How often a fault of two sides alike would fall this much on one, which got this share of the load."""
+    total = here + there
+    scale = max(1, total / 500)  # Beyond this the answer is clear, and the sum would overflow.
+    return at_least(round(here / scale), round(total / scale), share)
+
+
 def _pairwise(values: Sequence[float]) -> "NDArray[np.float64]":
     """Each later value less each earlier one."""
     import numpy as np  # Only runs that are long enough for a trend pay for the import.

@@ -147,7 +147,8 @@ def _series_by_name(number: int, page: str) -> dict[str, list[_Series]]:
 
 
 def _parse(page: int, name: str, line: str) -> _Series | None:
-    # The package brings an HTTP server with it, which costs memory and would delay the run's first request.
+    # The package brings an HTTP server with it, which would delay the run's first request. It is loaded before any
+    # load, since only pages that were read in the baseline are read again.
     from prometheus_client.parser import text_string_to_metric_families
 
     try:

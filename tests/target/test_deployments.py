@@ -50,10 +50,11 @@ def test_a_routers_gauge_is_not_taken_for_the_engines(name):
     assert (alone.running, alone.of_router, beside.running, beside.of_router) == (3, True, 2, False)
 
 
-def test_reading_metrics_imports_nothing():
-    """An import needs a file descriptor, and under load there may be none left."""
+def test_reading_metrics_imports_nothing_after_the_first_page():
+    """An import needs a file descriptor, and under load there may be none left. The baseline reads the first page."""
     code = (
-        "import sys; from loadchaos.target.metrics import read_metrics; before = set(sys.modules); "
+        "import sys; from loadchaos.target.metrics import read_metrics; read_metrics('tgi_queue_size 1'); "
+        "before = set(sys.modules); "
         "read_metrics('tgi_queue_size{a=\"b\"} 1'); print(set(sys.modules) - before)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -8,7 +8,7 @@ from loadchaos.data import events
 from loadchaos.plan import capacity
 
 
-def stage(judge, label, rate, served_per_s, seconds=10):
+def stage(judge, label, rate, served_per_s, seconds=10, faulty_every=0):
     """Requests arrive evenly, and wait in one queue."""
     at = judge.state.now + 1
     feed(judge, events.RoundBegan(at, 1, label=label, stages=[(seconds, rate)], is_open=label != capacity.IDLE))
@@ -16,15 +16,16 @@ def stage(judge, label, rate, served_per_s, seconds=10):
     for number in range(int(rate * seconds)):
         sent = at + number / rate
         free = max(free, sent) + 1 / served_per_s
-        feed(judge, request(sent, free + 0.01, first=free))
+        is_faulty = faulty_every and number % faulty_every == faulty_every - 1
+        feed(judge, request(sent, free + 0.01, "!" * 30 if is_faulty else "1, 2, 3", first=free))
     feed(judge, events.RoundEnded(max(free, at + seconds) + 0.1))
 
 
-def searched(served_per_s, **profile):
+def searched(served_per_s, faulty_every=lambda rate: 0, **profile):
     judge = judge_of(mode="capacity", **profile)
     stage(judge, capacity.IDLE, 2, served_per_s)
     while (rate := capacity.next_rate(judge.stages.stages)) is not None:
-        stage(judge, capacity.SEARCH, rate, served_per_s)
+        stage(judge, capacity.SEARCH, rate, served_per_s, faulty_every=faulty_every(rate))
     return judge
 
 
@@ -34,6 +35,13 @@ def test_the_search_finds_where_the_queue_starts_to_grow(served_per_s, slo):
     judge = searched(served_per_s, slo=slo)
     assert judge.stages.capacity.rate == pytest.approx(served_per_s, rel=0.1)
     assert found(judge) == []
+
+
+@pytest.mark.parametrize(("faulty_every", "rate"), [(lambda rate: 40, 11), (lambda rate: 5 * (rate > 6), 6)])
+def test_only_faults_that_come_with_load_set_the_capacity(faulty_every, rate):
+    judge = searched(11, faulty_every)
+    assert judge.stages.capacity.rate == pytest.approx(rate, rel=0.1)
+    assert found(judge) == [("error", "degenerate", "bangs")]
 
 
 def test_a_threshold_that_no_load_meets_is_an_error():

@@ -16,6 +16,7 @@ from loadchaos.data.exchange import Row
 from loadchaos.data.finding import Symptom
 from loadchaos.data.profile import Limits, Slo
 from loadchaos.data.record import Capacity, StageUse
+from loadchaos.data.stats import chance_of_split
 from loadchaos.data.tally import total
 from loadchaos.plan import capacity as plan
 
@@ -26,6 +27,9 @@ _IDLE_TIMES = 5
 """Without an `slo`, 95% of first tokens must come within this many times the idle server's."""
 _MOST_LOST = 0.01
 """Unless an `slo` allows more, a level holds with at most this share of requests failed, shed or faulty."""
+_CHANCE_OF_MORE_FAULTS = 0.05
+"""Faults limit the capacity only if they are more frequent than under lighter load, beyond this chance. One that does
+not depend on load would otherwise end the search wherever it happened to show."""
 _BACKLOG_SLOPE, _LEAST_WAITS, _MOST_WAITS = 0.04, 12, 20_000
 """First-token times that grow by this much in each second mean arrivals 4% above what the server can serve. A short
 stage would meet any generous threshold, however long its queue became later."""
@@ -58,6 +62,8 @@ class Stages(ServerCheck):
         """Those of the round under way."""
         self._waits: list[tuple[float, float]] = []
         self._faulty = 0
+        self._held: list[tuple[StageUse, int]] = []
+        """The stages of a search that held, each with its count of faulty replies."""
 
     @property
     def capacity(self) -> Capacity | None:
@@ -111,6 +117,8 @@ class Stages(ServerCheck):
             self.slos = [Slo(ttft=Limits(p95=_IDLE_TIMES * fmean(wait for _, wait in self._waits)))]
         for each in self._open if self.slos or is_search else ():
             each.missed = [*self._missed_thresholds(each), *(self._other_misses(each) if is_search else ())]
+        if is_search and (stage.label == plan.IDLE or (stage.rate and not stage.missed)):
+            self._held.append((stage, self._faulty))
         for each in self._open:
             each.by_workload = {}
         self.stages = [each for each in self.stages if each.seconds]
@@ -129,7 +137,7 @@ class Stages(ServerCheck):
         lost = {
             "failed": tally.failed * all(each.max_error_rate is None for each in slos),
             "were refused as overloaded": tally.shed * all(each.max_shed_rate is None for each in slos),
-            "were faulty": self._faulty,
+            "were faulty": self._faulty * self._has_more_faults(stage),
         }
         for words, count in lost.items():
             if count > _MOST_LOST * tally.sent:
@@ -138,6 +146,12 @@ class Stages(ServerCheck):
             yield "the server went down"
         if stage.rate and (slope := _growth(sorted(self._waits))) > _BACKLOG_SLOPE:
             yield f"the queue kept growing: first tokens came {slope:.2f} s later for each second"
+
+    def _has_more_faults(self, stage: StageUse) -> bool:
+        lighter = [(each, faulty) for each, faulty in self._held if (each.rate or 0) <= (stage.rate or 0)]
+        sent, faulty = sum(each.tally.sent for each, _ in lighter), sum(faulty for _, faulty in lighter)
+        share = stage.tally.sent / max(1, stage.tally.sent + sent)
+        return chance_of_split(self._faulty, faulty, share) < _CHANCE_OF_MORE_FAULTS
 
     def _symptoms(self) -> Iterator[Symptom]:
         if (found := self.capacity) is None:
