@@ -342,6 +342,8 @@ class Hunter:
         chosen += self._unused_first(roomy, 1, rng.random() < 0.7)
         # Several checks can judge only twins, so those come beside the round's other pair too.
         chosen += self._pick({"twin"}.difference(chosen), rng.random() < 0.5)
+        companions = sorted({INGREDIENTS[name].goes_with for name in chosen}.difference(chosen))
+        chosen += [name for name in companions if name in self._usable]
         return chosen + self._pick(_STREAMING, 1 if rng.random() < 0.1 else 2)
 
     def _score(self, chosen: list[str]) -> float:

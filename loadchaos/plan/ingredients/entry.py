@@ -35,6 +35,8 @@ class Ingredient:
     """For a costly one, about how many requests of a round may get it. More would leave no time for the others."""
     least_share: float = 0
     """The least share of a round's requests that gets it."""
+    goes_with: str = ""
+    """Another ingredient that a round with this one gets too, since this one does only part of its job without."""
     cuts_short: bool = False
     """It ends a request before other ingredients can act, so fewer requests get it."""
     sets_limit: bool = False

@@ -193,6 +193,7 @@ def _no_limit(draft: Draft) -> None:
         "The token limit cuts the reply inside a character, a value or a call.",
         weight=3,
         least_share=0.4,
+        goes_with="multibyte",
         cuts_short=True,
         acted=effects.reached_limit,
         sets_limit=True,

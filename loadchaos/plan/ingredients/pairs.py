@@ -135,6 +135,7 @@ def _during_prefill(pair: Pair) -> list[Op]:
         "The request is repeated with a limit that falls inside the answer or call that it got, after any reasoning.",
         acted=lambda op, row: op.start.of != "" and effects.reached_limit(op, row),
         weight=3,
+        goes_with="multibyte",
     ),
 )
 def _cut_answer(pair: Pair) -> list[Op]:
