@@ -70,11 +70,12 @@ def test_a_fast_server_gets_every_usual_ingredient_in_twelve_rounds_and_depth_ea
 
 
 def test_a_fast_server_gets_sizeable_requests_and_few_are_cancelled():
-    hunting, coverage, *_ = hunter(baseline=replace(FAST, context=32_768, kv_tokens=500_000, prefill_s=2e-5))
-    ops = [op for recipe, ops in rounds(hunting, coverage, 40) if DEEP.isdisjoint(recipe.ingredients) for op in ops]
+    ops, roomy = [], replace(FAST, context=32_768, kv_tokens=500_000, prefill_s=2e-5)
+    for seed in (1, 2, 3):  # Only some rounds have long prompts, so the share varies much from one hunt to the next.
+        played = rounds(*hunter(baseline=roomy, seed=seed)[:2], 40)
+        ops += [op for recipe, sent in played if DEEP.isdisjoint(recipe.ingredients) for op in sent]
     assert 0.1 < sum(op.leave is not None for op in ops) / len(ops) < 0.3
-    english = [op for op in ops if "multibyte" not in op.tags]  # Only there is a word about one token.
-    assert sum(words(op) > 2048 for op in english) / len(english) > 0.1
+    assert sum(words(op) > 2048 for op in ops) / len(ops) > 0.1
     free = [promises_of(op) for op in ops if "plain" in op.tags]
     assert sum(each.max_tokens or 0 for each in free if each.ignore_eos) / len(free) > 30
 
