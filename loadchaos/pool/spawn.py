@@ -10,7 +10,8 @@ _early: list["subprocess.Popen[bytes]"] = []
 
 def _spawn() -> "subprocess.Popen[bytes]":
     # -P: a folder in the user's directory must not be imported. A session of its own: Ctrl-C is the supervisor's.
-    command = [sys.executable, "-P", "-m", "loadchaos.drive.worker"]
+    # no_debug_ranges: the columns that tracebacks mark would take memory in every worker.
+    command = [sys.executable, "-P", "-X", "no_debug_ranges", "-m", "loadchaos.drive.worker"]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
 
 

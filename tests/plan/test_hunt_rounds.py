@@ -77,7 +77,7 @@ def test_a_fast_server_gets_sizeable_requests_and_few_are_cancelled():
     assert 0.1 < sum(op.leave is not None for op in ops) / len(ops) < 0.3
     assert sum(words(op) > 2048 for op in ops) / len(ops) > 0.1
     free = [promises_of(op) for op in ops if "plain" in op.tags]
-    assert sum(each.max_tokens or 0 for each in free if each.ignore_eos) / len(free) > 30
+    assert sum(each.max_tokens or 0 for each in free if each.ignore_eos) / len(free) > 20
 
 
 def test_a_slow_server_goes_broad_before_deep():

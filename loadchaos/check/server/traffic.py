@@ -7,7 +7,7 @@ from loadchaos.apis import share_a_cache
 from loadchaos.data.exchange import Row
 from loadchaos.data.finding import RECENT_CANCEL_S, SentOp
 
-KEPT_REQUESTS, _KEPT_BYTES = 1500, 8 << 20
+KEPT_REQUESTS, _KEPT_BYTES = 1000, 8 << 20
 """These bound the memory that ended requests take, whatever the length of the run."""
 _EVIDENCE_REQUESTS, _EVIDENCE_BYTES = 300, 2 << 20
 """These bound the traffic that is stored with one finding."""
