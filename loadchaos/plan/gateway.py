@@ -10,9 +10,11 @@ from msgspec.structs import replace
 
 from loadchaos import apis
 from loadchaos.apis.request import Request, user
+from loadchaos.data import histogram
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.op import Api, Cue, Expect, Op
 from loadchaos.data.profile import Load, Profile, Workload
+from loadchaos.data.record import AddedLatency
 from loadchaos.data.upstream import Answer, Delta
 from loadchaos.plan import per_api
 from loadchaos.plan.gateway_cases import CASES, Draft, Family
@@ -92,6 +94,11 @@ def outage(baseline: Baseline) -> Planned:
     return Planned(OUTAGE, [("500", baseline.api, False)], Load(requests=_OUTAGE_REQUESTS, concurrency=4))
 
 
+def forwarding_s(added: Iterable[AddedLatency]) -> int:
+    """In whole seconds, so that a seed gives the same cancels on every gateway that is not slow."""
+    return round(max((histogram.percentile_s(each.first, 90) or 0 for each in added), default=0))
+
+
 def recipe_of(base: Recipe, planned: Planned, scope: int) -> Recipe:
     # The sender needs a workload to run its clients, and `op` does not read it.
     return replace(
@@ -111,6 +118,9 @@ def op(recipe: Recipe, index: int) -> Op:
     draft.ask(model=recipe.baseline.model, max_tokens=rng.randint(1000, 4000))
     for each in names:
         CASES[each].apply(draft)
+    if draft.leave and draft.leave.event == "sent":
+        draft.leave = replace(draft.leave, delay=draft.leave.delay + recipe.forwarding_s)
+        draft.say(first=draft.answer.first + recipe.forwarding_s)
     if recipe.label == LATENCY:
         # Requests that start together would wait for each other in the tester, and that would count as the gateway's.
         if index < (streams := recipe.load.concurrency or 1):

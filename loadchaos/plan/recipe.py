@@ -40,6 +40,8 @@ class Recipe(Struct, frozen=True):
     sweep: Sweep = []
     patience_s: float = 0
     """How long a gateway may take to pass a cancel on; 0 for the usual time."""
+    forwarding_s: float = 0
+    """How long a gateway may take to pass a request on. A client that leaves sooner tests no cancel."""
 
     @property
     def sends_invalid(self) -> bool:

@@ -110,6 +110,8 @@ async def relay(request, upstream, body):
 async def forward(request, body):
     if "slow" in FAULTS:
         await asyncio.sleep(0.02)
+    if "queues" in FAULTS:
+        await asyncio.sleep(2)
     if (upstream := await send_upstream(request.app[SESSION], body)) is None:
         return error(502, "no response from the upstream")
     if "keeps-connections" in FAULTS and upstream.status >= 500:

@@ -93,6 +93,15 @@ def test_a_gateway_that_buffers_gets_a_warning(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_client_leaves_a_slow_gateway_only_once_the_upstream_has_its_request(tmp_path):
+    summary, _, _ = run_through(tmp_path, ["queues"], "upstream.exclude=[request, reply, failure]")
+    judged = {each.check: each.judged for each in summary.coverage}
+    assert judged["A client that leaves before the first token (leave-early)"]
+    assert judged["A client that leaves a reply that is not streamed (leave-unstreamed)"]
+    assert summary.findings == []
+
+
+@pytest.mark.slow
 def test_connections_that_pile_up_are_a_leak(tmp_path):
     summary, _, _ = run_through(tmp_path, ["keeps-connections"], "chaos.cancel=0", duration=None, requests=12_000)
     assert found(summary) == {("leak", "connections")}

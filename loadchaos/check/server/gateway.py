@@ -27,6 +27,7 @@ _RELEASE_S, _RATE_WINDOW_S = 8.0, 65.0
 _LEAST_ROUNDS = 4
 _POOL_SLACK = 2
 """Pools may grow by this many times the most requests that were open at once, as each process has its own."""
+_UNTRIED = "the gateway refused it or had not passed it on when its client left, or the run ended first"
 _CODES: dict[Family, Code] = {"request": "altered", "reply": "altered", "failure": "altered", "cancel": "orphan"}
 
 
@@ -129,7 +130,7 @@ class Gateway(ServerCheck):
             why = per_api.absence(baseline, api) or "no request through it reached the upstream"
             yield covered(Check(f"The gateway serves the {APIS[api].title} API", "altered", why), self._apis[api])
         for name, case in CASES.items():
-            why = plan.obstacle(name, baseline.api, profile) or "the gateway refused it, or the run ended first"
+            why = plan.obstacle(name, baseline.api, profile) or _UNTRIED
             check = Check(f"{case.description[0].upper()}{case.description[1:]} ({name})", _CODES[case.family], why)
             yield covered(check, self._cases[name])
 

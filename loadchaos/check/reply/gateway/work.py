@@ -32,7 +32,8 @@ def duplicates(attempts: Sequence[Attempt], answer: Answer, promises: Promises) 
     seen = f"the upstream got one request {count} times in {attempts[-1].at - attempts[0].at:.1f} s"
     # A client that does not stream has had no output from a try that failed, so another try costs it nothing.
     if spent := next((each for each in attempts[:-1] if each.deltas and (promises.streamed or not each.fails)), None):
-        title = "The gateway sends a request again after its output has begun"
+        when = "its output has begun" if promises.streamed else "the upstream has answered it"
+        title = f"The gateway sends a request again after {when}"
         promise = "A request whose output has begun is not sent again."
         yield Symptom("duplicated", AFTER_OUTPUT, title, promise, f"{seen}; an earlier try had {spent.deltas} deltas")
     elif count > MOST_TRIES:
