@@ -67,14 +67,14 @@ class Witnesses:
             why = f"it needs a load of {least_s / _MOST_SHARE:.0f} s or more on this server; give a longer --duration"
             history.append(WitnessesLeftOut(began, why))
             return
-        target.status.phase = "computing reference replies"
+        budget_s = max(least_s, min(_USUAL_SHARE * seconds, _LONGEST_PREPARING_S))
+        target.status.phase = f"computing reference replies (1 of 2, about {budget_s:.0f} s in all)"
         if not await references.learn_options():
             history.append(WitnessesLeftOut(began, "the server refuses or fails the test requests"))
             return
-        budget_s = max(least_s, min(_USUAL_SHARE * seconds, _LONGEST_PREPARING_S))
         for number in range(plan.FAMILIES):
             await references.add_family(began + budget_s * (0.55 if number else 2))
-        target.status.phase = "measuring how far batching moves replies"
+        target.status.phase = f"measuring how far batching moves replies (2 of 2, about {budget_s:.0f} s in all)"
         await references.measure_noise(began + 0.9 * budget_s, overtime_s=budget_s / 2)
         await references.send_both_ways()
         self._is_ready = True
