@@ -142,6 +142,9 @@ async def _try(trials: Trials) -> Feature:
         if name == "tools":
             return Feature("accepted", "the model made no call")
         return NO_EFFECT if False in shown else _ENDED_TOO_SOON
+    is_lone = bool(control_ops) and shown.count(True) == 1 and False in shown
+    if is_lone and not await _works_again(trials, served[shown.index(True)].op):
+        return NO_EFFECT
     if not any(map(feature.works, controlled)):
         more = (2 if quick else 1) * (4 if False in shown else 1)
         controlled += (await trials.send([], control_ops[1:more]))[1]
@@ -153,6 +156,14 @@ async def _try(trials: Trials) -> Feature:
     learner.learn_feature(name, _ENFORCED)
     _learn_from_trials(learner, name, served)
     return _ENFORCED
+
+
+async def _works_again(trials: Trials, op: Op) -> bool:
+    """One success among failures may be the model's luck. It gets two repeats, since a fault may spoil one."""
+    for _ in range(2):
+        if (again := await trials.send_one(op)) is not None and FEATURES[trials.name].works(again):
+            return True
+    return False
 
 
 async def _never_failing(trials: Trials, served: list[Exchange], more: list[Op]) -> list[Exchange]:

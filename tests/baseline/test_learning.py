@@ -83,6 +83,22 @@ def test_ignore_eos_is_told_from_a_long_answer_and_from_thinking(learn, heeded):
     assert learnt.enforces("ignore_eos") == heeded
 
 
+@pytest.mark.parametrize("is_luck", [True, False])
+def test_one_success_among_failures_shows_enforcement_only_if_it_comes_again(learn, is_luck):
+    fitting = []
+
+    def answer(request):
+        body = request.body
+        if "response_format" not in body or body.get("stream") or fitting[:1] not in ([], [body] * (not is_luck)):
+            return generate(request)
+        fitting.append(body)
+        return request.reply({"choices": [{"message": {"content": "{}"}, "finish_reason": "stop"}]})
+
+    _, learnt, _ = learn(answer, require=["json_object"])
+    assert fitting
+    assert learnt.enforces("json_object") != is_luck
+
+
 def test_ignored_options_are_accepted_and_listed_and_an_ignored_stop_warns(learn):
     shares = {"stop-string": 0.1, "penalties": 0.1, "image": 0.1, "logit-bias": 0.1}
     summary, learnt, _ = learn(generate, workloads=[{"ingredients": shares}])
