@@ -30,7 +30,7 @@ LOST_SEED = Sign(
     "seed", "Seeded requests sample differently", "One seed and the same logprobs give the same tokens.", 0.08
 )
 LOST_PENALTY = Sign(
-    "penalties", "Requests are sampled with other penalties than their own", "A request's own penalties apply.", 0.005
+    "penalties", "Requests with penalties get other tokens than they should", "A request's own penalties apply.", 0.005
 )
 OTHER_LENGTH = Sign(
     "length",
