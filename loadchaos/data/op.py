@@ -9,7 +9,7 @@ from loadchaos.data.upstream import Answer
 
 Event = Literal["start", "tick", "upload", "sent", "headers", "token", "tool", "end"]
 Api = Literal["chat", "completions", "messages", "responses", "embeddings"]
-Same = Literal["", "logprobs", "sampling", "detokenizer", "seed", "facts", "length", "text"]
+Same = Literal["", "logprobs", "sampling", "penalties", "detokenizer", "seed", "facts", "length", "text"]
 UNBOUNDED_TOKENS = 131_072
 """The longest that a reply is taken to be when nothing limits it."""
 

@@ -188,7 +188,8 @@ class Shrinking:
 
     def _missed(self, trials: Trials) -> InconclusiveError:
         missed = f"{self._finding.id} did not recur in {counted(trials.count, 'trial')} of its traffic"
-        return InconclusiveError(": ".join(filter(None, (missed, trials.refusal()))))
+        advice = "a rare fault may need a longer --budget" if self._budget_s else ""
+        return InconclusiveError(": ".join(filter(None, (missed, trials.refusal() or advice))))
 
     async def _recurs(self, trials: Trials, candidate: Candidate) -> bool:
         needed = 2 if candidate.changes_timing else 1

@@ -244,6 +244,16 @@ def is_greedy(reply: Reply) -> bool:
     return all(max(top.values()) - own <= 0.05 for _, own, top in reply.logprobs if top and own is not None)
 
 
+def is_beyond_a_tie(twin: Reply, reply: Reply, shift: float) -> bool:
+    """Under penalties of 2, two tokens tie only if their listed logprobs are a multiple of 2 apart."""
+    for (old, before, _), (new, after, _) in zip(twin.logprobs, reply.logprobs):  # noqa: B905
+        if not old or "\ufffd" in old or before is None or after is None:
+            break
+        if old != new:
+            return abs(math.remainder(before - after, 2)) > 0.05 + 4 * shift
+    return False
+
+
 def texts(reply: Reply) -> list[str]:
     return [reply.choices[0][part].strip().rstrip("\ufffd").rstrip() for part in ("reasoning", "content")]
 
@@ -269,6 +279,7 @@ def deviates(twin: Reply, reply: Reply, same: str, within: float, prompt: str) -
     can_tell, is_wrong = {
         "logprobs": (shift is not None, (shift or 0) > within),
         "sampling": (new and is_greedy(twin), not is_greedy(reply)),
+        "penalties": (shift is not None, is_beyond_a_tie(twin, reply, shift or 0)),
         "detokenizer": (same_tokens, text_differs),
         "seed": (shift is not None and shift < 0.01, text_differs),
         "facts": (recalled, any(each not in reply.choices[0]["content"] for each in recalled)),

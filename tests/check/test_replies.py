@@ -378,6 +378,9 @@ TABLE = {
     "A step is computed as its twin was": [
         (like_twin("logprobs", shift=1.5), "corruption logprobs certain"),
         (like_twin("sampling", "x", token="x"), "corruption sampling certain"),
+        (like_twin("penalties", "x", token="x"), "corruption penalties certain"),
+        (like_twin("penalties"), PASSED),
+        (like_twin("penalties", "x", logprobs=False), UNTESTED),
         (like_twin("detokenizer", "48 21"), "corruption detokenizer certain"),
         (like_twin("seed", "x", token="x"), "corruption seed certain"),
         (like_twin("facts", "4899", logprobs=False), "corruption facts certain"),

@@ -4,10 +4,11 @@ import re
 from collections.abc import Callable
 
 from loadchaos.check.reply.case import Case, Checks, Result
-from loadchaos.check.reply.deviation import deviation, first_not_greedy, length_gap, text_of
+from loadchaos.check.reply.deviation import deviation, first_not_greedy, is_beyond_a_tie, length_gap, text_of
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Symptom
 from loadchaos.data.op import Same
+from loadchaos.plan.witnesses import PENALTY
 
 checks = Checks()
 
@@ -40,6 +41,12 @@ def _sampling(case: Case, twin: Exchange) -> str | None:
         return None
     token = first_not_greedy(case.exchange)
     return f"it chose {token.token!r}, though another token was likelier" if token else ""
+
+
+def _penalties(case: Case, twin: Exchange) -> str | None:
+    if (shift := deviation(twin, case.exchange).shift) is None:
+        return None
+    return _both(case, twin) if is_beyond_a_tie(twin, case.exchange, PENALTY, shift) else ""
 
 
 def _detokenizer(case: Case, twin: Exchange) -> str | None:
@@ -75,6 +82,7 @@ def _both(case: Case, twin: Exchange) -> str:
 _COMPARISONS: dict[Same, tuple[Callable[[Case, Exchange], str | None], str]] = {
     "logprobs": (_logprobs, "The same request gets the same logprobs, but for the noise of batching."),
     "sampling": (_sampling, "Temperature 0 takes the top token."),
+    "penalties": (_penalties, "The same penalties give the same tokens, but for near ties."),
     "detokenizer": (_detokenizer, "The same tokens give the same text."),
     "seed": (_seed, "One seed and the same logprobs give the same text."),
     "facts": (_facts, "What one reply recalls of its prompt, the other recalls too."),
