@@ -49,7 +49,7 @@ class Earned(ServerCheck):
         self._valid = self._failed = 0
         self._statuses: Counter[int] = Counter()
         self._left: Counter[str] = Counter()
-        self._effects: Counter[tuple[str, ...]] = Counter()
+        self._uses: Counter[str] = Counter()
         self._omitted: dict[str, str] = {}
         self._hunted: list[str] = []
         self._fitted: list[str] | None = None
@@ -66,7 +66,8 @@ class Earned(ServerCheck):
 
     def _count(self, op: Op, row: Row) -> None:
         self._statuses[row.status] += op.expect.status != row.status  # A refusal that `expect` asks for is no doubt.
-        self._effects[took_effect(op, row) if self.state.round.began.kind != "gateway" else ()] += 1
+        for name in set(took_effect(op, row)) if self.state.round.began.kind != "gateway" else ():
+            self._uses[name] += 1
         if row.left:
             self._left[row.left] += 1
         # A refusal that the user's `expect` asks for is a checked reply. One that our own ingredient asked for is not.
@@ -79,14 +80,8 @@ class Earned(ServerCheck):
             counts.completed += is_valid and row.outcome == "completed"
             counts.judged += row.judged
 
-    def _uses(self) -> Counter[str]:
-        uses: Counter[str] = Counter()
-        for names, count in self._effects.items():
-            uses.update(dict.fromkeys(names, count))
-        return uses
-
     def coverage(self) -> Iterator[Coverage]:
-        profile, uses = self.state.profile, self._uses()
+        profile, uses = self.state.profile, self._uses
         workloads = profile.workloads if profile.mode != "hunt" else []
         steps = [step.workload or script.name for script in profile.scripts for step in script.steps]
         for name in sorted({*(each.name for each in workloads), *steps, *self._workloads}):
@@ -106,7 +101,7 @@ class Earned(ServerCheck):
             yield covered(Check(f"Requests with {name}", "server-error", why), uses[name])
 
     def caveats(self) -> Iterator[str]:
-        uses, wanted = self._uses(), _USES_IN_A_FULL_HUNT * len(self._hunted)
+        uses, wanted = self._uses, _USES_IN_A_FULL_HUNT * len(self._hunted)
         done = sum(min(uses[name], _USES_IN_A_FULL_HUNT) for name in self._hunted)
         if 0 < done < 0.75 * wanted:
             tried, minutes = sum(uses[name] > 0 for name in self._hunted), (self.state.now - self._load_began) / 60
