@@ -153,6 +153,8 @@ TABLE = {
         *((refused(status), UNTESTED) for status in (401, 402, 408)),
         (refused(408, chunks=3), "server-error Oops certain"),
         (refused(400, "over the context length", expect=Expect(may_refuse="too-long")), UNTESTED),
+        (refused(400, "max_tokens must be at least 1, got 0.", expect=Expect(may_refuse="too-long")), UNTESTED),
+        (refused(400, "it takes at most 1024 (`--max-model-len`)", expect=Expect(may_refuse="too-long")), UNTESTED),
         (refused(409, expect=Expect(may_refuse="any")), UNTESTED),
         (said(status=0, ending="local", choices={}), UNTESTED),
         (left("Hel"), UNTESTED),
@@ -571,3 +573,10 @@ def test_json_that_is_cut_anywhere_has_no_flaw():
     assert leading_value(text)
     assert {first_flaw(text[:length]) for length in range(len(text) + 1)} == {None}
     assert [first_flaw(each) for each in ('{"a": 1{"', '{"a"{', "[1,, 2")] == [7, 4, 3]
+
+
+@pytest.mark.parametrize(("status", "codes"), [(400, ["slo", "server-error"]), (500, ["server-error"])])
+def test_a_failure_that_expect_status_rules_out_is_always_an_error(status, codes):
+    symptoms = judge(refused(status, "No.", expect=Expect(status=200)), BASELINE).symptoms
+    assert [each.code for each in symptoms] == codes
+    assert symptoms[0].confidence == "certain"

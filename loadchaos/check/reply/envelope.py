@@ -32,6 +32,8 @@ _CUT_LOOP_TIMES = 25
 _OVERLOAD = re.compile(r"(?i)overloaded|queue is full|too many requests")
 _TOO_LONG = re.compile(
     r"(?i)context (length|size|window)|too long|maximum (model|context|input)|must (be <=|have less)"
+    r"|max.model.len"
+    r"|max_tokens must be at least 1, got 0"  # vLLM says this of a prompt that fills the context.
 )
 _FAILED_FINISHES = {"error", "abort", "aborted", "cancelled", "canceled", "timeout", "server_interrupted"}
 _FLAWS: dict[str, tuple[Code, Confidence, str]] = {

@@ -103,7 +103,9 @@ def _baseline_of(model: str, baseline: Baseline) -> Baseline:
 def _broken_off(case: Case, failure: Symptom) -> Judgement:
     """What came before a failure is checked like what a client had read when it left."""
     symptoms = [failure]
-    checked = _run(_RUNNABLE["part"], case, symptoms) if case.texts else []
+    # A refusal alone may only warn, while one that the user's `expect.status` rules out must fail the run.
+    without_text = expectation.checks if failure.confidence != "certain" else []
+    checked = _run(_RUNNABLE["part"] if case.texts else without_text, case, symptoms)
     return Judgement(
         case.outcome, independent(symptoms), checked=tuple(dict.fromkeys([_OWNERS[failure.code], *checked]))
     )
