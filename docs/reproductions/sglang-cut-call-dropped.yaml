@@ -1,0 +1,12 @@
+description: "A forced call is cut by max_tokens. SGLang 1.0.1 returns an empty message."
+scripts:
+  - name: cut-call-dropped
+    steps:
+      - name: A
+        body:
+          messages: [{"role": "user", "content": "Delete the drafts."}]
+          tools:
+            - {"type": "function", "function": {"name": "delete_dir", "strict": true, "parameters": {"type": "object", "properties": {"path": {"type": "string", "enum": ["/srv/app/cache/old/2024/january/reports/drafts"]}}, "required": ["path"], "additionalProperties": false}}}
+          tool_choice: "required"
+          temperature: 0
+          max_tokens: 32
