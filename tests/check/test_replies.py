@@ -504,6 +504,8 @@ def test_the_unit_that_a_text_ends_by_repeating(text, unit):
     [
         (said(f"See {MARKER}.", usage=Usage(9, 3, 11)), "marker usage-sum"),
         (said(f"See {MARKER}.", flaws=[Flaw("id-changed", "")]), "id-changed marker"),
+        (said(PROSE, "length", tokens=15, body={"max_tokens": 64}), "early-length"),
+        (said(PROSE, "length", tokens=15, body={"max_tokens": 64}, flaws=[Flaw("cut-item", "")]), "cut-item"),
         (said(f"See {MARKER}", None, ending="cut"), "cut marker"),
         (said(f"See {MARKER}", None, chunks=2, error=Refusal("Oops", 500)), "Oops marker"),
         (said("Sure!", "done", body=FORMAT), "not-json finish"),

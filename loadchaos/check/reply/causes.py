@@ -20,6 +20,7 @@ _EFFECTS: dict[str, set[str]] = {
     "protocol order": _SHAPE | _COUNT | _MISPLACED,
     "protocol block-index": _SHAPE | _COUNT | {"protocol order", "protocol delta-type"},
     "protocol after-terminal": _SHAPE | _COUNT,
+    "protocol cut-item": {"protocol early-length"},
     "protocol unnumbered": {"protocol sequence"},
     "protocol call-id": {"protocol item-id"},
     "protocol vector-index": {"cross-talk", "corruption", "protocol vector-tokens"},
