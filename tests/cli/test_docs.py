@@ -68,6 +68,13 @@ def test_each_profile_shown_is_valid(name, tmp_path, monkeypatch):
     assert load_profile(path, need_url=False).name == "shown"
 
 
+@pytest.mark.parametrize("path", sorted((ROOT / "docs/reproductions").iterdir()), ids=lambda path: path.name)
+def test_each_reproduction_is_listed_and_loads(path):
+    assert f"(reproductions/{path.name})" in PAGES["defects.md"]
+    if path.suffix == ".yaml":
+        assert load_profile(path, need_url=False).profile.description
+
+
 def test_every_code_and_ingredient_is_described():
     assert [code for code in get_args(Code) if f"| `{code}` |" not in PAGES["findings.md"]] == []
     assert [name for name in INGREDIENTS if f"`{name}`" not in PAGES["hunting.md"]] == []
