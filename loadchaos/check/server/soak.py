@@ -76,6 +76,7 @@ class Soak(ServerCheck):
             "the tester was paused" if state.resumed_at > series[0].at and state.paused_s > series[-1].seconds else ""
         )
         excuse = excuse or ("its machine grew crowded" if trend.grew_crowded(series) else "")
+        excuse = excuse or ("the prompts grew longer" if trend.prompts_grew(series) else "")
         for symptom in trend.check(series):
             if excuse and (symptom.code == "slowdown" or state.baseline.shared):
                 symptom = replace(symptom, seen=f"{symptom.seen}; but {excuse}", confidence="hint")

@@ -25,6 +25,8 @@ _CROWDED, _GROWTH = 3, 1.5
 """A machine has grown crowded at this many tasks for each core, if that is this many times its earlier level."""
 _QUEUE_SLACK = 4
 """The requests in flight have risen when they are `_GROWTH` times as many, and this many more."""
+_PROMPT_GROWTH, _PROMPT_SLACK = 1.2, 64
+"""Prompts that have become this many times as long, and this many tokens more, slow a healthy server down."""
 
 
 class Reading(Struct, frozen=True):
@@ -60,6 +62,7 @@ def reading(window: Window) -> Reading:
     tally, seconds = total(window.tallies.values()), window.end - window.start
     values = {name: histogram.percentile_s(getattr(tally, name), 50) for name in ("itl", "ttft")}
     values |= {"throughput": tally.tokens / seconds, "in_flight": window.in_flight}
+    values["prompt"] = tally.prompt_tokens / tally.completed if tally.completed else None
     values |= {"memory": window.gauges.memory, "descriptors": window.gauges.descriptors}
     return Reading(window.start, seconds, {name: value for name, value in values.items() if value is not None})
 
@@ -98,6 +101,13 @@ def grew_crowded(series: Sequence[Reading]) -> bool:
     """Whether other work took the server's machine."""
     values, third = [each.values.get("crowding", 1) for each in series], len(series) // 3
     return median(values[-third:]) > max(_CROWDED, _GROWTH * median(values[:third]))
+
+
+def prompts_grew(series: Sequence[Reading]) -> bool:
+    """As they do in sessions, which start together and get longer with each turn."""
+    values = [each.values["prompt"] for each in series if "prompt" in each.values]
+    third = len(values) // 3
+    return third > 0 and median(values[-third:]) > _PROMPT_GROWTH * median(values[:third]) + _PROMPT_SLACK
 
 
 def _rose(series: Sequence[Reading], name: str) -> bool:

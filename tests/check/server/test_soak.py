@@ -10,15 +10,16 @@ from loadchaos.data.record import Gauges, Window
 from loadchaos.data.tally import Tally
 
 
-def night(server, rounds=48, restart_at=None, crowding=lambda share: 1, clients=lambda share: 8):
+def night(
+    server, rounds=48, restart_at=None, crowding=lambda share: 1, clients=lambda share: 8, prompt=lambda share: 9
+):
     """`server(share)` gives the tokens a second and the memory when that share of the night has passed."""
     history = []
     for number in range(rounds):
         at, share = 600.0 * number, number / rounds
         speed, memory = server(share)
-        window = Window(
-            at, at + 100, {"reference": Tally(tokens=int(100 * speed))}, clients(share), Gauges(memory=memory)
-        )
+        tally = Tally(completed=1, tokens=int(100 * speed), prompt_tokens=int(prompt(share)))
+        window = Window(at, at + 100, {"reference": tally}, clients(share), Gauges(memory=memory))
         history += [events.Serving(at)] if share == restart_at else []
         history += [events.RoundBegan(at, number + 1, "reference"), events.Scraped(at, at, crowding=crowding(share))]
         history += [events.Measured(at + 100, window, steady=True), events.RoundEnded(at + 101, 100)]
@@ -48,6 +49,11 @@ def test_a_leak_is_not_hidden_by_a_restart():
 
 def test_a_machine_that_grows_crowded_excuses_a_slowdown():
     judge = night(lambda share: (1000 * (1 - share / 2), 2e9), crowding=lambda share: 1 + 7 * share)
+    assert found(judge) == [("warning", "slowdown", "throughput")]
+
+
+def test_prompts_that_grow_excuse_a_slowdown():
+    judge = night(lambda share: (1000 * (1 - share / 2), 2e9), prompt=lambda share: 800 + 900 * share)
     assert found(judge) == [("warning", "slowdown", "throughput")]
 
 
