@@ -31,6 +31,11 @@ def _controls_needed(rate: float, recurrences: int) -> int | None:
     return None
 
 
+def _kind_of(case: Case) -> frozenset[str]:
+    """The ingredients that a request must have for it to be one that could have shown the case."""
+    return frozenset(case.finding.ingredients if case.finding.count >= _TELLING_COUNT else ())
+
+
 @dataclass
 class _Trial:
     """The controls of one case. They add up over a run, since a slow server has time for few after each round."""
@@ -40,6 +45,7 @@ class _Trial:
     round: int
     first_count: int
     """The finding's count when the first of them was sent."""
+    kind: frozenset[str]
     sent: int = 0
     recurrences: int = 0
     is_broken_off: bool = False
@@ -108,7 +114,7 @@ class Controls(ServerCheck):
 
     def _peers(self, case: Case) -> list[SentOp]:
         """The recent requests that could have shown it."""
-        common = set(case.finding.ingredients if case.finding.count >= _TELLING_COUNT else ())
+        common = _kind_of(case)
         return [
             request
             for request in self.state.traffic.ended
@@ -145,10 +151,12 @@ class Controls(ServerCheck):
         earlier = self._earlier.get((case.finding.code, case.finding.cause))
         if earlier is None or earlier.happens_alone or earlier.is_broken_off:
             return None
+        if not _kind_of(case) <= earlier.kind:
+            return None  # Most of them were of other kinds, and say nothing of the kind that fails.
         return earlier if earlier.recurrences or case.finding.count < 2 * earlier.first_count else None
 
     def _begin(self, case: Case, event: events.ControlsBegan) -> _Trial:
-        trial = _Trial(case, event, self.state.ledger.round, case.finding.count)
+        trial = _Trial(case, event, self.state.ledger.round, case.finding.count, _kind_of(case))
         if earlier := self._carried_over(case):
             trial.first_count, trial.sent, trial.recurrences = earlier.first_count, earlier.sent, earlier.recurrences
         self._earlier[event.code, event.cause] = trial

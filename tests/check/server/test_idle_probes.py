@@ -5,6 +5,7 @@ from check.server.histories import STREAM, alive, asked, coverage, feed, found, 
 
 from loadchaos.apis import texts_of
 from loadchaos.data import events, histogram
+from loadchaos.data.op import Op
 from loadchaos.data.record import Window
 from loadchaos.data.tally import Tally
 from loadchaos.experiments.controls import uncached
@@ -66,6 +67,18 @@ def test_controls_that_ran_out_of_time_go_on_after_the_next_round_and_add_up():
     judge, second = send_controls(judge, ["fine"] * 9)
     assert second.ops[0] == first.ops[9]
     assert found(judge) == [("error", "markup-leak", "content")]
+
+
+def test_controls_of_any_kind_do_not_count_once_the_fault_is_tied_to_one_kind():
+    def load(count, text, *tags):
+        return [request(1, 2, text, op=Op(STREAM, name="a", workload="chat", tags=tags)) for _ in range(count)]
+
+    judge = judge_of(*load(30, "fine", "plain"), *load(7, LEAKED, "plain", "long-prompt"), events.LoadEnded(3))
+    judge, _ = send_controls(judge, ["fine"] * 9)
+    feed(judge, events.RoundBegan(3, 2, "hunt"), *load(6, LEAKED, "plain", "long-prompt"), events.LoadEnded(3))
+    feed(judge, events.ControlsBegan(4, "markup-leak", "content", 13, 13))
+    feed(judge, events.SentAlone(5, probe(4, 5, "fine")), events.ControlsEnded(6))
+    assert found(judge) == [("warning", "markup-leak", "content")]
 
 
 def test_controls_get_prompts_that_no_cache_holds_unless_one_prompt_is_all_that_fails():
