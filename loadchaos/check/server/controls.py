@@ -9,6 +9,7 @@ from loadchaos.check.server.state import ServerCheck, State
 from loadchaos.data import events
 from loadchaos.data.events import Event
 from loadchaos.data.finding import SentOp
+from loadchaos.data.op import Op
 from loadchaos.data.questions import DoesItHappenAlone, Question
 from loadchaos.data.stats import at_least, wilson
 
@@ -34,6 +35,11 @@ def _controls_needed(rate: float, recurrences: int) -> int | None:
 def _kind_of(case: Case) -> frozenset[str]:
     """The ingredients that a request must have for it to be one that could have shown the case."""
     return frozenset(case.finding.ingredients if case.finding.count >= _TELLING_COUNT else ())
+
+
+def _wording(op: Op) -> int:
+    """The same for prompts that differ only in how often a word is repeated, since a model treats those alike."""
+    return hash(frozenset(word for text in apis.texts_of(op) for word in text.split()))
 
 
 @dataclass
@@ -101,7 +107,7 @@ class Controls(ServerCheck):
         if ops and finding.code != "server-error":
             # The failing requests would be a biased sample: at temperature 0, other prompts fail alone in their stead.
             ops += [request.op for request in peers if apis.promises_of(request.op).max_tokens]
-            prompts = {request.row.key: hash(tuple(apis.texts_of(request.op))) for request in peers}
+            prompts = {request.row.key: _wording(request.op) for request in peers}
             failing = {prompt for key, prompt in prompts.items() if key in keys}
             # A prompt that was sent before would hit the cache, and a poisoned cache would clear itself of blame.
             # With only one or two prompts at fault, a new prompt would hide what the model does with just those.
@@ -139,7 +145,9 @@ class Controls(ServerCheck):
             case events.SentAlone() if trial := self._trial:
                 key = trial.began.code, trial.began.cause
                 recurs = any((each.code, each.cause) == key for each in self.state.symptoms_of(event.exchange))
-                trial.is_broken_off = not recurs and event.exchange.row.outcome != "completed"
+                # A request that may be refused counts as completed when it is, yet it shows nothing.
+                is_answered = event.exchange.row.outcome == "completed" and not event.exchange.reply.error
+                trial.is_broken_off = not recurs and not is_answered
                 trial.sent += not trial.is_broken_off
                 trial.recurrences += recurs
             case events.ControlsEnded() if self._trial:

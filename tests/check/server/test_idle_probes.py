@@ -81,6 +81,21 @@ def test_controls_of_any_kind_do_not_count_once_the_fault_is_tied_to_one_kind():
     assert found(judge) == [("warning", "markup-leak", "content")]
 
 
+def test_a_control_that_is_refused_is_not_a_clean_one():
+    judge, _ = controlled([])
+    feed(judge, events.ControlsBegan(4, "markup-leak", "content", 20, 40))
+    too_long = Op(STREAM, name="a", tags=("context-edge",))
+    for _ in range(30):
+        feed(judge, events.SentAlone(5, probe(4, 5, "over the context length", status=400, op=too_long)))
+    assert found(feed(judge, events.ControlsEnded(6))) == [("warning", "markup-leak", "content")]
+
+
+def test_one_prompt_with_more_or_less_padding_is_sent_again_as_it_is():
+    bodies = [STREAM | {"messages": [{"role": "user", "content": "Count." + " river" * n}]} for n in range(1, 9)]
+    judge = judge_of(*(request(1, 2, LEAKED, body=body) for body in bodies), events.LoadEnded(3))
+    assert [question.is_fresh for question in asked(judge, 4)] == [False]
+
+
 def test_controls_get_prompts_that_no_cache_holds_unless_one_prompt_is_all_that_fails():
     (_, varied), (_, fixed) = controlled([]), controlled([], prompts=2)
     assert (varied.is_fresh, fixed.is_fresh) == (True, False)
