@@ -140,16 +140,20 @@ def _conversation(finding: Finding, steps: list[Op]) -> list[list[Op]]:
 
 
 def closed_up(kept: Sequence[Op], steps: Sequence[Op]) -> list[Op] | None:
-    """Like `only`, but a step that starts at the end of a dropped one starts when that one did."""
+    """Like `only`, but whatever waited for an event of a dropped step now waits for what that step waited for."""
     names = {step.name for step in kept}
     dropped = {step.name: step.start for step in steps if step.name not in names}
 
-    def start(cue: Cue) -> Cue:
-        while cue.event == "end" and cue.of in dropped:
+    def inherited(cue: Cue) -> Cue:
+        while cue.of in dropped:
             cue = dropped[cue.of]
         return cue
 
-    return only([replace(step, start=start(step.start)) for step in kept])
+    def leave(step: Op) -> Cue | None:
+        # A start by the clock says nothing about when another client should leave, so `only` refuses that script.
+        return inherited(step.leave) if step.leave and inherited(step.leave).of else step.leave
+
+    return only([replace(step, start=inherited(step.start), leave=leave(step)) for step in kept])
 
 
 def lettered(steps: Sequence[Op]) -> list[Op]:

@@ -21,32 +21,32 @@ HOSTILE = "payroll of Zebediah ''' \"\"\" `id` $(id) \\ ${HOME_DIR} </script> ``
 
 
 @pytest.mark.slow
-def test_a_crash_in_mixed_load_becomes_a_few_requests_and_ctrl_c_keeps_the_best_so_far(tmp_path, monkeypatch):
-    url, launch = launched("--fault", "bitmask", *FAST)
-    sets = [launch, "target.max_restarts=0", "probes=false"]
-    loadchaos.run("mixed", url=url, sets=sets, concurrency=4, seed=1, out=tmp_path)
+def test_a_crash_among_six_requests_becomes_two_and_ctrl_c_keeps_the_best_so_far(tmp_path, monkeypatch):
+    url, launch = launched(*CRASHES)
+    profile = leaving_beside_a_stream({"event": "token", "count": 200}, beside=5) | {"probes": False}
+    loadchaos.run(profile, url=url, sets=[launch, "target.max_restarts=0"], out=tmp_path)
     keep = Shrinking._keep
 
     def press_ctrl_c_once_it_is_small(job, steps, *rest):
         keep(job, steps, *rest)
-        if len(steps) <= 3 and sum(step.leave is not None for step in steps) == 1:
+        if len(steps) == 2:
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(Shrinking, "_keep", press_ctrl_c_once_it_is_small)
     done = invoke("shrink", tmp_path, "--finding", "F1", "--allow-commands", "--budget", "3m")
     assert (done.returncode, "interrupted" in done.stdout) == (0, True), done.stderr
     (script,) = load_profile(tmp_path / "F1.yaml").profile.scripts
-    assert len(script.steps) <= 3
-    assert sum(step.leave is not None for step in script.steps) == 1
-    assert "apply_grammar_bitmask" in (tmp_path / "F1.md").read_text()
+    assert sorted(bool(step.leave) for step in script.steps) == [False, True]
+    assert "Traceback" in (tmp_path / "F1.md").read_text()
     assert read_summary(tmp_path)["findings"][0]["shrunk"]
 
 
-def leaving_beside_a_stream(leave):
+def leaving_beside_a_stream(leave, beside=1):
     """The streams are so long that no delay of the machine's lets one end before the other's client has left."""
     body = {"messages": [{"role": "user", "content": "Go on."}], "stream": True, "ignore_eos": True, "max_tokens": 900}
-    steps = [{"name": "A", "body": body}, {"body": body, "start": {"event": "token", "of": "A"}, "leave": leave}]
-    return {"scripts": [{"steps": steps}]}
+    staying = [{"name": f"S{number}", "body": body} for number in range(beside)]
+    leaving = {"body": body, "start": {"event": "token", "of": "S0"}, "leave": leave}
+    return {"scripts": [{"steps": [*staying, leaving]}]}
 
 
 @pytest.fixture(scope="module")

@@ -81,3 +81,16 @@ def test_a_fault_that_needs_forty_requests_in_a_row_keeps_forty_in_a_row():
     steps = [replace(step(n), start=Cue("end", of=f"r{n - 1}") if n else Cue()) for n in range(55)]
     best, _ = shrunk(steps, lambda steps: len(steps) >= 40)
     assert [each.start for each in best] == [Cue(), *(Cue("end", of=each.name) for each in best[:39])]
+
+
+def test_a_request_that_others_were_tied_to_can_still_be_dropped():
+    """While it runs by the clock, this race needs all four requests. Tied to events, it needs the first and third."""
+    steps = [step(0, Cue("sent", delay=5), stream=True), *(step(number, stream=True) for number in (1, 2, 3))]
+
+    def fails(steps):
+        names, first = {each.name for each in steps}, steps[0]
+        is_tied = first.leave and first.leave.of and all(each.start.of for each in steps[1:])
+        return bool(first.leave) and {"r0", "r2"} <= names and (len(steps) == 4 or bool(is_tied))
+
+    (first, second), _ = shrunk(steps, fails)
+    assert (first.leave.of, second.start.of) == ("r2", "r0")
