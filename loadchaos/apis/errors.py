@@ -11,8 +11,8 @@ from loadchaos.data.exchange import Refusal, clip
 
 DECODE_ERRORS = (ValueError, RecursionError, msgspec.MsgspecError)
 _MESSAGE_CHARS = 600
-_BAD_REQUEST_NAMES = ("invalid_request_error", "invalid_prompt")
-"""Inside a stream, the Messages and Responses APIs give one of these names in place of the status 400."""
+_NAMED_STATUSES = {"invalid_request_error": 400, "invalid_prompt": 400, "server_error": 500, "api_error": 500}
+"""Inside a stream, the Messages and Responses APIs give one of these names in place of a status."""
 _NUMBER = re.compile(r"[0-9]{1,12}(\.[0-9]*)?")
 
 
@@ -31,8 +31,7 @@ def read_refusal(data: bytes, status: int = 0) -> Refusal:
     message = fields.get("message") or fields.get("detail")
     stated = fields.get("code") or fields.get("http_status_code")
     code = int(stated) if isinstance(stated, int | str) and re.fullmatch("[1-5][0-9][0-9]", str(stated)) else 0
-    if not code and (stated or fields.get("type")) in _BAD_REQUEST_NAMES:
-        code = 400
+    code = code or _NAMED_STATUSES.get(str(stated or fields.get("type")), 0)
     text = clip(message, _MESSAGE_CHARS) if isinstance(message, str) else excerpt(data, _MESSAGE_CHARS)
     return Refusal(text, status or code)
 

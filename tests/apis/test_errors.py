@@ -12,7 +12,10 @@ from loadchaos.apis.errors import read_refusal
         ({"type": "invalid_request_error"}, 0, 400),
         ({"type": "invalid_request_error", "code": 500}, 0, 500),
         ({"type": "invalid_request_error"}, 404, 404),
-        ({"code": "server_error"}, 0, 0),
+        ({"code": "server_error"}, 0, 500),
+        ({"type": "api_error"}, 0, 500),
+        ({"type": "api_error"}, 400, 400),
+        ({"code": "unheard_of"}, 0, 0),
         ({"type": ["api_error"]}, 0, 0),
     ],
 )
