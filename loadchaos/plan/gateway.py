@@ -99,11 +99,11 @@ def forwarding_s(added: Iterable[AddedLatency]) -> int:
     return round(max((histogram.percentile_s(each.first, 90) or 0 for each in added), default=0))
 
 
-def recipe_of(base: Recipe, planned: Planned, scope: int) -> Recipe:
+def recipe_of(base: Recipe, planned: Planned, scope: int, forwarding_s: float = 0.0) -> Recipe:
     # The sender needs a workload to run its clients, and `op` does not read it.
     return replace(
         base, scope=scope, kind="gateway", label=planned.label, sweep=planned.sweep, load=planned.load, scripts=[],
-        workloads=[Workload()], ingredients=[],
+        workloads=[Workload()], ingredients=[], forwarding_s=forwarding_s,
     )  # fmt: skip
 
 

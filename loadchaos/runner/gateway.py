@@ -77,8 +77,8 @@ class GatewayCampaign:
         ):
             return
         planned = planned._replace(load=replace(load, requests=min(filter(None, (load.requests, left)), default=None)))
-        recipe = plan.recipe_of(first_recipe(self._profile, self._baseline), planned, history.state.ledger.round + 1)
-        recipe = replace(recipe, forwarding_s=plan.forwarding_s(self._check.figures.added.values()))
+        base, scope = first_recipe(self._profile, self._baseline), history.state.ledger.round + 1
+        recipe = plan.recipe_of(base, planned, scope, plan.forwarding_s(self._check.figures.added.values()))
         played = await self._rounds.play(recipe, recover=planned.label != plan.OUTAGE)
         self.alive = played.can_go_on
         is_breaker = played.outage is not None and played.outage.symptom.cause == BREAKER

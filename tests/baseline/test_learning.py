@@ -89,7 +89,9 @@ def test_one_success_among_failures_shows_enforcement_only_if_it_comes_again(lea
 
     def answer(request):
         body = request.body
-        if "response_format" not in body or body.get("stream") or fitting[:1] not in ([], [body] * (not is_luck)):
+        is_probe = "response_format" in body and not body.get("stream")
+        fits = not fitting or (body == fitting[0] and not is_luck)
+        if not (is_probe and fits):
             return generate(request)
         fitting.append(body)
         return request.reply({"choices": [{"message": {"content": "{}"}, "finish_reason": "stop"}]})

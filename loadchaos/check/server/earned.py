@@ -66,8 +66,8 @@ class Earned(ServerCheck):
 
     def _count(self, op: Op, row: Row) -> None:
         self._statuses[row.status] += op.expect.status != row.status  # A refusal that `expect` asks for is no doubt.
-        for name in set(took_effect(op, row)) if self.state.round.began.kind != "gateway" else ():
-            self._uses[name] += 1
+        if op.tags and self.state.round.began.kind != "gateway":
+            self._uses.update(set(took_effect(op, row)))
         if row.left:
             self._left[row.left] += 1
         # A refusal that the user's `expect` asks for is a checked reply. One that our own ingredient asked for is not.
@@ -81,7 +81,7 @@ class Earned(ServerCheck):
             counts.judged += row.judged
 
     def coverage(self) -> Iterator[Coverage]:
-        profile, uses = self.state.profile, self._uses
+        profile = self.state.profile
         workloads = profile.workloads if profile.mode != "hunt" else []
         steps = [step.workload or script.name for script in profile.scripts for step in script.steps]
         for name in sorted({*(each.name for each in workloads), *steps, *self._workloads}):
@@ -98,7 +98,7 @@ class Earned(ServerCheck):
         asked = (name for each in workloads for name, share in each.ingredients.items() if share)
         for name in dict.fromkeys([*self._hunted, *asked, *self._omitted]):
             why = self._omitted.get(name, "no request with it got far enough for it to act; it needs a longer run")
-            yield covered(Check(f"Requests with {name}", "server-error", why), uses[name])
+            yield covered(Check(f"Requests with {name}", "server-error", why), self._uses[name])
 
     def caveats(self) -> Iterator[str]:
         uses, wanted = self._uses, _USES_IN_A_FULL_HUNT * len(self._hunted)

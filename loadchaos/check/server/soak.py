@@ -70,13 +70,14 @@ class Soak(ServerCheck):
             return
         state = self.state
         self._judged.update(series[-1].values.keys())
-        excuse = "other clients use the server" if state.baseline.shared else ""
-        excuse = excuse or ("the tester was at its limit" if state.tester.cpu > BUSY_CORE else "")
-        excuse = excuse or (
-            "the tester was paused" if state.resumed_at > series[0].at and state.paused_s > series[-1].seconds else ""
-        )
-        excuse = excuse or ("its machine grew crowded" if trend.grew_crowded(series) else "")
-        excuse = excuse or ("the prompts grew longer" if trend.prompts_grew(series) else "")
+        excuses = {
+            "other clients use the server": state.baseline.shared,
+            "the tester was at its limit": state.tester.cpu > BUSY_CORE,
+            "the tester was paused": state.resumed_at > series[0].at and state.paused_s > series[-1].seconds,
+            "its machine grew crowded": trend.grew_crowded(series),
+            "the prompts grew longer": trend.prompts_grew(series),
+        }
+        excuse = next((words for words, holds in excuses.items() if holds), "")
         for symptom in trend.check(series):
             if excuse and (symptom.code == "slowdown" or state.baseline.shared):
                 symptom = replace(symptom, seen=f"{symptom.seen}; but {excuse}", confidence="hint")

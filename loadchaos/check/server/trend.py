@@ -97,17 +97,23 @@ def check(series: Sequence[Reading]) -> Iterator[Symptom]:
             yield symptom
 
 
+def _early_and_late(series: Sequence[Reading], name: str) -> tuple[float, float]:
+    """The medians of the first and the last third of a value's readings; zeros if it has too few."""
+    values = [each.values[name] for each in series if name in each.values]
+    third = len(values) // 3
+    return (median(values[:third]), median(values[-third:])) if third else (0, 0)
+
+
 def grew_crowded(series: Sequence[Reading]) -> bool:
     """Whether other work took the server's machine."""
-    values, third = [each.values.get("crowding", 1) for each in series], len(series) // 3
-    return median(values[-third:]) > max(_CROWDED, _GROWTH * median(values[:third]))
+    early, late = _early_and_late(series, "crowding")
+    return late > max(_CROWDED, _GROWTH * early)
 
 
 def prompts_grew(series: Sequence[Reading]) -> bool:
     """As they do in sessions, which start together and get longer with each turn."""
-    values = [each.values["prompt"] for each in series if "prompt" in each.values]
-    third = len(values) // 3
-    return third > 0 and median(values[-third:]) > _PROMPT_GROWTH * median(values[:third]) + _PROMPT_SLACK
+    early, late = _early_and_late(series, "prompt")
+    return late > _PROMPT_GROWTH * early + _PROMPT_SLACK
 
 
 def _rose(series: Sequence[Reading], name: str) -> bool:
