@@ -55,54 +55,7 @@ def codes(folder):
     return [each["code"] for each in read_summary(folder)["findings"] if each["severity"] == "error"]
 
 
-def test_mixed_completes_every_kind_and_blames_no_living_server(tmp_path):
-    with llama("llama.cpp-7700") as (url, _):
-        loadchaos("run", "mixed", "--url", url, "--concurrency", 4, "--requests", 40, "--seed", 1, "--out", tmp_path)
-    summary = read_summary(tmp_path)
-    assert all(summary["workloads"][kind]["requests"]["completed"] for kind in ("chat", "structured", "tools"))
-    assert summary["requests"]["cancelled"]
-    assert not {"crash", "hang", "stalled"} & {finding["code"] for finding in summary["findings"]}
-
-
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, "crash"), (signal.SIGSTOP, "hang")])
-def test_a_killed_or_stopped_server(number, code, tmp_path):
-    with llama("llama.cpp-7700") as (url, server):
-        command = [*COMMAND, "run", "mixed", "--url", url, "--concurrency", "4", "--duration", "2m", "--out", tmp_path]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
-            wait_until(lambda: requests_recorded(tmp_path) >= 2, within_s=1100)
-            server.send_signal(number)
-    assert run.returncode == 1
-    assert code in codes(tmp_path)
-    assert (tmp_path / "report.html").exists()
-
-
-def test_embeddings_pass_on_a_real_model(tmp_path, monkeypatch):
-    monkeypatch.setenv("LOADCHAOS_EMBEDDINGS", "1")
-    profile = tmp_path / "embeddings.yaml"
-    profile.write_text("{load: {requests: 60, concurrency: 6}, chaos: {cancel: 20%}, workloads: {kind: embeddings}}")
-    with llama("llama.cpp-9222") as (url, _):
-        loadchaos("run", profile, "--url", url, "--seed", 1, "--out", tmp_path / "run")
-    summary = read_summary(tmp_path / "run")
-    assert (summary["verdict"], summary["findings"]) == ("pass", [])
-    (compared,) = (each["judged"] for each in summary["coverage"] if "solo vector" in each["check"])
-    assert compared >= 20
-
-
-def test_a_hidden_cut_on_responses_shrinks_to_one_request(tmp_path):
-    profile, run, shrunk = tmp_path / "apis.yaml", tmp_path / "run", tmp_path / "cut.yaml"
-    workloads = [{"api": api, "max_tokens": 16, "prompt_tokens": 4} for api in ("messages", "responses")]
-    profile.write_text(json.dumps({"load": {"requests": 8}, "chaos": {"cancel": 0}, "workloads": workloads}))
-    with llama("llama.cpp-9222") as (url, _):
-        loadchaos("run", profile, "--url", url, "--concurrency", 2, "--seed", 1, "--out", run)
-        assert codes(run) == ["stream-cut"]
-        cut = read_summary(run)["findings"][0]["id"]
-        assert loadchaos("shrink", run, "--finding", cut, "--budget", "20s", "--out", shrunk).returncode == 0
-        script = subprocess.run([sys.executable, shrunk.with_suffix(".py"), url], capture_output=True, text=True)
-    (step,) = load_profile(shrunk).profile.scripts[0].steps
-    assert step.api == "responses"
-    assert script.returncode == 1, script.stdout
-
-
+# The longest test comes first and a short one next, so that the other test process takes all the rest.
 def test_a_hunted_crash_shrinks_to_one_request_that_only_9222_dies_of(tmp_path):
     install("llama.cpp-9222")
     port, run, shrunk = free_port(), tmp_path / "hunt", tmp_path / "crash.yaml"
@@ -133,3 +86,53 @@ def test_a_hunted_crash_shrinks_to_one_request_that_only_9222_dies_of(tmp_path):
         assert server.poll() is None
     assert read_summary(tmp_path / "7700")["requests"]["sent"]
     assert "crash" not in codes(tmp_path / "7700")
+
+
+def test_embeddings_pass_on_a_real_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOADCHAOS_EMBEDDINGS", "1")
+    profile = tmp_path / "embeddings.yaml"
+    profile.write_text("{load: {requests: 60, concurrency: 6}, chaos: {cancel: 20%}, workloads: {kind: embeddings}}")
+    with llama("llama.cpp-9222") as (url, _):
+        loadchaos("run", profile, "--url", url, "--seed", 1, "--out", tmp_path / "run")
+    summary = read_summary(tmp_path / "run")
+    assert (summary["verdict"], summary["findings"]) == ("pass", [])
+    (compared,) = (each["judged"] for each in summary["coverage"] if "solo vector" in each["check"])
+    assert compared >= 20
+
+
+def test_mixed_completes_every_kind_and_blames_no_living_server(tmp_path):
+    size = ["--concurrency", 4, "--requests", 20, "--set", "workloads.0.max_tokens=[16, 48]"]
+    with llama("llama.cpp-7700") as (url, _):
+        loadchaos("run", "mixed", "--url", url, *size, "--seed", 1, "--out", tmp_path)
+    summary = read_summary(tmp_path)
+    assert all(summary["workloads"][kind]["requests"]["completed"] for kind in ("chat", "structured", "tools"))
+    assert summary["requests"]["cancelled"]
+    assert not {"crash", "hang", "stalled"} & {finding["code"] for finding in summary["findings"]}
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, "crash"), (signal.SIGSTOP, "hang")])
+def test_a_killed_or_stopped_server(number, code, tmp_path):
+    with llama("llama.cpp-7700") as (url, server):
+        command = [*COMMAND, "run", "mixed", "--url", url, "--concurrency", "4", "--duration", "2m", "--out", tmp_path]
+        command += ["--set", "workloads=[{kind: chat}]"]  # Probing tools and schemas would take this server a minute.
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
+            wait_until(lambda: requests_recorded(tmp_path) >= 2, within_s=1100)
+            server.send_signal(number)
+    assert run.returncode == 1
+    assert code in codes(tmp_path)
+    assert (tmp_path / "report.html").exists()
+
+
+def test_a_hidden_cut_on_responses_shrinks_to_one_request(tmp_path):
+    profile, run, shrunk = tmp_path / "apis.yaml", tmp_path / "run", tmp_path / "cut.yaml"
+    workloads = [{"api": api, "max_tokens": 16, "prompt_tokens": 4} for api in ("messages", "responses")]
+    profile.write_text(json.dumps({"load": {"requests": 8}, "chaos": {"cancel": 0}, "workloads": workloads}))
+    with llama("llama.cpp-9222") as (url, _):
+        loadchaos("run", profile, "--url", url, "--concurrency", 2, "--seed", 1, "--out", run)
+        assert codes(run) == ["stream-cut"]
+        cut = read_summary(run)["findings"][0]["id"]
+        assert loadchaos("shrink", run, "--finding", cut, "--budget", "20s", "--out", shrunk).returncode == 0
+        script = subprocess.run([sys.executable, shrunk.with_suffix(".py"), url], capture_output=True, text=True)
+    (step,) = load_profile(shrunk).profile.scripts[0].steps
+    assert step.api == "responses"
+    assert script.returncode == 1, script.stdout

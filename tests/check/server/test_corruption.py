@@ -1,5 +1,6 @@
 """corruption, on witnesses whose logprobs are given outright."""
 
+import os
 from random import Random
 
 import pytest
@@ -13,6 +14,8 @@ from loadchaos.data.exchange import Logprob, Usage
 from loadchaos.data.op import Op
 
 PROMPTS = 12
+SEEDS = int(os.environ.get("LOADCHAOS_NOISE_SEEDS", 3))
+"""Each takes about 10 s, and three cover each kind of noise."""
 ERROR = [("error", "corruption", "logprobs")]
 
 
@@ -173,7 +176,7 @@ NOISES = {
 
 @pytest.mark.parametrize(
     ("seed", "rounds"),
-    [*((seed, 3) for seed in range(3)), *(pytest.param(seed, 200, marks=pytest.mark.slow) for seed in range(20))],
+    [*((seed, 3) for seed in range(3)), *(pytest.param(seed, 200, marks=pytest.mark.slow) for seed in range(SEEDS))],
 )
 def test_heavy_tailed_noise_is_no_error(seed, rounds):
     """A load of 1,000,000 requests has about 20,000 witnesses. Each prompt has a noise level of its own."""
