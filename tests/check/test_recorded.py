@@ -13,6 +13,7 @@ ERRORS = {
     "llama.cpp-9222-no-cancels": set(),
     "llama.cpp-9222-mixed": {"orphan"},
     "llama.cpp-9222-hunt": {"orphan", "crash"},
+    "llama.cpp-9222-unified-cache": {"orphan", "stream-cut", "server-error"},
     "vllm-0.28.0-mixed": set(),
     "vllm-0.28.0-schema-with-ignore-eos": {"server-error"},
 }

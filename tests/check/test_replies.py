@@ -334,6 +334,8 @@ TABLE = {
         (said("", tokens=1), "degenerate empty control"),
         (said("Hi.", tokens=20), "lost-output part certain"),
         (said(" word" * 30, tokens=90), "lost-output part control"),
+        (said('{"a', "length", body=FORMAT | {"max_tokens": 48}, tokens=48), "lost-output part control"),
+        (said("", "length", body=FORMAT | {"max_tokens": 48}, tokens=48), "lost-output all control"),
         (said(" cat" * 3, "length", body=FORCED | {"max_tokens": 4}), "lost-output part certain"),
         (said(" cat" * 3, body=FORCED, tokens=3), "stream-cut invented-stop control"),
         (said("", "length", body=REQUIRED), "lost-output cut-call not streamed certain"),

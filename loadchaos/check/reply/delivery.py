@@ -49,10 +49,12 @@ def _all_delivered(case: Case) -> Result:
         return None
     if promises.tools and choice.finish == "length" and not choice.calls and (not text or is_call_forced(case)):
         return _dropped_call(case, tokens_beyond_text(case)) or ([] if text else None)
+    # A parser may take markup out. Under a format, llama.cpp allows blanks and a code fence around the JSON.
+    may_be_stripped = promises.tools or promises.json
     if not text:
         if tokens > UNSEEN_TOKENS:
             title = "A reply is empty though tokens were counted"
-            return [_lost(case, "all", title, "control" if promises.tools else "certain")]
+            return [_lost(case, "all", title, "control" if may_be_stripped else "certain")]
         if choice.finish == "stop" and promises.templated:
             promise, seen = "A question gets an answer.", "no text, finish_reason `stop`"
             return [Symptom("degenerate", "empty", "A reply is empty", promise, seen, "control")]
@@ -62,7 +64,7 @@ def _all_delivered(case: Case) -> Result:
     tokens -= UNSEEN_AROUND_TEXT + reasoning_tokens(case)
     if promises.tools or not _is_too_little(text, case.exchange.row.chunks, tokens):
         return []
-    is_impossible = tokens > len(text.encode())
+    is_impossible = tokens > len(text.encode()) and not may_be_stripped
     return [_lost(case, "part", _PART_LOST, "certain" if is_impossible else "control")]
 
 
