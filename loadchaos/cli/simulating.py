@@ -36,8 +36,9 @@ def demo(out: Out = None) -> None:
         "target": {"url": f"127.0.0.1:{port}", "launch": launch, "max_restarts": 0},
         "load": {"stages": [{"duration": 2, "concurrency": 12, "ramp": True}, {"duration": 8, "concurrency": 12}]},
         "workloads": [{"kind": "chat"}, {"kind": "structured"}, {"kind": "tools", "tool_choice": "named", "weight": 2}],
-        # Nobody leaves at first, so that the quieter faults show before the crash.
+        # Nobody leaves at first, not even a witness, so that the quieter faults show before the crash.
         "chaos": {"cancel": 0.0001},
+        "hunt": {"exclude": ["retry"]},
         "scripts": [{"name": "one client leaves", "steps": _crash_script()}],
     }
     os.environ["no_proxy"] = "127.0.0.1"  # A proxy cannot reach this machine's loopback.
