@@ -151,7 +151,8 @@ def closed_up(kept: Sequence[Op], steps: Sequence[Op]) -> list[Op] | None:
 
     def leave(step: Op) -> Cue | None:
         # A start by the clock says nothing about when another client should leave, so `only` refuses that script.
-        return inherited(step.leave) if step.leave and inherited(step.leave).of else step.leave
+        cue = step.leave and inherited(step.leave)
+        return cue if cue and cue.of else step.leave
 
     return only([replace(step, start=inherited(step.start), leave=leave(step)) for step in kept])
 

@@ -37,7 +37,7 @@ def test_a_crash_among_six_requests_becomes_two_and_ctrl_c_keeps_the_best_so_far
     assert (done.returncode, "interrupted" in done.stdout) == (0, True), done.stderr
     (script,) = load_profile(tmp_path / "F1.yaml").profile.scripts
     assert sorted(bool(step.leave) for step in script.steps) == [False, True]
-    assert "Traceback" in (tmp_path / "F1.md").read_text()
+    assert "request_finished" in (tmp_path / "F1.md").read_text()
     assert read_summary(tmp_path)["findings"][0]["shrunk"]
 
 

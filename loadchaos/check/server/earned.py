@@ -101,10 +101,10 @@ class Earned(ServerCheck):
             yield covered(Check(f"Requests with {name}", "server-error", why), self._uses[name])
 
     def caveats(self) -> Iterator[str]:
-        uses, wanted = self._uses, _USES_IN_A_FULL_HUNT * len(self._hunted)
-        done = sum(min(uses[name], _USES_IN_A_FULL_HUNT) for name in self._hunted)
+        uses = [min(self._uses[name], _USES_IN_A_FULL_HUNT) for name in self._hunted]
+        done, wanted = sum(uses), _USES_IN_A_FULL_HUNT * len(uses)
         if 0 < done < 0.75 * wanted:
-            tried, minutes = sum(uses[name] > 0 for name in self._hunted), (self.state.now - self._load_began) / 60
+            tried, minutes = sum(count > 0 for count in uses), (self.state.now - self._load_began) / 60
             yield (
                 f"This hunt checked only {self._all.judged:,} replies, and tried {tried} of its {len(self._hunted)} "
                 f"ways to vary a request. To try each {_USES_IN_A_FULL_HUNT} times would take this server "
