@@ -225,6 +225,8 @@ class Measured(Event):
     """Failures on the tester's side, counted by their message."""
     resent: int = 0
     log_lines: int = 0
+    held_s: float = 0.0
+    """How long the workers, added up, started no request because the supervisor was behind."""
 
 
 # The server's own account of itself.

@@ -49,7 +49,7 @@ class Sender:
         self._next_steps: deque[Job] = deque()
         """The sessions that are between two steps. They go before any new group."""
         self._active = self._open_sessions = 0
-        self._stopped = self._paused = False
+        self._stopped = self._told_to_pause = self._held = False
         self._changed = asyncio.Event()
         self._has_scripts = bool(begin.recipe.scripts) and begin.worker == 0
         self._senders = bool(begin.recipe.workloads) + self._has_scripts
@@ -58,9 +58,19 @@ class Sender:
     def sending(self) -> bool:
         return self._senders > 0 and not self._stopped
 
+    @property
+    def _paused(self) -> bool:
+        return self._told_to_pause or self._held
+
     def steer(self, to: str) -> None:
-        self._paused, self._stopped = to == "pause", self._stopped or to == "stop"
+        self._told_to_pause, self._stopped = to == "pause", self._stopped or to == "stop"
         self._changed.set()
+
+    def hold(self, is_held: bool) -> None:
+        """A pause of the worker's own, which neither ends one that the supervisor asked for nor is ended by it."""
+        if is_held != self._held:
+            self._held = is_held
+            self._changed.set()
 
     async def run(self) -> None:
         recipe = self._recipe

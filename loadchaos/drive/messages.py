@@ -122,6 +122,8 @@ class Batch(Struct, tag=True, omit_defaults=True):
     """Failures that are not the server's fault, counted by their words."""
     resent: int = 0
     """Requests sent again because their kept-alive socket had been closed."""
+    held_s: float = 0.0
+    """How long it started no request because the supervisor had not read its reports."""
     lag: Histogram = field(default_factory=dict)
     cpu_s: float = 0.0
     has_sent_all: bool = False

@@ -24,6 +24,8 @@ from loadchaos.drive.request import OpenRequest
 _TICK_S = 0.05
 _TICKS_PER_BATCH, _TICKS_PER_SNAPSHOT = 2, 10
 _MAX_COMMAND_BYTES = 1 << 30
+_MOST_UNREAD_BYTES = 8 << 20
+"""With more of its reports unread, a worker starts no request, or a slow supervisor would fill its memory."""
 _encode_lines = msgspec.json.Encoder().encode_lines
 
 
@@ -78,6 +80,9 @@ class Worker:
             if meter.now() - due > PAUSE_S:
                 meter.batch.events.insert(0, Paused(meter.now(), due))
                 meter.batch.deltas = [(place + 1, delta) for place, delta in meter.batch.deltas]
+            if self._load and self._load.sending:
+                self._load.hold(is_held := self._output.get_write_buffer_size() > _MOST_UNREAD_BYTES)
+                meter.batch.held_s += _TICK_S * is_held
             if (ticks := ticks + 1) % _TICKS_PER_BATCH == 0:
                 self._flush(snapshot=ticks % _TICKS_PER_SNAPSHOT == 0)
 

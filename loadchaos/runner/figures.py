@@ -80,6 +80,7 @@ class Figures:
         self._cpu_s[worker] += batch.cpu_s
         measured.troubles = dict(Counter(measured.troubles) + Counter(batch.troubles))
         measured.resent += batch.resent
+        measured.held_s += batch.held_s
         histogram.merge(measured.loop_lag, batch.lag)
         self.samples += batch.samples
 

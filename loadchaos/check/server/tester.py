@@ -34,7 +34,7 @@ class Tester(ServerCheck):
         self._troubles: Counter[str] = Counter()
         self._lateness: Histogram = {}
         self._crowding: Histogram = {}
-        self._resent = 0
+        self._resent, self._held_s = 0, 0.0
 
     def take(self, event: Event) -> None:
         tester = self.state.tester
@@ -45,6 +45,7 @@ class Tester(ServerCheck):
                     histogram.merge(self._lateness, tally.lateness)
                 self._troubles.update(event.troubles)
                 self._resent += event.resent
+                self._held_s += event.held_s
                 tester.local_errors = self._troubles.total()
             case Scraped() if not self.state.round.load_ended:
                 histogram.record(self._crowding, [event.crowding])
@@ -62,6 +63,9 @@ class Tester(ServerCheck):
             yield f"One request in ten went out over {late_s:.2f} s late; add that to its latency."
         if self.state.paused_s:
             yield f"loadchaos itself was paused for {self.state.paused_s:.0f} s, and the slowest latencies include it."
+        if (held_s := self._held_s / max(1, tester.workers)) >= 1:
+            words = f"loadchaos could not record requests as fast as they ended, and started none for {held_s:.0f} s"
+            yield f"{words}, so the server may be faster than it looks here. Give loadchaos a free core."
         if self._resent:
             words = f"The server closed kept-alive sockets early, so {self._resent} of the requests went out twice"
             yield f"{words}; later ones had a connection each."

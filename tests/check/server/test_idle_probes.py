@@ -6,7 +6,7 @@ from check.server.histories import STREAM, alive, asked, coverage, feed, found, 
 from loadchaos.apis import texts_of
 from loadchaos.data import events, histogram
 from loadchaos.data.op import Op
-from loadchaos.data.record import Window
+from loadchaos.data.record import Run, Window
 from loadchaos.data.tally import Tally
 from loadchaos.experiments.controls import uncached
 
@@ -132,6 +132,12 @@ def test_a_threshold_is_an_error_unless_the_tester_lagged(ttft_s, lag_s, expecte
     judge = judge_of(measured(ttft_s, lag_s), slo=[{"ttft": {"p99": 2}}])
     assert found(judge) == [(severity, "slo", "ttft p99") for severity in expected]
     assert (coverage(judge, "ttft p99").judged, bool(judge.doubts())) == (1, lag_s > 1)
+
+
+@pytest.mark.parametrize(("held_s", "warns"), [(0.2, False), (7, True)])
+def test_a_load_that_waited_for_the_supervisor_gives_a_warning(held_s, warns):
+    judge_of([events.Measured(9, Window(1, 9), held_s=held_s)]).enter_in(run := Run("1", "p", "", 1, "", ""))
+    assert any("started none for 7 s" in each for each in run.tester.warnings) == warns
 
 
 def test_a_threshold_that_nothing_measured_is_not_passed():
