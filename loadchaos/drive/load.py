@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from contextlib import suppress
+from itertools import islice
 from secrets import token_hex
 from typing import NamedTuple
 
@@ -108,16 +109,17 @@ class Sender:
         plan, begin = schedule.stretches(self._recipe.load), self._begin
         while not self._stopped and (clients := schedule.clients_at(plan, self._elapsed())):
             share = 0 if self._paused else len(range(begin.worker, clients, begin.workers))
-            while self._active < share and not self._stopped:
-                if (job := self._next_job()) is None:
-                    if self._open_sessions:
-                        break
-                    self._senders -= 1
-                    return
+            # Only a few start in each pass, since a fast server may never let the whole share be open at once.
+            wanted = max(0, min(_REFILLS_AT_ONCE, share - self._active))
+            jobs = list(islice(iter(self._next_job, None), wanted))
+            for job in jobs:
                 self._launch(job, planned=self._open_requests.meter.now())
-                if self._active % _REFILLS_AT_ONCE == 0 and self._active < share:
-                    await asyncio.sleep(0)  # Open streams are read in between, so that their timing stays true.
-            await self._change(_RAMP_STEP_S)
+            if len(jobs) < wanted and not self._open_sessions:
+                break
+            if len(jobs) == wanted and self._active < share:
+                await asyncio.sleep(0)  # Open streams are read in between, so that their timing stays true.
+            else:
+                await self._change(_RAMP_STEP_S)
         self._senders -= 1
 
     async def _open_loop(self) -> None:

@@ -15,6 +15,7 @@ from loadchaos.data.op import Op
 from loadchaos.data.profile import Chaos, Load, Workload
 from loadchaos.data.tally import Tally
 from loadchaos.drive import messages
+from loadchaos.drive.load import Sender
 from loadchaos.drive.worker import Worker
 from loadchaos.plan.recipe import Recipe
 
@@ -83,6 +84,23 @@ def test_a_worker_starts_no_request_while_its_reports_pile_up(serve):
         await worker._open_requests.client.session.close()
 
     uvloop.run(asyncio.wait_for(main(), 60))
+
+
+def test_a_closed_loop_ends_on_time_when_replies_come_faster_than_it_can_send(serve, monkeypatch):
+    sent = []
+
+    async def work(open_requests):
+        async def answer_at_once(sender, job, planned):
+            sent.append(job)
+            open_requests.meter.origin -= 1  # Each request takes a second of the load's time.
+            return []
+
+        monkeypatch.setattr(Sender, "_run", answer_at_once)
+        recipe = Recipe(1, 1, workloads=[Workload("chat")], load=Load(concurrency=64, duration=100, requests=1000))
+        await Sender(messages.Begin(recipe, 1, 0, 1, 0, False), open_requests).run()
+
+    in_process(serve().url, work)
+    assert 0 < len(sent) < 110
 
 
 def test_a_probe_that_is_aborted_straight_away_is_not_sent(serve):
