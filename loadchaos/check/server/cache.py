@@ -86,6 +86,7 @@ class Cache(ServerCheck):
                 self._has_several |= gauges.of_router or max(gauges.caches, gauges.prompt_counters) > 1
             case events.RoundBegan():
                 self._owed_with_room, self._hits_before = 0, self.figures.counted_hits
+                self._reuses.begin_round()
             case events.Serving() | events.TrialBegan():
                 self._reuses.forget()
                 self._misses, self._next_at = _Misses(), 0.0

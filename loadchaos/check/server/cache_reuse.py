@@ -89,6 +89,10 @@ class Reuses:
         self._prompts.clear()
         self._prefixes.clear()
 
+    def begin_round(self) -> None:
+        """A request extends only a prompt of its own round. Shared prefixes last longer."""
+        self._prompts.clear()
+
     def start(self, sent: Sent) -> None:
         op, baseline, most_tokens = sent.op, self._state.baseline, 0
         if baseline.cache:

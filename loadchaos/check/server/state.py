@@ -105,6 +105,7 @@ class State:
                     self.gauges.stuck, self.gauges.stuck_kv = idle.busy or 0, idle.kv or 0
             case events.RoundBegan():
                 self.round, self.ledger.round = RoundState(event), event.number
+                self.traffic.begin_round()
             case events.SendingEnded():
                 self.round.sending_ended = event.at
             case events.LoadEnded() | events.LoadCleared():

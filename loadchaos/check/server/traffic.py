@@ -47,6 +47,10 @@ class Traffic:
         while len(self.ended) > KEPT_REQUESTS or (self._bytes > _KEPT_BYTES and len(self.ended) > 1):
             self._bytes -= self.ended.popleft().size
 
+    def begin_round(self) -> None:
+        """No session outlives its round."""
+        self._sessions = _Sessions()
+
     def since(self, moment: float) -> list[SentOp]:
         """The requests that were open at any time after this."""
         return [*(request for request in self.ended if (request.row.end or 0) >= moment), *self.open.values()]

@@ -223,3 +223,14 @@ def test_pressure_is_tested_only_if_the_preemption_counter_rose(counts, judged, 
     entry = coverage(judge_of([scraped(at, running=0, preempted=n) for at, n in enumerate(counts)]), "preempts")
     assert entry.judged == judged
     assert why in entry.why
+
+
+def test_the_sessions_of_a_round_take_no_memory_in_the_next():
+    judge = judge_of(session(HITS), baseline=PAGED)
+
+    def kept():
+        return len(judge.state.traffic._sessions.turns("1.0")), len(judge._cache._reuses._prompts)
+
+    assert kept() == (5, 5)
+    feed(judge, [events.RoundBegan(20, 2)])
+    assert kept() == (0, 0)
