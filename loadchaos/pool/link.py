@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Protocol
 
 import msgspec
@@ -12,6 +12,7 @@ import trio
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.drive import messages
 from loadchaos.drive.deltas import Bodies
+from loadchaos.pool.pipes import read_to_end
 from loadchaos.pool.spawn import end_worker, take_worker
 
 _decode = msgspec.json.Decoder(messages.Report).decode
@@ -26,6 +27,7 @@ class Link:
         self.lost = False
         self.on_report: Callable[[messages.Report], None] = lambda report: None
         self._outbox, self._queued = trio.open_memory_channel[bytes](math.inf)
+        self._pending, self._bodies = bytearray(), Bodies()
 
     def send(self, command: messages.Command) -> None:
         self._outbox.send_nowait(msgspec.json.encode(command) + b"\n")
@@ -34,7 +36,8 @@ class Link:
         """Carry messages both ways until cancelled, or raise when the worker is gone."""
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._write)
-            await self._read()
+            with suppress(trio.BrokenResourceError):
+                await read_to_end(self._stream, self._take)
             nursery.cancel_scope.cancel()
         self.lost = True
         raise InconclusiveError(f"{self.name} died; that is the tester's fault, not the server's")
@@ -46,22 +49,17 @@ class Link:
             except trio.BrokenResourceError:
                 return
 
-    async def _read(self) -> None:
-        pending, bodies = bytearray(), Bodies()
-        try:
-            while piece := await self._stream.receive_some():
-                *lines, rest = piece.split(b"\n")
-                for line in lines:
-                    pending += line
-                    report = _decode(pending)
-                    pending.clear()
-                    if isinstance(report, messages.Batch):
-                        report.unpack(bodies)
-                    self.ready.set()
-                    self.on_report(report)
-                pending += rest
-        except trio.BrokenResourceError:
-            return
+    def _take(self, piece: bytes) -> None:
+        *lines, rest = piece.split(b"\n")
+        for line in lines:
+            self._pending += line
+            report = _decode(self._pending)
+            self._pending.clear()
+            if isinstance(report, messages.Batch):
+                report.unpack(self._bodies)
+            self.ready.set()
+            self.on_report(report)
+        self._pending += rest
 
 
 class WorkerSource(Protocol):

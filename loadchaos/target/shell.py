@@ -9,6 +9,8 @@ from contextlib import asynccontextmanager, suppress
 import psutil
 import trio
 
+from loadchaos.pool.pipes import read_to_end
+
 _GRACE_S = 3
 # The guard reads a pipe that only the supervisor holds open, so it wakes however the supervisor dies.
 _GUARD = f'read _; kill -TERM -"$0"; kill -CONT -"$0"; sleep {_GRACE_S}; kill -KILL -"$0"'
@@ -119,7 +121,7 @@ class Lines:
 
     async def drain(self, process: trio.Process) -> None:
         with suppress(trio.ClosedResourceError):
-            while process.stdout and (piece := await process.stdout.receive_some()):
-                self.feed(bytes(piece))
+            if process.stdout:
+                await read_to_end(process.stdout, self.feed)
         if self._rest:
             self.feed(b"\n")
