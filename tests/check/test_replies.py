@@ -40,6 +40,8 @@ REGEX = {"structured_outputs": {"regex": "(yes|no)"}}
 MARKER = marker(1, 2)
 PROSE = "The quick brown fox jumps over one lazy dog near that old mill today."
 LONG_JSON = '{"story": "' + " ".join(f"word{number}" for number in range(60))
+MODELS_BANGS = "   !\\|}}\n   " + "!" * 32 + "lt...!!!!!!!"
+"""pythia-14m wrote this on a healthy vLLM."""
 
 
 def asking(text):
@@ -197,8 +199,11 @@ TABLE = {
         ((said(), NOTHING_ENFORCED), UNTESTED),
     ],
     "Text does not loop or turn to garbage": [
-        (said("Well" + "!" * 24), "degenerate bangs certain"),
-        (said("!" * 8, body=FORMAT), "degenerate bangs certain"),
+        (said("Well" + "!" * 24, tokens=25), "degenerate bangs certain"),
+        (left("Well" + "!" * 24), "degenerate bangs certain"),
+        (said("!" * 8, body=FORMAT, tokens=8), "degenerate bangs certain"),
+        (said("Well" + "!" * 24, tokens=4), "degenerate bangs control"),
+        (said(MODELS_BANGS, "length", body={"max_tokens": 48}), "degenerate bangs control"),
         (said(" cat!!!", "length", body=FORCED | {"max_tokens": 4}), "degenerate bangs certain"),
         (said("and so on " * 30, "length"), "degenerate loop control"),
         (left("Hi" + "\n" * 48), "degenerate blanks control"),
@@ -514,7 +519,7 @@ def test_the_unit_that_a_text_ends_by_repeating(text, unit):
         (said(PROSE + "<|im_end|>", body={"stop": "fox", "max_tokens": 5}), "stop max-tokens content"),
         (said("", body=REQUIRED, tokens=9, calls=[Call("a", "load", RIGHT), Call("b", "save", "")]), "name empty"),
         (said(f"See {MARKER}.", body=FORMAT), "marker"),
-        (said("!" * 30, body=REQUIRED, expect=Expect(contains="42")), "bangs"),
+        (said("!" * 30, tokens=30, body=REQUIRED, expect=Expect(contains="42")), "bangs"),
         (said('{"code": ', body=FORMAT, tokens=40, flaws=[Flaw("not-json", "{")]), "not-json"),
     ],
 )

@@ -6,7 +6,7 @@ import unicodedata
 from loadchaos.check.reply.case import NO_TEXT, Case, Checks, Result, around
 from loadchaos.check.reply.isolation import NAN_RUN, is_forced_token
 from loadchaos.data.exchange import Choice, clip
-from loadchaos.data.finding import Symptom
+from loadchaos.data.finding import Confidence, Symptom
 
 checks = Checks()
 
@@ -67,7 +67,7 @@ def _readable(case: Case) -> Result:
     symptoms = []
     for where, text, choice in case.texts:
         if _has_bangs(text) and not case.request_holds("!" * _BANGS_ASKED):
-            symptoms.append(_bangs(text, where))
+            symptoms.append(_bangs(text, where, "certain" if _fits_nan_logits(case, text) else "control"))
         # Under ignore_eos a model writes past its own end, where any model may loop or pad.
         elif not case.promises.ignore_eos and (found := _loop(case, where, text, choice) or _salad(case, where, text)):
             symptoms.append(found)
@@ -154,9 +154,16 @@ def _has_bangs(text: str) -> bool:
     return "!" in text and "!" * _BANGS_ALONE in text and ("!" * BANGS in text or not text.strip("! \n"))
 
 
-def _bangs(text: str, where: str) -> Symptom:
+def _fits_nan_logits(case: Case, text: str) -> bool:
+    """NaN logits give one `!` for each token until the reply ends. A model has tokens with several, and moves on."""
+    before, usage = text.rstrip("! \n"), case.exchange.reply.usage
+    at_end, tokens = text.count("!", len(before)), usage.completion_tokens if usage else None
+    return (at_end >= BANGS or not before) and (not tokens or tokens >= at_end)
+
+
+def _bangs(text: str, where: str, confidence: Confidence = "certain") -> Symptom:
     run, title = max(re.findall("!+", text), key=len), "A reply turned into a run of `!`"
-    return Symptom("degenerate", "bangs", title, _READABLE, around(text, run[:BANGS]), where=where, mark=run[:2000])
+    return Symptom("degenerate", "bangs", title, _READABLE, around(text, run[:BANGS]), confidence, where, run[:2000])
 
 
 def _loop(case: Case, where: str, text: str, choice: Choice) -> Symptom | None:
