@@ -11,7 +11,7 @@ async def read_to_end(stream: trio.abc.ReceiveStream, take: Callable[[bytes], No
     """Each read asks for about twice what the last one got.
 
     A read allocates what it asks for and then shrinks it. Small pieces cut from 64 KB blocks fragment glibc's heap,
-    and the supervisor would grow by about 10 MB an hour.
+    and the supervisor would grow all night.
     """
     size = _LEAST_BYTES
     while piece := await stream.receive_some(size):
