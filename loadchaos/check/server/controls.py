@@ -180,6 +180,9 @@ class Controls(ServerCheck):
         elif case.happens_alone:
             ledger.rule(case, "warning", f"{counts}: the model or a setting may explain it.")
         elif trial.needed is not None and trial.sent >= trial.needed:
-            ledger.rule(case, "error", f"{counts}: it happens only under load.")
+            # The few controls of a refusal show that the request is valid, not that the refusal needs load.
+            is_refusal = case.finding.code == "server-error"
+            proven = "the server took the same request, so it is valid" if is_refusal else "it happens only under load"
+            ledger.rule(case, "error", f"{counts}: {proven}.")
         else:
             ledger.rule(case, "warning", f"{counts}: too few to tell the server from the model.")

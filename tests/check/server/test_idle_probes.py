@@ -60,6 +60,14 @@ def test_what_a_model_could_do_is_an_error_only_if_it_is_rarer_with_no_other_loa
     assert (asked(judge, 7), found(judge)) == ([], [(severity, "markup-leak", "content")])
 
 
+def test_a_refusal_that_does_not_recur_alone_is_an_error_but_is_not_put_down_to_load():
+    judge = judge_of(*requests(10), request(1, 2, "not a dictionary", status=400), alive(2.9), events.LoadEnded(3))
+    judge, _ = send_controls(judge, ["fine"] * 9)
+    (case,) = judge.state.ledger.cases.values()
+    assert case.severity == "error"
+    assert case.finding.control.endswith("0 of 2 with no other load: the server took the same request, so it is valid.")
+
+
 def test_controls_that_ran_out_of_time_go_on_after_the_next_round_and_add_up():
     judge, first = controlled(["fine"] * 9)
     assert found(judge) == [("warning", "markup-leak", "content")]
