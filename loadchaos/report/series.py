@@ -14,6 +14,7 @@ from loadchaos.report.text import line, milliseconds
 
 Values = list[float | None]
 _MOST_POINTS = 2500
+_SHORTEST_POINT_S = 0.5
 _MOST_MARKS = 2000
 _BARS = 40
 _STALE_S = 0.5
@@ -68,9 +69,7 @@ class Distribution:
 
 
 def timeline(record: Record, seconds: float) -> Timeline:
-    windows = [window for window in _without_stale_gauges(record) if window.end > window.start]
-    step = max(1, ceil(len(windows) / _MOST_POINTS))
-    groups = [windows[index : index + step] for index in range(0, len(windows), step)]
+    groups = _grouped([window for window in _without_stale_gauges(record) if window.end > window.start])
     points = [_point(group) for group in groups]
 
     def chart(title: str, unit: str, *lines: tuple[str, str, str], from_zero: bool = True) -> Chart:
@@ -119,6 +118,18 @@ def timeline(record: Record, seconds: float) -> Timeline:
         marks=marks[:_MOST_MARKS],
         rounds=rounds,
     )
+
+
+def _grouped(windows: list[Window]) -> list[list[Window]]:
+    """The windows of each point. A rate over a very short window would be a spike, so that joins the point before."""
+    step = ceil(len(windows) / _MOST_POINTS)
+    groups: list[list[Window]] = []
+    for window in windows:
+        if groups and (len(groups[-1]) < step or window.end - window.start < _SHORTEST_POINT_S):
+            groups[-1].append(window)
+        else:
+            groups.append([window])
+    return groups
 
 
 def _without_stale_gauges(record: Record) -> list[Window]:

@@ -28,6 +28,14 @@ def test_charts_are_rates_and_leave_out_what_the_server_does_not_say() -> None:
     assert "KV cache in use" in charts and "Server file descriptors" not in charts
 
 
+def test_a_very_short_window_makes_no_spike() -> None:
+    record = records.passing(3, noise=0)
+    first, second, third = record.windows
+    border = second.start + 0.001
+    record.windows = [first, replace(second, end=border), replace(third, start=border)]
+    assert series.timeline(record, 7).charts[0].series[0].values == pytest.approx([2000, 500], rel=0.01)
+
+
 def test_a_lone_outlier_stays_visible_in_a_distribution() -> None:
     heights = [height for height, _ in series.distribution({900: 1_000_000, 1500: 1}).bars]
     assert [height for height in heights if height] == [100, 2]
