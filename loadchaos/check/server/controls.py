@@ -37,6 +37,11 @@ def _kind_of(case: Case) -> frozenset[str]:
     return frozenset(case.finding.ingredients if case.finding.count >= _TELLING_COUNT else ())
 
 
+def _is_refusal(case: Case) -> bool:
+    """Its controls ask whether the same request is valid, not how often the symptom comes."""
+    return case.finding.code == "server-error"
+
+
 def _wording(op: Op) -> int:
     """The same for prompts that differ only in how often a word is repeated, since a model treats those alike."""
     return hash(frozenset(word for text in apis.texts_of(op) for word in text.split()))
@@ -63,14 +68,14 @@ class _Trial:
 
     @property
     def happens_alone(self) -> bool:
-        if self.case.finding.code == "server-error" or self.needed is None:
+        if _is_refusal(self.case) or self.needed is None:
             return self.recurrences > 0
         return self.recurrences > 1 and self.recurrences >= self.rate / 2 * self.sent
 
     @property
     def needed(self) -> int | None:
         """How many controls prove the server at fault, if no more of them recur; None if no number would."""
-        if self.case.finding.code == "server-error":
+        if _is_refusal(self.case):
             # Whether a request is valid is not a matter of chance.
             return None if self.recurrences else 2 * len(self.case.finding.examples) or None
         return _controls_needed(self.rate, self.recurrences) if self.began.count >= LEAST_COUNT else None
@@ -104,7 +109,7 @@ class Controls(ServerCheck):
         finding, keys, peers = case.finding, set(case.keys), self._peers(case)
         ops = [example.exchange.op for example in finding.examples] if case.in_load else []
         count, out_of, is_fresh = sum(request.row.key in keys for request in peers), len(peers), False
-        if ops and finding.code != "server-error":
+        if ops and not _is_refusal(case):
             # The failing requests would be a biased sample: at temperature 0, other prompts fail alone in their stead.
             ops += [request.op for request in peers if apis.promises_of(request.op).max_tokens]
             prompts = {request.row.key: _wording(request.op) for request in peers}
@@ -181,8 +186,9 @@ class Controls(ServerCheck):
             ledger.rule(case, "warning", f"{counts}: the model or a setting may explain it.")
         elif trial.needed is not None and trial.sent >= trial.needed:
             # The few controls of a refusal show that the request is valid, not that the refusal needs load.
-            is_refusal = case.finding.code == "server-error"
-            proven = "the server took the same request, so it is valid" if is_refusal else "it happens only under load"
-            ledger.rule(case, "error", f"{counts}: {proven}.")
+            if _is_refusal(case):
+                ledger.rule(case, "error", f"{counts}: the server took the same request, so it is valid.")
+            else:
+                ledger.rule(case, "error", f"{counts}: it happens only under load.")
         else:
             ledger.rule(case, "warning", f"{counts}: too few to tell the server from the model.")
