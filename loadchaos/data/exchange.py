@@ -81,6 +81,21 @@ class Choice(Struct):
     """Those of the first tokens only."""
     refusal: str = ""
     """The text with which the model declined to answer. It is generated output, and takes the place of content."""
+    think_tags: tuple[str, str] | None = None
+    """Set if the reasoning came inside `content`: what stood before it and after it there. Either may be empty."""
+
+    @property
+    def reached_answer(self) -> bool:
+        """Whether anything came after the reasoning. It is False too if a server hides the reasoning that was cut."""
+        return bool(self.content.strip() or self.calls or self.refusal)
+
+    @property
+    def content_as_sent(self) -> str:
+        """The `content` that arrived, with the think block that was taken out of it."""
+        if self.think_tags is None:
+            return self.content
+        opener, closer = self.think_tags
+        return opener + self.reasoning + closer + self.content
 
 
 class Usage(Struct):

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from loadchaos.apis.think_block import with_reasoning_split
 from loadchaos.check.reply.verdict import judge
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.events import Headway
@@ -122,7 +123,7 @@ class Group:
         if op.leave and op.leave.event != "upload":
             self._at(op.leave, request, request.leave)
         open_requests.requests[row.key] = request
-        exchange = await open_requests.send(request)
+        exchange = with_reasoning_split(await open_requests.send(request), self._baseline)
         del open_requests.requests[row.key]
         self._judge(exchange)
         request.announce_end(exchange)

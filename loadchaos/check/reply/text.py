@@ -3,6 +3,7 @@
 import re
 import unicodedata
 
+from loadchaos.apis.think_block import INLINE_HABITS
 from loadchaos.check.reply.case import NO_TEXT, Case, Checks, Result, around
 from loadchaos.check.reply.isolation import NAN_RUN, is_forced_token
 from loadchaos.data.exchange import Choice, clip
@@ -101,8 +102,9 @@ def _no_markup(case: Case) -> Result:
             continue
         markers: list[str] = []
         if _is_parsed(case, where, choice):
-            thinks_aloud = "thinks-aloud" in case.baseline.habits
-            tested, markers = True, [each for each in _MARKUP.findall(text) if not (thinks_aloud and _is_think(each))]
+            tested, markers = True, _MARKUP.findall(text)
+            if _has_no_reasoning_parser(case, choice):
+                markers = [marker for marker in markers if not _is_think(marker)]
         if _hides_control_tokens(case):
             # Some servers show the token that ended the reply.
             inside = (each[0] for each in _CONTROL_TOKEN.finditer(text) if text[each.end() :].strip())
@@ -117,6 +119,12 @@ def _is_parsed(case: Case, where: str, choice: Choice) -> bool:
     """A call that was cut, or is not over yet, cannot be parsed and rightly comes as text."""
     may_be_in_call = case.promises.tools and (choice.finish in (None, "length") or case.has_stops)
     return where == "content" and case.promises.templated and not may_be_in_call
+
+
+def _has_no_reasoning_parser(case: Case, choice: Choice) -> bool:
+    """Then a think tag that the model writes in its answer is no fault of the server's."""
+    was_parsed = choice.reasoning != "" and choice.think_tags is None
+    return not was_parsed and not INLINE_HABITS.isdisjoint(case.baseline.habits)
 
 
 def _hides_control_tokens(case: Case) -> bool:

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from loadchaos.apis import promises_of
 from loadchaos.apis.promises import Promises
+from loadchaos.apis.think_block import with_reasoning_split
 from loadchaos.check.reply import (
     across,
     delivery,
@@ -51,6 +52,9 @@ def judge(exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) 
     """`twin` is the exchange that `op.twin` names, with its own verdict already in its row."""
     if exchange.op.upstream:
         return gateway.judge(exchange, exchange.op.upstream)
+    # A worker has done this already, but not for a reply that came before the baseline knew the server's habit.
+    exchange = with_reasoning_split(exchange, baseline)
+    twin = twin and with_reasoning_split(twin, baseline)
     promises, of_server = promises_of(exchange.op), baseline
     baseline = baseline_on(_baseline_of(promises.model, baseline), exchange.op.api)
     exchange = _as_meant(exchange, promises, baseline)
