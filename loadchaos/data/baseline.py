@@ -48,6 +48,20 @@ class PrefixCache(Struct, frozen=True):
     """The time that each cached token saves."""
 
 
+class Dialect(Struct, frozen=True):
+    """What a model asks of the requests that come through one API."""
+
+    fixed: dict[str, str] = {}
+    """The sampling fields that loadchaos may not set, each with the reason."""
+    least_limit: int = 0
+    """A lower token limit is refused; 0 when none is."""
+    reasoning_field: str = ""
+    """Where a past turn carries its reasoning; empty when it is not sent back."""
+
+
+_PLAIN = Dialect()
+
+
 class Baseline(Struct):
     model: str = ""
     models: list[str] = []
@@ -89,6 +103,10 @@ class Baseline(Struct):
     """Somebody else is using the server."""
     limit_field: str = ""
     """The field in which the server takes a reply's token limit, if it does not take the usual one."""
+    dialects: dict[Api, Dialect] = {}
+    """An API that is missing here has the dialect of `api`."""
+    call_id_form: str = ""
+    """The form of the server's own call ids, such as `functions.{name}:{number}`; empty when they are opaque."""
     cache: PrefixCache | None = None
     """None when no prefix was seen to be reused, or the profile shares none."""
     others: dict[str, "Baseline"] = {}
@@ -104,6 +122,18 @@ class Baseline(Struct):
             return self
         parents = (other for other in self.others.values() if model in other.adapters)
         return self.others.get(model) or next(parents, self)
+
+    def dialect_on(self, api: Api) -> Dialect:
+        return self.dialects.get(api) or self.dialects.get(self.api, _PLAIN)
+
+    @property
+    def dialect(self) -> Dialect:
+        return self.dialect_on(self.api)
+
+    @property
+    def why_not_greedy(self) -> str:
+        """Why requests cannot be sent at temperature 0, so that every reply is sampled; empty if they can."""
+        return self.dialect.fixed.get("temperature", "")
 
     def enforces(self, name: str) -> bool:
         return name in self.features and self.features[name].support == "enforced"
