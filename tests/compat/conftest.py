@@ -9,10 +9,10 @@ from subprocess import CompletedProcess
 import pytest
 
 
-@pytest.fixture
-def stored(tmp_path):
-    """A copy of the files that loadchaos 0.1.0 wrote, because commands write to the folders that they open."""
-    return shutil.copytree(Path(__file__).parent / "format1", tmp_path / "format1")
+@pytest.fixture(params=["format1", "format2"])
+def stored(request, tmp_path):
+    """A copy of the files that a release wrote, because commands write to the folders that they open."""
+    return shutil.copytree(Path(__file__).parent / request.param, tmp_path / request.param)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""What loadchaos 0.1.0 offered to scripts is still there and means the same. Additions are allowed."""
+"""What earlier releases offered to scripts is still there and means the same. Additions are allowed."""
 
 import inspect
 import json
@@ -67,7 +67,7 @@ def test_profile_keys_with_their_defaults_and_values(cli, stored):
     assert {(".mode", "default", "'load'"), (".mode", "value", "hunt"), (".target.url", "key", "")} <= old
     # A session has other defaults for these two, so the schema gives none. The next test pins the old ones.
     by_kind = {(".workloads.turns", "default", "[1.0, 1.0]"), (".workloads.prefix_tokens", "default", "64.0")}
-    assert old - schema_facts(json.loads(cli("schema").stdout)) == by_kind
+    assert old - schema_facts(json.loads(cli("schema").stdout)) == old & by_kind
 
 
 @pytest.mark.parametrize(("key", "default", "another"), [("turns", [1, 1], [2, 2]), ("prefix_tokens", 64, 200)])
@@ -80,6 +80,7 @@ def test_a_chat_workload_keeps_its_old_sizes(cli, key, default, another):
     assert planned(left_out) == planned(given) != planned(other)
 
 
+@pytest.mark.parametrize("stored", ["format1"], indirect=True)
 @pytest.mark.parametrize(("path", "kind"), LIST_DEFAULTS.items())
 def test_a_key_that_is_left_out_has_its_old_list(cli, stored, path, kind):
     key = path.rpartition(".")[2]
@@ -95,12 +96,13 @@ def planned(text):
     return [json.loads(line[2:]) for line in text.splitlines() if line.startswith("# {")]
 
 
-def test_stored_profiles_are_valid_and_bundled_names_stay(cli, stored):
+def test_stored_profiles_are_valid_and_bundled_names_stay(cli, stored, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(stored))
     paths = [*stored.glob("profiles/*.yaml"), *stored.glob("runs/*/*.yaml")]
     listing, *texts = outputs(cli, [["profiles"], *(["validate", path] for path in paths)])
     assert [path for path, text in zip(paths, texts, strict=True) if not planned(text)] == []
     bundled = {path.stem for path in stored.glob("profiles/*.yaml")} - {"init", "init-from-curl"}
-    assert len(bundled) == 10
+    assert len(bundled) >= 10
     assert bundled <= {line.split()[0] for line in listing.splitlines()}
 
 

@@ -1,4 +1,4 @@
-"""Run folders written by loadchaos 0.1.0 open whole in every command that reads one."""
+"""Run folders written by earlier releases open whole in every command that reads one."""
 
 import json
 import sqlite3
@@ -9,6 +9,12 @@ import pytest
 from harness import read_summary, simulator
 
 RUNS = ["passed", "failed", "hunt", "killed", "shrunk"]
+RUNS_SINCE_FORMAT2 = ["against", "capacity", "judged", "launched", "own-checks"]
+ONLY_FORMAT2 = pytest.mark.parametrize("stored", ["format2"], indirect=True)
+
+
+def errors_of(summary):
+    return [(each["id"], each["code"], each["count"]) for each in summary["findings"] if each["severity"] == "error"]
 
 
 def request_rows(folder):
@@ -17,7 +23,11 @@ def request_rows(folder):
         return [dict(row) for row in database.execute("SELECT * FROM requests")]
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    ("stored", "name"),
+    [*(("format1", name) for name in RUNS), *(("format2", name) for name in RUNS + RUNS_SINCE_FORMAT2)],
+    indirect=["stored"],
+)
 def test_report_gives_every_stored_value_again(cli, stored, lost, name):
     run = stored / "runs" / name
     old = json.loads((stored / "runs/killed.summary.json").read_text()) if name == "killed" else read_summary(run)
@@ -38,6 +48,18 @@ def test_report_gives_every_stored_value_again(cli, stored, lost, name):
     assert bool(ElementTree.parse(run / "junit.xml").findall(".//failure")) == (old["verdict"] == "fail")
 
 
+@ONLY_FORMAT2
+@pytest.mark.parametrize("name", sorted({*RUNS, *RUNS_SINCE_FORMAT2} - {"killed"}))
+def test_judge_finds_the_same_errors_again(cli, stored, tmp_path, name):
+    run, out = stored / "runs" / name, tmp_path / "judged"
+    done = cli("judge", run, "--out", out)
+
+    old, new = read_summary(run), read_summary(out)
+    assert done.returncode == {"pass": 0, "fail": 1}[old["verdict"]], done.stderr
+    assert errors_of(new) == errors_of(old)
+    assert new["requests"] == old["requests"]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "status", "changes"),
     [
@@ -55,6 +77,14 @@ def test_compare(cli, stored, old, new, status, changes):
     assert set(comparison) >= {
         "regressions", "old", "new", "warnings", "lost", "gained", "prompt_tokens", "basis", "performance",
     }  # fmt: skip
+
+
+def test_a_new_run_compares_with_a_stored_one(cli, stored, tmp_path):
+    old, new = stored / "runs/failed", tmp_path / "new"
+    with simulator(tmp_path, "--step-ms", "1", "--fault", "wrong-index") as sim:
+        assert cli("run", old / "profile.yaml", "--url", sim.url, "--out", new, "--quiet").returncode == 1
+    comparison = json.loads(cli("compare", old, new, "--json").stdout)
+    assert [(finding["code"], finding["status"]) for finding in comparison["findings"]] == [("protocol", "persisting")]
 
 
 def test_history_lists_every_run(cli, stored):

@@ -1,9 +1,11 @@
-"""Writes format1/ with loadchaos 0.1.0 (db186a7). Run it with the Python that has that release installed.
+"""Writes a release's files into the current folder: format1/ is from db186a7, and format2/ from 831950f.
 
-The stored files stand for what users already have, so they are never written again with a later release.
+Run it with the Python that has that release installed, and with its `loadchaos` on PATH. The stored files stand
+for what users already have, so they are never written again with a later release.
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -21,6 +23,9 @@ CURL = """curl http://127.0.0.1:8000/v1/chat/completions -H 'Content-Type: appli
 """
 TWO_CHOICES = {"messages": [{"role": "user", "content": "Grüße, 世界"}], "n": 2, "stream": True, "max_tokens": 8}
 SEEDS = (1, 7, 20260301)
+OWN_CHECK = """def check_short(request, reply):
+    return None if len(reply.text) < 20 else "the reply is too long"
+"""
 
 
 def cli(*arguments, **options):
@@ -28,9 +33,9 @@ def cli(*arguments, **options):
 
 
 @contextmanager
-def simulator(*faults):
+def simulator(*faults, options=("--step-ms=1",)):
     flags = [f"--fault={fault}" for fault in faults]
-    with subprocess.Popen([*COMMAND, "sim", "--port=0", "--step-ms=1", *flags], stdout=subprocess.PIPE) as process:
+    with subprocess.Popen([*COMMAND, "sim", "--port=0", *options, *flags], stdout=subprocess.PIPE) as process:
         try:
             yield process.stdout.readline().decode().split()[-1]
         finally:
@@ -57,8 +62,26 @@ def write_runs():
     with simulator("wrong-index", "disconnect-crash") as url:
         caps = "--set=hunt={max_concurrency: 3, max_tokens: 48, max_prompt_tokens: 64}"
         cli("run", "hunt", *small[1:], "--url", url, "--duration=30s", caps, "--out=runs/hunt")
-    for page in Path("runs").glob("*/report.html"):
-        page.unlink()
+
+
+def write_runs_of_format2():
+    """The kinds of run that format 1 did not have."""
+    small = ["--seed=1", "--workers=1", "--quiet"]
+    workloads = "workloads=" + json.dumps([{"kind": "custom", "body": TWO_CHOICES}])
+    short = ["run", "smoke", *small, "--set", workloads, "--set=chaos.cancel=0", "--set=probes=false"]
+    Path("team_checks.py").write_text(OWN_CHECK)
+    with simulator() as old, simulator("wrong-index") as new:
+        briefly = "--set=load={requests: null, concurrency: 1, duration: 3s}"
+        cli(*short, briefly, "--url", new, "--against", old, "--out=runs/against")
+        # The check is named as a module, because a file's path would be stored with its folder.
+        importable = os.environ | {"PYTHONPATH": "."}
+        cli(*short, "--requests=6", "--url", old, "--set=checks=team_checks", "--out=runs/own-checks", env=importable)
+    cli("judge", "runs/passed", "--set=slo={ttft: {p50: 0.01ms}}", "--out=runs/judged")
+    launch = "--set=target.launch=loadchaos sim --port 20831 --step-ms 1"
+    cli(*short, "--requests=6", "--url=127.0.0.1:20831", launch, "--out=runs/launched")
+    with simulator(options=["--slots=1", "--step-ms=10"]) as url:
+        chat = "--set=workloads=[{kind: chat, stream: true, max_tokens: 12}]"
+        cli("run", "capacity", *small, chat, "--url", url, "--duration=13s", "--out=runs/capacity")
 
 
 def write_profiles():
@@ -82,5 +105,12 @@ def write_interface():
 
 if __name__ == "__main__":
     write_runs()
+    if json.loads(Path("runs/passed/summary.json").read_text())["format"] >= 2:
+        write_runs_of_format2()
+    for page in Path("runs").rglob("report.html"):
+        page.unlink()
+    # These two reports quote the folder's full path, which says nothing about the release.
+    for report in (*Path("runs").rglob("summary.md"), *Path("runs").rglob("junit.xml")):
+        report.write_text(report.read_text().replace(f"{Path.cwd()}/", ""))
     write_profiles()
     write_interface()

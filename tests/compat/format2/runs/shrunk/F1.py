@@ -1,0 +1,642 @@
+#!/usr/bin/env python3
+"""Reproduces one fault of an LLM server. It needs only Python 3.9 and its standard library.
+
+    python3 THIS_FILE [URL [MODEL]]
+
+It sends the steps in CASE, prints what comes back, and looks for the one thing that CASE["assertion"] describes.
+Exit status: 1 the fault was reproduced, 0 it was not, 2 the script cannot tell and says why.
+"""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import contextlib
+import json
+import math
+import operator
+import os
+import re
+import socket
+import ssl
+import struct
+import sys
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+READERS: dict[str, Any] = {}
+Upstream: Any = None
+
+CASE: dict[str, Any] = {'story': ['Looking for protocol: A choice never ended',
+           'Expected: Each choice ends with a finish reason.',
+           'Seen when it was found: of choices [0, 1], only [0] got one'],
+ 'url': 'http://127.0.0.1:46299',
+ 'api_path': '/v1',
+ 'model': 'sim',
+ 'check_listing': True,
+ 'steps': [{'body': {'messages': [{'role': 'user', 'content': 'Grüße, 世界'}],
+                     'n': 2,
+                     'stream': True,
+                     'max_tokens': 8},
+            'name': 'A',
+            'start': {'delay': 0.0},
+            'expect': {},
+            'path': '/v1/chat/completions',
+            'choices': 2,
+            'may_fail': False}],
+ 'repeat': 1,
+ 'needed': 1,
+ 'assertion': {'replies': {'A': {'given': [('status', '==', 200), ('error', '==', ''), ('finish', '!=', '')],
+                                 'fault': [('finished choices', '!=', [0, 1])]}}},
+ 'probe': {'body': {'messages': [{'role': 'user', 'content': 'Count from 1 to 10.'}],
+                    'max_tokens': 12,
+                    'temperature': 0},
+           'name': 'a small request',
+           'path': '/v1/chat/completions',
+           'choices': 1,
+           'may_fail': False},
+ 'silence_s': 30.0,
+ 'headers': {},
+ 'key_variable': 'OPENAI_API_KEY',
+ 'insecure': False,
+ 'variables': []}
+
+BEGAN = time.monotonic()
+UPSTREAM = Upstream(CASE["upstream"]) if "upstream" in CASE else None  # It is served for a gateway.
+ALONE: dict[str, list[float]] = {}  # The vector that each text gets when it is sent alone.
+BROKEN = (OSError, EOFError, ValueError, IndexError, asyncio.LimitOverrunError)
+
+
+class CannotTellError(Exception):
+    pass
+
+
+def say(text: str) -> None:
+    print(f"{time.monotonic() - BEGAN:6.2f} s  " + re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text), flush=True)
+
+
+class Reply:
+    """What came back, in a form that no API owns."""
+
+    def __init__(self) -> None:
+        self.status, self.error, self.done = 0, "", False
+        self.choices: dict[int, dict[str, Any]] = defaultdict(
+            lambda: {"content": "", "reasoning": "", "finish": "", "calls": {}}
+        )
+        self.usage: list[int | None] = [None, None, None]  # Prompt, completion and total tokens.
+        self.logprobs: list[tuple[str, float | None, dict[str, float]]] = []  # A token, its logprob, and the top ones.
+        self.chunks = {"token": 0, "tool": 0}
+        self.silent, self.longest_pause = False, 0.0
+        self.flaws: set[str] = set()  # How its stream breaks the API's grammar.
+        self.state: dict[str, Any] = {}  # What a reader keeps from one event to the next.
+        self.vectors: list[tuple[int, list[float]]] = []
+        self.id = ""
+        self.compared: dict[str, float] = {}  # The facts that come from holding it against another reply.
+        self.upstream: dict[str, Any] = {}  # The facts of its other side, behind a gateway.
+        self.raw, self.broken = "", False
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.error and any(choice["finish"] for choice in self.choices.values())
+
+
+def read_document(data: bytes, reply: Reply, api: str = "", name: str | None = None) -> None:
+    """Adds one event of a stream, which has a name, or a whole body to the reply."""
+    reply.done |= data.strip() == b"[DONE]"
+    with contextlib.suppress(ValueError, AttributeError, TypeError, KeyError):
+        document = json.loads(data.decode(errors="replace"))
+        message = document.get("message") if not document.get("choices") else None
+        if error := document.get("error") or (message if isinstance(message, str) else None):
+            reply.error = str(error.get("message") or error if isinstance(error, dict) else error)
+        reply.id = (document.get("response") or document).get("id") or reply.id
+        if api in READERS:
+            READERS[api](name, document, reply)
+            return
+        if usage := document.get("usage"):
+            reply.usage = [usage.get(f"{part}_tokens") for part in ("prompt", "completion", "total")]
+        for part in document.get("choices") or []:
+            choice = reply.choices[part.get("index", 0)]
+            delta = part.get("delta") or part.get("message") or {"content": part.get("text")}
+            reasoning, calls = delta.get("reasoning") or delta.get("reasoning_content"), delta.get("tool_calls")
+            choice["content"] += delta.get("content") or ""
+            choice["reasoning"] += reasoning or ""
+            if (choice["finish"] or reply.done) and (delta.get("content") or reasoning or calls):
+                reply.flaws.add("after-end")
+            if choice["finish"] and (part.get("finish_reason") or choice["finish"]) != choice["finish"]:
+                reply.flaws.add("two-finishes")
+            choice["finish"] = part.get("finish_reason") or choice["finish"]
+            for position, piece in enumerate(calls or []):
+                call = choice["calls"].setdefault(piece.get("index", position), {"name": "", "arguments": ""})
+                name, arguments = map((piece.get("function") or {}).get, ("name", "arguments"))
+                call["name"] += name if name and name != call["name"] else ""
+                call["arguments"] += json.dumps(arguments) if isinstance(arguments, dict) else arguments or ""
+            reply.chunks["token"] += bool(delta.get("content") or reasoning or calls)
+            reply.chunks["tool"] += bool(calls)
+            reply.logprobs += read_logprobs(part.get("logprobs") or {}) if not part.get("index") else []
+
+
+def read_logprobs(listed: dict[str, Any]) -> Iterator[tuple[str, float | None, dict[str, float]]]:
+    # The Completions API sends parallel lists.
+    columns = zip(*(listed.get(name) or [] for name in ("tokens", "token_logprobs", "top_logprobs")))  # noqa: B905
+    yield from ((token, logprob, top or {}) for token, logprob, top in columns)
+    for entry in listed.get("content") or []:
+        top = [(each["logprob"], each["token"]) for each in entry.get("top_logprobs") or []]
+        # Where two tokens have one spelling, the likelier is kept.
+        known = sorted(pair for pair in top if pair[0] is not None)
+        yield entry["token"], entry["logprob"], {token: logprob for logprob, token in known}
+
+
+# The assertion. A condition is [fact, test, value]. A reply is judged if it meets every condition under "given", and
+# shows the fault if it also meets every condition under "fault".
+
+
+def facts(reply: Reply) -> Iterator[dict[str, Any]]:
+    """One set of facts for each call of each choice."""
+    prompt, tokens, total = reply.usage
+    norms = [math.hypot(*values) for _, values in reply.vectors]
+    for choice in list(reply.choices.values()) or [Reply().choices[0]]:
+        calls = list(choice["calls"].values())
+        text = choice["reasoning"] + choice["content"] + "".join(call["arguments"] for call in calls)
+        for call in calls or [{"name": None, "arguments": None}]:
+            yield {
+                "status": reply.status,
+                "error": reply.error,
+                "silent": reply.silent,
+                "longest pause": reply.longest_pause,
+                "got [DONE]": reply.done,
+                "finished choices": sorted(index for index, each in reply.choices.items() if each["finish"]),
+                "finish": choice["finish"],
+                "content": choice["content"],
+                "all text": text,
+                "words": len(text.split()),
+                "call": call["name"],
+                "arguments": call["arguments"],
+                "tokens": tokens,
+                "tokens beyond bytes": None if tokens is None else tokens - len(text.encode(errors="replace")),
+                "total beyond its parts": None if total is None else total - (prompt or 0) - (tokens or 0),
+                "flaws": " ".join(sorted(reply.flaws)),
+                "vector indexes": sorted(index for index, _ in reply.vectors),
+                "vector sizes": sorted({len(values) for _, values in reply.vectors}),
+                "has a garbage vector": not all(0 < norm < math.inf for norm in norms),
+                "farthest length from 1": max((abs(norm - 1) for norm in norms), default=None),
+                **dict.fromkeys(("prompt growth", "prompt gap", "distance from alone")),
+                **reply.compared,
+                "reasoning": choice["reasoning"],
+                "calls": [[each["name"], each["arguments"]] for each in calls],
+                "usage": [prompt, tokens],
+                "raw": reply.raw,
+                "broken": reply.broken,
+                "forwarded text": json.dumps(reply.upstream.get("forwarded")),
+                **reply.upstream,
+            }
+
+
+def parsed(text: str) -> tuple[str, Any]:
+    """How the text stands as JSON, and its first value."""
+    try:
+        value, end = json.JSONDecoder(strict=False).raw_decode(text.strip())
+    except (ValueError, RecursionError):
+        return "broken" if text.strip() else "empty", None
+    return "a value and more" if text.strip()[end:] else "one value", value
+
+
+def breaks(value: Any, schema: Any) -> bool:
+    """It knows type, const, enum, required, properties, additionalProperties and items, and lets the rest pass."""
+    if not isinstance(schema, dict):
+        return schema is False
+    kinds = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer", float: "number"}
+    kind = "integer" if isinstance(value, float) and value.is_integer() else kinds.get(type(value), "null")
+    allowed = schema.get("type", kind)
+    if kind not in allowed and not (kind == "integer" and "number" in allowed):
+        return True
+    if value != schema.get("const", value) or value not in schema.get("enum", [value]):
+        return True
+    if isinstance(value, dict):
+        rules = schema.get("properties", {})
+        others = None if "patternProperties" in schema else schema.get("additionalProperties")
+        lacks = any(key not in value for key in schema.get("required", []))
+        return lacks or any(breaks(item, rules.get(key, others)) for key, item in value.items())
+    items = value[len(schema.get("prefixItems", [])) :] if isinstance(value, list) else []
+    return any(breaks(item, schema.get("items")) for item in items)
+
+
+TESTS: dict[str, Callable[[Any, Any], Any]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">": operator.gt,
+    "<": operator.lt,
+    "is none of": lambda fact, values: fact not in values,
+    "matches": lambda text, pattern: re.search(pattern, text),
+    "does not match": lambda text, pattern: not re.search(pattern, text),
+    "as JSON is": lambda text, forms: parsed(text)[0] in forms,
+    "breaks the schema": lambda text, schema: "value" in parsed(text)[0] and breaks(parsed(text)[1], schema),
+    "has no call of": lambda calls, tool: all(name != tool for name, _ in calls),
+    "has the fields": lambda body, fields: all(body.get(name) == value for name, value in json.loads(fields).items()),
+    "are other calls than": lambda *sides: operator.ne(*([(n, parsed(a or "{}")) for n, a in each] for each in sides)),
+}
+
+
+def shows_fault(reply: Reply, rule: dict[str, Any]) -> bool | None:
+    """None if the reply did not get far enough to tell."""
+
+    def meets(known: dict[str, Any], conditions: list[Any]) -> bool:
+        # A fact that is absent meets no condition, except one that asks for its absence.
+        return all(
+            (known[fact] is not None or value is None) and TESTS[test](known[fact], value)
+            for fact, test, value in conditions
+        )
+
+    judged = [known for known in facts(reply) if meets(known, rule["given"])]
+    return any(meets(known, rule["fault"]) for known in judged) if judged else None
+
+
+# Comparing a reply with its twin, which is the same request computed alone and uncached.
+
+
+def shifts(twin: Reply, reply: Reply) -> Iterator[float]:
+    """At each position, the largest change among the top token and those with a chance of 5% or more."""
+    for (old, _, before), (new, _, after) in zip(twin.logprobs, reply.logprobs):  # noqa: B905
+        if before and after:
+            # A token that the other list lacks is at most as likely as that list's last.
+            yield max(
+                abs(logprob - theirs[token]) if token in theirs else max(0, logprob - min(theirs.values()))
+                for ours, theirs in ((before, after), (after, before))
+                for token, logprob in ours.items()
+                if logprob > -3 or logprob == max(ours.values())
+            )
+        # From here on the two continue different texts, or may: parts of characters are all spelled alike.
+        if old != new or not old or "\ufffd" in old:
+            return
+
+
+def is_greedy(reply: Reply) -> bool:
+    return all(max(top.values()) - own <= 0.05 for _, own, top in reply.logprobs if top and own is not None)
+
+
+def is_beyond_a_tie(twin: Reply, reply: Reply, shift: float) -> bool:
+    """Under penalties of 2, two tokens tie only if their listed logprobs are a multiple of 2 apart."""
+    for (old, before, _), (new, after, _) in zip(twin.logprobs, reply.logprobs):  # noqa: B905
+        if not old or "\ufffd" in old or before is None or after is None:
+            break
+        if old != new:
+            return abs(math.remainder(before - after, 2)) > 0.05 + 4 * shift
+    return False
+
+
+def texts(reply: Reply) -> list[str]:
+    return [reply.choices[0][part].strip().rstrip("\ufffd").rstrip() for part in ("reasoning", "content")]
+
+
+def essence(reply: Reply) -> list[str]:
+    """In a reply that was cut while the model reasoned, servers differ on which field that text belongs in."""
+    parts = [re.sub(r"\s+|</?think>|\[/?THINK\]", "", text) for text in texts(reply)]
+    return ["".join(parts)] if reply.choices[0]["finish"] == "length" else parts
+
+
+def deviates(twin: Reply, reply: Reply, same: str, within: float, prompt: str) -> bool | None:
+    """None if the two cannot be compared."""
+    if not (twin.is_complete and reply.is_complete):
+        return None
+    shift, text_differs = max(shifts(twin, reply), default=None), texts(twin) != texts(reply)
+    old, new = ([token for token, _, _ in each.logprobs] for each in (twin, reply))
+    same_tokens = old and old == new and all(token and "\ufffd" not in token for token in old)
+    recalled = [each for each in re.findall(r"\d{3,}|[^\x00-\x7f\s]{2,}", twin.choices[0]["content"]) if each in prompt]
+    counts, are_cut = (
+        [twin.usage[1], reply.usage[1]],
+        twin.choices[0]["finish"] == reply.choices[0]["finish"] == "length",
+    )
+    can_tell, is_wrong = {
+        "logprobs": (shift is not None, (shift or 0) > within),
+        "sampling": (new and is_greedy(twin), not is_greedy(reply)),
+        "penalties": (shift is not None, is_beyond_a_tie(twin, reply, shift or 0)),
+        "detokenizer": (same_tokens, text_differs),
+        "seed": (shift is not None and shift < 0.01, text_differs),
+        "facts": (recalled, any(each not in reply.choices[0]["content"] for each in recalled)),
+        "length": (are_cut and None not in counts, abs((counts[0] or 0) - (counts[1] or 0)) > 2),
+        "text": (any(essence(twin)), essence(twin) != essence(reply)),
+    }[same]
+    return is_wrong if can_tell else None
+
+
+def compare(request: Request, twin: Request) -> bool | None:
+    assertion, prompt = CASE["assertion"], json.dumps(request.step["body"], ensure_ascii=False)
+    if verdict := deviates(twin.reply, request.reply, assertion["same"], assertion["within"], prompt):
+        shift = max(shifts(twin.reply, request.reply), default=0)
+        say(f"{request.name} deviates from {twin.name} in its {assertion['same']}; a logprob moved by {shift:.3g}")
+        for each in (twin, request) if request.reply.logprobs else ():
+            say(f"{each.name}: " + " ".join(f"{token!r} {own or 0:.2f}" for token, own, _ in each.reply.logprobs[:40]))
+    return verdict
+
+
+def with_fresh_salt(step: dict[str, Any], suffix: str) -> dict[str, Any]:
+    """A new salt keeps the steps from the cache that the last attempt left."""
+    salt = step["body"].get("cache_salt")
+    return step | {"body": step["body"] | {"cache_salt": salt + suffix}} if isinstance(salt, str) and suffix else step
+
+
+# Sending.
+
+
+def filled(text: str) -> str:
+    for name in CASE["variables"]:
+        text = text.replace("${" + name + "}", os.environ.get(name, ""))
+    return text
+
+
+class Request:
+    def __init__(self, step: dict[str, Any]) -> None:
+        self.step, self.name = step, step.get("name", "")
+        self.reply, self.raw, self.events = Reply(), b"", set[str]()
+        self.last_output, self.has_left = time.monotonic(), False
+        self.writer: asyncio.StreamWriter | None = None
+
+    async def send(self) -> None:
+        step, url = self.step, urlsplit(filled(CASE["url"]))
+        tls = ssl.create_default_context() if url.scheme == "https" else None
+        if tls and CASE["insecure"]:
+            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        reader, self.writer = await asyncio.open_connection(url.hostname, url.port or (443 if tls else 80), ssl=tls)
+        body = filled(json.dumps({"model": CASE["model"], **step["body"]})).encode() if "body" in step else b""
+        key = os.environ.get(CASE["key_variable"])
+        headers = {"Host": url.netloc, "Content-Type": "application/json", "Content-Length": str(len(body))}
+        headers |= {"Authorization": f"Bearer {key}"} if key else {}
+        headers |= {step["key_header"]: key} if key and step.get("key_header") else {}
+        headers |= {"Connection": "close", **CASE["headers"], **step.get("headers", {})}
+        head = f"{'POST' if body else 'GET'} {url.path}{step['path']}{url.query and '?' + url.query} HTTP/1.1\r\n"
+        head += "".join(f"{name}: {filled(value)}\r\n" for name, value in headers.items())
+        half = step.get("leave", {}).get("event") == "upload"
+        self.writer.write(head.encode() + b"\r\n" + body[: len(body) // 2 if half else None])
+        self.events |= {"upload", "sent"}
+        response = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").lower()
+        self.reply.status = int(response.split()[1])
+        self.events.add("headers")
+        if step.get("read") == "never":
+            await asyncio.Event().wait()
+        await self.receive(pieces(reader, response))
+
+    async def receive(self, body: AsyncIterator[bytes]) -> None:
+        reply, pending, name, api = self.reply, b"", "", self.step.get("api", "")
+        async for piece in body:
+            self.raw += piece
+            before, now = reply.chunks["token"], time.monotonic()
+            *lines, pending = (pending + piece).split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:"):
+                    read_document(line[5:], reply, api, name)
+                elif line.startswith(b"event:") or not line.strip():
+                    name = line[6:].strip().decode(errors="replace")
+            # Keep-alive comments are no output.
+            if reply.chunks["token"] > before:
+                reply.longest_pause = max(reply.longest_pause, now - self.last_output if before else 0)
+                self.last_output = now
+        read_document(self.raw, reply, api)
+        if reply.status != 200 and not reply.error:
+            reply.error = self.raw.decode(errors="replace")[:600] or f"HTTP {reply.status}"
+
+    async def run(self, requests: dict[str, Request], began: float) -> Request:
+        """Sends it, until the reply ends, its client is due to leave, or it has been silent for too long."""
+        self.last_output = time.monotonic()
+        cue = wait_for(self.step["leave"], self, requests, began) if "leave" in self.step else asyncio.Event().wait()
+        sending, leaving = tasks = asyncio.ensure_future(self.send()), asyncio.ensure_future(cue)
+        while not (sending.done() or leaving.done() or self.reply.silent):
+            left_s = self.last_output + CASE["silence_s"] - time.monotonic()
+            self.reply.silent = left_s <= 0
+            await asyncio.wait(tasks, timeout=max(0, left_s), return_when=asyncio.FIRST_COMPLETED)
+        self.has_left = leaving.done() and not sending.done()
+        if sending.done():
+            try:
+                sending.result()
+            except BROKEN:
+                self.reply.broken = True
+        self.reply.raw = self.raw.decode(errors="replace")
+        await self.hang_up()
+        self.events.add("end")
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        return self
+
+    async def hang_up(self) -> None:
+        if self.writer is None:
+            return
+        with contextlib.suppress(OSError, RuntimeError):
+            if self.has_left and self.step.get("how") == "half-close" and self.writer.can_write_eof():
+                self.writer.write_eof()
+                await asyncio.sleep(2)
+            elif self.has_left and self.step.get("how") == "rst":
+                linger = struct.pack("ii", 1, 0)
+                self.writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+                self.writer.transport.abort()
+        self.writer.close()
+
+    def __str__(self) -> str:
+        reply = self.reply
+        if self.has_left:
+            return f"{self.name}: the client left after {reply.chunks['token']} chunks"
+        words = [f"HTTP {reply.status}" if reply.status else "no response", reply.error[:600]]
+        words += [f"silent for {CASE['silence_s']:g} s"] if reply.silent else []
+        words += [f"{reply.usage[1]} tokens"] if reply.usage[1] is not None else []
+        words += [f"a stream with these flaws: {sorted(reply.flaws)}"] if reply.flaws else []
+        words += [f"vectors {[index for index, _ in reply.vectors]}"] if reply.vectors else []
+        words += [f"{fact} {value:.3g}" for fact, value in reply.compared.items()]
+        for choice in reply.choices.values() if not reply.vectors else ():
+            words += [f"finish {choice['finish']!r}", repr(choice["content"][:1000])]
+            words += [f"call {call}" for call in choice["calls"].values()]
+        return f"{self.name}: " + ", ".join(filter(None, words))
+
+
+async def pieces(reader: asyncio.StreamReader, head: str) -> AsyncIterator[bytes]:
+    if length := re.search(r"\ncontent-length: *(\d+)", head):
+        yield await reader.readexactly(int(length[1]))
+    elif re.search(r"\ntransfer-encoding:.*chunked", head):
+        while size := int((await reader.readuntil(b"\r\n")).split(b";")[0], 16):
+            yield (await reader.readexactly(size + 2))[:-2]
+    else:
+        while piece := await reader.read(65536):
+            yield piece
+
+
+async def wait_for(cue: dict[str, Any], own: Request, requests: dict[str, Request], began: float) -> None:
+    event, subject = cue.get("event", "start"), requests.get(cue.get("of", ""), own)
+    if event in ("start", "tick"):
+        return await asyncio.sleep(began + cue.get("delay", 0) - time.monotonic())
+    while not subject.events & {event, "end"} and subject.reply.chunks.get(event, 0) < cue.get("count", 1):
+        await asyncio.sleep(0.001)
+    return await asyncio.sleep(cue.get("delay", 0.02 if event == "upload" else 0))
+
+
+async def play(request: Request, requests: dict[str, Request], began: float) -> None:
+    await wait_for(request.step.get("start", {}), request, requests, began)
+    step = request.step
+    for earlier in filter(None, map(step.get, ("extends", "continues", "twin"))):
+        await wait_for({"event": "end", "of": earlier}, request, requests, began)
+    before = requests.get(step.get("continues") or step.get("twin", ""))
+    if before and "continues" in step and before.reply.is_complete:
+        request.step = step | {"body": step["body"] | {step["previous_field"]: before.reply.id}}
+    if UPSTREAM and "wire" in step:
+        request.step = UPSTREAM.expect(step)
+    say(f"{request.name}: sent")
+    reply = (await request.run(requests, began)).reply
+    if UPSTREAM and "wire" in step:
+        reply.upstream = await UPSTREAM.facts(request.step)
+        say(f"{request.name}, at the upstream: {json.dumps(reply.upstream, ensure_ascii=False)[:2000]}")
+    if before and before.reply.is_complete and before.reply.usage[0] and reply.usage[0]:
+        growth = reply.usage[0] - before.reply.usage[0]
+        reply.compared = {"prompt growth": growth, "prompt gap": abs(growth)}
+    inputs = step.get("inputs", [])
+    pairs = [(values, ALONE.get(inputs[index])) for index, values in reply.vectors if 0 <= index < len(inputs)]
+    if moved := [math.dist(ours, solo) / math.hypot(*solo) for ours, solo in pairs if solo and len(solo) == len(ours)]:
+        reply.compared = {"distance from alone": max(moved)}
+    say(str(request))
+
+
+async def ask(step: dict[str, Any]) -> Request:
+    return await Request(step).run({}, 0)
+
+
+# Looking at the server.
+
+
+async def read_gauge() -> float | None:
+    page = (await ask({"path": "/metrics"})).raw.decode(errors="replace")
+    for name in CASE["assertion"]["gauge"]:
+        if values := re.findall(rf"(?m)^[\w:]*{re.escape(name)}(?:\{{.*\}})? +([-+.\deE]+)", page):
+            return max(map(float, values))  # Ranks of one engine repeat its figures, so a sum would be too high.
+    return None
+
+
+async def watch_gauge(requests: list[Request], idle: float) -> str:
+    """Says how the gauge stayed above what the remaining clients explain, if it did."""
+    assertion, since = CASE["assertion"], 0.0
+    while True:
+        is_over = all("end" in each.events for each in requests)
+        if is_over:
+            await ask(CASE["probe"])  # Some servers update their gauges only when they do some work.
+        clients = sum(each.step["choices"] for each in requests if each.events & {"sent", "end"} == {"sent"})
+        if (value := await read_gauge()) is None and is_over:
+            raise CannotTellError("/metrics has stopped answering")
+        is_high = value is not None and value > idle + clients + assertion["margin"]
+        since = (since or time.monotonic()) if is_high else 0
+        if since and time.monotonic() - since > assertion["for_s"]:
+            return f"the gauge is at {value:g} with {clients} clients, and has been high for {assertion['for_s']:g} s"
+        if is_over and not is_high:
+            return ""
+        await asyncio.sleep(0.25)
+
+
+async def check_start() -> None:
+    """Refuses to go on unless this is a working server with the right model."""
+    if UPSTREAM:
+        await UPSTREAM.listen()
+        say(f"Serving the upstream on port {CASE['upstream']['ports'][0]}, and waiting for the gateway to use it.")
+        # A router sends nothing to a new upstream, and may not know its model, until its next health check.
+        while (await ask(CASE["probe"])).reply.status in (0, 404, 429, 502, 503) and time.monotonic() < BEGAN + 75:
+            await asyncio.sleep(0.5)
+    listing = await ask({"path": CASE["api_path"] + "/models"})
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        models = [each["id"] for each in json.loads(listing.raw)["data"]]
+        if CASE["check_listing"] and models and CASE["model"] not in models:
+            raise CannotTellError(
+                f"the server has {models}, not {CASE['model']!r}; give MODEL after the URL to use one"
+            )
+    probe, rule = await ask(CASE["probe"]), CASE["assertion"].get("afterwards")
+    if not probe.reply.status and not probe.reply.silent:
+        raise CannotTellError(f"{CASE['url']} does not answer; start the server first")
+    if not probe.reply.is_complete or (rule and shows_fault(probe.reply, rule)):
+        hint = f"; set {CASE['key_variable']}" if probe.reply.status in (401, 403) else ""
+        raise CannotTellError(f"the server fails before any step is sent ({probe}){hint}")
+
+
+def went_wrong(request: Request) -> bool:
+    reply, step = request.reply, request.step
+    if reply.upstream.get("last try failed"):
+        return False
+    if reply.status in (401, 403, 429):
+        return bool(reply.status != step.get("expect", {}).get("status"))
+    return not (reply.is_complete or (request.has_left and not reply.error) or (step["may_fail"] and reply.error))
+
+
+async def attempt(idle: float | None) -> tuple[str, str]:
+    """Sends the steps once. Returns how the fault showed, or else why this attempt could not have shown it."""
+    assertion, began = CASE["assertion"], time.monotonic()
+    suffix = "-" + os.urandom(4).hex() if "twins" in assertion else ""
+    requests = {step["name"]: Request(with_fresh_salt(step, suffix)) for step in CASE["steps"]}
+    watching = [watch_gauge(list(requests.values()), idle)] if idle is not None else []
+    results = await asyncio.gather(*watching, *(play(each, requests, began) for each in requests.values()))
+    if watching and results[0]:
+        return str(results[0]), ""
+    if "afterwards" in assertion:
+        await asyncio.sleep(assertion["after_s"])
+    probe = await ask(CASE["probe"])
+    say(str(probe))
+    if "afterwards" in assertion and shows_fault(probe.reply, assertion["afterwards"]):
+        return f"after the steps, the server fails {probe}", ""
+    verdicts = {name: shows_fault(requests[name].reply, rule) for name, rule in assertion.get("replies", {}).items()}
+    verdicts |= {name: compare(requests[name], requests[twin]) for name, twin in assertion.get("twins", {}).items()}
+    for name in filter(verdicts.get, verdicts):
+        # A server that dies breaks its open requests in every way, and that is another fault.
+        if probe.reply.is_complete or requests[name].reply.is_complete or requests[name].has_left:
+            return str(requests[name]), ""
+    if not probe.reply.is_complete:
+        raise CannotTellError(f"the server has stopped answering, which is not the fault looked for ({probe})")
+    if wrong := next(filter(went_wrong, requests.values()), None):
+        return "", f"a step failed in another way ({wrong})"
+    if verdicts and all(verdict is None for verdict in verdicts.values()):
+        return "", "no reply got far enough to show the fault"
+    return "", ""
+
+
+async def reproduce() -> str:
+    """Says how the fault showed, or returns an empty string if it did not."""
+    assertion, doubts, shown = CASE["assertion"], [], 0
+    await check_start()
+    for text, step in assertion.get("alone", {}).items():
+        ALONE.update((text, values) for _, values in (await ask(step)).reply.vectors)
+    idle = await read_gauge() if "gauge" in assertion else None
+    if "gauge" in assertion and (idle is None or idle >= 1):
+        raise CannotTellError(f"/metrics must show an idle server by one of {assertion['gauge']}, and it shows {idle}")
+    for count in range(1, CASE["repeat"] + 1):
+        seen, doubt = await attempt(idle)
+        shown += bool(seen)
+        if shown == CASE["needed"]:
+            return seen if shown == 1 else f"in {shown} of {count} attempts, last as {seen}"
+        doubts.append(doubt)
+    if not assertion:
+        raise CannotTellError("this script has no test for this finding; read the replies above and the server's log")
+    if doubts.count("") < CASE["needed"]:
+        raise CannotTellError(next(filter(None, reversed(doubts))))
+    if shown:
+        say(f"{shown} of {CASE['repeat']} attempts deviated, which noise explains; the fault takes {CASE['needed']}.")
+    return ""
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("url", nargs="?", default=CASE["url"])
+    parser.add_argument("model", nargs="?", default="")
+    given = parser.parse_args()
+    api = re.escape(CASE["api_path"]) + "(/chat/completions|/completions|/messages|/responses|/embeddings|/models)?"
+    url = re.sub(f"({api})?/*$", "", given.url, count=1)
+    CASE["url"] = url if "://" in url.partition("?")[0] else "http://" + url
+    for line in CASE["story"]:
+        say(line)
+    try:
+        if given.model and given.model != CASE["model"]:
+            if CASE["assertion"].get("needs_same_model"):
+                raise CannotTellError(f"the fault is recognised by a token id of the model {CASE['model']!r}")
+            CASE["model"] = given.model
+        CASE["check_listing"] &= not given.model
+        seen = asyncio.run(reproduce())
+    except Exception as error:  # Left uncaught, it would exit 1, which means "reproduced".
+        say(f"CANNOT TELL: {error if isinstance(error, CannotTellError) else repr(error)}")
+        return 2
+    say(f"REPRODUCED: {seen}" if seen else "Not reproduced.")
+    return int(bool(seen))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
+# loadchaos checksum db295bcd8a5baccf
