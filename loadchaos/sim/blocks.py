@@ -22,6 +22,7 @@ class Block:
     kind: Kind
     name: str
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
+    call_id: str = ""  # This is set where the model writes the id itself.
     text: str = ""
     sampled: list[Ranked] = field(default_factory=list)
 
@@ -58,6 +59,8 @@ class BlockReply(ABC):
                 if not self._traits.blocks_overlap:
                     events += self._close_all()
                 self._blocks.append(Block(len(self._blocks), kind, piece.name))
+                if kind == "call" and self._traits.numbered_call_ids:
+                    self._blocks[-1].call_id = replies.numbered_call_id(self._job.params, piece)
                 events += self._open(self._blocks[-1])
                 continues = True
             if continues and piece.text:

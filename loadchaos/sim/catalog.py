@@ -251,7 +251,24 @@ DIALECTS: dict[str, str] = {
     "transformers": "transformers serve: no [DONE], no metrics, `detail` errors, formats and tool_choice ignored.",
 }
 
-VARIANTS: dict[str, str] = DIALECTS | {
+THINKING: dict[str, str] = {
+    "reasoning": "The model thinks for 100 to 300 tokens first.",
+    "slow-reasoning": "The model thinks for 2,000 to 4,000 tokens first.",
+    "always-thinks": "vLLM 0.36 with DeepSeek R1: no switch, forced tokens are reasoning, and usage states its length.",
+    "adaptive-thinking": "The model does not think about counting, or about a prompt of a few words.",
+    "think-in-content": "MiniMax's parser: the reasoning stays in `content`, between `<think>` and `</think>`.",
+    "no-reasoning-parser": "The reasoning stays in `content`, and ends with `</think>`; the opener is in the prompt.",
+    "channel-headers": "gpt-oss: a header comes before each channel, and one that the limit cuts is `content`.",
+    "unparsable-forced-token": "llama.cpp with gpt-oss: a reply that `logit_bias` forces gets a 500.",
+    "unstated-reasoning": "The reasoning is counted, but neither shown nor stated apart.",
+    "reasoning-counted-apart": "xAI: `completion_tokens` leaves the reasoning out, and `total_tokens` has it.",
+    "two-passes": "Ollama: with a format, usage is that of a second pass, whose prompt holds the reasoning.",
+    "limit-on-answer": "SiliconFlow: `max_tokens` limits the answer alone.",
+    "needs-past-reasoning": "Hosted Kimi and DeepSeek: a past tool call without its reasoning is refused.",
+}
+"""In each of these variants the model thinks before it answers."""
+
+_ODDITIES: dict[str, str] = {
     "stale-gauges": "Gauges move only on engine steps, so after the last abort they stay up for 40 s.",
     "slow-abort": "Non-streamed disconnects are polled every 4 s, and an abort waits for its prefill.",
     "no-metrics": "There is no /metrics and no periodic log line.",
@@ -262,7 +279,6 @@ VARIANTS: dict[str, str] = DIALECTS | {
     "loopy-model": "A weak model: 8% of replies loop, have blank runs, are empty or have off-schema auto arguments.",
     "merged-chunks": "Several tokens share a chunk, and the last text rides on the finish chunk.",
     "noisy-log": "Cut tool calls and bad schemas log harmless ERROR tracebacks.",
-    "reasoning": "The model thinks for 100 to 300 tokens first.",
     "shedding": "Past a queue of four, requests get 429 or 503.",
     "no-tool-parser": "Tools are refused with a 400 that names --enable-auto-tool-choice.",
     "other-tenants": "The gauges and counters include other people's requests.",
@@ -273,6 +289,11 @@ VARIANTS: dict[str, str] = DIALECTS | {
     "max-completion-tokens-only": "A chat request with `max_tokens` is refused; `max_completion_tokens` works.",
     "two-models": "`sim-small` has another tokenizer, no tools and no JSON formats; `sim-lora` is an adapter of `sim`.",
     "ignores-stop": "Stop strings are accepted and ignored.",
+    "ignores-seed": "Seeds are accepted and ignored, as by SGLang under speculation.",
+    "no-logit-bias": "`logit_bias` is refused, as by vLLM to 0.34 under speculation.",
+    "fixed-sampling": "OpenAI's reasoning models: temperature, `top_p`, penalties, bias and logprobs are refused.",
+    "least-limit": "A token limit under 16 is refused.",
+    "copies-call-ids": "Kimi K2: call ids are `functions.NAME:N`, and a history with other ids loses the next call.",
     "content-parts": "Content is a list of parts, reasoning is counted but hidden, and some prompts get a `refusal`.",
     "small-cache": "The KV cache and the context hold 8,192 tokens, so prefixes are evicted and requests preempted.",
     "replicas-without-affinity": "Each request goes to one of four prefix caches, at random.",
@@ -280,7 +301,6 @@ VARIANTS: dict[str, str] = DIALECTS | {
     "cache-unreported": "There are no cached-token counts or cache metrics; only first-token times show the cache.",
     "truncates": "An over-long prompt loses its start, and is not refused.",
     "abort-on-shutdown": "On SIGTERM, open requests get an error at once.",
-    "slow-reasoning": "The model thinks for 2,000 to 4,000 tokens first.",
     "bf16-noise": "In a batch or on a cache hit, logprobs move by 0.1 to 0.35, rarely more, and near ties flip.",
     "speculation": "Three tokens in four are drafted, with logprob 0 and no top list; four share a chunk.",
     "no-logprobs": "A request for logprobs is refused.",
@@ -299,3 +319,4 @@ VARIANTS: dict[str, str] = DIALECTS | {
     "extra-events": "Messages and Responses streams hold events of unknown types, and `message_delta` comes twice.",
     "raw-vectors": "Vectors are not normalised, and are listed last first, each with its right `index`.",
 }
+VARIANTS = DIALECTS | THINKING | _ODDITIES

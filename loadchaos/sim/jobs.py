@@ -1,6 +1,7 @@
 """A request inside the engine: its sequences, when each ends, and the output that waits for the client."""
 
 import asyncio
+from collections import Counter
 from dataclasses import dataclass, field
 from random import Random
 from typing import NamedTuple
@@ -49,6 +50,9 @@ class Job:
     def generated(self) -> int:
         return sum(sequence.generated for sequence in self.sequences)
 
+    def generated_of(self, *kinds: Kind) -> int:
+        return sum(sequence.kinds[kind] for sequence in self.sequences for kind in kinds)
+
     def deliver(self, piece: Piece) -> None:
         self.pieces.append(piece)
         if piece.finish or (self.params.stream and len(self.pieces) >= self.batch):
@@ -70,12 +74,14 @@ class Sequence:
     to_prefill: int = 0  # This is the prompt, and after a preemption the output so far too.
     prefilled: int = 0
     generated: int = 0
+    kinds: Counter[Kind] = field(default_factory=Counter)  # This counts the generated tokens, but not the end token.
     preemptions: int = 0
     calls: int = 0
     finish: str | None = None
     abort_after_prefill: bool = False
     vector: list[float] = field(default_factory=list)  # This is the output for an input of an embeddings request.
     _held: str = ""  # This text is held back because it may be the start of a stop string.
+    _held_kind: Kind = "content"
 
     def advance(self) -> Piece:
         """Generate one token."""
@@ -85,6 +91,8 @@ class Sequence:
             picked, ranked = self.decoder.pick(token or HIDDEN)
             token = picked if token else None
         self.generated += 1
+        if token:
+            self.kinds[token.kind] += 1
         may_stop = self.generated > params.min_tokens
         reason: str | int | None = None
         if token is None:
@@ -93,17 +101,18 @@ class Sequence:
             token, self.finish, reason = HIDDEN, "stop", token.id
         self.calls += token.kind == "call"
         kind, text = token.kind, token.text
-        if params.stop and kind == "content":
+        if self._held and kind not in (self._held_kind, "hidden"):
+            self.job.deliver(Piece(self.index, self._held_kind, self._held))
+            self._held = ""
+        # Servers match stop strings before their parser has told the reasoning from the answer.
+        if params.stop and kind in ("content", "reasoning"):
+            self._held_kind = kind
             text, reason = self._match_stop(text, may_stop)
             self.finish = "stop" if reason else None
         if not self.finish and self.generated >= params.max_tokens:
             self.finish = "length"
-        if self._held and (self.finish or kind == "call"):
-            if kind in ("content", "hidden"):
-                kind, text = "content", text + self._held
-            else:
-                self.job.deliver(Piece(self.index, "content", self._held))
-            self._held = ""
+        if self._held and self.finish:
+            kind, text, self._held = self._held_kind, text + self._held, ""
         sampled = (ranked,) if ranked else ()
         return Piece(self.index, kind, text, token.name, self.calls - 1, sampled, self.finish, reason)
 

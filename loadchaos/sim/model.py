@@ -16,6 +16,7 @@ from loadchaos.sim.words import Token
 
 _COUNT = re.compile(r"\bcount\w* (?:\w+ )?from (\d{1,9}) (?:up )?to (\d{1,9})", re.IGNORECASE)
 _ASKED_CODE = re.compile(r"\b(\w+) code\b(?! is \w)")
+_TRIVIAL_WORDS = 6
 _REPEAT = "Repeat exactly this:"
 _NO_CALL = re.compile(
     r"\b(?:do not|don't|never|without|no need to) (?:call|us[ei]|invok)|\b(?:no|without(?: any| a)?) (?:tool|function)",
@@ -90,6 +91,11 @@ def text(params: Params, rng: Random) -> Completion:
         tokens[at:at] = words.split(" " + " ".join(said[start : start + 4]))[:12]
     tokens[0] = tokens[0]._replace(text=tokens[0].text.lstrip())
     return Completion([token for token in tokens if token.id not in params.banned], tail)
+
+
+def is_trivial(params: Params) -> bool:
+    """Whether a model that decides when to think would answer at once."""
+    return bool(_COUNT.search(params.question)) or params.prompt.count(" ") < _TRIVIAL_WORDS
 
 
 def _recall(params: Params) -> list[Token]:

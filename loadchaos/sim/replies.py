@@ -8,7 +8,7 @@ from msgspec.json import encode
 
 from loadchaos.sim.decoding import Ranked
 from loadchaos.sim.jobs import Job, Piece
-from loadchaos.sim.request import Json, Refusal
+from loadchaos.sim.request import Json, Params, Refusal
 from loadchaos.sim.traits import Traits
 
 _ERROR_TYPES = {400: "BadRequestError", 401: "AuthenticationError", 404: "NotFoundError", 429: "RateLimitError"}
@@ -154,7 +154,11 @@ class Reply:
         return [{"type": "text", "text": text}] if self._traits.content_parts and self._ask.chat else text
 
     def _call(self, piece: Piece) -> Json:
-        name = "0" if self._traits.family == "tgi" else f"chatcmpl-tool-{self._nonce}{piece.choice:02x}{piece.call:02x}"
+        name = f"chatcmpl-tool-{self._nonce}{piece.choice:02x}{piece.call:02x}"
+        if self._traits.family == "tgi":
+            name = "0"
+        elif self._traits.numbered_call_ids:
+            name = numbered_call_id(self._ask, piece)
         return {"id": name, "type": "function", "function": {"name": piece.name, "arguments": piece.text}}
 
     def _choice(self, piece: Piece, said: Json) -> Json:
@@ -178,15 +182,29 @@ class Reply:
         }
 
     def _usage(self) -> Json:
-        prompt, generated = self._ask.prompt_tokens + self._job.prompt_error, self._job.generated
-        total = prompt + generated + self._job.usage_error
-        usage: Json = {"prompt_tokens": prompt, "total_tokens": total, "completion_tokens": generated}
+        job, style = self._job, self._traits.reasoning_usage
+        prompt, completion = self._ask.prompt_tokens + job.prompt_error, job.generated
+        total, reasoning = prompt + completion + job.usage_error, reasoning_tokens(job, self._traits)
+        if style == "apart":
+            completion -= reasoning
+        elif style == "second-pass" and self._ask.wants_json and job.generated_of("content"):
+            prompt, completion = prompt + reasoning, completion - reasoning
+        usage: Json = {"prompt_tokens": prompt, "total_tokens": total, "completion_tokens": completion}
         if self._traits.cache_in_usage:
-            usage["prompt_tokens_details"] = {"cached_tokens": self._job.cached_tokens or 0}
-        if self._traits.content_parts:
-            made = (token for each in self._job.sequences for token in each.completion.tokens[: each.generated])
-            usage["completion_tokens_details"] = {"reasoning_tokens": sum(token.kind == "hidden" for token in made)}
+            usage["prompt_tokens_details"] = {"cached_tokens": job.cached_tokens or 0}
+        if style in ("stated", "apart"):
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
         return usage
+
+
+def numbered_call_id(params: Params, call: Piece) -> str:
+    return f"functions.{call.name}:{len(params.past_call_ids) + call.call}"
+
+
+def reasoning_tokens(job: Job, traits: Traits) -> int:
+    if traits.content_parts:
+        return job.generated_of("reasoning", "hidden")
+    return job.generated_of("reasoning")
 
 
 def token_logprobs(sampled: Iterable[Ranked]) -> list[Json]:

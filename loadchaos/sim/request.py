@@ -29,6 +29,7 @@ _RANGES = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (1e-9, 100),
 }
+_DEFAULT_SAMPLING = {"temperature": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _HEADERS = {role: words.encode(f"<{role}>") for role in _ROLES}
 _NEWLINE = words.encode("\n")
@@ -69,6 +70,8 @@ class Params:
     after_tool: bool = False
     prompt_tokens: int = 0
     history_argument_tokens: int = 0
+    past_call_ids: list[str] = field(default_factory=list)
+    calls_without_reasoning: int = 0  # This counts the messages of the history that hold such calls.
     turns: int = 1  # This is one more than the replies in the history.
     encoded: list[bytes] = field(default_factory=list)  # These are the tokens of the templated prompt, in parts.
     token_bytes: float = words.TOKEN_BYTES
@@ -148,6 +151,7 @@ def parse(body: Json, chat: bool, traits: Traits, context: int) -> Params:
     params.prompt_tokens = sum(map(len, params.encoded)) // words.TOKEN_BYTES
     params.cache_salt = typed(body, "cache_salt", str, "")
     params.reads_cache = traits.family != "llama.cpp" or typed(body, "cache_prompt", bool, True)
+    _refuse_unsupported_sampling(body, traits)
     _read_sampling(params, body)
     if params.logprobs is not None and not traits.logprobs:
         raise Refusal(400, "`logprobs` is not supported with this model.")
@@ -221,8 +225,10 @@ def _read_messages(params: Params, messages: list[Any]) -> None:
         if (role := typed(message, "role", str, None)) not in _ROLES:
             raise Refusal(400, f"Unknown role {role!r}.")
         params.encoded.append(_HEADERS[role])
-        for key in ("reasoning", "reasoning_content"):
-            params.encoded.append(words.encode(typed(message, key, str, "")))
+        reasoning = typed(message, "reasoning", str, "") or typed(message, "reasoning_content", str, "")
+        params.encoded.append(words.encode(reasoning))
+        if message.get("tool_calls") and not reasoning:
+            params.calls_without_reasoning += 1
         text = _read_content(params, message)
         texts.append(text)
         params.encoded.append(words.encode(text))
@@ -231,6 +237,7 @@ def _read_messages(params: Params, messages: list[Any]) -> None:
             params.question = text
         for call in typed(message, "tool_calls", list, []):
             function = typed(call, "function", dict, {})
+            params.past_call_ids.append(typed(call, "id", str, ""))
             arguments = words.encode(typed(function, "arguments", str, ""))
             params.encoded += [_CALL_MARKUP, words.encode(typed(function, "name", str, "")), arguments]
             params.history_argument_tokens += len(arguments) // words.TOKEN_BYTES
@@ -284,6 +291,14 @@ def _read_tools(params: Params, body: dict[str, Any], traits: Traits) -> None:
         choice, params.named = "auto", None
     params.tool_choice = choice
     params.parallel = typed(body, "parallel_tool_calls", bool, True) and traits.family != "tgi"
+
+
+def _refuse_unsupported_sampling(body: Json, traits: Traits) -> None:
+    if body.get("logit_bias") and not traits.takes_logit_bias:
+        raise Refusal(400, "`logit_bias` cannot be used with this model.")
+    for key, default in _DEFAULT_SAMPLING.items():
+        if traits.fixed_sampling and body.get(key, default) != default:
+            raise Refusal(400, f"This model takes no `{key}` other than {default}.")
 
 
 def _read_sampling(params: Params, body: dict[str, Any]) -> None:
@@ -359,6 +374,8 @@ def _read_constraint(params: Params, body: dict[str, Any], traits: Traits) -> No
 
 def _fit(params: Params, body: dict[str, Any], traits: Traits, context: int) -> None:
     limit = ranged(body, "max_completion_tokens", int, ranged(body, "max_tokens", int, None, 1), 1)
+    if limit is not None and limit < traits.least_limit:
+        raise Refusal(400, f"The token limit must be at least {traits.least_limit}, got {limit}.")
     if traits.overflow == "truncate" and params.prompt_tokens >= context:
         params.prompt_tokens = context // 2
         params.encoded = [b"".join(params.encoded)[-int(params.prompt_tokens * params.token_bytes) :]]

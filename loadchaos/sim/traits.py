@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
-from loadchaos.sim.catalog import FAULTS
+from loadchaos.sim.catalog import FAULTS, THINKING
 from loadchaos.sim.settings import Settings
 
 Api = Literal["chat", "completions", "messages", "responses", "embeddings"]
@@ -28,6 +28,9 @@ class Traits:
     unforced: frozenset[str] = frozenset()  # These forms of tool_choice are read as "auto".
     tool_parser: bool = True
     limit_field: str = "max_tokens"
+    least_limit: int = 1
+    fixed_sampling: bool = False  # Each sampling field must have its default value.
+    takes_logit_bias: bool = True
     two_models: bool = False
 
     # Replies
@@ -36,6 +39,9 @@ class Traits:
     done: bool = True
     null_keys: bool = True
     reasoning_field: str = "reasoning"
+    # With "apart", only the total holds the reasoning. With "second-pass", a formatted reply's counts as its prompt.
+    reasoning_usage: Literal["unstated", "stated", "apart", "second-pass"] = "unstated"
+    numbered_call_ids: bool = False
     stop_field: str | None = "stop_reason"
     stop_finish: frozenset[str] = frozenset({"named"})  # With these forms of tool_choice, calls end with "stop".
     merge: int = 1
@@ -77,6 +83,8 @@ class Traits:
     noise_jumps: bool = False
     drafted: int = 0  # This many drafted tokens follow each verified one.
     unlike_replicas: bool = False
+    always_thinks: bool = False  # The chat template opens the reasoning, and has no switch for it.
+    adaptive_thinking: bool = False
 
     # Scheduling
     slots: int | None = None
@@ -171,7 +179,18 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "huge-context": {"prefill_speedup": 25},
     "max-completion-tokens-only": {"limit_field": "max_completion_tokens"},
     "two-models": {"two_models": True},
-    "content-parts": {"content_parts": True},
+    "content-parts": {"content_parts": True, "reasoning_usage": "stated"},
+    "always-thinks": {"always_thinks": True, "reasoning_usage": "stated"},
+    "adaptive-thinking": {"adaptive_thinking": True},
+    "think-in-content": {"always_thinks": True},
+    "no-reasoning-parser": {"always_thinks": True},
+    "reasoning-counted-apart": {"reasoning_usage": "apart"},
+    "two-passes": {"reasoning_usage": "second-pass"},
+    "needs-past-reasoning": {"reasoning_field": "reasoning_content"},
+    "fixed-sampling": {"fixed_sampling": True, "takes_logit_bias": False, "logprobs": False},
+    "least-limit": {"least_limit": 16},
+    "no-logit-bias": {"takes_logit_bias": False},
+    "copies-call-ids": {"numbered_call_ids": True},
     "stale-gauges": {"gauges": "step"},
     "slow-abort": {"poll_s": 4.0, "abort_waits_for_prefill": True},
     "no-metrics": {"metrics": False, "log_stats": False},
@@ -184,6 +203,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "keep-alive": {"comment_s": 0.25, "newline": b"\r\n", "idle_socket_s": 1.0},
 }
 # fmt: on
+_IGNORING = {"ignores-stop": "stop", "ignores-seed": "seed"}
 
 
 def traits_of(settings: Settings) -> Traits:
@@ -191,14 +211,17 @@ def traits_of(settings: Settings) -> Traits:
     for name, changes in _CHANGES.items():  # Dialects come first, so that another variant can override one.
         if name in variants:
             traits = replace(traits, **changes)
-    if "ignores-stop" in variants:
-        traits = replace(traits, ignored=traits.ignored | {"stop"})
+    for name, field in _IGNORING.items():
+        if name in variants:
+            traits = replace(traits, ignored=traits.ignored | {field})
     return traits
 
 
 def resized(settings: Settings) -> Settings:
     """The settings, with the variants that its faults need and the sizes that its variants stand for."""
     variants = (*settings.variants, *(name for fault in settings.faults for name in FAULTS[fault].needs))
+    if THINKING.keys() & set(variants) and "slow-reasoning" not in variants:
+        variants = (*variants, "reasoning")
     slots = 256 if "many-slots" in variants else settings.slots
     context = 1_000_000 if "huge-context" in variants else settings.context
     block = 2048 if "large-blocks" in variants else settings.block_tokens

@@ -1,8 +1,8 @@
 """The healthy variants that need code. Those that differ only in settings are in traits.py."""
 
 import math
+import re
 import time
-import zlib
 from itertools import cycle, islice, pairwise
 from random import Random
 
@@ -12,6 +12,7 @@ from loadchaos.sim.engine import Engine
 from loadchaos.sim.jobs import Job, Sequence
 from loadchaos.sim.metrics import Stats
 from loadchaos.sim.request import Json, Refusal
+from loadchaos.sim.thinking import THINKING_HOOKS
 from loadchaos.sim.words import HIDDEN, Token
 
 
@@ -41,36 +42,9 @@ class LoopyModel(Behaviour):
                 completion.tokens.clear()
 
 
-class Reasoning(Behaviour):
-    lengths = (100, 300)
-
-    def on_prefill_done(self, sequence: Sequence) -> None:
-        params, rng = sequence.params, sequence.rng
-        if params.chat and params.thinking and not sequence.completion.endless:
-            thoughts = islice(words.prose(rng, not params.prompt.isascii()), rng.randint(*self.lengths))
-            sequence.completion.tokens[:0] = [token._replace(kind="reasoning", id=-1) for token in thoughts]
-
-
-class SlowReasoning(Reasoning):
-    lengths = (2000, 4000)
-
-
 class AbortOnShutdown(Behaviour):
     def on_shutdown(self) -> None:
         self.engine.fail_all(Refusal(503, "The request was aborted because the server is shutting down."))
-
-
-class HiddenReasoning(Behaviour):
-    """A hosted model, which thinks without showing it and declines one prompt in 16 of those with over 20 words."""
-
-    def on_prefill_done(self, sequence: Sequence) -> None:
-        params, completion = sequence.params, sequence.completion
-        if not params.chat or completion.endless:
-            return
-        if params.prompt.count(" ") > 20 and zlib.crc32(params.prompt.encode()) % 16 == 0:
-            completion.tokens = words.split("I am sorry, but I cannot help with that.", "refusal")
-            completion.tail = None
-        completion.tokens[:0] = [HIDDEN] * sequence.rng.randint(20, 60)
 
 
 class WholeCalls(Behaviour):
@@ -83,6 +57,15 @@ class WholeCalls(Behaviour):
             arguments = [token.text for token in tokens[start:end] if token.kind == "arguments"]
             whole = tokens[start]._replace(text="".join(arguments))
             tokens[start : start + len(arguments) + 1] = [HIDDEN] * len(arguments) + [whole]
+
+
+class CopiesCallIds(Behaviour):
+    """Kimi K2 writes a call's id itself, in the form of the ids before it. vLLM's parser drops a call with another."""
+
+    def on_prefill_done(self, sequence: Sequence) -> None:
+        calls, tokens = sequence.completion.calls, sequence.completion.tokens
+        if calls and not all(re.fullmatch(r".+:\d+", call_id) for call_id in sequence.params.past_call_ids):
+            tokens[calls[0] :] = [HIDDEN] * (len(tokens) - calls[0])
 
 
 class NoisyLog(Behaviour):
@@ -160,10 +143,9 @@ class Noisy(Behaviour):
 VARIANT_HOOKS: dict[str, type[Behaviour]] = {
     "batch-drift": BatchDrift,
     "loopy-model": LoopyModel,
-    "reasoning": Reasoning,
-    "slow-reasoning": SlowReasoning,
+    **THINKING_HOOKS,
     "abort-on-shutdown": AbortOnShutdown,
-    "content-parts": HiddenReasoning,
+    "copies-call-ids": CopiesCallIds,
     "noisy-log": NoisyLog,
     "ollama": WholeCalls,
     "extra-events": ExtraEvents,

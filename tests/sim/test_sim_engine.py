@@ -85,7 +85,7 @@ def test_a_lone_small_request_triggers_nothing(bench, fault):
 def test_each_variant_streams_what_it_says_whole(bench, variant):
     server = bench(variants=(variant,))
     for body in ({}, {"tools": TOOLS})[: 1 if variant == "no-tool-parser" else 2]:
-        job = server.send("weather 天气", stream=True, temperature=0, **body)
+        job = server.send("weather 天气", stream=True, seed=1, **body)
         whole = message(server.finish(job))
         lines = Reply(job, server.engine.traits).events(job.pieces).decode().splitlines()
         choices = [ChatCompletionChunk.model_validate_json(line[6:]).choices[0] for line in lines if line]

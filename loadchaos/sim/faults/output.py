@@ -53,8 +53,12 @@ class LongContext(Behaviour):
     def on_prefill_done(self, sequence: Sequence) -> None:
         params = sequence.params
         if params.prompt_tokens > 4000 or self.orphan:
-            good = model.text(params, sequence.rng).tokens if sequence.completion.calls else sequence.completion.tokens
-            sequence.completion = Completion(good[:4], repeat(Token("!")), endless=True)
+            thoughts, good = edits.thinking(sequence), sequence.completion.tokens
+            if sequence.completion.calls and not thoughts:
+                good = model.text(params, sequence.rng).tokens
+            # A model that has begun to think never gets as far as closing its reasoning.
+            garbage = Token("!", "reasoning" if thoughts else "content")
+            sequence.completion = Completion(good[:4], repeat(garbage), endless=True)
 
     def on_slot_freed(self, sequence: Sequence) -> None:
         if sequence.prefilled > 10_000 and not self.orphan:

@@ -91,7 +91,8 @@ class MessagesReply(BlockReply):
 
     def _content(self, block: Block) -> Json:
         if block.kind == "call":
-            return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": _input(block.text)}
+            call_id = block.call_id or f"toolu_{block.id}"
+            return {"type": "tool_use", "id": call_id, "name": block.name, "input": _input(block.text)}
         if block.kind == "reasoning":
             return {"type": "thinking", "thinking": block.text, "signature": self._signature(block)}
         return {"type": "text", "text": block.text}

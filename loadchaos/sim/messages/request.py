@@ -66,7 +66,7 @@ def _messages(message: Any) -> list[Json]:
                 results.append({"role": "tool", "content": _parts(_blocks(block, "content"))})
             case "assistant", "tool_use":
                 arguments = json.dumps(typed(block, "input", dict, {}), ensure_ascii=False)
-                calls.append({"function": {"name": block.get("name"), "arguments": arguments}})
+                calls.append({"id": block.get("id"), "function": {"name": block.get("name"), "arguments": arguments}})
             case "assistant", "thinking" | "redacted_thinking":
                 thoughts.append(typed(block, "thinking", str, ""))
             case _:

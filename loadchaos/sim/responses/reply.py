@@ -140,7 +140,7 @@ class ResponsesReply(BlockReply):
         cut = block is self._blocks[-1] and (self._last.finish == "length" or self._job.error is not None)
         item: Json = {"id": _item_id(block), "status": "incomplete" if cut else "completed"}
         if block.kind == "call":
-            call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
+            call = {"call_id": block.call_id or f"call_{block.id}", "name": block.name, "arguments": block.text}
             return {"type": "function_call"} | item | call
         if self._is_summary(block):
             return {"type": "reasoning"} | item | {"summary": [{"type": "summary_text", "text": block.text}]}
@@ -149,16 +149,14 @@ class ResponsesReply(BlockReply):
         return {"type": "message"} | item | {"role": "assistant", "content": [_part(block)]}
 
     def _usage(self) -> Json:
-        job, (sequence,) = self._job, self._job.sequences
+        job = self._job
         prompt = job.params.prompt_tokens + job.prompt_error
-        thoughts = ("reasoning", "hidden") if self._traits.content_parts else ("reasoning",)
-        reasoning = sum(token.kind in thoughts for token in sequence.completion.tokens[: sequence.generated])
         cached = (job.cached_tokens or 0) if self._traits.reports_cache else 0
         return {
             "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
             "output_tokens": job.generated,
-            "output_tokens_details": {"reasoning_tokens": reasoning},
+            "output_tokens_details": {"reasoning_tokens": replies.reasoning_tokens(job, self._traits)},
             "total_tokens": prompt + job.generated + job.usage_error,
         }
 

@@ -54,7 +54,7 @@ def to_messages(items: Any) -> list[Json]:
             parts = _parts(item, "content") or _parts(item, "summary")
             assistant()["reasoning"] += "".join(part.get("text", "") for part in parts)
         elif kind == "function_call":
-            assistant()["tool_calls"].append({"function": item})
+            assistant()["tool_calls"].append({"id": item["call_id"], "function": item})
         elif kind == "function_call_output":
             messages.append({"role": "tool", "content": _parts(item, "output")})
         else:
