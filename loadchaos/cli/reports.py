@@ -14,7 +14,7 @@ def report(
 ) -> None:
     """Rebuild a run's reports from its folder alone, also while it runs or after a kill.
 
-    Exits 0 once they are rebuilt, whatever the run's verdict.
+    Exits 0 once they are rebuilt, whatever the run's verdict, or 3 if the run could not write all of its record.
 
     Example: loadchaos report reports/20260301-020000-nightly
     """
@@ -22,6 +22,7 @@ def report(
 
     from loadchaos.report.files import as_json, write_reports
     from loadchaos.report.terminal import print_summary
+    from loadchaos.store.database import has_lost_a_write
     from loadchaos.store.ownership import guard_reports
 
     guard_reports(run)
@@ -30,6 +31,8 @@ def report(
         typer.echo(as_json(summary), nl=False)
     else:
         print_summary(Console(), summary, run)
+    if has_lost_a_write(run):
+        raise typer.Exit(STATUS["inconclusive"])
 
 
 def compare(

@@ -23,6 +23,12 @@ class UsageError(LoadchaosError):
     status = Exit.USAGE
 
 
+class WriteError(LoadchaosError):
+    """A file of the run folder cannot be written, as on a full disk. Neither the server nor loadchaos is at fault."""
+
+    status = Exit.INCONCLUSIVE
+
+
 class InconclusiveError(LoadchaosError):
     """The run cannot go on, and the server is not shown to be at fault."""
 

@@ -165,7 +165,11 @@ class OwnChecksRan(Event):
     broken: list[tuple[str, str]] = []
     """Each time that a check raised or hung, with the words for it."""
     unchecked: int = 0
-    """The replies that came faster than the checks could take them."""
+    """The replies that no check got: they came too fast, or `loadchaos judge` did not find them in the record."""
+    skipped: dict[str, int] = {}
+    """The replies to which each check said that it does not apply."""
+    missed: dict[str, int] = {}
+    """The replies that a single check did not get, because it had been dropped or the run was over."""
 
 
 class UpstreamCounted(Event):

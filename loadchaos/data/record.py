@@ -12,7 +12,7 @@ from loadchaos.data.profile import Profile
 from loadchaos.data.tally import Tally, total
 from loadchaos.data.upgrade import Upgrade
 
-FORMAT = 2
+FORMAT = 3
 Verdict = Literal["pass", "fail", "inconclusive"]
 RoundKind = Literal["load", "script", "hunt", "reference", "gateway", "recheck"]
 
@@ -202,6 +202,8 @@ class Run(Struct):
     """As much of the profile as the judge reads, without addresses, commands and bodies. Format 1 lacks it."""
     not_judged_again: list[str] = []
     """What `loadchaos judge` had to take over from the original run."""
+    own_checks_replaced: bool = False
+    """`loadchaos judge` ran the team's checks anew, so their results in the history are no longer this run's."""
     probes: Tally = field(default_factory=Tally)
     replicas: dict[str, Tally] = {}
     ingredients: list[str] = []

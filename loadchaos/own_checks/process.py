@@ -4,24 +4,32 @@ import os
 import select
 import subprocess
 import sys
+import threading
 import time
-from collections import Counter
+import uuid
 from contextlib import suppress
+from http import HTTPStatus
 
 import msgspec
 
 from loadchaos import apis, views
 from loadchaos.data.errors import UsageError
 from loadchaos.data.events import OwnChecksRan, OwnFailure
-from loadchaos.data.exchange import Choice, Exchange
+from loadchaos.data.exchange import Choice, Exchange, Row
+from loadchaos.data.op import Op
+from loadchaos.own_checks import guard
 
 _LOADING_S, HANG_S = 60.0, 5.0
 
 
+def may_be_checkable(op: Op, row: Row) -> bool:
+    """As far as can be told without the reply."""
+    is_served = row.outcome == "completed" and row.status < HTTPStatus.MULTIPLE_CHOICES
+    return is_served and apis.APIS[op.api].generates and not (row.probe or op.expect.invalid)
+
+
 def is_checkable(exchange: Exchange) -> bool:
-    row, reply = exchange.row, exchange.reply
-    is_whole = row.outcome == "completed" and bool(reply.choices) and not (reply.error or reply.vectors)
-    return is_whole and not (row.probe or exchange.op.expect.invalid)
+    return may_be_checkable(exchange.op, exchange.row) and bool(exchange.reply.choices) and not exchange.reply.error
 
 
 def _views(exchange: Exchange, choice: Choice) -> tuple[views.Request, views.Reply]:
@@ -40,28 +48,39 @@ def _views(exchange: Exchange, choice: Choice) -> tuple[views.Request, views.Rep
     )
 
 
-class CheckProcess:
-    def __init__(self, sources: list[str]) -> None:
-        """Raises UsageError if the checks cannot be loaded."""
-        self._sources, self._pending, self._is_closed = sources, b"", False
-        self.names = self._start()
-        self._working = list(self.names)
+class _Child:
+    """One process that runs the checks, and the guard that ends it."""
 
-    def _start(self) -> list[str]:
+    def __init__(self, sources: list[str]) -> None:
         # A module's name is looked for in the working directory too, but not before loadchaos has been imported.
         code = "import sys; from loadchaos.own_checks.child import main; sys.path.append(''); main()"
-        command = [sys.executable, "-P", "-B", "-c", code, *self._sources]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
-        self._pending = b""
-        names = self._read(_LOADING_S) or ["", f"they did not load within {_LOADING_S:.0f} s, or ended the process"]
-        if not names[0]:
-            self.close()
-            raise UsageError(f"checks: {names[1]}")
-        return names
+        python, tag = [sys.executable, "-P", "-B"], uuid.uuid4().hex
+        self._process = subprocess.Popen(
+            [*python, "-c", code, *sources],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+            env=os.environ | {guard.TAG: tag},
+        )
+        assert self._process.stdin and self._process.stdout
+        self._input, self._output, self._pending = self._process.stdin, self._process.stdout, b""
+        self._guard = subprocess.Popen(
+            [*python, guard.__file__, str(self._process.pid), tag],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+            # While the guard holds its input open, the child stays, and its subprocesses can be found through it.
+            pass_fds=[self._input.fileno()],
+        )
 
-    def _read(self, within_s: float) -> list[str] | None:
-        assert self._process.stdout is not None
-        descriptor, deadline = self._process.stdout.fileno(), time.monotonic() + within_s
+    def write(self, line: bytes) -> None:
+        with suppress(BrokenPipeError):
+            self._input.write(line + b"\n")
+            self._input.flush()
+
+    def read(self, within_s: float) -> list[str] | None:
+        """None if the process has ended, or does not answer in time."""
+        descriptor, deadline = self._output.fileno(), time.monotonic() + within_s
         while b"\n" not in self._pending:
             is_ready = select.select([descriptor], [], [], max(0, deadline - time.monotonic()))[0]
             if not (is_ready and (piece := os.read(descriptor, 1 << 16))):
@@ -70,50 +89,99 @@ class CheckProcess:
         line, _, self._pending = self._pending.partition(b"\n")
         return msgspec.json.decode(line, type=list[str])
 
+    def kill(self) -> None:
+        """A thread that waits in `read` then returns."""
+        assert self._guard.stdin
+        self._guard.stdin.close()
+        self._guard.wait()
+        self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        with suppress(BrokenPipeError), self._process:
+            pass
+
+
+class CheckProcess:
+    """`load` and `run` block. Another thread may cut them short with `stop` or `close`."""
+
+    def __init__(self, sources: list[str]) -> None:
+        self.names: list[str] = []
+        self._working: list[str] = []
+        self._sources, self._is_stopped = sources, False
+        self._child = _Child(sources)
+        self._in_use = threading.Lock()
+        self._replacing_child = threading.Lock()
+
+    def load(self) -> None:
+        """Raises UsageError if the checks cannot be loaded."""
+        with self._in_use:
+            names = self._read_names()
+        if not names[0]:
+            raise UsageError(f"checks: {names[1]}")
+        self.names, self._working = names, list(names)
+
+    def _read_names(self) -> list[str]:
+        """If they did not load, the first is empty and the second says why."""
+        names = None if self._is_stopped else self._child.read(_LOADING_S)
+        return names or ["", f"they did not load within {_LOADING_S:.0f} s, or ended the process"]
+
     def run(self, exchanges: list[Exchange], at: float) -> OwnChecksRan:
-        ran, judged = OwnChecksRan(at, {}), Counter(dict.fromkeys(self.names, 0))
+        judged, skipped, missed = (dict.fromkeys(self.names, 0) for _ in range(3))
+        ran = OwnChecksRan(at, judged, skipped=skipped, missed=missed)
         for exchange in exchanges:
             for choice in exchange.reply.choices.values():
-                for name, (outcome, words) in self._ask(msgspec.json.encode(_views(exchange, choice))).items():
-                    judged[name] += outcome in ("passed", "failed")
-                    if outcome == "failed":
-                        ran.failures.append(OwnFailure(name, words, exchange))
-                    elif outcome == "broke":
-                        ran.broken.append((name, words))
-        ran.judged = dict(judged)
+                with self._in_use:
+                    results = self._ask(msgspec.json.encode(_views(exchange, choice)))
+                for name in self.names:
+                    match results.get(name):
+                        case None:
+                            missed[name] += 1
+                        case "skipped", _:
+                            skipped[name] += 1
+                        case "broke", words:
+                            ran.broken.append((name, words))
+                        case outcome, words:
+                            judged[name] += 1
+                            if outcome == "failed":
+                                ran.failures.append(OwnFailure(name, words, exchange))
         return ran
 
     def _ask(self, line: bytes) -> dict[str, list[str]]:
         """A check that hangs or ends its process is not run again. The others go on in a new process."""
         results: dict[str, list[str]] = {}
-        while not self._is_closed and (wanted := [name for name in self._working if name not in results]):
-            assert self._process.stdin is not None
-            with suppress(BrokenPipeError):
-                self._process.stdin.write(msgspec.json.encode(wanted) + b"\t" + line + b"\n")
-                self._process.stdin.flush()
+        while not self._is_stopped and (wanted := [name for name in self._working if name not in results]):
+            self._child.write(msgspec.json.encode(wanted) + b"\t" + line)
             for name in wanted:
-                if (result := self._read(HANG_S)) is None:
-                    results[name] = [
-                        "broke",
-                        f"it ended its process or did not return within {HANG_S:.0f} s, and was not run again",
-                    ]
-                    self._working.remove(name)
-                    self._restart()
+                result = self._child.read(HANG_S)
+                if result is None:
+                    results |= self._drop(name)
                     break
                 results[name] = result
         return results
 
-    def _restart(self) -> None:
-        self._end()
-        with suppress(UsageError):
-            if self._working and not self._is_closed:
-                self._start()
+    def _drop(self, name: str) -> dict[str, list[str]]:
+        """Returns the results of the checks that will not run again."""
+        with self._replacing_child:
+            if self._is_stopped:
+                return {}
+            self._working.remove(name)
+            self._child.close()
+            if self._working:
+                self._child = _Child(self._sources)
+        faults = {name: f"it ended its process or did not return within {HANG_S:.0f} s"}
+        if self._working and not set(self._read_names()).issuperset(self._working) and not self._is_stopped:
+            faults |= dict.fromkeys(self._working, "it did not load a second time")
+            self._working = []
+        return {check: ["broke", f"{fault}, and was not run again"] for check, fault in faults.items()}
 
-    def _end(self) -> None:
-        self._process.kill()
-        with suppress(BrokenPipeError), self._process:
-            pass
+    def stop(self) -> None:
+        """From now on, every reply counts as missed."""
+        with self._replacing_child:
+            self._is_stopped = True
+            self._child.kill()
 
     def close(self) -> None:
-        self._is_closed = True
-        self._end()
+        self.stop()
+        with self._in_use:
+            self._child.close()

@@ -1,5 +1,6 @@
 """Writing the reports into a run folder."""
 
+import errno
 import os
 import uuid
 from collections.abc import Iterable
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from loadchaos.data.errors import LoadchaosError
+from loadchaos.data.errors import LoadchaosError, WriteError
 from loadchaos.report import html, junit, markdown, upgrade
 from loadchaos.report.summary import Summary, summarize
 from loadchaos.store.database import FILE_NAME, read_record, store_regressions
@@ -46,7 +47,9 @@ def write_atomically(path: Path, parts: Iterable[str]) -> None:
             file.writelines(parts)
         os.replace(partial, path)
     except OSError as error:
-        raise LoadchaosError(f"cannot write {path}: {error.strerror or error}. What was recorded is kept.") from error
+        is_out_of_space = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        kind = WriteError if is_out_of_space else LoadchaosError
+        raise kind(f"cannot write {path}: {error.strerror or error}. What was recorded is kept.") from error
     finally:
         with suppress(OSError):
             partial.unlink()

@@ -1,14 +1,31 @@
 """Feeding a run's replies to the team's own checks as they come, without ever holding the run up."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+
 import trio
 
-from loadchaos.data.events import OwnChecksRan
+from loadchaos.data.errors import UsageError
 from loadchaos.data.exchange import Exchange
+from loadchaos.data.redact import Redactor
 from loadchaos.own_checks.process import CheckProcess, is_checkable
 from loadchaos.store.history import History
 
 _MOST_WAITING, _BATCH = 5000, 100
-_POLL_S, _LAST_WAIT_S = 0.1, 30.0
+_POLL_S = 0.1
+_LAST_WAIT_S, _HURRIED_WAIT_S = 30.0, 1.0
+"""How long the checks may take to catch up at the end of a run, and at the end of one that was interrupted."""
+
+
+@asynccontextmanager
+async def loaded_checks(sources: list[str], redactor: Redactor) -> AsyncIterator[CheckProcess]:
+    """They load in a thread, so that a run can be interrupted while one hangs at import."""
+    with closing(CheckProcess(sources)) as process:
+        try:
+            await trio.to_thread.run_sync(process.load, abandon_on_cancel=True)
+        except UsageError as error:
+            raise UsageError(redactor.text(str(error))) from None
+        yield process
 
 
 class OwnChecks:
@@ -17,29 +34,45 @@ class OwnChecks:
         self._waiting: list[Exchange] = []
         self._unchecked = 0
         self._lock = trio.Lock()
-        history.append(OwnChecksRan(history.now(), dict.fromkeys(process.names, 0)))
+        history.append(process.run([], history.now()))
 
     def offer(self, exchange: Exchange) -> None:
-        if is_checkable(exchange):
-            self._unchecked += len(self._waiting) >= _MOST_WAITING
-            self._waiting += [exchange] * (len(self._waiting) < _MOST_WAITING)
+        if not is_checkable(exchange):
+            return
+        if len(self._waiting) < _MOST_WAITING:
+            self._waiting.append(exchange)
+        else:
+            self._unchecked += len(exchange.reply.choices)
 
     async def keep_up(self) -> None:
         while True:
-            await self._run_a_batch() if self._waiting else await trio.sleep(_POLL_S)
+            if self._waiting:
+                await self._run_a_batch()
+            else:
+                await trio.sleep(_POLL_S)
+
+    async def finish(self, *, is_hurried: bool) -> None:
+        """Every reply that was offered is accounted for when this returns."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._stop_after, _HURRIED_WAIT_S if is_hurried else _LAST_WAIT_S)
+            await self._run_a_batch()  # This also waits for the batch that `keep_up` has in hand.
+            while self._waiting or self._lock.locked():
+                await self._run_a_batch()
+            nursery.cancel_scope.cancel()
+
+    async def _stop_after(self, seconds: float) -> None:
+        await trio.sleep(seconds)
+        self._process.stop()
 
     async def _run_a_batch(self) -> None:
         async with self._lock:
             batch, self._waiting = self._waiting[:_BATCH], self._waiting[_BATCH:]
-            ran = await trio.to_thread.run_sync(self._process.run, batch, 0, abandon_on_cancel=True)
+            try:
+                ran = await trio.to_thread.run_sync(self._process.run, batch, 0, abandon_on_cancel=True)
+            except trio.Cancelled:
+                # The abandoned thread would go on using the process.
+                self._process.stop()
+                self._unchecked += len(batch)
+                raise
             ran.at, ran.unchecked, self._unchecked = self._history.now(), self._unchecked, 0
             self._history.append(ran)
-
-    async def finish(self, *, is_hurried: bool) -> None:
-        with trio.move_on_after(1 if is_hurried else _LAST_WAIT_S):
-            await self._run_a_batch()
-            while self._waiting:
-                await self._run_a_batch()
-        if left := self._unchecked + len(self._waiting):
-            self._history.append(OwnChecksRan(self._history.now(), {}, unchecked=left))
-        self._waiting = []

@@ -24,11 +24,11 @@ class Recorder:
         return self._database is not None and self._database.keeps_exchanges
 
     def write(self, *, everything: bool = False) -> None:
-        """Write what is new. A kill after this loses none of it."""
+        """Write what is new. A kill after this loses none of it. Only the first write that fails raises."""
         history, figures, database, now = self._history, self._figures, self._database, self._history.now()
         figures.advance()
         (events, incidents), samples, figures.samples = history.take_new(), figures.samples, []
-        if database is None:
+        if database is None or database.has_failed:
             return
         database.add_events(events)
         documents: list[Document] = [event.window for event in events if isinstance(event, Measured)]

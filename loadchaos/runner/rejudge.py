@@ -1,9 +1,10 @@
 """Judging a stored run again, with today's checks and perhaps other thresholds. It needs no server."""
 
+import re
 import shutil
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from io import StringIO
 from pathlib import Path
@@ -13,23 +14,25 @@ import msgspec
 from msgspec.structs import replace
 from ruamel.yaml import YAML
 
+from loadchaos.apis import promises_of
 from loadchaos.check.judge import Judge
 from loadchaos.check.reply.verdict import judge as judge_reply
 from loadchaos.data import events
-from loadchaos.data.errors import LoadchaosError, UsageError
+from loadchaos.data.errors import UsageError, WriteError
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.finding import Finding
 from loadchaos.data.profile import Profile
-from loadchaos.data.record import Record, Window
+from loadchaos.data.record import Record, Run, Window
 from loadchaos.data.redact import Redactor
-from loadchaos.own_checks.process import CheckProcess, is_checkable
+from loadchaos.own_checks.process import CheckProcess, is_checkable, may_be_checkable
 from loadchaos.profile.load import load_profile
-from loadchaos.store.database import FILE_NAME, Database, read_history, read_record
+from loadchaos.store.database import FILE_NAME, LOST_WRITE_MARK, Database, check_history, read_history, read_record
 from loadchaos.store.folder import LOG_NAME, OLD_SIDE, is_live, new_folder, write_profile
 
 _SETTABLE = ("slo", "findings", "require", "checks")
 """Every other key shapes what was sent or waited for, which is over."""
 _RECENT_EXCHANGES = 1500
+_RECORD_FILES = (FILE_NAME, f"{FILE_NAME}-wal", LOST_WRITE_MARK)
 
 
 @dataclass
@@ -43,47 +46,75 @@ class Rejudged:
 
 def judge_folder(folder: Path, out: Path | None, sets: Sequence[str], *, allow_commands: bool = False) -> Path:
     """Write a new run folder with the new verdict, and return it. The old one is only read."""
-    if folder.is_dir() and is_live(folder):
-        raise UsageError(f"{folder} is still being written; judge it when its run has ended")
-    if not (folder / FILE_NAME).is_file():
-        raise UsageError(f"{folder} is not a run folder: it has no {FILE_NAME}")
-    if wrong := [each for each in sets if each.partition("=")[0].strip().split(".")[0] not in _SETTABLE]:
-        key = wrong[0].partition("=")[0]
-        raise UsageError(f"--set {key}: a stored run can be judged with other {', '.join(_SETTABLE)}, and nothing else")
-    with _private_copy(folder) as copy:
-        record, rejudged = read_record(copy), None
-        errors = _errors(record)
-        if profile := record.run.judged_by:
-            record.run.judged_by, record.run.profile_yaml = _with_sets(profile, record.run.profile_yaml, sets)
-            # A run folder may come from a stranger, so its code runs only when asked for. What is typed with --set is.
-            sources, may_run = record.run.judged_by.checks, allow_commands or any(s.startswith("checks") for s in sets)
-            history = _with_own_checks(read_history(copy), sources) if may_run else read_history(copy)
-            rejudged = judge_again(record.run.judged_by, history, record.findings)
-            _enter(rejudged, record)
-            if sources and not may_run:
-                record.run.not_judged_again.append("Your checks' results are kept; --allow-commands runs them again.")
-        else:
-            unapplied = ", and --set was not applied" if sets else ""
-            record.run.not_judged_again = [
-                f"A format 1 run has no history, so its stored findings are kept{unapplied}."
-            ]
-        if upgrade := record.run.against:
-            upgrade.doubts, record.run.regressions = None, []  # Writing the reports compares the two sides anew.
-        _carry_regressions(record, errors)
-        with closing(Database(copy, Redactor({}), create=False)) as database:
-            database.put(0, record.run)
-            if rejudged:
-                database.replace_findings(record.findings)
-                database.update_rows(rejudged.changed_rows)
-                for number, window in rejudged.changed_windows.items():
-                    database.put(number, window)
-            database.commit()
-        out = new_folder(out, f"{record.run.profile_name}-judged", with_log=(folder / LOG_NAME).exists())
-        write_profile(out, record.run.profile_yaml)
-        _copy(copy, out, FILE_NAME)
-        _copy(folder, out, LOG_NAME)
-    if upgrade and (folder / OLD_SIDE).is_dir():
-        judge_folder(folder / OLD_SIDE, out / OLD_SIDE, sets, allow_commands=allow_commands)
+    for key in map(_key_of, sets):
+        if key not in _SETTABLE:
+            settable = ", ".join(_SETTABLE)
+            raise UsageError(f"--set {key}: a stored run can be judged with other {settable}, and nothing else")
+    with ExitStack() as copies:
+        copy = copies.enter_context(_private_copy(folder))
+        run = _judge_in_place(copy, sets, allow_commands=allow_commands)
+        if run.against:
+            if not (folder / OLD_SIDE / FILE_NAME).is_file():
+                raise UsageError(
+                    f"{folder / OLD_SIDE / FILE_NAME} is missing. This run's verdict is a comparison with the old "
+                    "server, whose run is in that file; copy the whole folder"
+                )
+            old_copy = copies.enter_context(_private_copy(folder / OLD_SIDE))
+            old_run = _judge_in_place(old_copy, sets, allow_commands=allow_commands)
+        # Nothing is written until both sides have been judged, so a refusal leaves no half of a run behind.
+        out = _write_out(folder, copy, run, out)
+        if run.against:
+            _write_out(folder / OLD_SIDE, old_copy, old_run, out / OLD_SIDE)
+    return out
+
+
+def _key_of(assignment: str) -> str:
+    """The profile's top-level key that a --set changes."""
+    return re.split(r"[.\[=]", assignment)[0].strip()
+
+
+def _judge_in_place(copy: Path, sets: Sequence[str], *, allow_commands: bool) -> Run:
+    record, rejudged = read_record(copy), None
+    run, errors = record.run, _errors(record)
+    if run.judged_by:
+        run.judged_by, run.profile_yaml = _with_sets(run.judged_by, run.profile_yaml, sets)
+        check_history(copy)
+        history, notes = read_history(copy), []
+        # A run folder may come from a stranger, so its code runs only when asked for. What is typed with --set is.
+        if "checks" in map(_key_of, sets) or (allow_commands and run.judged_by.checks):
+            history = _with_own_checks(history, run.judged_by.checks)
+            run.own_checks_replaced = True
+        elif run.own_checks_replaced:
+            history = _with_own_checks(history, [])
+        elif run.judged_by.checks:
+            notes.append("Your checks' results are kept; --allow-commands runs them again.")
+        rejudged = judge_again(run.judged_by, history, record.findings)
+        _enter(rejudged, record)
+        run.not_judged_again += notes
+    elif sets:
+        raise UsageError(f"--set cannot be applied to {copy}: a format 1 run has no history; run its profile again")
+    else:
+        run.not_judged_again = ["A format 1 run has no history, so its stored findings are kept."]
+    if run.against:
+        run.against.doubts, run.regressions = None, []  # Writing the reports compares the two sides anew.
+    _carry_regressions(record, errors)
+    with closing(Database(copy, Redactor({}), create=False)) as database:
+        if rejudged:
+            database.upgrade_format()
+            database.replace_findings(record.findings)
+            database.update_rows(rejudged.changed_rows)
+            for number, window in rejudged.changed_windows.items():
+                database.put(number, window)
+        database.put(0, run)
+        database.commit()
+    return run
+
+
+def _write_out(folder: Path, copy: Path, run: Run, out: Path | None) -> Path:
+    out = new_folder(out, f"{run.profile_name}-judged", with_log=(folder / LOG_NAME).exists())
+    write_profile(out, run.profile_yaml)
+    _copy(copy, out, *_RECORD_FILES)
+    _copy(folder, out, LOG_NAME)
     return out
 
 
@@ -93,21 +124,34 @@ def _with_own_checks(history: Iterator[events.Event], sources: list[str]) -> Ite
         yield from (event for event in history if not isinstance(event, events.OwnChecksRan))
         return
     with closing(CheckProcess(sources)) as process:
+        process.load()
         yield process.run([], 0)
-        ops, checked_again = {}, set[str]()
+        requests: dict[str, events.Sent] = {}
+        checked_again = set[str]()
         for event in history:
             if isinstance(event, events.OwnChecksRan):
                 # The first verdict stands on a reply that the record lacks.
-                standing = [each for each in event.failures if each.exchange.row.key not in checked_again]
-                yield events.OwnChecksRan(event.at, Counter(each.check for each in standing), failures=standing)
+                failures = [failure for failure in event.failures if failure.check in process.names]
+                standing = [failure for failure in failures if failure.exchange.row.key not in checked_again]
+                counts = Counter(failure.check for failure in standing)
+                # Those replies were counted as unchecked when they ended, and are so no longer.
+                missed = {name: -count for name, count in counts.items()}
+                yield events.OwnChecksRan(event.at, counts, failures=standing, missed=missed)
                 continue
-            yield event
             if isinstance(event, events.Sent):
-                ops[event.row.key] = event.op if event.whole else None
-            elif isinstance(event, events.Ended) and (op := ops.pop(event.row.key)) and event.response:
-                checked_again.add(event.row.key)
-                exchanges = [event.response.exchange(op, event.row)]
-                yield process.run(list(filter(is_checkable, exchanges)), event.at)
+                requests[event.row.key] = event
+            # The judge fills in a response from a finding's evidence, so this is read before it gets the event.
+            response = event.response if isinstance(event, events.Ended) else None
+            yield event
+            if isinstance(event, events.Ended):
+                request = requests.pop(event.row.key)
+                if request.whole and response:
+                    checked_again.add(event.row.key)
+                    exchange = response.exchange(request.op, event.row)
+                    if is_checkable(exchange):
+                        yield process.run([exchange], event.at)
+                elif may_be_checkable(request.op, event.row):
+                    yield events.OwnChecksRan(event.at, {}, unchecked=promises_of(request.op).choices)
 
 
 def _errors(record: Record) -> set[tuple[str, str, str, int]]:
@@ -130,8 +174,16 @@ def _carry_regressions(record: Record, errors_before: set[tuple[str, str, str, i
 @contextmanager
 def _private_copy(folder: Path) -> Iterator[Path]:
     """Even a reader changes the files beside a killed run's database."""
-    with TemporaryDirectory() as scratch:
-        _copy(folder, Path(scratch), FILE_NAME, f"{FILE_NAME}-wal")
+    if folder.is_dir() and is_live(folder):
+        raise UsageError(f"{folder} is still being written; judge it when its run has ended")
+    if not (folder / FILE_NAME).is_file():
+        raise UsageError(f"{folder} is not a run folder: it has no {FILE_NAME}")
+    try:
+        directory = TemporaryDirectory()
+    except OSError as error:
+        raise WriteError(f"cannot make a temporary folder, as when the disk is full: {error.strerror}") from error
+    with directory as scratch:
+        _copy(folder, Path(scratch), *_RECORD_FILES)
         try:
             yield Path(scratch)
         except UsageError as error:
@@ -144,7 +196,9 @@ def _copy(source: Path, to: Path, *names: str) -> None:
             if (source / name).exists():
                 shutil.copyfile(source / name, to / name)
         except OSError as error:
-            raise LoadchaosError(f"cannot copy {source / name} to {to}: {error.strerror}") from error
+            with suppress(OSError):
+                (to / name).unlink()
+            raise WriteError(f"cannot copy {source / name} to {to}: {error.strerror}") from error
 
 
 def _with_sets(profile: Profile, profile_yaml: str, sets: Sequence[str]) -> tuple[Profile, str]:
@@ -157,7 +211,7 @@ def _with_sets(profile: Profile, profile_yaml: str, sets: Sequence[str]) -> tupl
     loaded = load_profile(stub | {"workloads": [{"name": name} for name in names]}, sets, need_url=False)
     yaml, text = YAML(), StringIO()
     stored, changed = yaml.load(profile_yaml), yaml.load(loaded.yaml)
-    keys = [key for key in _SETTABLE if key != "checks" or any(each.startswith(key) for each in sets)]
+    keys = [key for key in _SETTABLE if key != "checks" or key in map(_key_of, sets)]
     for key in keys:
         stored.pop(key, None)
         stored.update({key: changed[key]} if key in changed else {})

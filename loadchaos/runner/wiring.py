@@ -21,16 +21,15 @@ from loadchaos.data.record import Run
 from loadchaos.data.redact import Redactor
 from loadchaos.data.upgrade import Upgrade
 from loadchaos.drive import messages
-from loadchaos.own_checks.process import CheckProcess
 from loadchaos.pool.link import THIS_MACHINE, WorkerSource, start_link
 from loadchaos.pool.pool import WorkerPool
 from loadchaos.profile.load import Loaded
 from loadchaos.runner.figures import Figures
-from loadchaos.runner.own_checks import OwnChecks
+from loadchaos.runner.own_checks import OwnChecks, loaded_checks
 from loadchaos.runner.recorder import Recorder
 from loadchaos.runner.rounds import Rounds
 from loadchaos.store.database import Database
-from loadchaos.store.folder import LOG_NAME, has_log, write_profile
+from loadchaos.store.folder import has_log, open_log, write_profile
 from loadchaos.store.history import History
 from loadchaos.target.target import Target
 
@@ -66,13 +65,13 @@ async def open_rounds(
     async with AsyncExitStack() as stack:
         database = log_file = None
         if profile.checks:
-            stack.callback((checks := _load_checks(loaded)).close)
+            checks = await stack.enter_async_context(loaded_checks(profile.checks, redactor))
             figures.own_checks = OwnChecks(checks, history)
         if folder:
             write_profile(folder, loaded.yaml)
             stack.callback((database := Database(folder, redactor, exchange_bytes=profile.record.exchanges)).close)
             if has_log(server):
-                log_file = stack.enter_context((folder / LOG_NAME).open("w", encoding="utf-8", buffering=1))
+                log_file = stack.enter_context(open_log(folder))
         (recorder := Recorder(history, figures, database)).write(everything=True)
         nursery = await stack.enter_async_context(trio.open_nursery())
         stack.callback(nursery.cancel_scope.cancel)
@@ -87,13 +86,6 @@ async def open_rounds(
             yield rounds
         finally:
             show(_progress(rounds, redactor))
-
-
-def _load_checks(loaded: Loaded) -> CheckProcess:
-    try:
-        return CheckProcess(loaded.profile.checks)
-    except UsageError as error:
-        raise UsageError(loaded.redactor.text(str(error))) from None
 
 
 async def _keep_up_to_date(rounds: Rounds, show: Show, redactor: Redactor) -> None:

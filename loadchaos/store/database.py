@@ -3,25 +3,28 @@
 import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
-from loadchaos.data.errors import LoadchaosError, UsageError
+from loadchaos.data.errors import UsageError, WriteError
 from loadchaos.data.events import Ended, Event
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.finding import Finding
 from loadchaos.data.record import FORMAT, Incident, Record, Regression, Round, Run, Window
 from loadchaos.data.redact import Redactor
 from loadchaos.data.upgrade import Upgrade
-from loadchaos.store import event_log
+from loadchaos.store import damage, event_log
 
 T = TypeVar("T")
 Document = Run | Round | Window | Incident | Finding | Exchange
 
 FILE_NAME = "run.db"
+LOST_WRITE_MARK = "run.db-incomplete"
+"""This file says that the run stopped at a write that failed. It is empty, so it can be made on a full disk."""
+_LOST_WRITE = f"the run stopped because {FILE_NAME} could not be written, as when the disk is full or a quota is spent"
 _SCHEMA = f"""
 PRAGMA user_version = {FORMAT};
 PRAGMA journal_mode = WAL;
@@ -30,15 +33,20 @@ PRAGMA cache_size = 32;  -- A run only appends, so a larger cache would hold pag
 CREATE TABLE requests ({", ".join(Row.__struct_fields__)});
 CREATE TABLE documents (kind TEXT, number INTEGER, json BLOB, PRIMARY KEY (kind, number));
 {event_log.SCHEMA}
+{damage.SCHEMA}
 """
 _INSERT_ROW = f"INSERT INTO requests VALUES ({', '.join('?' * len(Row.__struct_fields__))})"
 
 
 class Database:
-    """The writing side. Nothing reaches the disk before `commit`, and no secret does at all."""
+    """The writing side. Nothing reaches the disk before `commit`, and no secret does at all.
+
+    Once a write has failed, every later one is refused, so the record is always the start of the run with no gap.
+    """
 
     def __init__(self, folder: Path, redactor: Redactor, *, create: bool = True, exchange_bytes: int = 0) -> None:
         self._path, self._redactor = folder / FILE_NAME, redactor
+        self._is_recording_a_run, self._failure = create, ""
         with self._writing():
             self._connection = sqlite3.connect(self._path)
             if create:
@@ -49,6 +57,15 @@ class Database:
     def keeps_exchanges(self) -> bool:
         """Whether `record.exchanges` still has room."""
         return self._events.keeps_exchanges
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._failure)
+
+    def upgrade_format(self) -> None:
+        """Make a record that has a history one of today's format, so that it may hold today's findings."""
+        with self._writing():
+            self._connection.executescript(f"{damage.SCHEMA} PRAGMA user_version = {FORMAT};")
 
     def add_events(self, events: list[Event]) -> None:
         rows = [event.row for event in events if isinstance(event, Ended)]
@@ -87,6 +104,7 @@ class Database:
     def close(self) -> None:
         with closing(self._connection):
             try:
+                self._connection.rollback()
                 # One plain file, which opens from read-only storage too.
                 self._connection.execute("PRAGMA journal_mode = DELETE")
             except sqlite3.OperationalError:
@@ -94,10 +112,27 @@ class Database:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
+        if self._failure:
+            raise WriteError(self._failure)
         try:
             yield
         except sqlite3.OperationalError as error:
-            raise LoadchaosError(f"cannot write {self._path}: {error}. What was recorded before is kept.") from error
+            self._failure = f"cannot write {self._path}: {_in_words(error)}. What was recorded before is kept."
+            if self._is_recording_a_run:
+                with suppress(OSError):
+                    self._path.with_name(LOST_WRITE_MARK).touch()
+            raise WriteError(self._failure) from error
+
+
+def _in_words(error: sqlite3.Error) -> str:
+    """SQLite knows a full disk only from some of its writes, and a quota or a limit on a file's size from none."""
+    if getattr(error, "sqlite_errorname", "").startswith("SQLITE_IOERR"):
+        return f"{error}, as when the disk is full or a quota is spent"
+    return str(error)
+
+
+def has_lost_a_write(folder: Path) -> bool:
+    return (folder / LOST_WRITE_MARK).exists()
 
 
 @contextmanager
@@ -112,23 +147,37 @@ def _reading(folder: Path) -> Iterator[tuple[sqlite3.Connection, int]]:
             (version,) = connection.execute("PRAGMA user_version").fetchone()
             if version > FORMAT:
                 raise UsageError(f"{path} has format {version}, and this loadchaos reads up to {FORMAT}: upgrade it")
+            if version > 1:
+                damage.check_size(connection, version)
             yield connection, version
-    except (sqlite3.Error, zlib.error, UnicodeError, msgspec.DecodeError, event_log.DamagedError) as error:
+    except (sqlite3.Error, zlib.error, UnicodeError, msgspec.DecodeError, damage.DamagedError) as error:
+        if has_lost_a_write(folder):
+            raise UsageError(f"{path} cannot be read ({error}): {_LOST_WRITE}") from error
         raise UsageError(f"{path} is damaged or is not loadchaos's: {error}") from error
+
+
+def _documents(connection: sqlite3.Connection, kind: type[T]) -> list[T]:
+    query = "SELECT json FROM documents WHERE kind = ? ORDER BY number"
+    found: Iterable[tuple[object]] = connection.execute(query, (kind.__name__.lower(),))
+    return [msgspec.json.decode(damage.unpack(blob), type=kind) for (blob,) in found]
 
 
 def read_record(folder: Path) -> Record:
     """Everything but the history and the request rows."""
     with _reading(folder) as (connection, version):
-
-        def all_of(kind: type[T]) -> list[T]:
-            query = "SELECT json FROM documents WHERE kind = ? ORDER BY number"
-            found: Iterable[tuple[object]] = connection.execute(query, (kind.__name__.lower(),))
-            return [msgspec.json.decode(event_log.unpack(blob), type=kind) for (blob,) in found]
-
-        if not (runs := all_of(Run)):
-            raise UsageError(f"{folder / FILE_NAME} holds no run: it was stopped before anything was recorded")
-        record = Record(runs[0], all_of(Round), all_of(Window), all_of(Incident), all_of(Finding))
+        runs = _documents(connection, Run)
+        if not runs:
+            why = _LOST_WRITE if has_lost_a_write(folder) else "it was stopped before anything was recorded"
+            raise UsageError(f"{folder / FILE_NAME} holds no run: {why}")
+        record = Record(
+            runs[0],
+            _documents(connection, Round),
+            _documents(connection, Window),
+            _documents(connection, Incident),
+            _documents(connection, Finding),
+        )
+    if has_lost_a_write(folder) and _LOST_WRITE not in record.run.doubts:
+        record.run.state, record.run.doubts = "interrupted", [_LOST_WRITE, *record.run.doubts]
     for finding in record.findings if version == 1 else ():
         # Format 1 has no field for this, and gave a crash this title exactly when its cause came from the log.
         finding.cause_is_logged = finding.title.startswith("The server crashed")
@@ -141,6 +190,13 @@ def store_regressions(folder: Path, regressions: list[Regression], upgrade: Upgr
     with closing(Database(folder, Redactor({}), create=False)) as database:
         database.put(0, run)
         database.commit()
+
+
+def check_history(folder: Path) -> None:
+    """Raises UsageError unless the history is whole, as far as the run got."""
+    with _reading(folder) as (connection, _):
+        has_ended = any(run.state != "running" for run in _documents(connection, Run))
+        damage.check_events(connection, has_ended=has_ended and not has_lost_a_write(folder))
 
 
 def read_history(folder: Path) -> Iterator[Event]:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from loadchaos.data.events import Ended, Event, Sent
 from loadchaos.data.redact import Redactor
+from loadchaos.store.damage import unpack
 
 SCHEMA = """
 CREATE TABLE history (number INTEGER PRIMARY KEY, events BLOB);
@@ -53,6 +54,7 @@ class EventWriter:
             chunk, parts = self._compress(list(map(_without_texts, events))), {}
         self._connection.executemany("INSERT INTO parts VALUES (?, ?)", parts.items())
         self._connection.execute("INSERT INTO history (events) VALUES (?)", (chunk,))
+        self._connection.execute("UPDATE history_size SET chunks = chunks + 1, parts = parts + ?", (len(parts),))
 
     def _compress(self, value: object) -> bytes:
         return zlib.compress(self._redactor.encode(value), 1)
@@ -90,17 +92,6 @@ def _without_texts(event: Event) -> Event:
     return event
 
 
-class DamagedError(Exception):
-    pass
-
-
-def unpack(blob: object) -> bytes:
-    """SQLite lets a column hold a value of any type."""
-    if not isinstance(blob, bytes):
-        raise DamagedError("an entry is missing, or is not compressed JSON")
-    return zlib.decompress(blob)
-
-
 def read_events(connection: sqlite3.Connection) -> Iterator[Event]:
     """The whole history, a chunk at a time."""
     decode = msgspec.json.Decoder(list[Union[*Event.__subclasses__()]]).decode  # type: ignore[misc]
@@ -110,10 +101,7 @@ def read_events(connection: sqlite3.Connection) -> Iterator[Event]:
         (blob,) = connection.execute("SELECT json FROM parts WHERE digest = ?", (digest,)).fetchone() or (None,)
         return msgspec.json.decode(unpack(blob))
 
-    chunks = connection.execute("SELECT number, events FROM history ORDER BY number")
-    for expected, (number, chunk) in enumerate(chunks, 1):
-        if number != expected:
-            raise DamagedError(f"row {expected} of its history is missing")
+    for (chunk,) in connection.execute("SELECT events FROM history ORDER BY number"):
         for event in decode(unpack(chunk)):
             if isinstance(event, Shared):
                 for field, index, digest in event.places:

@@ -6,18 +6,19 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
-from loadchaos.data.errors import LoadchaosError, UsageError
+from loadchaos.data.errors import UsageError, WriteError
 from loadchaos.data.profile import Target
-from loadchaos.store.database import FILE_NAME
+from loadchaos.store.database import FILE_NAME, LOST_WRITE_MARK
 from loadchaos.store.ownership import REPORTS
 
 PROFILE_NAME, LOG_NAME = "profile.yaml", "server.log"
 OLD_SIDE = "against"
 """The folder, inside a run with `against`, that holds the old server's own run."""
-_BESIDE_DATABASE = [f"{FILE_NAME}-{suffix}" for suffix in ("wal", "shm", "journal")]
+_BESIDE_DATABASE = [f"{FILE_NAME}-wal", f"{FILE_NAME}-shm", f"{FILE_NAME}-journal", LOST_WRITE_MARK]
 
 
 def new_folder(out: Path | None, profile_name: str, *, with_log: bool) -> Path:
@@ -87,4 +88,18 @@ def write_profile(folder: Path, yaml: str) -> None:
     try:
         (folder / PROFILE_NAME).write_text(yaml, encoding="utf-8")
     except OSError as error:
-        raise LoadchaosError(f"cannot write {folder / PROFILE_NAME}: {error.strerror}") from error
+        raise WriteError(f"cannot write {folder / PROFILE_NAME}: {error.strerror}") from error
+
+
+@contextmanager
+def open_log(folder: Path) -> Iterator[TextIO]:
+    try:
+        file = (folder / LOG_NAME).open("w", encoding="utf-8", buffering=1)
+    except OSError as error:
+        raise WriteError(f"cannot write {folder / LOG_NAME}: {error.strerror}") from error
+    try:
+        yield file
+    finally:
+        # On a full disk, closing tries the lost lines again. No verdict rests on this file.
+        with suppress(OSError):
+            file.close()

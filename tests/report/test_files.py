@@ -18,7 +18,7 @@ from loadchaos.store.folder import occupied
 def test_summary_json_has_the_fixed_keys(tmp_path: Path) -> None:
     write_reports(records.save(records.failing(), tmp_path))
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert (summary["format"], summary["verdict"], summary["seed"]) == (2, "fail", 1)
+    assert (summary["format"], summary["verdict"], summary["seed"]) == (3, "fail", 1)
     assert summary["requests"] == {"sent": 1200, "completed": 840, "cancelled": 360, "shed": 0, "failed": 0}
     assert summary["output_tokens"] > summary["output_tokens_per_s"] > 0
     assert summary["ttft_ms"]["p99"] > summary["ttft_ms"]["p50"] > summary["itl_ms"]["p99"]

@@ -78,10 +78,13 @@ def test_a_full_disk_gives_a_clear_message_and_keeps_the_record(tmp_path):
     with simulator(tmp_path) as sim, soak(tmp_path / "run", sim.url) as (run, _):
         psutil.Process(run.pid).rlimit(psutil.RLIMIT_FSIZE, (1, 1))
         output, _ = run.communicate()
-    assert run.returncode == 4
+    assert run.returncode == 3
     assert "cannot write" in output
     assert "Traceback" not in output
     assert requests_recorded(tmp_path / "run") >= 4
+    for done in invoke("report", tmp_path / "run"), invoke("judge", tmp_path / "run", "--out", tmp_path / "again"):
+        said = " ".join((done.stdout + done.stderr).split())
+        assert (done.returncode, "disk is full" in said, "killed" in said) == (3, True, False)
 
 
 @pytest.mark.slow

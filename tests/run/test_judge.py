@@ -11,7 +11,10 @@ from cli.in_process import invoke
 from harness import assert_judged_alike, read_summary, run_on
 
 from loadchaos.data import events
-from loadchaos.store.database import read_history, read_record
+from loadchaos.data.record import Regression
+from loadchaos.data.upgrade import Upgrade
+from loadchaos.runner.rejudge import judge_folder
+from loadchaos.store.database import read_history, read_record, store_regressions
 
 KEY = "sk-live-0123456789abcdef"
 SHARED = "Background that every request repeats. " * 50
@@ -90,3 +93,30 @@ def test_a_secret_in_a_new_rule_is_not_stored(run, tmp_path, monkeypatch):
     invoke("judge", run, "--set", f"findings=[{{code: stream-cut, mute: only with {KEY}}}]", "--out", tmp_path)
     record = read_record(tmp_path)
     assert record.run.judged_by.findings[0].mute == record.findings[0].muted == "only with ${OPENAI_API_KEY}"
+
+
+@pytest.mark.parametrize("setting", ["slo={ttft: {p99: 1ms}}", "slo=nonsense", "require=[regex]", "checks=team.mine"])
+def test_a_format_1_run_refuses_every_setting(setting, tmp_path):
+    stored = Path(__file__).parents[1] / "compat/format1/runs/passed"
+    done = invoke("judge", stored, "--set", setting, "--out", tmp_path / "new")
+    assert (done.returncode, "format 1" in done.stderr, (tmp_path / "new").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize("old_side", [None, b"not a database"])
+def test_a_comparison_is_not_judged_without_its_old_side(run, old_side, tmp_path):
+    paired = shutil.copytree(run, tmp_path / "paired")
+    store_regressions(paired, [Regression("finding", "stream-cut", "F1 is new")], Upgrade("http://old", doubts=[]))
+    if old_side:
+        (paired / "against").mkdir()
+        (paired / "against/run.db").write_bytes(old_side)
+    done = invoke("judge", paired, "--out", tmp_path / "new")
+    assert (done.returncode, "paired/against" in done.stderr, (tmp_path / "new").exists()) == (2, True, False)
+
+
+def test_new_checks_are_not_forgotten_when_their_result_is_judged_again(run, tmp_path):
+    (tmp_path / "mine.py").write_text("def check_no(request, reply): return 'wrong'")
+    sets = ["findings=[{code: stream-cut, mute: known}]", f" checks = {tmp_path}/mine.py"]
+    checked = judge_folder(run, tmp_path / "checked", sets)
+    assert read_record(checked).verdict == "fail"
+    again = read_record(judge_folder(checked, tmp_path / "again", []))
+    assert (again.verdict, "--allow-commands" in again.run.doubts[0]) == ("inconclusive", True)

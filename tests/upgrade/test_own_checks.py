@@ -90,3 +90,7 @@ def test_judge_keeps_a_failure_on_a_reply_that_the_record_lacks(tmp_path):
     assert run_on(tmp_path, ["--step-ms", "0.3"], "mixed", *sets, requests=10).reasons == []
     again = read_record(judge_folder(tmp_path / "run", tmp_path / "again", [], allow_commands=True))
     assert [(each.cause, each.count) for each in again.findings] == [("check check_no", 10)]
+
+    (tmp_path / "other.py").write_text("def check_yes(a, b): pass")
+    other = read_record(judge_folder(tmp_path / "run", tmp_path / "other", [f"checks={tmp_path}/other.py"]))
+    assert (other.verdict, other.findings, "only 0 of 10 replies" in other.run.doubts[0]) == ("inconclusive", [], True)

@@ -1,7 +1,8 @@
 """What the team's own checks made of the replies. One that raises or hangs is its own fault, and not the server's."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from loadchaos.check.server.ledger import Occurrence
 from loadchaos.check.server.state import ServerCheck, State, covered
@@ -9,44 +10,92 @@ from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, OwnChecksRan
 from loadchaos.data.finding import Symptom
 
+_LEAST_SHARE = 0.5
+"""A pass needs each check to have given a result on this share of the replies that it applies to."""
+_DROPPED = "was not run again"
+"""The words for a check that was dropped end with this. Format 2 has only them, and no count of what it then missed."""
+
+
+@dataclass
+class _Counts:
+    """The replies, by what one check did with them."""
+
+    judged: int = 0
+    skipped: int = 0
+    broken: int = 0
+    missed: int = 0
+    is_all_counted: bool = True
+    fault: str = ""
+
+    @property
+    def due(self) -> int:
+        """The replies that it applies to. It would have skipped the same share of those that it missed."""
+        applied = self.judged + self.broken
+        if not self.skipped:
+            return applied + self.missed
+        return applied + round(self.missed * applied / (applied + self.skipped))
+
+    @property
+    def why_missed(self) -> str:
+        if self.fault:
+            return f"is at fault, and not the server: {self.fault}"
+        return "was too slow, or the record lacks the replies (see record.exchanges)"
+
 
 class Own(ServerCheck):
     reads = (OwnChecksRan,)
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self._judged: Counter[str] = Counter()
-        self._breaks: Counter[str] = Counter()
-        self._first_break: dict[str, str] = {}
-        self._unchecked = 0
+        self._checks: defaultdict[str, _Counts] = defaultdict(_Counts)
 
     def take(self, event: Event) -> None:
         assert isinstance(event, OwnChecksRan)
-        self._judged.update(event.judged)
-        self._unchecked += event.unchecked
+        for name, judged in event.judged.items():
+            self._checks[name].judged += judged
         for name, words in event.broken:
-            self._breaks[name] += 1
-            self._first_break.setdefault(name, words)
-        for each in event.failures:
-            title, promise = f"A reply failed your check {each.check}", f"{each.check} passes."
-            symptom = Symptom("slo", f"check {each.check}", title, promise, each.words)
+            counts = self._checks[name]
+            counts.broken += 1
+            if words.endswith(_DROPPED):
+                counts.fault, counts.is_all_counted = words, name in event.missed
+            elif not counts.fault:
+                counts.fault = words
+        for name, counts in self._checks.items():
+            counts.skipped += event.skipped.get(name, 0)
+            counts.missed += event.missed.get(name, 0) + event.unchecked
+        for failure in event.failures:
+            title, promise = f"A reply failed your check {failure.check}", f"{failure.check} passes."
+            symptom = Symptom("slo", f"check {failure.check}", title, promise, failure.words)
             # A replay runs none of a team's checks, so the finding has no traffic to send again.
-            self.state.ledger.add(Occurrence.of(symptom, each.exchange, traffic=[]))
-
-    def _fault_of(self, name: str) -> str:
-        return f"your check {name} is at fault, and not the server: {self._first_break[name]}"
+            self.state.ledger.add(Occurrence.of(symptom, failure.exchange, traffic=[]))
 
     def coverage(self) -> Iterator[Coverage]:
-        for name, count in self._judged.items():
-            why = self._fault_of(name) if name in self._breaks else "it skipped every reply, or none came whole"
-            yield covered(Check(f"Your check {name}", "slo", why), count)
+        for name, counts in self._checks.items():
+            yield covered(Check(f"Your check {name}", "slo", _shortfall(name, counts)), counts.judged)
 
     def caveats(self) -> Iterator[str]:
-        for name, count in self._breaks.items():
-            if self._judged[name]:
-                yield f"On {count:,} of the replies, {self._fault_of(name)}."
-        if self._unchecked:
-            yield f"Your checks were too slow for {self._unchecked:,} replies; `loadchaos judge` can run them on all."
+        for name, counts in self._checks.items():
+            if _mostly_ran(counts) and counts.judged < counts.due:
+                words = _shortfall(name, counts)
+                yield f"{words[0].upper()}{words[1:]}."
 
     def doubts(self) -> Iterator[str]:
-        yield from (self._fault_of(name) for name in self._breaks if not self._judged[name])
+        if self.state.profile.checks and not self._checks:
+            yield "your checks were not run; `loadchaos judge --allow-commands` runs them"
+        for name, counts in self._checks.items():
+            if not _mostly_ran(counts):
+                yield _shortfall(name, counts)
+
+
+def _mostly_ran(counts: _Counts) -> bool:
+    return counts.is_all_counted and counts.judged > 0 and counts.judged >= _LEAST_SHARE * counts.due
+
+
+def _shortfall(name: str, counts: _Counts) -> str:
+    """Why a check gave no result on some of the replies."""
+    if not counts.is_all_counted:
+        return f"your check {name} {counts.why_missed}"
+    if counts.due:
+        result = f"it gave a result on only {counts.judged:,} of {counts.due:,} replies"
+        return f"your check {name} {counts.why_missed}; {result}"
+    return f"your check {name} gave no result: it skipped every reply, or no reply came whole"

@@ -56,7 +56,7 @@ def thresholds(slo: Slo, tally: Tally, seconds: float) -> Iterator[Threshold]:
 
 
 class Demands(ServerCheck):
-    reads = (events.BaselineEnded, events.Measured, events.RoundEnded, events.Finished)
+    reads = (events.BaselineEnded, events.Learned, events.Measured, events.RoundEnded, events.Finished)
 
     def __init__(self, state: State, cache: CacheFigures) -> None:
         super().__init__(state)
@@ -64,14 +64,17 @@ class Demands(ServerCheck):
         self._by_workload: defaultdict[str, Tally] = defaultdict(Tally)
         self._load_seconds = 0.0
         self._has_baseline = False
+        self._unprobed = list(dict.fromkeys(state.profile.require))
+        """The required features of which nothing is known yet. A hunt may probe one long after the baseline."""
 
     def take(self, event: Event) -> None:
         state = self.state
         match event:
             case events.BaselineEnded():
                 self._has_baseline = True
-                for symptom in self._missing_features():
-                    state.ledger.add(Occurrence(symptom, event.at, traffic=[]))
+                self._check_features(event.at)
+            case events.Learned() if self._has_baseline:
+                self._check_features(event.at)
             case events.Measured():
                 for name, tally in event.window.tallies.items():
                     self._by_workload[name].add(tally)
@@ -83,13 +86,16 @@ class Demands(ServerCheck):
                     if threshold.is_missed:
                         state.ledger.add(Occurrence(threshold.symptom(confidence), event.at, traffic=[]))
 
-    def _missing_features(self) -> Iterator[Symptom]:
-        for name in self.state.profile.require:
-            if not (self.state.baseline.enforces(name) or name == self.state.baseline.api):
-                found = self.state.baseline.features.get(name)
-                seen = f"{found.support}: {found.why}" if found else "it could not be probed"
-                title = f"The required feature {name} is missing"
-                yield Symptom("slo", f"require {name}", title, f"{name} is enforced.", seen)
+    def _check_features(self, at: float) -> None:
+        baseline = self.state.baseline
+        probed = [name for name in self._unprobed if name in baseline.features or name == baseline.api]
+        for name in probed:
+            self._unprobed.remove(name)
+            if name != baseline.api and not baseline.enforces(name):
+                found = baseline.features[name]
+                title, seen = f"The required feature {name} is missing", f"{found.support}: {found.why}"
+                symptom = Symptom("slo", f"require {name}", title, f"{name} is enforced.", seen)
+                self.state.ledger.add(Occurrence(symptom, at, traffic=[]))
 
     def _thresholds(self) -> Iterator[Threshold]:
         # A search for capacity is meant to miss them, and holds each of its stages against them instead.
@@ -110,8 +116,8 @@ class Demands(ServerCheck):
 
     def coverage(self) -> Iterator[Coverage]:
         for name in dict.fromkeys(self.state.profile.require):
-            check = Check(f"The required feature {name} works", "slo", "the baseline did not reach its end")
-            yield covered(check, int(self._has_baseline))
+            why = "the run did not probe it" if self._has_baseline else "the baseline did not reach its end"
+            yield covered(Check(f"The required feature {name} works", "slo", why), int(name not in self._unprobed))
         why_not = "no request measured it" if self._is_complete else "the run did not reach its end"
         for name, value in {threshold.name: threshold.value for threshold in self._thresholds()}.items():
             yield covered(
@@ -119,6 +125,9 @@ class Demands(ServerCheck):
             )
 
     def doubts(self) -> Iterator[str]:
+        if self._has_baseline:
+            for name in self._unprobed:
+                yield f"the required feature {name} was never probed; that takes a run whose `require` names it"
         for threshold in self._thresholds() if self._is_complete else ():
             if threshold.value is None:
                 yield f"the threshold on {threshold.name} could not be checked: no request measured it"

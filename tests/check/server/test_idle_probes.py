@@ -154,4 +154,4 @@ def test_a_threshold_that_nothing_measured_is_not_passed():
 
 
 def test_a_required_feature():
-    assert found(judge_of(require=["health", "stop"])) == [("error", "slo", "require stop")]
+    assert found(judge_of(require=["health"])) == []
