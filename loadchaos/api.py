@@ -1,5 +1,6 @@
 """The Python API: run a profile and get its summary."""
 
+import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from typing import Any
 import trio
 
 from loadchaos.data.errors import LoadchaosError, UsageError
+from loadchaos.data.redact import Redactor
 from loadchaos.profile.load import Loaded, flag_options, load_profile
 from loadchaos.report.files import write_reports
 from loadchaos.report.summary import Summary
@@ -52,15 +54,30 @@ def run(
     # A thread of its own, because trio cannot start inside a running trio loop.
     with ThreadPoolExecutor(1) as pool:
         try:
-            summary = pool.submit(_record, loaded, folder, abandoned).result()
+            recording = pool.submit(_record, loaded, folder, abandoned)
+            error = recording.exception()
         finally:
             abandoned.set()
+    if error:
+        raise _without_secrets(error, loaded.redactor)
+    summary = recording.result()
     if summary.verdict != "pass" and loaded.profile.notify.webhook:
         try:
             notify(loaded.profile.notify.webhook, summary)
-        except LoadchaosError as error:
-            warnings.warn(str(error), RuntimeWarning, stacklevel=2)  # The verdict is about the server, and stands.
+        except LoadchaosError as failure:
+            warnings.warn(str(failure), RuntimeWarning, stacklevel=2)  # The verdict is about the server, and stands.
     return summary
+
+
+def _without_secrets(error: BaseException, redactor: Redactor) -> BaseException:
+    """The error itself, unless printing it with its causes would show a secret."""
+    printed = "".join(traceback.format_exception(error))
+    safe = redactor.text(printed)
+    if safe == printed:
+        return error
+    if isinstance(error, LoadchaosError):
+        return type(error)(redactor.text(str(error)))
+    return LoadchaosError(f"loadchaos itself failed:\n{safe}")
 
 
 def _record(loaded: Loaded, folder: Path, abandoned: Event) -> Summary:

@@ -86,7 +86,15 @@ class RequestsFile:
                 latest = max(latest, entry.at - first)
             yield latest
 
-    def check(self, on_progress: Callable[[float], None] = lambda share: None) -> Checked:
+    def bodies(self) -> Iterator[Json]:
+        """Each entry's body as it is written. A trace's rows have none."""
+        return (entry.body for entry in map(self._entry, range(len(self))) if entry)
+
+    def check(
+        self,
+        on_progress: Callable[[float], None] = lambda share: None,
+        on_body: Callable[[Json], None] = lambda body: None,
+    ) -> Checked:
         found, notes = Checked(count=len(self)), dict[str, tuple[int, str]]()
         first, latest, untimed, skipped, first_skipped = None, -inf, 0, 0, 0
         for index in range(len(self)):
@@ -103,6 +111,7 @@ class RequestsFile:
             if entry is None:
                 skipped, first_skipped = skipped + 1, first_skipped if skipped else index
                 continue
+            on_body(entry.body)
             for note in _notes(entry, latest):
                 notes.setdefault(note[:_KIND_CHARS], (index, note))
             untimed, found.is_trace = untimed + (entry.at is None), found.is_trace or bool(entry.trace)

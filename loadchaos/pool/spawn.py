@@ -1,9 +1,13 @@
 """Starting worker processes. It imports next to nothing, so that they can start while the supervisor is loading."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from threading import Thread
+
+from loadchaos.data import outlet
 
 _early: list["subprocess.Popen[bytes]"] = []
 
@@ -12,7 +16,19 @@ def _spawn() -> "subprocess.Popen[bytes]":
     # -P: a folder in the user's directory must not be imported. A session of its own: Ctrl-C is the supervisor's.
     # no_debug_ranges: the columns that tracebacks mark would take memory in every worker.
     command = [sys.executable, "-P", "-X", "no_debug_ranges", "-m", "loadchaos.drive.worker"]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+    reader, writer = os.pipe()
+    Thread(target=_relay_errors, args=(reader,), daemon=True).start()
+    with open(writer, "wb") as errors:
+        return subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, start_new_session=True
+        )
+
+
+def _relay_errors(descriptor: int) -> None:
+    """A worker's traceback may quote a URL or a header, and only the supervisor knows what in them is secret."""
+    with open(descriptor, encoding="utf-8", errors="replace") as lines:
+        for line in lines:
+            print(outlet.redacted(line), end="", file=sys.stderr)
 
 
 def take_worker() -> "subprocess.Popen[bytes]":

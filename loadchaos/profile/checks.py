@@ -14,11 +14,12 @@ from loadchaos.data.address import parse_address
 from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Cue, Expect, Op
 from loadchaos.data.profile import Limits, Load, Patience, Profile, Rule, Script, Stage, Target, Workload
-from loadchaos.data.units import NAME
+from loadchaos.data.units import NAME, Json
 from loadchaos.inputs.requests_file import Checked, RequestsFile
 from loadchaos.profile.convert import Conversion
 from loadchaos.profile.keys import default_of, fields_of, form_of
 from loadchaos.profile.mistakes import Key, suggest
+from loadchaos.profile.secrets import secrets_in_body
 
 OnProgress = Callable[[str, float], None]
 """It is told the path of a requests file, and the share of it that has been checked."""
@@ -32,8 +33,11 @@ _FRAMING_HEADERS = ("content-length", "transfer-encoding")
 
 def check_profile(
     conversion: Conversion, profile: Profile, *, need_url: bool, on_progress: OnProgress
-) -> dict[str, Checked]:
-    """`profile` is the conversion's, with its names filled in. Returns what is known of each requests file."""
+) -> tuple[dict[str, Checked], list[str]]:
+    """`profile` is the conversion's, with its names filled in.
+
+    Returns what is known of each requests file, and the secrets in them.
+    """
     if need_url and not profile.target.url:
         conversion.refuse(("target", "url"), "no server is named; add --url http://HOST:PORT, or set target.url")
     if need_url and profile.against and not profile.against.url:
@@ -312,15 +316,21 @@ _CHECKS: dict[type, Callable[[Key, Any], Problems]] = {
 }
 
 
-def _check_requests_files(conversion: Conversion, profile: Profile, on_progress: OnProgress) -> dict[str, Checked]:
+def _check_requests_files(
+    conversion: Conversion, profile: Profile, on_progress: OnProgress
+) -> tuple[dict[str, Checked], list[str]]:
     files = {workload.file: index for index, workload in enumerate(profile.workloads) if os.path.isfile(workload.file)}
-    checked = {}
+    checked, secrets = {}, dict[str, None]()
+
+    def note_secrets(body: Json) -> None:
+        secrets.update(dict.fromkeys(secrets_in_body(body)))
+
     for path, index in files.items():
         try:
-            checked[path] = RequestsFile(path).check(partial(on_progress, path))
+            checked[path] = RequestsFile(path).check(partial(on_progress, path), note_secrets)
         except UsageError as error:
             checked[path] = Checked([str(error)])
         conversion.mistakes.warnings += checked[path].warnings
         for problem in checked[path].problems:
             conversion.mistakes.include(conversion.place(("workloads", index, "file")), problem)
-    return checked
+    return checked, list(secrets)

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct, convert
 from msgspec.structs import replace
 
+from loadchaos.data import outlet
 from loadchaos.data.address import parse_address
 from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Op
@@ -21,9 +22,9 @@ from loadchaos.profile.clock import with_trace_timing
 from loadchaos.profile.convert import Conversion
 from loadchaos.profile.layers import DEFAULT_WORKLOADS, extend, override, read_tree, section_of
 from loadchaos.profile.mistakes import Key, Mistakes, Place
-from loadchaos.profile.secrets import find_secrets
+from loadchaos.profile.secrets import NOTHING_KNOWN, Known, find_secrets
 from loadchaos.profile.tree import Node, from_data
-from loadchaos.profile.variables import SECRET_PREFIX, lacks_variable, names_in
+from loadchaos.profile.variables import REFERENCE, SECRET_PREFIX, as_run, expand, lacks_variable, names_in
 from loadchaos.profile.write import dump_profile
 
 Named = TypeVar("Named", Workload, Script, Op)
@@ -67,10 +68,11 @@ def load_profile(
     *,
     need_url: bool = True,
     on_progress: OnProgress = lambda path, share: None,
+    known: Known = NOTHING_KNOWN,
 ) -> Loaded:
     """`options` (dotted keys from flags; None is ignored) apply first, then `sets` (KEY=VALUE).
 
-    Raises one UsageError with every mistake.
+    `known` secrets are hidden as well. Raises one UsageError with every mistake.
     """
     mistakes = Mistakes()
     name, tree = _read(source, mistakes)
@@ -82,9 +84,10 @@ def load_profile(
     conversion = Conversion(override(tree, options, sets, mistakes), mistakes)
     resolved = _with_defaults(conversion.profile)
     profile = _with_names(resolved)
-    files = check_profile(conversion, profile, need_url=need_url, on_progress=on_progress)
+    files, in_files = check_profile(conversion, profile, need_url=need_url, on_progress=on_progress)
     profile = replace(profile, load=with_trace_timing(conversion, profile, files))
-    redactor = Redactor(find_secrets(profile, conversion.templates))
+    redactor = Redactor(find_secrets(profile, conversion.templates, in_files, known))
+    outlet.register(redactor.output)
     try:
         mistakes.raise_any()
     except UsageError as error:
@@ -122,10 +125,10 @@ def _old_side(loaded: Loaded, old: Target, resolved: Profile, templates: Mapping
 def _commands_left_out(tree: Node, side: str, url: str, sets: Sequence[str], mistakes: Mistakes) -> list[str]:
     """A profile's launch and restart commands serve its own port, and are left out when a flag names another."""
     written = {key: str(node.value) for key, node in section_of(tree, side).items()}
-    if not written.get("url") or "$" in written["url"] + written.get("launch", ""):
-        return []
     try:
-        elsewhere = urlsplit(parse_address(url).root).port != urlsplit(parse_address(written["url"]).root).port
+        # A variable that is not set is a password or a host here, unless it leaves the port unreadable.
+        own_url = REFERENCE.sub(lambda found: found["name"] or "", as_run(written.get("url", "")))
+        elsewhere = _port(expand(url)) != _port(own_url)
     except ValueError:
         return []
     keys = [key for key in ("launch", "restart") if elsewhere and written.get(key) and key not in _given(sets, side)]
@@ -135,6 +138,11 @@ def _commands_left_out(tree: Node, side: str, url: str, sets: Sequence[str], mis
             f"{flag} names another server than the profile, so its {' and '.join(keys)} will not run"
         )
     return [f"{side}.{key}=" for key in keys]
+
+
+def _port(url: str) -> int:
+    parts = urlsplit(parse_address(url).root)
+    return parts.port or {"http": 80, "https": 443}[parts.scheme]
 
 
 def _commands_that_cannot_run(tree: Node, sets: Sequence[str], mistakes: Mistakes) -> list[str]:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from loadchaos.data.credentials import looks_secret
 from loadchaos.data.exchange import clip
-from loadchaos.data.redact import looks_secret
 from loadchaos.profile.spelling import read_unquoted
 from loadchaos.profile.tree import Node
 

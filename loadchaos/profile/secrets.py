@@ -2,132 +2,209 @@
 
 import os
 import re
-from base64 import b64encode
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import count
-from typing import Any
-from urllib.parse import unquote, unquote_plus
+from typing import Any, NamedTuple
 
 from msgspec import to_builtins
 
 from loadchaos.apis import settings_in
-from loadchaos.data.address import parse_address
-from loadchaos.data.profile import Profile
-from loadchaos.data.redact import SHORTEST_SECRET, looks_secret
-from loadchaos.data.units import NAME
+from loadchaos.data.credentials import (
+    URL,
+    looks_secret,
+    secrets_in_header,
+    secrets_in_text,
+    secrets_in_url,
+    without_scheme,
+)
+from loadchaos.data.profile import Profile, Target
+from loadchaos.data.redact import LEAST_SECRET_NUMBER
+from loadchaos.data.secret_text import ANCHOR, is_distinctive
+from loadchaos.data.units import NAME, Json
 from loadchaos.profile.mistakes import Key
-from loadchaos.profile.passwords import logins_in, passwords_in
-from loadchaos.profile.variables import REFERENCE, SECRET_PREFIX, names_in
+from loadchaos.profile.variables import REFERENCE, SECRET_PREFIX, as_run, names_in
 
-_SCHEME = re.compile(r"^(bearer|basic|token|api-?key)\s+", re.IGNORECASE)
-_URL = re.compile(r"\b[a-z][a-z0-9+]{1,15}://[^\s'\"]+", re.IGNORECASE)
+__all__ = ["NOTHING_KNOWN", "Known", "find_secrets", "secrets_in_body", "without_scheme"]
+
+_FILE_PREFIX = f"{SECRET_PREFIX}IN_FILE_"
 _SHELL_VARIABLE = re.compile(rf"\$\{{?({NAME})")
-_SHORTEST_GUESS = 16
-"""Where only its surroundings suggest that a value is secret, a short one is more likely an ordinary word."""
+_SHORTEST_COOKIE = 16
+"""A shorter value in a Cookie header is a preference, such as a language."""
+_SWITCHES = frozenset(("0", "1", "true", "false", "yes", "no", "on", "off", "none", "null", "auto"))
+"""What `--auth` or `USE_TOKEN` is set to when it turns something on or off."""
+_ALSO_TRAFFIC = re.compile(r"key|token|(thought_?)?signature|cookie", re.IGNORECASE)
+"""Among a conversation's own fields these name a tool's argument, or the seal on a model's reasoning."""
+_MAY_HOLD_WORDS = re.compile(r"[:=\s]")
 
 
-def without_scheme(value: str) -> str:
-    """The key in `Bearer KEY`. Hiding it hides both forms."""
-    return _SCHEME.sub("", value.strip())
+class Known(NamedTuple):
+    """The secrets of a recorded run, which keep their placeholders."""
+
+    placeholders: Mapping[str, str]
+    variables: Sequence[str]
+    """All that the run's profile names, set or not. No other secret may take one of these names."""
 
 
-def find_secrets(profile: Profile, templates: Mapping[Key, str]) -> dict[str, str]:
-    """Each secret with its placeholder: the variable that it came from, or a new one."""
+NOTHING_KNOWN = Known({}, ())
+
+
+def find_secrets(
+    profile: Profile, templates: Mapping[Key, str], in_files: Iterable[str] = (), known: Known = NOTHING_KNOWN
+) -> dict[str, str]:
+    """Each secret with its placeholder: the variable that it came from, or a new one.
+
+    `in_files` are those of the requests files, in order.
+    """
     targets = [profile.target, *filter(None, [profile.against])]
-    commands = [command for each in targets for command in (each.launch, each.restart, *each.logs.values())]
-    key_variables = [each.api_key_env for each in targets]
-    notes = [note for each in targets for note in each.notes.items()]
+    commands = [command for target in targets for command in (target.launch, target.restart, *target.logs.values())]
+    notes = [note for target in targets for note in target.notes.items()]
+    key_variables = [target.api_key_env for target in targets]
     used = [name for template in templates.values() for name in names_in(template)]
     used += [name for command in commands for name in _SHELL_VARIABLE.findall(command)]
-    values = {name: value for name in [*key_variables, *used] if (value := os.environ.get(name, "").strip())}
+    values = {name: os.environ.get(name, "").strip() for name in [*key_variables, *used]}
+    public = [url for target in targets for url in (target.url, target.health_url, *target.metrics_url)]
+
+    in_variables = {
+        name: list(_in_variable(name, value, public, is_key=name in key_variables)) for name, value in values.items()
+    }
     if any(commands) or profile.checks:
         # A command inherits the whole environment, and may print it.
-        values |= {
-            name: value.strip()
-            for name, value in sorted(os.environ.items())
-            if looks_secret(name) and len(value) >= _SHORTEST_GUESS and not value.startswith("/")
-        }
-
-    found = [*_in_data(to_builtins(profile), ()), *_in_webhook(profile.notify.webhook)]
+        in_variables = in_variables | {name: _inherited(name, public) for name in sorted(os.environ.keys() - values)}
+    found = [*_in_data(to_builtins(profile), ()), *_in_webhook(profile.notify.webhook, public)]
     for text in [*commands, *(text for _, text in notes)]:
-        found += _in_words(text)
+        found += _in_command(text)
+    found += [secret for command in commands for secret in _in_command(as_run(command))]
     found += [value for label, value in notes if looks_secret(label)]
-    for name, value in values.items():
-        if name in key_variables or name.startswith(SECRET_PREFIX) or looks_secret(name):
-            found += _in_webhook(value) if _URL.match(value) else [without_scheme(value)]
+    found += [secret for secrets in in_variables.values() for secret in secrets]
     defaults = [match for text in templates.values() for match in REFERENCE.finditer(text) if match["default"]]
     found += [match["default"] for match in defaults if looks_secret(match["name"])]
     # What fills a part of a secret, as in `user:${PW}`, is as secret as the whole; a URL's host is not.
-    wholes = [secret for secret in found if not _URL.match(secret)]
+    wholes = [secret for secret in found if not URL.match(secret)]
     parts = [*values.values(), *(match["default"] for match in defaults)]
-    found += [part for part in parts if any(part in whole for whole in wholes)]
+    found += [part for part in parts if len(part) >= ANCHOR and any(part in whole for whole in wholes)]
 
-    sources = {value: name for name, value in reversed(values.items())}
-    fresh = (name for number in count(1) if (name := f"{SECRET_PREFIX}{number}") not in used)
-    secrets = dict.fromkeys(secret for secret in found if len(secret) >= SHORTEST_SECRET)
-    return {secret: f"${{{sources.get(secret) or next(fresh)}}}" for secret in secrets}
+    taken = {*used, *known.variables, *(placeholder[2:-1] for placeholder in known.placeholders.values())}
+    names = _names_by_variable(in_variables)
+    keys = {values[name] for name in key_variables}
+    placeholders = dict(known.placeholders)
+    for prefix, secrets in (SECRET_PREFIX, found), (_FILE_PREFIX, in_files):
+        fresh = _numbered(prefix, taken)
+        for secret in secrets:
+            is_switch = secret.lower() in _SWITCHES and secret not in keys
+            if secret and not is_switch and secret not in placeholders:
+                placeholders[secret] = f"${{{names.get(secret) or next(fresh)}}}"
+    return placeholders
+
+
+def _numbered(prefix: str, taken: set[str]) -> Iterator[str]:
+    return (f"{prefix}{number}" for number in count(1) if f"{prefix}{number}" not in taken)
+
+
+def _names_by_variable(in_variables: Mapping[str, list[str]]) -> dict[str, str]:
+    """A variable's whole value goes by its name. A part, such as a URL's password, needs a name of its own."""
+    names: dict[str, str] = {}
+    for variable in in_variables:
+        names.setdefault(os.environ.get(variable, "").strip(), variable)
+    for variable, secrets in in_variables.items():
+        stem = SECRET_PREFIX + "IN_" + re.sub(r"\W", "_", variable)
+        for number, secret in enumerate(dict.fromkeys(secrets), 1):
+            names.setdefault(secret, stem if number == 1 else f"{stem}_{number}")
+    return names
+
+
+def _in_variable(name: str, value: str, public: list[str], *, is_key: bool = False) -> Iterator[str]:
+    is_secret = is_key or name.startswith(SECRET_PREFIX) or looks_secret(name)
+    if URL.match(value) and (is_secret or "webhook" in name.lower()):
+        yield from _in_webhook(value, public)
+    elif is_secret:
+        yield from secrets_in_header(value)
+    yield from _in_command(value)
+
+
+def _inherited(name: str, public: list[str]) -> list[str]:
+    """The profile does not name this variable, so a plain word or a path in it is more likely a setting."""
+    value = os.environ[name].strip()
+    is_setting = not is_distinctive(value) or (value.startswith("/") and os.path.exists(value))
+    return [] if is_setting else list(_in_variable(name, value, public))
+
+
+def secrets_in_body(body: Json) -> Iterator[str]:
+    """The fields, at any depth, that are named like a secret, and the credentials of its URLs."""
+    settings = settings_in(body)
+    yield from _in_fields(settings, "", "", is_traffic=False)
+    # Prompts and schemas are the traffic under test, and must be recorded as they are. Their texts are not searched.
+    for name, value in body.items():
+        if name not in settings or name == "tools":
+            yield from _in_fields(value, name, "", is_traffic=True)
+
+
+def _in_fields(value: Any, name: str, parent: str, *, is_traffic: bool) -> Iterator[str]:
+    if isinstance(value, dict):
+        # A pair such as {"name": "Authorization", "value": ...} names its value as a key would.
+        label = value["name"] if isinstance(value.get("name"), str) else name
+        for field, item in value.items():
+            yield from _in_fields(item, str(field), label, is_traffic=is_traffic)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _in_fields(item, name, parent, is_traffic=is_traffic)
+    elif type(value) is int and value >= LEAST_SECRET_NUMBER and looks_secret(name):
+        yield str(value)
+    elif isinstance(value, str):
+        label = parent if name == "value" else name
+        if looks_secret(label) and not (is_traffic and _ALSO_TRAFFIC.fullmatch(label)):
+            yield from secrets_in_header(value)
+            if label.lower() == "cookie":
+                yield from re.findall(rf"=([^;]{{{_SHORTEST_COOKIE},}})", value)
+        elif is_traffic and name.endswith("url") and URL.match(value):
+            yield from secrets_in_url(value)
+        elif not is_traffic and _MAY_HOLD_WORDS.search(value):
+            yield from _in_setting(value)
+
+
+@lru_cache(maxsize=256)
+def _in_setting(text: str) -> list[str]:
+    """A URL, or a document kept as text. It may be prose too, where "the key: value" holds no secret."""
+    in_urls = [secret for url in URL.findall(text) for secret in secrets_in_url(url)]
+    return in_urls + list(filter(is_distinctive, secrets_in_text(text)))
 
 
 def _in_data(value: Any, key: Key) -> Iterator[str]:
-    if isinstance(value, dict):
-        # Prompts and schemas are the traffic under test, and must be recorded as they are.
-        is_body = key[-1:] in (("body",), ("extra",)) and not {"body", "extra"} & set(key[:-1])
-        for name, item in (settings_in(value) if is_body else value).items():
-            if name != "expect" or "headers" in key:
-                yield from _in_data(item, (*key, name))
+    name = key[-1] if key else ""
+    if isinstance(value, dict) and name in ("body", "extra"):
+        yield from secrets_in_body(value)
+    elif isinstance(value, dict) and name == "headers":
+        yield from _in_fields(value, "", "", is_traffic=False)
+    elif isinstance(value, dict):
+        for field, item in value.items():
+            if field not in ("expect", "launch", "restart", "logs"):
+                yield from _in_data(item, (*key, field))
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _in_data(item, key)
-    elif isinstance(value, str) and value:
-        name = str(key[-1])
-        if {"headers", "extra", "body"} & set(key) and looks_secret(name):
-            yield without_scheme(value)
-            if name.lower() == "cookie":
-                yield from re.findall(rf"=([^;]{{{_SHORTEST_GUESS},}})", value)
-        elif key[0] in ("target", "against") and name.endswith("url"):
-            yield from _in_url(value)
-        elif key[-1] not in ("launch", "restart") and "logs" not in key:
-            for url in _URL.findall(value):
-                yield from _in_url(url)
+    elif isinstance(value, str):
+        # A server's URL may be written without its scheme.
+        is_address = key[0] in ("target", "against") and name in Target.__struct_fields__ and str(name).endswith("url")
+        for url in [value] if is_address else URL.findall(value):
+            yield from secrets_in_url(url)
 
 
-def _in_url(url: str) -> Iterator[str]:
-    """A URL's credentials, in each form in which they are sent, and the values of its secret parameters."""
-    address, _, query = url.partition("?")
-    credentials = re.split("[/#]", address.split("://", 1)[-1])[0].rpartition("@")[0]
-    if credentials:
-        password = credentials.partition(":")[2]
-        secret = password if len(password) >= SHORTEST_SECRET else credentials
-        yield from (secret, unquote(secret))
-        with suppress(ValueError):
-            yield without_scheme(parse_address(f"http://{credentials}@host").authorization)
-    for name, value in re.findall(r"(?:^|&)([^=&]+)=([^&#]*)", query):
-        if looks_secret(name) or name == "code":
-            yield from (value, unquote_plus(value))
+def _in_webhook(url: str, public: list[str]) -> Iterator[str]:
+    """A webhook's path is its password, and an error may quote the path alone. What the servers' URLs hold is not."""
+    path = url.split("://", 1)[-1].partition("?")[0].partition("/")[2]
+    for secret in (url, *filter(is_distinctive, path.split("/"))):
+        without_http = secret.split("://", 1)[-1].rstrip("/")
+        if not any(without_http in address for address in public):
+            yield secret
+    yield from secrets_in_url(url)
 
 
-def _in_login(login: str) -> Iterator[str]:
-    """`user:password`, and the form in which Basic authentication sends it."""
-    _, colon, password = login.partition(":")
-    if colon:
-        yield password if len(password) >= SHORTEST_SECRET or password.startswith("$") else login
-        yield b64encode(login.encode(errors="replace")).decode()
-
-
-def _in_webhook(url: str) -> Iterator[str]:
-    """A webhook's path is its password, and an error message may quote the path alone."""
-    path = "".join(url.split("://", 1)[-1].partition("/")[1:])
-    yield from (url, path if len(path) >= _SHORTEST_GUESS else "", *_in_url(url))
-
-
-def _in_words(text: str) -> Iterator[str]:
-    words = [secret for url in _URL.findall(text) for secret in _in_url(url)]
-    words += [without_scheme(value) for value in passwords_in(text)]
-    words += [secret for login in logins_in(text) for secret in _in_login(login)]
-    for word in words:
-        if variables := _SHELL_VARIABLE.findall(word) if re.search(r"^\$|\$\{|:\$", word) else []:
+def _in_command(text: str) -> Iterator[str]:
+    """Where a variable stands for a credential, its value is the secret."""
+    for word in secrets_in_text(text):
+        variables = _SHELL_VARIABLE.findall(word) if re.search(r"^\$|\$\{|:\$", word) else []
+        if variables:
             yield from (os.environ.get(name, "").strip() for name in variables)
             yield from (match["default"] or "" for match in REFERENCE.finditer(word))
-        elif not word.startswith(("$(", "`")):
+        elif not word.startswith(("$(", "`")) and word != "$":
             yield word

@@ -9,6 +9,10 @@ from loadchaos.data.units import NAME
 REFERENCE = re.compile(rf"\$\$\{{|\$\{{(?:(?P<name>{NAME})(?::-(?P<default>[^{{}}]*))?\}})?")
 """An escape, a variable, or a `${` that is neither."""
 SECRET_PREFIX = "LOADCHAOS_SECRET_"
+_IN_SHELL = re.compile(
+    rf"""\\.|["']|\$(?P<bare>{NAME})|\$\{{(?P<name>{NAME})(?:(?P<colon>:?)(?P<how>[-+?=])(?P<word>(?:[^{{}}]|\{{[^{{}}]*\}})*))?\}}"""
+)
+"""An escaped character, a quote, or one of the shell's references to a variable."""
 
 
 def expand(text: str, context: Literal["setting", "body", "command"] = "setting") -> str:
@@ -43,6 +47,36 @@ def _explain_unset(name: str) -> str:
     if name.startswith(SECRET_PREFIX):
         return f"the variable {name} is not set; export it as the secret that the original profile had here"
     return f"the variable {name} is not set; export it, or write ${{{name}:-default}}, or $${{{name}}} for plain text"
+
+
+def as_run(command: str) -> str:
+    """The command with the environment's variables filled in as the shell does, for people to read.
+
+    What only the shell can know stays as written: `$(...)`, and the variables that the command sets itself.
+    """
+    quote = ""
+
+    def fill(match: re.Match[str]) -> str:
+        nonlocal quote
+        if match[0] in "'\"" and quote in ("", match[0]):
+            quote = "" if quote else match[0]
+        name = match["bare"] or match["name"]
+        if not name or quote == "'" or _is_set_by(command[: match.start()], name):
+            return match[0]
+        value = os.environ.get(name)
+        is_set = bool(value) if match["colon"] else value is not None
+        if match["how"] == "+":
+            return as_run(match["word"]) if is_set else ""
+        if match["how"] in ("-", "=") and not is_set:
+            return as_run(match["word"])
+        return match[0] if value is None else value
+
+    return _IN_SHELL.sub(fill, command)
+
+
+def _is_set_by(commands: str, name: str) -> bool:
+    """An assignment counts once its command has ended: in `A=1 serve $A`, the shell fills in the old value."""
+    return bool(re.search(rf"(?:^|[\s;&(])(?:{name}=[^;&\n]*[;&\n]|(?:for|read) {name}\b)", commands))
 
 
 def lacks_variable(command: str) -> bool:

@@ -80,6 +80,10 @@ class _Writer:
                 return write_text(self._text(value, key, command=form == "command"))
             case int() | float() if form == "duration":
                 return write_duration(value)
+            case int() if form == "json":
+                # A key that is all digits becomes a variable without quotes, which is read back as a number.
+                (hidden,) = self._redactor.data({str(key[-1]): value}).values()
+                return hidden if isinstance(hidden, str) else json.dumps(value)
         return json.dumps(value) if form == "json" else json.dumps(value).removesuffix(".0")
 
     def _section(self, value: Any, annotation: Any, key: Key) -> Written:
@@ -112,7 +116,7 @@ class _Writer:
                 return "$" + match[0]
             return f"$${{{name}?}}" if self._portable and command and not default else match[0]
 
-        hidden = self._redact(text, command=True) if command else self._redactor.value(text, str(key[-1]))
+        hidden = self._redact(text, command=True) if command else self._redactor.value(text, _label(key))
         return _OPENING.sub(escape_unless_variable, hidden)
 
     def _template(self, template: str, *, command: bool) -> str:
@@ -134,6 +138,11 @@ class _Writer:
             return _OPENING.sub(lambda found: found[0] if found[0] in match[0] else f"'\"{found[0]}\"'", hidden)
 
         return self._redactor.text(re.sub(r"""\\.|"(?:[^"\\]|\\.)*"|'[^']*'""", reopen, text))
+
+
+def _label(key: Key) -> str:
+    """The name that a value stands under, also as a member of a list."""
+    return next(part for part in reversed(key) if isinstance(part, str))
 
 
 def _flow(written: Written) -> str:

@@ -24,6 +24,7 @@ from loadchaos.drive import messages
 from loadchaos.pool.link import THIS_MACHINE, WorkerSource, start_link
 from loadchaos.pool.pool import WorkerPool
 from loadchaos.profile.load import Loaded
+from loadchaos.profile.variables import as_run
 from loadchaos.runner.figures import Figures
 from loadchaos.runner.own_checks import OwnChecks, loaded_checks
 from loadchaos.runner.recorder import Recorder
@@ -48,7 +49,9 @@ async def open_rounds(
     history = History(Judge(profile), lambda: trio.current_time() - began)
     history.append(Began(0, time.time()))
     started, url = datetime.now(UTC).isoformat(timespec="seconds"), parse_address(server.url).root
-    run = Run(__version__, loaded.name, loaded.yaml, profile.seed or 0, started, url, server.launch, server.notes)
+    run = Run(
+        __version__, loaded.name, loaded.yaml, profile.seed or 0, started, url, as_run(server.launch), server.notes
+    )
     run.judged_by = _for_the_judge(profile)
     run.against = Upgrade(parse_address(profile.against.url).root) if profile.against else None
     figures, status = Figures(run, history, redactor), Status()

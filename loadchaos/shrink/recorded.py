@@ -1,6 +1,6 @@
 """A finding taken from a run folder, and its reproduction put back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -8,11 +8,15 @@ from msgspec.structs import replace
 
 from loadchaos.data.errors import UsageError
 from loadchaos.data.finding import Finding, Reproduction
+from loadchaos.data.record import Run
 from loadchaos.data.redact import Redactor
 from loadchaos.profile.layers import read_tree
 from loadchaos.profile.load import WITHOUT_COMMAND, Loaded, commands_of, load_profile
 from loadchaos.profile.mistakes import Mistakes
+from loadchaos.profile.recorded import recorded_redactor
+from loadchaos.profile.secrets import Known
 from loadchaos.profile.spelling import read_duration
+from loadchaos.profile.variables import REFERENCE, SECRET_PREFIX, as_run, names_in
 from loadchaos.report.files import write_reports
 from loadchaos.store.database import Database, read_record
 from loadchaos.store.folder import PROFILE_NAME, is_live
@@ -46,16 +50,37 @@ def open_finding(
     # A run folder may come from a stranger, so its commands run only when asked for. Those typed with --set are.
     commands = commands_of(read_tree(path, Mistakes()))
     withheld = [] if allow_commands else list(commands)
-    loaded = load_profile(path, [*_NOT_NEEDED, *(WITHOUT_COMMAND[key] for key in withheld), *sets], options)
+    # The keys that are left out may hold the secrets of the finding's requests, which the server may repeat.
+    secrets = Known(recorded_redactor(record.run.profile_yaml).placeholders, names_in(record.run.profile_yaml))
+    sets = [*_NOT_NEEDED, *(WITHOUT_COMMAND[key] for key in withheld), *sets]
+    loaded = load_profile(path, sets, options, known=secrets)
     if "launch" in withheld and not url and not loaded.profile.target.launch:
         raise UsageError(
             f"the run launched its server with: {commands['launch']}\n"
             "Add --allow-commands to run that, or --url to use a server that you started."
         )
+    warnings = [*loaded.warnings, *_differences(loaded, record.run, finding)]
     if withheld:
-        note = f"the recorded {' and '.join(withheld)} will not run without --allow-commands"
-        loaded = replace(loaded, warnings=[*loaded.warnings, note])
-    return loaded, finding, record.run.baseline.model
+        warnings.append(f"the recorded {' and '.join(withheld)} will not run without --allow-commands")
+    return replace(loaded, warnings=warnings), finding, loaded.redactor.restore(record.run.baseline.model)
+
+
+def _differences(loaded: Loaded, run: Run, finding: Finding) -> Iterator[str]:
+    """What this environment makes the replay do otherwise than the run did."""
+    written = loaded.profile.target.launch
+    launch = loaded.redactor.text(as_run(written))
+    # Release 0.1.0 recorded the command as it was written.
+    if launch and run.launch not in ("", written) and _words(launch) != _words(run.launch):
+        yield f"warning: the launch command differs from the run's.\n  Then: {run.launch}\n  Now:  {launch}"
+    requests = loaded.redactor.restore([request.op for request in finding.traffic])
+    missing = sorted({name for name in names_in(repr(requests)) if name.startswith(SECRET_PREFIX)})
+    if missing:
+        yield f"warning: the requests held secrets, which are not sent until you export {', '.join(missing)}"
+
+
+def _words(command: str) -> list[str]:
+    """Without the names of its placeholders, which depend on where a secret came from."""
+    return REFERENCE.sub("…", command).replace("'", "").replace('"', "").split()
 
 
 def read_budget(text: str | None) -> float | None:

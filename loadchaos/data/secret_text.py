@@ -1,0 +1,252 @@
+"""Finding known secrets in a text: whole, escaped, encoded, cut short or wrapped.
+
+Each secret has spellings, the forms in which a server or a library may repeat it. A few short stretches of each
+spelling are its anchors. Where an anchor is in a text, the match is extended both ways. A whole spelling is always
+replaced. A piece of one is replaced only if it looks cut, since a model's name may well start like a key.
+
+A secret too short for an anchor, such as `EMPTY` or `x`, is also an ordinary word. It is replaced only where it stands
+as a credential.
+"""
+
+import html
+import json
+import re
+from base64 import b64encode
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import AnyStr, Literal, NamedTuple
+from urllib.parse import quote, quote_plus
+
+from loadchaos.data.credentials import URL, credential_spans, looks_secret
+
+ANCHOR = 6
+"""The length of an anchor. Less of a secret than this tells nothing of use."""
+_SURE_PIECE = 10
+"""A piece this long is no chance match, also where no ellipsis or line's end shows that it was cut."""
+_LONG_PIECE = 20
+"""A piece this long is replaced wherever it stands, unless it is plain words."""
+_THOROUGH_SECRETS = 200
+"""A gateway's log may hold a key for each of its users. Past this many, only two anchors each are kept in memory."""
+_FEW_ANCHORS = 200
+"""Up to this many, one search for each anchor is quicker than one look-up for each position in the text."""
+_MOST_SHARING = 8
+"""Keys of one vendor start alike. So many of those that share an anchor are tried for a piece."""
+_CONTEXT_CHARS = 80
+"""How far from a secret the name that labels it, or the margin of its line, may start."""
+
+_WORD = r"(?:[A-Z]?[a-z]+|[A-Z]+)"
+_ORDINARY = re.compile(rf"(?=.{{,15}}\Z)(?:[-_ /]?{_WORD}(?:[-_ /]{_WORD})*[-_ /]?|\d+)")
+"""A number or a few plain words, such as `required` or `max_tokens`, which a text may hold by chance."""
+_PROSE = re.compile(r"[a-z\W_]*")
+_NEEDS_NO_ESCAPE = re.compile(r"[\w.-]*", re.ASCII)
+_LETTERS_AND_DIGITS = re.compile(r"(?=.*[A-Za-z])(?=.*\d).{4,}")
+_WORD_STARTS = re.compile(r"(?<![\w-])|(?<=\s-\w)|(?<=\\[nrt])|(?<=%[0-9A-F]{2})")
+"""A password may follow its flag with no space, as in `-psesame`."""
+_WORD_ENDS = re.compile(r"(?![\w-])")
+_URL_ENDS = re.compile(r"(?![\w-]|/\w)")
+_LABEL = re.compile(r"(?<![\w-])(?P<name>[\w-]+)(?: provided)?(?P<gap>(?:[\s:=,\[(\\]|b?['\"`]|&[#\w]+;){1,8})\Z")
+"""What comes before the key in `api_key=['abc']`, `(b'x-api-key', b'abc')` and `API key provided: abc`."""
+_MARGIN = r"[ \t\r│┃|\\]*"
+_CUTS_BEFORE = re.compile(rf"(?:(?P<dots>…|\.\.\.|\*\*\*) ?|(?:\A|\n|\\n){_MARGIN})\Z")
+_CUTS_AFTER = re.compile(rf" ?(?P<dots>…|\.\.\.|\*\*\*)|{_MARGIN}(?:\Z|\n|\\n)")
+
+_ESCAPES: list[Callable[[str], str]] = [
+    lambda text: json.dumps(text)[1:-1],
+    lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
+    lambda text: json.dumps(text)[1:-1].replace("/", "\\/"),  # PHP's JSON
+    lambda text: re.sub("[<>&]", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(text)[1:-1]),  # Go's JSON
+    lambda text: repr(text)[1:-1],
+    lambda text: repr(text.encode(errors="replace"))[2:-1],
+    lambda text: quote(text, errors="replace"),
+    lambda text: quote(text, safe="", errors="replace"),
+    lambda text: quote_plus(text, errors="replace"),
+    lambda text: re.sub("%..", lambda found: found[0].lower(), quote(text, safe="", errors="replace")),
+    lambda text: quote(text, safe="/?:@!$'()*,+=&;", errors="replace"),  # As aiohttp sends a query.
+    html.escape,
+    lambda text: html.escape(text, quote=False),
+    lambda text: html.escape(text).replace("&quot;", "&#34;").replace("&#x27;", "&#39;"),  # Jinja and Go
+    lambda text: text.replace("'", "'\"'\"'"),  # Inside a shell's single quotes.
+]
+
+Side = Literal["whole", "dots", "line", "mid-word", "open"]
+"""How a piece ends: with the secret, at an ellipsis, with its line, in the middle of a word, or in none of these."""
+
+
+class _Found(NamedTuple):
+    start: int
+    end: int
+    is_piece: bool
+    placeholder: str
+
+
+def is_distinctive(secret: str) -> bool:
+    """Whether a text that holds it cannot be doing so by chance."""
+    return len(secret) >= ANCHOR and not _ORDINARY.fullmatch(secret)
+
+
+class SecretText:
+    def __init__(self, placeholders: Mapping[str, str]) -> None:
+        self._spellings = dict(placeholders)
+        for number, (secret, placeholder) in enumerate(placeholders.items()):
+            encoded = _in_base64(secret) if number < _THOROUGH_SECRETS else []
+            for spelling in (*_escaped(secret), *encoded):
+                self._spellings.setdefault(spelling, placeholder)
+        thorough = set(list(placeholders.values())[:_THOROUGH_SECRETS])
+        self._shapes: dict[str, set[tuple[int, int]]] = defaultdict(set)
+        """For each anchor: its offset in a spelling, and that spelling's length."""
+        self._holders: dict[str, list[tuple[str, int]]] = defaultdict(list)
+        """For each anchor: some spellings that hold it, with its offset."""
+        ends, short = set(), []
+        for spelling, placeholder in self._spellings.items():
+            if len(spelling) < ANCHOR:
+                short.append(spelling)
+            elif URL.fullmatch(spelling):
+                # Only its end is its own, and it has no pieces: another URL may have the same host.
+                self._shapes[spelling[-ANCHOR:]].add((len(spelling) - ANCHOR, len(spelling)))
+                ends.add(spelling[-ANCHOR:])
+            else:
+                self._add_anchors(spelling, every=ANCHOR if placeholder in thorough else len(spelling))
+                ends |= {spelling[:ANCHOR], spelling[-ANCHOR:]}
+        self._ends_in_json = {_in_json(end)[:ANCHOR] for end in ends}
+        short.sort(key=len, reverse=True)
+        self._short = re.compile(rf"(?:{'|'.join(map(re.escape, short))})(?![\w-])") if short else None
+        # The look behind comes after the word, so that the search can skip ahead to the word's first letter.
+        words = [rb"%s(?!\w)(?<![^\Wnrt]%s)" % (word, word) for word in map(re.escape, map(_in_json, short))]
+        self._short_in_json = re.compile(b"|".join(words)) if short else None
+
+    def _add_anchors(self, spelling: str, every: int) -> None:
+        last = len(spelling) - ANCHOR
+        for offset in {*range(0, last, every), last}:
+            anchor = spelling[offset : offset + ANCHOR]
+            self._shapes[anchor].add((offset, len(spelling)))
+            if len(self._holders[anchor]) < _MOST_SHARING:
+                self._holders[anchor].append((spelling, offset))
+
+    def may_be_in_json(self, encoded: bytes) -> bool:
+        """A quick test for the start or the end of any secret."""
+        if self._short_in_json and self._short_in_json.search(encoded):
+            return True
+        return any(_anchors_in(encoded, self._ends_in_json))
+
+    def replaced(self, text: str, *, spare_words: bool = False) -> str:
+        """With `spare_words`, a secret that is a plain word is replaced only as a credential, like a short one."""
+        if not self._spellings:
+            return text
+        found = {*self._long_secrets(text, spare_words), *self._short_secrets(text)}
+        parts, position = [], 0
+        for match in sorted(found, key=lambda match: (match.start, -match.end, match.is_piece, match.placeholder)):
+            if match.end > position:
+                parts += [text[position : match.start], match.placeholder]
+                position = match.end
+        return "".join(parts) + text[position:]
+
+    def _long_secrets(self, text: str, spare_words: bool) -> Iterator[_Found]:
+        for anchor in _anchors_in(text, self._shapes):
+            at = text.find(anchor)
+            while at >= 0:
+                for offset, length in self._shapes[anchor]:
+                    start, end = at - offset, at - offset + length
+                    placeholder = self._spellings.get(text[start:end]) if start >= 0 and end <= len(text) else None
+                    if placeholder and _is_whole_secret(text, start, end, spare_words):
+                        yield _Found(start, end, False, placeholder)
+                for spelling, offset in self._holders.get(anchor, ()):
+                    if span := _piece(text, at, spelling, offset):
+                        yield _Found(*span, True, self._spellings[spelling])
+                at = text.find(anchor, at + 1)
+
+    def _short_secrets(self, text: str) -> Iterator[_Found]:
+        matches = self._short.finditer(text) if self._short else ()
+        words = [match for match in matches if _WORD_STARTS.match(text, match.start())]
+        spans = credential_spans(text) if words else []
+        for word in words:
+            is_in_span = any(start <= word.start() and word.end() <= end for start, end in spans)
+            if is_in_span or _LETTERS_AND_DIGITS.fullmatch(word[0]) or _is_labelled(text, *word.span()):
+                yield _Found(word.start(), word.end(), False, self._spellings[word[0]])
+
+
+def _escaped(secret: str) -> list[str]:
+    """Escaped once, and twice, as when a gateway quotes its upstream's error in its own."""
+    if _NEEDS_NO_ESCAPE.fullmatch(secret):
+        return []
+    once = dict.fromkeys(escape(secret) for escape in _ESCAPES)
+    return [*once, *(json.dumps(spelling)[1:-1] for spelling in once)]
+
+
+def _in_base64(secret: str) -> list[str]:
+    """The letters that depend on the secret alone, at each of the three places in a group where it may start."""
+    if not is_distinctive(secret):
+        return []
+    data, spellings = secret.encode(errors="replace"), []
+    for shift, first_letter in enumerate((0, 2, 3)):
+        whole_letters = (shift + len(data)) * 8 // 6
+        spellings.append(b64encode(bytes(shift) + data).decode()[first_letter:whole_letters])
+    return spellings
+
+
+def _in_json(text: str) -> bytes:
+    return json.dumps(text, ensure_ascii=False)[1:-1].encode(errors="replace")
+
+
+def _anchors_in(text: AnyStr, anchors: Collection[AnyStr]) -> Iterator[AnyStr]:
+    if len(anchors) <= _FEW_ANCHORS:
+        return (anchor for anchor in anchors if anchor in text)
+    stretches = {text[at : at + ANCHOR] for at in range(len(text) - ANCHOR + 1)}
+    return (stretch for stretch in stretches if stretch in anchors)
+
+
+def _is_whole_secret(text: str, start: int, end: int, spare_words: bool) -> bool:
+    """Plain words are no secret inside a longer word, and a URL is none at the start of a longer one."""
+    spelling = text[start:end]
+    if URL.fullmatch(spelling):
+        return bool(_URL_ENDS.match(text, end))
+    if is_distinctive(spelling):
+        return True
+    if not (_WORD_STARTS.match(text, start) and _WORD_ENDS.match(text, end)):
+        return False
+    return not spare_words or any(first <= start and end <= last for first, last in credential_spans(text))
+
+
+def _is_labelled(text: str, start: int, end: int) -> bool:
+    label = _LABEL.search(text, max(0, start - _CONTEXT_CHARS), start)
+    if not label or not looks_secret(label["name"]):
+        return False
+    # In "the key a client sends", the key is not `a`.
+    return end - start > 2 or bool(label["gap"].strip(" ,"))
+
+
+def _piece(text: str, at: int, spelling: str, offset: int) -> tuple[int, int] | None:
+    """The part of the spelling that the text has around an anchor, if that part was cut from the whole."""
+    shift, first, last = at - offset, offset, offset + ANCHOR
+    while first > 0 and first + shift > 0 and text[first + shift - 1] == spelling[first - 1]:
+        first -= 1
+    while last < len(spelling) and last + shift < len(text) and text[last + shift] == spelling[last]:
+        last += 1
+    piece, start, end = spelling[first:last], first + shift, last + shift
+    if piece == spelling:
+        return None
+    cut_before = _CUTS_BEFORE.search(text, max(0, start - _CONTEXT_CHARS), start)
+    sides = {
+        _side(spelling, first, cut_before, text[start - 1 : start]),
+        _side(spelling, last, _CUTS_AFTER.match(text, end), text[end : end + 1]),
+    }
+    return (start, end) if _was_cut(piece, sides) else None
+
+
+def _side(spelling: str, position: int, cut: re.Match[str] | None, neighbour: str) -> Side:
+    if position in (0, len(spelling)):
+        return "whole"
+    if cut:
+        return "dots" if cut["dots"] else "line"
+    is_mid_word = spelling[position - 1 : position + 1].isalnum() and not neighbour.isalnum()
+    return "mid-word" if is_mid_word else "open"
+
+
+def _was_cut(piece: str, sides: set[Side]) -> bool:
+    if sides <= {"whole", "dots"}:
+        return True
+    if "open" in sides:
+        return len(piece) >= _LONG_PIECE and not _PROSE.fullmatch(piece)
+    if "mid-word" in sides:
+        return len(piece) >= _SURE_PIECE
+    # Every line starts and ends somewhere, so one plain word there is not taken for a piece.
+    return is_distinctive(piece) or (len(piece) >= _SURE_PIECE and not piece.strip("-_ /").isalnum())
