@@ -9,7 +9,7 @@ from loadchaos.apis.chunk_template import ChunkTemplate, template_of
 from loadchaos.apis.decoder import MAX_PARTS, Decoder, OpenChoice
 from loadchaos.apis.errors import DECODE_ERRORS, excerpt, read_refusal
 from loadchaos.apis.fields import as_object
-from loadchaos.apis.logprobs import MAX_LOGPROBS, has_logprobs, logprobs_in
+from loadchaos.apis.logprobs import has_logprobs, logprobs_in
 from loadchaos.data.exchange import Call, Usage, clip
 
 
@@ -92,7 +92,7 @@ def _add_parts(choice: OpenChoice, parts: list[ContentPart]) -> bool:
 
 
 class ChatDecoder(Decoder):
-    _logprob_events_left = MAX_LOGPROBS
+    _logprob_events = 0
 
     def _template_for(self, piece: bytes, event: Frame) -> ChunkTemplate | None:
         part = event.choices[0] if event.choices and len(event.choices) == 1 else None
@@ -121,11 +121,11 @@ class ChatDecoder(Decoder):
             reply.error = reply.error or read_refusal(data)
         if frame.choices:
             self._add_choices(frame, data)
-            if self._logprob_events_left and has_logprobs(data):
-                self._logprob_events_left -= 1
-                for index, entries in logprobs_in(data):
+            if self._logprob_events < self.most_logprobs and has_logprobs(data):
+                self._logprob_events += 1
+                for index, entries in logprobs_in(data, self.most_logprobs):
                     if choice := self._choices.get(index):
-                        choice.logprobs += entries[: MAX_LOGPROBS - len(choice.logprobs)]
+                        choice.logprobs += entries[: self.most_logprobs - len(choice.logprobs)]
         return frame
 
     def _not_a_frame(self, data: bytes) -> Frame | None:

@@ -10,6 +10,7 @@ import msgspec
 
 from loadchaos.apis.chunk_template import ChunkTemplate
 from loadchaos.apis.errors import excerpt, read_refusal
+from loadchaos.apis.logprobs import MAX_LOGPROBS
 from loadchaos.apis.sse import STRAY, UNNAMED, Framer
 from loadchaos.data.exchange import Call, Choice, Flaw, Logprob, Reply, clip
 from loadchaos.data.redact import map_strings
@@ -57,6 +58,8 @@ class Decoder(ABC):
         self.chunks = self.tool_chunks = 0
         """Events that carried content, reasoning or part of a call."""
         self.flooded = False
+        self.most_logprobs = MAX_LOGPROBS
+        """So many tokens of a choice keep their logprobs."""
         self._streamed, self._status, self._token_limit = streamed, status, token_limit
         self._reply = Reply()
         self._choices: dict[int, OpenChoice] = {}

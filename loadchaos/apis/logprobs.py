@@ -12,16 +12,18 @@ from loadchaos.data.exchange import Logprob, clip
 
 MAX_LOGPROBS = 128
 """The most tokens of a choice whose logprobs are kept, so that memory and the cost of a long reply stay small."""
+ALL_LOGPROBS = 4096
+"""The same for an op with `all_logprobs`. It leaves room for long reasoning and the answer after it."""
 _MAX_ALTERNATIVES, _MAX_TOKEN_CHARS = 20, 100
 
 has_logprobs = re.compile(rb'"logprobs"\s*:\s*\{').search
 
 
-def logprobs_in(data: bytes) -> list[tuple[int, list[Logprob]]]:
+def logprobs_in(data: bytes, most: int = MAX_LOGPROBS) -> list[tuple[int, list[Logprob]]]:
     """Each choice's index and entries. A document of an unknown shape has none."""
     try:
         choices = json.loads(data.decode(errors="replace"))["choices"]
-        return [(choice.get("index", 0), _entries(choice.get("logprobs") or {})) for choice in choices]
+        return [(choice.get("index", 0), _entries(choice.get("logprobs") or {}, most)) for choice in choices]
     except (ValueError, RecursionError, LookupError, TypeError, AttributeError, OverflowError):
         return []
 
@@ -34,14 +36,14 @@ def listed_logprobs(listed: Any) -> list[Logprob]:
         return []
 
 
-def _entries(logprobs: Any) -> list[Logprob]:
+def _entries(logprobs: Any, most: int = MAX_LOGPROBS) -> list[Logprob]:
     if "tokens" not in logprobs:
         return [
             _entry(each["token"], each["logprob"], [(t["token"], t["logprob"]) for t in each.get("top_logprobs") or ()])
-            for each in (logprobs.get("content") or [])[:MAX_LOGPROBS]
+            for each in (logprobs.get("content") or [])[:most]
         ]
     # The Completions API sends parallel lists.
-    tokens = logprobs["tokens"][:MAX_LOGPROBS]
+    tokens = logprobs["tokens"][:most]
     tops = logprobs.get("top_logprobs") or [None] * len(tokens)
     columns = zip(tokens, logprobs["token_logprobs"], tops, strict=False)
     return [_entry(token, logprob, list((top or {}).items())) for token, logprob, top in columns]

@@ -46,6 +46,10 @@ class PrefixCache(Struct, frozen=True):
     """How many sends of a new prefix come before its first hit; 0 when that varies."""
     saved_s: float = 0.0
     """The time that each cached token saves."""
+    shortfall: int = 0
+    """The most tokens of a repeated prompt that a hit left out. Speculation may drop a whole block from each hit."""
+    is_coarse: bool = False
+    """A prefix of one stated block was too short for a hit, so `step` is the size to plan prefixes by."""
 
 
 class Dialect(Struct, frozen=True):
@@ -77,6 +81,8 @@ class Baseline(Struct):
     """The size of the whole KV cache; 0 when the server does not say."""
     adapters: list[str] = []
     """The listed models that are adapters of `model`."""
+    adapter_names: dict[str, str] = {}
+    """The adapters that were seen to change a reply, each with the model name under which it did."""
     lora_ids: list[int] = []
     """The adapters that a request picks in its `lora` field, and not by a model's name."""
     features: dict[str, Feature] = {}
@@ -134,6 +140,13 @@ class Baseline(Struct):
     def why_not_greedy(self) -> str:
         """Why requests cannot be sent at temperature 0, so that every reply is sampled; empty if they can."""
         return self.dialect.fixed.get("temperature", "")
+
+    @property
+    def hit_tokens(self) -> int:
+        """The unit in which the prefix cache hits; 0 when it is neither stated nor measured."""
+        if self.cache and self.cache.is_coarse:
+            return max(self.cache.step, self.block_tokens)
+        return self.block_tokens
 
     def enforces(self, name: str) -> bool:
         return name in self.features and self.features[name].support == "enforced"

@@ -519,12 +519,15 @@ class Witness(Struct, frozen=True):
     """The texts of its prompt that it is asked to repeat."""
     is_large: bool = False
     """Its prefill is long enough to be split into chunks, or for a cancel to land in it."""
+    reasoning: Literal["", "off", "whole", "cut"] = ""
+    """On a model that thinks: it turns that off, has room for all of it and for the answer, or ends inside it."""
 
 
 Manner = Literal["warm", "cold", "retry", "adapter"]
 """`warm` may hit the cache, and `cold` cannot. `retry` follows its own cancelled first try, and `adapter` follows the
 same prompt on another adapter."""
-Company = Literal["gentle", "load", "alone"]
+Company = Literal["idle", "gentle", "load", "alone"]
+"""`idle` and `gentle` come before the load, singly and four at a time. `alone` is the control of a suspicion."""
 
 
 class Referenced(Event):
@@ -542,6 +545,14 @@ class Witnessed(Event):
     company: Company
     key: str
     response: Response
+    is_repeat: bool = False
+    """Its prompt had been sent to the same cache before."""
+
+
+class WitnessResent(Event):
+    """New witnesses were each sent twice to the idle server, to see what tells of a hit of the prefix cache."""
+
+    trials: list[PrefixTrial]
 
 
 class FollowUpEnded(Event):

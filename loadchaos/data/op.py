@@ -87,6 +87,8 @@ class Op(Struct, frozen=True, omit_defaults=True):
     """A name for the system prompt and tools with which this request starts, the same in all that share them."""
     extends: str = ""
     """The step of its group whose whole prompt is the start of this one's; empty for a first turn or after an edit."""
+    all_logprobs: bool = False
+    """The logprobs of a long reply are kept past its first tokens, so that an answer after reasoning is compared."""
     upstream: Answer | None = None
     """What the scripted upstream behind a gateway does with it."""
 

@@ -58,7 +58,8 @@ class DoesItHappenAlone(Question, frozen=True):
 class DoesItStillCache(Question, frozen=True):
     op: Op | None
     """A turn that missed the prefix cache."""
-    step: int
+    slack: int
+    """How far a healthy hit may fall short of its prefix."""
     sends: int
     """A prefix that is not reused is to be sent at least this often."""
     count_caches: bool
@@ -81,3 +82,5 @@ class IsItRepeatable(Question, frozen=True):
     repeats: int
     at_least: int
     """So many are worth sending even if time does not allow for all."""
+    new_prompts: int = 0
+    """So many witnesses with new facts are to be sent too, to see how often the model itself gets one wrong."""

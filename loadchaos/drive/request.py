@@ -11,6 +11,7 @@ import msgspec
 
 from loadchaos.apis import decoder_for, headers_for, promises_of
 from loadchaos.apis.errors import retry_after_s
+from loadchaos.apis.logprobs import ALL_LOGPROBS
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.events import Headway
 from loadchaos.data.exchange import Ending, Exchange, Row, Stage
@@ -47,6 +48,8 @@ class OpenRequest:
         """What the scripted upstream has got of this request so far."""
         self._meter, self._token_limit = meter, token_limit
         self._assembler = decoder_for(op.api, streamed=self.streamed, token_limit=token_limit)
+        if op.all_logprobs:
+            self._assembler.most_logprobs = ALL_LOGPROBS
         self._waiters: list[tuple[Event, int, Callable[[], object]]] = []
         self._happened: set[Event] = set()
         self._next_due_chunk = _NEVER

@@ -43,13 +43,19 @@ def shares_prefixes(profile: Profile) -> bool:
 
 
 async def learn_cache(target: Target, history: History) -> None:
+    if target.profile.probes and shares_prefixes(target.profile) and apis.APIS[target.baseline.api].generates:
+        target.status.phase = "baseline: prefix cache"
+        await measure_cache(target, history, _BASELINE_S)
+
+
+def _longest_words(target: Target) -> int:
+    return min(_LONGEST_WORDS, room_of(target.baseline) // 2, target.profile.hunt.max_prompt_tokens or _LONGEST_WORDS)
+
+
+async def measure_cache(target: Target, history: History, seconds: float) -> None:
     """Whether there is a cache, the step in which its hits grow, and how many sends come before the first."""
-    if not (target.profile.probes and shares_prefixes(target.profile) and apis.APIS[target.baseline.api].generates):
-        return
-    target.status.phase = "baseline: prefix cache"
-    baseline, sender = target.baseline, _Sender(target, history, _BASELINE_S)
-    longest = min(_LONGEST_WORDS, room_of(baseline) // 2, target.profile.hunt.max_prompt_tokens or _LONGEST_WORDS)
-    words = min(longest, max(_LEAST_WORDS, baseline.block_tokens + _PAST_A_BLOCK))
+    baseline, sender, longest = target.baseline, PrefixSender(target, history, seconds), _longest_words(target)
+    words = shortest = min(longest, max(_LEAST_WORDS, baseline.block_tokens + _PAST_A_BLOCK))
     await sender.time_a_short_request()
 
     def is_hit(trial: PrefixTrial) -> bool:
@@ -62,7 +68,9 @@ async def learn_cache(target: Target, history: History) -> None:
         if source and (sends > 2 or source == "times" or sender.has_time_for(2 * words)):
             trials.append(await sender.new_prefix(min(longest, words * 3 // 2), is_hit, sends, sends))
         if cache := learned(trials):
-            target.learn(cache=cache)
+            # Behind a balancer a short prefix may have missed by chance, and the hits are then irregular too.
+            is_coarse = words > shortest and cache.step > 0 and cache.misses_first > 0
+            target.learn(cache=replace(cache, is_coarse=is_coarse))
             return
         if words == longest or not sender.has_time_for(2 * (words := min(longest, words * _LONGER))):
             return
@@ -70,7 +78,7 @@ async def learn_cache(target: Target, history: History) -> None:
 
 async def resend_prefixes(target: Target, history: History, asked: DoesItStillCache) -> None:
     target.status.phase = "checking whether the idle server still reuses a prefix"
-    began, cache, sender = history.now(), target.baseline.cache, _Sender(target, history, _EXPERIMENT_S)
+    began, cache, sender = history.now(), target.baseline.cache, PrefixSender(target, history, _EXPERIMENT_S)
     assert cache is not None
     await sender.time_a_short_request()
 
@@ -78,17 +86,19 @@ async def resend_prefixes(target: Target, history: History, asked: DoesItStillCa
         return bool(hit(trial, cache.source))
 
     def is_whole(trial: PrefixTrial) -> bool:
-        return bool(reuses_all(trial, cache.source, asked.step))
+        return bool(reuses_all(trial, cache.source, asked.slack))
 
-    new, turn = [await sender.new_prefix(cache.words, is_hit, asked.sends, _MOST_SENDS)], None
+    # The baseline's prefix may have been only just one step long, and other words make fewer tokens.
+    words = min(_longest_words(target), cache.words * 3 // 2) if cache.is_coarse else cache.words
+    new, turn = [await sender.new_prefix(words, is_hit, asked.sends, _MOST_SENDS)], None
     if asked.op and is_hit(new[0]):
         op = apis.with_streaming(apis.with_limit(alone(uncached(asked.op)), 1), True)
         turn = PrefixTrial([await sender.send(_turn_before(op), as_is=True)], sender.short_s)
         await sender.repeat(turn, lambda: sender.send(op, as_is=True), is_whole, asked.sends + 1, _MOST_SENDS)
     if asked.count_caches and turn and len(turn.sends) == 2:
-        sender = _Sender(target, history, _CONFIRMING_S, sender.short_s)
-        while len(new) < ONE_CACHE_TRIALS and len(new[-1].sends) == 2 and sender.has_time_for(cache.words):
-            new.append(await sender.new_prefix(cache.words, is_hit, asked.sends, asked.sends))
+        sender = PrefixSender(target, history, _CONFIRMING_S, sender.short_s)
+        while len(new) < ONE_CACHE_TRIALS and len(new[-1].sends) == 2 and sender.has_time_for(words):
+            new.append(await sender.new_prefix(words, is_hit, asked.sends, asked.sends))
     history.append(PrefixesResent(history.now(), began, new, turn))
 
 
@@ -99,7 +109,9 @@ def _turn_before(op: Op) -> Op:
     return apis.changed(op, Request(turns=turns[: replies[-1]])) if replies else op
 
 
-class _Sender:
+class PrefixSender:
+    """Sends prompts to the idle server one by one, and reads its counter of hits around each."""
+
     def __init__(self, target: Target, history: History, seconds: float, short_s: float = 0.0) -> None:
         self._target, self._history, self._deadline = target, history, history.now() + seconds
         self.short_s = short_s

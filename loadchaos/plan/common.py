@@ -30,7 +30,7 @@ def common(one: Baseline, other: Baseline) -> Baseline:
 
 def for_side(recipe: Recipe, own: Baseline, settings: Target) -> Recipe:
     """The recipe's requests, with one server's names. Its replies are held to its own baseline."""
-    names = ("model", "models", "limit_field", "constraint_style", "forced_token")
+    names = ("model", "models", "adapter_names", "limit_field", "constraint_style", "forced_token")
     addressed = replace(recipe.baseline, **{name: getattr(own, name) for name in names})
     return replace(recipe, baseline=addressed, judged_by=own, extra=settings.extra, model_is_set=bool(settings.model))
 

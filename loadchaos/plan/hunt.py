@@ -248,9 +248,9 @@ class Hunter:
     def _prefix_tokens(self, long_prompt: int) -> int:
         """A cache shares only whole blocks. The prefix spans several, and ends inside one."""
         baseline = self._base.baseline
-        block = baseline.block_tokens or self._rng.choice(_USUAL_BLOCKS)
+        block = baseline.hit_tokens or self._rng.choice(_USUAL_BLOCKS)
         # A known block size is worth a slow prefill, which the cache should then save.
-        affordable = (self._limits.max_prompt_tokens or inf) if baseline.block_tokens else long_prompt
+        affordable = (self._limits.max_prompt_tokens or inf) if baseline.hit_tokens else long_prompt
         return int(max(_LEAST_PREFIX, min(_PREFIX_BLOCKS * block, room_of(baseline) // 8, affordable)))
 
     def _ration(self, name: str, clients: int) -> list[int]:

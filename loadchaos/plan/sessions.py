@@ -98,7 +98,7 @@ def open_session(draft: Draft) -> None:
 
 def _block_tokens(baseline: Baseline) -> int:
     """Padding to a larger block would fill the context in a few turns."""
-    return min(baseline.block_tokens or _BLOCK_TOKENS, max(1, room_of(baseline) // _BLOCK_TOKENS))
+    return min(baseline.hit_tokens or _BLOCK_TOKENS, max(1, room_of(baseline) // _BLOCK_TOKENS))
 
 
 class Session:

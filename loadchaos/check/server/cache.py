@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from loadchaos.check.server.cache_figures import CacheFigures
 from loadchaos.check.server.cache_reuse import Reuse, Reuses
-from loadchaos.check.server.cache_trials import hit, reuses_all
+from loadchaos.check.server.cache_trials import SOME_SHARE, hit, reuses_all
 from loadchaos.check.server.ledger import Occurrence
 from loadchaos.check.server.state import ServerCheck, State, covered
 from loadchaos.data import events
@@ -156,23 +156,24 @@ class Cache(ServerCheck):
         # A workload that has never had a hit may have turned the cache off with a field of its own.
         if op and cache.source == "usage" and op.workload not in self._workloads_with_hits:
             op = None
-        yield DoesItStillCache(op, self._reuses.step, self._least_sends(cache), self._missed_with_room(cache))
+        yield DoesItStillCache(op, self._reuses.slack, self._least_sends(cache), self._missed_with_room(cache))
 
     def _conclude(self, answer: PrefixesResent) -> None:
-        cache, misses, step = self._cache, self._misses, self._reuses.step
+        cache, misses, slack = self._cache, self._misses, self._reuses.slack
         if not cache or not misses.first or not answer.new:
             return
         source, turn, least = cache.source, answer.turn, self._least_sends(cache)
         at_once = [bool(hit(trial, source)) and len(trial.sends) == 2 for trial in answer.new]
-        if hit(answer.new[0], source) is False and len(answer.new[0].sends) >= least:
+        if hit(answer.new[0], source, SOME_SHARE) is False and len(answer.new[0].sends) >= least:
             self._file_idle("never", misses.first, "a new prefix", answer.new[0])
-        elif turn and reuses_all(turn, source, step) is False and len(turn.sends) > least:
+        elif turn and reuses_all(turn, source, slack) is False and len(turn.sends) > least:
             self._file_idle("repeat", misses.first, "such a prompt", turn)
         elif not all(at_once):
             self._has_several |= any(hit(trial, source) and len(trial.sends) > 2 for trial in answer.new)
         elif len(at_once) >= ONE_CACHE_TRIALS and turn and len(turn.sends) == 2 and self._missed_with_room(cache):
             # The same two turns hit when alone, so neither the template nor a checkpoint explains their miss.
-            for miss in misses.with_room[: None if source == "usage" else 1] if reuses_all(turn, source, step) else ():
+            blamed = misses.with_room if reuses_all(turn, source, slack) else []
+            for miss in blamed[: None if source == "usage" else 1]:
                 self.state.ledger.add(miss)
 
     def _file_idle(self, cause: str, first: Occurrence, what: str, trial: PrefixTrial) -> None:

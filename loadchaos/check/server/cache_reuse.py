@@ -79,10 +79,13 @@ class Reuses:
         """The APIs, streamed or not, on which a usage has told of cached tokens."""
 
     @property
-    def step(self) -> int:
-        """Hits grow in steps of at most this many tokens."""
-        baseline = self._state.baseline
-        return max(baseline.block_tokens, gcd(self._divisor, baseline.cache.step if baseline.cache else 0))
+    def slack(self) -> int:
+        """How far a healthy hit may fall short: one step, and the whole steps that hits lacked at the start."""
+        baseline, cache = self._state.baseline, self._state.baseline.cache
+        step = max(baseline.block_tokens, gcd(self._divisor, cache.step if cache else 0))
+        if not (cache and step):
+            return step
+        return step * (1 + cache.shortfall // step)
 
     def forget(self) -> None:
         """The server starts with an empty cache."""
@@ -140,7 +143,7 @@ class Reuses:
         if earlier := began.extended:
             if 0 < row.prompt_tokens < earlier.tokens or 0 < _NEAR_CONTEXT * context < row.prompt_tokens:
                 return None
-            reusable, least = earlier.tokens, owed(earlier.tokens, self.step)
+            reusable, least = earlier.tokens, owed(earlier.tokens, self.slack)
             rivals = self._ended_tokens - earlier.traffic_before + self._open_tokens
             if not least:
                 return Reuse(request, reusable, 0, True if row.cached_tokens else None, rivals)

@@ -9,6 +9,8 @@ TAIL_TOKENS = 64
 """The end of a prompt that the next turn need not repeat: the template's opening of the reply, with room to spare."""
 _HIT_SHARE = 0.5
 """A send is a hit if it saves this share of what the first send had to compute."""
+SOME_SHARE = 0.25
+"""A cache with coarse steps, or one that drops a block from each hit, may save only this share and still work."""
 _CLEAR_TIMES, _CLEAR_S = 3, 0.05
 """Times tell only if a prefill takes this many short requests' waits and this long, so that jitter cannot hide it."""
 _SAME_TIME = 0.8
@@ -26,17 +28,17 @@ def cached(send: PrefixSend, source: CacheSource) -> int | None:
     return send.counted if source == "metrics" else None
 
 
-def owed(prompt_tokens: int, step: int) -> int:
-    """The least that a healthy cache returns of a prompt that it holds."""
-    return max(0, prompt_tokens - TAIL_TOKENS - step)
+def owed(prompt_tokens: int, slack: int) -> int:
+    """The least that a healthy cache returns of a prompt that it holds, if its hits fall short by up to `slack`."""
+    return max(0, prompt_tokens - TAIL_TOKENS - slack)
 
 
 def _is_clear(seconds: float, trial: PrefixTrial) -> bool:
     return seconds >= max(_CLEAR_TIMES * trial.short_s, trial.short_s + _CLEAR_S)
 
 
-def hit(trial: PrefixTrial, source: CacheSource) -> bool | None:
-    """Whether the last send reused most of the prefix; None if that cannot be told."""
+def hit(trial: PrefixTrial, source: CacheSource, share: float = _HIT_SHARE) -> bool | None:
+    """Whether the last send reused this share of the prefix, or by times half of it; None if that cannot be told."""
     if len(trial.sends) < 2 or any(send.row.outcome != "completed" for send in trial.sends):
         return None
     first, last = trial.sends[0], trial.sends[-1]
@@ -49,16 +51,16 @@ def hit(trial: PrefixTrial, source: CacheSource) -> bool | None:
     before, after = cached(first, source) or 0, cached(last, source)
     if after is None:
         return None
-    return after > before and after - before >= _HIT_SHARE * (first.row.prompt_tokens - before)
+    return after > before and after - before >= share * (first.row.prompt_tokens - before)
 
 
-def hit_source(trial: PrefixTrial) -> CacheSource | None:
+def hit_source(trial: PrefixTrial, share: float = _HIT_SHARE) -> CacheSource | None:
     """The best source by which the last send was a hit. Times count only where the server counts nothing."""
     last = trial.sends[-1]
     sources: list[CacheSource] = ["usage", "metrics"]
     if not last.row.cached_tokens and last.counted is None:
         sources.append("times")
-    return next((source for source in sources if hit(trial, source)), None)
+    return next((source for source in sources if hit(trial, source, share)), None)
 
 
 def learned(trials: list[PrefixTrial]) -> PrefixCache | None:
@@ -73,12 +75,14 @@ def learned(trials: list[PrefixTrial]) -> PrefixCache | None:
     saved_s = max(0.0, wait_s(cold) - wait_s(warm)) / (cached(warm, source) or trials[0].words)
     # The longer prefix stands out more from the jitter of first-token times.
     words = trials[-1 if source == "times" else 0].words
-    return PrefixCache(source, words, step, sends - 1 if is_regular else 0, saved_s)
+    hits = [trial.sends[-1] for trial in trials if source != "times" and hit(trial, source)]
+    shortfall = max((send.row.prompt_tokens - (cached(send, source) or 0) for send in hits), default=0)
+    return PrefixCache(source, words, step, sends - 1 if is_regular else 0, saved_s, max(0, shortfall))
 
 
-def reuses_all(trial: PrefixTrial, source: CacheSource, step: int) -> bool | None:
+def reuses_all(trial: PrefixTrial, source: CacheSource, slack: int) -> bool | None:
     """Whether the last send reused the whole prompt of the one before it; None if that cannot be told."""
     if source == "times" or (is_hit := hit(trial, source)) is None:
         return hit(trial, source)
-    least = owed(trial.sends[-2].row.prompt_tokens, step)
+    least = owed(trial.sends[-2].row.prompt_tokens, slack)
     return (cached(trial.sends[-1], source) or 0) >= least if least else is_hit or None
