@@ -1,4 +1,7 @@
-"""Today's judge on recorded runs of real servers. tests/real/keep_run.py stores a new one."""
+"""Today's judge on recorded runs.
+
+tests/real/keep_run.py stores a run of a real server, and record_simulated.py makes those of the simulator.
+"""
 
 import lzma
 from pathlib import Path
@@ -16,17 +19,44 @@ ERRORS = {
     "llama.cpp-9222-unified-cache": {"orphan", "stream-cut", "server-error"},
     "vllm-0.28.0-mixed": set(),
     "vllm-0.28.0-schema-with-ignore-eos": {"server-error"},
+    "sim-deadlock": {"hang"},
+    "sim-embeddings-only": set(),
+    "sim-engine-dead": {"crash"},
+    "sim-gateway-keeps-going": {"orphan"},
+    "sim-green-over-dead": {"crash"},
+    "sim-huge-request-freeze": {"slowdown"},
+    "sim-killed-engine": set(),
+    "sim-late-stranger": set(),
+    "sim-long-context": {"degenerate", "orphan", "poisoned"},
+    "sim-lost-request": {"stalled"},
+    "sim-node-id": {"server-error"},
+    "sim-orphan-without-metrics": {"orphan"},
+    "sim-own-check": {"slo"},
+    "sim-paused-engine": set(),
+    "sim-paused-tester": set(),
+    "sim-shutdown-cuts-streams": {"stream-cut"},
+    "sim-wrong-block": {"corruption"},
 }
+INCONCLUSIVE = {"sim-paused-tester"}
+
+
+def unpacked(name, folder):
+    (folder / "run.db").write_bytes(lzma.decompress((FOLDER / f"{name}.db.xz").read_bytes()))
+    return folder
+
+
+def judged(name, folder):
+    return read_record(judge_folder(unpacked(name, folder), folder / "judged", []))
 
 
 def test_every_recording_is_judged_and_they_stay_small():
     assert {path.name.removesuffix(".db.xz") for path in FOLDER.iterdir()} == ERRORS.keys()
-    assert sum(path.stat().st_size for path in FOLDER.iterdir()) < 2_000_000
+    assert sum(path.stat().st_size for path in FOLDER.iterdir()) < 7_000_000
 
 
 @pytest.mark.parametrize("name", ERRORS)
 def test_it_finds_the_known_defects_and_nothing_else(name, tmp_path):
-    (tmp_path / "run.db").write_bytes(lzma.decompress((FOLDER / f"{name}.db.xz").read_bytes()))
-    record = read_record(judge_folder(tmp_path, tmp_path / "judged", []))
+    record = judged(name, tmp_path)
     assert {finding.code for finding in record.findings if finding.severity == "error"} == ERRORS[name]
-    assert record.verdict == ("fail" if ERRORS[name] else "pass")
+    without_errors = "inconclusive" if name in INCONCLUSIVE else "pass"
+    assert record.verdict == ("fail" if ERRORS[name] else without_errors)

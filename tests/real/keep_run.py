@@ -1,4 +1,4 @@
-"""Store a run of a real server under tests/check/recorded, without the paths of the machine that it ran on.
+"""Store a run under tests/check/recorded, without the paths of the machine that it ran on.
 
 python tests/real/keep_run.py RUN NAME
 """
@@ -15,9 +15,10 @@ from pathlib import Path
 
 FOLDERS = re.compile(rb"(?<![\w:/.])/(?:root|home|tmp|work|Users|opt|usr|var)/(?:[\w.+-]+/)*")
 
-if __name__ == "__main__":
+
+def keep(run, name):
     with tempfile.TemporaryDirectory() as scratch:
-        copy = Path(shutil.copy(Path(sys.argv[1], "run.db"), scratch))
+        copy = Path(shutil.copy(Path(run, "run.db"), scratch))
         with closing(sqlite3.connect(copy)) as database:
             # The blobs are stored without compression, so that the whole file compresses well.
             database.create_function(
@@ -27,5 +28,9 @@ if __name__ == "__main__":
                 database.execute(f"UPDATE {table} SET {column} = clean({column})")
             database.commit()
             database.execute("VACUUM")
-        kept = Path(__file__).parents[1] / "check" / "recorded" / f"{sys.argv[2]}.db.xz"
+        kept = Path(__file__).parents[1] / "check" / "recorded" / f"{name}.db.xz"
         kept.write_bytes(lzma.compress(copy.read_bytes()))
+
+
+if __name__ == "__main__":
+    keep(*sys.argv[1:])
