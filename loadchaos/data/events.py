@@ -236,12 +236,23 @@ class Measured(Event):
 # The server's own account of itself.
 
 
+class ReplicaPage(Struct, frozen=True, omit_defaults=True):
+    """What one of several metrics pages shows of the process behind it."""
+
+    url: str
+    answer: Literal["served", "refused", "timed out"] = "served"
+    started: float | None = None
+    generated: float | None = None
+
+
 class Scraped(Event):
     began: float
     gauges: Gauges | None = None
     timed_out: bool = False
     crowding: float = 1.0
     """The runnable tasks for each core, where the server shares our machine; at least 1."""
+    replicas: list[ReplicaPage] = []
+    """Empty when there is only one page."""
 
 
 class LogEntry(Struct, frozen=True):
@@ -365,6 +376,8 @@ class Held(Struct, frozen=True):
     gauge_responds: bool = False
     """The gauge counted one more request of ours, so it is not stale."""
     log: LogLines = []
+    repeat: Literal["", "held", "released", "unseen"] = ""
+    """What became of like requests that were sent next, to rule out another client; empty if none were needed."""
 
 
 class IdleWatched(Event):
@@ -378,6 +391,8 @@ class IdleWatched(Event):
 class KvWatched(Event):
     in_use: float
     waited_s: float = 0.0
+    lease_s: float = 0.0
+    """How long the server may keep blocks for a worker that has not fetched them."""
 
 
 class Departure(Struct, frozen=True):
@@ -411,6 +426,8 @@ class CapacityCounted(Event):
     exchanges: list[Exchange]
     api: Api | None = None
     """None is the baseline's own."""
+    repeat: Literal["", "held", "released", "unseen"] = ""
+    """What became of a second wave, which rules out another client."""
 
 
 class CanaryAsked(Event):

@@ -8,7 +8,7 @@ from loadchaos.apis.think_block import with_reasoning_split
 from loadchaos.check.reply.verdict import judge
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.events import Headway
-from loadchaos.data.exchange import Exchange, Row
+from loadchaos.data.exchange import Exchange, Outcome, Row
 from loadchaos.data.op import Cue, Op
 from loadchaos.drive.http import Client
 from loadchaos.drive.meter import Meter
@@ -29,14 +29,15 @@ class OpenRequests:
         self.client, self.meter = client, meter
         self.groups: set[Group] = set()
         self.requests: dict[str, OpenRequest] = {}
-        self.blamed: set[str] = set()
+        self.cut: dict[str, Outcome] = {}
+        """The requests that the supervisor ended in place of their clients, each with how it is to be counted."""
         self.upstream: Upstream | None = None
         self._waits: dict[tuple[str, bool], float] = {}
 
     def moving(self) -> list[Headway]:
         return [headway for request in self.requests.values() if (headway := request.headway())]
 
-    def abort(self, keys: list[str] | None, *, blame: bool) -> None:
+    def abort(self, keys: list[str] | None, *, blame: bool, is_cleanup: bool = False) -> None:
         # An abort by us ends the whole conversation. After a stalled request, its later turns are still sent.
         dismissed = set() if blame else set(keys or ())
         for group in self.groups:
@@ -44,8 +45,8 @@ class OpenRequests:
                 group.cancel_unsent()
         for key in list(self.requests) if keys is None else keys:
             if request := self.requests.get(key):
-                if blame and not request.row.left:
-                    self.blamed.add(key)
+                if (blame or is_cleanup) and not request.row.left:
+                    self.cut[key] = "failed" if blame else "cancelled"
                 request.leave(now=True)
         if self.upstream and keys is None:
             self.upstream.give_up()
@@ -134,9 +135,9 @@ class Group:
         twin = earlier.exchange if earlier else None
         judgement = judge(exchange, self._baseline, twin)
         row.outcome, row.judged, row.flagged = judgement.outcome, judgement.judged, bool(judgement.symptoms)
-        if row.key in open_requests.blamed:
-            open_requests.blamed.remove(row.key)
-            row.outcome, row.left = "failed", ""
+        outcome_of_cut = open_requests.cut.pop(row.key, None)
+        if outcome_of_cut and row.left:
+            row.outcome, row.left = outcome_of_cut, ""
         if row.outcome == "completed" and row.status == 200:
             open_requests.meter.last_output = open_requests.meter.origin + open_requests.meter.now()
         open_requests.learn(exchange)

@@ -69,10 +69,13 @@ class Steer(Struct, tag=True):
 
 
 class Abort(Struct, tag=True):
-    """Leave open requests: those named, or all. `blame` counts them as failed rather than cancelled."""
+    """Leave open requests: those named, or all. They count as cancelled, like any whose client leaves."""
 
     keys: list[str] | None = None
     blame: bool = False
+    """The server has been shown to have lost these requests, so they count as failed."""
+    is_cleanup: bool = False
+    """The load cannot go on. Such a cut tests no way of leaving, and a replay does not repeat it."""
 
 
 class Send(Struct, tag=True):

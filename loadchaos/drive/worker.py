@@ -47,8 +47,8 @@ class Worker:
                 self._tasks.create_task(self._play(self._load))
             case messages.Steer(to) if self._load:
                 self._load.steer(to)
-            case messages.Abort(keys, blame):
-                self._open_requests.abort(keys, blame=blame)
+            case messages.Abort(keys, blame, is_cleanup):
+                self._open_requests.abort(keys, blame=blame, is_cleanup=is_cleanup)
             case messages.Send():
                 now, label = self._open_requests.meter.now(), f"p{command.id}"
                 group = Group(

@@ -3,6 +3,7 @@
 import trio
 
 from loadchaos.check.server.liveness import answered
+from loadchaos.check.server.restarts import describe_return
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.events import Disturbed, LoadCleared, Serving
 from loadchaos.data.record import Incident
@@ -15,18 +16,19 @@ from loadchaos.target.target import Target
 _RETRY_S = 0.25
 
 
-async def leave_everything(target: Target, pool: WorkerPool, *, blame: bool) -> None:
-    """Stop the load and leave every open request. `blame` counts those as failed, and not as cancelled."""
+async def leave_everything(target: Target, pool: WorkerPool) -> None:
+    """Stop the load and leave every open request. They count as cancelled: the server may yet have served them."""
     pool.tell(Steer("stop"))
-    pool.tell(Abort(blame=blame))
+    pool.tell(Abort(is_cleanup=True))
     target.prober.leave_all()
     with trio.move_on_after(2):
         while pool.playing or target.prober.busy:
             await trio.sleep(0.02)
+        await target.log.catch_up()
 
 
 async def clear_outage(target: Target, history: History, pool: WorkerPool) -> None:
-    await leave_everything(target, pool, blame=True)
+    await leave_everything(target, pool)
     history.append(LoadCleared(history.now(), target.log.tail()))
 
 
@@ -37,10 +39,13 @@ async def recover(target: Target, history: History) -> bool:
     if not (outage and may_restart and (came_back or target.process.can_restart)):
         return False
     target.restarts += 1
-    began = history.now()
+    began, seen = history.now(), history.state.gauges.restart
     await restart(target, history, by_itself=came_back)
-    text = "Came back by itself," if came_back else f"Restarted in {history.now() - began:.1f} s; serving"
-    text += f" {history.now() - outage.at:.1f} s after the {outage.symptom.code}"
+    if came_back and seen:
+        text = describe_return(seen, outage.at)
+    else:
+        text = f"Restarted in {history.now() - began:.1f} s; "
+        text += f"serving {history.now() - outage.at:.1f} s after the {outage.symptom.code}"
     history.note(Incident(history.now(), "restart", text))
     target.status.messages.append(text)
     return True

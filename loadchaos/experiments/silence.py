@@ -34,7 +34,11 @@ async def ping_beside_silence(target: Target, history: History, pool: WorkerPool
     if not (lost := history.judge.silences.still_silent(ping, history.now(), all_silent=all_silent)):
         return
     history.append(events.StayedSilent(history.now(), lost, answered(ping)))
-    pool.tell(Abort([silence.key for silence in lost] if answered(ping) else None, blame=True))
+    # With no answer to the ping, a request that has had no output may only be waiting on a server that is full.
+    failed = [silence.key for silence in lost if answered(ping) or (silence.chunks and not silence.may_be_held_back)]
+    pool.tell(Abort(failed, blame=True))
+    if not answered(ping):
+        pool.tell(Abort(is_cleanup=True))
     await trio.sleep(SNAPSHOT_S / 2)  # The workers need this long to report that those requests have ended.
     await liveness.confirm_alive(target, history)
     history.append(events.LoadResumed(history.now()))

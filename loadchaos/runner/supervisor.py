@@ -216,7 +216,7 @@ async def _finish(
     if lost := [link.name for link in (target.prober.link, *rounds.pool.links) if link.lost]:
         reason = f"{lost[0]} died; that is the tester's fault, not the server's"
     else:
-        await recovery.leave_everything(target, rounds.pool, blame=False)
+        await recovery.leave_everything(target, rounds.pool)
     figures.abandon_open_requests()
     if figures.own_checks:
         await figures.own_checks.finish(is_hurried=was_interrupted)

@@ -70,7 +70,7 @@ class Trials:
         with trio.move_on_after(within_s) as limit:
             await self._rounds.play(replace(recipe, scripts=[script]), recover=False)
         if limit.cancelled_caught:
-            await recovery.leave_everything(self.target, self._rounds.pool, blame=False)
+            await recovery.leave_everything(self.target, self._rounds.pool)
             with suppress(liveness.ServerDownError):
                 await liveness.confirm_alive(self.target, self.history)
             return None

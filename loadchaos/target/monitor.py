@@ -4,7 +4,7 @@ import os
 
 from loadchaos import apis
 from loadchaos.data.address import Address
-from loadchaos.data.events import Scraped
+from loadchaos.data.events import ReplicaPage, Scraped
 from loadchaos.data.profile import Target
 from loadchaos.data.record import Gauges
 from loadchaos.drive.messages import Page
@@ -101,7 +101,8 @@ class Monitor:
         gauges = read_metrics(*self.pages)
         self.latest = None if gauges == Gauges() else gauges
         timed_out = any(page.timed_out for page in pages)
-        self._history.append(Scraped(self._history.now(), began, self.latest, timed_out, self.crowding()))
+        replicas = list(map(_replica_page, self._urls, pages)) if len(pages) > 1 else []
+        self._history.append(Scraped(self._history.now(), began, self.latest, timed_out, self.crowding(), replicas))
         return self.latest
 
     async def _models(self) -> Page:
@@ -113,6 +114,13 @@ class Monitor:
             took_s = self._history.now() - began
             self._quickest_s = min(took_s, self._quickest_s or took_s)
         return page
+
+
+def _replica_page(url: str, page: Page) -> ReplicaPage:
+    if page.status != 200:
+        return ReplicaPage(url, "timed out" if page.timed_out else "refused")
+    gauges = read_metrics(page.text)
+    return ReplicaPage(url, started=gauges.started, generated=gauges.generated)
 
 
 def _texts(pages: list[Page]) -> list[str]:

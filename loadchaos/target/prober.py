@@ -49,6 +49,7 @@ class Prober:
             for exchange in report.exchanges:
                 probe = self._probes.pop(exchange.row.key)
                 probe.answer = exchange
+                self._state.traffic.replies.append(exchange.reply)
                 probe.output.set()
                 probe.done.set()
         elif isinstance(report, messages.Page) and (channel := self._pages.pop(report.id, None)):

@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Sequence
 
 from loadchaos.apis import promises_of
+from loadchaos.check.server.restarts import Processes, Restart
 from loadchaos.data.baseline import Baseline, Habit
 from loadchaos.data.events import Scraped
 from loadchaos.data.finding import SentOp
 from loadchaos.data.profile import Target
 from loadchaos.data.record import Gauges
 
-_START_TIME_JITTER_S = 0.05
-"""A process computes its start time from the boot time, which moves a little as the clock is adjusted."""
 _OTHERS_SHARE, _OTHERS_TOKENS = 0.3, 50
 """The prompt counter may exceed our own count by this much, for retries and for health checks."""
 _BYTES_PER_TOKEN = 4
@@ -56,8 +55,8 @@ class GaugeState:
         self.last_at = self._counted_at = self._looked_at = now
         self._answers_under = -1
         """The most requests that were open while the server answered a scrape."""
-        self.restart: tuple[float, str] | None = None
-        """When the server was last seen as the old process, and the sign that it is a new one."""
+        self.processes = Processes()
+        self.restart: Restart | None = None
         self.stuck = self.stuck_kv = 0.0
         """What the server is known to hold for nobody, so that only more of it is news."""
 
@@ -70,26 +69,17 @@ class GaugeState:
         return max(0, self._looked_at - self._counted_at) if self.shows("live-counter", baseline) else 0
 
     def take(self, scrape: Scraped, *, in_flight: int, failing: bool) -> None:
+        if self.sees_all and not self.restart:
+            self.restart = self.processes.take(scrape, began_unix=self.began_unix, failing=failing)
+            self.sees_all = not self.processes.share_a_page
         if (gauges := scrape.gauges) is None:
             if scrape.timed_out and in_flight <= self._answers_under:
                 # It has answered under this much load before, so a full HTTP pool does not explain the silence.
                 self._looked_at = scrape.at
             return
-        if self.last and self.sees_all and not self.restart:
-            self._compare(self.last, gauges, failing=failing)
         if self.last is None or gauges.generated != self.last.generated:
             self._counted_at = scrape.at
         self.last, self.last_at, self._looked_at = gauges, scrape.began, scrape.began
         self.of_router = gauges.of_router
         self._answers_under = max(self._answers_under, in_flight)
         self.stuck, self.stuck_kv = min(self.stuck, gauges.busy or 0), min(self.stuck_kv, gauges.kv or 0)
-
-    def _compare(self, last: Gauges, gauges: Gauges, *, failing: bool) -> None:
-        moved_s = gauges.started - last.started if gauges.started and last.started else 0
-        went_back = (gauges.generated or 0) < (last.generated or 0)
-        if moved_s > _START_TIME_JITTER_S and (failing or (gauges.started or 0) > self.began_unix):
-            self.restart = self.last_at, "its process start time changed"
-        elif abs(moved_s) > _START_TIME_JITTER_S or (went_back and not failing):
-            self.sees_all = False
-        elif went_back:
-            self.restart = self.last_at, "its token counter went back"

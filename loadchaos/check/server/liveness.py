@@ -4,10 +4,14 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
+from msgspec.structs import replace
+
 from loadchaos.check.reply.envelope import CONNECT, KEY_STATUSES, NO_CREDIT, gist
 from loadchaos.check.server import logs
 from loadchaos.check.server.ledger import Occurrence
 from loadchaos.check.server.patience import tries_to_reach_all
+from loadchaos.check.server.restarts import Restart, describe_return
+from loadchaos.check.server.rules import rule_for
 from loadchaos.check.server.state import ServerCheck, State, covered, excerpt
 from loadchaos.data import events
 from loadchaos.data.codes import Code
@@ -38,6 +42,10 @@ BREAKER_S = 15.0
 _SHORT_RETRY_AFTER_S, _DRAIN_MARGIN_S = 5.0, 4.0
 _LOG_LEAD_S = 2.0
 """A server may log its death this long before a client notices."""
+_RELOAD_S = 180.0
+"""While a replica's page is refused, failures are held back this long for it to return as a new process."""
+_UNEXPLAINED = "replica gone unexplained"
+"""The cause of a `crash` that may as well be a rollout, or a broken path to a metrics page."""
 _HOPELESS_FAILURES = 30
 """A load that has this many failures and no output at all is stopped."""
 _TOO_MANY_AT_ONCE = re.compile(r"(?i)concurren|parallel|in.flight|simultaneous|overload|queue|slot|busy")
@@ -65,7 +73,7 @@ def describe_failure(exchange: Exchange) -> str:
 class Liveness(ServerCheck):
     reads = (
         events.Flowed, Pinged, Examined, events.Exited, events.NeverAnswered, events.LoadCleared, events.Serving,
-        events.RoundBegan, events.Finished,
+        events.RoundBegan, events.Scraped, events.Finished,
     )  # fmt: skip
 
     def __init__(self, state: State) -> None:
@@ -78,6 +86,8 @@ class Liveness(ServerCheck):
         self._ping: Pinged | None = None
         self._was_refused = self._is_filed = False
         self._asked_at = 0.0
+        self._turned_away_at = 0.0
+        """When a request last failed or got a 503, while a replica was away."""
         self._rounds = self._idle_pings = 0
 
     @property
@@ -92,7 +102,9 @@ class Liveness(ServerCheck):
         state = self.state
         match event:
             case events.Flowed() if state.ledger.held and not self.is_down:
-                state.ledger.release(before=min(state.traffic.newest_served, event.at - HOLD_S))
+                self._release(before=min(state.traffic.newest_served, event.at - HOLD_S))
+            case events.Scraped() if event.replicas:
+                self._note_failures()
             case Pinged():
                 self._take_ping(event)
             case Examined() if self._ping:
@@ -112,6 +124,7 @@ class Liveness(ServerCheck):
                 # An interrupted run's server may have had the same signal, so an exit alone is not a crash.
                 if state.outage or state.ledger.held:
                     self._file_outage([])
+                self._file_missing_replicas()
                 state.ledger.release(before=float("inf"))
 
     def questions(self, now: float) -> Iterator[Question]:
@@ -129,6 +142,11 @@ class Liveness(ServerCheck):
     def coverage(self) -> Iterator[Coverage]:
         yield covered(STAYS_UP, self._rounds)
         yield covered(ANSWERS_WHEN_IDLE, self._idle_pings)
+
+    def doubts(self) -> Iterator[str]:
+        for finding in self.state.ledger.findings:
+            if finding.cause == _UNEXPLAINED and not rule_for(finding, self.state.profile.findings):
+                yield f"{finding.id} may be a crash; the replica's log or exit status would tell"
 
     def next_step(self, ping: Pinged) -> Literal["done", "retry", "examine"]:
         """What the experiment is to do after this ping."""
@@ -176,9 +194,52 @@ class Liveness(ServerCheck):
         symptoms = [each.symptom for each in state.ledger.held]
         refused = self._was_refused or any(each.cause == CONNECT for each in symptoms)
         if refused and any(each.code == "stream-cut" for each in symptoms) and state.profile.target.replicas == 1:
-            state.gauges.restart = state.gauges.restart or (0, "it cut its clients off, refused others, and came back")
+            sign = "it cut its clients off, refused others, and came back"
+            state.gauges.restart = state.gauges.restart or Restart(sign, back_at=ping.at)
         if not self.is_down:
-            state.ledger.release(before=exchange.row.sent)
+            self._release(before=exchange.row.sent)
+
+    def _release(self, before: float) -> None:
+        """The other replicas go on serving while one is down, so a later reply does not show that it lived."""
+        state = self.state
+        away_since = [process.seen_at for process in state.gauges.processes.missing]
+        state.ledger.release(before=min([before, *(at for at in away_since if state.now - at < _RELOAD_S)]))
+
+    def _note_failures(self) -> None:
+        """The traffic keeps only the latest requests, so they are looked at while the replica is still away."""
+        gauges = self.state.gauges
+        away_since = [process.seen_at for process in gauges.processes.missing]
+        if gauges.restart:
+            away_since.append(gauges.restart.last_seen)
+        if away_since:
+            rows = [request.row for request in self.state.traffic.since(min(away_since)) if not request.row.probe]
+            ends = [row.end or 0 for row in rows if row.outcome == "failed" or row.status == 503]
+            self._turned_away_at = max([self._turned_away_at, *ends])
+
+    def _restarted(self, restart: Restart) -> Occurrence:
+        title = f"The replica at {restart.replica} restarted" if restart.replica else "The server restarted"
+        outage = self._crash("", "restarted", title, restart.last_seen)
+        outage.at = min(outage.at, restart.down_at or outage.at)
+        seen = f"it restarted: {restart.sign}. {describe_return(restart, outage.at)}"
+        outage.symptom = replace(outage.symptom, seen=seen)
+        failures = [held for held in self.state.ledger.held if held.at >= restart.last_seen]
+        if restart.down_at and failures:
+            # After a long outage, the requests that led up to it are kept only with its first casualty.
+            outage.traffic = failures[0].traffic
+        is_harmless = not (failures or outage.log or self._turned_away_at > restart.last_seen)
+        if restart.replica and is_harmless:
+            seen += ". No request failed, so a rollout may explain it; target.logs or its exit status would tell"
+            outage.symptom = replace(outage.symptom, cause=_UNEXPLAINED, seen=seen, confidence="hint")
+        return outage
+
+    def _file_missing_replicas(self) -> None:
+        for process in self.state.gauges.processes.missing if not self.is_down else ():
+            down_at = process.down_at or 0
+            lasted_s = (process.refused_at or 0) - down_at
+            if lasted_s >= _FAILING_S:
+                title = f"The replica at {process.page.url} stopped answering"
+                seen = f"its metrics page was refused for {lasted_s:.1f} s, and had not come back when the run ended"
+                self.state.ledger.add(Occurrence(Symptom("crash", _UNEXPLAINED, title, _LIVES, seen, "hint"), down_at))
 
     def _file_outage(self, log: events.LogLines) -> None:
         state = self.state
@@ -188,8 +249,7 @@ class Liveness(ServerCheck):
             how = self._exit.how
             state.outage = self._crash(f"the process {how}", how, f"The server {how}")
         elif state.outage is None and state.gauges.restart:
-            last_seen, sign = state.gauges.restart
-            state.outage = self._crash(f"it restarted: {sign}", "restarted", "The server restarted", last_seen)
+            state.outage = self._restarted(state.gauges.restart)
         if (outage := state.outage) is not None:
             is_logged = bool(outage.log) and outage.symptom.code == "crash"
             outage.log = outage.log or excerpt(log, outage.at - _LOG_LEAD_S)
@@ -278,7 +338,8 @@ class Liveness(ServerCheck):
         self, seen: str, cause: str = "gone", title: str = "The server or its engine died", not_before: float = 0.0
     ) -> Occurrence:
         at, log = self._onset(not_before), ""
-        if account := logs.account_of_death(self.state, min(at, self.state.round.last_output) - _LOG_LEAD_S):
+        earliest = min(at, not_before or at, self.state.round.last_output)
+        if account := logs.account_of_death(self.state, earliest - _LOG_LEAD_S):
             logged_at, entry = account
             at, cause, log = min(at, logged_at), entry.signature, clip(entry.text, logs.EXCERPT_CHARS)
             title = f"The server crashed: {clip(entry.line.strip(), 140)}"

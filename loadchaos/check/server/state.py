@@ -66,6 +66,8 @@ class State:
         self.paused_s = self.resumed_at = 0.0
         """How long the tester has been paused in all, and when its last pause ended."""
         self.finished: events.Finished | None = None
+        self.is_replay = False
+        """The requests are those of a known finding, sent again."""
         self.crowding = self._crowding_at_baseline = 1.0
 
     def take(self, event: Event) -> None:
@@ -104,6 +106,7 @@ class State:
                 if idle := self.gauges.last:
                     self.gauges.stuck, self.gauges.stuck_kv = idle.busy or 0, idle.kv or 0
             case events.RoundBegan():
+                self.is_replay = self.is_replay and event.kind == "script"
                 self.round, self.ledger.round = RoundState(event), event.number
                 self.traffic.begin_round()
             case events.SendingEnded():
@@ -120,7 +123,7 @@ class State:
                 self.ledger.drop_held()
                 self.log.clear()
             case events.TrialBegan():
-                self.ledger.healthy_since = event.at
+                self.ledger.healthy_since, self.is_replay = event.at, True
                 self.ledger.cases.clear()
                 self.log.clear()
             case events.Finished():

@@ -4,13 +4,15 @@ from collections import Counter, deque
 from collections.abc import Iterable
 
 from loadchaos.apis import share_a_cache
-from loadchaos.data.exchange import Row
+from loadchaos.data.exchange import Reply, Row
 from loadchaos.data.finding import RECENT_CANCEL_S, SentOp
 
 KEPT_REQUESTS, _KEPT_BYTES = 1000, 8 << 20
 """These bound the memory that ended requests take, whatever the length of the run."""
 _EVIDENCE_REQUESTS, _EVIDENCE_BYTES = 300, 2 << 20
 """These bound the traffic that is stored with one finding."""
+_KEPT_REPLIES = 500
+"""A server logs a reply as it ends, so only the last moments' are needed."""
 _MOST_KIN = 24
 _CONVERSATION_BYTES = 16 << 20
 """This bounds the earlier turns of its session that are stored with a finding, beside the rest of the traffic."""
@@ -22,6 +24,8 @@ class Traffic:
     def __init__(self) -> None:
         self.open: dict[str, SentOp] = {}
         self.ended: deque[SentOp] = deque()
+        self.replies: deque[Reply] = deque(maxlen=_KEPT_REPLIES)
+        """The latest replies, for telling a server's log from the text that it quotes. No finding rests on them."""
         self.in_flight = 0
         """The open requests of the load, without probes."""
         self.newest_served = 0.0
