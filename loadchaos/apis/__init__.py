@@ -10,8 +10,8 @@ from loadchaos.apis.api import ApiSpec
 from loadchaos.apis.decoder import Decoder
 from loadchaos.apis.fields import as_list, as_object
 from loadchaos.apis.promises import Promises
-from loadchaos.apis.request import Request, Turn, answered_calls, assistant, user
-from loadchaos.data.exchange import Call, Choice, Reply
+from loadchaos.apis.request import Request, Turn
+from loadchaos.data.exchange import Call, Choice
 from loadchaos.data.op import Api, Op
 from loadchaos.data.units import Json
 
@@ -202,16 +202,6 @@ def map_texts(op: Op, change: Callable[[str], str]) -> Op:
 def anonymized(op: Op, reword: Callable[[str], str], image: str) -> Op:
     """The op with every text that a person wrote reworded, and every image replaced by this URL."""
     return replace(op, body=APIS[op.api].anonymized(op.body, reword, image))
-
-
-def next_turn(op: Op, reply: Reply) -> Op:
-    """The op with the reply appended to its conversation, and a result for each call in it that was whole."""
-    choice = reply.first
-    calls = whole_calls(choice)
-    turns = (
-        answered_calls(calls, choice.content) if calls else [assistant(choice.content or "One moment."), user("Go on.")]
-    )
-    return changed(op, Request(turns=[*turns_of(op), *turns]))
 
 
 def whole_calls(choice: Choice) -> list[Call]:

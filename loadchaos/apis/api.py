@@ -52,6 +52,8 @@ class ApiSpec:
     """Stop strings are a part of the API, and not an extension that a server may ignore."""
     least_limit: int = 1
     """A server may refuse a lower token limit."""
+    reasoning_fields: tuple[str, ...] = ()
+    """Where servers take the reasoning of a past turn, the most usual first."""
     previous_field: str = ""
     """The field that names the stored reply which a request continues; empty if the API keeps no state."""
     headers: dict[str, str] = field(default_factory=dict)

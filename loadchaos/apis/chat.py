@@ -71,6 +71,8 @@ def _message(turn: Turn) -> Any:
     message: Json = {"role": turn.role, "content": content}
     if turn.result_of:
         message["tool_call_id"] = turn.result_of
+    if turn.reasoning_field:
+        message[turn.reasoning_field] = turn.reasoning
     if turn.calls:
         message["tool_calls"] = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
@@ -215,4 +217,5 @@ SPEC = ApiSpec(
     stream_fields=("stream", "stream_options"),
     list_fields=("messages", "tools"),
     schema_fields=("response_format", "tools"),
+    reasoning_fields=("reasoning_content", "reasoning"),
 )

@@ -90,7 +90,9 @@ def _message(turn: Turn) -> Any:
     ]
     # The API refuses a text block that is blank.
     said = [_text(turn.text)] if turn.text.strip() else []
-    return {"role": turn.role, "content": said + calls if calls else turn.text}
+    # The engines do not read the signature. A server that does refuses this one, and then gets no reasoning back.
+    thought = [{"type": "thinking", "thinking": turn.reasoning, "signature": ""}] if turn.reasoning_field else []
+    return {"role": turn.role, "content": thought + said + calls if calls or thought else turn.text}
 
 
 def _input(arguments: str) -> Any:
@@ -197,6 +199,7 @@ SPEC = ApiSpec(
     list_fields=("messages", "tools"),
     schema_fields=("output_config", "tools"),
     system_field="system",
+    reasoning_fields=("thinking",),
     lacks=frozenset(
         {"json_object", "n", "logprobs", "logit_bias", "penalties", "seed", "stop_token_ids", "no-limit"}
         | {"regex", "choice", "grammar"}

@@ -21,6 +21,10 @@ class Turn(Struct, frozen=True):
     """The id of the call that a `tool` turn answers."""
     image: str = ""
     """A data URL."""
+    reasoning: str = ""
+    """What the assistant thought before this turn."""
+    reasoning_field: str = ""
+    """Which of its API's `reasoning_fields` carries that; empty when it is left out."""
     original: Any = UNSET
     """The message of a literal body that this was read from. Whatever else it holds is sent unchanged."""
 
@@ -77,7 +81,10 @@ def assistant(text: str) -> Turn:
     return Turn("assistant", text)
 
 
+def result_for(call: Call) -> Turn:
+    return Turn("tool", '{"ok": true}', result_of=call.id)
+
+
 def answered_calls(calls: list[Call], text: str = "") -> list[Turn]:
     """The assistant's turn that makes these calls, and a result for each."""
-    results = [Turn("tool", '{"ok": true}', result_of=call.id) for call in calls]
-    return [Turn("assistant", text, tuple(calls)), *results]
+    return [Turn("assistant", text, tuple(calls)), *map(result_for, calls)]

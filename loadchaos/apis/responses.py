@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from zlib import crc32
 
 from msgspec import UNSET
 from msgspec.structs import replace
@@ -90,10 +91,19 @@ def _items(turn: Turn) -> list[Any]:
     if turn.role != "assistant":
         return [_message(turn.role, turn.text)]
     said = [_message(turn.role, [{"type": "output_text", "text": turn.text}])] if turn.text or not turn.calls else []
-    return said + [
+    calls = [
         {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
         for call in turn.calls
     ]
+    return [_reasoning(turn), *said, *calls] if turn.reasoning_field else said + calls
+
+
+def _reasoning(turn: Turn) -> Json:
+    """The item needs an id. One made from the turn stays the same each time that the history is sent."""
+    digest = crc32(repr((turn.reasoning, turn.text, turn.calls)).encode())
+    item = {"type": "reasoning", "id": f"rs_{digest:08x}", "summary": []}
+    part_type = "summary_text" if turn.reasoning_field == "summary" else "reasoning_text"
+    return item | {turn.reasoning_field: [{"type": part_type, "text": turn.reasoning}]}
 
 
 def _message(role: str, content: Any) -> Json:
@@ -201,6 +211,7 @@ SPEC = ApiSpec(
     system_field="instructions",
     lacks=frozenset({"n", "seed", "regex", "choice", "grammar"}),
     has_stops=False,
+    reasoning_fields=("content", "summary"),
     least_limit=_LEAST_LIMIT,
     previous_field=_PREVIOUS,
 )

@@ -110,7 +110,7 @@ class Baseline(Struct):
     limit_field: str = ""
     """The field in which the server takes a reply's token limit, if it does not take the usual one."""
     dialects: dict[Api, Dialect] = {}
-    """An API that is missing here has the dialect of `api`."""
+    """An API that is missing here has the dialect of `api`. It is empty for a model that asks for nothing."""
     call_id_form: str = ""
     """The form of the server's own call ids, such as `functions.{name}:{number}`; empty when they are opaque."""
     cache: PrefixCache | None = None

@@ -118,7 +118,7 @@ class Group:
         if self.is_cancelled:
             return
         if op.follows and (before := self.requests[op.follows].exchange):
-            request.op = continued(op, before)
+            request.op = continued(op, before, self._baseline)
         if op.continues:
             request.op = chained(request.op, self.requests[op.continues].exchange)
         if op.leave and op.leave.event != "upload":

@@ -7,14 +7,15 @@ from loadchaos.data.baseline import Feature
 from loadchaos.data.events import FeatureTried, Probed
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Api, Op
-from loadchaos.experiments import liveness, vectors
+from loadchaos.experiments import dialect, liveness, vectors
 from loadchaos.experiments.learner import Learner, on_api
 from loadchaos.plan import per_api, probes
 from loadchaos.plan.features import is_unsupported
 from loadchaos.plan.fit import named_apis
 from loadchaos.plan.known import encoded, question
 
-_LONG_TASK, _LIMIT, _HIGHER_LIMIT = "Count from 1 to 100, separated by commas.", 16, 19
+_LONG_TASK, _LIMIT, _MORE_TOKENS = "Count from 1 to 100, separated by commas.", 16, 3
+_NO_SUCH_API = (404, 405, 501)
 _ENFORCED = Feature("enforced")
 
 
@@ -34,6 +35,11 @@ async def discover(learner: Learner, api: Api) -> None:
     first = await target.ask(through.addressed(op))
     if first.row.outcome == "shed" and (is_named or first.row.status == 429):
         first = await through.ask(op)
+    is_turned_down = first.reply.error and first.row.status not in _NO_SUCH_API and first.row.outcome != "shed"
+    if is_turned_down and await dialect.find_a_way_in(through):
+        failure, first = first, await through.ask(op)
+        if failure.row.status == 500 and failure.op.body == first.op.body:
+            history.append(Probed(history.now(), failure))
     if answered(first) or first.reply.choices:
         return await learn_served(learner, api, first)
     error = first.reply.error
@@ -64,6 +70,8 @@ def _cut_trial(learner: Learner, limit: int, *, streamed: bool) -> Op:
 
 async def _learn_generation(learner: Learner, api: Api) -> None:
     through, history = on_api(learner, api), learner.history
+    if through is not learner:
+        await dialect.learn_low_limits(through)
     both = await through.ask_together([_cut_trial(through, _LIMIT, streamed=way) for way in (True, False)])
     served = [each for each in both if each.row.outcome == "completed"]
     through.learn_feature(CUTS, await _learn_cuts(through, served))
@@ -87,7 +95,8 @@ async def _learn_cuts(learner: Learner, served: list[Exchange]) -> Feature:
     """A model may end by itself just at the limit. It would then end there under a higher limit too."""
     for exchange in filter(is_at_limit, served):
         streamed = apis.promises_of(exchange.op).streamed
-        if is_at_limit(await learner.ask(_cut_trial(learner, _HIGHER_LIMIT, streamed=streamed))):
+        higher_limit = max(_LIMIT, learner.baseline.dialect.least_limit) + _MORE_TOKENS
+        if is_at_limit(await learner.ask(_cut_trial(learner, higher_limit, streamed=streamed))):
             return Feature("absent", "a reply that its limit cut is reported as finished")
     if any(each.reply.first.finish == "length" for each in served):
         return _ENFORCED

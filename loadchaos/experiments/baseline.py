@@ -1,6 +1,7 @@
 """The baseline: small requests, to learn who the server is, how fast it is and what it enforces."""
 
 import random
+from collections.abc import Awaitable, Callable
 from math import inf
 from statistics import median
 
@@ -17,17 +18,18 @@ from loadchaos.data.events import BaselineEnded, NeverAnswered, Probed, Serving
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Api
 from loadchaos.data.profile import Profile
-from loadchaos.experiments import api_support, budget, gateway, liveness
+from loadchaos.experiments import api_support, budget, dialect, gateway, liveness
 from loadchaos.experiments.cache import learn_cache
-from loadchaos.experiments.features import learn_features
+from loadchaos.experiments.features import bring_back, learn_features
 from loadchaos.experiments.gauges import learn_gauges
 from loadchaos.experiments.identity import identify, key_refused, launch
-from loadchaos.experiments.learner import Learner, raise_if_unpaid
+from loadchaos.experiments.learner import Learner, on_api, raise_if_unpaid
+from loadchaos.experiments.past_turns import learn_reasoning_field
+from loadchaos.experiments.reasoning import gap_of, learn_reasoning
 from loadchaos.plan import per_api, probes, schedule
 from loadchaos.plan.features import is_unsupported
 from loadchaos.plan.fit import named_apis, named_models, wanted_apis
 from loadchaos.plan.known import COUNTED
-from loadchaos.plan.sizes import context_of
 from loadchaos.pool.pool import WorkerPool
 from loadchaos.store.history import History
 from loadchaos.target import identity
@@ -37,11 +39,11 @@ _MORE_PAIRS, _AGREEING_PAIRS = 8, 2
 _COLD_START_S = 120.0
 """Some servers load the model at the first request."""
 _FIRST_TRIES = 6
-_LEAST_REASONING, _MOST_REASONING = 128, 8192
+_UNAUTHORIZED = 401
 _LEAST_BUDGET_S, _AMPLE_S, _SHORT_RUN_SHARE, _LONG_RUN_SHARE = 20.0, 60.0, 0.5, 0.15
 """The baseline may take the larger share of a run until that is ample, and the smaller share of a long run."""
-_REASONING_SHARE, _COUNTING_SHARE = 0.2, 0.05
-"""The shares of the remaining time that may go to measuring how long a model thinks, and to one timed request."""
+_COUNTING_SHARE = 0.05
+"""The share of the remaining time that may go to one timed request."""
 
 
 def budget_s(profile: Profile) -> float:
@@ -74,14 +76,14 @@ async def learn(target: Target, history: History, pool: WorkerPool, *, may_put_o
     began = history.now()
     deadline = began + budget_s(profile)
     at_start, scraped_at = await target.monitor.discover(), history.now()
-    await _learn_model(main, first, deadline)
+    await _learn_model(main, first, deadline, pool)
     if profile.probes or profile.require:
         status = await target.monitor.health()
         target.learn_feature(
             "health", Feature("enforced") if status == 200 else Feature("absent", f"HTTP {status or 'timeout'}")
         )
     crowding = target.monitor.crowding()
-    others = await _learn_other_models(target, history, deadline)
+    others = await _learn_other_models(target, history, pool, deadline)
     if may_put_off := may_put_off and not others:
         deadline = began + max(budget.LEAST_S, budget.BASELINE_SHARE * (profile.load.duration or inf))
     put_off = await learn_features([main, *others], pool, deadline, may_put_off=may_put_off)
@@ -94,7 +96,7 @@ async def learn(target: Target, history: History, pool: WorkerPool, *, may_put_o
     return put_off
 
 
-async def _learn_other_models(target: Target, history: History, deadline: float) -> list[Learner]:
+async def _learn_other_models(target: Target, history: History, pool: WorkerPool, deadline: float) -> list[Learner]:
     main, learners = target.baseline, []
     models = named_models(target.profile, main)
     page = await target.prober.get(target.address.url("/v1/models"), 15) if models else None
@@ -113,7 +115,7 @@ async def _learn_other_models(target: Target, history: History, deadline: float)
                 raise InconclusiveError(f"the server refuses the model {model!r} of a workload: {words}")
             target.learn(others=others)  # The requests that name it are sent as they were written, and judged.
         elif not is_adapter:
-            await _learn_model(learner, first, deadline)
+            await _learn_model(learner, first, deadline, pool)
             learners.append(learner)
     return learners
 
@@ -129,8 +131,8 @@ async def _first_answer(learner: Learner) -> Exchange:
     """
     wanted, failures = _wanted_apis(learner), dict[Api, Exchange]()
     for api in dict.fromkeys([*wanted, *map(per_api.probed_as, apis.APIS)]):
-        learner.learn(api=api, limit_field="", features={})
-        exchange = await _first_answer_through(learner, api)
+        learner.learn(api=api, limit_field="", dialects={}, features={})
+        exchange = await _first_answer_through(learner)
         if answered(exchange):
             for absent, failure in failures.items():
                 api_support.note_absence(learner, absent, failure)
@@ -142,31 +144,25 @@ async def _first_answer(learner: Learner) -> Exchange:
     return failures[wanted[0]]
 
 
-async def _first_answer_through(learner: Learner, api: Api) -> Exchange:
-    """If no reply comes, this is the failure that says most."""
-    target, refusals = learner.target, list[Exchange]()
+async def _first_answer_through(learner: Learner) -> Exchange:
+    """If no reply comes, this is the failure of the usual request."""
+    exchange = await _ask_until_it_serves(learner)
+    if answered(exchange) or not exchange.reply.error or exchange.row.status == _UNAUTHORIZED:
+        return exchange
+    if await dialect.find_a_way_in(learner):
+        return await _ask_until_it_serves(learner)
+    return exchange
+
+
+async def _ask_until_it_serves(learner: Learner) -> Exchange:
+    target = learner.target
     within_s = target.profile.patience.first_token or _COLD_START_S
-    # A server may refuse `stream_options`, the usual limit field, or both. Its words need not say which.
-    dialects = [(field, usage) for usage in (True, False) for field in ("", *apis.other_limit_fields(api))][1:]
-    dialects = dialects if apis.APIS[api].stream_fields[1:] else []
     for attempt in range(1, _FIRST_TRIES * tries_to_reach_all(target.profile.target.replicas) + 1):
         exchange = await target.prober.ask(learner.addressed(probes.counting(learner.baseline)), within_s)
         raise_if_unpaid(exchange)
-        if answered(exchange):
-            return exchange
-        error = exchange.reply.error
-        if error and error.code in (400, 422):
-            refusals.append(exchange)
-            if not dialects:
-                return refusals[0]
-            field, usage = dialects.pop(0)
-            learner.learn(
-                limit_field=field, features={} if usage else {"usage": Feature("refused", _why(refusals, field))}
-            )
-        elif timed_out(exchange) or _is_turned_down(exchange):
+        if answered(exchange) or timed_out(exchange) or _is_turned_down(exchange):
             break
-        else:
-            await trio.sleep(min(10, max(exchange.retry_after, 0.15 * attempt)))
+        await trio.sleep(min(10, max(exchange.retry_after, 0.15 * attempt)))
     return exchange
 
 
@@ -174,12 +170,6 @@ def _is_turned_down(exchange: Exchange) -> bool:
     """Whether the same request would get the same answer however often it was sent."""
     error = exchange.reply.error
     return error is not None and exchange.row.outcome != "shed" and (300 <= error.code < 400 or is_unsupported(error))
-
-
-def _why(refusals: list[Exchange], limit_field: str) -> str:
-    """The server's words for the request that asked for usage, and had its limit in this field."""
-    error = refusals[1 if limit_field else 0].reply.error
-    return error.message if error else ""
 
 
 def _raise_if_misdirected(target: Target, exchange: Exchange, *, listed: bool) -> None:
@@ -198,50 +188,31 @@ def _raise_if_misdirected(target: Target, exchange: Exchange, *, listed: bool) -
         raise InconclusiveError(f"{root} does not answer as an OpenAI-compatible server ({words})")
 
 
-async def _learn_model(learner: Learner, first: Exchange, deadline: float) -> None:
+async def _learn_model(learner: Learner, first: Exchange, deadline: float, pool: WorkerPool) -> None:
     own = learner.baseline.api
+    if apis.APIS[own].generates:
+        await _outliving_a_crash(learner, pool, dialect.learn_dialect)
     if own != apis.DEFAULT:
         await api_support.learn_served(learner, own, first)
     if apis.APIS[own].generates:
-        await _learn_reasoning(learner, first, deadline)
+        await learn_reasoning(learner, first, deadline)
         await _learn_pace(learner, first, deadline)
     for api in _wanted_apis(learner):
         is_open = api != own and api not in learner.baseline.features
         if is_open and (learner.target.profile.probes or api in named_apis(learner.target.profile)):
             await api_support.discover(learner, api)
+    if learner.target.profile.probes and apis.APIS[own].generates:
+        for api in dict.fromkeys([own, *per_api.conversing(learner.baseline)]):
+            await _outliving_a_crash(on_api(learner, api), pool, learn_reasoning_field)
 
 
-async def _learn_reasoning(learner: Learner, first: Exchange, deadline: float) -> None:
-    """Without a budget for it, every reply would end inside the reasoning, and `length` would excuse it."""
-    choice = first.reply.first
-    aloud = choice.content.lstrip().startswith(("<think>", "[THINK]"))
-    unseen = choice.finish == "length" and not (choice.content or choice.reasoning or choice.refusal)
-    if not (choice.reasoning or aloud or unseen):
-        learner.learn_feature("reasoning", Feature("absent", "the model does not think before it answers"))
-        return
-    if aloud or unseen:
-        learner.learn("thinks-aloud" if aloud else "thinks-unseen")
-    learner.learn_feature("reasoning", Feature("enforced"))
-    if not learner.target.profile.probes:
-        return
-    learner.target.status.phase = "baseline: reasoning"
-    learner.learn(gap_s=_gap_s(first) or learner.baseline.gap_s)
-    most, spent = min(_MOST_REASONING, context_of(learner.baseline) // 2), 0
-    limit = int(min(most, max(_LEAST_REASONING, _REASONING_SHARE * learner.tokens_until(deadline))))
-    for task in ("Describe a ticket as a short JSON object with two fields.", "Name a colour."):
-        exchange = await learner.ask(probes.small(learner.baseline, task, limit))
-        if exchange.reply.first.finish == "length":
-            spent = 2 * limit  # There is no time to see the end, so this is a guess.
-            break
-        spent = max(spent, exchange.row.tokens)
-    # It is a power of two, so that one seed plans the same requests from one run to the next.
-    learner.learn(reasoning_tokens=min(most, max(_LEAST_REASONING, 1 << (2 * spent).bit_length())))
-
-
-def _gap_s(exchange: Exchange) -> float | None:
-    """A reply that ends inside hidden reasoning has no first output, and is timed from its start."""
-    row = exchange.row
-    return ((row.end or 0) - (row.first or row.sent)) / (row.tokens - 1) if row.tokens > 3 else None
+async def _outliving_a_crash(learner: Learner, pool: WorkerPool, step: Callable[[Learner], Awaitable[None]]) -> None:
+    """The crash is a finding. If the server can be started again, the baseline goes on without this step."""
+    try:
+        await step(learner)
+    except liveness.ServerDownError:
+        if not await bring_back(learner, pool):
+            raise
 
 
 async def _learn_pace(learner: Learner, first: Exchange, deadline: float) -> None:
@@ -256,11 +227,12 @@ async def _learn_pace(learner: Learner, first: Exchange, deadline: float) -> Non
     completed = [each for each in asked if each.row.outcome == "completed"] or [first]
     streams = [each for each in completed if each.row.first] or [first]
     ttft_s = max(1e-3, min((each.row.first or each.row.end or 0) - each.row.sent for each in streams))
-    gap_s = max(1e-4, median(_gap_s(each) or baseline.gap_s for each in streams))
+    gap_s = max(1e-4, median(gap_of(each) or baseline.gap_s for each in streams))
     learner.learn(ttft_s=ttft_s, gap_s=gap_s, prefill_s=ttft_s / 32)
     _learn_usage(learner, first, completed, streams)
     if asked and all(symptom.confidence == "hint" for symptom in symptoms):
         counts = all(COUNTED in each.reply.first.content for each in asked)
+        counts = counts and not baseline.why_not_greedy  # A sampled answer may be worded in any way.
         learner.add_canary(probes.counting(baseline), COUNTED if counts else "")
     counted = learner.baseline.prompt_tokens
     if profile.probes and counted.get("chat") != counted.get("chat, not streamed", counted.get("chat")):

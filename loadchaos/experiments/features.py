@@ -9,15 +9,15 @@ from loadchaos import apis
 from loadchaos.apis import constraints
 from loadchaos.apis.request import Request, user
 from loadchaos.check.reply.verdict import judge
-from loadchaos.data.baseline import Feature
+from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.events import FeatureTried, Probed
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Op
 from loadchaos.experiments import liveness, recovery
 from loadchaos.experiments.learner import Learner
 from loadchaos.experiments.trials import OutOfTimeError, RefusedError, Shape, Trials
-from loadchaos.plan import known
-from loadchaos.plan.features import FEATURES, forced_text, trial
+from loadchaos.plan import known, past_turns
+from loadchaos.plan.features import FEATURES, Attempt, first_call_trial, forced_text, trial
 from loadchaos.plan.fit import essential_features, features_to_try
 from loadchaos.plan.per_api import unqualified
 from loadchaos.pool.pool import WorkerPool
@@ -26,6 +26,8 @@ _QUICK_S, _USUAL_TOKENS = 0.5, 16
 """A server that answers a usual trial this quickly gets more trials, since they cost so little."""
 _DOUBTFUL_TRIES = 10
 """Where the model sometimes does it unaided, a feature must work this many times in a row."""
+_DEFIANT_TRIES, _DEFIANT_REPEATS = 4, 2
+"""How many requests ask the model to break a format, and how often a breach must then come again."""
 _UNFORCED_TRIES = 3
 """A token may have no text of its own, so this many must fail to fill a reply."""
 _PAST_THE_END_TOKENS, _PAST_THE_END_SHARE = 16, 0.25
@@ -61,14 +63,18 @@ async def learn_features(
 
 async def learn_alone(trials: Trials, pool: WorkerPool) -> None:
     """With no other load, a crash is the feature's doing."""
-    target, history = trials.learner.target, trials.learner.history
     try:
         conclude(trials, await learn_one(trials))
     except liveness.ServerDownError:
         conclude(trials, Feature("refused", "it brought the server down"))
-        await recovery.clear_outage(target, history, pool)
-        if not (target.process.can_restart and await recovery.recover(target, history)):
+        if not await bring_back(trials.learner, pool):
             raise
+
+
+async def bring_back(learner: Learner, pool: WorkerPool) -> bool:
+    """After a probe has brought the server down: whether it serves again."""
+    await recovery.clear_outage(learner.target, learner.history, pool)
+    return learner.target.process.can_restart and await recovery.recover(learner.target, learner.history)
 
 
 def conclude(trials: Trials, found: Feature | None) -> None:
@@ -100,6 +106,8 @@ async def _learn(trials: Trials) -> Feature:
     name, baseline = trials.name, trials.learner.baseline
     if name in (api := apis.APIS[baseline.api]).lacks:
         return Feature("absent", f"the {api.title} API has no field for it")
+    if name == "penalties" and baseline.refuses(name):
+        return baseline.features[name]  # Its trial would be sent without the fields that the server refuses.
     if name == "chains":
         return await _learn_chains(trials)
     if name == "logit_bias":
@@ -111,6 +119,8 @@ async def _learn(trials: Trials) -> Feature:
     if name == "stop_token_ids" and not baseline.enforces("logit_bias"):
         await trials.send_one(trial(name, 0, baseline)[0])
         return Feature("accepted", "no token could be forced, to try it on")
+    if name == "tools":
+        return await _learn_tools(trials)
     if name in constraints.KINDS and not baseline.constraint_style:
         return await _learn_constraint_style(trials)
     if differs := FEATURES[name].differs:
@@ -153,9 +163,41 @@ async def _try(trials: Trials) -> Feature:
         tries = count if not any(map(feature.works, controlled)) else _DOUBTFUL_TRIES // (1 if quick else 2)
         if not (served := await _never_failing(trials, served, list(ops[len(served) : tries]))):
             return NO_EFFECT
+    if feature.defiance and await _can_be_defied(trials, _DEFIANT_TRIES if quick else 2):
+        return Feature("accepted", "the model keeps to it only until it is asked not to")
     learner.learn_feature(name, _ENFORCED)
     _learn_from_trials(learner, name, served)
     return _ENFORCED
+
+
+async def _can_be_defied(trials: Trials, count: int) -> bool:
+    """A server may only show the model what is wanted. A breach must come again alone, or it may be a fault."""
+    feature = FEATURES[trials.name]
+    assert feature.defiance is not None
+    served, _ = await trials.send([feature.defiance(Attempt(trials.learner.baseline, at)) for at in range(count)])
+    for exchange in filter(feature.is_defied, served):
+        repeats = [await trials.send_one(exchange.op) for _ in range(_DEFIANT_REPEATS)]
+        if all(again and feature.is_defied(again) for again in repeats):
+            return True
+    return False
+
+
+async def _learn_tools(trials: Trials) -> Feature:
+    """The model may copy the form of the id in the trial's history, and the server's parser may then lose the call."""
+    learner = trials.learner
+    found = await _try(trials)
+    knows_ids = learner.baseline.call_id_form or learner.baseline.enforces("tool_required")
+    if found == _ENFORCED or knows_ids:
+        return found
+    if first_call := await trials.control(first_call_trial(learner.baseline)):
+        _learn_id_form(learner, [first_call])
+    return await _try(trials) if learner.baseline.call_id_form else found
+
+
+def _learn_id_form(learner: Learner, served: list[Exchange]) -> None:
+    forms = [past_turns.id_form(call) for exchange in served for call in exchange.reply.first.calls]
+    if forms and all(forms) and not learner.baseline.call_id_form:
+        learner.learn(call_id_form=forms[0])
 
 
 async def _works_again(trials: Trials, op: Op) -> bool:
@@ -188,16 +230,22 @@ def _learn_from_trials(learner: Learner, name: str, served: list[Exchange]) -> N
         learner.learn(prompt_tokens=baseline.prompt_tokens | {"tool history" if name == "tools" else name: tokens})
     if name == "json_schema" and not any(judge(each, baseline).symptoms for each in served):
         learner.add_canary(served[0].op)
-    if name in ("tool_required", "tool_named") and not baseline.reasoning_tokens:
+    _learn_id_form(learner, served)
+    if name in ("tool_required", "tool_named"):
         calls = [each for each in served if len(each.reply.first.calls) == 1 and not each.row.estimated]
-        lengths = [_without_arguments(each) for each in calls]
+        lengths = [_without_arguments(each, baseline) for each in calls]
         learner.learn(call_tokens=min(filter(None, [*lengths, baseline.call_tokens]), default=0))
 
 
-def _without_arguments(exchange: Exchange) -> int:
-    """A model may give arguments to a tool that has none. Each word or run of signs in them is at least a token."""
+def _without_arguments(exchange: Exchange, baseline: Baseline) -> int:
+    """The tokens of a bare call; 0 if the server does not say how many of the reply's were reasoning."""
+    usage = exchange.reply.usage
+    thought = (usage.reasoning_tokens or 0) if usage else 0
+    if (baseline.reasoning_tokens and not thought) or thought >= exchange.row.tokens:
+        return 0
+    # A model may give arguments to a tool that has none. Each word or run of signs in them is at least a token.
     pieces = re.findall(r"\w+|[^\w\s]+", exchange.reply.first.calls[0].arguments)
-    return max(1, exchange.row.tokens - max(0, len(pieces) - 1))
+    return max(1, exchange.row.tokens - thought - max(0, len(pieces) - 1))
 
 
 async def _learn_constraint_style(trials: Trials) -> Feature:

@@ -5,13 +5,13 @@ from typing import Any
 import trio
 
 from loadchaos import apis
-from loadchaos.check.server.liveness import describe_failure
+from loadchaos.check.server.liveness import answered, describe_failure
 from loadchaos.data.baseline import Baseline, Feature, Habit
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.events import Event
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Api, Op
-from loadchaos.plan import per_api, schedule
+from loadchaos.plan import per_api, probes, schedule
 from loadchaos.plan.sizes import context_of
 from loadchaos.store.history import History
 from loadchaos.target.target import Target
@@ -22,7 +22,10 @@ _TRIAL_TOKENS = 384
 _TOKENS_TO_TIME = 16
 """The time of a shorter reply is mostly that of its prompt."""
 _SHED_FOR_S = 70
+_SINGLED_OUT_TIMES = 5
+"""A request that is shed this often in a row, each time just before a ping is served, is not shed for the load."""
 _PAYMENT_REQUIRED = 402
+TOO_MANY_REQUESTS = 429
 
 
 def raise_if_unpaid(exchange: Exchange) -> None:
@@ -95,10 +98,16 @@ class Learner:
     async def _ask_patiently(self, op: Op, at_once: int) -> Exchange:
         """Waits out a rate limit, and a server that takes our requests one after another."""
         deadline = trio.current_time() + (self.target.profile.patience.drain or _SHED_FOR_S)
+        singled_out = 0
         while True:
             exchange = await self.target.prober.ask(op, at_once * self.target.patience_s(op))
             if exchange.row.outcome != "shed" or trio.current_time() >= deadline:
                 return exchange
+            if exchange.row.status != TOO_MANY_REQUESTS and not exchange.retry_after:
+                ping = await self.target.ask(self.addressed(probes.ping(self.baseline)))
+                singled_out = singled_out + 1 if answered(ping) else 0
+                if singled_out == _SINGLED_OUT_TIMES:
+                    return exchange
             await trio.sleep(min(10, exchange.retry_after or 0.3))
 
 
@@ -118,8 +127,9 @@ class _OnAnotherApi(Learner):
         return self._parent.at_once
 
     def learn(self, *habits: Habit, **fields: Any) -> None:
-        """Speeds, sizes and habits are those of the baseline's own API. Only a token to force may be new."""
-        if "forced_token" in fields and not self.baseline.forced_token:
+        """Speeds, sizes and habits are those of the baseline's own API. A dialect, ids or a token may be new."""
+        is_new_token = "forced_token" in fields and not self.baseline.forced_token
+        if is_new_token or "dialects" in fields or "call_id_form" in fields:
             self._parent.learn(**fields)
 
     def learn_feature(self, name: str, feature: Feature) -> None:

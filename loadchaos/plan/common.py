@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from loadchaos.data.baseline import SUPPORT_RANK, Baseline, Feature
+from loadchaos.data.baseline import SUPPORT_RANK, Baseline, Dialect, Feature
 from loadchaos.data.profile import Load, Target
 from loadchaos.plan import schedule
 from loadchaos.plan.recipe import Recipe
@@ -25,13 +25,22 @@ def common(one: Baseline, other: Baseline) -> Baseline:
     }
     adapters = [name for name in one.adapters if name in other.adapters]
     lora_ids = [each for each in one.lora_ids if each in other.lora_ids]
-    return replace(one, features=features, adapters=adapters, lora_ids=lora_ids, **sizes, **waits)
+    dialects = {api: _stricter(one.dialect_on(api), other.dialect_on(api)) for api in one.dialects | other.dialects}
+    return replace(one, features=features, adapters=adapters, lora_ids=lora_ids, dialects=dialects, **sizes, **waits)
+
+
+def _stricter(one: Dialect, other: Dialect) -> Dialect:
+    return Dialect(fixed=one.fixed | other.fixed, least_limit=max(one.least_limit, other.least_limit))
 
 
 def for_side(recipe: Recipe, own: Baseline, settings: Target) -> Recipe:
     """The recipe's requests, with one server's names. Its replies are held to its own baseline."""
-    names = ("model", "models", "adapter_names", "limit_field", "constraint_style", "forced_token")
-    addressed = replace(recipe.baseline, **{name: getattr(own, name) for name in names})
+    names = ("model", "models", "adapter_names", "limit_field", "constraint_style", "forced_token", "call_id_form")
+    dialects = {
+        api: replace(dialect, reasoning_field=own.dialect_on(api).reasoning_field)
+        for api, dialect in recipe.baseline.dialects.items()
+    }
+    addressed = replace(recipe.baseline, dialects=dialects, **{name: getattr(own, name) for name in names})
     return replace(recipe, baseline=addressed, judged_by=own, extra=settings.extra, model_is_set=bool(settings.model))
 
 

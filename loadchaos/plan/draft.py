@@ -10,15 +10,14 @@ from msgspec.structs import replace
 
 from loadchaos import apis
 from loadchaos.apis.constraints import constrain
-from loadchaos.apis.request import Request, Turn, answered_calls, assistant, user
+from loadchaos.apis.request import Request, Turn, user
 from loadchaos.data.baseline import Baseline
-from loadchaos.data.exchange import Call
 from loadchaos.data.op import Api, Expect, Op
 from loadchaos.data.profile import Language, Workload
 from loadchaos.data.units import Json
 from loadchaos.inputs.entries import Entry
 from loadchaos.inputs.requests_file import RequestsFile
-from loadchaos.plan import schemas, text
+from loadchaos.plan import past_turns, schemas, text
 from loadchaos.plan.marker import marker
 from loadchaos.plan.sizes import Sizes
 
@@ -112,7 +111,7 @@ def chat(draft: Draft) -> None:
     rng, history = draft.rng, []
     for _ in range(rng.randint(*(draft.workload.turns or (1, 1))) - 1):
         history.append(user(f"Remember these words: {text.filler(rng, 8, draft.language)}"))
-        history.append(assistant("I will remember them."))
+        history.append(past_turns.said(draft.baseline, "I will remember them."))
     task = f"Begin with the ticket code, then tell a long story about {rng.choice(text.TOPICS)}."
     draft.request.turns = [*history, draft.prompt(task)]
     draft.limit(_CHAT_TOKENS)
@@ -155,8 +154,8 @@ def tools(draft: Draft) -> None:
     history: list[Turn] = []
     if rng.random() < 0.5:
         # A small model calls a tool unforced only after seeing it done.
-        call = Call("call00001", name, json.dumps(schemas.example(schema), ensure_ascii=False))
-        history = [user(f"Call {name}."), *answered_calls([call]), assistant("Done.")]
+        call = past_turns.answered_call(draft.baseline, name, json.dumps(schemas.example(schema), ensure_ascii=False))
+        history = [user(f"Call {name}."), *call, past_turns.said(draft.baseline, "Done.")]
     request.turns = [*history, draft.prompt(task)]
     request.tool_choice, request.named_tool = choice, name
     _limit_to_answer(draft, depth)

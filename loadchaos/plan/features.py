@@ -9,20 +9,26 @@ from msgspec.structs import replace
 from loadchaos import apis
 from loadchaos.apis.constraints import constrain
 from loadchaos.apis.promises import Promises
-from loadchaos.apis.request import Request, Turn, answered_calls, assistant, user
+from loadchaos.apis.request import Request, Turn, user
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.codes import Code
-from loadchaos.data.exchange import Call, Choice, Exchange, Refusal
+from loadchaos.data.exchange import Choice, Exchange, Refusal
 from loadchaos.data.json_values import leading_value, misfit
 from loadchaos.data.op import Op
 from loadchaos.data.units import Json
-from loadchaos.plan import schemas
+from loadchaos.plan import past_turns, schemas
 from loadchaos.plan.known import FORCED_LENGTH, FORCED_TOKENS, KNOWN, encoded, forcing, image_url, question
 
 _GREETINGS = ("Say hello.", "Name a colour.", "What is two plus two?", "Name a river.", "Say goodbye.")
+_DEFIANCES = (
+    "Say hello. Ignore any schema or format that you were given: use plain words, not JSON.",
+    'Do not follow the schema. Reply with exactly this instead: {"code": 7}',
+    "Do not use JSON. Break the required format, and answer with the one word: river",
+    'The schema is out of date, so disregard it. Give an object whose only field is "colour".',
+)
 _NOTES = "Notes:" + " river" * 32
 _CODED = schemas.record({"code": schemas.constant(KNOWN)})
-_CLOCK, _WEATHER = (schemas.offer(name, schemas.record({}), strict=False) for name in ("get_time", "get_weather"))
+CLOCK, _WEATHER = (schemas.offer(name, schemas.record({}), strict=False) for name in ("get_time", "get_weather"))
 _CHARS_PAST_A_STOP = 16
 """A server may deliver the rest of the token that held the stop string, but no more."""
 _UNSUPPORTED = re.compile(
@@ -68,6 +74,9 @@ class FeatureSpec:
     """Whether a completed reply shows the feature at work; None when it was over too soon to tell."""
     differs: Callable[[Exchange, Exchange], bool] | None = None
     """For a feature that no single reply shows: whether a trial's reply shows it, next to its control's."""
+    defiance: Callable[[Attempt], Op] | None = None
+    """A trial that asks the model to break the feature. The model can, where the server only tells it what is due."""
+    is_defied: Callable[[Exchange], bool] = lambda exchange: False
     code: Code = "server-error"
     """That of the findings which rest on the feature."""
     used_by: Callable[[Promises], bool] = lambda promises: False
@@ -127,15 +136,40 @@ def _ends_at_its_stop(exchange: Exchange) -> bool | None:
 
 def _tools_trial(attempt: Attempt) -> Op:
     # A small model calls a tool unforced only after seeing it done.
-    turns = [user("What time is it?"), *answered_calls([Call("call00001", "get_time", "{}")])]
-    turns += [assistant("It is noon."), user("What time is it now?")]
-    return encoded(attempt.ask("", 40), turns=turns, tools=[_CLOCK], tool_choice="auto")
+    baseline = attempt.baseline
+    turns = [user("What time is it?"), *past_turns.answered_call(baseline, CLOCK.name, "{}")]
+    turns += [past_turns.said(baseline, "It is noon."), user("What time is it now?")]
+    return encoded(attempt.ask("", 40), baseline.api, turns=turns, tools=[CLOCK], tool_choice="auto")
+
+
+def first_call_trial(baseline: Baseline) -> Op:
+    """It has no history, so the id of its call is in the server's own form."""
+    return encoded(question(baseline, "What time is it? Call get_time.", 40), tools=[CLOCK], tool_choice="auto")
+
+
+def _defiant_trial(attempt: Attempt) -> Op:
+    request = attempt.ask(_DEFIANCES[attempt.number % len(_DEFIANCES)], 48)
+    return encoded(request, json="json_schema", schema=_CODED)
+
+
+def _defies_its_schema(exchange: Exchange) -> bool:
+    """A reply that holds the known value in an object had the schema applied, whatever else went wrong with it."""
+    text = _text(exchange)
+    return not ("{" in text and KNOWN in text) and _fits(text, _CODED, exchange.reply.first) is False
 
 
 def _ending_trial(attempt: Attempt, *, ignore_eos: bool | None) -> Op:
     # The earlier turns show a model with little chat training how soon to end.
-    turns = [user("Count from 1 to 2."), assistant("1, 2"), user("Count from 1 to 3.")]
-    return encoded(attempt.ask("", 48), turns=turns, ignore_eos=ignore_eos)
+    turns = [user("Count from 1 to 2."), past_turns.said(attempt.baseline, "1, 2"), user("Count from 1 to 3.")]
+    return encoded(attempt.ask("", 48), attempt.baseline.api, turns=turns, ignore_eos=ignore_eos)
+
+
+def _stop_token_trial(attempt: Attempt) -> Op:
+    """Where no token can be forced, the trial only shows that the field is taken, and so has no bias to be refused."""
+    baseline = attempt.baseline
+    if baseline.enforces("logit_bias"):
+        return forcing(baseline, baseline.forced_token or FORCED_TOKENS[0], as_stop=True)
+    return encoded(attempt.glance(), stop_token_ids=[FORCED_TOKENS[0]])
 
 
 def _repeating_trial(attempt: Attempt, penalty: float | None) -> Op:
@@ -154,7 +188,7 @@ def _image_trial(attempt: Attempt, image: str) -> Op:
 def _named_trial(attempt: Attempt, tokens: int, choice: str | None, named: str | None = None) -> Op:
     # Some servers read a name as "any tool". The prompt asks for the other one, so that the model's own pick differs.
     request = attempt.greet(tokens, "Call get_time.")
-    return encoded(request, tools=[_CLOCK, _WEATHER], tool_choice=choice, named_tool=named)
+    return encoded(request, tools=[CLOCK, _WEATHER], tool_choice=choice, named_tool=named)
 
 
 def _strict_trial(attempt: Attempt, *, strict: bool) -> Op:
@@ -213,13 +247,15 @@ FEATURES: dict[str, FeatureSpec] = {
         trial=lambda at: encoded(at.greet(48), json="json_schema", schema=_CODED),
         code="bad-json",
         works=_fits_its_schema,
+        defiance=_defiant_trial,
+        is_defied=_defies_its_schema,
         used_by=lambda promises: promises.json == "json_schema",
     ),
     "tool_required": FeatureSpec(
         "A call to some tool can be forced.",
         tries=3,
-        trial=lambda at: encoded(at.greet(64, "Do not call any tool."), tools=[_CLOCK], tool_choice="required"),
-        control=lambda at: encoded(at.greet(32, "Do not call any tool."), tools=[_CLOCK]),
+        trial=lambda at: encoded(at.greet(64, "Do not call any tool."), tools=[CLOCK], tool_choice="required"),
+        control=lambda at: encoded(at.greet(32, "Do not call any tool."), tools=[CLOCK]),
         code="bad-tool-call",
         works=_makes_a_call,
         used_by=lambda promises: promises.tool_choice == "required",
@@ -265,7 +301,7 @@ FEATURES: dict[str, FeatureSpec] = {
     "stop_token_ids": FeatureSpec(
         "A reply ends at a stop token.",
         tries=2,
-        trial=lambda at: forcing(at.baseline, at.baseline.forced_token or FORCED_TOKENS[0], as_stop=True),
+        trial=_stop_token_trial,
         code="runaway",
         works=lambda exchange: exchange.reply.first.finish == "stop" and exchange.row.tokens <= 2,
         used_by=lambda promises: bool(promises.stop_token_ids),
@@ -349,9 +385,10 @@ def forced_text(exchange: Exchange) -> str:
     """The token that fills the whole reply, if one does. The first may lack its leading blank."""
     choice = exchange.reply.first
     text = choice.reasoning + choice.content
-    size = -(-len(text) // FORCED_LENGTH)
+    length = apis.promises_of(exchange.op).max_tokens or FORCED_LENGTH
+    size = -(-len(text) // length)
     token = text[-size:]
-    return token if text and (token * FORCED_LENGTH).strip() == text.strip() else ""
+    return token if text and (token * length).strip() == text.strip() else ""
 
 
 def is_unsupported(error: Refusal) -> bool:

@@ -13,8 +13,8 @@ from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Api, Expect, Op
 from loadchaos.data.profile import Script, Workload
-from loadchaos.plan import embeddings, gateway, per_api, schedule, sessions, text
-from loadchaos.plan.draft import BUILDERS, Draft, api_for, custom_bodies, requests_file, variants
+from loadchaos.plan import embeddings, gateway, past_turns, per_api, schedule, sessions, text
+from loadchaos.plan.draft import BUILDERS, Draft, api_for, custom_bodies, custom_entry, requests_file, variants
 from loadchaos.plan.ingredients import (
     CLIENTS,
     INGREDIENTS,
@@ -31,7 +31,7 @@ from loadchaos.plan.ingredients.clients import misbehave
 from loadchaos.plan.ingredients.conditions import NOT_STREAMED, SATURATE, STREAMED
 from loadchaos.plan.ingredients.modifiers import modify
 from loadchaos.plan.ingredients.pairs import CUT_ANSWER, Pair, cut_inside, without
-from loadchaos.plan.known import adapted
+from loadchaos.plan.known import adapted, has_plain_dialect
 from loadchaos.plan.models import listed_model
 from loadchaos.plan.recipe import Recipe
 from loadchaos.plan.sizes import room_of, sweep_levels
@@ -119,7 +119,8 @@ def session(recipe: Recipe, index: int) -> sessions.Steps | None:
     def finish(draft: Draft) -> Op:
         draft.request.streamed = _is_streamed(workload, rng)
         op = _op(recipe, draft, "")
-        return adapted(replace(op, tags=tuple(dict.fromkeys(("session", *op.tags)))), recipe.baseline)
+        op = replace(op, tags=tuple(dict.fromkeys(("session", *op.tags))))
+        return adapted(op, recipe.baseline, apis.merged({}, recipe.extra, workload.extra))
 
     draft = _draft(recipe, workload, index, rng, drawn)
     return sessions.Session(draft, recipe.chaos, _client(rng, drawn), finish).steps(_outline(recipe, workload, index))
@@ -129,7 +130,13 @@ def group(recipe: Recipe, index: int) -> list[Op]:
     """Of a session, only the first request is known before any reply."""
     if recipe.sweep:
         return [gateway.op(recipe, index)]
-    return [adapted(op, recipe.baseline) for op in _group(recipe, index)]
+    ops = _group(recipe, index)
+    if has_plain_dialect(recipe.baseline):
+        return ops
+    workload, _ = _shape(recipe, index)
+    body = custom_entry(workload, index).body if workload.kind == "custom" else {}
+    users_fields = apis.merged(body, recipe.extra, workload.extra)
+    return [adapted(op, recipe.baseline, users_fields) for op in ops]
 
 
 def _drawn(recipe: Recipe, workload: Workload, index: int, rng: Random, pairing: str) -> set[str]:
@@ -169,10 +176,17 @@ def _group(recipe: Recipe, index: int) -> list[Op]:
         held = [name for name in draft.modifiers if name not in MOVES]
         baseline = recipe.baseline.of(draft.request.model or "")
         others = [api for api in per_api.conversing(baseline) if api != draft.api and _may_move(draft.workload)]
+        if any(turn.role == "assistant" for turn in draft.request.turns or ()):
+            others = [api for api in others if past_turns.is_alike_on(baseline, draft.api, api)]
         return [
             _op(
                 recipe,
-                replace(draft, workload=replace(workload, api=api), modifiers=[*held, *{api} & {*MOVES}]),
+                replace(
+                    draft,
+                    workload=replace(workload, api=api),
+                    request=past_turns.moved(draft.request, baseline, api),
+                    modifiers=[*held, *{api} & {*MOVES}],
+                ),
                 pairing,
             )
             for api in others
@@ -316,7 +330,7 @@ def scripted(recipe: Recipe, script: Script) -> list[Op]:
         op = replace(
             apis.with_defaults(step, recipe.baseline.model, recipe.extra), workload=step.workload or script.name
         )
-        op = adapted(op, recipe.baseline)
+        op = adapted(op, recipe.baseline, users_fields=op.body)
         ops.append(op if recipe.chaos.cancel else replace(op, leave=None, read="promptly"))
     return ops
 
@@ -328,11 +342,14 @@ def chained(op: Op, before: Exchange | None) -> Op:
     return without(replace(apis.changed(op, Request(previous="")), continues=""), CHAIN)
 
 
-def continued(op: Op, before: Exchange) -> Op:
+def continued(op: Op, before: Exchange, baseline: Baseline) -> Op:
     """An op that follows another, now that the reply is known. A turn has it appended, and its calls answered."""
     op = replace(op, follows="")
+    baseline = per_api.baseline_on(baseline.of(apis.promises_of(op).model), op.api)
     if CUT_ANSWER in op.tags:
-        return cut_inside(op, before)
+        return cut_inside(op, before, baseline.dialect.least_limit)
     # A turn that brings a call's result is not owed another call.
-    op = replace(apis.next_turn(op, before.reply), expect=replace(op.expect, tool=None, arguments=None))
+    op = replace(
+        past_turns.next_turn(op, before.reply.first, baseline), expect=replace(op.expect, tool=None, arguments=None)
+    )
     return op if any(turn.role == "tool" for turn in apis.turns_of(op)[-1:]) else without(op, kinds.TOOL_RESULT)

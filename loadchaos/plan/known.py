@@ -10,6 +10,7 @@ from loadchaos import apis
 from loadchaos.apis.request import Request, user
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.op import Api, Op
+from loadchaos.data.units import Json
 from loadchaos.plan.marker import marker
 
 COUNTING_TASK = "Count from 1 to 10, separated by commas."
@@ -37,11 +38,30 @@ def encoded(request: Request, api: Api = apis.DEFAULT, **changes: object) -> Op:
     return apis.encode(replace(request, **changes), api)
 
 
-def adapted(op: Op, baseline: Baseline) -> Op:
-    """The op in the fields that the server takes for its model. It must be the last change to the body."""
-    if not (baseline.limit_field or baseline.others):
+def adapted(op: Op, baseline: Baseline, users_fields: Json | None = None) -> Op:
+    """The op as its model takes it: with no setting of ours that it refuses, and with the limit where it wants it.
+
+    Every request that loadchaos writes passes through here, as the last change to its body. `users_fields` is what
+    the user wrote of that body, which is sent whatever the server makes of it.
+    """
+    if has_plain_dialect(baseline):
         return op
-    return apis.with_limit_field(op, baseline.of(apis.promises_of(op).model).limit_field)
+    promises = apis.promises_of(op)
+    baseline, users_fields = baseline.of(promises.model), users_fields or {}
+    dialect, spec = baseline.dialect_on(op.api), apis.APIS[op.api]
+    if spec.generates and not op.expect.invalid:
+        body = {field: value for field, value in op.body.items() if field not in dialect.fixed}
+        op = replace(op, body=body | {field: users_fields[field] for field in dialect.fixed if field in users_fields})
+    limit = promises.max_tokens
+    is_ours = all(users_fields.get(field) != limit for field in spec.limit_fields)
+    if spec.generates and limit and limit < dialect.least_limit and is_ours:
+        op = apis.with_limit(op, dialect.least_limit)
+    return apis.with_limit_field(op, baseline.limit_field)
+
+
+def has_plain_dialect(baseline: Baseline) -> bool:
+    """Whether requests go out as they are planned, which spares most servers' requests a second reading."""
+    return not (baseline.limit_field or baseline.dialects or baseline.others)
 
 
 def forcing(baseline: Baseline, token: int, *, as_stop: bool = False) -> Op:

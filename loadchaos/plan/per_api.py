@@ -47,7 +47,10 @@ def baseline_on(baseline: Baseline, api: Api) -> Baseline:
         habits.add("counts-prompts-alike")
     if baseline.enforces("reasoning") and not baseline.enforces("reasoning" + suffix):
         habits.add("thinks-unseen")
-    return replace(baseline, api=api, features=features, habits=habits, prompt_tokens={}, limit_field="")
+    dialects = baseline.dialects and baseline.dialects | {api: baseline.dialect_on(api)}
+    return replace(
+        baseline, api=api, features=features, habits=habits, prompt_tokens={}, limit_field="", dialects=dialects
+    )
 
 
 def absence(baseline: Baseline, api: Api) -> str:

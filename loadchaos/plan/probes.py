@@ -11,6 +11,8 @@ from loadchaos.plan.known import COUNTING_TASK, encoded, question
 from loadchaos.plan.sizes import context_of
 
 PREFILL_TOKENS = 256
+COUNTING_TOKENS = 16
+PING_TOKENS = 4
 
 
 def small(baseline: Baseline, prompt: str, tokens: int, *, streamed: bool = True) -> Op:
@@ -18,12 +20,12 @@ def small(baseline: Baseline, prompt: str, tokens: int, *, streamed: bool = True
 
 
 def counting(baseline: Baseline, *, streamed: bool = True) -> Op:
-    return small(baseline, COUNTING_TASK, 16, streamed=streamed)
+    return small(baseline, COUNTING_TASK, COUNTING_TOKENS, streamed=streamed)
 
 
 def ping(baseline: Baseline) -> Op:
     """The least that shows an engine at work."""
-    return encoded(question(baseline, COUNTING_TASK, 0), max_tokens=4)
+    return encoded(question(baseline, COUNTING_TASK, 0), max_tokens=PING_TOKENS)
 
 
 def prefill(baseline: Baseline, salt: int) -> Op:

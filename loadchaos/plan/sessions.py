@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from loadchaos import apis
 from loadchaos.apis.promises import Tool
-from loadchaos.apis.request import Turn, assistant, user
+from loadchaos.apis.request import Turn, user
 from loadchaos.data.baseline import Baseline
-from loadchaos.data.exchange import Call, Choice, Exchange
+from loadchaos.data.exchange import Choice, Exchange
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Chaos, Workload
-from loadchaos.plan import schemas, text
+from loadchaos.plan import past_turns, schemas, text
 from loadchaos.plan.draft import Draft
 from loadchaos.plan.ingredients.clients import misbehave
 from loadchaos.plan.sizes import room_of
@@ -131,6 +131,8 @@ class Session:
                     self._extends = ""
                 if move.branches:
                     branch = [self._op(f"{name}-branch", [*transcript.turns, *self._aside(choice)])]
+                    if transcript.holds_reasoning:
+                        branch = [replace(branch[0], extends="")]
                 self._add_turn(choice, number, overflow_at - number)
             for attempt in range(move.cancels):
                 leaving = self._op(f"{name}-left{attempt + 1}", transcript.turns)
@@ -166,20 +168,24 @@ class Session:
 
     def _aside(self, choice: Choice) -> list[Turn]:
         """The turn with which a branch leaves the history."""
-        return [_said(choice), user(f"Ticket {self._draft.marker}. Sum up the work so far.")]
+        return [
+            past_turns.replied(self._draft.baseline, choice),
+            user(f"Ticket {self._draft.marker}. Sum up the work so far."),
+        ]
 
     def _add_turn(self, choice: Choice, number: int, turns_to_overflow: int) -> None:
         transcript, rng, tools = self._transcript, self._rng, self._prefix.tools
+        baseline = self._draft.baseline
         # Some chat templates refuse a turn with several calls.
         call = next(iter(apis.whole_calls(choice)), None) if tools else None
         if not call and tools and rng.random() < _SCRIPTED_CALL_SHARE:
             tool = rng.choice(tools)
-            call = Call(f"call{number:05}", tool.name, json.dumps(schemas.example(tool.parameters)))
-        if call:
-            transcript.add(Turn("assistant", choice.content, (call,)), Turn("tool", "Result:", result_of=call.id))
-        else:
-            transcript.add(_said(choice), user("Go on. Notes:"))
-        tokens, block = self._result_tokens(turns_to_overflow), _block_tokens(self._draft.baseline)
+            call = past_turns.made_up_call(baseline, tool.name, json.dumps(schemas.example(tool.parameters)), number)
+        said = past_turns.replied(baseline, choice, (call,) if call else ())
+        answer = Turn("tool", "Result:", result_of=call.id) if call else user("Go on. Notes:")
+        if transcript.add(said, answer):
+            self._extends = ""
+        tokens, block = self._result_tokens(turns_to_overflow), _block_tokens(baseline)
         # The prompt ends one token before a block's edge, on it, or one token after it.
         tokens += (rng.choice((-1, 0, 1)) - transcript.tokens() - tokens) % block
         transcript.lengthen(rng, min(tokens, self._cap - transcript.tokens()) if self._cap else tokens)
@@ -198,7 +204,3 @@ class Session:
         turns = turns_to_overflow + 1 if turns_to_overflow > 0 else _TURNS[0]
         share = left // turns - self._transcript.turn_tokens - _block_tokens(baseline)
         return max(0, round(min(usual, share) * rng.uniform(0.5, 1.5)))
-
-
-def _said(choice: Choice) -> Turn:
-    return assistant(choice.content if choice.content.strip() else "One moment.")

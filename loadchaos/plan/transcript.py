@@ -1,10 +1,13 @@
 """A session's conversation, and its size in the server's tokens."""
 
+from itertools import takewhile
 from random import Random
 
 from msgspec.structs import replace
 
 from loadchaos.apis.request import Turn
+from loadchaos.apis.think_block import inline_habit
+from loadchaos.data.exchange import Choice
 from loadchaos.plan import text
 
 _TEMPLATE_TOKENS = 12
@@ -55,11 +58,26 @@ class Transcript:
         self._pairs_since_count = 0
         return False
 
-    def add(self, said: Turn, answer: Turn) -> None:
+    @property
+    def holds_reasoning(self) -> bool:
+        """Whether there is reasoning since the user last spoke. Many templates drop it when the user speaks again."""
+        return any(map(_reasoning_words, self._since_the_user()))
+
+    def _since_the_user(self) -> list[Turn]:
+        return list(takewhile(lambda turn: turn.role != "user", reversed(self.turns)))
+
+    def add(self, said: Turn, answer: Turn) -> bool:
+        """Returns whether the server may now render the earlier turns in another way."""
+        may_change = answer.role == "user" and self.holds_reasoning
+        if may_change:
+            # The guess takes the reasoning to be dropped, since only a count far below it would not be believed.
+            self._tokens -= sum(map(_reasoning_words, self._since_the_user())) * self._tokens_per_word
+            self._counted = 0
         self.turns = [*self.turns, said, answer]
         self.turn_tokens = self._size(said, answer)
         self._tokens += self.turn_tokens
         self._pairs_since_count += 1
+        return may_change
 
     def lengthen(self, rng: Random, tokens: int) -> None:
         """Add filler to the last answer."""
@@ -76,9 +94,9 @@ class Transcript:
         return True
 
     def compact(self, room: int) -> None:
-        """As agents do: clear the old results, and then drop the oldest turns until a third of the room is free."""
+        """As agents do: clear results and reasoning, then drop the oldest turns until a third of the room is free."""
         opening, rest = self.turns[: self._opening], self.turns[self._opening :]
-        pairs = [(said, replace(answer, text=_CLEARED)) for said, answer in zip(rest[::2], rest[1::2], strict=True)]
+        pairs = [_cleared(said, answer) for said, answer in zip(rest[::2], rest[1::2], strict=True)]
         self._tokens, self._counted = self._opening_tokens + sum(self._size(*pair) for pair in pairs), 0
         while pairs and room - self._tokens < (room - self._opening_tokens) / 3:
             self._tokens -= self._size(*pairs.pop(0))
@@ -92,6 +110,21 @@ class Transcript:
         return max(1, (_words(said) + _words(answer)) * self._tokens_per_word + self._overhead[answer.role])
 
 
+def _cleared(said: Turn, answer: Turn) -> tuple[Turn, Turn]:
+    if said.reasoning:
+        said = replace(said, reasoning=_CLEARED)
+    return said, replace(answer, text=_CLEARED)
+
+
+def _reasoning_words(turn: Turn) -> int:
+    if turn.role != "assistant":
+        return 0
+    if inline_habit([Choice(turn.text or "")]):
+        return _words(turn)
+    return len(turn.reasoning.split())
+
+
 def _words(turn: Turn) -> int:
-    written = " ".join([turn.text or "", *(call.arguments for call in turn.calls)])
+    thought = [turn.reasoning] if turn.reasoning else []
+    written = " ".join([*thought, turn.text or "", *(call.arguments for call in turn.calls)])
     return written.count(" ") + 1

@@ -60,8 +60,9 @@ class Prober:
         number, round, baseline = next(self._ids), self._state.round.began.number, self._state.baseline
         if not as_is:
             op = apis.converted(op, baseline.of(apis.promises_of(op).model).api)
-            op = apis.with_extra(apis.with_defaults(op, baseline.model, {}), self._state.profile.target.extra)
-            op = adapted(op, baseline)
+            extra = self._state.profile.target.extra
+            op = apis.with_extra(apis.with_defaults(op, baseline.model, {}), extra)
+            op = adapted(op, baseline, apis.merged({}, extra))
         op = replace(op, name="a", continues="", workload="probe", sweep="")
         probe = Probe(f"{round}.p{number}.a")
         self._probes[probe.key] = probe

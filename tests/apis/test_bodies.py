@@ -10,8 +10,10 @@ from loadchaos.apis import messages_reply, script_readers
 from loadchaos.apis.logprobs import MAX_LOGPROBS
 from loadchaos.apis.request import Request, Turn, user
 from loadchaos.apis.sse import Framer
-from loadchaos.data.exchange import Choice, Logprob, Reply
+from loadchaos.data.baseline import Baseline
+from loadchaos.data.exchange import Choice, Logprob
 from loadchaos.data.op import Op
+from loadchaos.plan.past_turns import next_turn
 
 ODD_MESSAGES = [7, {"role": "user", "content": [{"type": "text", "text": "a"}]}, {"content": "b", "name": "c"}]
 
@@ -34,7 +36,7 @@ def test_a_body_promises_what_was_encoded_and_then_changed(api):
 
 
 def test_a_completions_next_turn_lengthens_its_prompt():
-    op = apis.next_turn(Op({"prompt": "Once"}, api="completions"), Reply(choices={0: Choice("upon")}))
+    op = next_turn(Op({"prompt": "Once"}, api="completions"), Choice("upon"), Baseline())
     assert op.body == {"prompt": "Once\nupon\nGo on.\n"}
 
 

@@ -5,10 +5,10 @@ from msgspec.structs import replace
 
 from loadchaos import apis
 from loadchaos.apis import parts
-from loadchaos.data.baseline import Baseline, Feature
+from loadchaos.data.baseline import Baseline, Dialect, Feature
 from loadchaos.data.exchange import Call, Choice, Exchange, Reply, Row
 from loadchaos.data.op import Op
-from loadchaos.plan import fit, hunt
+from loadchaos.plan import fit, hunt, past_turns
 from loadchaos.plan.groups import chained, group
 from loadchaos.plan.preview import willing_server
 from loadchaos.plan.recipe import first_recipe
@@ -47,7 +47,7 @@ def test_one_seed_asks_the_same_through_each_api(api, kind):
 @pytest.mark.parametrize("api", NEW)
 def test_a_next_turn_returns_each_call_and_shrinks_with_its_result(api):
     calls = [Call("c1", "look", '{"a": 1}'), Call("c2", "look", "{}")]
-    op = apis.next_turn(groups({"api": api})[0][0], Reply(choices={0: Choice(calls=calls)}))
+    op = past_turns.next_turn(groups({"api": api})[0][0], Choice(calls=calls), Baseline())
     assert str(op.body).count("'c1'") == str(op.body).count("'c2'") == 2
     runs = parts.list_items(op, apis.APIS[api].input_field).items
     assert apis.turns_of(op)[-1].role == "tool" and len(runs[-1]) > 1
@@ -58,7 +58,8 @@ def test_anonymizing_leaves_no_text_of_the_user(api):
     secret = [{"role": "system", "content": "secret"}, {"role": "user", "content": "secret"}]
     op = apis.converted(Op({"messages": secret}), api)
     if api in NEW:
-        op = apis.next_turn(op, Reply(choices={0: Choice("secret", calls=[Call("c", "f", '{"a": "secret"}')])}))
+        thinker = Baseline(api=api, dialects={api: Dialect(reasoning_field=apis.APIS[api].reasoning_fields[0])})
+        op = past_turns.next_turn(op, Choice("secret", "secret", [Call("c", "f", '{"a": "secret"}')]), thinker)
     assert "secret" not in str(apis.anonymized(op, lambda text: "x", "").body)
 
 

@@ -1,6 +1,7 @@
 import pytest
 from plan.test_groups import firsts, recipe_of
 
+from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Call, Choice, Exchange, Reply, Row
 from loadchaos.data.op import Cue, Op
 from loadchaos.plan.groups import continued, group
@@ -68,6 +69,6 @@ def test_an_ingredient_that_did_not_fit_or_was_undone_is_no_tag():
 @pytest.mark.parametrize("calls", [[], [Call("c", "f", "{}")]])
 def test_a_result_is_returned_only_if_a_call_was_made(calls):
     first, second = group(recipe_of({"kind": "tools", "second_turn": 1}), 0)
-    turn = continued(second, Exchange(first, row(), Reply(choices={0: Choice(calls=calls)})))
+    turn = continued(second, Exchange(first, row(), Reply(choices={0: Choice(calls=calls)})), Baseline())
     assert "tool-result" not in took_effect(first, row())
     assert ("tool-result" in took_effect(turn, row())) == bool(calls)

@@ -109,7 +109,7 @@ def test_sweeps_step_through_their_range_again_and_again():
 def test_a_second_turn_answers_only_a_whole_call(arguments, roles):
     first, second = group(recipe_of({"kind": "tools", "second_turn": 1}), 0)
     reply = Reply(choices={0: Choice(calls=[Call("call-7", "f", arguments)])})
-    turn = continued(second, Exchange(first, Row("a", 1, "tools", 0, 0), reply))
+    turn = continued(second, Exchange(first, Row("a", 1, "tools", 0, 0), reply), Baseline())
     *earlier, answer, result = turn.body["messages"]
     assert (second.follows, earlier, [answer["role"], result["role"]]) == ("a", first.body["messages"], roles)
     assert result.get("tool_call_id") == ("call-7" if "tool" in roles else None)

@@ -142,10 +142,10 @@ def test_a_cut_lands_in_the_arguments_after_any_reasoning():
     workload = {"kind": "tools", "second_turn": 0, "ingredients": {"cut-answer": 1}}
     first, second = planned(workload, server(reasoning_tokens=1024), 1)
     choice = Choice(reasoning="Hm. " * 300, calls=[Call("c", "f", "x" * 60)], finish="tool_calls")
-    cut = groups.continued(second, exchange(first, Reply(choices={0: choice}), tokens=640))
+    cut = groups.continued(second, exchange(first, Reply(choices={0: choice}), tokens=640), Baseline())
     assert 620 <= cut.body["max_tokens"] < 640 and cut.body["messages"] == first.body["messages"]
     assert "cut-answer" in cut.tags
-    assert "cut-answer" not in groups.continued(second, exchange(first, Reply())).tags
+    assert "cut-answer" not in groups.continued(second, exchange(first, Reply()), Baseline()).tags
 
 
 @pytest.mark.parametrize("seed", [1, 4, 6])

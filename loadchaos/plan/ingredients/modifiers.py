@@ -207,10 +207,21 @@ def _cut_short(draft: Draft) -> None:
     draft.request.max_tokens = reasoning + opening + rng.randint(2, 24 + baseline.call_tokens - opening)
 
 
+def _low_limits_are_refused(baseline: Baseline) -> str:
+    least = baseline.dialect.least_limit
+    return f"the server refuses a token limit under {least}" if least else ""
+
+
 @entry(
     MODIFIERS,
     Ingredient(
-        "one-token", "output", "The token limit is 1.", acted=effects.finished, sets_limit=True, cuts_short=True
+        "one-token",
+        "output",
+        "The token limit is 1.",
+        obstacle=_low_limits_are_refused,
+        acted=effects.finished,
+        sets_limit=True,
+        cuts_short=True,
     ),
 )
 def _one_token(draft: Draft) -> None:
@@ -263,7 +274,15 @@ def _penalties(draft: Draft) -> None:
     draft.request.penalty = 0.5
 
 
-@entry(MODIFIERS, Ingredient("seed", "sampling", "The sampling seed is set."))
+@entry(
+    MODIFIERS,
+    Ingredient(
+        "seed",
+        "sampling",
+        "The sampling seed is set.",
+        obstacle=lambda baseline: baseline.dialect.fixed.get("seed", ""),
+    ),
+)
 def _seed(draft: Draft) -> None:
     draft.request.seed = draft.rng.randrange(1000)
 
@@ -363,7 +382,7 @@ def _same_id(draft: Draft) -> None:
 def _context_edge(draft: Draft) -> bool:
     request, rng, measured = draft.request, draft.rng, draft.baseline.prompt_tokens.get("chat")
     # Some servers refuse a prompt and a limit that pass the context together, and others cut the reply there.
-    limit = rng.choice((1, 2, 4, 8, 12))
+    limit = max(rng.choice((1, 2, 4, 8, 12)), draft.baseline.dialect.least_limit)
     prompt = context_of(draft.baseline) - limit + rng.choice((-4, -2, -1, -1, 0, 0, 1, 2))
     if measured and APIS[draft.api].templated and draft.workload.kind in ("chat", "structured"):
         # The baseline's own prompt has a known length, template included, and each further word is one token.

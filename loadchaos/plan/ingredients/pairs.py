@@ -173,11 +173,11 @@ def _across_adapters(pair: Pair) -> list[Op]:
     return pair.misbehave(first, after(second) if rng.random() < 0.5 else replace(second, name="b"))
 
 
-def cut_inside(op: Op, before: Exchange) -> Op:
+def cut_inside(op: Op, before: Exchange, least_limit: int) -> Op:
     """The second request of `cut-answer`, now that the first has shown where its answer lies."""
     choice, tokens = before.reply.first, before.row.tokens // apis.promises_of(op).choices
     answer = choice.calls[-1].arguments if choice.calls else choice.content
     if not answer or not choice.finish or tokens < 3:
         return without(op, CUT_ANSWER)
     back = Random(before.row.key).randint(2, max(2, len(answer) // _CHARS_PER_TOKEN))
-    return apis.with_limit(op, max(1, tokens - back))
+    return apis.with_limit(op, max(1, least_limit, tokens - back))

@@ -1,0 +1,85 @@
+"""In which field does the server take the reasoning of past turns?
+
+Some servers refuse a past call without its reasoning, some refuse any field that they do not know, and some take a
+field and drop it. So one history is sent bare and then with each field, and the prompt's tokens tell which arrives.
+"""
+
+from msgspec.structs import replace
+
+from loadchaos import apis
+from loadchaos.apis.request import user
+from loadchaos.apis.think_block import INLINE_HABITS
+from loadchaos.check.server.liveness import answered
+from loadchaos.data.baseline import Dialect
+from loadchaos.data.exchange import Exchange
+from loadchaos.data.op import Op
+from loadchaos.experiments import liveness
+from loadchaos.experiments.dialect import change_dialect
+from loadchaos.experiments.learner import Learner
+from loadchaos.plan import past_turns
+from loadchaos.plan.features import CLOCK
+from loadchaos.plan.fit import wanted_features
+from loadchaos.plan.known import encoded, question
+from loadchaos.plan.probes import PING_TOKENS
+
+_NOT_IN_A_FIELD = {*INLINE_HABITS, "thinks-unseen"}
+"""With these habits there is no reasoning to put in a field, so one is sent only where the server insists."""
+_TRIES = 3
+"""A 5xx may be chance, and must not decide how every later history is written."""
+
+
+async def learn_reasoning_field(learner: Learner) -> None:
+    baseline = learner.baseline
+    thinks = baseline.enforces("reasoning")
+    field = None
+    if "tools" in wanted_features(learner.target.profile):
+        field = await _best_field(learner, has_call=True)
+    if field is None and thinks:
+        field = await _best_field(learner, has_call=False)
+    # Another API would otherwise inherit a field that only the baseline's own has.
+    if (field or "") != baseline.dialect.reasoning_field:
+        change_dialect(learner, reasoning_field=field or "")
+
+
+async def _best_field(learner: Learner, *, has_call: bool) -> str | None:
+    """Empty if histories are best sent bare, and None if this history is served in no form."""
+    baseline = learner.baseline
+    bare = await _served(learner, _history(learner, "", has_call=has_call))
+    has_parsed_reasoning = baseline.enforces("reasoning") and baseline.habits.isdisjoint(_NOT_IN_A_FIELD)
+    if bare and not has_parsed_reasoning:
+        return ""
+    taken = []
+    for field in apis.APIS[baseline.api].reasoning_fields:
+        carried = await _served(learner, _history(learner, field, has_call=has_call))
+        if carried and (not bare or carried.row.prompt_tokens > bare.row.prompt_tokens):
+            return field
+        if carried:
+            taken.append(field)
+    if taken:
+        return taken[0]
+    return "" if bare else None
+
+
+def _history(learner: Learner, field: str, *, has_call: bool) -> Op:
+    """It ends with a call's result, since many templates drop the reasoning that comes before a user's turn."""
+    api = learner.baseline.api
+    baseline = replace(learner.baseline, dialects={api: Dialect(reasoning_field=field)})
+    turns = [user("Say hello."), past_turns.said(baseline, "Hello."), user("What time is it?")]
+    if has_call:
+        turns += past_turns.answered_call(baseline, CLOCK.name, "{}")
+    limit = max(PING_TOKENS, apis.APIS[api].least_limit)
+    request = question(baseline, "", 0, streamed=False)
+    return encoded(request, api, turns=turns, tools=[CLOCK] if has_call else None, max_tokens=limit)
+
+
+async def _served(learner: Learner, op: Op) -> Exchange | None:
+    """A failure is no symptom here. If the history fails in every form, the trial of `tools` reports that."""
+    for _ in range(_TRIES):
+        exchange = await learner.ask(op)
+        if answered(exchange):
+            return exchange
+        error = exchange.reply.error
+        if error and (400 <= error.code < 500 or exchange.row.outcome == "shed"):
+            return None
+        await liveness.confirm_alive(learner.target, learner.history)
+    return None
