@@ -106,6 +106,12 @@ class Listening(Struct, tag=True):
     """Why the upstream is not served."""
 
 
+class GaveUp(Struct, tag=True):
+    """The worker cannot go on, for a reason that the user can mend, such as a requests file that was rewritten."""
+
+    why: str
+
+
 class Hello(Struct, tag=True):
     """The worker has started."""
 
@@ -167,4 +173,4 @@ class Page(Struct, tag=True):
 
 
 Command = Setup | Align | Begin | Steer | Abort | Send | Get | Serve
-Report = Hello | Batch | Output | Answer | Page | Listening
+Report = Hello | GaveUp | Batch | Output | Answer | Page | Listening

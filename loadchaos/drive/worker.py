@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from loadchaos.data import histogram
+from loadchaos.data.errors import UsageError
 from loadchaos.data.events import PAUSE_S, Paused
 from loadchaos.data.exchange import Exchange, Reply
 from loadchaos.drive import messages
@@ -88,7 +89,10 @@ class Worker:
 
     async def _play(self, load: Sender) -> None:
         self._busy.set()
-        await load.run()
+        try:
+            await load.run()
+        except* UsageError as errors:
+            self._say(messages.GaveUp(str(errors.exceptions[0])))
         self._load = None
         if upstream := self._open_requests.upstream:
             self._open_requests.meter.batch.events.append(upstream.end_round())

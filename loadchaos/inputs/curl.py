@@ -12,6 +12,7 @@ from typing import Any
 from loadchaos.apis import api_of
 from loadchaos.data.errors import UsageError
 from loadchaos.data.units import Json
+from loadchaos.inputs.pasted import CURLY_ADVICE, CURLY_QUOTES
 from loadchaos.inputs.text import read_text
 from loadchaos.inputs.timeline import FROM_FILE, Command
 
@@ -64,11 +65,19 @@ def body_of(command: Command, option: str, text: str, folder: Path, warnings: li
     try:
         body = json.loads(text, object_pairs_hook=last_wins, strict=False, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError) as error:
-        hint = "; it has Python's quotes, or the shell has removed its own" * (not re.match(r'\s*\{\s*"', text))
-        raise UsageError(f"{command.where}: the body is not valid JSON: {error}{hint}") from None
+        raise UsageError(f"{command.where}: the body is not valid JSON: {error}{_hint(text)}") from None
     if not isinstance(body, dict) or not api_of(body):
         raise UsageError(f"{command.where}: the body must be a JSON object with messages or prompt, or input")
     return body
+
+
+def _hint(text: str) -> str:
+    """The likely reason why a body is not JSON."""
+    if re.search(rf"[{{\[,:]\s*[{CURLY_QUOTES}]\w*[{CURLY_QUOTES}\"]|[{CURLY_QUOTES}]\s*[:}}\]]", text):
+        return f"; {CURLY_ADVICE}"
+    if not re.match(r'\s*\{\s*"', text):
+        return "; it has Python's quotes, or the shell has removed its own"
+    return ""
 
 
 def _finite(text: str) -> float:

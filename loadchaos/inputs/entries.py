@@ -1,6 +1,7 @@
 """One entry of a requests file as a request: a body, a batch line, a log's record, a conversation or a trace's row."""
 
 import json
+import math
 import re
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -35,7 +36,7 @@ _OF_A_LOG = frozenset(
         "timestamp",
     )
 )
-_TIMES = ("timestamp", "timestamp_ms", "startTime", "start_time", "arrival_time", "time", "created_at")
+TIMES = ("timestamp", "timestamp_ms", "startTime", "start_time", "arrival_time", "time", "created_at")
 INPUT_LENGTHS = (
     "input_length",
     "input_tokens",
@@ -45,7 +46,7 @@ INPUT_LENGTHS = (
     "isl",
     "prompt_len",
 )
-_OUTPUT_LENGTHS = (
+OUTPUT_LENGTHS = (
     "output_length", "output_tokens", "completion_tokens", "generatedtokens", "response_tokens", "osl", "output_len",
 )  # fmt: skip
 _LONGEST_TRACED, _USUAL_BLOCK = 2_000_000, 512
@@ -127,7 +128,7 @@ def _held_request(entry: Json) -> Entry | None:
             api = apis.api_at(path) or (apis.api_at("/v1/messages") if holder == "params" else None)
             if (path and not api) or not apis.api_of(body):
                 raise ValueError(f"loadchaos does not test {path or 'this endpoint'}; remove the lines that go there")
-            return Entry(_checked(body), api, _time(entry))
+            return Entry(_checked(body), api, time_of(entry))
     return None
 
 
@@ -142,7 +143,7 @@ def _logged(record: Json) -> Entry:
     body = {name: value for name, value in asked.items() if name in apis.REQUEST_FIELDS and value is not None} | fields
     left_out = ", ".join(name for name in {**record, **asked} if name not in body and name not in (*_SETTINGS, *fields))
     return Entry(
-        _checked(body), at=_time(record), note=f"it is read as a log's record, and these are not sent: {left_out}"
+        _checked(body), at=time_of(record), note=f"it is read as a log's record, and these are not sent: {left_out}"
     )
 
 
@@ -198,7 +199,7 @@ def _tools(given: Any) -> list[Tool]:
 
 
 def _traced(row: Json) -> Entry:
-    prompt, output = (next((row[n] for n in names if n in row), None) for names in (INPUT_LENGTHS, _OUTPUT_LENGTHS))
+    prompt, output = (next((row[n] for n in names if n in row), None) for names in (INPUT_LENGTHS, OUTPUT_LENGTHS))
     try:
         sizes = int(float(prompt or 0)), int(float(output or 0))
         blocks = [int(each) for each in _parsed(row.get("hash_ids")) or []]
@@ -206,12 +207,12 @@ def _traced(row: Json) -> Entry:
         raise ValueError("a trace's lengths must be numbers, and its hash_ids a list of numbers") from None
     if output is None or not 0 <= sizes[0] <= _LONGEST_TRACED or sizes[1] < 0:
         raise ValueError(f"a trace's row needs an input_length of at most {_LONGEST_TRACED:,}, and an output_length")
-    return Entry({}, at=_time(row), trace=Trace(max(1, sizes[0]), max(1, sizes[1]), blocks))
+    return Entry({}, at=time_of(row), trace=Trace(max(1, sizes[0]), max(1, sizes[1]), blocks))
 
 
-def _time(record: Json) -> float | None:
+def time_of(record: Json) -> float | None:
     """Mooncake's traces count milliseconds, and so do Unix times of 13 digits. Any other number is in seconds."""
-    name = next((name for name in _TIMES if record.get(name) not in (None, "")), None)
+    name = next((name for name in TIMES if record.get(name) not in (None, "")), None)
     if name is None:
         return None
     try:
@@ -222,6 +223,8 @@ def _time(record: Json) -> float | None:
         except ValueError:
             raise ValueError(f"{name} must be a number, or a time such as 2026-03-01T12:00:00") from None
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    if not math.isfinite(number):
+        raise ValueError(f"{name} must be a finite number")
     is_ms = name.endswith("_ms") or number > 1e11 or ("input_length" in record and name == "timestamp" and number < 1e9)
     return number / 1000 if is_ms else number
 

@@ -1,32 +1,34 @@
 """Users' own requests, read from their file one at a time."""
 
-import json
-import mmap
 import re
-import shutil
-import tempfile
-from array import array
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import islice, takewhile
 from math import inf
 from pathlib import Path
-from typing import IO, Any
 
 import msgspec
 
 from loadchaos.data.errors import UsageError
 from loadchaos.data.units import Json
 from loadchaos.inputs.entries import Entry, read_entry, traced_body
-from loadchaos.inputs.table import SUFFIXES, Table
+from loadchaos.inputs.log_lines import Log, has_time_stamps, mentions_a_request
+from loadchaos.inputs.spans import Span, SpanFile
+from loadchaos.inputs.table import SUFFIXES, Table, find_table, table_without_header
 
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
 _HEAD_BYTES = 4096
-"""The format is told from this much of the file's start."""
-_LINE_END = re.compile(rb"[\r\n]")
-_BLOCK_BYTES, _PROGRESS_EVERY = 8 << 20, 2000
+"""This much of the file's start tells whether it is JSON."""
+_SAMPLE_LINES, _SAMPLE_BYTES = 100, 1 << 20
+"""These lines tell a table or a log from plain text. A table's header must be among them."""
+_LINES_OF_A_TABLE = 5
+"""When the last few of those lines all hold a tab, they are hardly prompts."""
+_BLANKS, _COMMENTS = "\ufeff \t\r\n\x1a", (b"#", b"//", b"```")
+_BEFORE_FIRST_ITEM, _BEFORE_NEXT_ITEM = re.compile(rb"\s*\[?\s*"), re.compile(rb"\s*,\s*")
+_PROGRESS_EVERY = 2000
 _KIND_CHARS = 24
 """Notes that start alike are of one kind, and only the first of each kind is shown."""
-_BOM = "\ufeff".encode()
+_NO_REQUEST = "holds no request; write a request body or a prompt on each line"
 _MOST_PROBLEMS = 10
 _STRICT = "JSON allows no NaN, Infinity, single quotes or trailing commas"
 _NUMERIC_FIELDS = (
@@ -53,7 +55,7 @@ class Checked(msgspec.Struct):
 
 
 class RequestsFile:
-    """JSON (one entry or an array), JSON Lines, a table, or text with a prompt a line. entries.py reads an entry.
+    """JSON (one entry or an array), JSON Lines, a table, a log, or text with a prompt a line.
 
     Nothing is read until it is first used, and then only the entries' offsets are kept. Mistakes raise UsageError.
     """
@@ -62,7 +64,7 @@ class RequestsFile:
         self._path = Path(path)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._opened[0])
 
     def __getitem__(self, index: int) -> Json:
         """A new request body, with `messages`, `prompt` or `input`."""
@@ -118,20 +120,26 @@ class RequestsFile:
             if entry.at is not None:
                 first, latest = entry.at if first is None else first, max(latest, entry.at)
         found.span_s = latest - first if first is not None and not untimed else None
-        found.warnings = [f"{self._where(index)}: {note}" for index, note in notes.values()] + self._entries.warnings
+        found.warnings = [f"{self._where(index)}: {note}" for index, note in notes.values()]
+        found.warnings += [f"{self._path}:{warning}" for warning in self._opened[1].warnings]
         if skipped == len(self):
-            found.problems.append(f"{self._path}: holds no request; write a request body or a prompt on each line")
+            found.problems.append(f"{self._path}: {_NO_REQUEST}")
         elif skipped:
             where = self._where(first_skipped)
-            found.warnings.append(f"{where}: conversations with no user turn are skipped ({skipped})")
+            found.warnings.append(
+                f"{where}: entries with nothing to answer, such as no user turn, are skipped ({skipped})"
+            )
         return found
 
     def _where(self, index: int) -> str:
-        return f"{self._path}:{self._entries.where(index)}"
+        file, reader = self._opened
+        where = f"{self._path}:{file.line_of(index)}"
+        return f"{where}: entry {index + 1}" if isinstance(reader, _Json) and reader.is_one_document else where
 
     def _entry(self, index: int) -> Entry | None:
+        file, reader = self._opened
         try:
-            return read_entry(self._entries.read(index))
+            return reader.read(file.read(index))
         except UnicodeDecodeError:
             problem = "this is not UTF-8 text; save the file as UTF-8"
         except (msgspec.DecodeError, RecursionError) as error:
@@ -141,53 +149,19 @@ class RequestsFile:
         raise UsageError(f"{self._where(index)}: {problem}")
 
     @cached_property
-    def _entries(self) -> "_Lines | _Array":
+    def _opened(self) -> tuple[SpanFile, "_Reader"]:
         try:
-            data = _map_as_utf8(self._path)
+            file = SpanFile(self._path)
+            reader = _indexed(file, self._path)
         except OSError as error:
             raise UsageError(f"{self._path}: cannot be read: {error.strerror}") from None
         except UnicodeError as error:
             raise UsageError(f"{self._path}: {error}; save the file as UTF-8") from None
-        start = str(data[:_HEAD_BYTES], "utf-8", "replace").lstrip("\ufeff \t\r\n")
-        suffix = self._path.suffix.lower()
-        if "\0" in start or suffix in (".gz", ".zip", ".zst", ".parquet", ".xlsx"):
-            raise UsageError(f"{self._path}: not a text file; unpack it, or save it as JSON Lines or text in UTF-8")
-        if suffix == ".json" and start.startswith(("#", "//", "/*", "```")):
-            raise UsageError(f"{self._path}:1: JSON has no comments or code fences; start the file at its [ or {{")
-        is_json = suffix in (".json", *_JSON_LINES_SUFFIXES) or bool(re.match(r'(\[\s*)?\{\s*"', start))
-        if is_json and start.startswith(("[", "{")):
-            try:
-                return _Array(data, is_array=start.startswith("["))
-            except (msgspec.DecodeError, RecursionError) as error:
-                # A file that starts like one document is a broken document. Any other is read as JSON Lines.
-                if re.match(r"[\[{]\s*[\r\n]|\[\s*\{(?!.*\]\s*[\r\n]+\[)", start):
-                    offset = re.search(r"\(byte (\d+)\)", str(error))
-                    line = _line_at(data, int(offset[1]) if offset else len(data) - 1)
-                    raise UsageError(f"{self._path}:{line}: {error}; {_STRICT}") from None
-        return _Lines(data, is_json=is_json) if is_json else self._table_or_text(data, start, suffix)
-
-    def _table_or_text(self, data: memoryview, start: str, suffix: str) -> "_Lines":
-        header = re.split(r"[\r\n]", start, maxsplit=1)[0]
-        table = Table(header)
-        is_table = len(table.columns) > 1 and (
-            suffix in SUFFIXES or (table.is_known and header.count(" ") < 2 * len(table.columns))
-        )
-        if (
-            is_table
-            and not table.is_known
-            and re.fullmatch(r"[\w\s,;|\"'.()-]*", header)
-            and len(header.split()) <= 2 * len(table.columns)
-        ):
-            raise UsageError(
-                f"{self._path}:1: this is a table, and none of its columns is prompt, messages or input_length; "
-                "rename one, or save it as .txt with a prompt on each line"
-            )
-        if not (table.is_known and (is_table or suffix in SUFFIXES)):
-            return _Lines(data, is_json=False)
-        lines = _Lines(data, is_json=False, table=table)
-        if table.unused:
-            lines.warnings.append(f"{self._path}:1: these columns are not sent: {', '.join(table.unused)}")
-        return lines
+        except ValueError as error:
+            raise UsageError(f"{self._path}:{error}") from None
+        if not len(file):
+            raise UsageError(f"{self._path}: {_NO_REQUEST}")
+        return file, reader
 
 
 def _notes(entry: Entry, latest: float) -> Iterator[str]:
@@ -200,104 +174,113 @@ def _notes(entry: Entry, latest: float) -> Iterator[str]:
             yield f"{name} is text, not a number, and is sent as it is"
 
 
-def _let_go(data: memoryview) -> None:
-    """The pages that have been read would otherwise count as this process's memory."""
-    if isinstance(data.obj, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-        data.obj.madvise(mmap.MADV_DONTNEED)
+class _Json:
+    """An entry on each line, or one document that is an entry or an array of them."""
 
-
-def _map_as_utf8(path: Path) -> memoryview:
-    """Maps the file into memory. msgspec reads only UTF-8, so a file in another encoding is mapped through a copy."""
-    with path.open("rb") as file:
-        head = file.read(4)
-        encoding = json.detect_encoding(head)
-        if encoding.startswith("utf-8"):
-            return _map(file)[len(_BOM) if head.startswith(_BOM) else 0 :]
-    with path.open(encoding=encoding) as text, tempfile.TemporaryFile("w+", encoding="utf-8") as copy:
-        shutil.copyfileobj(text, copy)
-        copy.flush()
-        return _map(copy)
-
-
-def _map(file: IO[Any]) -> memoryview:
-    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.tell() else b"")
-
-
-def _line_at(data: memoryview, offset: int) -> int:
-    return sum(1 for _ in re.finditer(rb"\r\n?|\n", data[:offset])) + 1
-
-
-def _line_blocks(data: memoryview) -> Iterator[tuple[int, int]]:
-    """The file in pieces of whole lines."""
-    start = 0
-    while start < len(data):
-        found = _LINE_END.search(data, start + _BLOCK_BYTES)
-        yield start, (end := found.end() if found else len(data))
-        start = end
-
-
-class _Lines:
-    """A file with an entry on each line. A table's quoted cell may span lines."""
-
-    def __init__(self, data: memoryview, *, is_json: bool, table: Table | None = None) -> None:
-        self._data, self._is_json, self._table, self._read_bytes = data, is_json, table, 0
+    def __init__(self, *, is_one_document: bool) -> None:
+        self.is_one_document = is_one_document
         self.warnings: list[str] = []
-        self._starts, self._ends = array("Q"), array("Q")
-        for offset in _line_blocks(data):
-            self._index(*offset)
-            _let_go(data)
-        if table:
-            del self._starts[:1], self._ends[:1]
 
-    def _index(self, start: int, end: int) -> None:
-        for line in bytes(self._data[start:end]).splitlines(keepends=True):
-            content, end = line.strip(b" \t\x1a\r\n"), start + len(line.rstrip(b"\r\n"))
-            if self._table and self._starts and bytes(self._data[self._starts[-1] : self._ends[-1]]).count(b'"') % 2:
-                self._ends[-1] = end
-            elif content and not (self._is_json and content.startswith((b"#", b"//", b"```"))):
-                self._starts.append(start)
-                self._ends.append(end)
-            start += len(line)
+    def spans(self, lines: Iterator[Span]) -> Iterator[Span]:
+        return (line for line in _not_blank(lines) if not line[1].lstrip().startswith(_COMMENTS))
 
-    def __len__(self) -> int:
-        return len(self._starts)
-
-    def read(self, index: int) -> Any:
-        data = self._data[self._starts[index] : self._ends[index]]
-        self._read_bytes += len(data)
-        if self._read_bytes > _BLOCK_BYTES:
-            self._read_bytes = 0
-            _let_go(self._data)
-        if self._is_json and data[0] == ord("{") and data[-1] == ord("}"):
-            return msgspec.json.decode(data)
+    def read(self, data: bytes) -> Entry | None:
         # Files joined with cat keep their byte order marks.
-        line = str(data, "utf-8").strip("\ufeff \x1a" if self._table else "\ufeff \t\x1a")
-        if self._table:
-            return self._table.row(line.replace("\r\n", "\n").replace("\r", "\n"))
-        return msgspec.json.decode(line) if self._is_json else line
-
-    def where(self, index: int) -> str:
-        return str(_line_at(self._data, self._starts[index]))
+        return read_entry(msgspec.json.decode(data.decode().strip(_BLANKS)))
 
 
-class _Array:
-    """A file that is one JSON document: an array of entries, or a single entry."""
+class _Text:
+    """A prompt on each line."""
 
-    def __init__(self, data: memoryview, *, is_array: bool) -> None:
-        self._data = data
-        self.warnings: list[str] = []
-        # A Raw points into the mapped file, so a large array is scanned but not copied.
-        decode = msgspec.json.decode
-        self._items = decode(data, type=list[msgspec.Raw]) if is_array else [decode(data, type=msgspec.Raw)]
+    def __init__(self, *warnings: str) -> None:
+        self.warnings = list(warnings)
 
-    def __len__(self) -> int:
-        return len(self._items)
+    def spans(self, lines: Iterator[Span]) -> Iterator[Span]:
+        return _not_blank(lines)
 
-    def read(self, index: int) -> Any:
-        if index % _PROGRESS_EVERY == 0:
-            _let_go(self._data)
-        return msgspec.json.decode(self._items[index])
+    def read(self, data: bytes) -> Entry | None:
+        prompt = data.decode().strip(_BLANKS)
+        entry = read_entry(prompt)
+        if entry and mentions_a_request(prompt):
+            entry.note = "this line seems to hold a request's JSON, and is sent as a prompt like every other line"
+        return entry
 
-    def where(self, index: int) -> str:
-        found = re.search(re.escape(bytes(self._items[index])[:_HEAD_BYTES]), self._data)
-        return f"{_line_at(self._data, found.start() if found else 0)}: entry {index + 1}"
+
+_Reader = _Json | _Text | Table | Log
+"""Each finds its entries among the lines, and reads one. Its warnings start with the number of a line."""
+
+
+def _not_blank(lines: Iterator[Span]) -> Iterator[Span]:
+    for start, line in lines:
+        if line.strip(b" \t\x1a\r\n"):
+            yield start, line.rstrip(b"\r\n")
+
+
+def _indexed(file: SpanFile, path: Path) -> _Reader:
+    """Tell the file's format, and find its entries. A ValueError starts with the number of a line."""
+    start, suffix = file.head(_HEAD_BYTES).lstrip(_BLANKS), path.suffix.lower()
+    if "\0" in start or suffix in (".gz", ".zip", ".zst", ".parquet", ".xlsx"):
+        raise UsageError(f"{path}: not a text file; unpack it, or save it as JSON Lines or text in UTF-8")
+    if suffix == ".json" and start.startswith(("#", "//", "/*", "```")):
+        raise ValueError("1: JSON has no comments or code fences; start the file at its [ or {")
+    is_json = suffix in (".json", *_JSON_LINES_SUFFIXES) or bool(re.match(r'(\[\s*)?\{\s*"', start))
+    if is_json and start.startswith(("[", "{")):
+        try:
+            file.index(_items_of_document(*file.whole(), is_array=start.startswith("[")))
+            return _Json(is_one_document=True)
+        except (msgspec.DecodeError, RecursionError) as error:
+            # A file that starts like one document is a broken document. Any other is read by its lines.
+            if re.match(r"[\[{]\s*[\r\n]|\[\s*\{(?!.*\]\s*[\r\n]+\[)", start):
+                offset = re.search(r"\(byte (\d+)\)", str(error))
+                origin, data = file.whole()
+                line = file.line_at(origin + (int(offset[1]) if offset else len(data)))
+                raise ValueError(f"{line}: {error}; {_STRICT}") from None
+    sample = _first_lines(file)
+    reader = _json_lines_or_log(sample) if is_json else _table_log_or_text(file, sample, suffix)
+    file.index(reader.spans(file.lines()))
+    return reader
+
+
+def _items_of_document(origin: int, data: memoryview, *, is_array: bool) -> Iterator[Span]:
+    # A Raw points into the mapped file, so a large array is scanned but not copied.
+    if is_array:
+        items = msgspec.json.decode(data, type=list[msgspec.Raw])
+    else:
+        items = [msgspec.json.decode(data, type=msgspec.Raw)]
+    end, gap = 0, _BEFORE_FIRST_ITEM
+    for item in items:
+        found = gap.match(data, end)
+        assert found
+        end, gap = found.end() + len(item), _BEFORE_NEXT_ITEM
+        yield origin + found.end(), bytes(item)
+
+
+def _first_lines(file: SpanFile) -> list[str]:
+    lines = takewhile(lambda line: line[0] < _SAMPLE_BYTES, islice(file.lines(), _SAMPLE_LINES))
+    return [data.decode(errors="replace") for _, data in lines]
+
+
+def _json_lines_or_log(sample: list[str]) -> _Json | Log:
+    lines = [line.strip(_BLANKS) for line in sample if mentions_a_request(line)]
+    lines = [line for line in lines if not line.encode().startswith(_COMMENTS)]
+    wrapped = [line for line in lines if not (re.match(r'\[?\s*[{"]', line) and line.endswith(("}", "]", '"')))]
+    return Log() if 2 * len(wrapped) > len(lines) else _Json(is_one_document=False)
+
+
+def _table_log_or_text(file: SpanFile, sample: list[str], suffix: str) -> Table | Log | _Text:
+    if table := find_table(sample, has_suffix=suffix in SUFFIXES):
+        return table
+    lines = [line for line in sample if line.strip(_BLANKS)]
+    if lines and 2 * sum(map(mentions_a_request, lines)) >= len(lines):
+        return Log()
+    # Most lines of a log may be about other things, and its first request may come late.
+    seems_a_log = suffix == ".log" or has_time_stamps(lines)
+    if seems_a_log and any(mentions_a_request(data.decode("latin-1")) for _, data in file.lines()):
+        return Log()
+    if suffix in SUFFIXES:
+        reader = table_without_header(sample) or _Text()
+        reader.warnings.append("1: no header names a prompt column, so each row is sent as a prompt, this one too")
+        return reader
+    if seems_a_log or (lines and all("\t" in line.strip() for line in lines[-_LINES_OF_A_TABLE:])):
+        return _Text("1: this looks like a log or a table with no known header, and each line is sent as a prompt")
+    return _Text()

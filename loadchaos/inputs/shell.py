@@ -8,21 +8,21 @@ from tree_sitter_bash import language
 
 from loadchaos.data.errors import UsageError
 from loadchaos.data.units import NAME
+from loadchaos.inputs import pasted
 
 _LONGEST_COMMAND_LINES = 2000
-_PROMPT = re.compile(
-    r"\s*(?:\([\w.-]+\) +)?(?:PS [^>]*>|[A-Z]:\\[^>]*>|\[[^\]]+\][$#%]|[\w.-]+@\S+(?: \S+)? ?[$#%]|[$%❯➜]) +"
-)
-_CONTINUED = re.compile(r"(?<=\s)[\\^`][ \t]*\n((?:[ \t]*\n)*)(?:> )?")
-"""A pasted continuation often has spaces or blank lines after it. ^ and ` are those of cmd and PowerShell."""
 _STARTS = re.compile(
     rf"\s*(?:{NAME}(?:\+?=| *\(\))|[({{] |\(curl|(?:/\S*/)?(?:for|while|until|if|function|export|local|readonly|declare"
-    r"|read|cat|echo|printf|tee|seq|sleep|wait|timeout|time|sudo|env|nohup|xargs|parallel|watch|curl(?:\.exe)?)\b)"
+    r"|read|cat|echo|printf|tee|seq|sleep|wait|timeout|time|sudo|env|nohup|xargs|parallel|watch|curl(?:\.exe)?)(?![\w@.:-]))"
 )
 _FUNCTION = re.compile(rf"(?m)^\s*(?:function +)?({NAME})(?: *\(\) *|\s+)\{{")
 _PROSE = re.compile(r"[a-z ,]+ [a-z]+['’](?:t|s|ve|ll|re|m|d)\b")
 """A sentence may start like a command, and its apostrophe would then open a quote."""
-_CURL = re.compile(r"(?:^|[$#%>;&|(`:])[ \t]*((?:/\S*/)?curl(?:\.exe)?[ \t]+['\"]?(?:-|\$|\\|\S*[/:]))")
+_CALL = rf"(?:/\S*/)?curl(?:\.exe)?[ \t]+['\"]?(?:[-${pasted.DASHES}\\]|\S*[/:])"
+_CURL = re.compile(rf"(?:^|[$#%>;&|(`:])[ \t]*({_CALL})")
+_POSTING_CURL = re.compile(rf"(?<![\w/.-])(?=[/c])(?=.*(?:\s[-{pasted.DASHES}]+(?:d|json)|\\$))({_CALL})")
+"""After any other text, curl is a command only if it has a body or goes on, since a sentence may merely name it."""
+_CURLY_AS_SYNTAX = re.compile(rf"(?:\s-\S+\s+|\{{\s*|\}})[{pasted.CURLY_QUOTES}]")
 _OTHER_CLIENTS = re.compile(
     r"(?i)\b(Invoke-RestMethod|Invoke-WebRequest|wget|http(?:ie)? POST|requests\.post|hey|ab) .*/v1/"
 )
@@ -30,32 +30,49 @@ _OTHER_CLIENTS = re.compile(
 
 def statements(text: str, label: str, warnings: list[str]) -> Iterator[tuple[Node, int]]:
     """Each run of lines that is whole shell syntax, with the number of its first line. Other lines are passed over."""
-    text = _CONTINUED.sub(lambda found: "\\\n" * (1 + found[1].count("\n")), text.replace("\xa0", " "))
+    text = pasted.as_for_bash(text)
     parser, lines, at = Parser(Language(language())), text.split("\n"), 0
     functions = set(_FUNCTION.findall(text))
     while at < len(lines):
-        line = _PROMPT.sub("", lines[at], count=1) if _PROMPT.match(lines[at]) else lines[at]
-        inline = _CURL.search(line)
-        # A command in the middle of a sentence ends with its backticks, if it has them.
-        bare = line[inline.start(1) :].partition("`")[0] if inline and "`" in inline[0] else None
-        is_command = (_STARTS.match(line) or functions.intersection(line.split()[:1])) and not _PROSE.match(line)
-        starts = [line] * bool(is_command) + ([bare or line[inline.start(1) :]] if inline else [])
-        found = next(filter(None, (_whole(parser, each, lines[at + 1 :]) for each in starts)), None)
+        line, rest = lines[at], lines[at + 1 : at + 1 + _LONGEST_COMMAND_LINES]
+        inline = _CURL.search(line) or _POSTING_CURL.search(line)
+        starts = list(_commands_in(line, functions, calls_curl=inline is not None))
+        if inline:
+            # A command in the middle of a sentence ends with its backticks, if it has them.
+            command = line[inline.start(1) :]
+            starts.append(command.partition("`")[0] if "`" in inline[0] else command)
+        found = next(filter(None, (_whole(parser, start, rest) for start in dict.fromkeys(starts))), None)
         if found:
             yield found[0], at + 1
         elif inline:
-            raise UsageError(
-                f"{label}:{at + 1}: a quote or a here-document of this command is never closed; paste all of it"
-            )
+            raise UsageError(f"{label}:{at + 1}: {_why_not_whole([starts[-1], *rest])}")
         elif other := _OTHER_CLIENTS.search(line):
             warnings.append(f"{label}:{at + 1}: skipped, as only curl is read, and not {other[1]}")
         at += found[1] if found else 1
 
 
+def _commands_in(line: str, functions: set[str], *, calls_curl: bool) -> Iterator[str]:
+    """The line, or what follows a prompt in it, wherever that starts like a command."""
+    for prompt, rest in [("", line), *pasted.splits(line)]:
+        if not (_STARTS.match(rest) or functions.intersection(rest.split()[:1])) or _PROSE.match(rest):
+            continue
+        # Where curl is called, any text will do for a prompt unless it ends with a word, as a sentence would.
+        may_be_prompt = calls_curl and not prompt.rstrip()[-1:].isalpha()
+        if not prompt or may_be_prompt or pasted.is_surely_a_prompt(prompt):
+            yield rest
+
+
+def _why_not_whole(lines: list[str]) -> str:
+    last = next((number for number, line in enumerate(lines) if not line.endswith("\\")), len(lines))
+    if any(map(_CURLY_AS_SYNTAX.search, lines[: last + 1])):
+        return pasted.CURLY_ADVICE
+    return "a quote or a here-document of this command is never closed; paste all of it"
+
+
 def _whole(parser: Parser, first: str, rest: list[str]) -> tuple[Node, int] | None:
     """The fewest lines from this one on that parse, and how many those are."""
     lines = [first]
-    for following in [*rest[:_LONGEST_COMMAND_LINES], "```"]:
+    for following in [*rest, "```"]:
         if (
             not lines[-1].endswith("\\")
             and not (root := parser.parse("\n".join([*lines, ""]).encode()).root_node).has_error
@@ -63,5 +80,5 @@ def _whole(parser: Parser, first: str, rest: list[str]) -> tuple[Node, int] | No
             return root, len(lines)
         if following.lstrip().startswith("```"):
             break
-        lines.append(following.removeprefix("> "))
+        lines.append(pasted.next_line(following))
     return None

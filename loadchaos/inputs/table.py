@@ -1,68 +1,201 @@
-"""Requests files that are tables: CSV with any usual separator, and a header."""
+"""Requests files that are tables: CSV with any usual separator, and a header that may stand below a title."""
 
 import csv
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from loadchaos.apis import encode
 from loadchaos.apis.request import Request, user
 from loadchaos.data.units import Json
-from loadchaos.inputs.entries import INPUT_LENGTHS
+from loadchaos.inputs import numbers
+from loadchaos.inputs.entries import INPUT_LENGTHS, OUTPUT_LENGTHS, TIMES, Entry, read_entry
+from loadchaos.inputs.spans import Span
 
 SUFFIXES = (".csv", ".tsv")
+_SEPARATORS = ",;\t|"
 _PROMPTS = ("prompt", "text", "question", "instruction", "input", "query")
-_NUMBERS = ("max_tokens", "temperature", "top_p", "seed")
+_COUNTS, _SETTINGS = ("max_tokens", "seed"), ("temperature", "top_p")
+_LENGTHS = (*INPUT_LENGTHS, *OUTPUT_LENGTHS)
+_SOURCES = frozenset((*_PROMPTS, "messages", *INPUT_LENGTHS))
+"""A request can be made from any of these columns."""
+_KNOWN = _SOURCES.union(_COUNTS, _SETTINGS, _LENGTHS, ["model", "timestamp"])
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE | re.ASCII)
+"""Excel's way to name the separator."""
+_RULE = re.compile(r"[\s:+=-]*[-=]{2}[\s:+=-]*")
+"""The cells of the line under the header of a Markdown table."""
+_TOTALS = ("total", "totals", "grand total", "sum")
+"""A spreadsheet's last row may add up the others."""
+_BLANKS = " \t\r\n\x1a\ufeff"
+
+csv.field_size_limit(1 << 30)
+
+
+class NoHeaderError(ValueError):
+    def __init__(self, line: int) -> None:
+        super().__init__(
+            f"{line}: this is a table, and none of its columns is prompt, messages or input_length; "
+            "name them in a header, or save it as .txt with a prompt on each line"
+        )
+
+
+def _rows(lines: Iterable[str], separator: str, *, strict: bool = False) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """A spreadsheet pads its rows with empty cells."""
+    while cells and not cells[-1].strip(_BLANKS):
+        cells = cells[:-1]
+    return cells
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [re.sub(r"\W+", "_", cell.lower()).strip("_") for cell in cells]
 
 
 class Table:
-    def __init__(self, header: str) -> None:
-        self.separator = max(",;\t|", key=header.count)
-        self.columns = [re.sub(r"\W+", "_", name.strip().lower()) for name in self._cells(header)]
-        self.is_trace = any(name in self.columns for name in INPUT_LENGTHS)
-        self.prompt = next((name for name in _PROMPTS if name in self.columns), "")
+    def __init__(self, columns: list[str], separator: str, first_row: int) -> None:
+        """`first_row` counts the lines above the rows."""
+        self.warnings: list[str] = []
+        self._columns, self._separator, self._first_row = columns, separator, first_row
+        self._width = len(_trimmed(columns))
+        self._prompt = next((name for name in _PROMPTS if name in columns), "")
+        self._is_trace = not self._prompt and "messages" not in columns
+        for name, count in Counter(columns).items():
+            if count > 1 and name in _KNOWN:
+                raise ValueError(f"{first_row}: two columns are named {name}; rename one")
+        used = (self._prompt or "messages", "model", "timestamp", *_COUNTS, *_SETTINGS)
+        unused = [name for name in columns if name and name not in used]
+        if unused and not self._is_trace:
+            self.warnings.append(f"{first_row}: these columns are not sent: {', '.join(unused)}")
 
-    @property
-    def is_known(self) -> bool:
-        return self.is_trace or bool(self.prompt) or "messages" in self.columns
+    def spans(self, lines: Iterator[Span]) -> Iterator[Span]:
+        """The rows that hold a request. A quoted cell may go over several lines."""
+        taken: list[Span] = []
 
-    @property
-    def unused(self) -> list[str]:
-        used = (self.prompt, "messages", "model", "timestamp", *_NUMBERS)
-        return [name for name in self.columns if name not in used] if self.prompt else []
+        def texts() -> Iterator[str]:
+            for line in islice(lines, self._first_row, None):
+                taken.append(line)
+                yield line[1].decode(errors="replace")
 
-    def _cells(self, line: str) -> list[str]:
-        csv.field_size_limit(1 << 30)
+        next_line, without_prompt = self._first_row + 1, list[int]()
+        for cells in _rows(texts(), self._separator):
+            if self._is_a_row(cells):
+                if self._lacks_its_prompt(cells):
+                    without_prompt.append(next_line)
+                else:
+                    yield taken[0][0], b"".join(data for _, data in taken)
+            next_line += len(taken)
+            taken.clear()
+        if without_prompt:
+            skipped = f"totals and rows with no prompt are skipped ({len(without_prompt)})"
+            self.warnings.append(f"{without_prompt[0]}: {skipped}")
+
+    def _is_a_row(self, cells: list[str]) -> bool:
+        """Files that were joined repeat their header."""
+        text = "".join(cells).strip(_BLANKS)
+        if not text or text == "```" or (self._separator == "|" and _RULE.fullmatch(text)):
+            return False
+        may_be_header = self._columns[0][:1] == text[0].lower() or not self._columns[0]
+        return not (may_be_header and self._width > 1 and _names(cells) == self._columns)
+
+    def _lacks_its_prompt(self, cells: list[str]) -> bool:
+        if not self._prompt or len(cells) < self._width:
+            return False
+        prompt = cells[self._columns.index(self._prompt)].strip(_BLANKS)
+        return not prompt or (self._width > 1 and prompt.lower().rstrip(":") in _TOTALS)
+
+    def read(self, data: bytes) -> Entry | None:
+        row = self._cells_by_name(data)
+        if self._is_trace:
+            return read_entry(row | dict(self._numbers(row, _LENGTHS)))
+        body = encode(Request(turns=[user(row[self._prompt])])).body if self._prompt else _conversation(row)
+        body |= {name: row[name].strip() for name in ("model", "timestamp") if name in row}
+        body |= {name: numbers.small_number(name, row[name]) for name in _SETTINGS if name in row}
+        body |= {name: value for name, value in self._numbers(row, _COUNTS) if name in (*_COUNTS, "timestamp")}
+        return read_entry(body)
+
+    def _cells_by_name(self, data: bytes) -> Json:
+        """Only those that are not empty."""
+        lines = [line.decode() + "\n" for line in data.strip(b" \x1a\r\n").splitlines()]
         try:
-            return next(csv.reader([line], delimiter=self.separator, skipinitialspace=True), [])
-        except csv.Error:
-            raise ValueError('this row has a lone quote; put its cell in quotes, and write the quote as ""') from None
+            # A row goes over several lines only by a quoted cell, and a stray quote would join many rows in silence.
+            (cells,) = _rows(lines, self._separator, strict=len(lines) > 1)
+        except (csv.Error, ValueError):
+            raise ValueError(
+                'a quote opens a cell of this row and does not close it; write a quote inside a quoted cell as ""'
+            ) from None
+        if len(cells) < self._width or len(_trimmed(cells)) > len(self._columns):
+            raise ValueError(
+                f"this row has {len(cells)} cells, and the header has {len(self._columns)}; "
+                f"a cell that holds {self._separator!r} needs quotes"
+            )
+        if self._separator == "|":
+            cells = [cell.strip() for cell in cells]
+        return {name: cell for name, cell in zip(self._columns, cells, strict=False) if cell.strip(_BLANKS)}
 
-    def row(self, line: str) -> Json:
-        """The row as an entry of a JSON file would have it."""
-        cells = self._cells(line)
-        if len(cells) != len(self.columns):
-            raise ValueError(f"this row has {len(cells)} cells, and the header has {len(self.columns)}")
-        row: Json = dict(zip(self.columns, cells, strict=True))
-        if not self.prompt and "messages" not in row:
-            # Where the separator is a semicolon, the decimal mark is usually a comma.
-            return {name: re.sub(r"^(\d+),(\d+)$", r"\1.\2", cell) for name, cell in row.items()}
-        kept = {name: row[name] for name in ("model", "timestamp") if row.get(name)}
-        body = encode(Request(turns=[user(row[self.prompt])])).body if self.prompt else _conversation(row)
-        return {**body, **kept, **dict(_numbers(row))}
+    def _numbers(self, row: Json, whole: tuple[str, ...]) -> Iterator[tuple[str, float]]:
+        """The whole numbers in these columns, and a time that is given as a number."""
+        for name, cell in row.items():
+            if name in whole:
+                yield name, numbers.whole_number(name, cell, self._separator)
+            elif name in TIMES and numbers.readings(cell):
+                yield name, numbers.any_number(name, cell, self._separator)
 
 
 def _conversation(row: Json) -> Json:
     try:
-        return {"messages": json.loads(row["messages"])}
+        return {"messages": json.loads(row.get("messages", ""))}
     except ValueError:
         raise ValueError("messages must be a JSON list") from None
 
 
-def _numbers(row: Json) -> Iterator[tuple[str, float]]:
-    for name in (name for name in _NUMBERS if row.get(name)):
-        try:
-            number = float(row[name].replace(",", "."))
-        except ValueError:
-            raise ValueError(f"{name} must be a number") from None
-        yield name, int(number) if number.is_integer() else number
+def find_table(lines: list[str], *, has_suffix: bool) -> Table | None:
+    """The table whose header is among a file's first lines. The line that names the most known columns is taken."""
+    first = next((number for number, line in enumerate(lines) if line.strip(_BLANKS)), 0)
+    stated = _SEPARATOR_LINE.fullmatch(lines[first].strip(" \r\n\ufeff")) if lines else None
+    candidates = []
+    for number, line in enumerate(lines):
+        separator = stated[1] if stated else max(_SEPARATORS, key=line.count)
+        columns = _names(next(_rows([line], separator), []))
+        if _SOURCES.isdisjoint(columns) or "{" in line:
+            continue
+        if has_suffix or stated or _is_surely_a_header(columns, separator, lines[number:], is_first=number == first):
+            candidates.append((len(_KNOWN.intersection(columns)), -number, columns, separator))
+    if not candidates:
+        if stated:
+            raise NoHeaderError(first + 2)
+        return None
+    _, negative_number, columns, separator = max(candidates)
+    table = Table(columns, separator, 1 - negative_number)
+    titles = [line for line in lines[:-negative_number] if re.search(r"\w", line)]
+    if len(titles) > (1 if stated else 0):
+        table.warnings.insert(0, f"{1 - negative_number}: this is the header, and the lines above it are not sent")
+    return table
+
+
+def _is_surely_a_header(columns: list[str], separator: str, lines: list[str], *, is_first: bool) -> bool:
+    """In a file that is not named as a table, a prompt such as `yes, text` must not be taken for one."""
+    if len(columns) < 2 or len(lines[0].replace(separator, " ").split()) > 3 * len(columns):
+        return False
+    if is_first or len(_KNOWN.intersection(columns)) > 1:
+        return True
+    widths = [len(cells) for cells in _rows(lines[1:], separator) if cells]
+    return bool(widths) and all(width == len(columns) for width in widths)
+
+
+def table_without_header(lines: list[str]) -> Table | None:
+    """For a file that is named as a table. None if its lines are free text; several columns raise NoHeaderError."""
+    is_one_column = True
+    for separator in _SEPARATORS:
+        widths = [len(_trimmed(cells)) for cells in _rows(lines, separator)]
+        counts = Counter(filter(None, widths))
+        for width, count in counts.most_common(1):
+            if width > 1 and 2 * count > counts.total():
+                raise NoHeaderError(widths.index(width) + 1)
+        # Only the separator of the file's own kind has made a writer put quotes around a cell.
+        is_one_column &= separator != "," or set(counts) == {1}
+    return Table(["prompt"], ",", 0) if is_one_column else None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tree_sitter import Node
 
 from loadchaos.data.errors import UsageError
-from loadchaos.inputs import shell
+from loadchaos.inputs import pasted, shell
 from loadchaos.inputs.words import MOST_ITEMS, Words, counting, source
 
 FROM_FILE = "\0file:"
@@ -192,6 +192,9 @@ class _Reader:
         program, *given = words or [""]
         program = program.rpartition("/")[2].removesuffix(".exe")
         if program == "curl":
+            # The shell takes a curly quote for a letter, so it would cut a header or a body at its first space.
+            if any(word.startswith(tuple(pasted.CURLY_QUOTES)) for word in given):
+                raise ValueError(pasted.CURLY_ADVICE)
             where, is_repeated = self._where(node), self._loops > 0
             self.commands.append(Command(where, given, stdin, self._files, self._now, self._timeout_s, is_repeated))
             self._now = Moment(len(self.commands) - 1)

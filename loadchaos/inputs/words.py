@@ -10,6 +10,7 @@ from tree_sitter import Node
 
 from loadchaos.data.redact import looks_secret
 from loadchaos.data.units import NAME
+from loadchaos.inputs.pasted import with_plain_dashes
 
 SUBSTITUTION = "COMMAND_OUTPUT"
 """The variable that stands for a `$(...)` whose output cannot be worked out."""
@@ -68,7 +69,7 @@ class Words:
             case "command_substitution" | "simple_expansion" | "expansion" | "arithmetic_expansion":
                 text = self._expansion(node)
                 return [text] if is_quoted else text.split()
-        return [re.sub(r"\\\n|\\(.)", lambda found: found[1] or "", written)]
+        return [with_plain_dashes(re.sub(r"\\\n|\\(.)", lambda found: found[1] or "", written))]
 
     def filled(self, text: str) -> str:
         """A here-document, or any text in which only `$` and a backslash are special."""

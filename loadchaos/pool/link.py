@@ -24,7 +24,8 @@ class Link:
     def __init__(self, name: str, stream: trio.abc.Stream) -> None:
         self.name, self._stream = name, stream
         self.ready = trio.Event()
-        self.lost = False
+        self.lost = ""
+        """Why the worker is of no more use; empty until then."""
         self.on_report: Callable[[messages.Report], None] = lambda report: None
         self._outbox, self._queued = trio.open_memory_channel[bytes](math.inf)
         self._pending, self._bodies = bytearray(), Bodies()
@@ -39,8 +40,8 @@ class Link:
             with suppress(trio.BrokenResourceError):
                 await read_to_end(self._stream, self._take)
             nursery.cancel_scope.cancel()
-        self.lost = True
-        raise InconclusiveError(f"{self.name} died; that is the tester's fault, not the server's")
+        self.lost = f"{self.name} died; that is the tester's fault, not the server's"
+        raise InconclusiveError(self.lost)
 
     async def _write(self) -> None:
         async for line in self._queued:
@@ -55,6 +56,9 @@ class Link:
             self._pending += line
             report = _decode(self._pending)
             self._pending.clear()
+            if isinstance(report, messages.GaveUp):
+                self.lost = report.why
+                raise InconclusiveError(self.lost)
             if isinstance(report, messages.Batch):
                 report.unpack(self._bodies)
             self.ready.set()

@@ -147,6 +147,9 @@ async def _supervise(sides: Sides, interrupted: Interrupted) -> None:
         reason = "the run was interrupted" if was_interrupted else ""
     except InconclusiveError as error:
         reason, was_interrupted = str(error), False
+    except UsageError as error:
+        reason = str(error)
+        raise
     finally:
         # A worker's death cancels this task from outside, and the record must be completed then too.
         with trio.CancelScope(shield=True):
@@ -213,8 +216,8 @@ async def _finish(
 ) -> Literal["finished", "interrupted"]:
     target, history, figures = rounds.target, rounds.history, rounds.figures
     target.status.phase = "finishing"
-    if lost := [link.name for link in (target.prober.link, *rounds.pool.links) if link.lost]:
-        reason = f"{lost[0]} died; that is the tester's fault, not the server's"
+    if lost := [link.lost for link in (target.prober.link, *rounds.pool.links) if link.lost]:
+        reason = lost[0]
     else:
         await recovery.leave_everything(target, rounds.pool)
     figures.abandon_open_requests()

@@ -56,7 +56,7 @@ def test_doubtful_entries_are_warned_of(load):
         ("r.json", b'[\n{"prompt": "a"},\n{"messages": "b"}\n]', ["r.json:3: entry 2: messages must be"]),
         ("r.json", b'[\n{"prompt": "a"}\n{"prompt": "b"}\n]', ["r.json:3: JSON is malformed"]),
         ("r.txt", b"fine\ncaf\xe9\n", ["r.txt:2: this is not UTF-8"]),
-        ("r.csv", b'prompt,seed\na 5" nail,1\nb,2\nc 6" nail,3\n', ["r.csv:2: this row has a lone quote"]),
+        ("r.csv", b'prompt,seed\n"a nail,1\nb,2\nc 6" nail,3\n', ["r.csv:2: a quote opens a cell"]),
         ("r.txt", b"", ["holds no request"]),
         ("r.jsonl.gz", b"\x1f\x8b", ["not a text file"]),
     ],
