@@ -23,9 +23,9 @@ from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.finding import Finding
 from loadchaos.data.profile import Profile
 from loadchaos.data.record import Record, Run, Window
-from loadchaos.data.redact import Redactor
 from loadchaos.own_checks.process import CheckProcess, is_checkable, may_be_checkable
 from loadchaos.profile.load import load_profile
+from loadchaos.profile.recorded import recorded_redactor
 from loadchaos.store.database import FILE_NAME, LOST_WRITE_MARK, Database, check_history, read_history, read_record
 from loadchaos.store.folder import LOG_NAME, OLD_SIDE, is_live, new_folder, write_profile
 
@@ -78,6 +78,7 @@ def _judge_in_place(copy: Path, sets: Sequence[str], *, allow_commands: bool) ->
     run, errors = record.run, _errors(record)
     if run.judged_by:
         run.judged_by, run.profile_yaml = _with_sets(run.judged_by, run.profile_yaml, sets)
+        redactor = recorded_redactor(run.profile_yaml, run.judged_by.checks)
         check_history(copy)
         history, notes = read_history(copy), []
         # A run folder may come from a stranger, so its code runs only when asked for. What is typed with --set is.
@@ -94,11 +95,12 @@ def _judge_in_place(copy: Path, sets: Sequence[str], *, allow_commands: bool) ->
     elif sets:
         raise UsageError(f"--set cannot be applied to {copy}: a format 1 run has no history; run its profile again")
     else:
+        redactor = recorded_redactor(run.profile_yaml)
         run.not_judged_again = ["A format 1 run has no history, so its stored findings are kept."]
     if run.against:
         run.against.doubts, run.regressions = None, []  # Writing the reports compares the two sides anew.
     _carry_regressions(record, errors)
-    with closing(Database(copy, Redactor({}), create=False)) as database:
+    with closing(Database(copy, redactor, create=False)) as database:
         if rejudged:
             database.upgrade_format()
             database.replace_findings(record.findings)
