@@ -73,7 +73,9 @@ def body_of(command: Command, option: str, text: str, folder: Path, warnings: li
 
 def _hint(text: str) -> str:
     """The likely reason why a body is not JSON."""
-    if re.search(rf"[{{\[,:]\s*[{CURLY_QUOTES}]\w*[{CURLY_QUOTES}\"]|[{CURLY_QUOTES}]\s*[:}}\]]", text):
+    if re.search(
+        rf"^\s*[{CURLY_QUOTES}]|[{{\[,:]\s*[{CURLY_QUOTES}]\w*[{CURLY_QUOTES}\"]|[{CURLY_QUOTES}]\s*[:}}\]]", text
+    ):
         return f"; {CURLY_ADVICE}"
     if not re.match(r'\s*\{\s*"', text):
         return "; it has Python's quotes, or the shell has removed its own"

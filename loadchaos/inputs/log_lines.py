@@ -11,7 +11,7 @@ from loadchaos import apis
 from loadchaos.inputs.entries import Entry, read_entry, time_of
 from loadchaos.inputs.spans import Span
 
-_FIELDS = "|".join(sorted({spec.input_field for spec in apis.APIS.values()}))
+_FIELDS = "|".join(sorted({"conversations", *(spec.input_field for spec in apis.APIS.values())}))
 _PROMPT_FIELD = re.compile(rf"""(?:["']|\\x22)(?:{_FIELDS})(?:\\*["']|\\x22)\s*:""")
 """It also fits a request that cannot be read, such as Python's spelling of one, so that this is not passed over."""
 _OPENING = re.compile(r'"(?=\{\s*\\")|\{(?=\s*")')

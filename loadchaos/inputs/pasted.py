@@ -16,7 +16,7 @@ _DOUBLE_QUOTED = re.compile(r'(?<=\s)"(\{\s*""(?:""|[^"])*)"(?!\S)')
 """JSON in quotes, with each of its own quotes doubled, which is cmd's other way."""
 _NEXT_LINE_PROMPT = r"(?:(?:(?:for|while|if|then|else|[db]?quote|heredoc|pipe|cmdsubst|function) ?)*>>?|More\?|∙) "
 """Those of bash, zsh, PowerShell, cmd and starship."""
-_CONTINUED = re.compile(rf"(?<=\s)[\\^`][ \t]*\n((?:[ \t]*\n)*)(?:{_NEXT_LINE_PROMPT})?")
+_CONTINUED = re.compile(rf"(?:(?<=\s)[\\`]|\^)[ \t]*\n((?:[ \t]*\n)*)(?:{_NEXT_LINE_PROMPT})?")
 """A pasted continuation often has spaces or blank lines after it. ^ and ` are those of cmd and PowerShell."""
 _LONGEST_PROMPT = 200
 _GAP = re.compile(r"\s+|[$>!❯](?=\w)")
@@ -57,6 +57,11 @@ def is_surely_a_prompt(text: str) -> bool:
         return False
     symbols = (char for char in text if not char.isascii() and unicodedata.category(char) in ("So", "Sm", "Co"))
     return bool(_SIGN.search(text)) or text.rstrip().endswith(("λ", "›")) or any(symbols)
+
+
+def starts_with_a_curly_quote(word: str) -> bool:
+    """The shell takes one for a letter, so it would cut a header or a body at its first space."""
+    return re.match(rf"(?:-\w|--[\w-]+=)?[{CURLY_QUOTES}]", word) is not None
 
 
 def with_plain_dashes(word: str) -> str:

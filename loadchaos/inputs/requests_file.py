@@ -14,15 +14,13 @@ from loadchaos.data.units import Json
 from loadchaos.inputs.entries import Entry, read_entry, traced_body
 from loadchaos.inputs.log_lines import Log, has_time_stamps, mentions_a_request
 from loadchaos.inputs.spans import Span, SpanFile
-from loadchaos.inputs.table import SUFFIXES, Table, find_table, table_without_header
+from loadchaos.inputs.table import SUFFIXES, Table, find_table, looks_like_a_table, table_without_header
 
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
 _HEAD_BYTES = 4096
 """This much of the file's start tells whether it is JSON."""
 _SAMPLE_LINES, _SAMPLE_BYTES = 100, 1 << 20
 """These lines tell a table or a log from plain text. A table's header must be among them."""
-_LINES_OF_A_TABLE = 5
-"""When the last few of those lines all hold a tab, they are hardly prompts."""
 _BLANKS, _COMMENTS = "\ufeff \t\r\n\x1a", (b"#", b"//", b"```")
 _BEFORE_FIRST_ITEM, _BEFORE_NEXT_ITEM = re.compile(rb"\s*\[?\s*"), re.compile(rb"\s*,\s*")
 _PROGRESS_EVERY = 2000
@@ -236,7 +234,7 @@ def _indexed(file: SpanFile, path: Path) -> _Reader:
                 line = file.line_at(origin + (int(offset[1]) if offset else len(data)))
                 raise ValueError(f"{line}: {error}; {_STRICT}") from None
     sample = _first_lines(file)
-    reader = _json_lines_or_log(sample) if is_json else _table_log_or_text(file, sample, suffix)
+    reader = _json_lines_or_log(sample, suffix) if is_json else _table_log_or_text(file, sample, suffix)
     file.index(reader.spans(file.lines()))
     return reader
 
@@ -260,11 +258,13 @@ def _first_lines(file: SpanFile) -> list[str]:
     return [data.decode(errors="replace") for _, data in lines]
 
 
-def _json_lines_or_log(sample: list[str]) -> _Json | Log:
+def _json_lines_or_log(sample: list[str], suffix: str) -> _Json | Log:
     lines = [line.strip(_BLANKS) for line in sample if mentions_a_request(line)]
     lines = [line for line in lines if not line.encode().startswith(_COMMENTS)]
     wrapped = [line for line in lines if not (re.match(r'\[?\s*[{"]', line) and line.endswith(("}", "]", '"')))]
-    return Log() if 2 * len(wrapped) > len(lines) else _Json(is_one_document=False)
+    if 2 * len(wrapped) > len(lines) or (lines and suffix == ".log"):
+        return Log()
+    return _Json(is_one_document=False)
 
 
 def _table_log_or_text(file: SpanFile, sample: list[str], suffix: str) -> Table | Log | _Text:
@@ -281,6 +281,6 @@ def _table_log_or_text(file: SpanFile, sample: list[str], suffix: str) -> Table 
         reader = table_without_header(sample) or _Text()
         reader.warnings.append("1: no header names a prompt column, so each row is sent as a prompt, this one too")
         return reader
-    if seems_a_log or (lines and all("\t" in line.strip() for line in lines[-_LINES_OF_A_TABLE:])):
+    if seems_a_log or looks_like_a_table(lines):
         return _Text("1: this looks like a log or a table with no known header, and each line is sent as a prompt")
     return _Text()

@@ -20,9 +20,8 @@ _PROSE = re.compile(r"[a-z ,]+ [a-z]+['’](?:t|s|ve|ll|re|m|d)\b")
 """A sentence may start like a command, and its apostrophe would then open a quote."""
 _CALL = rf"(?:/\S*/)?curl(?:\.exe)?[ \t]+['\"]?(?:[-${pasted.DASHES}\\]|\S*[/:])"
 _CURL = re.compile(rf"(?:^|[$#%>;&|(`:])[ \t]*({_CALL})")
-_POSTING_CURL = re.compile(rf"(?<![\w/.-])(?=[/c])(?=.*(?:\s[-{pasted.DASHES}]+(?:d|json)|\\$))({_CALL})")
+_POSTING_CURL = re.compile(rf"(?<![\w/.-])(?=[/c])(?=.*(?:\s[-{pasted.DASHES}]+(?:\w*d|json)|\\$))({_CALL})")
 """After any other text, curl is a command only if it has a body or goes on, since a sentence may merely name it."""
-_CURLY_AS_SYNTAX = re.compile(rf"(?:\s-\S+\s+|\{{\s*|\}})[{pasted.CURLY_QUOTES}]")
 _OTHER_CLIENTS = re.compile(
     r"(?i)\b(Invoke-RestMethod|Invoke-WebRequest|wget|http(?:ie)? POST|requests\.post|hey|ab) .*/v1/"
 )
@@ -64,8 +63,8 @@ def _commands_in(line: str, functions: set[str], *, calls_curl: bool) -> Iterato
 
 def _why_not_whole(lines: list[str]) -> str:
     last = next((number for number, line in enumerate(lines) if not line.endswith("\\")), len(lines))
-    if any(map(_CURLY_AS_SYNTAX.search, lines[: last + 1])):
-        return pasted.CURLY_ADVICE
+    if set(pasted.CURLY_QUOTES).intersection("".join(lines[: last + 1])):
+        return f"a quote of this command is never closed; {pasted.CURLY_ADVICE}, or paste all of it"
     return "a quote or a here-document of this command is never closed; paste all of it"
 
 

@@ -184,18 +184,23 @@ def _is_surely_a_header(columns: list[str], separator: str, lines: list[str], *,
     if is_first or len(_KNOWN.intersection(columns)) > 1:
         return True
     widths = [len(cells) for cells in _rows(lines[1:], separator) if cells]
-    return bool(widths) and all(width == len(columns) for width in widths)
+    return widths[:1] == [len(columns)] and 2 * widths.count(len(columns)) > len(widths)
+
+
+def looks_like_a_table(lines: list[str]) -> bool:
+    """Whether most lines have the same number of separators. In a sentence, a space follows a comma."""
+    counts = Counter(len(re.findall(r"\t|[,;|](?=\S)", line.strip())) for line in lines)
+    return any(separators and count > 1 and 2 * count > len(lines) for separators, count in counts.items())
 
 
 def table_without_header(lines: list[str]) -> Table | None:
     """For a file that is named as a table. None if its lines are free text; several columns raise NoHeaderError."""
-    is_one_column = True
     for separator in _SEPARATORS:
         widths = [len(_trimmed(cells)) for cells in _rows(lines, separator)]
         counts = Counter(filter(None, widths))
         for width, count in counts.most_common(1):
             if width > 1 and 2 * count > counts.total():
                 raise NoHeaderError(widths.index(width) + 1)
-        # Only the separator of the file's own kind has made a writer put quotes around a cell.
-        is_one_column &= separator != "," or set(counts) == {1}
-    return Table(["prompt"], ",", 0) if is_one_column else None
+    if all(len(cells) <= 1 for cells in _rows(lines, ",")):
+        return Table(["prompt"], ",", 0)
+    return None

@@ -192,8 +192,7 @@ class _Reader:
         program, *given = words or [""]
         program = program.rpartition("/")[2].removesuffix(".exe")
         if program == "curl":
-            # The shell takes a curly quote for a letter, so it would cut a header or a body at its first space.
-            if any(word.startswith(tuple(pasted.CURLY_QUOTES)) for word in given):
+            if any(map(pasted.starts_with_a_curly_quote, given)):
                 raise ValueError(pasted.CURLY_ADVICE)
             where, is_repeated = self._where(node), self._loops > 0
             self.commands.append(Command(where, given, stdin, self._files, self._now, self._timeout_s, is_repeated))

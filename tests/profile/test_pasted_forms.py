@@ -90,6 +90,8 @@ def test_cmds_doubled_quotes(pasted):
         f'{URL} -d \'{{"prompt": "a"}}’',
         f"{URL} \\\n -H “X-Team: a” -d {DATA}",
         f"„{URL}“ -d {DATA}",
+        f"{URL} -H“X-Team: a” -d {DATA}",
+        f'{URL} -H "X-Team: a” -d {DATA}',
     ],
 )
 def test_curly_quotes_are_refused_with_their_name(pasted, rest):

@@ -164,3 +164,13 @@ def test_a_file_that_changes_while_it_is_in_use_is_never_misread(name, text):
         Path(name).write_text(other)
         with pytest.raises(LoadchaosError, match=f"{name} was changed"):
             file[1]
+
+
+def test_a_log_of_json_lines_may_hold_other_events():
+    file = saved("g.log", '{"level": "info"}\n' + json.dumps({"level": "info", "body": RIVER}))
+    assert (list(file), "skipped (1)" in said(file)) == ([RIVER], True)
+
+
+@pytest.mark.parametrize("text", ["Frage;Länge\nEin Fluss?;12\n", "09:26:53 Name a river\n09:26:54 Greet me\n"])
+def test_text_that_looks_like_a_table_or_a_log_is_warned_of(text):
+    assert said(saved("p.txt", text)).startswith("p.txt:1: this looks like a log or a table")
