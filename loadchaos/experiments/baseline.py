@@ -19,6 +19,7 @@ from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Api
 from loadchaos.data.profile import Profile
 from loadchaos.experiments import api_support, budget, dialect, gateway, liveness
+from loadchaos.experiments.adapters import learn_adapters
 from loadchaos.experiments.cache import learn_cache
 from loadchaos.experiments.features import bring_back, learn_features
 from loadchaos.experiments.gauges import learn_gauges
@@ -82,6 +83,7 @@ async def learn(target: Target, history: History, pool: WorkerPool, *, may_put_o
         target.learn_feature(
             "health", Feature("enforced") if status == 200 else Feature("absent", f"HTTP {status or 'timeout'}")
         )
+    await learn_adapters(target, history)
     crowding = target.monitor.crowding()
     others = await _learn_other_models(target, history, pool, deadline)
     if may_put_off := may_put_off and not others:

@@ -18,7 +18,9 @@ _PROMPTS, _AT_ONCE, _TOKENS = 8, 4, 6
 
 
 async def measure(new: Target, old: Target) -> LogprobShift | None:
-    """None if a server gives no logprobs."""
+    """None if a server gives no logprobs, or cannot decode greedily."""
+    if new.baseline.why_not_greedy or old.baseline.why_not_greedy:
+        return None
     rng, caps = random.Random(new.profile.seed), new.profile.hunt
     families = (Family(-1, rng, new.baseline, caps) for _ in range(_PROMPTS))
     ops = [apis.with_limit(each.member(0, Options(cold_field=""), plain=True).op, _TOKENS) for each in families]

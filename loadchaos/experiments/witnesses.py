@@ -14,6 +14,7 @@ from loadchaos.data.op import Cue, Op
 from loadchaos.data.questions import IsItRepeatable
 from loadchaos.data.tally import Tally
 from loadchaos.experiments.references import References, new_salt
+from loadchaos.experiments.witness_options import THOUGHTS, learn_options
 from loadchaos.plan import witnesses as plan
 from loadchaos.plan.pace import Pace
 from loadchaos.plan.recipe import Recipe
@@ -37,6 +38,8 @@ _FOLLOW_UP, _FOLLOW_UP_CLIENTS, _MOST_EXTENSIONS = 400, 6, 3
 _PRESSURE = 0.85
 """With this share of the KV cache in use, long witnesses are preferred, since those get preempted."""
 _LAST_RIDER_S = 10.0
+_REASONING_TOKENS = {"off": 20, "cut": 60}
+"""For each short witness, about so many tokens go to those that reason to the end: more if only they get an answer."""
 _RETRY_CHANCE, _NEIGHBOUR_CHANCE, _KNOWN_TEXT_CHANCE = 0.5, 0.15, 0.08
 
 
@@ -57,6 +60,10 @@ class Witnesses:
     async def prepare(self, seconds: float) -> None:
         """On the idle server, before a load that is planned to take this long."""
         target, history, references, baseline = self._target, self._history, self._references, self._target.baseline
+        if baseline.why_not_greedy:
+            why = f"replies can be compared only under greedy decoding, and {baseline.why_not_greedy}"
+            history.append(WitnessesLeftOut(history.now(), why))
+            return
         each_s = (
             baseline.ttft_s
             + plan.prompt_tokens(baseline, target.profile.hunt) * baseline.prefill_s
@@ -69,18 +76,35 @@ class Witnesses:
             return
         budget_s = max(least_s, min(_USUAL_SHARE * seconds, _LONGEST_PREPARING_S))
         target.status.phase = f"computing reference replies (1 of 2, about {budget_s:.0f} s in all)"
-        if not await references.learn_options():
-            history.append(WitnessesLeftOut(began, "the server refuses or fails the test requests"))
+        if why := await learn_options(references, target, history, seconds, budget_s):
+            history.append(WitnessesLeftOut(began, why))
             return
+        # The time for reasoning comes on top of the budget, and `learn_options` has seen to it that the run has it.
+        start, thought_s, options = history.now(), self._thought_s, references.options
+        if options.usual_reasoning == "whole":
+            budget_s += THOUGHTS * thought_s
         for number in range(plan.FAMILIES):
-            await references.add_family(began + budget_s * (0.55 if number else 2))
+            await references.add_family(start + budget_s * (0.5 if number else 2))
+        if options.usual_reasoning != options.longest_reasoning:
+            before = history.now()
+            await references.add_reasoning_family(before + budget_s + THOUGHTS * thought_s)
+            # With only three such prompts, one that runs out of room would leave too few for a finding.
+            await references.add_reasoning_family(history.now() + max(budget_s / 4, thought_s / 2))
+            start += history.now() - before + thought_s
         target.status.phase = f"measuring how far batching moves replies (2 of 2, about {budget_s:.0f} s in all)"
-        await references.measure_noise(began + 0.9 * budget_s, overtime_s=budget_s / 2)
+        await references.measure_noise(start + 0.85 * budget_s, overtime_s=budget_s / 2 + thought_s)
+        await references.repeat_if_noisy(history.now() + budget_s / 2)
         await references.send_both_ways()
         self._is_ready = True
         for request in history.state.traffic.since(began):
             self._prepared.prompt_tokens += request.row.prompt_tokens - (request.row.cached_tokens or 0)
             self._prepared.tokens += request.row.tokens
+
+    @property
+    def _thought_s(self) -> float:
+        """How long a witness takes on the idle server if it reasons to the end."""
+        thinking = self._references.options.thinking
+        return thinking.tokens * self._target.baseline.gap_s if thinking and thinking.room else 0.0
 
     def _is_within(self, share: float, load: Tally, probes: Tally, *, prompts_only: bool = False) -> bool:
         """The references use up at most half of the share, so that witnesses are sent from the first round on."""
@@ -136,7 +160,7 @@ class Witnesses:
 
     async def wait_for_riders(self) -> None:
         """After the load. A witness that was left would be a cancel, which the profile may have ruled out."""
-        with trio.move_on_after(_LAST_RIDER_S):
+        with trio.move_on_after(_LAST_RIDER_S + 2 * self._thought_s):
             while self._riding:
                 await trio.sleep(0.02)
 
@@ -146,7 +170,8 @@ class Witnesses:
         excluded = target.profile.hunt.exclude
         weights["retry"] = 3 * bool(target.profile.chaos.cancel and "retry" not in excluded)
         weights["retry"] *= 4 if self._cancels_prefills and self._affords_large else 1
-        weights["adapter"] = 2 * bool(target.baseline.adapters and "other-model" not in excluded)
+        adapters = [name for name in target.baseline.adapter_names if name != target.baseline.model]
+        weights["adapter"] = 2 if adapters and "other-model" not in excluded else 0
         (manner,) = rng.choices(list(weights), list(weights.values()))
         if self._unretried and rng.random() < _RETRY_CHANCE:
             await self._judge_one(*self._unretried.popleft(), "retry")
@@ -168,17 +193,23 @@ class Witnesses:
                 prefill_s = Pace(target.baseline).prefill_s(apis.prompt_tokens(op))
                 leave = Cue("sent", delay=round(rng.uniform(0.2, 0.9) * prefill_s, 3), share=rng.uniform(0, 0.7))
             streamed = apis.with_streaming(op, True, wants_usage=not target.baseline.refuses("usage"))
-            await self._spend(replace(streamed, leave=leave, how=rng.choice(("fin", "rst"))))
-            if rng.random() < 0.5:
+            first = await self._spend(replace(streamed, leave=leave, how=rng.choice(("fin", "rst"))))
+            if first.row.outcome != "cancelled":
+                manner = "warm"  # The first try was over before its client could leave.
+            elif rng.random() < 0.5:
                 # What a cancel frees does harm at once, or only after another request has taken it.
                 self._unretried.append((witness, op))
                 return
         elif manner == "adapter":
-            await self._spend(apis.with_model(apis.with_limit(op, 2), rng.choice(target.baseline.adapters)))
+            first = await self._spend(apis.with_model(apis.with_limit(op, 2), rng.choice(adapters)))
+            if first.row.outcome != "completed":
+                manner = "warm"
         await self._judge_one(witness, op, manner)
 
-    async def _spend(self, op: Op) -> None:
-        self._count(await self._target.ask(op))
+    async def _spend(self, op: Op) -> Exchange:
+        exchange = await self._target.ask(op)
+        self._count(exchange)
+        return exchange
 
     def _count(self, exchange: Exchange) -> None:
         # A request that was left states no usage. Cached tokens take nothing from the load.
@@ -196,14 +227,29 @@ class Witnesses:
         gauges = self._target.monitor.latest
         return self._is_overfilling or (gauges is not None and (gauges.kv or 0) > _PRESSURE)
 
+    def _pick_reasoning(self) -> plan.Reasoning:
+        options = self._references.options
+        usual, longest = options.usual_reasoning, options.longest_reasoning
+        if options.thinking is None or usual == longest:
+            return usual
+        chance = min(0.5, _REASONING_TOKENS[usual] / max(1, options.thinking.tokens)) if longest == "whole" else 0.25
+        return longest if self._rng.random() < chance else usual
+
+    def _new_witness(self, reasoning: plan.Reasoning) -> Witness:
+        return self._references.new_family().member(0, self._references.options, plain=True, reasoning=reasoning)
+
     def _pick(self, manner: Manner) -> Witness | None:
         usable, references = self._judge.usable(), self._references
         # A seed has code paths of its own, and a probe should not be the only request that crashes a server in them.
         usable = [each for each in usable if each.kind != "seeded" or self._is_load_seeded]
         is_cached = manner != "warm" and references.options.cold_field != "cache_salt"
-        if self._judge.recalls_facts and (not usable or self._rng.random() < (0.5 if is_cached else 0.1)):
+        reasoning = self._pick_reasoning()
+        alike = [each for each in usable if each.reasoning == reasoning]
+        wants_new = not alike or self._rng.random() < (0.5 if is_cached else 0.1)
+        if self._judge.recalls_facts and reasoning != "cut" and wants_new:
             # A new prompt has no reference, but a model that recalls every fact needs none, and no cache holds it.
-            return references.new_family().member(0, references.options, plain=True)
+            return self._new_witness(reasoning)
+        usable = alike or usable
         under_pressure = self._is_under_pressure()
 
         def weight(witness: Witness) -> float:
@@ -224,8 +270,14 @@ class Witnesses:
 
     async def replenish(self, within_s: float) -> None:
         """On the idle server, replace the witnesses that were given up."""
-        if self._is_ready and within_s > 0 and len(self._judge.usable()) < plan.FAMILIES * plan.Family.MEMBERS:
-            await self._references.add_family(self._history.now() + within_s)
+        if not self._is_ready or within_s <= 0:
+            return
+        usable, options, deadline = self._judge.usable(), self._references.options, self._history.now() + within_s
+        usual = sum(each.reasoning == options.usual_reasoning for each in usable)
+        if usual < plan.FAMILIES * plan.Family.MEMBERS:
+            await self._references.add_family(deadline)
+        if options.usual_reasoning != options.longest_reasoning and len(usable) - usual < 2 * plan.Family.MEMBERS:
+            await self._references.add_reasoning_family(deadline)
 
     async def follow_up(self, within_s: float) -> None:
         """More witnesses, beside each other and sampled requests, until the judge can tell or the time is over.
@@ -262,4 +314,10 @@ class Witnesses:
                 break
             cold = apis.with_extra(op, plan.cache_fields(references.options, new_salt(), cold=True))
             await references.send(witness, cold, manner, "alone", as_is=True)
+        deadline = self._history.now() + within_s
+        for number, (witness, _) in enumerate(islice(cycle(question.sent), question.new_prompts)):
+            if self._history.now() > deadline and number >= question.at_least:
+                break
+            new = self._new_witness(witness.reasoning)
+            await references.send(new, references.op_of(new, "cold"), "cold", "alone")
         self._history.append(RepeatsEnded(self._history.now()))

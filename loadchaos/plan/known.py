@@ -48,6 +48,8 @@ def adapted(op: Op, baseline: Baseline, users_fields: Json | None = None) -> Op:
         return op
     promises = apis.promises_of(op)
     baseline, users_fields = baseline.of(promises.model), users_fields or {}
+    if promises.model in baseline.adapter_names and users_fields.get("model") != promises.model:
+        op = apis.with_model(op, baseline.adapter_names[promises.model])
     dialect, spec = baseline.dialect_on(op.api), apis.APIS[op.api]
     if spec.generates and not op.expect.invalid:
         body = {field: value for field, value in op.body.items() if field not in dialect.fixed}
@@ -61,7 +63,7 @@ def adapted(op: Op, baseline: Baseline, users_fields: Json | None = None) -> Op:
 
 def has_plain_dialect(baseline: Baseline) -> bool:
     """Whether requests go out as they are planned, which spares most servers' requests a second reading."""
-    return not (baseline.limit_field or baseline.dialects or baseline.others)
+    return not (baseline.limit_field or baseline.dialects or baseline.others or baseline.adapter_names)
 
 
 def forcing(baseline: Baseline, token: int, *, as_stop: bool = False) -> Op:

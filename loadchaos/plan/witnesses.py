@@ -1,6 +1,7 @@
 """Witnesses: requests whose reply depends on every block of their prompt, and is the same each time it is computed."""
 
 from random import Random
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,6 +22,8 @@ ALTERNATIVES = 5
 PENALTY = 2.0
 """Both the presence and the frequency penalty of a penalized witness: the most that the API allows."""
 _ANSWER_TOKENS, _LONG_TOKENS = 20, 48
+_BRIEF_THOUGHT = 64
+"""Reasoning of up to this many tokens costs so little that every witness waits for the answer."""
 _KNOWN_TEXT_TOKENS = 48
 _GLANCE_TOKENS = 6
 """Wrong keys and values move the logprobs of the very next tokens, so most witnesses can be this short."""
@@ -29,7 +32,8 @@ _USUAL_BLOCK, _LEAST_PROMPT, _LARGEST_PROMPT = 16, 96, 2200
 _SPANNING_EVERY = 4
 _PREFILL_S = 1.0
 """A prompt spans three blocks if the server prefills them in this time, and otherwise only one and a half."""
-_KINDS = (
+Kind = Literal["facts", "long", "seeded", "script", "penalized"]
+_KINDS: tuple[tuple[Kind, Kind, Kind], ...] = (
     ("facts", "facts", "long"),
     ("penalized", "penalized", "penalized"),
     ("facts", "facts", "long"),
@@ -49,12 +53,62 @@ _NAMES = (
 )  # fmt: skip
 
 
+Reasoning = Literal["", "off", "whole", "cut"]
+THINKING_SWITCHES: tuple[Json, ...] = (
+    {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}},
+    {"reasoning_effort": "none"},
+    {"thinking": {"type": "disabled"}},
+    {"reasoning": {"effort": "none"}},
+)
+"""The fields by which servers let a request turn thinking off. They are tried in turn."""
+
+
+class Thinking(Struct, frozen=True):
+    """How the model thinks about a witness."""
+
+    switch: Json = {}
+    """The fields that were seen to turn it off."""
+    tokens: int = 0
+    """The length of a witness's reply, with its reasoning."""
+    room: int = 0
+    """What a limit must add for the answer to be reached; 0 if the run has no time for that."""
+    is_shown: bool = True
+    """A reply that ends inside its reasoning shows something to compare."""
+    has_logprobs: bool = True
+    """Such a reply has logprobs too."""
+    is_unlimited: bool = False
+    """A token limit does not cut it."""
+
+
 class Options(Struct, frozen=True):
     """What the server takes in a witness."""
 
     logprobs: bool = True
     cold_field: str = "cache_salt"
     """The field that keeps a request from the prefix cache; empty if none is known to."""
+    streams_logprobs: bool = True
+    """False if a stream leaves out the logprobs of tokens that a parser drops, and a whole reply has them."""
+    thinking: Thinking | None = None
+
+    @property
+    def usual_reasoning(self) -> Reasoning:
+        """That of most witnesses. Short ones find a rare fault soonest, so they reason only where they must."""
+        thinking = self.thinking
+        if thinking is None:
+            return ""
+        if thinking.switch:
+            return "off"
+        is_cut_useful = thinking.has_logprobs and not thinking.is_unlimited
+        if thinking.room and (thinking.tokens <= _BRIEF_THOUGHT or not is_cut_useful):
+            return "whole"
+        return "cut"
+
+    @property
+    def longest_reasoning(self) -> Reasoning:
+        """That of the witnesses which are there to test the reasoning, and the answer after it."""
+        if self.thinking is None:
+            return ""
+        return "whole" if self.thinking.room else "cut"
 
 
 def cache_fields(options: Options, salt: str, *, cold: bool) -> Json:
@@ -64,8 +118,18 @@ def cache_fields(options: Options, salt: str, *, cold: bool) -> Json:
     return {options.cold_field: False} if cold and options.cold_field else {}
 
 
+def _block_of(baseline: Baseline) -> int:
+    """The least that a prompt must hold to hit the cache, or the stated block if that would take too long."""
+    step, cache = baseline.hit_tokens, baseline.cache
+    if cache and cache.is_coarse:
+        least = step * (1 + cache.shortfall // step)
+        if least * baseline.prefill_s < _PREFILL_S:
+            return least
+    return baseline.block_tokens or _USUAL_BLOCK
+
+
 def prompt_tokens(baseline: Baseline, caps: Hunt) -> int:
-    block = baseline.block_tokens or _USUAL_BLOCK
+    block = _block_of(baseline)
     wanted = max(_LEAST_PROMPT, min(3 * block, max(3 * block // 2, int(_PREFILL_S / baseline.prefill_s))))
     return min(wanted, room_of(baseline) // 3, caps.max_prompt_tokens or wanted)
 
@@ -106,7 +170,7 @@ class Family:
         tokens = prompt_tokens(baseline, caps)
         # With large blocks most families span only one edge, since three blocks would leave room for few witnesses.
         if number % _SPANNING_EVERY:
-            tokens = min(tokens, max(_LEAST_PROMPT, 5 * baseline.block_tokens // 4))
+            tokens = min(tokens, max(_LEAST_PROMPT, 5 * _block_of(baseline) // 4))
         largest = min(int(_PREFILL_S / 3 / baseline.prefill_s), room_of(baseline) // 3, _LARGEST_PROMPT)
         largest = min(largest, caps.max_prompt_tokens or largest)
         self._is_large = number >= 0 and number % len(_KINDS) == _LARGE_FAMILY and largest > 2 * tokens
@@ -116,15 +180,23 @@ class Family:
         self._codes = [self._code() for _ in range(count)]
         self._fillers = [text.filler(rng, max(1, tokens // count - _FACT_TOKENS)) for _ in range(count)]
         # The words after the number put the first fact at another place of its block in each family.
-        words = rng.randrange(min(baseline.block_tokens or _USUAL_BLOCK, tokens // 4) + 1)
+        words = rng.randrange(min(_block_of(baseline), tokens // 4) + 1)
         self._title = f"Record {rng.randrange(10**8)}{' river' * words}."
 
     def _code(self) -> str:
         return str(self._rng.randrange(1000, 10_000))
 
-    def member(self, index: int, options: Options, first_prompt_tokens: int = 0, *, plain: bool = False) -> Witness:
+    def member(
+        self,
+        index: int,
+        options: Options,
+        first_prompt_tokens: int = 0,
+        *,
+        plain: bool = False,
+        reasoning: Reasoning | None = None,
+    ) -> Witness:
         """Given the length of member 0, the others are padded to end around a block's edge."""
-        codes, rng, block = list(self._codes), self._rng, self._baseline.block_tokens or _USUAL_BLOCK
+        codes, rng = list(self._codes), self._rng
         changed = 0 if index < 2 else rng.randrange(1, len(codes) - 1)
         codes[changed] = self._code() if index else codes[changed]
         asked = list(dict.fromkeys([changed, len(codes) - 1, rng.randrange(len(codes))]))[:2]
@@ -132,46 +204,63 @@ class Family:
             f"The {name} code is {code}. {more}."
             for name, code, more in zip(self._names, codes, self._fillers, strict=True)
         )
-        padding = (rng.randint(-1, 1) - first_prompt_tokens) % block if first_prompt_tokens else 0
-        padding = (
-            padding if padding * self._baseline.prefill_s < _PREFILL_S / 2 and not self._caps.max_prompt_tokens else 0
-        )
+        padding = self._padding(first_prompt_tokens)
         asking = f"Give the {self._names[asked[0]]} code and the {self._names[asked[-1]]} code"
-        question = f"{asking}, and nothing else."
-        facts = tuple(codes[at] for at in asked)
-        witness = Witness(self.MEMBERS * self._number + index, "facts", Op({}), facts, self._is_large)
+        question, facts, limit = f"{asking}, and nothing else.", tuple(codes[at] for at in asked), _ANSWER_TOKENS
         request = Request(
             temperature=0,
-            max_tokens=_ANSWER_TOKENS + (0 if options.logprobs else self._baseline.reasoning_tokens),
             streamed=(self._number + index) % 2 == 0,
             wants_usage=not self._baseline.refuses("usage"),
             logprobs=ALTERNATIVES if options.logprobs else None,
         )
-        kind = _KINDS[self._number % len(_KINDS)][index] if not plain else "facts"
-        kind = "facts" if _INGREDIENTS.get(kind) in self._caps.exclude else kind
-        kind = (
-            "facts" if kind == "penalized" and (self._baseline.refuses("penalties") or not options.logprobs) else kind
-        )
-        if kind == "facts" and options.logprobs and options.cold_field == "cache_salt" and self._number:
-            request.max_tokens = _GLANCE_TOKENS
+        reasoning = options.usual_reasoning if reasoning is None else reasoning
+        if not options.streams_logprobs and reasoning != "off":
+            request.streamed = False
+        kind = "facts" if plain else self._kind(index, options)
+        may_glance = options.logprobs and options.cold_field == "cache_salt" and reasoning != "whole"
+        if kind == "facts" and may_glance and self._number > 0:
+            limit, facts = _GLANCE_TOKENS, ()
         elif kind == "long":
             # A long reply is still being written when the KV cache fills, and so gets preempted.
-            question, request.max_tokens = f"{asking}, then tell a long story about them.", _LONG_TOKENS
-            request.ignore_eos, witness = (
-                (self._baseline.enforces("ignore_eos") and "ignore-eos" not in self._caps.exclude) or None,
-                replace(witness, kind="long", facts=()),
-            )
+            question, facts, limit = f"{asking}, then tell a long story about them.", (), _LONG_TOKENS
+            request.ignore_eos = (
+                self._baseline.enforces("ignore_eos") and "ignore-eos" not in self._caps.exclude
+            ) or None
         elif kind == "penalized":
             # The task calls for repeats, so the reply changes if it loses its penalties or gets a neighbour's.
-            request.penalty, witness = PENALTY, replace(witness, kind="penalized", facts=())
-            question = f"Say the {self._names[asked[0]]} code ten times."
+            question, facts = f"Say the {self._names[asked[0]]} code ten times.", ()
+            request.penalty = PENALTY
         elif kind == "seeded":
+            question, facts = "Tell a story about these places.", ()
             request.temperature, request.seed = 0.9, rng.randrange(1, 10**6)
-            question, witness = "Tell a story about these places.", replace(witness, kind="seeded", facts=())
         elif kind == "script":
             known = " ".join(text.filler(rng, 6, language) for language in rng.sample(text.MULTIBYTE, 3))
-            question, witness = f"Repeat exactly this: {known}", replace(witness, kind="script", facts=(known,))
-            request.max_tokens, request.streamed = (request.max_tokens or 0) + _ANSWER_TOKENS, True
-        request.max_tokens = min(request.max_tokens or 1, self._caps.max_tokens or 2**31)
+            question, facts, limit = f"Repeat exactly this: {known}", (known,), 2 * _ANSWER_TOKENS
+            request.streamed = True
+        if options.thinking and reasoning == "off":
+            request.extra = options.thinking.switch
+        elif options.thinking and reasoning == "whole":
+            limit += options.thinking.room
+        elif reasoning == "cut":
+            facts = ()
+        request.max_tokens = min(limit, self._caps.max_tokens or limit)
         request.turns = [user(f"{self._title} {' '.join(lines)}{' river' * padding}\n{question}")]
-        return replace(witness, op=apis.encode(request))
+        op = replace(apis.encode(request), all_logprobs=options.logprobs and reasoning == "whole")
+        return Witness(self.MEMBERS * self._number + index, kind, op, facts, self._is_large, reasoning)
+
+    def _padding(self, first_prompt_tokens: int) -> int:
+        if not first_prompt_tokens or self._caps.max_prompt_tokens:
+            return 0
+        block = self._baseline.hit_tokens or _USUAL_BLOCK
+        padding = (self._rng.randint(-1, 1) - first_prompt_tokens) % block
+        return padding if padding * self._baseline.prefill_s < _PREFILL_S / 2 else 0
+
+    def _kind(self, index: int, options: Options) -> Kind:
+        kind, baseline = _KINDS[self._number % len(_KINDS)][index], self._baseline
+        if _INGREDIENTS.get(kind) in self._caps.exclude:
+            return "facts"
+        if kind == "penalized" and (baseline.refuses("penalties") or not options.logprobs):
+            return "facts"
+        if kind == "seeded" and "seed" in baseline.dialect.fixed:
+            return "facts"
+        return kind

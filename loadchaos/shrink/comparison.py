@@ -47,7 +47,8 @@ class Comparison:
         self._checked = next(step for step in self.steps if step.expect.same)
         self._kin = {name for name, visit in self._visits.items() if apis.share_a_cache(visit.op, self._culprit.op)}
         body = script.for_any_model(reference.op, model).body
-        self._reference = apis.with_salt_suffix(Op(body, REFERENCE, reference.op.api, reference.op.headers), "-alone")
+        alone = Op(body, REFERENCE, reference.op.api, reference.op.headers, all_logprobs=reference.op.all_logprobs)
+        self._reference = apis.with_salt_suffix(alone, "-alone")
 
     def is_frozen(self, step: Op) -> bool:
         """Whether its body must stay as it is, since it is compared or fills the cache for one that is."""

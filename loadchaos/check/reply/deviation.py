@@ -1,11 +1,11 @@
 """How far a reply is from a reference reply to the same request."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import remainder
 
 from msgspec import Struct
 
-from loadchaos.apis.logprobs import MAX_LOGPROBS
+from loadchaos.apis.logprobs import ALL_LOGPROBS, MAX_LOGPROBS
 from loadchaos.data.exchange import Choice, Exchange, Logprob
 
 _LIKELY = -3.0
@@ -14,6 +14,10 @@ _COUNT_SLACK = 2
 """Servers differ on whether a token that ends a reply, or a cut character, is counted."""
 _TIE = 0.05
 """A greedy token may be this far below the top one, since the listed logprobs are rounded apart from the sampling."""
+_SURE = -0.05
+"""A token above this logprob has a chance of 95%, so no other token of the same spelling can have taken its place."""
+_SPELLED_SHARE = 0.5
+"""Logprobs whose tokens spell less than this share of a reply's text are those of its answer alone."""
 
 
 class Deviation(Struct, frozen=True):
@@ -24,6 +28,9 @@ class Deviation(Struct, frozen=True):
     same_tokens: bool | None
     """None when the logprobs do not cover both replies."""
     same_text: bool
+    same_reasoning: bool
+    reaches_answer: bool
+    """The logprobs were compared through the reasoning, and on until the answers part or end."""
 
 
 def text_of(choice: Choice) -> tuple[str, str]:
@@ -34,9 +41,31 @@ def text_of(choice: Choice) -> tuple[str, str]:
 
 def usable_logprobs(exchange: Exchange) -> list[Logprob]:
     """The logprobs, if there is one for each token. With some left out, two lists could not be lined up."""
-    entries = exchange.reply.first.logprobs
-    unlisted_end = exchange.reply.first.finish == "stop"
-    return entries if len(entries) >= min(exchange.row.tokens - unlisted_end, MAX_LOGPROBS) else []
+    choice = exchange.reply.first
+    if _is_capped(exchange):
+        return choice.logprobs
+    # A server may leave the reasoning out of its count as well as out of its logprobs.
+    spelled = sum(len(entry.token) for entry in choice.logprobs)
+    if choice.reasoning and spelled < _SPELLED_SHARE * len(choice.reasoning + choice.content):
+        return []
+    if exchange.reply.usage and len(choice.logprobs) < (exchange.reply.usage.reasoning_tokens or 0):
+        return []
+    unlisted_end = choice.finish == "stop"
+    return choice.logprobs if len(choice.logprobs) >= exchange.row.tokens - unlisted_end else []
+
+
+def _is_capped(exchange: Exchange) -> bool:
+    """Whether the reply may go on past the last logprob that was kept."""
+    return len(exchange.reply.first.logprobs) >= (ALL_LOGPROBS if exchange.op.all_logprobs else MAX_LOGPROBS)
+
+
+def _is_sure(entry: Logprob) -> bool:
+    return bool(entry.top) and entry.logprob is not None and entry.logprob > _SURE
+
+
+def is_sure_throughout(exchange: Exchange) -> bool:
+    """Whether the model had no real choice at any token. Noise in the logits barely moves such logprobs."""
+    return all(_is_sure(entry) for entry in exchange.reply.first.logprobs if entry.top)
 
 
 def _is_ambiguous(token: str) -> bool:
@@ -58,22 +87,54 @@ def _changes(ours: dict[str, float], theirs: dict[str, float]) -> Iterator[float
             yield abs(logprob - theirs[token]) if token in theirs else max(0, logprob - lowest)
 
 
+def _comparable(reference: Exchange, exchange: Exchange) -> Iterator[tuple[Logprob, Logprob]]:
+    """After a token that differs, or that may differ though it is spelled alike, the two continue other texts."""
+    for old, new in zip(usable_logprobs(reference), usable_logprobs(exchange), strict=False):
+        yield old, new
+        # The token that ends the reasoning often has no spelling, and the answer after it must still be compared.
+        if old.token != new.token or (_is_ambiguous(old.token) and not (_is_sure(old) and _is_sure(new))):
+            return
+
+
 def shifts(reference: Exchange, exchange: Exchange) -> Iterator[tuple[int, float]]:
-    """The change at each position that can be compared. After a token that differs, the two continue other texts."""
-    for position, (old, new) in enumerate(zip(usable_logprobs(reference), usable_logprobs(exchange), strict=False)):
+    """The change at each position that can be compared."""
+    for position, (old, new) in enumerate(_comparable(reference, exchange)):
         # With speculative decoding, some servers list no alternatives for a drafted token.
         if (before := _top(old)) and (after := _top(new)):
             yield position, max(*_changes(before, after), *_changes(after, before))
-        if old.token != new.token or _is_ambiguous(old.token):
-            return
 
 
 def deviation(reference: Exchange, exchange: Exchange) -> Deviation:
     position, shift = max(shifts(reference, exchange), key=lambda each: each[1], default=(0, None))
-    old, new = ([entry.token for entry in usable_logprobs(each)] for each in (reference, exchange))
-    is_covered = old and new and max(len(old), len(new)) < MAX_LOGPROBS and not any(map(_is_ambiguous, old + new))
-    same_text = text_of(reference.reply.first) == text_of(exchange.reply.first)
-    return Deviation(shift, position, old == new if is_covered else None, same_text)
+    pair = reference, exchange
+    old, new = ([entry.token for entry in usable_logprobs(each)] for each in pair)
+    is_capped = any(map(_is_capped, pair))
+    is_covered = old and new and not is_capped and not any(map(_is_ambiguous, old + new))
+    (old_reasoning, old_answer), (new_reasoning, new_answer) = (text_of(each.reply.first) for each in pair)
+    same_reasoning = old_reasoning == new_reasoning
+    compared = "".join(entry.token for entry, _ in _comparable(reference, exchange))
+    return Deviation(
+        shift,
+        position,
+        same_tokens=old == new if is_covered else None,
+        same_text=same_reasoning and old_answer == new_answer,
+        same_reasoning=same_reasoning,
+        reaches_answer=shift is not None and same_reasoning and len(compared.strip()) > len(old_reasoning),
+    )
+
+
+def common_length(one: Sequence[str], other: Sequence[str]) -> int:
+    """Of the start that two texts, or two lists of words, share."""
+    differing = (place for place, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
+    return next(differing, min(len(one), len(other)))
+
+
+def words_in_common(reference: Exchange, exchange: Exchange) -> int:
+    """How many words agree before two replies part. Where the reasoning is the same, only the answer's are counted."""
+    for old, new in zip(text_of(reference.reply.first), text_of(exchange.reply.first), strict=True):
+        if old != new:
+            return common_length(old.split(), new.split())
+    return 0
 
 
 def is_beyond_a_tie(reference: Exchange, exchange: Exchange, penalty: float, shift: float) -> bool:

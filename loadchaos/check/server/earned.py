@@ -13,6 +13,7 @@ from loadchaos.data.events import Event
 from loadchaos.data.exchange import STAGE_WORDS, Row
 from loadchaos.data.op import Op
 from loadchaos.plan.ingredients import took_effect
+from loadchaos.plan.models import without_unproven_adapters
 
 _ENOUGH_REPLIES, _ENOUGH_SHARE = 20, 0.5
 """A pass needs this many checked replies or, in a small run, this share of the valid requests that nobody cancelled."""
@@ -67,7 +68,7 @@ class Earned(ServerCheck):
     def _count(self, op: Op, row: Row) -> None:
         self._statuses[row.status] += op.expect.status != row.status  # A refusal that `expect` asks for is no doubt.
         if op.tags and self.state.round.began.kind != "gateway":
-            self._uses.update(set(took_effect(op, row)))
+            self._uses.update(without_unproven_adapters(set(took_effect(op, row)), op, self.state.baseline))
         if row.left:
             self._left[row.left] += 1
         # A refusal that the user's `expect` asks for is a checked reply. One that our own ingredient asked for is not.

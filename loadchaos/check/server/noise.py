@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from statistics import median
+from typing import Literal
 
 from loadchaos.data.stats import at_least
 
@@ -24,6 +25,42 @@ _CAPPED_TAIL = 10
 """Where the noise is so large that the limit is capped, this many times as many may pass it."""
 _CHANCE = 1e-4
 """The accepted chance that one look at healthy witnesses finds too many deviations. A run takes many looks."""
+LARGE = MOST_LIMIT / _MARGIN
+"""One usual shift of this size caps the limit. On a GPU, none of 18,013 healthy replies in bfloat16 reached it."""
+NEAR_TIES = tuple((words, 1 - 0.97**words) for words in (2, 8, 32))
+"""Noise may flip a near tie at three words in a hundred. So these shares of replies may part within so many words."""
+
+Spread = Literal["sure", "unsure", "reasoning"]
+"""What sets how far noise moves a reply's logprobs: it has only sure tokens, it has others, or it reasons at length."""
+
+
+class Floor:
+    """The shifts under gentle load, and the limit that follows from them for each spread.
+
+    A capable model is sure of a fact and unsure of a story, so their shifts differ a thousandfold. Under one limit,
+    every story would count as a deviation.
+    """
+
+    def __init__(self) -> None:
+        self._shifts: dict[Spread, list[float]] = {"sure": [], "unsure": [], "reasoning": []}
+        self.limits = dict.fromkeys(self._shifts, limit_for([]))
+
+    @property
+    def usual_shifts(self) -> list[float]:
+        """Those of the short replies, if there are any."""
+        return [*self._shifts["sure"], *self._shifts["unsure"]] or self._shifts["reasoning"]
+
+    def add(self, spread: Spread, shift: float) -> None:
+        self._shifts[spread].append(shift)
+        least = limit_for(self.usual_shifts)
+        self.limits["sure"] = least
+        for wider in ("unsure", "reasoning"):
+            self.limits[wider] = max(least, limit_for(self._shifts[wider]))
+
+    @property
+    def limit(self) -> float:
+        """The highest limit among the spreads that were met."""
+        return max((self.limits[spread] for spread, shifts in self._shifts.items() if shifts), default=limit_for([]))
 
 
 def limit_for(gentle: Sequence[float]) -> float:
@@ -46,11 +83,11 @@ def is_too_many(count: int, out_of: int, share: float, windows: float = 1) -> bo
     return at_least(count, out_of, share) * count < _CHANCE / max(1, windows) ** 3
 
 
-def tolerated_share(shifts: Sequence[float], limit: float, multiple: float, share: float) -> float:
-    """The share of these shifts that noise may put past a multiple of the limit.
+def tolerated_share(ratios: Sequence[float], multiple: float, share: float, *, is_capped: bool) -> float:
+    """The share of these shifts, each given as a multiple of its limit, that noise may put past this multiple.
 
     However heavy its tail, noise thins out: it has no more shifts past a size than between half that size and it.
     A fault stands apart from the noise.
     """
-    just_below = sum(multiple * limit / 2 < shift <= multiple * limit for shift in shifts)
-    return max(share * (_CAPPED_TAIL if limit >= MOST_LIMIT else 1), _CHANCE_MARGIN * just_below / len(shifts))
+    just_below = sum(multiple / 2 < ratio <= multiple for ratio in ratios)
+    return max(share * (_CAPPED_TAIL if is_capped else 1), _CHANCE_MARGIN * just_below / len(ratios))

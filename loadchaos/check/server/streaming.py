@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from loadchaos.check.reply.deviation import text_of
 from loadchaos.check.reply.sameness import essence
 from loadchaos.check.server.ledger import Occurrence
 from loadchaos.check.server.state import ServerCheck, State, covered
+from loadchaos.check.server.witness_named import first_new
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, SentBothWays
 from loadchaos.data.exchange import clip
@@ -34,25 +37,35 @@ class Streaming(ServerCheck):
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self._compared = self._differing = 0
+        self._compared = self._differing = self._answered = 0
 
     def take(self, event: Event) -> None:
         if not isinstance(event, SentBothWays) or (verdict := differs(event)) is None:
             return
+        whole, streamed = event.whole[0], event.streamed[0]
         self._compared, self._differing = self._compared + 1, self._differing + verdict
-        if verdict and self._differing == self._compared == PROMPTS:
-            whole, streamed = event.whole[0], event.streamed[0]
-            texts = [clip(repr(text_of(each.reply.first)), 200) for each in (streamed, whole)]
-            title, promise = (
-                "A streamed reply differs from the whole one",
-                "Streaming changes only how a reply is sent.",
-            )
-            seen = f"reasoning and content are {texts[0]} streamed, and {texts[1]} whole, each time"
-            occurrence = Occurrence.of(Symptom("corruption", "stream", title, promise, seen, where="content"), streamed)
-            occurrence.traffic, occurrence.reference = [SentOp(streamed.op, streamed.row)], Reference(whole, 0)
-            self.state.ledger.add(occurrence)
+        self._answered += verdict or whole.reply.first.reached_answer
+        if not (verdict and self._differing == self._compared == PROMPTS):
+            return
+        # Where a check of single replies has a name for the difference, the other way is the control that proves it.
+        for right, wrong in (whole, streamed), (streamed, whole):
+            named = first_new(self.state.symptoms_of(right), self.state.symptoms_of(wrong))
+            if named and named.confidence != "hint":
+                self.state.ledger.add(Occurrence.of(replace(named, confidence="certain"), wrong))
+                return
+        texts = [clip(repr(text_of(each.reply.first)), 200) for each in (streamed, whole)]
+        title, promise = "A streamed reply differs from the whole one", "Streaming changes only how a reply is sent."
+        seen = f"reasoning and content are {texts[0]} streamed, and {texts[1]} whole, each time"
+        occurrence = Occurrence.of(Symptom("corruption", "stream", title, promise, seen, where="content"), streamed)
+        occurrence.traffic, occurrence.reference = [SentOp(streamed.op, streamed.row)], Reference(whole, 0)
+        self.state.ledger.add(occurrence)
 
     def coverage(self) -> Iterator[Coverage]:
-        yield covered(
-            SAME_BOTH_WAYS, self._compared, "" if self.state.profile.probes else "the profile has probes: false"
-        )
+        why_not = ""
+        if not self.state.profile.probes:
+            why_not = "the profile has probes: false"
+        elif self.state.baseline.why_not_greedy:
+            why_not = f"replies can be compared only under greedy decoding, and {self.state.baseline.why_not_greedy}"
+        elif self._compared:
+            why_not = "the two agreed in their reasoning, but there was no time to reach an answer"
+        yield covered(SAME_BOTH_WAYS, self._answered, why_not)

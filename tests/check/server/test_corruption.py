@@ -21,7 +21,7 @@ ERROR = [("error", "corruption", "logprobs")]
 
 def reply(shift=0.0, tokens=("48", "21"), text=None, at=1.0, cached=0, logprobs=True):
     """Its first token's logprob is `shift` below the reference's."""
-    made = probe(at, at + 0.01, text or "".join(tokens), prompt_tokens=100, tokens=len(tokens))
+    made = probe(at, at + 0.01, text or "".join(tokens), prompt_tokens=100, tokens=len(tokens), cached_tokens=cached)
     made.reply.usage = Usage(100, len(tokens), 100 + len(tokens), cached_tokens=cached)
     for token, logprob in zip(tokens, (-0.1 - shift, -0.1, -0.1), strict=False) if logprobs else ():
         made.reply.first.logprobs.append(Logprob(token, logprob, (Logprob(token, logprob), Logprob("x", -900))))
@@ -156,7 +156,7 @@ def test_without_logprobs_text_that_also_drifts_under_gentle_load_is_no_fault():
     )
     under_load(judge, [reply(text="other", logprobs=False) for _ in range(20)], kind="long")
     assert found(confirmed(judge, lambda: reply(logprobs=False), "long")) == []
-    assert "only a changed text" in coverage(judge, "match those computed").note
+    assert coverage(judge, "match those computed").judged == 0
 
 
 def test_nothing_is_compared_past_the_first_token_that_differs_or_with_a_token_left_out():
