@@ -13,9 +13,10 @@ import trio
 from loadchaos.data.errors import LoadchaosError, UsageError
 from loadchaos.data.redact import Redactor
 from loadchaos.profile.load import Loaded, flag_options, load_profile
+from loadchaos.profile.recorded import own_bodies
 from loadchaos.report.files import write_reports
 from loadchaos.report.summary import Summary
-from loadchaos.report.webhook import notify
+from loadchaos.report.webhook import notify, without_prompts
 from loadchaos.runner import supervisor
 from loadchaos.store.folder import has_log, new_folder
 
@@ -63,7 +64,7 @@ def run(
     summary = recording.result()
     if summary.verdict != "pass" and loaded.profile.notify.webhook:
         try:
-            notify(loaded.profile.notify.webhook, summary)
+            notify(loaded.profile.notify.webhook, without_prompts(summary, folder, own_bodies(loaded.profile)))
         except LoadchaosError as failure:
             warnings.warn(str(failure), RuntimeWarning, stacklevel=2)  # The verdict is about the server, and stands.
     return summary

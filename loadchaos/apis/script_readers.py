@@ -77,7 +77,7 @@ def read_messages(name: str | None, event: dict[str, Any], reply: Any) -> None:
 
 def text_of(item: dict[str, Any]) -> str:
     parts = item.get("content") or item.get("summary") or []
-    return str(item.get("arguments") or "".join(part.get("text") or "" for part in parts))
+    return str(item.get("arguments") or "".join(part.get("text") or part.get("refusal") or "" for part in parts))
 
 
 def squeezed(items: list[dict[str, Any]]) -> str:
@@ -113,12 +113,18 @@ def read_responses(name: str | None, event: dict[str, Any], reply: Any) -> None:
         note(reply, item_id=any(old.get("id") != new.get("id") for old, new in pairs))
         state["ended"], reply.usage = True, [usage.get(f"{part}_tokens") for part in ("input", "output", "total")]
         finish = "tool_calls" if is_complete and reply.choices[0]["calls"] else FINISHES.get(status or kind, status)
+        if (response.get("incomplete_details") or {}).get("reason") == "content_filter":
+            finish = "content_filter"
         reply.choices[0]["finish"] = finish or ""
         reply.error = reply.error or str((response.get("error") or {}).get("message") or "")
+        if status == "failed" and not reply.error:
+            reply.error = "the response has the status `failed`"
 
 
-def add_item(reply: Any, place: int, item: dict[str, Any], text: str | None = None) -> None:
+def add_item(reply: Any, place: int, item: dict[str, Any], text: str | None = None, is_refusal: bool = False) -> None:
     field = {"function_call": "arguments", "reasoning": "reasoning"}.get(item["type"], "content")
+    if is_refusal or any(part.get("refusal") for part in item.get("content") or []):
+        field = "refusal"
     add(reply, place, field, text_of(item) if text is None else text)
 
 
@@ -137,7 +143,7 @@ def read_part_of_item(kind: str, event: dict[str, Any], reply: Any) -> None:
     if kind.endswith(".delta"):
         note(reply, delta_type=kind.startswith("reasoning") != (own["type"] == "reasoning"))
         own["deltas"] += event["delta"]
-        add_item(reply, place, own, event["delta"])
+        add_item(reply, place, own, event["delta"], kind == "refusal.delta")
     elif kind == "output_item.done":
         note(reply, sum=own["deltas"] and squeezed([item | {"arguments": own["deltas"]}]) != squeezed([item]))
         add_item(reply, place, item, "" if own["deltas"] else None)

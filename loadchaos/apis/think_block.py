@@ -18,8 +18,8 @@ from loadchaos.data.exchange import Choice, Exchange
 INLINE_HABITS: frozenset[Habit] = frozenset({"thinks-aloud", "thinks-from-prompt"})
 
 _TAG_NAME = r"(?:\w+[:|])?(?:think\w{0,7}|thought)"
-_OPENER = re.compile(rf"\s*(?:<{_TAG_NAME}>|\[THINK\]|◁think▷|<\|START_THINKING\|>|<\|channel>thought)")
-_CLOSER = re.compile(rf"(?:</{_TAG_NAME}>|\[/THINK\]|◁/think▷|<\|END_THINKING\|>|<channel\|>)\s*")
+OPENER = re.compile(rf"\s*(?:<{_TAG_NAME}>|\[THINK\]|◁think▷|<\|START_THINKING\|>|<\|channel>thought)")
+CLOSER = re.compile(rf"(?:</{_TAG_NAME}>|\[/THINK\]|◁/think▷|<\|END_THINKING\|>|<channel\|>)\s*")
 _CUT_OPENER = re.compile(r"\s*[<\[◁][\w:|]{0,16}")
 """In some vocabularies the opening tag is several tokens, so a limit may cut it."""
 
@@ -31,9 +31,9 @@ def inline_habit(choices: Iterable[Choice]) -> Habit | None:
         if choice.reasoning and choice.think_tags is None:
             return None
         text = choice.content_as_sent
-        if _OPENER.match(text):
+        if OPENER.match(text):
             habit = habit or "thinks-aloud"
-        elif _CLOSER.search(text):
+        elif CLOSER.search(text):
             habit = "thinks-from-prompt"
     return habit
 
@@ -55,13 +55,13 @@ def _split(choice: Choice, promises: Promises, starts_inside: bool) -> Choice:
     text = choice.content
     if not text or choice.reasoning or choice.think_tags is not None:
         return choice
-    opener = _OPENER.match(text)
+    opener = OPENER.match(text)
     if opener is None and choice.finish in (None, "length") and not starts_inside:
         opener = _CUT_OPENER.fullmatch(text) if text.strip() != "[" or not promises.json else None
     if opener is None and not starts_inside:
         return choice
     start = opener.end() if opener else 0
-    if closer := _CLOSER.search(text, start):
+    if closer := CLOSER.search(text, start):
         reasoning, answer = text[start : closer.start()], text[closer.end() :]
         return replace(choice, reasoning=reasoning, content=answer, think_tags=(text[:start], closer[0]))
     if opener or _may_be_cut_reasoning(choice, promises):

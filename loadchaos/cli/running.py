@@ -99,7 +99,7 @@ def run(
         if comparison and not quiet:
             comparing.print_comparison(Console(stderr=json), comparison)
         if summary.verdict != "pass" and loaded.profile.notify.webhook:
-            _notify(loaded.profile.notify.webhook, summary)
+            _notify(loaded, summary, folder)
     raise typer.Exit(STATUS[summary.verdict])
 
 
@@ -192,11 +192,12 @@ def _file_progress() -> Callable[[str, float], None]:
     return tell
 
 
-def _notify(webhook: str, summary: "Summary") -> None:
-    from loadchaos.report.webhook import notify
+def _notify(loaded: "Loaded", summary: "Summary", folder: Path) -> None:
+    from loadchaos.profile.recorded import own_bodies
+    from loadchaos.report.webhook import notify, without_prompts
 
     try:
-        notify(webhook, summary)
+        notify(loaded.profile.notify.webhook, without_prompts(summary, folder, own_bodies(loaded.profile)))
     except LoadchaosError as error:
         typer.echo(f"warning: {error}", err=True)  # The verdict is about the server, and stands.
 

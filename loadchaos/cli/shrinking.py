@@ -129,14 +129,19 @@ def _shrink_one(
     err: bool = False,
 ) -> None:
     import trio
+    from msgspec.structs import replace
     from rich.console import Console
 
+    from loadchaos.profile.recorded import own_bodies, recorded_profile
+    from loadchaos.profile.variables import as_run
     from loadchaos.report.files import write_atomically
     from loadchaos.report.live import display
     from loadchaos.report.text import counted
+    from loadchaos.shrink.anonymize import without_quotes
     from loadchaos.shrink.jobs import Shrinking
     from loadchaos.shrink.recorded import attach
     from loadchaos.shrink.writeup import write_up
+    from loadchaos.store.database import read_record
     from loadchaos.store.ownership import stamped
 
     job = Shrinking(loaded, found, model, budget_s, redact=redact)
@@ -144,7 +149,12 @@ def _shrink_one(
         trio.run(job.run, show, interrupted)
     if job.best is None:
         raise InconclusiveError(job.stopped)
-    made = write_up(job.best, loaded.profile, loaded.redactor, paths[1].stem, anonymous=redact)
+    best = job.best
+    if redact:
+        bodies = own_bodies(recorded_profile(read_record(folder).run.profile_yaml).profile)
+        best = replace(best, finding=without_quotes(best.finding, found, bodies, best.steps))
+    launch = as_run(loaded.profile.target.launch)
+    made = write_up(best, loaded.profile, loaded.redactor, paths[1].stem, anonymous=redact, launch=launch)
     for path, text in zip(paths, (made.profile, made.script, made.report), strict=True):
         write_atomically(path, [stamped(path, text)])
     with suppress(LoadchaosError):  # The run folder may be read-only; the three files are what was asked for.
@@ -161,7 +171,7 @@ def _shrink_one(
     if not made.recurred:
         raise InconclusiveError(
             f"what was written did not reproduce the finding{' once redacted' if redact else ''}. It may only be rare: "
-            f"run the script, which tries up to {counted(job.best.repeat, 'time')}, or shrink again"
+            f"run the script, which tries up to {counted(best.repeat, 'time')}, or shrink again"
         )
 
 

@@ -1,7 +1,9 @@
 """Telling a chat channel, or any other listener, how a run ended."""
 
 import json
+from collections.abc import Iterable
 from http.client import HTTPException
+from pathlib import Path
 from urllib.error import HTTPError, URLError
 from urllib.request import (
     HTTPDefaultErrorHandler,
@@ -13,13 +15,50 @@ from urllib.request import (
     Request,
 )
 
+from msgspec.structs import replace
+
 from loadchaos.data.errors import LoadchaosError
+from loadchaos.data.prompt_quotes import quotes_of
+from loadchaos.data.units import Json
 from loadchaos.report import words
 from loadchaos.report.summary import Summary
 from loadchaos.report.text import line
+from loadchaos.store.database import FILE_NAME, read_record
+from loadchaos.store.folder import OLD_SIDE
 
 TIMEOUT_S = 5.0
 _LISTED = 10
+
+
+def without_prompts(summary: Summary, folder: Path, own_bodies: Iterable[Json]) -> Summary:
+    """The summary without what a server's error or a check's exception quotes of a prompt, where `payload` reads it."""
+    sides = [side for side in (folder, folder / OLD_SIDE) if (side / FILE_NAME).is_file()]
+    findings = [finding for side in sides for finding in read_record(side).findings]
+    titles = [finding.title for finding in summary.findings]
+    messages = [_quoted_part(text) for text in (*titles, *summary.reasons, *summary.caveats)]
+    quotes = quotes_of(findings, messages, own_bodies)
+
+    def cleaned(text: str) -> str:
+        quoted = _quoted_part(text)
+        return text.removesuffix(quoted) + quotes.removed(quoted)
+
+    def with_clean_titles(text: str) -> str:
+        for title in sorted(titles, key=len, reverse=True):
+            text = text.replace(title, cleaned(title))
+        return text
+
+    return replace(
+        summary,
+        findings=[replace(finding, title=cleaned(finding.title)) for finding in summary.findings],
+        regressions=[replace(found, text=with_clean_titles(found.text)) for found in summary.regressions],
+        reasons=list(map(cleaned, summary.reasons)),
+        caveats=list(map(cleaned, summary.caveats)),
+    )
+
+
+def _quoted_part(text: str) -> str:
+    """A title or a reason is loadchaos's own words, then a colon, and then those of a server or a check."""
+    return text.partition(": ")[2]
 
 
 def notify(url: str, summary: Summary) -> None:

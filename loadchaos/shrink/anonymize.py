@@ -1,12 +1,18 @@
 """`--redact`: a reproduction without the user's prompts and host names."""
 
 import re
+from collections.abc import Callable, Iterable
 from random import Random
 from typing import Any
 
+from msgspec.structs import replace
+
 from loadchaos import apis
+from loadchaos.data.finding import Finding
 from loadchaos.data.op import Op
+from loadchaos.data.prompt_quotes import GAP, quotes_of
 from loadchaos.data.redact import map_strings
+from loadchaos.data.units import Json
 from loadchaos.plan import text
 from loadchaos.plan.known import image_url
 from loadchaos.plan.marker import markers_in
@@ -25,6 +31,44 @@ def _filler_like(original: str) -> str:
     wide = sum(not letter.isascii() for letter in original)
     parts = [text.filler(rng, max(1, words)), *([text.filler(rng, 3 * wide, "chinese")] if wide else [])]
     return " ".join([*markers_in(original), *parts, *(["JSON"] if "json" in original.lower() else [])])
+
+
+def without_quotes(found: Finding, original: Finding, other_bodies: Iterable[Json], steps: list[Op]) -> Finding:
+    """The finding without what the server quoted of the original prompts. `steps` are the reworded requests.
+
+    Even a finding of those steps may hold a quote: its log has the lines of earlier trials.
+    """
+    messages: list[str] = []
+
+    def note(message: str) -> str:
+        messages.append(message)
+        return message
+
+    _map_messages(found, note)
+    quotes = quotes_of([original], messages, other_bodies, public=[step.body for step in steps])
+    return _map_messages(found, quotes.removed)
+
+
+def _map_messages(finding: Finding, change: Callable[[str], str]) -> Finding:
+    """A copy with each text changed that a server wrote and a write-up may show."""
+    own_words, colon, quoted = finding.title.partition(": ")
+    examples = []
+    for example in finding.examples:
+        exchange, error = example.exchange, example.exchange.reply.error
+        reply = replace(exchange.reply, error=error and replace(error, message=change(error.message)))
+        examples.append(replace(example, exchange=replace(exchange, raw=change(exchange.raw), reply=reply)))
+    title = own_words + colon + change(quoted)
+    return replace(finding, title=title, seen=change(finding.seen), log=change(finding.log), examples=examples)
+
+
+def reworded_twin(original: Finding, findings: list[Finding]) -> Finding | None:
+    """Among the findings of the reworded steps, the one whose cause differs only where it quotes its prompt."""
+    cause = quotes_of([original], [original.cause], ()).removed(original.cause)
+    if cause == original.cause:
+        return None
+    # A cause is clipped, so what follows a longer quote may be gone from it.
+    start = cause.partition(GAP)[0].rstrip()
+    return next((found for found in findings if found.code == original.code and found.cause.startswith(start)), None)
 
 
 def without_hosts(value: Any, hosts: list[str]) -> Any:

@@ -43,7 +43,11 @@ _DYING_S = 1.0
 _NO_ERROR: list[Condition] = [("status", "==", 200), ("error", "==", "")]
 _HAS_TEXT: list[Condition] = [*_NO_ERROR, ("all text", "!=", "")]
 _FINISHED: list[Condition] = [*_NO_ERROR, ("finish", "!=", "")]
-_UNCUT: list[Condition] = [*_NO_ERROR, ("finish", "is none of", ["", "length", "content_filter", "repetition"])]
+_UNCUT: list[Condition] = [
+    *_NO_ERROR,
+    ("finish", "is none of", ["", "length", "content_filter", "repetition"]),
+    ("refusal", "==", ""),
+]
 _COUNTED: list[Condition] = [*_FINISHED, ("tokens", "!=", None)]
 _NOT_REFUSED: list[Condition] = [("status", "is none of", [400, 401, 403, 404, 429])]
 
@@ -127,7 +131,7 @@ def _as_script_reads(exchange: Exchange) -> standalone.Reply:
     for index, choice in reply.choices.items():
         calls = dict(enumerate({"name": call.name, "arguments": call.arguments} for call in choice.calls))
         read.choices[index].update(content=choice.content, reasoning=choice.reasoning, calls=calls)
-        read.choices[index]["finish"] = choice.finish or ""
+        read.choices[index].update(refusal=choice.refusal, finish=choice.finish or "")
     return read
 
 

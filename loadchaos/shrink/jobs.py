@@ -17,7 +17,7 @@ from loadchaos.report.text import counted
 from loadchaos.runner.supervisor import Interrupted, until
 from loadchaos.runner.wiring import Show
 from loadchaos.shrink import odds
-from loadchaos.shrink.anonymize import without_prompts
+from loadchaos.shrink.anonymize import reworded_twin, without_prompts
 from loadchaos.shrink.comparison import Comparison
 from loadchaos.shrink.search import Candidate, Search
 from loadchaos.shrink.trials import CannotRestartError, ComparingTrials, Trials, open_trials
@@ -214,7 +214,10 @@ class Shrinking:
                 # It is sent as often as the finished script will be. The search's count rests on one early sighting.
                 trials.sends = max(trials.sends, self.best.odds.sends)
                 trials.deadline = trials.history.now() + longest_trial_s
-            if again := await trials.attempt(steps):
+            again = await trials.attempt(steps)
+            if self._redact and not again:
+                again = reworded_twin(self._finding, trials.history.judge.findings())
+            if again:
                 recurred, found = recurred + 1, again
             self._keep(steps, found, trials, recurred, count)
             self._confirmed = True

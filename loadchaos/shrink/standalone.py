@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Reproduces one fault of an LLM server. It needs only Python 3.9 and its standard library.
 
-    python3 THIS_FILE [URL [MODEL]]
+    python3 THIS_FILE [URL [MODEL]] [--metrics-url URL] [--ca-file PEM] [--client-cert PEM] [--client-key PEM]
 
 It sends the steps in CASE, prints what comes back, and looks for the one thing that CASE["assertion"] describes.
 Exit status: 1 the fault was reproduced, 0 it was not, 2 the script cannot tell and says why.
@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import base64
 import contextlib
 import json
 import math
@@ -24,8 +25,9 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
+from functools import cache
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from loadchaos.apis.script_readers import READERS
 from loadchaos.shrink.script_upstream import Upstream
@@ -36,6 +38,7 @@ BEGAN = time.monotonic()
 UPSTREAM = Upstream(CASE["upstream"]) if "upstream" in CASE else None  # It is served for a gateway.
 ALONE: dict[str, list[float]] = {}  # The vector that each text gets when it is sent alone.
 BROKEN = (OSError, EOFError, ValueError, IndexError, asyncio.LimitOverrunError)
+SHORTEST_SECRET = 6  # A shorter key is a placeholder, such as EMPTY.
 
 
 class CannotTellError(Exception):
@@ -43,6 +46,11 @@ class CannotTellError(Exception):
 
 
 def say(text: str) -> None:
+    # A server may repeat a key, and this output gets pasted into bug reports.
+    for name in [CASE["key_variable"], *CASE["variables"]] if CASE else ():
+        secret = os.environ.get(name, "").strip()
+        if len(secret) >= SHORTEST_SECRET:
+            text = text.replace(secret, "${" + name + "}")
     print(f"{time.monotonic() - BEGAN:6.2f} s  " + re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text), flush=True)
 
 
@@ -52,7 +60,7 @@ class Reply:
     def __init__(self) -> None:
         self.status, self.error, self.done = 0, "", False
         self.choices: dict[int, dict[str, Any]] = defaultdict(
-            lambda: {"content": "", "reasoning": "", "finish": "", "calls": {}}
+            lambda: {"content": "", "reasoning": "", "refusal": "", "finish": "", "calls": {}}
         )
         self.usage: list[int | None] = [None, None, None]  # Prompt, completion and total tokens.
         self.logprobs: list[tuple[str, float | None, dict[str, float]]] = []  # A token, its logprob, and the top ones.
@@ -86,24 +94,87 @@ def read_document(data: bytes, reply: Reply, api: str = "", name: str | None = N
         if usage := document.get("usage"):
             reply.usage = [usage.get(f"{part}_tokens") for part in ("prompt", "completion", "total")]
         for part in document.get("choices") or []:
-            choice = reply.choices[part.get("index", 0)]
-            delta = part.get("delta") or part.get("message") or {"content": part.get("text")}
-            reasoning, calls = delta.get("reasoning") or delta.get("reasoning_content"), delta.get("tool_calls")
-            choice["content"] += delta.get("content") or ""
-            choice["reasoning"] += reasoning or ""
-            if (choice["finish"] or reply.done) and (delta.get("content") or reasoning or calls):
-                reply.flaws.add("after-end")
-            if choice["finish"] and (part.get("finish_reason") or choice["finish"]) != choice["finish"]:
-                reply.flaws.add("two-finishes")
-            choice["finish"] = part.get("finish_reason") or choice["finish"]
-            for position, piece in enumerate(calls or []):
-                call = choice["calls"].setdefault(piece.get("index", position), {"name": "", "arguments": ""})
-                name, arguments = map((piece.get("function") or {}).get, ("name", "arguments"))
-                call["name"] += name if name and name != call["name"] else ""
-                call["arguments"] += json.dumps(arguments) if isinstance(arguments, dict) else arguments or ""
-            reply.chunks["token"] += bool(delta.get("content") or reasoning or calls)
-            reply.chunks["tool"] += bool(calls)
-            reply.logprobs += read_logprobs(part.get("logprobs") or {}) if not part.get("index") else []
+            read_choice(part, reply)
+
+
+def read_choice(part: dict[str, Any], reply: Reply) -> None:
+    choice, delta = reply.choices[part.get("index", 0)], part.get("delta") or part.get("message") or {}
+    added = list(texts_in(delta, part.get("text")))
+    for field, text in added:
+        choice[field] += text
+    calls = delta.get("tool_calls") or []
+    if (choice["finish"] or reply.done) and (added or calls):
+        reply.flaws.add("after-end")
+    if choice["finish"] and (part.get("finish_reason") or choice["finish"]) != choice["finish"]:
+        reply.flaws.add("two-finishes")
+    choice["finish"] = part.get("finish_reason") or choice["finish"]
+    for position, piece in enumerate(calls):
+        name, arguments = map((piece.get("function") or {}).get, ("name", "arguments"))
+        index = piece.get("index") if part.get("delta") else position
+        if index is None:  # Without an index, a name starts a call, and anything else goes on with the last.
+            index = len(choice["calls"]) if name or not choice["calls"] else list(choice["calls"])[-1]
+        call = choice["calls"].setdefault(index, {"name": "", "arguments": ""})
+        call["name"] += name if name and name != call["name"] else ""
+        call["arguments"] += json.dumps(arguments) if isinstance(arguments, dict) else arguments or ""
+    reply.chunks["token"] += bool(added or calls)
+    reply.chunks["tool"] += bool(calls)
+    reply.logprobs += read_logprobs(part.get("logprobs") or {}) if not part.get("index") else []
+
+
+def texts_in(delta: dict[str, Any], completion: str | None) -> Iterator[tuple[str, str]]:
+    """Each text that a delta or a message adds, with its field. The content may be a list of parts."""
+    content = delta.get("content") or completion
+    found = [("reasoning", delta.get("reasoning") or delta.get("reasoning_content")), ("refusal", delta.get("refusal"))]
+    for part in content if isinstance(content, list) else [{"text": content}]:
+        thinking = part.get("thinking")
+        if isinstance(thinking, list):
+            thinking = "".join(piece.get("text") or "" for piece in thinking)
+        found += [("content", part.get("text")), ("reasoning", thinking), ("refusal", part.get("refusal"))]
+    return ((field, text) for field, text in found if text)
+
+
+class Events:
+    """Frames a stream of server-sent events, which arrives in any pieces, and adds each event to the reply."""
+
+    def __init__(self, reply: Reply, api: str) -> None:
+        self.reply, self.api = reply, api
+        self.pending, self.name, self.data = b"", "", list[bytes]()
+
+    def feed(self, piece: bytes) -> None:
+        # A carriage return at the very end may be the first half of a line's end.
+        *lines, self.pending = re.split(rb"\r\n|\r(?!\Z)|\n", self.pending + piece)
+        for line in lines:
+            field, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
+            if field in (b"data", b"error"):
+                self.data.append(value)
+                self.name = "error" if field == b"error" else self.name
+            elif field == b"event":
+                self.name = value.strip().decode(errors="replace")
+            elif not line:
+                self.end_event()
+
+    def end_event(self) -> None:
+        data = b"\n".join(self.data)
+        if self.data:
+            read_document(data, self.reply, self.api, self.name)
+        if self.name == "error" and not self.reply.error:
+            self.reply.error = data.decode(errors="replace").strip()
+        self.name, self.data = "", []
+
+
+def split_reasoning(choice: dict[str, Any], think: dict[str, Any]) -> None:
+    """Moves a leading think block from the content to the reasoning, for a server that has no parser for it."""
+    text, opener = choice["content"], re.match(think["opener"], choice["content"])
+    if choice["reasoning"] or not (opener or think["starts_inside"]):
+        return
+    start = opener.end() if opener else 0
+    closer = re.compile(think["closer"]).search(text, start)
+    is_answer = choice["calls"] or (think["json"] and text.lstrip().startswith(("{", "[")))
+    may_be_cut = choice["finish"] in ("", "length") or think["has_stops"]
+    if closer:
+        choice.update(reasoning=text[start : closer.start()], content=text[closer.end() :])
+    elif opener or (may_be_cut and not is_answer):
+        choice.update(reasoning=text[start:], content="")
 
 
 def read_logprobs(listed: dict[str, Any]) -> Iterator[tuple[str, float | None, dict[str, float]]]:
@@ -127,7 +198,8 @@ def facts(reply: Reply) -> Iterator[dict[str, Any]]:
     norms = [math.hypot(*values) for _, values in reply.vectors]
     for choice in list(reply.choices.values()) or [Reply().choices[0]]:
         calls = list(choice["calls"].values())
-        text = choice["reasoning"] + choice["content"] + "".join(call["arguments"] for call in calls)
+        text = choice["reasoning"] + choice["content"] + choice["refusal"]
+        text += "".join(call["arguments"] for call in calls)
         for call in calls or [{"name": None, "arguments": None}]:
             yield {
                 "status": reply.status,
@@ -153,6 +225,7 @@ def facts(reply: Reply) -> Iterator[dict[str, Any]]:
                 **dict.fromkeys(("prompt growth", "prompt gap", "distance from alone")),
                 **reply.compared,
                 "reasoning": choice["reasoning"],
+                "refusal": choice["refusal"],
                 "calls": [[each["name"], each["arguments"]] for each in calls],
                 "usage": [prompt, tokens],
                 "raw": reply.raw,
@@ -308,32 +381,55 @@ def with_fresh_salt(step: dict[str, Any], suffix: str) -> dict[str, Any]:
 # Sending.
 
 
-def filled(text: str) -> str:
+def filled(text: str, escape: Callable[[str], str] = str) -> str:
     for name in CASE["variables"]:
-        text = text.replace("${" + name + "}", os.environ.get(name, ""))
+        text = text.replace("${" + name + "}", escape(os.environ.get(name, "").strip()))
     return text
+
+
+@cache
+def tls_context() -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=CASE["ca_file"] or None)
+    if CASE["client_cert"]:
+        context.load_cert_chain(CASE["client_cert"], CASE["client_key"] or None, password="")
+    if CASE["insecure"]:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
+def headers_of(step: dict[str, Any], url: SplitResult) -> dict[str, str]:
+    """The key and the profile's headers go only to the server itself, and not to a metrics page elsewhere."""
+    if url.username and "url" in step:
+        login = unquote(f"{url.username}:{url.password or ''}")
+        return {"Authorization": "Basic " + base64.b64encode(login.encode()).decode()}
+    if url[:2] != urlsplit(filled(CASE["url"]))[:2]:
+        return {}
+    key = os.environ.get(CASE["key_variable"], "").strip()
+    given = {**CASE["headers"], **step.get("headers", {})}
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    headers |= {step["key_header"]: key} if key and step.get("key_header") else {}
+    named = {name.lower() for name in given}
+    return {name: value for name, value in headers.items() if name.lower() not in named} | given
 
 
 class Request:
     def __init__(self, step: dict[str, Any]) -> None:
         self.step, self.name = step, step.get("name", "")
         self.reply, self.raw, self.events = Reply(), b"", set[str]()
-        self.last_output, self.has_left = time.monotonic(), False
+        self.last_output, self.has_left, self.trouble = time.monotonic(), False, ""
         self.writer: asyncio.StreamWriter | None = None
 
     async def send(self) -> None:
-        step, url = self.step, urlsplit(filled(CASE["url"]))
-        tls = ssl.create_default_context() if url.scheme == "https" else None
-        if tls and CASE["insecure"]:
-            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        step, url = self.step, urlsplit(filled(self.step.get("url") or CASE["url"]))
+        tls = tls_context() if url.scheme == "https" else None
         reader, self.writer = await asyncio.open_connection(url.hostname, url.port or (443 if tls else 80), ssl=tls)
-        body = filled(json.dumps({"model": CASE["model"], **step["body"]})).encode() if "body" in step else b""
-        key = os.environ.get(CASE["key_variable"])
-        headers = {"Host": url.netloc, "Content-Type": "application/json", "Content-Length": str(len(body))}
-        headers |= {"Authorization": f"Bearer {key}"} if key else {}
-        headers |= {step["key_header"]: key} if key and step.get("key_header") else {}
-        headers |= {"Connection": "close", **CASE["headers"], **step.get("headers", {})}
-        head = f"{'POST' if body else 'GET'} {url.path}{step['path']}{url.query and '?' + url.query} HTTP/1.1\r\n"
+        document = json.dumps({"model": CASE["model"], **step["body"]}) if "body" in step else ""
+        body = filled(document, lambda secret: json.dumps(secret)[1:-1]).encode()
+        headers = {"Host": url.netloc.rpartition("@")[2], "Content-Type": "application/json"}
+        headers |= {"Content-Length": str(len(body)), "Connection": "close", **headers_of(step, url)}
+        head = (
+            f"{'POST' if body else 'GET'} {url.path + step['path'] or '/'}{url.query and '?' + url.query} HTTP/1.1\r\n"
+        )
         head += "".join(f"{name}: {filled(value)}\r\n" for name, value in headers.items())
         half = step.get("leave", {}).get("event") == "upload"
         self.writer.write(head.encode() + b"\r\n" + body[: len(body) // 2 if half else None])
@@ -346,21 +442,17 @@ class Request:
         await self.receive(pieces(reader, response))
 
     async def receive(self, body: AsyncIterator[bytes]) -> None:
-        reply, pending, name, api = self.reply, b"", "", self.step.get("api", "")
+        reply, events = self.reply, Events(self.reply, self.step.get("api", ""))
         async for piece in body:
             self.raw += piece
             before, now = reply.chunks["token"], time.monotonic()
-            *lines, pending = (pending + piece).split(b"\n")
-            for line in lines:
-                if line.startswith(b"data:"):
-                    read_document(line[5:], reply, api, name)
-                elif line.startswith(b"event:") or not line.strip():
-                    name = line[6:].strip().decode(errors="replace")
+            events.feed(piece)
             # Keep-alive comments are no output.
             if reply.chunks["token"] > before:
                 reply.longest_pause = max(reply.longest_pause, now - self.last_output if before else 0)
                 self.last_output = now
-        read_document(self.raw, reply, api)
+        events.feed(b"\n\n")  # The last event may lack its blank line.
+        read_document(self.raw, reply, events.api)
         if reply.status != 200 and not reply.error:
             reply.error = self.raw.decode(errors="replace")[:600] or f"HTTP {reply.status}"
 
@@ -377,9 +469,11 @@ class Request:
         if sending.done():
             try:
                 sending.result()
-            except BROKEN:
-                self.reply.broken = True
+            except BROKEN as error:
+                self.reply.broken, self.trouble = True, str(error)
         self.reply.raw = self.raw.decode(errors="replace")
+        for choice in self.reply.choices.values() if "think" in self.step else ():
+            split_reasoning(choice, self.step["think"])
         await self.hang_up()
         self.events.add("end")
         for task in tasks:
@@ -412,6 +506,7 @@ class Request:
         words += [f"{fact} {value:.3g}" for fact, value in reply.compared.items()]
         for choice in reply.choices.values() if not reply.vectors else ():
             words += [f"finish {choice['finish']!r}", repr(choice["content"][:1000])]
+            words += [f"refusal {choice['refusal'][:1000]!r}"] if choice["refusal"] else []
             words += [f"call {call}" for call in choice["calls"].values()]
         return f"{self.name}: " + ", ".join(filter(None, words))
 
@@ -469,10 +564,26 @@ async def ask(step: dict[str, Any]) -> Request:
 
 
 async def read_gauge() -> float | None:
-    page = (await ask({"path": "/metrics"})).raw.decode(errors="replace")
+    """The sum over the replicas' pages. Without their URLs, the first of the usual pages that has the gauge is read."""
+    named = [{"url": url, "path": ""} for url in CASE["metrics_urls"]]
+    for pages in [named] if named else [[{"path": path}] for path in CASE["metrics_paths"]]:
+        values = [gauge_on((await ask(page)).reply.raw) for page in pages]
+        if None not in values:
+            return sum(filter(None, values))
+    return None
+
+
+def gauge_on(page: str) -> float | None:
     for name in CASE["assertion"]["gauge"]:
-        if values := re.findall(rf"(?m)^[\w:]*{re.escape(name)}(?:\{{.*\}})? +([-+.\deE]+)", page):
-            return max(map(float, values))  # Ranks of one engine repeat its figures, so a sum would be too high.
+        series = re.findall(rf"(?m)^[\w:]*{re.escape(name)}(\{{.*\}})? +([-+.\deE]+)", page)
+        engines: dict[str, float] = defaultdict(float)
+        for labels, value in series:
+            # Priorities break down a total, a decode worker lists its prefill too, and shards repeat their engine.
+            if not re.search(r'\bpriority="[^"]|\bengine_type="prefill"', labels):
+                engine = re.sub(r'\b(tp|pp|moe_ep)_rank="[^"]*"', "", labels)
+                engines[engine] = max(engines[engine], float(value))
+        if series:
+            return sum(engines.values())
     return None
 
 
@@ -485,7 +596,7 @@ async def watch_gauge(requests: list[Request], idle: float) -> str:
             await ask(CASE["probe"])  # Some servers update their gauges only when they do some work.
         clients = sum(each.step["choices"] for each in requests if each.events & {"sent", "end"} == {"sent"})
         if (value := await read_gauge()) is None and is_over:
-            raise CannotTellError("/metrics has stopped answering")
+            raise CannotTellError("the metrics page has stopped answering")
         is_high = value is not None and value > idle + clients + assertion["margin"]
         since = (since or time.monotonic()) if is_high else 0
         if since and time.monotonic() - since > assertion["for_s"]:
@@ -497,6 +608,11 @@ async def watch_gauge(requests: list[Request], idle: float) -> str:
 
 async def check_start() -> None:
     """Refuses to go on unless this is a working server with the right model."""
+    if any(url.startswith("https") for url in (CASE["url"], *CASE["metrics_urls"])):
+        try:
+            tls_context()
+        except OSError as error:
+            raise CannotTellError(f"--ca-file, --client-cert or --client-key cannot be used: {error}") from None
     if UPSTREAM:
         await UPSTREAM.listen()
         say(f"Serving the upstream on port {CASE['upstream']['ports'][0]}, and waiting for the gateway to use it.")
@@ -512,7 +628,7 @@ async def check_start() -> None:
             )
     probe, rule = await ask(CASE["probe"]), CASE["assertion"].get("afterwards")
     if not probe.reply.status and not probe.reply.silent:
-        raise CannotTellError(f"{CASE['url']} does not answer; start the server first")
+        raise CannotTellError(f"{CASE['url']} does not answer ({probe.trouble}); start the server first")
     if not probe.reply.is_complete or (rule and shows_fault(probe.reply, rule)):
         hint = f"; set {CASE['key_variable']}" if probe.reply.status in (401, 403) else ""
         raise CannotTellError(f"the server fails before any step is sent ({probe}){hint}")
@@ -565,7 +681,8 @@ async def reproduce() -> str:
         ALONE.update((text, values) for _, values in (await ask(step)).reply.vectors)
     idle = await read_gauge() if "gauge" in assertion else None
     if "gauge" in assertion and (idle is None or idle >= 1):
-        raise CannotTellError(f"/metrics must show an idle server by one of {assertion['gauge']}, and it shows {idle}")
+        where = " and ".join(CASE["metrics_urls"]) or "/metrics (or the page that --metrics-url names)"
+        raise CannotTellError(f"{where} must show an idle server by one of {assertion['gauge']}, and it shows {idle}")
     for count in range(1, CASE["repeat"] + 1):
         seen, doubt = await attempt(idle)
         shown += bool(seen)
@@ -581,14 +698,30 @@ async def reproduce() -> str:
     return ""
 
 
+def aim_at(given: str) -> None:
+    api = re.escape(CASE["api_path"]) + "(/chat/completions|/completions|/messages|/responses|/embeddings|/models)?"
+    old, new = urlsplit(CASE["url"]), urlsplit(given if "://" in given.partition("?")[0] else "http://" + given)
+    new = new._replace(path=re.sub(f"({api})?/*$", "", new.path, count=1))
+    if new[:2] == old[:2]:
+        new = new._replace(query=new.query or old.query)
+    else:
+        # Pages on the recorded server move with it. Any others belong to that deployment, and say nothing of this one.
+        pages = [page for page in map(urlsplit, CASE["metrics_urls"]) if page[:2] == old[:2]]
+        CASE["metrics_urls"] = [page._replace(scheme=new.scheme, netloc=new.netloc).geturl() for page in pages]
+    CASE["url"] = new.geturl()
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("url", nargs="?", default=CASE["url"])
     parser.add_argument("model", nargs="?", default="")
+    parser.add_argument("--metrics-url", action="append", help="Once for each replica.")
+    for name in ("ca_file", "client_cert", "client_key"):
+        parser.add_argument("--" + name.replace("_", "-"), default=CASE[name])
     given = parser.parse_args()
-    api = re.escape(CASE["api_path"]) + "(/chat/completions|/completions|/messages|/responses|/embeddings|/models)?"
-    url = re.sub(f"({api})?/*$", "", given.url, count=1)
-    CASE["url"] = url if "://" in url.partition("?")[0] else "http://" + url
+    CASE.update(ca_file=given.ca_file, client_cert=given.client_cert, client_key=given.client_key)
+    aim_at(given.url)
+    CASE["metrics_urls"] = given.metrics_url or CASE["metrics_urls"]
     for line in CASE["story"]:
         say(line)
     try:

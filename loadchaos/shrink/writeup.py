@@ -19,6 +19,7 @@ from loadchaos.apis import (
     path_of,
     promises_of,
     script_readers,
+    think_block,
     with_defaults,
     with_extra,
     with_limit_field,
@@ -43,6 +44,7 @@ from loadchaos.shrink import gateway, script_upstream
 from loadchaos.shrink.anonymize import PLACEHOLDER_URL, without_hosts
 from loadchaos.shrink.assertion import assertion_of
 from loadchaos.shrink.odds import Odds, repeats_to_see
+from loadchaos.target.monitor import METRICS_PATHS
 
 _CASE_LINE = "CASE: dict[str, Any] = {}\n"
 _READERS_LINE = "from loadchaos.apis.script_readers import READERS\n"
@@ -73,18 +75,21 @@ class Smallest(msgspec.Struct, frozen=True):
         return self.odds.sends if self.odds else repeats_to_see(self.recurred, self.trials)
 
 
-def write_up(shrunk: Smallest, profile: Profile, redactor: Redactor, stem: str, *, anonymous: bool) -> Reproduction:
-    target, finding = profile.target, shrunk.finding
+def write_up(
+    shrunk: Smallest, profile: Profile, redactor: Redactor, stem: str, *, anonymous: bool, launch: str = ""
+) -> Reproduction:
+    """`launch` is the command as it ran, for the bug report. The profile keeps it as it was written."""
+    target, finding, launch = profile.target, shrunk.finding, launch or profile.target.launch
     shrunk = replace(shrunk, steps=gateway.sufficient(shrunk.steps, finding))
     if anonymous:
         hosts = [urlsplit(parse_address(target.url).root).hostname or ""]
         shrunk = _without_hosts(shrunk, hosts)
-        launch, finding = without_hosts(target.launch, hosts), shrunk.finding
+        launch, finding = without_hosts(launch, hosts), shrunk.finding
         kept = {name: getattr(target, name) for name in ("api_key_env", "api_path", "model")}
-        target = Target(PLACEHOLDER_URL, headers=without_hosts(target.headers, hosts), **kept)
+        pages = [_on_placeholder(url, target.url) for url in target.metrics_url]
+        headers = without_hosts(target.headers, hosts)
+        target = Target(PLACEHOLDER_URL, headers=headers, metrics_url=list(filter(None, pages)), **kept)
         profile = replace(profile, upstream=replace(profile.upstream, host=Profile().upstream.host))
-    else:
-        launch = target.launch
     regression = Profile(
         description=line(f"Reproduces {finding.code}: {finding.title}", 200),
         seed=profile.seed,
@@ -103,6 +108,12 @@ def write_up(shrunk: Smallest, profile: Profile, redactor: Redactor, stem: str, 
         script=_standalone(shrunk, target, profile, redactor),
         report=_bug_report(shrunk, target, launch, profile, stem, redactor),
     )
+
+
+def _on_placeholder(page: str, server: str) -> str:
+    """A page of the server keeps its path. One elsewhere cannot be named without its host, and is left out."""
+    parts = urlsplit(page)
+    return PLACEHOLDER_URL + parts.path if parts[:2] == urlsplit(parse_address(server).root)[:2] else ""
 
 
 def _counted_apart(steps: list[Op]) -> list[Op]:
@@ -138,6 +149,22 @@ def _step(op: Op, address: Address) -> Json:
     }
     step |= {name: value for name, value in of_its_api.items() if value}
     return step | {"path": address.path(spec.path), "choices": promises.choices, "may_fail": may_fail}
+
+
+def _think_block(op: Op, baseline: Baseline) -> Json:
+    """How the script finds the reasoning that this server leaves in the content."""
+    promises = promises_of(op)
+    habits = baseline.of(promises.model).habits
+    if think_block.INLINE_HABITS.isdisjoint(habits) or not promises.templated or promises.echo or op.upstream:
+        return {}
+    think = {
+        "opener": think_block.OPENER.pattern,
+        "closer": think_block.CLOSER.pattern,
+        "starts_inside": "thinks-from-prompt" in habits,
+        "json": promises.json,
+        "has_stops": bool(promises.stops or promises.stop_token_ids),
+    }
+    return {"think": think}
 
 
 def _probe(shrunk: Smallest, target: Target) -> Op:
@@ -177,7 +204,10 @@ def _standalone(shrunk: Smallest, target: Target, profile: Profile, redactor: Re
             "model": baseline.model,
             # A gateway may serve a model that it does not list.
             "check_listing": baseline.model in baseline.models,
-            "steps": [_step(step, address) | gateway.upstream_part(step, baseline.model) for step in shrunk.steps],
+            "steps": [
+                _step(step, address) | _think_block(step, baseline) | gateway.upstream_part(step, baseline.model)
+                for step in shrunk.steps
+            ],
             "repeat": shrunk.repeat,
             "needed": shrunk.odds.needed if shrunk.odds else 1,
             "assertion": assertion,
@@ -185,7 +215,9 @@ def _standalone(shrunk: Smallest, target: Target, profile: Profile, redactor: Re
             "silence_s": round(silence_s, 1),
             "headers": headers,
             "key_variable": target.api_key_env,
-            "insecure": target.insecure,
+            "metrics_urls": target.metrics_url,
+            "metrics_paths": list(METRICS_PATHS),
+            **{name: getattr(target, name) for name in ("insecure", "ca_file", "client_cert", "client_key")},
         }
         | ({"upstream": gateway.settings(profile.upstream)} if profile.upstream.port else {})
     )
@@ -202,7 +234,7 @@ def _readers(steps: list[Op]) -> str:
     """The source that reads the APIs beyond chat. A script that uses none of them is the shorter without it."""
     if not any(step.api in script_readers.READERS for step in steps):
         return "READERS: dict[str, Any] = {}\n"
-    return "import base64\n" + _definitions(script_readers)
+    return _definitions(script_readers)
 
 
 def _definitions(module: ModuleType) -> str:

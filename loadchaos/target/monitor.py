@@ -14,7 +14,7 @@ from loadchaos.target import identity
 from loadchaos.target.metrics import read_metrics
 from loadchaos.target.prober import Prober
 
-_METRICS_PATHS = ("/metrics", "/prometheus/metrics", "/engine_metrics")
+METRICS_PATHS = ("/metrics", "/prometheus/metrics", "/engine_metrics")
 """The last is where SGLang's router shows its workers' pages."""
 _LITELLM_HEALTH = "/health/liveliness"
 _SCRAPE_S, _HEALTH_S = 15.0, 5.0
@@ -50,7 +50,7 @@ class Monitor:
 
     async def discover(self) -> Gauges | None:
         """Find the metrics pages, and return their gauges. An engine's page is preferred to a router's own."""
-        usual = [[self._address.url(path)] for path in _METRICS_PATHS]
+        usual = [[self._address.url(path)] for path in METRICS_PATHS]
         self._urls = []
         for urls in [self._target.metrics_url] if self._target.metrics_url else usual:
             gauges = read_metrics(*_texts([await self._get(url, _SCRAPE_S) for url in urls]))
