@@ -12,7 +12,7 @@ from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.events import Exited
 from loadchaos.data.profile import Target
 from loadchaos.store.history import History
-from loadchaos.target import shell
+from loadchaos.target import keeper, shell
 from loadchaos.target.log import ServerLog
 
 _READY_POLL_S = 0.05
@@ -44,8 +44,8 @@ class ServerProcess:
     def family(self) -> list[psutil.Process]:
         if not self._pid or self.exit:
             return []
-        roots = [each.pid for each in self._background if shell.is_alive(each)] or [self._pid]
-        return list({member for pid in roots for member in shell.family(pid)})
+        roots = [each.pid for each in self._background if keeper.is_alive(each)] or [self._pid]
+        return list({member for pid in roots for member in keeper.family(pid)})
 
     def top(self) -> psutil.Process | None:
         """The server's own top process: the highest that is no shell, above the one that has worked the hardest."""
@@ -61,7 +61,7 @@ class ServerProcess:
 
     def lost_a_process(self) -> bool:
         """Whether a process that was there when the server last worked is gone."""
-        return not all(map(shell.is_alive, self._members))
+        return not all(map(keeper.is_alive, self._members))
 
     def usage(self) -> tuple[float, float] | None:
         """The resident bytes and open descriptors of the launched processes."""
@@ -93,7 +93,7 @@ class ServerProcess:
                     nursery.start_soon(shell.Lines(partial(self._log.add, "")).drain, process)
                     task_status.started()
                     self._status = status = await process.wait()
-                    how = shell.describe_exit(status) if status else await self._follow_background()
+                    how = shell.describe_exit(status) if status else await self._follow_background(process)
                     exited_at = self._history.now()
                     await trio.sleep(0.05)  # The last lines of its log may still be in the pipe.
                     self.exit = how
@@ -102,9 +102,9 @@ class ServerProcess:
         finally:
             self._gone.set()
 
-    async def _follow_background(self) -> str:
+    async def _follow_background(self, command: shell.Command) -> str:
         """The command has exited with status 0. Wait for the end of what it left running, and describe that."""
-        self._background = shell.left_behind(self._pid)
+        self._background = command.left_behind()
         if not self._background:
             if await self._is_ready():
                 self._log.add("loadchaos", "The launch command has left the server to another program to stop.")
@@ -113,8 +113,8 @@ class ServerProcess:
         self.note_processes()
         while self._background:
             await trio.sleep(_READY_POLL_S)
-            if not any(map(shell.is_alive, self._background)):
-                self._background = shell.left_behind(self._pid)  # A daemon may fork once more.
+            if not any(map(keeper.is_alive, self._background)):
+                self._background = command.left_behind()  # A daemon may fork once more.
         return "ended in the background"
 
     async def _run_restart_command(self) -> None:

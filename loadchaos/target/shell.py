@@ -1,101 +1,85 @@
-"""The profile's commands, each in a process group that cannot outlive the supervisor."""
+"""The profile's commands. Each runs under a keeper, so that nothing it starts can outlive the supervisor."""
 
+import json
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 import psutil
 import trio
 
+from loadchaos.data.errors import InconclusiveError
 from loadchaos.pool.pipes import read_to_end
+from loadchaos.target import keeper
 
-_GRACE_S = 3
-# The guard reads a pipe that only the supervisor holds open, so it wakes however the supervisor dies.
-_GUARD = f'read _; kill -TERM -"$0"; kill -CONT -"$0"; sleep {_GRACE_S}; kill -KILL -"$0"'
 _SHELLS = ("sh", "dash", "bash", "zsh", "ksh", "ash", "fish", "busybox")
 _MAX_LINE_BYTES = 16_000
-_TAG = "LOADCHAOS_COMMAND"
-"""A command's processes inherit this variable, so those that it puts in the background can still be found."""
+
+
+class Command:
+    """A shell command, as its keeper tells of it."""
+
+    def __init__(self, keeper_process: trio.Process) -> None:
+        self._keeper, self._unread = keeper_process, b""
+        self.pid = 0
+        self.stdout = keeper_process.stderr
+
+    async def start(self, command: str) -> None:
+        assert self._keeper.stdin is not None
+        await self._keeper.stdin.send_all(json.dumps(command).encode() + b"\n")
+        self.pid = await self._next_number()
+
+    async def wait(self) -> int:
+        """The shell's exit status. What it put in the background may run on."""
+        return await self._next_number()
+
+    def left_behind(self) -> list[psutil.Process]:
+        return keeper.started_by(self._keeper.pid, self.pid)
+
+    async def _next_number(self) -> int:
+        assert self._keeper.stdout is not None
+        while b"\n" not in self._unread:
+            piece = await self._keeper.stdout.receive_some()
+            if not piece:
+                raise InconclusiveError("the process that runs the profile's command died; that is the tester's fault")
+            self._unread += piece
+        line, _, self._unread = self._unread.partition(b"\n")
+        return int(line)
 
 
 @asynccontextmanager
-async def running(command: str) -> AsyncIterator[trio.Process]:
+async def running(command: str) -> AsyncIterator[Command]:
     """Run a shell command, with its output on `stdout`. On leaving, it and all that it started are ended."""
+    # The command is not among the keeper's arguments, where a restart command's `pkill -f` would match it.
     with trio.CancelScope(shield=True):
         process = await trio.lowlevel.open_process(
-            ["/bin/sh", "-c", f"export {_TAG}={os.getpid()}.$$\n{command}"],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-            env={"PYTHONUNBUFFERED": "1", **os.environ},
-        )
-        guard = await trio.lowlevel.open_process(
-            ["/bin/sh", "-c", _GUARD, str(process.pid)],
+            [sys.executable, "-P", "-m", keeper.__name__],
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             start_new_session=True,
         )
+    assert process.stdin and process.stdout and process.stderr
+    started = Command(process)
     try:
-        yield process
+        await started.start(command)
+        yield started
     finally:
         with trio.CancelScope(shield=True):
-            await _end(process)
-            guard.kill()
-            await guard.wait()
-            for stream in (guard.stdin, process.stdout):
-                await stream.aclose() if stream else None
-
-
-def family(pid: int) -> list[psutil.Process]:
-    """A process and its descendants, as far as they live."""
-    with suppress(psutil.Error):
-        root = psutil.Process(pid)
-        return [member for member in (root, *root.children(recursive=True)) if is_alive(member)]
-    return []
-
-
-def left_behind(pid: int) -> list[psutil.Process]:
-    """What the command with this process id has put in the background, in its process group or outside it."""
-    members: dict[int, psutil.Process] = {}
-    since = psutil.Process().create_time()
-    for process in psutil.process_iter():
-        with suppress(psutil.Error, OSError):
-            if process.create_time() < since:
-                continue
-            if os.getpgid(process.pid) == pid or process.environ().get(_TAG) == f"{os.getpid()}.{pid}":
-                members |= {member.pid: member for member in family(process.pid)}
-    return list(members.values())
+            await process.stdin.aclose()
+            if await process.wait() and started.pid:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(started.pid, signal.SIGKILL)  # Something killed the keeper before it could.
+            await process.stdout.aclose()
+            await process.stderr.aclose()
 
 
 def is_shell(process: psutil.Process) -> bool:
     """A script's process bears the script's name, so this goes by the program that runs."""
     return os.path.basename(process.exe()) in _SHELLS
-
-
-def is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-async def _end(process: trio.Process) -> None:
-    members = {*left_behind(process.pid), *(family(process.pid) if process.returncode is None else [])}
-    for signals in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
-        for number in signals:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, number)
-            for member in members:
-                with suppress(psutil.Error, ProcessLookupError):
-                    if os.getpgid(member.pid) != process.pid:
-                        member.send_signal(number)
-        with trio.move_on_after(_GRACE_S):
-            await process.wait()
-            while any(map(is_alive, members)):
-                await trio.sleep(0.02)
 
 
 def describe_exit(status: int) -> str:
@@ -119,7 +103,7 @@ class Lines:
             cut = "…" if len(line) > _MAX_LINE_BYTES else ""
             self._on_line(line[:_MAX_LINE_BYTES].decode(errors="replace") + cut)
 
-    async def drain(self, process: trio.Process) -> None:
+    async def drain(self, process: Command | trio.Process) -> None:
         with suppress(trio.ClosedResourceError):
             if process.stdout:
                 await read_to_end(process.stdout, self.feed)
