@@ -20,7 +20,8 @@ _HARMLESS = re.compile(
 )
 _SCHEME = re.compile(r"^(bearer|basic|token|api-?key)\s+", re.IGNORECASE)
 _USERINFO = re.compile(r"(?:://|^)(?P<value>[^\s/?#'\"]+)@")
-_BEARER = re.compile(r"\b[Bb]earer +(?P<value>[^\s'\"\\,;]+)")
+_BEARER = re.compile(r"\b[Bb]earer +(?![a-z]{1,11}\b(?!-))(?P<value>[^\s'\"\\,;]+)")
+"""A key after its scheme, under any header's name. In "a bearer token", the next word is none."""
 
 _GAP = r"(?:[ \t]|\\\n)+"
 _WORD = r"""(?:\\?"[^"]*"|'[^']*'|(?:\\[^\n"]|[^\s'"\\;&|<>()])+)"""
@@ -91,8 +92,9 @@ def secrets_in_url(url: str) -> Iterator[str]:
     """A URL's credentials, in each form in which they are sent, and the values of its secret parameters."""
     address, _, query = url.partition("?")
     login = re.split("[/#]", address.split("://", 1)[-1])[0].rpartition("@")[0]
-    if login:
-        user, _, password = login.partition(":")
+    user, _, password = login.partition(":")
+    # Over HTTP a token may stand in the user's place. Elsewhere, as in ssh://git@host, that is only a name.
+    if password or (user and re.match(r"(?i)(\w+\+)?https?://|(?!.*://)", address)):
         yield from (password or user, unquote(password or user))
         yield _basic(unquote(f"{user}:{password}"))
     for name, value in re.findall(r"(?:^|&)([^=&]+)=([^&#]*)", query):

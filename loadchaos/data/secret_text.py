@@ -37,6 +37,7 @@ _CONTEXT_CHARS = 80
 _WORD = r"(?:[A-Z]?[a-z]+|[A-Z]+)"
 _ORDINARY = re.compile(rf"(?=.{{,15}}\Z)(?:[-_ /]?{_WORD}(?:[-_ /]{_WORD})*[-_ /]?|\d+)")
 """A number or a few plain words, such as `required` or `max_tokens`, which a text may hold by chance."""
+_UNBROKEN = re.compile(rf"[A-Za-z0-9]{{{_SURE_PIECE},}}")
 _PROSE = re.compile(r"[a-z\W_]*")
 _NEEDS_NO_ESCAPE = re.compile(r"[\w.-]*", re.ASCII)
 _LETTERS_AND_DIGITS = re.compile(r"(?=.*[A-Za-z])(?=.*\d).{4,}")
@@ -96,11 +97,12 @@ class SecretText:
         """For each anchor: its offset in a spelling, and that spelling's length."""
         self._holders: dict[str, list[tuple[str, int]]] = defaultdict(list)
         """For each anchor: some spellings that hold it, with its offset."""
+        of_urls = {placeholder for secret, placeholder in placeholders.items() if URL.fullmatch(secret)}
         ends, short = set(), []
         for spelling, placeholder in self._spellings.items():
             if len(spelling) < ANCHOR:
                 short.append(spelling)
-            elif URL.fullmatch(spelling):
+            elif placeholder in of_urls:
                 # Only its end is its own, and it has no pieces: another URL may have the same host.
                 self._shapes[spelling[-ANCHOR:]].add((len(spelling) - ANCHOR, len(spelling)))
                 ends.add(spelling[-ANCHOR:])
@@ -165,11 +167,12 @@ class SecretText:
 
 
 def _escaped(secret: str) -> list[str]:
-    """Escaped once, and twice, as when a gateway quotes its upstream's error in its own."""
+    """Escaped once, and then as JSON once or twice more, as when a gateway quotes its upstream's error in its own."""
     if _NEEDS_NO_ESCAPE.fullmatch(secret):
         return []
     once = dict.fromkeys(escape(secret) for escape in _ESCAPES)
-    return [*once, *(json.dumps(spelling)[1:-1] for spelling in once)]
+    twice = [json.dumps(spelling)[1:-1] for spelling in once]
+    return [*once, *twice, *(json.dumps(spelling)[1:-1] for spelling in twice)]
 
 
 def _in_base64(secret: str) -> list[str]:
@@ -211,7 +214,7 @@ def _is_labelled(text: str, start: int, end: int) -> bool:
     if not label or not looks_secret(label["name"]):
         return False
     # In "the key a client sends", the key is not `a`.
-    return end - start > 2 or bool(label["gap"].strip(" ,"))
+    return end - start > 2 or label["name"] in ("Bearer", "Token") or bool(label["gap"].strip(" ,"))
 
 
 def _piece(text: str, at: int, spelling: str, offset: int) -> tuple[int, int] | None:
@@ -245,7 +248,9 @@ def _was_cut(piece: str, sides: set[Side]) -> bool:
     if sides <= {"whole", "dots"}:
         return True
     if "open" in sides:
-        return len(piece) >= _LONG_PIECE and not _PROSE.fullmatch(piece)
+        # The text may go on in an escape that no spelling has.
+        is_random = any(not re.fullmatch(rf"{_WORD}|\d+", run) for run in _UNBROKEN.findall(piece))
+        return is_random or (len(piece) >= _LONG_PIECE and not _PROSE.fullmatch(piece))
     if "mid-word" in sides:
         return len(piece) >= _SURE_PIECE
     # Every line starts and ends somewhere, so one plain word there is not taken for a piece.

@@ -6,7 +6,8 @@ from base64 import b64encode
 
 import pytest
 
-from loadchaos.profile.write import dump_profile
+from loadchaos.profile.recorded import recorded_redactor
+from loadchaos.profile.write import dump_profile, quote
 
 SECRET = "s3cr3t-Value-0123456789"
 
@@ -149,6 +150,7 @@ def test_a_password_in_a_command_is_hidden(load, command, secret):
         "sshpass -e ssh login mkdir -p /var/log/engine",
         "curl http://h/stop | python -u server.py",
         "mysql -p database",
+        "pip install git+ssh://git@example.com/engine # It needs no bearer token.",
     ],
 )
 def test_the_same_letters_elsewhere_are_no_password(load, command):
@@ -166,3 +168,60 @@ def test_a_key_that_is_like_an_ordinary_word_leaves_the_profile_whole(load, monk
 def test_a_secret_as_a_key_is_hidden(load, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", SECRET)
     assert SECRET not in load(f"target: {{extra: {{{SECRET}: 1}}, headers: {{{SECRET}: a}}}}").yaml
+
+
+ASK = {"messages": [{"role": "user", "content": "Hi"}]}
+IMAGE = {"type": "image_url", "image_url": {"url": f"https://h/a.png?X-Amz-Signature={SECRET}"}}
+FILES = {
+    "lines.jsonl": json.dumps(ASK) + "\n" + json.dumps(ASK | {"api_key": SECRET}),
+    "array.json": json.dumps([ASK | {"sources": [{"parameters": {"authentication": {"key": SECRET}}}]}]),
+    "batch.jsonl": json.dumps({"url": "/v1/chat/completions", "body": ASK | {"api_base": f"https://u:{SECRET}@h"}}),
+    "pairs.jsonl": json.dumps(ASK | {"headers": [{"name": "Authorization", "value": f"Bearer {SECRET}"}]}),
+    "text.jsonl": json.dumps(ASK | {"settings": json.dumps({"api_key": SECRET})}),
+    "message.jsonl": json.dumps({"messages": [{"role": "user", "content": "Hi", "access_token": SECRET}]}),
+    "image.jsonl": json.dumps({"messages": [{"role": "user", "content": [IMAGE]}]}),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_secret_in_a_requests_file(load, tmp_path, name):
+    (tmp_path / name).write_text(FILES[name])
+    loaded = load(f"workloads: {{kind: custom, file: {name}}}")
+    assert loaded.redactor.text(f"bad {SECRET}") == "bad ${LOADCHAOS_SECRET_IN_FILE_1}"
+    assert recorded_redactor(loaded.yaml).restore("${LOADCHAOS_SECRET_IN_FILE_1}") == SECRET
+
+
+@pytest.mark.parametrize(
+    "value", [f"postgres://app:{SECRET}@db/app", f"--port 1 --api-key {SECRET}", f"a=1;password={SECRET}"]
+)
+@pytest.mark.parametrize("launch", ["serve ${SETTING}", "serve $SETTING", "serve"])
+def test_a_secret_inside_a_variable(load, monkeypatch, value, launch):
+    monkeypatch.setenv("SETTING", value)
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")  # It holds the value too.
+    redactor = load(f"target:\n  launch: {launch}").redactor
+    assert redactor.text(value) == value.replace(SECRET, "${LOADCHAOS_SECRET_IN_SETTING}")
+
+
+@pytest.mark.parametrize("place", PLACES[:-1])
+def test_a_short_key_is_hidden_in_the_profile(load, place):
+    loaded = load(place.replace("@@", "qz", 1))
+    assert "qz" not in loaded.yaml and "LOADCHAOS_SECRET_1" in loaded.yaml
+
+
+def test_a_key_of_digits_loads_back_as_a_number(load, monkeypatch):
+    loaded = load("target: {extra: {api_key: 87654321, seed: 87654321}}")
+    assert "api_key: ${LOADCHAOS_SECRET_1}" in loaded.yaml.replace('"', "")
+    monkeypatch.setenv("LOADCHAOS_SECRET_1", "87654321")
+    assert load(loaded.yaml).profile == loaded.profile
+
+
+def test_a_switch_is_no_short_key(load):
+    assert "${" not in load("target: {launch: USE_AUTH=1 serve --auth none --workers 1}").yaml
+
+
+@pytest.mark.parametrize("server", ["http://h.example:8000", "http://h.example:8000/team-7/llm"])
+@pytest.mark.parametrize("path", ["", "/", "/hook", f"/hooks/{SECRET}", f"?token={SECRET}"])
+def test_a_webhook_beside_the_server_leaves_the_servers_url_public(load, server, path):
+    loaded = load(json.dumps({"target": {"url": server}, "notify": {"webhook": server + path}}))
+    assert f"url: {quote(server)}\n" in loaded.yaml and SECRET not in loaded.yaml
+    assert loaded.redactor.text(server) == server
