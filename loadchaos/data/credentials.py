@@ -35,7 +35,7 @@ _NAMED_VALUES = [
     re.compile(rf"""(?<![\w-])(?P<name>[\w-]+)\\?["']?: *(?=(?i:bearer +|basic +|token +)?{_VALUE})"""),
 ]
 """`--api-key X`, `HF_TOKEN=X` and `Authorization: Bearer X`."""
-_KEY_LIST = re.compile(rf"--api[-_]?keys?(?P<value>(?:(?:{_GAP}|=)(?!-){_WORD})+)")
+_KEY_LIST = re.compile(rf"--api[-_]?keys?(?P<value>={_WORD}|(?:{_GAP}(?!-|\d[<>]){_WORD})+)")
 """vLLM takes several keys as words, and llama.cpp with commas between them."""
 _SHORT_FLAGS = [
     re.compile(rf"(?<![\w-]){before}(?!-){_VALUE}")

@@ -47,6 +47,8 @@ _WORD_ENDS = re.compile(r"(?![\w-])")
 _URL_ENDS = re.compile(r"(?![\w-]|/\w)")
 _LABEL = re.compile(r"(?<![\w-])(?P<name>[\w-]+)(?: provided)?(?P<gap>(?:[\s:=,\[(\\]|b?['\"`]|&[#\w]+;){1,8})\Z")
 """What comes before the key in `api_key=['abc']`, `(b'x-api-key', b'abc')` and `API key provided: abc`."""
+_NAME_ENDINGS = ("earer", "oken", "key", "word", "ecret", r" -\w")
+"""Of the names and flags that a credential follows after a mere space."""
 _MARGIN = r"[ \t\r│┃|\\]*"
 _CUTS_BEFORE = re.compile(rf"(?:(?P<dots>…|\.\.\.|\*\*\*) ?|(?:\A|\n|\\n){_MARGIN})\Z")
 _CUTS_AFTER = re.compile(rf" ?(?P<dots>…|\.\.\.|\*\*\*)|{_MARGIN}(?:\Z|\n|\\n)")
@@ -112,9 +114,7 @@ class SecretText:
         self._ends_in_json = {_in_json(end)[:ANCHOR] for end in ends}
         short.sort(key=len, reverse=True)
         self._short = re.compile(rf"(?:{'|'.join(map(re.escape, short))})(?![\w-])") if short else None
-        # The look behind comes after the word, so that the search can skip ahead to the word's first letter.
-        words = [rb"%s(?!\w)(?<![^\Wnrt]%s)" % (word, word) for word in map(re.escape, map(_in_json, short))]
-        self._short_in_json = re.compile(b"|".join(words)) if short else None
+        self._short_in_json = re.compile("|".join(map(_outside_prose, short)).encode()) if short else None
 
     def _add_anchors(self, spelling: str, every: int) -> None:
         last = len(spelling) - ANCHOR
@@ -159,6 +159,7 @@ class SecretText:
     def _short_secrets(self, text: str) -> Iterator[_Found]:
         matches = self._short.finditer(text) if self._short else ()
         words = [match for match in matches if _WORD_STARTS.match(text, match.start())]
+        words = [word for word in words if _LETTERS_AND_DIGITS.fullmatch(word[0]) or not _is_in_prose(text, word)]
         spans = credential_spans(text) if words else []
         for word in words:
             is_in_span = any(start <= word.start() and word.end() <= end for start, end in spans)
@@ -188,6 +189,28 @@ def _in_base64(secret: str) -> list[str]:
 
 def _in_json(text: str) -> bytes:
     return json.dumps(text, ensure_ascii=False)[1:-1].encode(errors="replace")
+
+
+def _outside_prose(short: str) -> str:
+    """A pattern for a short secret in JSON. It skips the word in a sentence, which most traffic would have.
+
+    Each look behind comes after the word, so that the search can skip ahead to the word's first letter.
+    """
+    word = re.escape(_in_json(short).decode())
+    alone = rf"{word}(?!\w)(?:(?<![^\Wnrt]{word})|(?<= -\w{word}))"
+    if _LETTERS_AND_DIGITS.fullmatch(short):
+        return alone
+    after_name = "|".join(rf"(?<={ending} {word})" for ending in _NAME_ENDINGS)
+    return rf"{alone}(?:(?<![a-z,.] {word})|{after_name})"
+
+
+def _is_in_prose(text: str, word: re.Match[str]) -> bool:
+    """A quick test that spares most prompts the search for credentials: a plain word comes before, and no flag near."""
+    start = word.start()
+    if text[start - 1 : start] != " " or " -" in text[max(0, start - _CONTEXT_CHARS) : start + _CONTEXT_CHARS]:
+        return False
+    before = text[text.rfind(" ", 0, start - 1) + 1 : start - 1]
+    return before.rstrip(",.").isalpha() and not (looks_secret(before) or before == "provided")
 
 
 def _anchors_in(text: AnyStr, anchors: Collection[AnyStr]) -> Iterator[AnyStr]:

@@ -66,7 +66,7 @@ def test_a_name_that_starts_like_a_key_stays():
         '{\\"api_key\\": \\"@@\\"}',
         "[(b'x-api-key', b'@@')]",
         "non-default args: api_key=['@@'], port=1",
-        "serve --api-key other @@ --port 1",
+        "serve --api-key key-1 @@ --port 1",
         "sshpass -p@@ ssh h",
         "curl -u me:@@ h",
         "GET http://me:@@@h/v1",

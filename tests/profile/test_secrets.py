@@ -215,6 +215,12 @@ def test_a_key_of_digits_loads_back_as_a_number(load, monkeypatch):
     assert load(loaded.yaml).profile == loaded.profile
 
 
+@pytest.mark.parametrize("command", ["serve --api-key=@@ model", "serve --api-key @@ 2>&1"])
+def test_the_word_after_a_key_is_no_key(load, command):
+    loaded = load(json.dumps({"target": {"launch": command.replace("@@", SECRET)}}))
+    assert command.replace("@@", "${LOADCHAOS_SECRET_1}") in loaded.yaml
+
+
 def test_a_switch_is_no_short_key(load):
     assert "${" not in load("target: {launch: USE_AUTH=1 serve --auth none --workers 1}").yaml
 
