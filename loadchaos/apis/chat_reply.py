@@ -49,6 +49,9 @@ class FrameChoice(Struct, gc=False):
     message: Delta | None = None
     text: str | None = None
     finish_reason: str | None = None
+    token_ids: Any = None
+    response_token_ids: Any = None
+    """SGLang's name for `token_ids` in a whole chat reply."""
 
 
 class FrameUsage(Struct, gc=False):
@@ -73,6 +76,7 @@ class Frame(Struct, gc=False):
     usage: FrameUsage | None = None
     error: Any = None
     message: Any = None
+    timings: Any = None
 
 
 decode_frame = msgspec.json.Decoder(Frame).decode
@@ -92,13 +96,11 @@ def _add_parts(choice: OpenChoice, parts: list[ContentPart]) -> bool:
 
 
 class ChatDecoder(Decoder):
-    _logprob_events = 0
-
     def _template_for(self, piece: bytes, event: Frame) -> ChunkTemplate | None:
         part = event.choices[0] if event.choices and len(event.choices) == 1 else None
         if not (part and part.delta and (text := part.delta.content) and isinstance(text, str)):
             return None
-        if event != Frame(event.id, [FrameChoice(part.index, Delta(text))]):
+        if event != Frame(event.id, [FrameChoice(part.index, Delta(text))]) or has_logprobs(piece):
             return None
         self._templates_left -= 1
         return template_of(piece, text.encode(), self._choices[part.index].content)
@@ -121,11 +123,12 @@ class ChatDecoder(Decoder):
             reply.error = reply.error or read_refusal(data)
         if frame.choices:
             self._add_choices(frame, data)
-            if self._logprob_events < self.most_logprobs and has_logprobs(data):
-                self._logprob_events += 1
-                for index, entries in logprobs_in(data, self.most_logprobs):
+            if has_logprobs(data):
+                for index, entries in logprobs_in(data):
                     if choice := self._choices.get(index):
-                        choice.logprobs += entries[: self.most_logprobs - len(choice.logprobs)]
+                        choice.add_logprobs(entries, self.most_logprobs)
+        if frame.timings and as_object(frame.timings).get("draft_n"):
+            reply.drafted = True
         return frame
 
     def _not_a_frame(self, data: bytes) -> Frame | None:
@@ -137,8 +140,8 @@ class ChatDecoder(Decoder):
     def _add_choices(self, frame: Frame, data: bytes) -> None:
         for part in frame.choices or ():
             if (choice := self._choices.get(part.index)) is None:
-                if len(self._choices) >= MAX_PARTS:
-                    return self._flood("oversize", f"more than {MAX_PARTS} choices")
+                if len(self._choices) >= MAX_PARTS + self.choices_due:
+                    return self._flood("oversize", f"more than {len(self._choices)} choices")
                 choice = self._choices[part.index] = OpenChoice()
             delta, text, output = part.delta or part.message, part.text, False
             if delta is not None:
@@ -162,12 +165,20 @@ class ChatDecoder(Decoder):
                 self.chunks += 1
                 if choice.finish or self._reply.done:
                     self._flaw("after-end", excerpt(data))
+            if ids := part.token_ids or (part.message and part.response_token_ids):
+                self._add_token_ids(choice, ids)
             if part.finish_reason:
                 finish = clip(part.finish_reason, 80)
                 if choice.finish and choice.finish != finish:
                     self._flaw("two-finishes", f"{choice.finish}, then {finish}")
                 choice.finish = finish
         return None
+
+    def _add_token_ids(self, choice: OpenChoice, ids: Any) -> None:
+        if isinstance(ids, list) and all(type(token_id) is int and token_id.bit_length() < 64 for token_id in ids):
+            choice.token_ids += ids
+        else:
+            self._flaw("wrong-type", f"`token_ids` is no list of ids: {clip(str(ids), 80)}")
 
     def _add_call(self, choice: OpenChoice, delta: CallDelta, index: int | None) -> bool:
         name = delta.function and delta.function.name

@@ -1,9 +1,12 @@
 """The Completions API. It differs from Chat Completions in its prompt and in how it asks for logprobs."""
 
 from dataclasses import replace
-from functools import partial
+
+from msgspec import structs
 
 from loadchaos.apis import chat
+from loadchaos.apis.fields import as_list, positive
+from loadchaos.apis.promises import Promises
 from loadchaos.apis.request import Request, Turn
 from loadchaos.data.units import Json
 
@@ -28,6 +31,15 @@ def turns(body: Json) -> list[Turn]:
     return [Turn("user", prompt, original=prompt)] if isinstance(prompt, str) else []
 
 
+def promises(body: Json) -> Promises:
+    promised = chat.promises(body, templated=False)
+    # A list with a number in it is one prompt of token ids. llama.cpp lets texts stand between them.
+    items = as_list(body.get("prompt"))
+    prompts = len(items) if items and all(isinstance(item, str | list) for item in items) else 1
+    spare = max(0, (positive(body.get("best_of")) or 0) - promised.choices)
+    return structs.replace(promised, choices=promised.choices * prompts, prompts=prompts, spare_choices=spare * prompts)
+
+
 SPEC = replace(
     chat.SPEC,
     title="Completions",
@@ -37,6 +49,6 @@ SPEC = replace(
     input_field="prompt",
     limit_fields=("max_tokens",),
     encode=encode,
-    promises=partial(chat.promises, templated=False),
+    promises=promises,
     turns=turns,
 )

@@ -4,6 +4,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,7 +13,7 @@ from loadchaos.apis.chunk_template import ChunkTemplate
 from loadchaos.apis.errors import excerpt, read_refusal
 from loadchaos.apis.logprobs import MAX_LOGPROBS
 from loadchaos.apis.sse import STRAY, UNNAMED, Framer
-from loadchaos.data.exchange import Call, Choice, Flaw, Logprob, Reply, clip
+from loadchaos.data.exchange import Call, Choice, Flaw, Logprob, Reply, Scores, clip
 from loadchaos.data.redact import map_strings
 
 T = TypeVar("T")
@@ -20,12 +21,15 @@ T = TypeVar("T")
 MAX_HELD_BYTES = 16 << 20
 """The most that one response may make us keep: a line, a whole body, or the text of a stream."""
 MAX_PARTS = 256
-"""The most choices of a reply, and the most calls beyond one for each token."""
+"""The most choices of a reply beyond those that are due, and the most calls beyond one for each token."""
+UNLIMITED_REASONING = 32_768
+"""In tokens, the most that a model is taken to think where the token limit does not cover its reasoning."""
 WORDS_PER_TOKEN, _SPARE_WORDS = 1.5, 16
 """A token rarely holds more than one word. The margin allows for those that do, and for text that a parser adds."""
 _CHUNKS_PER_TOKEN, _SPARE_CHUNKS = 16, 1024
 """A gateway may split tokens into letters, and add chunks of its own."""
 _BASE_BYTES, _BYTES_PER_TOKEN = 1 << 20, 4 << 10  # A token with 20 logprobs takes about 2 KB.
+_BYTES_PER_ID = 36  # An int, and its place in a list.
 _MAX_COUNT = 2**63
 _RAW_HEAD_BYTES, _RAW_TAIL_PIECES = 3000, 8
 _SPARE_TEMPLATES = 8
@@ -36,7 +40,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class OpenChoice:
     """One choice so far. Text is kept as bytes: appending is cheap and ten thousand streams stay small."""
 
-    __slots__ = ("calls", "content", "finish", "logprobs", "reasoning", "refusal")
+    __slots__ = ("calls", "content", "finish", "logprobs", "reasoning", "refusal", "scores", "spelled", "token_ids")
 
     def __init__(self) -> None:
         self.content, self.reasoning = bytearray(), bytearray()
@@ -44,11 +48,27 @@ class OpenChoice:
         self.calls: dict[int, tuple[Call, bytearray]] = {}
         self.finish: str | None = None
         self.logprobs: list[Logprob] = []
+        self.scores: Scores | None = None
+        self.spelled = bytearray()
+        self.token_ids: list[int] = []
+
+    def add_logprobs(self, entries: Iterable[Logprob], most: int) -> None:
+        """The first `most` entries are kept, and all of them are summed up."""
+        for entry in entries:
+            scores = self.scores = self.scores or Scores()
+            if scores.count < most:
+                self.logprobs.append(entry)
+            scores.count += 1
+            scores.unscored += entry.logprob is None
+            scores.highest = max(scores.highest, entry.logprob or 0, *(other.logprob or 0 for other in entry.top))
+            self.spelled += entry.token.encode()
 
     def closed(self) -> Choice:
         calls = [Call(call.id, call.name, arguments.decode()) for call, arguments in self.calls.values()]
         content, reasoning, refusal = self.content.decode(), self.reasoning.decode(), self.refusal.decode()
-        return Choice(content, reasoning, calls, self.finish, self.logprobs, refusal)
+        if self.scores:
+            self.scores.text = self.spelled.decode()
+        return Choice(content, reasoning, calls, self.finish, self.logprobs, refusal, None, self.scores, self.token_ids)
 
 
 class Decoder(ABC):
@@ -60,6 +80,9 @@ class Decoder(ABC):
         self.flooded = False
         self.most_logprobs = MAX_LOGPROBS
         """So many tokens of a choice keep their logprobs."""
+        self.choices_due = 0
+        self.may_think_past_limit = False
+        """Set for a probe, whose reasoning must be let run to show whether the limit covers it."""
         self._streamed, self._status, self._token_limit = streamed, status, token_limit
         self._reply = Reply()
         self._choices: dict[int, OpenChoice] = {}
@@ -140,6 +163,9 @@ class Decoder(ABC):
             for text in (d.content, d.reasoning, d.refusal, *(a for _, a in d.calls.values()))
         ]
 
+    def _reasoning_bytes(self) -> int:
+        return sum(len(choice.reasoning) for choice in self._choices.values())
+
     def _template_for(self, piece: bytes, event: Any) -> ChunkTemplate | None:
         """A template of `piece`, if the only effect of its event was to add text to a choice."""
         return None
@@ -172,16 +198,19 @@ class Decoder(ABC):
     def _audit(self) -> None:
         texts = self._texts()
         held = len(self._whole) + sum(map(len, texts)) + (self._framer.held if self._framer else 0)
+        held += sum(len(choice.spelled) + _BYTES_PER_ID * len(choice.token_ids) for choice in self._choices.values())
+        # Each byte of reasoning may be a token.
+        thinking = min(self._reasoning_bytes(), UNLIMITED_REASONING) if self.may_think_past_limit else 0
         if self.chunks > self._audit_chunks:
             self._audit_chunks = 2 * self.chunks
             words = sum(len(text.split()) for text in texts)
-            limit = self._token_limit
+            limit = self._token_limit + thinking
             if (
                 words > WORDS_PER_TOKEN * limit + _SPARE_WORDS
                 or self.chunks > _CHUNKS_PER_TOKEN * limit + _SPARE_CHUNKS
             ):
                 self._flood("endless", f"{self.chunks:,} chunks and no end")
-        if held > self._most_held or self._bytes > self._most_bytes:
+        if held > self._most_held or self._bytes > self._most_bytes + _BYTES_PER_TOKEN * thinking:
             self._flood("oversize", f"{self._bytes:,} bytes and no end, starting {excerpt(bytes(self._head), 80)}")
         self._next_audit = self._bytes + (_BASE_BYTES >> 2)
 

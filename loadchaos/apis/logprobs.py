@@ -19,11 +19,11 @@ _MAX_ALTERNATIVES, _MAX_TOKEN_CHARS = 20, 100
 has_logprobs = re.compile(rb'"logprobs"\s*:\s*\{').search
 
 
-def logprobs_in(data: bytes, most: int = MAX_LOGPROBS) -> list[tuple[int, list[Logprob]]]:
+def logprobs_in(data: bytes) -> list[tuple[int, list[Logprob]]]:
     """Each choice's index and entries. A document of an unknown shape has none."""
     try:
         choices = json.loads(data.decode(errors="replace"))["choices"]
-        return [(choice.get("index", 0), _entries(choice.get("logprobs") or {}, most)) for choice in choices]
+        return [(choice.get("index", 0), _entries(choice.get("logprobs") or {})) for choice in choices]
     except (ValueError, RecursionError, LookupError, TypeError, AttributeError, OverflowError):
         return []
 
@@ -36,14 +36,14 @@ def listed_logprobs(listed: Any) -> list[Logprob]:
         return []
 
 
-def _entries(logprobs: Any, most: int = MAX_LOGPROBS) -> list[Logprob]:
+def _entries(logprobs: Any) -> list[Logprob]:
     if "tokens" not in logprobs:
         return [
             _entry(each["token"], each["logprob"], [(t["token"], t["logprob"]) for t in each.get("top_logprobs") or ()])
-            for each in (logprobs.get("content") or [])[:most]
+            for each in logprobs.get("content") or []
         ]
     # The Completions API sends parallel lists.
-    tokens = logprobs["tokens"][:most]
+    tokens = logprobs["tokens"]
     tops = logprobs.get("top_logprobs") or [None] * len(tokens)
     columns = zip(tokens, logprobs["token_logprobs"], tops, strict=False)
     return [_entry(token, logprob, list((top or {}).items())) for token, logprob, top in columns]

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from loadchaos.apis.typed_events import Piece, TypedEventsDecoder
-from loadchaos.data.exchange import Call, Usage, clip
+from loadchaos.data.exchange import EARLY_FINISHES, Call, Usage, clip
 
 _FINISHES = {
     "end_turn": "stop",
@@ -110,7 +110,8 @@ class MessagesDecoder(TypedEventsDecoder):
 
     def _finish(self, reason: str | None) -> None:
         if reason:
-            finish = _FINISHES.get(reason) or f"stop_reason {clip(reason, 60)}"
+            unmapped = reason if reason in EARLY_FINISHES else f"stop_reason {clip(reason, 60)}"
+            finish = _FINISHES.get(reason, unmapped)
             if self._choice.finish not in (None, finish):
                 self._flaw("two-finishes", f"{self._choice.finish}, then {finish}")
             self._choice.finish = finish

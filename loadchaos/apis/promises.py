@@ -28,6 +28,10 @@ class Promises(Struct, frozen=True):
     streamed: bool = False
     max_tokens: int | None = None
     choices: int = 1
+    """In all: `n` for each of the prompts."""
+    prompts: int = 1
+    spare_choices: int = 0
+    """With `best_of`, this many more are generated and may be counted, and are not returned."""
     model: str = ""
     templated: bool = True
     """The server applies a chat template, and parses reasoning and calls out of the text."""

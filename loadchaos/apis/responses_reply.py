@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from loadchaos.apis.errors import DECODE_ERRORS, read_refusal
 from loadchaos.apis.fields import as_object
-from loadchaos.apis.logprobs import MAX_LOGPROBS, listed_logprobs
+from loadchaos.apis.logprobs import listed_logprobs
 from loadchaos.apis.typed_events import Piece, TypedEventsDecoder
-from loadchaos.data.exchange import Call, Refusal, Usage, clip
+from loadchaos.data.exchange import EARLY_FINISHES, Call, Refusal, Usage, clip
 
 _ITEMS = {"message": "content", "reasoning": "reasoning", "function_call": "call"}
 _TEXT = "response.output_text.delta"
@@ -140,8 +140,8 @@ class ResponsesDecoder(TypedEventsDecoder):
             self._add_logprobs(part.logprobs)
 
     def _add_logprobs(self, listed: Any) -> None:
-        if listed and (room := MAX_LOGPROBS - len(self._choice.logprobs)):
-            self._choice.logprobs += listed_logprobs(listed)[:room]
+        if listed:
+            self._choice.add_logprobs(listed_logprobs(listed), self.most_logprobs)
 
     def _conclude(self, response: Response, status: str) -> None:
         reply, output = self._reply, response.output or []
@@ -153,7 +153,7 @@ class ResponsesDecoder(TypedEventsDecoder):
             reply.error = reply.error or stated or Refusal("the response has the status `failed`")
         elif status == "incomplete":
             reason = as_object(response.incomplete_details).get("reason")
-            self._choice.finish = "content_filter" if reason == "content_filter" else "length"
+            self._choice.finish = reason if reason in ("content_filter", *EARLY_FINISHES) else "length"
         elif status == "completed":
             self._choice.finish = "tool_calls" if any(piece.call for piece in self._pieces) else "stop"
             if any(item.status == "incomplete" for item in (*output, *self._done.values())):

@@ -142,6 +142,9 @@ class TypedEventsDecoder(Decoder):
     def _texts(self) -> list[bytearray]:
         return [piece.text for piece in (*self._pieces, *self._strays.values())]
 
+    def _reasoning_bytes(self) -> int:
+        return sum(len(piece.text) for piece in (*self._pieces, *self._strays.values()) if piece.kind == "reasoning")
+
     def _end(self, *, intact: bool) -> None:
         choice = self._choice
         if not (self._has_begun or self._pieces or choice.finish):

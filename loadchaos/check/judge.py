@@ -13,6 +13,7 @@ from loadchaos.check.server.freeze import Freezes
 from loadchaos.check.server.gateway import Gateway
 from loadchaos.check.server.liveness import Liveness
 from loadchaos.check.server.logs import Logs
+from loadchaos.check.server.nan_logits import NanLogits
 from loadchaos.check.server.own import Own
 from loadchaos.check.server.preemption import Preemptions
 from loadchaos.check.server.process_faults import ProcessFaults
@@ -53,6 +54,7 @@ class Judge:
             Logs(state),
             self.corruption,
             Streaming(state),
+            NanLogits(state),
             self.controls,
             self.freezes,
             Soak(state),

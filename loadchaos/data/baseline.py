@@ -52,6 +52,13 @@ class PrefixCache(Struct, frozen=True):
     """A prefix of one stated block was too short for a hit, so `step` is the size to plan prefixes by."""
 
 
+class AnswerStop(Struct, frozen=True):
+    """A prompt, and a stop string that its greedy reply has in the answer and not in the reasoning."""
+
+    prompt: str
+    stop: str
+
+
 class Dialect(Struct, frozen=True):
     """What a model asks of the requests that come through one API."""
 
@@ -111,6 +118,8 @@ class Baseline(Struct):
     """The field in which the server takes a reply's token limit, if it does not take the usual one."""
     dialects: dict[Api, Dialect] = {}
     """An API that is missing here has the dialect of `api`. It is empty for a model that asks for nothing."""
+    answer_stop: AnswerStop | None = None
+    """None unless the model thinks. Any usual stop string would end its reply inside the reasoning."""
     call_id_form: str = ""
     """The form of the server's own call ids, such as `functions.{name}:{number}`; empty when they are opaque."""
     cache: PrefixCache | None = None

@@ -1,5 +1,6 @@
 """What happened to one op."""
 
+import re
 from typing import Literal
 
 from msgspec import Struct
@@ -20,6 +21,12 @@ STAGE_WORDS: dict[Stage, str] = {
 
 Ending = Literal["whole", "left", "cut", "refused", "flood", "local"]
 """How the connection ended. `local`: the tester's own fault."""
+
+EARLY_FINISHES = {
+    "schema_enforcement_failed", "server_timeout", "compaction",  # Messages
+    "reasoning_deadline_exceeded", "max_messages", "steered",  # Responses
+}  # fmt: skip
+"""With these, a server says that it ended a reply before the model did, for a reason other than the token limit."""
 
 
 class Row(Struct, array_like=True, gc=False):
@@ -72,6 +79,22 @@ class Logprob(Struct, frozen=True, omit_defaults=True):
     """The likeliest tokens at this position."""
 
 
+class Scores(Struct, omit_defaults=True):
+    """A summary of all the logprobs of a choice, however long it is."""
+
+    count: int = 0
+    text: str = ""
+    """What their tokens spell."""
+    highest: float = 0.0
+    """The largest value above 0, of a chosen token or an alternative."""
+    unscored: int = 0
+    """The chosen tokens that came with no finite number."""
+
+
+_CHANNEL_HEADER = re.compile(r"(?:<\|\w+\|>\w*(?: to[=\w.-]*)? ?\w{0,8}){1,4}")
+"""What gpt-oss writes before each part of a reply, such as `<|start|>assistant<|channel|>final`."""
+
+
 class Choice(Struct):
     content: str = ""
     reasoning: str = ""
@@ -83,11 +106,21 @@ class Choice(Struct):
     """The text with which the model declined to answer. It is generated output, and takes the place of content."""
     think_tags: tuple[str, str] | None = None
     """Set if the reasoning came inside `content`: what stood before it and after it there. Either may be empty."""
+    scores: Scores | None = None
+    """None when no logprobs came, and in a run that was stored before format 3."""
+    token_ids: list[int] = []
 
     @property
     def reached_answer(self) -> bool:
         """Whether anything came after the reasoning. It is False too if a server hides the reasoning that was cut."""
-        return bool(self.content.strip() or self.calls or self.refusal)
+        return bool(self.calls or self.refusal or (self.content.strip() and not self.is_cut_header))
+
+    @property
+    def is_cut_header(self) -> bool:
+        """vLLM cannot parse a channel's header that the limit cuts, and returns it as `content`."""
+        if self.finish not in (None, "length") or not self.content.startswith("<|"):
+            return False
+        return _CHANNEL_HEADER.fullmatch(self.content) is not None
 
     @property
     def content_as_sent(self) -> str:
@@ -104,6 +137,13 @@ class Usage(Struct):
     total_tokens: int | None = None
     reasoning_tokens: int | None = None
     cached_tokens: int | None = None
+
+    @property
+    def generated_tokens(self) -> int | None:
+        """`completion_tokens`, with the reasoning that some servers count in the total alone."""
+        if self.completion_tokens is None or self.total_tokens is None or self.prompt_tokens is None:
+            return self.completion_tokens
+        return max(self.completion_tokens, self.total_tokens - self.prompt_tokens)
 
 
 class Refusal(Struct):
@@ -129,6 +169,8 @@ class Reply(Struct):
     done: bool = False
     """`[DONE]` came."""
     vectors: list[Vector] = []
+    drafted: bool = False
+    """The server says that it drafted tokens for speculative decoding."""
 
     @property
     def first(self) -> Choice:

@@ -15,11 +15,12 @@ from loadchaos.apis.logprobs import ALL_LOGPROBS
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.events import Headway
 from loadchaos.data.exchange import Ending, Exchange, Row, Stage
-from loadchaos.data.op import UNBOUNDED_TOKENS, Event, Op
+from loadchaos.data.op import Event, Op
 from loadchaos.data.upstream import Attempt
 from loadchaos.drive import http
 from loadchaos.drive.aiohttp_private import JsonBody, TimedProtocol, Write, on_socket_released, unread_bytes
 from loadchaos.drive.meter import Meter
+from loadchaos.drive.reply_size import most_tokens
 
 _NEVER = 2**62
 _MAX_COUNT = 2**31
@@ -39,8 +40,7 @@ class OpenRequest:
 
     def __init__(self, op: Op, row: Row, meter: Meter, baseline: Baseline) -> None:
         promises = promises_of(op)
-        most = min(promises.max_tokens or UNBOUNDED_TOKENS, baseline.context or _MAX_COUNT)
-        token_limit = promises.choices * most + baseline.reasoning_tokens
+        token_limit = most_tokens(op, promises, baseline)
         self.streamed, self.max_tokens = promises.streamed, promises.max_tokens
         self.op, self.row = op, row
         self.exchange: Exchange | None = None
@@ -48,6 +48,7 @@ class OpenRequest:
         """What the scripted upstream has got of this request so far."""
         self._meter, self._token_limit = meter, token_limit
         self._assembler = decoder_for(op.api, streamed=self.streamed, token_limit=token_limit)
+        self._assembler.choices_due, self._assembler.may_think_past_limit = promises.choices, row.probe
         if op.all_logprobs:
             self._assembler.most_logprobs = ALL_LOGPROBS
         self._waiters: list[tuple[Event, int, Callable[[], object]]] = []
@@ -263,7 +264,7 @@ class OpenRequest:
         reply = assembler.finish(intact=ending == "whole")
         row.end, row.chunks = row.end or self._meter.now(), counted
         row.request_id = row.request_id or http.printable(reply.id, 80)
-        stated = reply.usage.completion_tokens if reply.usage and ending == "whole" else None
+        stated = reply.usage.generated_tokens if reply.usage and ending == "whole" else None
         row.estimated = not stated or not 0 < stated < _MAX_COUNT
         row.tokens = assembler.chunks if row.estimated or stated is None else stated
         if row.estimated and not self.streamed:

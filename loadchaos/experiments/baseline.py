@@ -27,6 +27,7 @@ from loadchaos.experiments.identity import identify, key_refused, launch
 from loadchaos.experiments.learner import Learner, on_api, raise_if_unpaid
 from loadchaos.experiments.past_turns import learn_reasoning_field
 from loadchaos.experiments.reasoning import gap_of, learn_reasoning
+from loadchaos.experiments.reasoning_habits import learn_limit_habits
 from loadchaos.plan import per_api, probes, schedule
 from loadchaos.plan.features import is_unsupported
 from loadchaos.plan.fit import named_apis, named_models, wanted_apis
@@ -73,11 +74,12 @@ async def learn(target: Target, history: History, pool: WorkerPool, *, may_put_o
         history.append(NeverAnswered(history.now(), first, target.log.tail()))
         raise liveness.ServerDownError
     history.append(Serving(history.now()))
-    history.append(Probed(history.now(), first))
     began = history.now()
     deadline = began + budget_s(profile)
     at_start, scraped_at = await target.monitor.discover(), history.now()
     await _learn_model(main, first, deadline, pool)
+    # It is judged only now, since the server's habits decide what its counts mean.
+    history.append(Probed(history.now(), first))
     if profile.probes or profile.require:
         status = await target.monitor.health()
         target.learn_feature(
@@ -198,6 +200,7 @@ async def _learn_model(learner: Learner, first: Exchange, deadline: float, pool:
         await api_support.learn_served(learner, own, first)
     if apis.APIS[own].generates:
         await learn_reasoning(learner, first, deadline)
+        await learn_limit_habits(learner, first)
         await _learn_pace(learner, first, deadline)
     for api in _wanted_apis(learner):
         is_open = api != own and api not in learner.baseline.features

@@ -7,6 +7,7 @@ from loadchaos.apis.think_block import inline_habit
 from loadchaos.data.baseline import Feature
 from loadchaos.data.exchange import Exchange
 from loadchaos.experiments.learner import Learner
+from loadchaos.experiments.reasoning_habits import answer_stop
 from loadchaos.plan import probes
 from loadchaos.plan.known import COUNTING_TASK
 from loadchaos.plan.sizes import context_of
@@ -67,6 +68,7 @@ async def learn_reasoning(learner: Learner, first: Exchange, deadline: float) ->
         learner.learn(habit)
     elif any(map(_thinks_unseen, replies)):
         learner.learn("thinks-unseen")
+    learner.learn(answer_stop=answer_stop(replies, learner.baseline))
 
 
 def _thinks(exchange: Exchange) -> bool:

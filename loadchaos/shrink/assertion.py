@@ -207,7 +207,7 @@ def _text_rule(example: Example, step: Op, steps: list[Op], baseline: Baseline) 
             return _holds([mark])
         case "cross-talk", "unforced" if _forces_token(step, baseline):
             return _rule(_HAS_TEXT, ("all text", "does not match", rf"\A(?:\s*{re.escape(token)})*\s*\Z"))
-        case "degenerate", "bangs" if is_unasked:
+        case "degenerate", "bangs" | "exclaims" if is_unasked:
             return _holds([mark[:BANGS]])
         case "degenerate", "loop" if is_unasked and is_free:
             return _holds([mark])

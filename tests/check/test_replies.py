@@ -11,7 +11,7 @@ from loadchaos.check.reply import envelope
 from loadchaos.check.reply.text import repeated_tail
 from loadchaos.check.reply.verdict import CHECKS, judge
 from loadchaos.data.baseline import Baseline, Feature
-from loadchaos.data.exchange import Call, Choice, Exchange, Flaw, Logprob, Refusal, Reply, Row, Usage
+from loadchaos.data.exchange import Call, Choice, Exchange, Flaw, Logprob, Refusal, Reply, Row, Scores, Usage
 from loadchaos.data.json_values import first_flaw, leading_value
 from loadchaos.data.op import Expect, Op
 from loadchaos.data.vectors import Solo, SoloVectors, key_of, vector_of
@@ -57,6 +57,10 @@ def said(text="Hello there.", finish="stop", *, body=None, tokens=None, prompt=9
     reply = replace(Reply("1", choices, Usage(prompt, tokens, prompt + tokens), done=True), **fields)
     row = Row("1.0.a", 1, "chat", 0, 0, status=status, chunks=chunks, tokens=tokens, prompt_tokens=prompt)
     return Exchange(op, row, reply, ending)
+
+
+def with_tokens(**fields):
+    return said(choices={0: Choice("Hello there.", finish="stop", **fields)})
 
 
 def refused(status, message="Oops", **fields):
@@ -199,11 +203,11 @@ TABLE = {
         ((said(), NOTHING_ENFORCED), UNTESTED),
     ],
     "Text does not loop or turn to garbage": [
-        (said("Well" + "!" * 24, tokens=25), "degenerate bangs certain"),
-        (left("Well" + "!" * 24), "degenerate bangs certain"),
+        (said("Well" + "!" * 24, tokens=25), "degenerate bangs control"),
+        (left("Well" + "!" * 24), "degenerate bangs control"),
         (said("!" * 8, body=FORMAT, tokens=8), "degenerate bangs certain"),
-        (said("Well" + "!" * 24, tokens=4), "degenerate bangs control"),
-        (said(MODELS_BANGS, "length", body={"max_tokens": 48}), "degenerate bangs control"),
+        (said("Well" + "!" * 24, tokens=4), "degenerate exclaims control"),
+        (said(MODELS_BANGS, "length", body={"max_tokens": 48}), "degenerate exclaims control"),
         (said(" cat!!!", "length", body=FORCED | {"max_tokens": 4}), "degenerate bangs certain"),
         (said("and so on " * 30, "length"), "degenerate loop control"),
         (left("Hi" + "\n" * 48), "degenerate blanks control"),
@@ -312,6 +316,16 @@ TABLE = {
         (refused(500, expect=Expect(status=500)), PASSED),
         (refused(429, expect=Expect(status=200)), UNTESTED),
         (left("It is", expect=Expect(contains="42")), UNTESTED),
+        (said(), UNTESTED),
+    ],
+    "Logprobs are at most 0, agree with `usage`, and spell the text": [
+        (with_tokens(scores=Scores(3, "Hello there.", highest=3.5)), "protocol logprob-positive certain"),
+        (with_tokens(scores=Scores(3, "Hello there.")), PASSED),
+        (said(), UNTESTED),
+    ],
+    "Token ids agree with `usage` and with the text": [
+        (with_tokens(token_ids=[5]), "protocol token-ids certain"),
+        (with_tokens(token_ids=[5, 6, 7]), PASSED),
         (said(), UNTESTED),
     ],
     "Token counts in `usage` add up": [
@@ -519,7 +533,7 @@ def test_the_unit_that_a_text_ends_by_repeating(text, unit):
         (said(PROSE + "<|im_end|>", body={"stop": "fox", "max_tokens": 5}), "stop max-tokens content"),
         (said("", body=REQUIRED, tokens=9, calls=[Call("a", "load", RIGHT), Call("b", "save", "")]), "name empty"),
         (said(f"See {MARKER}.", body=FORMAT), "marker"),
-        (said("!" * 30, tokens=30, body=REQUIRED, expect=Expect(contains="42")), "bangs"),
+        (said("!" * 30, tokens=30, body=REQUIRED | asking(MARKER), expect=Expect(contains="42")), "bangs"),
         (said('{"code": ', body=FORMAT, tokens=40, flaws=[Flaw("not-json", "{")]), "not-json"),
     ],
 )

@@ -4,6 +4,7 @@ from loadchaos import apis
 from loadchaos.apis.decoder import WORDS_PER_TOKEN
 from loadchaos.check.reply.case import Case, Checks, Result
 from loadchaos.check.reply.deviation import text_of
+from loadchaos.check.reply.usage import may_take_two_passes
 from loadchaos.data.exchange import Choice, Exchange, clip
 from loadchaos.data.finding import Symptom
 from loadchaos.data.json_values import leading_value
@@ -84,10 +85,10 @@ def _two_prompts(case: Case, twin: Exchange) -> Symptom | None:
     gaps = one - other, one + cached[0] - other, one - other - cached[1]
     if not one or not other or abs(gaps[0]) <= allowed:
         return None
-    is_cache = any(abs(gap) <= allowed for gap in gaps)
+    is_explained = any(abs(gap) <= allowed for gap in gaps) or may_take_two_passes(case)
     title, promise = "One conversation has two lengths through two APIs", f"Prompt tokens within {allowed}."
     seen = f"{one} through {twin.op.api}, {other} through {case.exchange.op.api}"
-    return Symptom("protocol", "apis-prompt", title, promise, seen, "hint" if is_cache else "certain", "usage")
+    return Symptom("protocol", "apis-prompt", title, promise, seen, "hint" if is_explained else "certain", "usage")
 
 
 def _two_outcomes(one: Exchange, other: Exchange) -> Symptom | None:

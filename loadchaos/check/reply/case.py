@@ -10,8 +10,10 @@ from loadchaos.apis.promises import Promises
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.codes import Code
 from loadchaos.data.coverage import Check
-from loadchaos.data.exchange import Choice, Exchange, Outcome, clip
+from loadchaos.data.exchange import EARLY_FINISHES, Choice, Exchange, Outcome, clip
 from loadchaos.data.finding import Symptom
+
+_CUTTING_FINISHES = {"length", "content_filter", "repetition", *EARLY_FINISHES}
 
 
 class Case(Struct, gc=False):
@@ -32,8 +34,22 @@ class Case(Struct, gc=False):
         return bool(self.promises.stops or self.promises.stop_token_ids)
 
     def was_cut(self, choice: Choice) -> bool:
-        """Whether the request's own limit or stops, a filter or a refusal may have ended this choice early."""
-        return choice.finish in ("length", "content_filter", "repetition") or self.has_stops or choice.refusal != ""
+        """Whether the request's limit or stops, a refusal or a rule of the server may have ended the choice early."""
+        return choice.finish in _CUTTING_FINISHES or self.has_stops or choice.refusal != ""
+
+    @property
+    def may_think(self) -> bool:
+        """Whether reasoning may come before the answer, shown or not."""
+        usage, baseline = self.exchange.reply.usage, self.baseline
+        if usage and usage.reasoning_tokens:
+            return True
+        return self.promises.templated and (baseline.enforces("reasoning") or "thinks-unseen" in baseline.habits)
+
+    def ended_in_reasoning(self, choice: Choice) -> bool:
+        """A check that needs the answer could not have failed on such a choice."""
+        if choice.reached_answer:
+            return False
+        return bool(choice.reasoning or choice.think_tags) or choice.is_cut_header or self.may_think
 
     def request_holds(self, text: str) -> bool:
         """Whether the text stands anywhere in the request, so that the model may have copied it."""

@@ -62,7 +62,7 @@ def _all_delivered(case: Case) -> Result:
     # The markup around a call is counted and not delivered, and its length is not known.
     # Reasoning that is counted apart may be shown only as a summary.
     tokens -= UNSEEN_AROUND_TEXT + reasoning_tokens(case)
-    if promises.tools or not _is_too_little(text, case.exchange.row.chunks, tokens):
+    if promises.tools or not is_too_little(text, case.exchange.row.chunks, tokens):
         return []
     is_impossible = tokens > len(text.encode()) and not may_be_stripped
     return [_lost(case, "part", _PART_LOST, "certain" if is_impossible else "control")]
@@ -100,7 +100,7 @@ def _dropped_call(case: Case, tokens: int) -> Result:
     return [_lost(case, f"cut-call {how}", title, "certain" if is_measured else "hint")]
 
 
-def _is_too_little(text: str, chunks: int, tokens: int) -> bool:
+def is_too_little(text: str, chunks: int, tokens: int) -> bool:
     """Whether the text is too short for this many tokens. Outside ordinary words, each byte may be a token."""
     # A chunk holds at least one token. The second test is a cheap bound that spares most replies the regex.
     if tokens <= chunks or tokens <= (len(text) - text.count(" ")) / _LETTERS_PER_TOKEN:

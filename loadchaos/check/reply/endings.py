@@ -5,7 +5,8 @@ from msgspec.structs import replace
 from loadchaos.apis import promises_of
 from loadchaos.check.reply.case import NO_REPLY, Case, Checks, Result
 from loadchaos.data.baseline import Baseline
-from loadchaos.data.exchange import Exchange, Flaw, clip
+from loadchaos.data.codes import Code
+from loadchaos.data.exchange import EARLY_FINISHES, Exchange, Flaw, clip
 from loadchaos.data.finding import Symptom
 
 checks = Checks()
@@ -45,12 +46,16 @@ def with_cut_marked(exchange: Exchange, baseline: Baseline) -> Exchange:
 def _ends_properly(case: Case) -> Result:
     reply, promises, symptoms = case.exchange.reply, case.promises, []
     came, wanted = list(reply.choices), list(range(promises.choices))
-    # A server that ignores `n` rightly answers with choice 0 alone.
-    if came != wanted and (came != [0] or case.baseline.enforces("n")):
+    # A server that ignores `n` rightly answers with one choice for each prompt.
+    if came != wanted and (came != list(range(promises.prompts)) or case.baseline.enforces("n")):
         promise, seen = f"Choices {wanted[:10]}.", f"choices {came[:10]}"
         symptoms.append(Symptom("protocol", "index", "Choice indexes are wrong", promise, seen))
     for choice in case.choices:
-        if choice.finish not in _GOOD_FINISHES:
+        if choice.finish in EARLY_FINISHES:
+            title, seen = f"The server ended a reply early, and said so: {choice.finish}", f"`{choice.finish}`"
+            code: Code = "bad-json" if choice.finish == "schema_enforcement_failed" else "stream-cut"
+            symptoms.append(Symptom(code, choice.finish, title, "The model or the limit ends a reply.", seen, "hint"))
+        elif choice.finish not in _GOOD_FINISHES:
             promise, seen = "`stop`, `length` or `tool_calls`.", clip(repr(choice.finish), 80)
             symptoms.append(Symptom("protocol", "finish", "A finish reason is unknown", promise, seen))
     if promises.streamed and not reply.done and "sends-done" in case.baseline.habits:

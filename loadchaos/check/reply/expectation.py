@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from loadchaos.check.reply.case import Case, Checks, Result, around
+from loadchaos.check.reply.case import Case, Checks, Result, around, result
 from loadchaos.data.exchange import Choice, clip
 from loadchaos.data.finding import Symptom
 from loadchaos.data.json_values import leading_value, misfit
@@ -17,7 +17,8 @@ checks = Checks()
 @checks.define(
     "Replies meet the profile's `expect`",
     "slo",
-    "No request with an `expect` was answered. Add one to a workload or to a script's step.",
+    "No request with an `expect` got past its reasoning to an answer. Add one to a workload or to a script's step, "
+    "or raise its `max_tokens`.",
     needs="nothing",
 )
 def _as_expected(case: Case) -> Result:
@@ -26,9 +27,18 @@ def _as_expected(case: Case) -> Result:
     has_status = expect.status is not None and status != 0 and case.outcome in ("completed", "failed")
     if has_status and status != expect.status:
         return [_missed(workload, "status", f"HTTP {expect.status}.", f"HTTP {status}")]
-    if expect.is_about_the_reply and case.choices and case.outcome == "completed":
-        return [symptom for choice in case.choices for symptom in _misses(workload, expect, choice)]
-    return [] if has_status else None
+    symptoms: list[Symptom] = []
+    is_tested = has_status
+    for choice in case.choices if expect.is_about_the_reply and case.outcome == "completed" else ():
+        if expect.finish_reason is not None:
+            is_tested = True
+            if choice.finish != expect.finish_reason:
+                seen = clip(f"`{choice.finish}`", 80)
+                symptoms.append(_missed(workload, "finish_reason", f"`{expect.finish_reason}`.", seen))
+        if not (case.was_cut(choice) and case.ended_in_reasoning(choice)):
+            is_tested = True
+            symptoms += _misses(workload, expect, choice)
+    return result(symptoms, tested=is_tested)
 
 
 def _missed(workload: str, key: str, promise: str, seen: str) -> Symptom:
@@ -39,8 +49,6 @@ def _missed(workload: str, key: str, promise: str, seen: str) -> Symptom:
 
 def _misses(workload: str, expect: Expect, choice: Choice) -> Iterator[Symptom]:
     text = choice.content or (choice.calls[0].arguments if choice.calls else "")
-    if expect.finish_reason is not None and choice.finish != expect.finish_reason:
-        yield _missed(workload, "finish_reason", f"`{expect.finish_reason}`.", clip(f"`{choice.finish}`", 80))
     if expect.contains is not None and expect.contains not in text:
         yield _missed(workload, "contains", f"The text contains {expect.contains!r}.", clip(text, 200))
     everything = "\n".join([choice.content, *(call.arguments for call in choice.calls)])

@@ -57,6 +57,6 @@ def _own_settings(case: Case) -> Result:
 def is_forced_token(case: Case) -> bool:
     """Whether the reply can only be the token that the baseline saw forced, again and again up to its limit."""
     promises, baseline = case.promises, case.baseline
-    if not promises.logit_bias or promises.shaped or case.has_stops:
+    if not promises.logit_bias or promises.shaped or promises.echo or case.has_stops:
         return False
     return promises.logit_bias == {str(baseline.forced_token): FORCING_BIAS} and baseline.enforces("logit_bias")

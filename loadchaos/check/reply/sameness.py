@@ -60,6 +60,8 @@ def _seed(case: Case, twin: Exchange) -> str | None:
 
 
 def _facts(case: Case, twin: Exchange) -> str | None:
+    if case.was_cut(case.choices[0]) and case.ended_in_reasoning(case.choices[0]):
+        return None
     if not (facts := [fact for fact in FACT.findall(twin.reply.first.content) if case.request_holds(fact)]):
         return None
     return "" if all(fact in case.exchange.reply.first.content for fact in facts) else _both(case, twin)
@@ -97,6 +99,8 @@ def _same_as_twin(case: Case) -> Result:
     same, twin = case.exchange.op.expect.same, case.twin
     # Replicas may differ in their hardware or their version.
     if not same or twin is None or twin.row.outcome != "completed" or twin.row.replica != case.exchange.row.replica:
+        return None
+    if case.baseline.why_not_greedy and same not in ("seed", "facts", "length"):
         return None
     compare, promise = _COMPARISONS[same]
     if not (seen := compare(case, twin)):

@@ -1,6 +1,7 @@
 """Whether generation ends at a stop string or a stop token."""
 
 from loadchaos.check.reply.case import Case, Checks, Result, around, result
+from loadchaos.data.exchange import EARLY_FINISHES, Choice
 from loadchaos.data.finding import Symptom
 
 checks = Checks()
@@ -14,7 +15,8 @@ _STOP_TOKEN_RUN = 3
 @checks.define(
     "Generation ends at a stop string",
     "runaway",
-    "No reply reached a `stop` string on a server that enforces them. `mixed` and `hunt` send such requests.",
+    "No answer reached a `stop` string on a server that enforces them; one that fires in the reasoning does not count. "
+    "`mixed` and `hunt` send such requests.",
     needs="part",
 )
 def _stop_strings(case: Case) -> Result:
@@ -30,7 +32,9 @@ def _stop_strings(case: Case) -> Result:
         for stop in promises.stops
         if len(text.partition(stop)[2]) > STOP_OVERHANG
     ]
-    return result(symptoms, tested=_stopped(case))
+    # vLLM and SGLang match stop strings in the reasoning too, and a reply that ends there says nothing of the answer.
+    is_tested = any(_stopped(choice) and not case.ended_in_reasoning(choice) for choice in case.choices)
+    return result(symptoms, tested=is_tested)
 
 
 @checks.define(
@@ -54,9 +58,9 @@ def _stop_tokens(case: Case) -> Result:
         for text in (choice.reasoning + choice.content for choice in case.choices)
         if run in text
     ]
-    return result(symptoms, tested=_stopped(case))
+    return result(symptoms, tested=any(map(_stopped, case.choices)))
 
 
-def _stopped(case: Case) -> bool:
+def _stopped(choice: Choice) -> bool:
     """A reply that met its limit first, or whose client left, says nothing about its stops."""
-    return any(choice.finish not in (None, "length") for choice in case.choices)
+    return choice.finish not in (None, "length", *EARLY_FINISHES)

@@ -1,5 +1,6 @@
 """Structured output: JSON, schemas and the vendors' constraints."""
 
+import re
 from collections.abc import Iterator
 
 from loadchaos.check.reply.case import MARK_CHARS, Case, Checks, Result, result
@@ -14,6 +15,8 @@ TRAILING_BLANKS = 64
 
 _FENCE = "```json"
 """llama.cpp's grammar allows this before the value. It is stripped, unless the limit cuts the reply right there."""
+_HEADER_PIECE = re.compile(r"[^\s{]{1,64}")
+"""Between its reasoning and its answer, a model may write markup that a parser cannot read until it is whole."""
 _JSON_STARTS = '{["-0123456789tfn'
 _NO_JSON = (
     "No reply under an enforced `response_format` got to the end of its JSON value. "
@@ -22,7 +25,8 @@ _NO_JSON = (
 
 
 def is_json_enforced(case: Case) -> bool:
-    return case.promises.json != "" and case.baseline.enforces(case.promises.json)
+    """Under `echo` the text starts with the prompt, so the value cannot be told from it."""
+    return case.promises.json != "" and not case.promises.echo and case.baseline.enforces(case.promises.json)
 
 
 def split_constant(text: str, where: str) -> Symptom:
@@ -73,21 +77,28 @@ def _obeys_constraint(case: Case) -> Result:
     constraint, baseline = case.promises.constraint, case.baseline
     if constraint is None or constraint.style != baseline.constraint_style or not baseline.enforces(constraint.kind):
         return None
-    texts = [choice.content for choice in case.choices if not case.was_cut(choice)]
-    if not texts or is_json_enforced(case):
+    choices = [choice for choice in case.choices if not case.was_cut(choice)]
+    if not choices or is_json_enforced(case) or case.promises.echo:
         return None
     title, promise = f"A reply breaks its {constraint.kind} constraint", f"It matches {clip(constraint.pattern, 120)}"
     # The schema validator's regex engine bounds its own backtracking, which Python's does not.
     schema = {"pattern": rf"^\s*(?:{constraint.pattern})\s*$"}
-    return [
-        split_constant(text, "content")
-        if "\ufffd" in text and not constraint.pattern.isascii()
-        else Symptom(
-            "bad-json", constraint.kind, title, promise, clip(text, 200), "certain", "content", text[:MARK_CHARS]
-        )
-        for text in texts
-        if misfit(text.strip(), schema)
-    ]
+    symptoms = []
+    for choice in choices:
+        text = choice.content
+        if not misfit(text.strip(), schema):
+            continue
+        if "\ufffd" in text and not constraint.pattern.isascii():
+            symptoms.append(split_constant(text, "content"))
+        else:
+            seen, mark, confidence = clip(text, 200), text[:MARK_CHARS], confidence_without_answer(case, choice)
+            symptoms.append(Symptom("bad-json", constraint.kind, title, promise, seen, confidence, "content", mark))
+    return symptoms
+
+
+def confidence_without_answer(case: Case, choice: Choice) -> Confidence:
+    """A model may end its turn while it still reasons, before a grammar applies or a call is forced."""
+    return "control" if case.ended_in_reasoning(choice) else "certain"
 
 
 def _promise(case: Case) -> str:
@@ -96,13 +107,14 @@ def _promise(case: Case) -> str:
 
 def _not_json(case: Case, choice: Choice) -> Iterator[Symptom]:
     text, title = choice.content, "Structured output is not JSON"
-    if case.was_cut(choice) and _FENCE.startswith(text.strip()):
+    if case.was_cut(choice) and (_FENCE.startswith(text.strip()) or not choice.reached_answer):
         return
     if text.strip() and text.lstrip()[0] not in _JSON_STARTS:
-        yield Symptom("bad-json", "not-json", title, _promise(case), clip(text, 200), "certain", "content", text[:80])
+        may_be_header = case.was_cut(choice) and case.may_think and _HEADER_PIECE.fullmatch(text.strip())
+        confidence: Confidence = "hint" if may_be_header else "certain"
+        yield Symptom("bad-json", "not-json", title, _promise(case), clip(text, 200), confidence, "content", text[:80])
     elif not case.was_cut(choice):
-        # A model may end its turn while it still reasons, before the grammar applies.
-        confidence: Confidence = "control" if choice.reasoning and not text.strip() else "certain"
+        confidence = confidence_without_answer(case, choice)
         seen = f"finish_reason `{choice.finish}` after {'…' * (len(text) > 160) + text[-160:]!r}"
         yield Symptom("bad-json", "not-json", title, _promise(case), seen, confidence, "content", text[-40:])
     elif (at := first_flaw(text := text.lstrip())) is not None:

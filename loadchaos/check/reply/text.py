@@ -3,16 +3,23 @@
 import re
 import unicodedata
 
+from loadchaos.apis import texts_of
 from loadchaos.apis.think_block import INLINE_HABITS
 from loadchaos.check.reply.case import NO_TEXT, Case, Checks, Result, around
 from loadchaos.check.reply.isolation import NAN_RUN, is_forced_token
+from loadchaos.check.reply.structure import is_json_enforced
 from loadchaos.data.exchange import Choice, clip
 from loadchaos.data.finding import Confidence, Symptom
+from loadchaos.data.json_values import first_flaw
+from loadchaos.plan.known import COUNTING_TASK
+from loadchaos.plan.marker import markers_in
 
 checks = Checks()
 
 BANGS = 24
 """Logits that are all NaN give token 0, which is `!` in most vocabularies. Excited prose stays far below this run."""
+NAN_LIKE = "bangs"
+"""The cause of a run that has one `!` for each token, and lasts to the end of the reply."""
 _BANGS_ALONE = 8
 """A shorter run is enough when the reply holds nothing else."""
 _BANGS_ASKED = 4
@@ -64,11 +71,19 @@ def _readable(case: Case) -> Result:
         if not is_forced_token(case):
             return None
         token = case.baseline.forced_text.strip()
-        return [_bangs(text, "content") for _, text, _ in case.texts if NAN_RUN in text.replace(token, "")]
+        return [
+            _bangs(text, "content", NAN_LIKE, "certain")
+            for _, text, _ in case.texts
+            if NAN_RUN in text.replace(token, "")
+        ]
     symptoms = []
     for where, text, choice in case.texts:
         if _has_bangs(text) and not case.request_holds("!" * _BANGS_ASKED):
-            symptoms.append(_bangs(text, where, "certain" if _fits_nan_logits(case, text) else "control"))
+            if not _fits_nan_logits(case, text):
+                symptoms.append(_bangs(text, where, "exclaims", "control"))
+            else:
+                confidence: Confidence = "certain" if _no_model_wrote(case, where, text, choice) else "control"
+                symptoms.append(_bangs(text, where, NAN_LIKE, confidence))
         # Under ignore_eos a model writes past its own end, where any model may loop or pad.
         elif not case.promises.ignore_eos and (found := _loop(case, where, text, choice) or _salad(case, where, text)):
             symptoms.append(found)
@@ -97,6 +112,9 @@ def _no_markup(case: Case) -> Result:
     if promises.ignore_eos:
         return None
     for where, text, choice in case.texts:
+        if where == "content" and promises.templated and choice.is_cut_header and not _CONTROL_TOKEN.search(text):
+            title, promise = "A channel's header that was cut came as text", "Markup stays out of the text."
+            return [Symptom("markup-leak", "cut-header", title, promise, repr(text), "hint", where, text)]
         if not _may_hold_markup(text):
             tested |= _is_parsed(case, where, choice) or _hides_control_tokens(case)
             continue
@@ -169,9 +187,26 @@ def _fits_nan_logits(case: Case, text: str) -> bool:
     return (at_end >= BANGS or not before) and (not tokens or tokens >= at_end)
 
 
-def _bangs(text: str, where: str, confidence: Confidence = "certain") -> Symptom:
-    run, title = max(re.findall("!+", text), key=len), "A reply turned into a run of `!`"
-    return Symptom("degenerate", "bangs", title, _READABLE, around(text, run[:BANGS]), confidence, where, run[:2000])
+def _no_model_wrote(case: Case, where: str, text: str, choice: Choice) -> bool:
+    """Whether this one reply shows that its run of `!` was not sampled from sound logits."""
+    if choice.scores and choice.scores.unscored >= _BANGS_ALONE:
+        return True
+    before = text.rstrip("! \n")
+    if where == "content" and is_json_enforced(case):
+        # A grammar allows `!` only inside a string.
+        return first_flaw(before.lstrip()) is None and first_flaw(text.lstrip()) is not None
+    # Our own prompts ask for something else, and a model starts its answer before it can drift.
+    prompt = " ".join(texts_of(case.exchange.op))
+    return not before and (COUNTING_TASK in prompt or bool(markers_in(prompt)))
+
+
+def _bangs(text: str, where: str, cause: str, confidence: Confidence) -> Symptom:
+    run, title, promise = max(re.findall("!+", text), key=len), "A reply turned into a run of `!`", _READABLE
+    if cause != NAN_LIKE:
+        title = "A reply holds a long run of `!`"
+    elif confidence == "control":
+        promise += " A model may write such a run itself. To tell, ask for `logprobs`: NaN logits have none."
+    return Symptom("degenerate", cause, title, promise, around(text, run[:BANGS]), confidence, where, run[:2000])
 
 
 def _loop(case: Case, where: str, text: str, choice: Choice) -> Symptom | None:

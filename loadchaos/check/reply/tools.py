@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from loadchaos.check.reply.case import MARK_CHARS, Case, Checks, Result, result
-from loadchaos.check.reply.structure import split_constant
+from loadchaos.check.reply.structure import confidence_without_answer, split_constant
 from loadchaos.check.reply.text import markup_in
-from loadchaos.check.reply.usage import tokens_beyond_text
+from loadchaos.check.reply.usage import least_answer_tokens, reasoning_tokens, tokens_beyond_text
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Call, Choice, clip
 from loadchaos.data.finding import Confidence, Symptom
@@ -35,7 +35,7 @@ def _call_arrives(case: Case) -> Result:
         return None
     forced = is_call_forced(case)
     due = [each for each in case.choices if (forced or each.finish == "tool_calls") and not case.was_cut(each)]
-    return [_missing(choice) for choice in due if not choice.calls] if due else None
+    return [_missing(case, choice) for choice in due if not choice.calls] if due else None
 
 
 @checks.define(
@@ -66,14 +66,13 @@ def _symptom(
     return Symptom("bad-tool-call", cause, title, promise, seen, confidence, "tool_calls", mark)
 
 
-def _missing(choice: Choice) -> Symptom:
+def _missing(case: Case, choice: Choice) -> Symptom:
     title, markup = "A tool call is missing", _raw_markup(choice)
     seen = f"finish_reason `{choice.finish}` and no call; the text is {clip(choice.content, 120)!r}{markup}"
     mark = choice.content.strip()[:MARK_CHARS] or markup_in(choice.reasoning) or choice.finish or ""
     if choice.finish == "tool_calls":
         return _symptom("missing", title, "`tool_calls` comes with a call.", seen, mark=mark)
-    # A model may end its turn while it still reasons, before the call is forced.
-    confidence: Confidence = "control" if choice.reasoning and not choice.content and not markup else "certain"
+    confidence = "certain" if markup else confidence_without_answer(case, choice)
     return _symptom("missing", title, "This tool_choice forces a call, as it did at the start.", seen, confidence, mark)
 
 
@@ -89,6 +88,8 @@ def _cut_by_limit(case: Case, choice: Choice, call: Call) -> Symptom | None:
     if not limit or call is not choice.calls[-1]:
         return None
     spent, text = usage.completion_tokens if usage else None, call.arguments.strip()
+    if "limits-answer-only" in case.baseline.habits:
+        spent = least_answer_tokens(case) if reasoning_tokens(case) else None
     # Without a count for this one choice, only JSON that stops in the middle shows that the limit was reached.
     breaks_off = bool(re.match(r'\{\s*"', text)) and not text.endswith("}")
     ran_out = spent >= limit and (case.promises.choices == 1 or breaks_off) if spent else breaks_off

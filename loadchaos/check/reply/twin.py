@@ -3,6 +3,7 @@
 from loadchaos.apis import promises_of, turns_of
 from loadchaos.apis.meaning import Item, conversation_of
 from loadchaos.check.reply.case import Case, Checks, Result
+from loadchaos.check.reply.usage import may_take_two_passes
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.json_values import leading_value
@@ -68,6 +69,8 @@ def _stops_under_format(case: Case) -> Result:
     promises, formatted = promises_of(case.twin.op), case.twin.reply.first
     if not promises.json or promises.streamed != case.promises.streamed or not _same_prompt(case.twin, case.exchange):
         return None
+    if case.ended_in_reasoning(formatted):
+        return None
     if formatted.finish != "length":
         return []
     # A grammar masks the stop token until the value is finished, so a tight limit may come first. A forced stop token
@@ -106,7 +109,8 @@ def _two_lengths(case: Case, streamed: Exchange, whole: Exchange) -> Symptom | N
     agreed_at_start = "chat" in at_start and at_start["chat"] == at_start.get("chat, not streamed")
     agreed_at_start |= "counts-prompts-alike" in case.baseline.habits
     cached = [(each.reply.usage and each.reply.usage.cached_tokens) or 0 for each in (streamed, whole)]
-    confidence: Confidence = "certain" if agreed_at_start and one + cached[0] != other + cached[1] else "hint"
+    is_explained = one + cached[0] == other + cached[1] or may_take_two_passes(case)
+    confidence: Confidence = "certain" if agreed_at_start and not is_explained else "hint"
     title, promise = "One prompt has two lengths, streamed and not", "The same prompt_tokens both ways."
     return Symptom("protocol", "pair-prompt", title, promise, f"{one} streamed, {other} not", confidence, "usage")
 

@@ -12,6 +12,7 @@ from loadchaos.check.reply import (
     envelope,
     expectation,
     isolation,
+    logprobs,
     sameness,
     stops,
     structure,
@@ -26,7 +27,7 @@ from loadchaos.check.reply.causes import independent
 from loadchaos.check.reply.gateway import verdict as gateway
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.coverage import Check
-from loadchaos.data.exchange import Choice, Exchange, clip
+from loadchaos.data.exchange import EARLY_FINISHES, Choice, Exchange, clip
 from loadchaos.data.finding import Judgement, Symptom
 from loadchaos.data.json_values import leading_value
 from loadchaos.plan.ingredients import INGREDIENTS
@@ -45,7 +46,9 @@ _FOR_VECTORS = [*envelope.checks, *expectation.checks, *vectors.checks]
 _OWNERS = {each.check.code: each.check.name for each in _SINGLE if each.owns_failures}
 _INVALID_INGREDIENTS = {name for name, each in INGREDIENTS.items() if each.invalid}
 
-CHECKS: list[Check] = [each.check for each in (*_SINGLE, *twins.checks, *across.checks, *vectors.checks)]
+CHECKS: list[Check] = [
+    each.check for each in (*_SINGLE, *logprobs.checks, *twins.checks, *across.checks, *vectors.checks)
+]
 
 
 def judge(exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) -> Judgement:
@@ -73,6 +76,8 @@ def judge(exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) 
     has: Needs = "nothing" if not choices else "whole" if outcome == "completed" else "part"
     has_vectors = is_readable and outcome == "completed" and bool(reply.vectors)
     checked = _run(_FOR_VECTORS if has_vectors else _RUNNABLE[has], case, symptoms)
+    if has == "whole" and _may_compare(symptoms):
+        checked += _run(logprobs.checks, case, symptoms)
     if twin and has == "whole" and _may_compare(symptoms) and _is_comparable(twin, of_server):
         checked += _run(twins.checks if twins.is_repeat(case) else across.checks, case, symptoms)
     if owners:
@@ -83,7 +88,8 @@ def judge(exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) 
 
 
 def _as_meant(exchange: Exchange, promises: Promises, baseline: Baseline) -> Exchange:
-    """The exchange with the signs of a cut that its API or its server leaves out."""
+    """The exchange with the signs of a cut that its API or its server leaves out, and usage in its usual form."""
+    exchange = usage.with_reasoning_counted(exchange, promises, baseline)
     exchange = endings.with_cut_marked(exchange, baseline)
     if not promises.parses_arguments:
         return exchange
@@ -141,9 +147,10 @@ def _texts(choices: list[Choice]) -> list[tuple[str, str, Choice]]:
 
 
 def _may_compare(symptoms: list[Symptom]) -> bool:
-    """A symptom would explain a difference from the twin. A stray U+FFFD is the exception: the twin may prove it.
+    """A symptom would explain why a text differs from its logprobs or from its twin.
 
-    So is an oddity of the wire format, which some servers have in every reply.
+    A stray U+FFFD is the exception, since the twin may prove it. So is an oddity of the wire format, which some servers
+    have in every reply.
     """
     harmless = ("bad-encoding", "control"), ("protocol", "hint")
     return all((symptom.code, symptom.confidence) in harmless for symptom in symptoms)
@@ -168,11 +175,14 @@ def _got_far_enough(case: Case) -> bool:
     for choice in case.choices:
         if choice.refusal and (case.promises.json or case.promises.tools or case.promises.constraint):
             continue
-        if choice.finish != "length" or case.exchange.op.sweep == "max_tokens":
+        if case.exchange.op.sweep == "max_tokens":
+            return True
+        is_stopped_early = case.has_stops and case.ended_in_reasoning(choice)
+        if choice.finish != "length" and choice.finish not in EARLY_FINISHES and not is_stopped_early:
             return True
         if tools.is_call_forced(case) or structure.is_json_enforced(case):
             if leading_value(choice.calls[0].arguments if choice.calls else choice.content):
                 return True
-        elif choice.content or choice.calls or case.promises.logit_bias:
+        elif choice.reached_answer or (choice.content and not case.may_think) or case.promises.logit_bias:
             return True
     return False

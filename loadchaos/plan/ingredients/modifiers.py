@@ -322,6 +322,8 @@ def _stop_string(draft: Draft) -> None:
     request, others = draft.request, draft.request.stops or []
     if _is_free(draft) and not request.logit_bias and draft.rng.random() < 0.5:
         request.turns, request.stops = [user(f"Ticket {draft.marker}. {COUNTING_TASK}")], ["4", *others]
+        if known := draft.baseline.answer_stop:
+            request.turns, request.stops, request.temperature = [user(known.prompt)], [known.stop, *others], 0
         _forget_prompt(draft)
     else:
         # The marker is certain to come in a constrained reply, and a blank or a letter in a free one.

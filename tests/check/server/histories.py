@@ -12,8 +12,9 @@ from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.exchange import Choice, Exchange, Refusal, Reply, Row
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Profile
+from loadchaos.plan.known import COUNTING_TASK
 
-STREAM = {"messages": [{"role": "user", "content": "Count."}], "max_tokens": 16, "stream": True}
+STREAM = {"messages": [{"role": "user", "content": COUNTING_TASK}], "max_tokens": 16, "stream": True}
 BASELINE = Baseline(
     model="m",
     context=4096,
