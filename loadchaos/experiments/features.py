@@ -255,6 +255,7 @@ async def _learn_constraint_style(trials: Trials) -> Feature:
             learner.learn(constraint_style=style)
             if (op := trial(trials.name, 0, learner.baseline)[0]) not in tried:
                 tried.append(op)
+                trials.served = []  # That one style is served says nothing of the next.
                 with suppress(RefusedError):
                     if await _try(trials) == _ENFORCED:
                         return _ENFORCED

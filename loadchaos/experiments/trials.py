@@ -84,7 +84,7 @@ class Trials:
     async def _in_another_shape(self, op: Op, failed: Exchange) -> Exchange:
         """The request as the server does serve it. Later trials are sent in that shape."""
         error, flipped = failed.reply.error, not apis.promises_of(failed.op).streamed
-        reason = clip(error.message, 300) if error and is_refusal(failed) else "every trial failed"
+        reason = clip(error.message, 300) if error else "every trial failed"
         if not error or failed.row.outcome == "shed" or is_deliberate(error):
             raise RefusedError(reason)
         for shape in (Shape(flipped), Shape(roomier=True), Shape(flipped, roomier=True)):

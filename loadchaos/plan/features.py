@@ -85,6 +85,8 @@ class FeatureSpec:
     """Other features that are probed whenever this one is."""
     tried_on: tuple[str, ...] = ()
     """Its trial shows nothing unless one of these features is known to be enforced."""
+    is_optional: bool = False
+    """Healthy servers and models lack it, and some say so with a 5xx. For any other feature that is an error."""
     needs_effect: bool = False
     """An ingredient may use it only if it is enforced. Otherwise it would be a plain request under another name."""
 
@@ -208,6 +210,7 @@ def _constraint(kind: str, description: str) -> FeatureSpec:
         works=lambda exchange: KNOWN in _text(exchange),
         code="bad-json",
         used_by=lambda promises: promises.constraint is not None and promises.constraint.kind == kind,
+        is_optional=True,
         needs_effect=True,
     )
 
@@ -223,6 +226,7 @@ FEATURES: dict[str, FeatureSpec] = {
         code="orphan",
         works=lambda exchange: exchange.reply.first.finish == "length",
         used_by=lambda promises: promises.ignore_eos,
+        is_optional=True,
     ),
     "stop": FeatureSpec(
         "A reply ends at a stop string.",
@@ -239,6 +243,7 @@ FEATURES: dict[str, FeatureSpec] = {
         code="lost-output",
         works=lambda exchange: bool(forced_text(exchange)),
         used_by=lambda promises: bool(promises.logit_bias),
+        is_optional=True,
         needs_effect=True,
     ),
     "json_schema": FeatureSpec(
@@ -305,6 +310,7 @@ FEATURES: dict[str, FeatureSpec] = {
         code="runaway",
         works=lambda exchange: exchange.reply.first.finish == "stop" and exchange.row.tokens <= 2,
         used_by=lambda promises: bool(promises.stop_token_ids),
+        is_optional=True,
         probed_with=("logit_bias",),
         tried_on=("logit_bias",),
         needs_effect=True,
@@ -316,6 +322,7 @@ FEATURES: dict[str, FeatureSpec] = {
         code="protocol",
         works=lambda exchange: len(exchange.reply.choices) > 1,
         used_by=lambda promises: promises.choices > 1,
+        is_optional=True,
     ),
     "penalties": FeatureSpec(
         "Presence and frequency penalties change a reply.",
@@ -330,6 +337,7 @@ FEATURES: dict[str, FeatureSpec] = {
         trial=lambda at: encoded(at.greet(4), streamed=False, logprobs=1),
         code="protocol",
         works=lambda exchange: bool(exchange.reply.first.logprobs),
+        is_optional=True,
     ),
     "completions": FeatureSpec(
         "The Completions API is served.", tries=1, trial=lambda at: encoded(at.glance(), "completions", streamed=True)
@@ -353,6 +361,7 @@ FEATURES: dict[str, FeatureSpec] = {
         trial=lambda at: _image_trial(at, image_url(200)),
         control=lambda at: _image_trial(at, ""),
         differs=lambda one, other: one.row.prompt_tokens >= other.row.prompt_tokens + _IMAGE_TOKENS,
+        is_optional=True,
     ),
     "grammar": _constraint("grammar", "A reply can be made to follow a grammar."),
     "regex": _constraint("regex", "A reply can be made to match a regex."),

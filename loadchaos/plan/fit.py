@@ -15,9 +15,9 @@ from loadchaos.plan.ingredients import INGREDIENTS, MOVES, obstacle
 from loadchaos.plan.ingredients.across import ACROSS_APIS, CHAIN
 from loadchaos.plan.ingredients.kinds import KIND_OF_VARIANT
 from loadchaos.plan.marker import markers_in
+from loadchaos.plan.resizing import resized
 
 _SAMPLED_BODIES = 200
-_PROMPT_MARGIN = 400
 _MOST_OWN_INPUTS = 64
 _PAIRED_SHARE = 0.1
 """The share of a workload that gets `chain` or `across-apis` unasked, where its API calls for them."""
@@ -149,6 +149,8 @@ def fit_workloads(profile: Profile, baseline: Baseline) -> tuple[list[Workload],
         if why := _absence(own, api):
             omitted[f"the {apis.APIS[api].title} API"] = why
         elif kept := _fit(workload, own, api, profile.target.stop_token_ids, omitted):
+            kept, changes = resized(kept, own, profile.load.requests)
+            omitted |= {change.asked: change.why for change in changes}
             fitted.append(kept)
         of_model = "" if own is baseline else f" for the model {own.model}"
         lines |= dict.fromkeys(f"{name}{of_model}: {why}" for name, why in omitted.items())
@@ -177,26 +179,12 @@ def _fit(
     kept = [variant for variant in variants(workload) if not generates or usable(KIND_OF_VARIANT[variant])]
     if not kept or (generates and not usable(KIND_OF_VARIANT[plain_variant(workload.api)])):
         return None
-    workload = replace(
+    return replace(
         workload,
         formats=[name for name in workload.formats if name in kept],
         tool_choice=[choice for choice in workload.tool_choice if choice in kept],
         ingredients={name: share for name, share in workload.ingredients.items() if usable(name)},
     )
-    return _within(workload, max(1, baseline.context - _PROMPT_MARGIN), omitted) if baseline.context else workload
-
-
-def _within(workload: Workload, longest: int, omitted: dict[str, str]) -> Workload:
-    sweep, (low, high) = workload.sweep, workload.prompt_tokens
-    sweeps_past = sweep is not None and sweep.over == "prompt_tokens" and sweep.stop > longest
-    if sweep and sweeps_past:
-        workload = replace(workload, sweep=replace(sweep, start=min(sweep.start, longest), stop=longest))
-    is_prefix_too_long = workload.kind == "session" and (workload.prefix_tokens or 0) > longest
-    if is_prefix_too_long:
-        workload = replace(workload, prefix_tokens=max(1, longest // 2))
-    if sweeps_past or is_prefix_too_long or high > longest:
-        omitted[f"prompts over {longest:,} tokens"] = "they would not fit the context"
-    return replace(workload, prompt_tokens=(min(low, longest), min(high, longest)))
 
 
 def fit_scripts(profile: Profile, baseline: Baseline) -> tuple[list[Script], list[str]]:

@@ -17,6 +17,7 @@ from loadchaos.plan.fit import fit_scripts, fit_workloads
 from loadchaos.plan.ingredients import INGREDIENTS, KINDS
 from loadchaos.plan.models import models_notes
 from loadchaos.plan.recipe import Recipe, first_recipe
+from loadchaos.plan.resizing import size_notes
 from loadchaos.runner.idle_checks import LAST_ROUND_S
 from loadchaos.runner.rounds import Played, Rounds
 
@@ -41,7 +42,7 @@ class Campaign:
         self._planned = Planned(self._now(), self._omitted, workloads=names)
         self._history.append(self._planned)
         self._recipe = replace(first_recipe(profile, self._baseline), workloads=workloads, scripts=scripts)
-        rounds.target.status.messages += models_notes(profile, self._baseline)
+        rounds.target.status.messages += models_notes(profile, self._baseline) + size_notes(profile, self._baseline)
         self._began = self._now()
         self._seconds = profile.load.duration or (inf if profile.load.requests else DEFAULT_S.get(profile.mode, inf))
         if profile.mode == "load" and workloads:

@@ -7,11 +7,12 @@ from msgspec.structs import replace
 from loadchaos.apis import APIS, promises_of
 from loadchaos.check.reply.case import around
 from loadchaos.check.reply.stops import STOP_OVERHANG
+from loadchaos.check.server.failed_probes import FailedProbes
 from loadchaos.check.server.ledger import Occurrence
 from loadchaos.check.server.state import ServerCheck, State, covered
 from loadchaos.data.baseline import Feature, Support
 from loadchaos.data.coverage import Check, Coverage
-from loadchaos.data.events import Event, FeatureTried
+from loadchaos.data.events import Event, FeatureTried, Probed
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.plan.features import FEATURES
@@ -31,14 +32,19 @@ _NOT_PROBED = (
 
 
 class Features(ServerCheck):
-    reads = (FeatureTried,)
+    reads = (FeatureTried, Probed)
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self._coverage: list[Coverage] = []
+        self._failed_probes = FailedProbes(state)
 
     def take(self, event: Event) -> None:
+        if isinstance(event, Probed):
+            self._failed_probes.note(event.exchange)
+            return
         assert isinstance(event, FeatureTried)
+        self._failed_probes.settle(event)
         state, baseline = self.state, self.state.baseline.of(event.model)
         found, (name, api) = baseline.features.get(event.name), unqualified(event.name)
         of_model = "" if baseline is state.baseline else f" with the model {event.model}"
