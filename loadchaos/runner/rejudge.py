@@ -61,6 +61,8 @@ def judge_folder(folder: Path, out: Path | None, sets: Sequence[str], *, allow_c
                 )
             old_copy = copies.enter_context(_private_copy(folder / OLD_SIDE))
             old_run = _judge_in_place(old_copy, sets, allow_commands=allow_commands)
+            if old_run.seed != run.seed:
+                raise UsageError(f"{folder / OLD_SIDE} has another seed, so it is not the other half of this run")
         # Nothing is written until both sides have been judged, so a refusal leaves no half of a run behind.
         out = _write_out(folder, copy, run, out)
         if run.against:

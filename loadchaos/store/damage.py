@@ -78,3 +78,11 @@ def check_events(connection: sqlite3.Connection, *, has_ended: bool) -> None:
     (requests,) = connection.execute("SELECT count(*) FROM requests").fetchone()
     if ended != requests or "Began" not in kinds or (has_ended and "Finished" not in kinds):
         raise DamagedError("part of its history is missing")
+
+
+def has_gap(connection: sqlite3.Connection) -> bool:
+    try:
+        check_events(connection, has_ended=False)
+    except DamagedError:
+        return True
+    return False

@@ -176,7 +176,9 @@ def read_record(folder: Path) -> Record:
             _documents(connection, Incident),
             _documents(connection, Finding),
         )
-    if has_lost_a_write(folder) and _LOST_WRITE not in record.run.doubts:
+        # Format 2 left no mark, so only a gap tells that a run which did not finish had lost a write.
+        has_gap = version == 2 and record.run.state != "finished" and damage.has_gap(connection)
+    if (has_gap or has_lost_a_write(folder)) and _LOST_WRITE not in record.run.doubts:
         record.run.state, record.run.doubts = "interrupted", [_LOST_WRITE, *record.run.doubts]
     for finding in record.findings if version == 1 else ():
         # Format 1 has no field for this, and gave a crash this title exactly when its cause came from the log.

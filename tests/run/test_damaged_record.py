@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from cli.in_process import invoke
+from msgspec.structs import replace
 
 from loadchaos.data import events
 from loadchaos.data.errors import LoadchaosError
@@ -78,3 +79,14 @@ def test_nothing_is_kept_after_a_lost_write_and_the_record_says_why(tmp_path):
     assert raised.value.status == 3
     assert list(read_history(tmp_path)) == [events.Began(0, 0)]
     assert "disk is full" in read_record(tmp_path).run.doubts[0]
+
+
+def test_a_format_2_run_that_went_on_after_a_lost_write_is_not_called_killed(sound, tmp_path):
+    run = shutil.copytree(sound[2], tmp_path / "run")
+    with closing(Database(run, Redactor({}), create=False)) as database:
+        database.put(0, replace(read_record(run).run, state="running"))
+        database.commit()
+    assert read_record(run).run.state == "running"
+    change(run, "DELETE FROM history WHERE number = 1", "UPDATE history SET number = number - 1")
+    stored = read_record(run).run
+    assert (stored.state, "disk is full" in stored.doubts[0]) == ("interrupted", True)

@@ -4,17 +4,20 @@ import json
 import shutil
 import sqlite3
 import zlib
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from cli.in_process import invoke
 from harness import assert_judged_alike, read_summary, run_on
+from msgspec.structs import replace
 
 from loadchaos.data import events
 from loadchaos.data.record import Regression
+from loadchaos.data.redact import Redactor
 from loadchaos.data.upgrade import Upgrade
 from loadchaos.runner.rejudge import judge_folder
-from loadchaos.store.database import read_history, read_record, store_regressions
+from loadchaos.store.database import Database, read_history, read_record, store_regressions
 
 KEY = "sk-live-0123456789abcdef"
 SHARED = "Background that every request repeats. " * 50
@@ -102,13 +105,18 @@ def test_a_format_1_run_refuses_every_setting(setting, tmp_path):
     assert (done.returncode, "format 1" in done.stderr, (tmp_path / "new").exists()) == (2, True, False)
 
 
-@pytest.mark.parametrize("old_side", [None, b"not a database"])
+@pytest.mark.parametrize("old_side", ["missing", "damaged", "of another run"])
 def test_a_comparison_is_not_judged_without_its_old_side(run, old_side, tmp_path):
     paired = shutil.copytree(run, tmp_path / "paired")
     store_regressions(paired, [Regression("finding", "stream-cut", "F1 is new")], Upgrade("http://old", doubts=[]))
-    if old_side:
+    if old_side == "damaged":
         (paired / "against").mkdir()
-        (paired / "against/run.db").write_bytes(old_side)
+        (paired / "against/run.db").write_text("not a database")
+    elif old_side == "of another run":
+        shutil.copytree(run, paired / "against")
+        with closing(Database(paired / "against", Redactor({}), create=False)) as database:
+            database.put(0, replace(read_record(run).run, seed=2))
+            database.commit()
     done = invoke("judge", paired, "--out", tmp_path / "new")
     assert (done.returncode, "paired/against" in done.stderr, (tmp_path / "new").exists()) == (2, True, False)
 
