@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from loadchaos.check.server.cache import Cache
 from loadchaos.check.server.canaries import Canaries
+from loadchaos.check.server.capacity import CapacitySearch
 from loadchaos.check.server.controls import Controls
 from loadchaos.check.server.corruption import Corruption
 from loadchaos.check.server.earned import Earned
@@ -40,7 +41,8 @@ class Judge:
         self.liveness, self.canaries, self.silences = Liveness(state), Canaries(state), Silences(state)
         self.controls, self.freezes, self._tester = Controls(state), Freezes(state), Tester(state)
         self.corruption, self.gateway = Corruption(state), Gateway(state)
-        self._cache, self.stages = Cache(state), Stages(state)
+        self._cache = Cache(state)
+        self.stages = CapacitySearch(state) if profile.mode == "capacity" else Stages(state)
         # Checks take each event, ask their questions and list their coverage in this order.
         self._checks: list[ServerCheck] = [
             self._tester,

@@ -3,37 +3,72 @@
 from collections import Counter
 from math import sqrt
 
+from loadchaos.data import histogram
+from loadchaos.data.profile import Load
 from loadchaos.data.record import Capacity, StageUse
+from loadchaos.data.tally import total
 
 IDLE, SATURATED, SEARCH, OVERLOAD, RECOVERY = "idle", "saturated", "search", "overload", "recovery"
-_CLOSE = 1.04
+STAGES = 13
+"""A stage usually takes this part of the duration. Two go to the start, and about two and a half to the end."""
+CLOSE = 1.04
 """The search is over when the rate that failed is at most this many times the one that held."""
 _FIRST_SHARE, _FIRST_STEP, _STEP = 0.85, 1.3, 2.0
-"""It starts at this share of what a closed loop got through. The first step from there is smaller than the others."""
+"""It starts at this share of what the saturated server got through. The first step is smaller than the others."""
+_LEAST_ARRIVALS, _LEAST_BURSTS = 40, 9
+"""With fewer in a stage, a queue that gains a tenth of them is lost in the noise."""
+_REPLIES_IN_A_STAGE = 5
+"""A stage must last this many times as long as a slow reply. In a shorter one, the server is still filling up."""
+_WELL_BELOW = 0.6
+"""A server owes a recovery only at a rate of at most this share of its capacity."""
+
+
+def least_seconds(stages: list[StageUse], rate: float, load: Load) -> float:
+    """How long a stage must last to show whether the server keeps up with this rate."""
+    arrivals = _LEAST_ARRIVALS
+    if load.arrivals == "bursts":
+        arrivals = max(arrivals, _LEAST_BURSTS * load.burst)
+    idle = total(stage.tally for stage in stages if stage.label == IDLE)
+    reply_s = histogram.percentile_s(idle.e2e, 95) or 0
+    return max(arrivals / rate, _REPLIES_IN_A_STAGE * reply_s)
+
+
+def _decided(stages: list[StageUse], label: str) -> list[StageUse]:
+    return [stage for stage in stages if stage.label == label and stage.missed is not None]
 
 
 def _bracket(stages: list[StageUse]) -> tuple[float, float | None]:
     """The highest rate that held below the lowest that never did. One miss of two is put down to a hiccup."""
-    tried = [each for each in stages if each.label == SEARCH and each.rate and each.missed is not None]
-    held = {each.rate or 0 for each in tried if not each.missed}
-    high = min({each.rate or 0 for each in tried} - held, default=None)
+    tried = _decided(stages, SEARCH)
+    held = {stage.rate or 0 for stage in tried if not stage.missed}
+    high = min({stage.rate or 0 for stage in tried} - held, default=None)
     return max((rate for rate in held if high is None or rate < high), default=0.0), high
+
+
+def _throughput(stages: list[StageUse], *labels: str) -> float:
+    """The most requests a second that one of these closed loops got through. Its last replies came after its end."""
+    rates = [0.0]
+    for stage in stages:
+        if stage.label in labels:
+            tally = stage.tally
+            drain_s = histogram.percentile_s(tally.e2e, 50) or 0
+            rates.append(max(1, tally.completed + tally.cancelled) / (stage.seconds + drain_s))
+    return max(rates)
 
 
 def next_rate(stages: list[StageUse]) -> float | None:
     """None when the search is over."""
-    tries = Counter(each.rate for each in stages if each.label == SEARCH)
-    (low, high), step = _bracket(stages), _FIRST_STEP if len(tries) == 1 else _STEP
+    tries = Counter(stage.rate for stage in _decided(stages, SEARCH))
+    low, high = _bracket(stages)
+    step = _FIRST_STEP if len(tries) == 1 else _STEP
     if high is None and not low:
-        busy = next(each for each in reversed(stages) if each.label in (IDLE, SATURATED))
-        return _rounded(_FIRST_SHARE * max(1, busy.tally.sent - (busy.concurrency or 0) / 2) / busy.seconds)
+        return _rounded(_FIRST_SHARE * _throughput(stages, SATURATED, IDLE)) or None
     if high is None:
         return _rounded(low * step)
     if not low:
-        idle = next(each for each in stages if each.label == IDLE)
         # Below a quarter of what one client gets through, requests no longer overlap.
-        return _rounded(high / step) if high > idle.tally.sent / idle.seconds / 4 else None
-    if high > _CLOSE * low:
+        return _rounded(high / step) if high > _throughput(stages, IDLE) / 4 else None
+    if high > CLOSE * low:
         return _rounded(sqrt(low * high))
     return high if tries[high] < 2 else None
 
@@ -42,8 +77,14 @@ def _rounded(rate: float) -> float:
     return float(f"{rate:.4g}")
 
 
-def found(stages: list[StageUse]) -> Capacity:
+def found(stages: list[StageUse], *, fell_under_overload: bool = False) -> Capacity:
     low, high = _bracket(stages)
-    after = [each for each in stages if each.label == RECOVERY and each.missed is not None]
-    limit = next(("; ".join(each.missed) for each in reversed(stages) if each.rate == high and each.missed), "")
-    return Capacity(low, (low, high), limit, not after[-1].missed if after else None)
+    misses = [stage.missed for stage in _decided(stages, SEARCH) if stage.rate == high and stage.missed]
+    # With other thresholds, a stored run's capacity may lie below the rate at which its recovery was tried.
+    after = [stage for stage in _decided(stages, RECOVERY) if (stage.rate or 0) <= _WELL_BELOW * low]
+    recovered = None
+    if fell_under_overload:
+        recovered = False
+    elif after:
+        recovered = not after[-1].missed
+    return Capacity(low, (low, high), "; ".join(misses[-1]) if misses else "", recovered)

@@ -6,6 +6,12 @@ from loadchaos.data.record import Capacity
 from loadchaos.report.summary import StageFigures, Summary
 from loadchaos.report.text import counted, milliseconds, number
 
+_RECOVERY = {
+    True: " It recovered from overload.",
+    False: " It did not recover from overload.",
+    None: " Its recovery from overload was not tested.",
+}
+
 
 @dataclass(frozen=True)
 class Point:
@@ -30,7 +36,7 @@ def capacity_words(capacity: Capacity | None) -> str:
         return ""
     text, high = f"Capacity: {number(capacity.rate)} requests a second", capacity.interval[1]
     text += f". At {number(high)}, {capacity.limit}." if high else " or more."
-    return text + {None: "", True: " It recovered from overload.", False: ""}[capacity.recovered]
+    return text + _RECOVERY[capacity.recovered]
 
 
 def _name(stage: StageFigures) -> str:

@@ -8,9 +8,11 @@ from loadchaos.plan import capacity as plan
 from loadchaos.runner.campaign import Campaign
 
 _DEFAULT_S = 600.0
-_STAGES = 13
-"""A stage takes this part of the duration. Two go to the start, and about two and a half to the end."""
 _LEAST_STEPS = 5
+"""These are taken even if the checks between stages have used up the time. Later ones leave room for the end."""
+_LAST_STAGES = 3
+_MARGIN = 1.1
+"""A stage ends with its last reply, which may come a little before its time is over."""
 _CLIENTS, _OVERLOAD, _RECOVERY = 32, 2.0, 0.5
 
 
@@ -20,23 +22,41 @@ class CapacityCampaign(Campaign):
         self._seconds = self._profile.load.duration or _DEFAULT_S
         self._rounds.target.status.done_share = self._done_share
         self._rounds.idle.budget = IdleBudget(self._now, self._seconds)
-        stage_s, check = self._seconds / _STAGES, self._history.judge.stages
         # A cold server compiles grammars and kernels, which would pass for its idle speed if that were measured first.
-        await self._stage(plan.SATURATED, Load(stage_s / 2, concurrency=self._clients(stage_s / 2)))
-        await self._stage(plan.IDLE, Load(stage_s, concurrency=1))
-        steps = 0
-        while self._may_send and (steps < _LEAST_STEPS or self._seconds_left > 3 * stage_s):
-            if (rate := plan.next_rate(check.stages)) is None:
-                break
-            await self._stage(plan.SEARCH, self._open_loop(rate, stage_s))
-            steps += 1
-        if (found := check.capacity) and found.rate:
-            await self._stage(plan.OVERLOAD, self._open_loop(_OVERLOAD * found.rate, stage_s / 2))
-            for _ in range(2):
-                await self._stage(plan.RECOVERY, self._open_loop(_RECOVERY * found.rate, stage_s))
-                if not check.stages[-1].missed:
-                    break
+        await self._stage(plan.SATURATED, Load(self._usual_s / 2, concurrency=self._clients(self._usual_s / 2)))
+        await self._stage(plan.IDLE, Load(self._usual_s, concurrency=1))
+        await self._search()
+        found = self._history.judge.stages.capacity
+        if found and found.rate:
+            await self._overload(found.rate)
         self.alive = self.alive and await self._rounds.check_once_more()
+
+    async def _search(self) -> None:
+        steps = 0
+        while self._may_send:
+            rate = plan.next_rate(self._history.judge.stages.stages)
+            if rate is None:
+                return
+            load = self._open_loop(rate)
+            seconds = load.duration or 0
+            if seconds > self._usual_s and seconds > self._seconds_left:
+                return
+            if steps >= _LEAST_STEPS and self._seconds_left < _LAST_STAGES * seconds:
+                return
+            await self._stage(plan.SEARCH, load)
+            steps += 1
+
+    async def _overload(self, capacity: float) -> None:
+        load = self._open_loop(capacity)
+        await self._stage(plan.OVERLOAD, replace(load, rate=_OVERLOAD * capacity, duration=(load.duration or 0) / 2))
+        for _ in range(2):
+            await self._stage(plan.RECOVERY, self._open_loop(_RECOVERY * capacity))
+            if self._history.judge.stages.stages[-1].missed == []:
+                return
+
+    @property
+    def _usual_s(self) -> float:
+        return self._seconds / plan.STAGES
 
     @property
     def _may_send(self) -> bool:
@@ -48,7 +68,10 @@ class CapacityCampaign(Campaign):
         affordable = int(seconds / (baseline.ttft_s + 16 * baseline.gap_s))
         return max(2, min(self._profile.load.concurrency or 2 * baseline.slots or _CLIENTS, affordable))
 
-    def _open_loop(self, rate: float, seconds: float) -> Load:
+    def _open_loop(self, rate: float) -> Load:
+        """A stage that is long enough to have a verdict."""
+        least_s = plan.least_seconds(self._history.judge.stages.stages, rate, self._profile.load)
+        seconds = max(self._usual_s, _MARGIN * least_s)
         return replace(self._profile.load, duration=seconds, rate=rate, concurrency=None, stages=[])
 
     async def _stage(self, label: str, load: Load) -> None:

@@ -29,12 +29,13 @@ class Threshold:
     def is_missed(self) -> bool:
         return self.value is not None and (self.value < self.limit if self.is_floor else self.value > self.limit)
 
+    @property
+    def words(self) -> str:
+        return f"{self.name} is {self.form.format(self.value)}, against a threshold of {self.form.format(self.limit)}"
+
     def symptom(self, confidence: Confidence) -> Symptom:
-        value, limit = self.form.format(self.value), self.form.format(self.limit)
-        title = f"{self.name} is {value}, against a threshold of {limit}"
-        return Symptom(
-            "slo", self.name, title, f"At {'least' if self.is_floor else 'most'} {limit}.", value, confidence
-        )
+        promise = f"At {'least' if self.is_floor else 'most'} {self.form.format(self.limit)}."
+        return Symptom("slo", self.name, self.words, promise, self.form.format(self.value), confidence)
 
 
 def thresholds(slo: Slo, tally: Tally, seconds: float) -> Iterator[Threshold]:
@@ -98,10 +99,11 @@ class Demands(ServerCheck):
                 self.state.ledger.add(Occurrence(symptom, at, traffic=[]))
 
     def _thresholds(self) -> Iterator[Threshold]:
-        # A search for capacity is meant to miss them, and holds each of its stages against them instead.
-        for slo in self.state.profile.slo if self.state.profile.mode != "capacity" else ():
-            tally = self._by_workload[slo.workload] if slo.workload else total(self._by_workload.values())
-            yield from thresholds(slo, tally, self._load_seconds)
+        for slo in self.state.profile.slo:
+            # A search for capacity is meant to miss these, and holds each of its stages against them instead.
+            if self.state.profile.mode != "capacity":
+                tally = self._by_workload[slo.workload] if slo.workload else total(self._by_workload.values())
+                yield from thresholds(slo, tally, self._load_seconds)
             if slo.min_cache_hit_rate is not None:
                 name = "cache hit rate" + (f" of {slo.workload}" if slo.workload else "")
                 rate = self._cache.load_hit_rate(slo.workload)
