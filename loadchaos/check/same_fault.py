@@ -1,18 +1,220 @@
-"""Whether two findings, of two runs or two servers, are of one fault."""
+"""Is this the same fault? The one answer, for `compare`, `--baseline`, `--against`, `replay` and `shrink`.
 
-from loadchaos.check.server.ledger import OTHER_CAUSES
-from loadchaos.data.finding import Finding
+A finding is known by its code and its cause, as in the ledger. The rest of this file is for causes that cannot be
+compared so: those that say too little, those that hold free text, and those that an earlier release cut short. It
+also tells when one cause has gained a second fault, since two bugs may give one message.
+"""
 
-WHOLE_SERVER = ("crash", "hang", "orphan", "poisoned")
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from loadchaos.check.reply.envelope import GATEWAY_TIMEOUT
+from loadchaos.data.finding import OTHER_CAUSES, QUOTES, Finding
+from loadchaos.data.wording import failure_cause, gist
+
+Likeness = Literal["same", "unknown", "different"]
+
+_UNEXPLAINED = {("crash", "gone"), ("crash", "restarted"), ("orphan", "idle")}
+"""These causes say only that it happened, so any other cause of their code may be the same fault seen more closely."""
+_NOT_FROM_THE_MESSAGE = (GATEWAY_TIMEOUT, "too-long", "invalid")
+_RECURRING = 3
+"""A message that has come this often is fixed. So many that came only once and start alike hold free text."""
+_CHANCE_OF_SPREAD = 0.0005
+"""The accepted chance of seeing a second fault under a cause that has only one."""
 
 
-def is_same(found: Finding, wanted: Finding) -> bool:
-    """Without a log, one crash cannot be told from another; with one, the traceback must match."""
-    logged = found.cause_is_logged and wanted.cause_is_logged
-    # In a script, only the one comparison that it was written for can find a corruption.
-    any_cause = (
-        wanted.cause == OTHER_CAUSES or wanted.code == "corruption" or (wanted.code in WHOLE_SERVER and not logged)
-    )
-    # A missed `expect` names its workload after the key, and a replay's steps are in none.
-    causes = {each.cause.partition(" (")[0] if each.code == "slo" else each.cause for each in (found, wanted)}
-    return found.code == wanted.code and (any_cause or len(causes) == 1)
+class Pair(NamedTuple):
+    """One fault in two runs. A side is None if that run does not have it."""
+
+    new: Finding | None
+    old: Finding | None
+    is_certain: bool = True
+    """False if the two may just as well be different faults."""
+
+
+def likeness(one: Finding, other: Finding) -> Likeness:
+    if one.code != other.code:
+        return "different"
+    if not (one.cause_is_whole and other.cause_is_whole):
+        answer = _across_releases(one, other)
+        if answer:
+            return answer
+    if OTHER_CAUSES in (one.cause, other.cause):
+        # Only causes that stayed rare are forgotten.
+        named = [finding for finding in (one, other) if finding.cause != OTHER_CAUSES]
+        return "different" if any(finding.count >= _RECURRING for finding in named) else "unknown"
+    if one.cause == other.cause or _names_workload(one, other) or _names_workload(other, one):
+        return "same"
+    if (one.code, one.cause) in _UNEXPLAINED or (other.code, other.cause) in _UNEXPLAINED:
+        return "unknown"
+    return "unknown" if one.cause_is_logged != other.cause_is_logged else "different"
+
+
+def may_be_same(one: Finding, other: Finding) -> bool:
+    """For a finding whose own traffic was sent again. That traffic speaks for it where the cause cannot."""
+    return likeness(one, other) != "different"
+
+
+def in_any_workload(finding: Finding) -> Finding:
+    """A missed `expect` without the name of its workload, for a replay, whose steps are in none."""
+    if finding.code == "slo" and finding.cause.startswith("expect."):
+        return replace(finding, cause=finding.cause.partition(" (")[0])
+    return finding
+
+
+def is_blind(finding: Finding) -> bool:
+    """Whether two different faults would get this very cause."""
+    return finding.code == "hang" or (finding.code == "crash" and not finding.cause_is_logged)
+
+
+def faults(findings: list[Finding]) -> list[Finding]:
+    """The findings, with one for each cause that a finding of other causes holds. These have that finding's id."""
+    found = []
+    for finding in findings:
+        if not finding.others:
+            found.append(finding)
+        for other in finding.others:
+            title = f"Among the rare causes: {other.cause}"
+            fields = {"cause": other.cause, "severity": other.severity, "count": other.count, "title": title}
+            found.append(replace(finding, **fields, probes=0, others=[]))
+    return found
+
+
+def logged_faults(findings: list[Finding]) -> list[Finding]:
+    """The errors in the log that are evidence for a failure. They tell two bugs with one message apart."""
+    found: dict[str, Finding] = {}
+    for finding in findings:
+        for cause, count in finding.logged.items():
+            if cause not in found:
+                found[cause] = Finding(
+                    finding.id, "server-log", cause, finding.severity, f"{finding.title}; the log says: {cause}", "",
+                    "", finding.at, finding.round, count=0, traffic=finding.traffic, cause_is_whole=True,
+                )  # fmt: skip
+            found[cause].count += count
+    return list(found.values())
+
+
+def paired(new: list[Finding], old: list[Finding]) -> list[Pair]:
+    """Each fault of the new run with its counterpart, and then those that only the old run has."""
+    new_log, old_log = logged_faults(new), logged_faults(old)
+    new, old = faults(new), faults(old)
+    # The log of one server may not have been read.
+    if new_log and old_log:
+        new, old = new + new_log, old + old_log
+    # An error is preferred to a warning, and a frequent finding to a rare one.
+    candidates = sorted(old, key=lambda finding: (finding.severity != "error", -finding.count))
+    pairs = [_with_counterpart(finding, candidates) for finding in new]
+    matched = {id(pair.old) for pair in pairs if pair.is_certain}
+    pairs = _with_free_text_matched(pairs, [finding for finding in old if id(finding) not in matched])
+    matched = {id(pair.old) for pair in pairs}
+    left = [finding for finding in old if id(finding) not in matched]
+    return pairs + [Pair(None, finding) for finding in left if not _is_still_there(finding, pairs)]
+
+
+def second_fault(now: Finding, was: Finding) -> str:
+    """What shows that a cause of both runs has another fault behind it in the new one; empty if nothing does."""
+    if was.trigger and _has_left(was.trigger, now, was):
+        return "it now hits a kind of request that it spared"
+    quoted = [trait for trait in was.traits if trait.startswith(QUOTES)]
+    if len(quoted) == 1 and was.traits[quoted[0]] == was.in_load and _has_left(quoted, now, was):
+        return "its message quotes something else now"
+    return ""
+
+
+def _has_left(traits: list[str], now: Finding, was: Finding) -> bool:
+    """Every old failure had one of these traits. Do more of the new ones lack them than chance explains?"""
+    if not now.traits:
+        return False
+    new_count, old_count = now.in_load or now.count, was.in_load or was.count
+    lacking = new_count - sum(now.traits.get(trait, 0) for trait in traits)
+    return lacking > 0 and _chance_all_new(lacking, new_count, old_count) < _CHANCE_OF_SPREAD
+
+
+def _chance_all_new(lacking: int, new_count: int, old_count: int) -> float:
+    """Fisher's exact test: how often all the failures that lack a trait would fall into the new run."""
+    chance = 1.0
+    for drawn in range(lacking):
+        chance *= (new_count - drawn) / (new_count + old_count - drawn)
+    return chance
+
+
+def _with_counterpart(finding: Finding, others: list[Finding]) -> Pair:
+    for other in others:
+        if other.cause == finding.cause and likeness(finding, other) == "same":
+            return Pair(finding, other)
+    alike: dict[Likeness, list[Finding]] = defaultdict(list)
+    for other in others:
+        alike[likeness(finding, other)].append(other)
+    if alike["same"]:
+        return Pair(finding, alike["same"][0])
+    # The old run explained its faults of this code when it could, so its unexplained one is no cover for another.
+    explained = any(other.code == finding.code and other.cause != OTHER_CAUSES for other in alike["different"])
+    covers = [other for other in alike["unknown"] if not explained or (other.code, other.cause) not in _UNEXPLAINED]
+    return Pair(finding, covers[0], is_certain=False) if covers else Pair(finding, None)
+
+
+def _is_still_there(old: Finding, pairs: list[Pair]) -> bool:
+    return any(pair.new and likeness(pair.new, old) == "same" for pair in pairs)
+
+
+def _with_free_text_matched(pairs: list[Pair], unmatched: list[Finding]) -> list[Pair]:
+    """A message that holds the model's output never comes twice. If both runs have many such, they are one fault."""
+    families: dict[tuple[str, str], list[Finding]] = defaultdict(list)
+    for finding in unmatched:
+        if finding.count < _RECURRING:
+            families[finding.code, finding.cause.partition(" ")[0]].append(finding)
+    pairs = list(pairs)
+    for family in families.values():
+        places = list(_fitting(pairs, family)) if len(family) >= _RECURRING else []
+        if len(places) >= _RECURRING:
+            for number, place in enumerate(places):
+                pairs[place] = Pair(pairs[place].new, family[number % len(family)])
+    return pairs
+
+
+def _fitting(pairs: list[Pair], family: list[Finding]) -> Iterator[int]:
+    """The places of the new run's rare, unmatched causes that start and end as all of the family do."""
+    wordings = [finding.cause.split() for finding in family]
+    start, end = _common_start(wordings), _common_start([words[::-1] for words in wordings])
+    for place, (finding, old, is_certain) in enumerate(pairs):
+        if finding is None or (old and is_certain) or finding.code != family[0].code or finding.count >= _RECURRING:
+            continue
+        words = finding.cause.split()
+        if words[: len(start)] == start and words[::-1][: len(end)] == end:
+            yield place
+
+
+def _common_start(wordings: list[list[str]]) -> list[str]:
+    return [words[0] for words in takewhile(lambda words: len(set(words)) == 1, zip(*wordings, strict=False))]
+
+
+def _names_workload(longer: Finding, shorter: Finding) -> bool:
+    """A missed `expect` names its workload after its key. One that names none, as in format 1, stands for any."""
+    return shorter.cause.startswith("expect.") and longer.cause.startswith(f"{shorter.cause} (")
+
+
+def _across_releases(one: Finding, other: Finding) -> Likeness | None:
+    """An earlier release kept less in a cause, so the messages are compared. None if the causes will do."""
+    older, newer = (other, one) if one.cause_is_whole else (one, other)
+    if _messages(one) & _messages(other):
+        return "same"
+    if OTHER_CAUSES in (one.cause, other.cause):
+        return "unknown"
+    if _messages(one) and _messages(other):
+        return "different"
+    is_logged = older.code == "server-log" or older.cause_is_logged
+    return "same" if is_logged and newer.cause.startswith(f"{older.cause}: ") else None
+
+
+def _messages(finding: Finding) -> set[str]:
+    """The gists of the error responses that a finding quotes, where its cause is made from them."""
+    if finding.cause in _NOT_FROM_THE_MESSAGE or (finding.cause_is_whole and finding.cause == OTHER_CAUSES):
+        return set()
+    if finding.code == "poisoned" and finding.seen.startswith("HTTP "):
+        return {gist(finding.seen)}
+    exchanges = [example.exchange for example in finding.examples if finding.code == "server-error"]
+    return {failure_cause(exchange) for exchange in exchanges if exchange.reply.error}

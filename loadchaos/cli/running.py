@@ -45,7 +45,11 @@ def run(
     sets: Sets = None,
     out: Out = None,
     baseline: Annotated[
-        Path | None, typer.Option(help="Compare with this run; exit 1 on a regression.", metavar="RUN")
+        Path | None,
+        typer.Option(
+            help="Also compare with this run. A regression exits 1, and so does any error, even one that it has too.",
+            metavar="RUN",
+        ),
     ] = None,
     against: Annotated[
         str | None,
@@ -98,6 +102,7 @@ def run(
         present(summary, folder, quiet=quiet, json=json)
         if comparison and not quiet:
             comparing.print_comparison(Console(stderr=json), comparison)
+            comparing.print_outcome(Console(stderr=json), comparison, summary, STATUS[summary.verdict])
         if summary.verdict != "pass" and loaded.profile.notify.webhook:
             _notify(loaded, summary, folder)
     raise typer.Exit(STATUS[summary.verdict])

@@ -13,6 +13,10 @@ Confidence = Literal["certain", "control", "hint"]
 """`certain`: no model can excuse it. `control`: an error only if it does not happen alone. `hint`: a warning."""
 
 RECENT_CANCEL_S = 5.0
+OTHER_CAUSES = "other causes"
+"""The cause of the finding that holds a code's rare causes, once it has too many to list."""
+WORKLOAD, API, QUOTES = "workload ", "api ", "quotes "
+"""A trait of a request is one of its ingredients, or starts with one of these. The last is of its error's message."""
 
 
 class Symptom(Struct, frozen=True):
@@ -27,6 +31,8 @@ class Symptom(Struct, frozen=True):
     where: str = ""
     mark: str = ""
     """The offending text, as it stands in the reply."""
+    check: str = ""
+    """The name of the check that objects. The finding's rate is over the requests on which it could have failed."""
 
 
 class Judgement(Struct, frozen=True):
@@ -73,6 +79,12 @@ class Reproduction(Struct):
     report: str
 
 
+class OtherCause(Struct, array_like=True):
+    cause: str
+    severity: Severity
+    count: int
+
+
 class Finding(Struct):
     id: str
     code: Code
@@ -87,7 +99,7 @@ class Finding(Struct):
     count: int = 1
     last_at: float = 0.0
     out_of: int = 0
-    """The requests that could have shown it; 0 when it is not a matter of single requests."""
+    """The requests of the load that could have shown it; 0 when it is not a matter of single requests."""
     casualties: int = 0
     muted: str = ""
     """Why the profile turned it into a warning."""
@@ -104,6 +116,25 @@ class Finding(Struct):
     reproduction: Reproduction | None = None
     cause_is_logged: bool = False
     """The cause of this crash is the signature of a log entry, and so tells it from other crashes."""
+    cause_is_whole: bool = False
+    """False in formats 1 and 2, whose causes have no status and only the start of a message."""
+    probes: int = 0
+    """How many of `count` were loadchaos's own requests, which are in no rate."""
+    check: str = ""
+    checked: int = 0
+    """The requests of the load on which `check` could have failed. `out_of` is those of them that have the trigger."""
+    trigger: list[str] = []
+    """It takes a request with one of these traits, since the others were spared beyond chance."""
+    traits: dict[str, int] = {}
+    """How many of the failing requests had each trait."""
+    logged: dict[str, int] = {}
+    """The causes of the errors in the server's log that came with these failures, each with its count."""
+    others: list[OtherCause] = []
+    """What a finding of other causes holds, the most frequent first."""
+
+    @property
+    def in_load(self) -> int:
+        return self.count - self.probes
 
     @property
     def in_flight(self) -> list[SentOp]:

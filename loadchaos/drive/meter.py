@@ -15,6 +15,8 @@ from loadchaos.drive.messages import Batch
 
 _EXAMPLES, _SAMPLES = 4, 3
 """Raw bytes are reported for so many replies with each symptom in a round, and for so many healthy ones in all."""
+_MOST_CAUSES = 5000
+"""This bounds memory, since a server may word each of its errors differently."""
 _LONGEST_ROUND_TRIP_S = 2.0
 
 
@@ -76,6 +78,8 @@ class Meter:
         ended.symptoms, ended.checked, is_evidence = tuple(judgement.symptoms), judgement.checked, False
         if exchange.op.upstream:
             ended.transit = transit(exchange, exchange.op.upstream)
+        if ended.symptoms and len(self._examples) > _MOST_CAUSES:
+            self._examples.clear()
         for symptom in ended.symptoms:
             self._examples[kind := (symptom.code, symptom.cause, symptom.confidence)] += 1
             is_evidence |= self._examples[kind] <= _EXAMPLES

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from loadchaos.apis import APIS, DEFAULT, EMBEDDING, api_of
+from loadchaos.data import same_server
 from loadchaos.data.address import parse_address
 from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Cue, Expect, Op
@@ -81,6 +82,8 @@ def _profile(key: Key, profile: Profile) -> Problems:
     yield from _gateway(profile)
     if profile.against and (profile.mode in ("gateway", "capacity") or profile.upstream.port):
         yield ("against",), "this profile tests one server at a time; run it on each, and use `loadchaos compare`"
+    if profile.against and same_server.is_same_address(profile.target, profile.against):
+        yield ("against", "url"), f"this is the target's own address; {same_server.ADVICE}"
     if profile.against and profile.chaos.processes and not profile.against.launch:
         yield ("against", "launch"), "chaos.processes goes to both servers, so loadchaos must start the old one too"
     if profile.mode == "capacity" and not profile.workloads:

@@ -6,17 +6,18 @@ from msgspec import Struct
 from rich.console import Console
 from rich.text import Text
 
+from loadchaos.check.same_fault import is_blind, paired, second_fault
 from loadchaos.check.upgrade import LEAST_RISE
 from loadchaos.data.baseline import SUPPORT_RANK, Feature, Support
 from loadchaos.data.codes import Code
-from loadchaos.data.finding import Severity
+from loadchaos.data.finding import WORKLOAD, Finding, Severity
 from loadchaos.data.histogram import percentile_s
 from loadchaos.data.record import Record, Regression, RoundKind, Verdict
 from loadchaos.data.upgrade import Change
 from loadchaos.report import ship, words
 from loadchaos.report.performance import changes, periods, steady_windows
-from loadchaos.report.summary import FindingSummary, Rate, Summary, summarize
-from loadchaos.report.terminal import banner, print_list, print_table
+from loadchaos.report.summary import Rate, Summary, rate, rate_of, summarize, worst_first
+from loadchaos.report.terminal import STYLES, banner, print_list, print_table
 from loadchaos.report.text import counted, line, milliseconds, number, percent
 
 # Profile keys, by prefix: those that are meant to differ between runs, and those that set the speed.
@@ -54,7 +55,7 @@ class Side(Struct):
 
 class FindingChange(Struct):
     status: Literal["new", "persisting", "gone", "unconfirmed"]
-    """`unconfirmed`: not seen again, by a run that could have missed it."""
+    """`unconfirmed`: not seen again, by a run that could have missed it; or seen, and perhaps not the same fault."""
     id: str
     """In the new run, or in the old one if it is only there."""
     code: Code
@@ -65,6 +66,8 @@ class FindingChange(Struct):
     new_rate: Rate | None
     regressed: bool = False
     note: str = ""
+    is_in_new_run: bool = False
+    """Of an unconfirmed finding."""
 
 
 class FeatureChange(Struct):
@@ -107,7 +110,7 @@ def compare(old: Record, new: Record) -> Comparison:
     basis, kinds = _basis(old, new)
     unfair = _unfair(old, new, differing, kinds)
     performance = changes(periods(steady_windows(old, kinds)), periods(steady_windows(new, kinds)), judge=not unfair)
-    findings = _findings(before, after)
+    findings = _findings(old, new, before, after)
     features = feature_changes(before.features, after.features)
     lost = [change for change in features if change.is_loss]
     counts = new.run.baseline.prompt_tokens
@@ -199,53 +202,112 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
         print_table(console, ship.figures_table(f"In {comparison.basis}", comparison.performance))
 
 
+def print_outcome(console: Console, comparison: Comparison, run: Summary, status: int) -> None:
+    """The last lines of `run --baseline`, whose exit status is the run's own and not the comparison's."""
+    advice = ""
+    if comparison.regressed:
+        why = f"{counted(len(comparison.regressions), 'regression')} against the baseline run"
+    elif run.errors:
+        why = f"no regression, but this run has {counted(len(run.errors), 'error')} that the baseline run has too"
+        if any(change.is_in_new_run for change in comparison.findings):
+            why = f"no regression is shown, but this run has {counted(len(run.errors), 'error')}"
+        advice = (
+            "An error fails a run, with or without --baseline. To fail only on what got worse, use `loadchaos compare`,"
+            " or mute the known errors under `findings`."
+        )
+    elif run.verdict == "inconclusive":
+        why = "no regression is shown, but this run is inconclusive"
+    elif comparison.verdict == "inconclusive":
+        why = "this run has no error, though the comparison is inconclusive"
+    else:
+        why = "no error and no regression"
+    console.print()
+    console.print(banner(run.verdict.upper(), STYLES[run.verdict], f"Exit status {status}: {why}"), soft_wrap=True)
+    if advice:
+        console.print(Text(advice), soft_wrap=True)
+
+
 def _side(summary: Summary) -> Side:
     return Side(summary.verdict, summary.profile, summary.started, words.subject(summary))
 
 
-def _findings(before: Summary, after: Summary) -> list[FindingChange]:
-    """Unlike `run --against`, this cannot send a finding's traffic again, so only the very same cause is the same."""
-    earlier = {(finding.code, finding.cause): finding for finding in before.findings}
-    found = []
-    for now in after.findings:
-        # Release 0.1.0 did not name the workload in the cause of a missed `expect`.
-        was = earlier.pop((now.code, now.cause), None) or earlier.pop((now.code, now.cause.partition(" (")[0]), None)
-        note = _worsening(was, now) if was else ""
-        regressed = now.severity == "error" and (was is None or bool(note))
-        fields = (now.id, now.code, now.cause, now.severity, now.title, was.rate if was else None, now.rate)
-        found.append(FindingChange("persisting" if was else "new", *fields, regressed, note))
-    for was in earlier.values():
-        doubt = _could_have_missed(was, before, after)
-        fields = (was.id, was.code, was.cause, was.severity, was.title, was.rate, None)
-        found.append(FindingChange("unconfirmed" if doubt else "gone", *fields, note=doubt))
-    return found
+def _findings(old: Record, new: Record, before: Summary, after: Summary) -> list[FindingChange]:
+    by_id: dict[tuple[str, str], list[FindingChange]] = {}
+    for now, was, is_certain in paired(worst_first(new.findings), worst_first(old.findings)):
+        if now is not None:
+            by_id.setdefault(("new", now.id), []).append(_in_new_run(now, was, is_certain))
+        elif was is not None:
+            doubt = _could_have_missed(was, before, after)
+            fields = (was.id, was.code, was.cause, was.severity, was.title, rate_of(was), None)
+            change = FindingChange("unconfirmed" if doubt else "gone", *fields, note=doubt)
+            by_id.setdefault(("old", was.id), []).append(change)
+    # A finding that holds several faults is shown by the gravest of them.
+    return [min(changes, key=_gravity) for changes in by_id.values()]
 
 
-def _worsening(was: FindingSummary, now: FindingSummary) -> str:
+def _gravity(change: FindingChange) -> tuple[bool, bool, bool]:
+    return not change.regressed, change.severity != "error", change.status != "unconfirmed"
+
+
+def _in_new_run(now: Finding, was: Finding | None, is_certain: bool) -> FindingChange:
+    fields = (now.id, now.code, now.cause, now.severity, now.title, rate_of(was) if was else None, rate_of(now))
+    if was is None:
+        return FindingChange("new", *fields, regressed=now.severity == "error")
+    if worse := _worsening(was, now):
+        return FindingChange("persisting", *fields, regressed=now.severity == "error", note=worse)
+    if not is_certain:
+        note = f"nothing that was seen tells whether it is the old run's {was.id}; `run --against` can settle that"
+        return FindingChange("unconfirmed", *fields, note=note, is_in_new_run=True)
+    note = "nothing in the log tells one such fault from another" if is_blind(now) else ""
+    return FindingChange("persisting", *fields, note=note)
+
+
+def _worsening(was: Finding, now: Finding) -> str:
     if (was.severity, now.severity) == ("warning", "error"):
         return "was a warning"
-    if was.rate and now.rate and now.rate.low > was.rate.high and now.rate.share >= LEAST_RISE * was.rate.share:
+    old, new = _like_rates(was, now)
+    if old and new and new.low > old.high and new.share >= LEAST_RISE * old.share:
         return "more frequent"
-    return ""
+    return second_fault(now, was)
 
 
-def _could_have_missed(was: FindingSummary, before: Summary, after: Summary) -> str:
+def _like_rates(was: Finding, now: Finding) -> tuple[Rate | None, Rate | None]:
+    """The two rates over the same kind of request. One run may have proven a trigger, and the other not."""
+    if was.checked and now.checked and was.trigger != now.trigger:
+        return rate(was.in_load, was.checked), rate(now.in_load, now.checked)
+    return rate_of(was), rate_of(now)
+
+
+def _could_have_missed(was: Finding, before: Summary, after: Summary) -> str:
     """Why the new run is no proof that a finding of the old one is gone; empty if it is."""
     sent_before, sent = before.requests.sent, after.requests.sent
     if after.reasons:
         return f"the new run was {'inconclusive' if after.state == 'finished' else after.state}"
-    if was.rate and was.count * sent < _EXPECTED_TO_MISS * sent_before:
+    chances = next((entry.judged for entry in after.coverage if entry.check == was.check), None)
+    if was.checked and chances is not None:
+        if not chances:
+            return f"the new run did not test this: {was.check}"
+        is_too_rare = was.in_load * chances < _EXPECTED_TO_MISS * was.checked
+        return "too rare for the new run's length" if is_too_rare else _unsent_trigger(was, after)
+    if was.out_of and was.count * sent < _EXPECTED_TO_MISS * sent_before:
         return "too rare for the new run's length"
-    if not was.rate and sent < max(_LEAST_SHARE_OF_REQUESTS * sent_before, _FEWEST_REQUESTS):
+    if not was.out_of and sent < max(_LEAST_SHARE_OF_REQUESTS * sent_before, _FEWEST_REQUESTS):
         return f"the new run sent only {counted(sent, 'request')}, and the old one {sent_before:,}"
     tested = {each.check for each in after.coverage if each.code == was.code and each.judged}
     if before.coverage and after.coverage:
         dropped = [c.check for c in before.coverage if c.code == was.code and c.judged and c.check not in tested]
     else:
         dropped = [] if tested else [each.check for each in after.coverage if each.code == was.code]
-    # A finding does not name its check. One with no rate may have been set off by any part of the old run.
-    if dropped and not (was.rate and tested):
+    # This finding does not name its check. One with no rate may have been set off by any part of the old run.
+    if dropped and not (was.out_of and tested):
         return f"the new run did not test this: {dropped[0]}"
+    return ""
+
+
+def _unsent_trigger(was: Finding, after: Summary) -> str:
+    workloads = [trait.removeprefix(WORKLOAD) for trait in was.trigger if trait.startswith(WORKLOAD)]
+    if workloads and not any(name in after.workloads for name in workloads):
+        return f"the new run sent no request of {' or '.join(workloads)}"
     return ""
 
 
@@ -258,8 +320,14 @@ def _doubts(before: Summary, after: Summary, findings: list[FindingChange]) -> l
             doubts.append(f"The {label} run is inconclusive.")
         elif run is after and run.state != "finished":
             doubts.append(f"The new run was {run.state}, and may have missed a new fault.")
-    unconfirmed = [each for each in findings if each.status == "unconfirmed" and each.severity == "error"]
-    return doubts + [f"The old run's {each.id} ({each.code}) may still be there: {each.note}." for each in unconfirmed]
+    for change in findings:
+        if (change.status, change.severity) != ("unconfirmed", "error"):
+            continue
+        if change.is_in_new_run:
+            doubts.append(f"{change.id} ({change.code}) may be new: {change.note}.")
+        else:
+            doubts.append(f"The old run's {change.id} ({change.code}) may still be there: {change.note}.")
+    return doubts
 
 
 def _basis(old: Record, new: Record) -> tuple[str, tuple[RoundKind, ...]]:

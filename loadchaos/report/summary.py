@@ -31,7 +31,7 @@ from loadchaos.report.text import tail
 
 State = Literal["finished", "interrupted", "cut short", "still running"]
 
-_LISTED_REQUESTS = 20
+_LISTED_REQUESTS = _LISTED_CAUSES = 20
 _LONGEST_TEXT = 2000
 _LONGEST_LOG = 8000
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
@@ -100,7 +100,7 @@ class StageFigures(Figures, kw_only=True):
 
 
 class Rate(Struct):
-    """A share of requests, with its 95% interval."""
+    """A share of the load's requests that could have failed, with its 95% interval."""
 
     count: int
     out_of: int
@@ -163,6 +163,14 @@ class FindingSummary(Struct):
     status: Status | None = None
     """With `against`: whether the old server has it too."""
     on_old_server: str = ""
+    probes: int = 0
+    """How many of `count` were loadchaos's own requests, which are in no rate."""
+    check: str = ""
+    """The entry of `coverage` that found it, where the rate is over that check's replies."""
+    trigger: list[str] = []
+    """Only requests with one of these showed it, and the rate is over those."""
+    other_causes: dict[str, int] = {}
+    """In a finding of `other causes`, the most frequent of them with their counts."""
 
 
 class Server(Struct):
@@ -373,6 +381,10 @@ def rate(count: int, out_of: int) -> Rate:
     return Rate(count, out_of, round(min(count / out_of, 1.0), 9), round(low, 9), round(high, 9))
 
 
+def rate_of(finding: Finding) -> Rate | None:
+    return rate(finding.in_load, finding.out_of) if finding.out_of else None
+
+
 def _cache(use: CacheUse) -> Cache:
     return Cache(
         source=use.source,
@@ -430,7 +442,7 @@ def _finding(finding: Finding) -> FindingSummary:
         at=round(finding.at, 4),
         last_at=round(max(finding.at, finding.last_at), 4),
         round=finding.round,
-        rate=rate(finding.count, finding.out_of) if finding.out_of else None,
+        rate=rate_of(finding),
         by_replica={name: rate(*counts) for name, counts in finding.by_replica.items() if counts[1]},
         casualties=finding.casualties,
         control=finding.control,
@@ -442,6 +454,10 @@ def _finding(finding: Finding) -> FindingSummary:
         in_flight=[_nearby(request) for request in in_flight[:_LISTED_REQUESTS]],
         cancels_before_count=len(cancels),
         cancels_before=[_nearby(request) for request in cancels[:_LISTED_REQUESTS]],
+        probes=finding.probes,
+        check=finding.check,
+        trigger=finding.trigger,
+        other_causes={other.cause: other.count for other in finding.others[:_LISTED_CAUSES]},
         replayable=bool(finding.traffic),
         shrunk=Shrunk(shrunk.requests, shrunk.cancels, shrunk.recurred, shrunk.trials) if shrunk else None,
     )

@@ -12,7 +12,7 @@ from loadchaos.report.summary import FindingSummary, Summary
 from loadchaos.report.text import clock, counted, line
 
 STYLES = {"pass": "green", "fail": "red", "inconclusive": "yellow", "error": "red", "warning": "yellow"}
-_IN_FULL, _REPEATED = 8, 5
+_IN_FULL, _BY_TITLE, _REPEATED = 8, 40, 5
 _LABEL_WIDTH = 11
 _SEPARATOR = " · "
 
@@ -24,8 +24,10 @@ def print_summary(console: Console, summary: Summary, folder: Path) -> None:
         _print_finding(console, summary, finding, folder)
     if rest := summary.findings[_IN_FULL:]:
         console.print(Text(f"\n{counted(len(rest), 'more finding')}, in full in the report:", "bold"))
-        for finding in rest:
+        for finding in rest[:_BY_TITLE]:
             console.print(finding_title(finding.id, finding.severity, finding.code, finding.title), soft_wrap=True)
+        if rest[_BY_TITLE:]:
+            _print_line(console, f"and {len(rest) - _BY_TITLE:,} more")
     console.print()
     _print_facts(console, words.load_facts(summary))
     for table in words.tables(summary):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from loadchaos.check.upgrade import side_by_side
+from loadchaos.check.upgrade import shares_by_check, side_by_side
 from loadchaos.data.record import Record, Regression
 from loadchaos.data.tally import total
 from loadchaos.data.upgrade import Sides, Upgrade
@@ -19,7 +19,8 @@ def judged(new: Record, old: Record, upgrade: Upgrade) -> tuple[Upgrade, list[Re
     share = (ours.sent + 1) / (ours.sent + theirs.sent + 2)
     pairs = paired_periods(old, new)
     made = Upgrade(old.run.url, old.run.baseline.software, upgrade.pairs, upgrade.rechecks, upgrade.shift)
-    made.findings = side_by_side(new.findings, old.findings, upgrade.rechecks, share)
+    shares = shares_by_check(new.run.coverage, old.run.coverage)
+    made.findings = side_by_side(new.findings, old.findings, upgrade.rechecks, share, shares)
     made.figures = paired_changes(pairs)
     features = compare.feature_changes(old.run.baseline.features, new.run.baseline.features)
     regressions = [_regression(each) for each in made.findings if (each.status, each.severity) == ("new", "error")]

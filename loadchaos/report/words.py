@@ -6,6 +6,7 @@ from pathlib import Path
 
 from loadchaos.check.server.logs import FATAL_LINE
 from loadchaos.data.exchange import STAGE_WORDS, clip
+from loadchaos.data.finding import API, WORKLOAD
 from loadchaos.report import cache, coverage, gateway, ship, stages
 from loadchaos.report.summary import Figures, FindingSummary, Nearby, Rate, Summary
 from loadchaos.report.text import clock, closing, counted, duration, milliseconds, number, percent
@@ -63,9 +64,9 @@ def started(timestamp: str) -> str:
     return f"{timestamp[:10]} {timestamp[11:16]} UTC"
 
 
-def rate(rate: Rate) -> str:
+def rate(rate: Rate, which: str = "") -> str:
     interval = f"95% interval {percent(rate.low)} to {percent(rate.high)}"
-    return f"{rate.count:,} of {counted(rate.out_of, 'request')}: {percent(rate.share)} ({interval})"
+    return f"{rate.count:,} of {counted(rate.out_of, 'request')}{which}: {percent(rate.share)} ({interval})"
 
 
 def leaving(request: Nearby) -> str:
@@ -87,14 +88,13 @@ def finding_facts(finding: FindingSummary) -> Facts:
         when += f", with {counted(finding.in_flight_count, 'request')} in flight"
     if clock(finding.last_at) != clock(finding.at):
         when += f"; last at {clock(finding.last_at)}"
-    often = rate(finding.rate) if finding.rate else counted(finding.count, "time") if finding.count > 1 else ""
     facts = [
         ("Old server", finding.on_old_server),
         ("Expected", finding.promised),
         ("Seen", finding.seen),
         ("When", when),
         ("Just before", _cancel_before(finding)),
-        ("How often", often),
+        ("How often", _how_often(finding)),
         *(("Replica", f"{name}: {rate(share)}") for name, share in finding.by_replica.items()),
         ("Depends on", finding.boundary),
         ("Impact", f"{counted(finding.casualties, 'request')} failed because of it" if finding.casualties else ""),
@@ -107,6 +107,34 @@ def finding_facts(finding: FindingSummary) -> Facts:
         size = f"{counted(shrunk.requests, 'request')} and {counted(shrunk.cancels, 'cancel')}"
         facts.append(("Reduced to", f"{size}; reproduced {shrunk.recurred} of {shrunk.trials}"))
     return [(label, text) for label, text in facts if text]
+
+
+def times(finding: FindingSummary) -> str:
+    """How often it showed, so that the count can be held against the load's requests."""
+    in_load = finding.count - finding.probes
+    if finding.probes and in_load:
+        return f"{counted(in_load, 'time')} in the load and {finding.probes:,} in loadchaos's own requests"
+    if finding.probes:
+        return f"{counted(finding.probes, 'time')} in loadchaos's own requests"
+    return counted(finding.count, "time")
+
+
+def _how_often(finding: FindingSummary) -> str:
+    if finding.rate is None:
+        return times(finding) if finding.count > 1 else ""
+    kind = " or ".join(_trait(trait) for trait in finding.trigger)
+    words = rate(finding.rate, f" {kind}" if kind else " that could show it")
+    if finding.probes:
+        words += f"; also {counted(finding.probes, 'time')} in loadchaos's own requests"
+    return words
+
+
+def _trait(trait: str) -> str:
+    if trait.startswith(WORKLOAD):
+        return f"of the {trait}"
+    if trait.startswith(API):
+        return f"on the {trait.removeprefix(API)} API"
+    return f"marked {trait}"
 
 
 def _cancel_before(finding: FindingSummary) -> str:

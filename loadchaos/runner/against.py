@@ -5,14 +5,14 @@ from math import ceil, isfinite
 
 from msgspec.structs import replace
 
-from loadchaos.check import upgrade
+from loadchaos.check import same_fault, upgrade
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.finding import Finding
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Chaos, Load, Script
 from loadchaos.data.upgrade import Recheck, Upgrade
-from loadchaos.experiments import logprob_shift, recovery
+from loadchaos.experiments import logprob_shift, recovery, same_server
 from loadchaos.experiments.budget import IdleBudget
 from loadchaos.plan import common, script
 from loadchaos.plan.recipe import Recipe
@@ -45,6 +45,7 @@ class PairedCampaign(Campaign):
         self._result.shift = await logprob_shift.measure(self._rounds.target, self._old.target)
 
     async def run(self) -> None:
+        await same_server.refuse_one_server(self._rounds.target, self._old.target)
         self._old.target.status.done_share = self._done_share
         if self._profile.mode == "hunt":
             self._old.idle.budget = IdleBudget(self._old.history.now, self._seconds)
@@ -92,19 +93,30 @@ class PairedCampaign(Campaign):
                 return
 
     async def _recheck_errors(self) -> None:
-        """An error that only the new server showed, and seldom, may be one that both have."""
+        """A rare error of the new server may be one that both have, and two crashes that look alike may not."""
         new, old = self._rounds, self._old
-        errors = [each for each in new.history.judge.findings() if each.severity == "error"]
-        for finding in errors:
-            share = (new.figures.total.sent + 1) / (new.figures.total.sent + old.figures.total.sent + 2)
-            is_open = not (upgrade.is_surely_new(finding, share) or self._count(old, finding))
-            if is_open and self._is_up[old] and len(self._result.rechecks) < _MOST_RECHECKS:
-                await self._recheck(finding)
+        share = (new.figures.total.sent + 1) / (new.figures.total.sent + old.figures.total.sent + 2)
+        shares = upgrade.shares_by_check(new.history.judge.coverage(), old.history.judge.coverage())
+        done: set[tuple[str, str]] = set()
+        while len(done) < _MOST_RECHECKS and await self._is_back(old):
+            # One recheck may settle other errors too, so the two sides are paired anew after each.
+            pairs = same_fault.paired(new.history.judge.findings(), old.history.judge.findings())
+            undecided = (
+                pair.new
+                for pair in pairs
+                if pair.new and upgrade.needs_recheck(pair, shares.get(pair.new.check, share))
+            )
+            finding = next((each for each in undecided if (each.code, each.cause) not in done), None)
+            if finding is None:
+                return
+            done.add((finding.code, finding.cause))
+            await self._recheck(finding)
 
     @staticmethod
     def _count(side: Rounds, finding: Finding) -> int:
-        same = upgrade.counterpart(finding, side.history.judge.findings())
-        return same.count if same else 0
+        findings = side.history.judge.findings()
+        found = same_fault.faults(findings) + same_fault.logged_faults(findings)
+        return sum(each.count for each in found if same_fault.may_be_same(each, finding))
 
     async def _recheck(self, finding: Finding) -> None:
         """Larger parts of its traffic are tried until one shows it, and that one is repeated."""

@@ -26,6 +26,7 @@ from loadchaos.data.finding import Example, Finding
 from loadchaos.data.json_values import leading_value
 from loadchaos.data.op import Op
 from loadchaos.data.units import Json
+from loadchaos.data.wording import GAP, skeleton
 from loadchaos.plan.marker import markers_in
 from loadchaos.shrink import standalone
 from loadchaos.target.metrics import GAUGE_NAMES
@@ -189,7 +190,8 @@ def _error_rule(example: Example) -> Rule:
     if example.symptom.cause in (envelope.GATEWAY_TIMEOUT, "invalid"):
         return _rule([("status", ">", 0)], status, ("error", "!=", ""))
     # The parts of the message that stay the same from one request to the next.
-    pattern = ".*".join(re.escape(part.strip()) for part in envelope.gist(error.message).split("…"))
+    steady = skeleton(error.message.split("\n")[0], exchange.op.body)
+    pattern = ".*".join(re.escape(part.strip()) for part in steady.split(GAP))
     return _rule([("status", ">", 0)], status, ("error", "!=", ""), ("error", "matches", pattern))
 
 

@@ -7,7 +7,6 @@ from itertools import cycle, islice
 from msgspec.structs import replace
 
 from loadchaos.check.reply import vectors
-from loadchaos.check.same_fault import is_same
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.finding import Finding
 from loadchaos.data.op import Op
@@ -95,7 +94,7 @@ async def replay(
                     result.trials += 1
                     errors = (each for each in trials.history.judge.findings() if each.severity == "error")
                     result.others |= {
-                        each.code: loaded.redactor.text(each.title) for each in errors if not is_same(each, finding)
+                        each.code: loaded.redactor.text(each.title) for each in errors if not trials.is_wanted(each)
                     }
             except CannotRestartError as error:
                 result.stopped = loaded.redactor.text(str(error))

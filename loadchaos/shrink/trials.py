@@ -9,7 +9,7 @@ import trio
 from msgspec.structs import replace
 
 from loadchaos.check.reply import sameness
-from loadchaos.check.same_fault import WHOLE_SERVER, is_same
+from loadchaos.check.same_fault import in_any_workload, may_be_same
 from loadchaos.check.server.liveness import answered
 from loadchaos.check.server.release import can_watch
 from loadchaos.data.errors import InconclusiveError
@@ -30,6 +30,7 @@ from loadchaos.shrink.comparison import Comparison
 _NEEDS_RESTART = (
     "give it --set target.launch=COMMAND or --set target.restart=COMMAND, or --allow-commands if the run recorded one"
 )
+_WHOLE_SERVER = ("crash", "hang", "orphan", "poisoned")
 _NOT_ABOUT_THE_BODY = (401, 402, 403, 429)
 _ORPHANS_END_S = 30.0
 _QUIET_S = 1.5
@@ -50,7 +51,7 @@ def _was_refused(request: SentOp) -> bool:
 
 class Trials:
     def __init__(self, rounds: Rounds, wanted: Finding) -> None:
-        self._rounds, self._wanted = rounds, wanted
+        self._rounds, self._wanted = rounds, in_any_workload(wanted)
         self.target, self.history = rounds.target, rounds.history
         self._culprit = culprit_of(wanted)
         self.count = 0
@@ -74,7 +75,10 @@ class Trials:
             with suppress(liveness.ServerDownError):
                 await liveness.confirm_alive(self.target, self.history)
             return None
-        return next((each for each in self.history.judge.findings() if is_same(each, self._wanted)), None)
+        return next(filter(self.is_wanted, self.history.judge.findings()), None)
+
+    def is_wanted(self, finding: Finding) -> bool:
+        return may_be_same(finding, self._wanted)
 
     def refusal(self) -> str:
         """Why the last trial says nothing about the finding; empty if the server took its requests."""
@@ -120,7 +124,9 @@ class ComparingTrials(Trials):
     """For a corruption. One trial sends its script several times, since noise deviates too and a race seldom does."""
 
     def __init__(self, rounds: Rounds, wanted: Finding, comparison: Comparison) -> None:
-        super().__init__(rounds, wanted)
+        # A script has only one comparison, and a deviation in it is filed under that one's name.
+        same = next(step.expect.same for step in comparison.steps if step.expect.same)
+        super().__init__(rounds, replace(wanted, cause=same))
         self.comparison = comparison
         self.sends = 1
         """The most that one trial makes, unless that is too few to tell."""
@@ -193,7 +199,7 @@ async def open_trials(
             raise InconclusiveError(f"the server is not healthy ({seen}): {_NEEDS_RESTART}") from None
         except InconclusiveError as error:
             said = loaded.redactor.text(str(error))  # It may quote the server, which may quote the key.
-            if wanted.code in WHOLE_SERVER and not target.process.can_restart:
+            if wanted.code in _WHOLE_SERVER and not target.process.can_restart:
                 said += f"\nIf the {wanted.code} left it so, {_NEEDS_RESTART}"
             raise InconclusiveError(said) from None
         if not (target.canaries or profile.upstream.port) and wanted.code == "poisoned":

@@ -162,7 +162,7 @@ def test_a_cancel_must_reach_the_upstream():
 def test_an_error_of_the_gateways_own_is_shedding_only_if_the_upstream_never_answered():
     busy = Reply(error=Refusal("busy", 503))
     assert through(busy, status=503) == ("shed", [])
-    assert through(busy, ANSWERED, status=503) == ("failed", [("server-error", "answered busy", "certain")])
+    assert through(busy, ANSWERED, status=503) == ("failed", [("server-error", "answered HTTP 503: busy", "certain")])
 
 
 @pytest.mark.parametrize(

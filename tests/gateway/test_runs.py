@@ -19,7 +19,7 @@ FAULTS = {
     "drops-falsy": {("altered", f"request {name}") for name in ("temperature", "seed", "parallel_tool_calls")},
     "ascii-prompt": {("altered", "request messages")},
     "last-turn-only": {("altered", "request messages")},
-    "needs-parameters": {("server-error", "refused missing field …")},
+    "needs-parameters": {("server-error", "refused HTTP 422: missing field `parameters`")},
     "strips-blanks": {("altered", "reply content")},
     "drops-reasoning": {("altered", "reply reasoning")},
     "merges-calls": {("altered", "reply tool_calls")},

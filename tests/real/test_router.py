@@ -24,6 +24,6 @@ def test_the_routers_three_known_defects_are_named_and_nothing_else(tmp_path):
     errors = [each for each in read_summary(tmp_path / "run")["findings"] if each["severity"] == "error"]
     assert {(each["code"], each["cause"].split(" Failed")[0]) for each in errors} == {
         ("altered", "request tools.strict"),
-        ("server-error", "refused"),
+        ("server-error", "refused HTTP 422:"),
         ("poisoned", "breaker"),
     }

@@ -10,6 +10,7 @@ from loadchaos.data.codes import Code
 from loadchaos.data.exchange import Exchange, Flaw, Outcome, Refusal, clip
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.json_values import leading_value
+from loadchaos.data.wording import failure_cause
 
 checks = Checks()
 
@@ -139,11 +140,6 @@ def flaws(exchange: Exchange, promises: Promises) -> list[Symptom]:
     return [_flaw(flaw) for flaw in exchange.reply.flaws if flaw.kind != "id-changed" or promises.choices == 1]
 
 
-def gist(message: str) -> str:
-    """A message without the parts that change from one request to the next."""
-    return clip(re.sub(r"\S*\d\S*|(?<!\w)(['\"`]).*?\1", "…", message.split("\n")[0]), 60)
-
-
 def _flaw(flaw: Flaw) -> Symptom:
     code, confidence, title = _FLAWS[flaw.kind]
     promise = "A cut reply says that it was cut." if code == "stream-cut" else "A response keeps to its API's format."
@@ -178,8 +174,8 @@ def _refused(exchange: Exchange, error: Refusal, promises: Promises) -> tuple[Ou
     summary = clip(error.message.split("\n")[0], 100) or f"HTTP {status}"
     if is_refusal or 300 <= status < 400:
         # Some servers report their own exceptions as a 400. The same request, sent alone, tells which this is.
-        return "failed", _error(f"refused {gist(error.message)}", f"Refused: {summary}", seen, "control")
-    cause = GATEWAY_TIMEOUT if status == 504 else gist(error.message)
+        return "failed", _error(f"refused {failure_cause(exchange)}", f"Refused: {summary}", seen, "control")
+    cause = GATEWAY_TIMEOUT if status == 504 else failure_cause(exchange)
     return "failed", _error(cause, f"A valid request failed: {summary}", seen)
 
 

@@ -71,8 +71,8 @@ def judge(exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) 
     choices = list(reply.choices.values()) if is_readable else []
     case = Case(exchange, promises, baseline, outcome, choices, _texts(choices), twin)
 
-    symptoms = envelope.flaws(exchange, promises) if is_readable and reply.flaws else []
-    owners = [_OWNERS[symptom.code] for symptom in symptoms] if symptoms else []
+    symptoms = list(map(_with_owner, envelope.flaws(exchange, promises))) if is_readable and reply.flaws else []
+    owners = [symptom.check for symptom in symptoms] if symptoms else []
     has: Needs = "nothing" if not choices else "whole" if outcome == "completed" else "part"
     has_vectors = is_readable and outcome == "completed" and bool(reply.vectors)
     checked = _run(_FOR_VECTORS if has_vectors else _RUNNABLE[has], case, symptoms)
@@ -110,9 +110,13 @@ def _baseline_of(model: str, baseline: Baseline) -> Baseline:
     return own
 
 
+def _with_owner(symptom: Symptom) -> Symptom:
+    return replace(symptom, check=_OWNERS[symptom.code])
+
+
 def _broken_off(case: Case, failure: Symptom) -> Judgement:
     """What came before a failure is checked like what a client had read when it left."""
-    symptoms = [failure]
+    symptoms = [_with_owner(failure)]
     # A refusal alone may only warn, while one that the user's `expect.status` rules out must fail the run.
     without_text = expectation.checks if failure.confidence != "certain" else []
     checked = _run(_RUNNABLE["part"] if case.texts else without_text, case, symptoms)
@@ -127,7 +131,8 @@ def _run(checks: list[ReplyCheck], case: Case, symptoms: list[Symptom]) -> list[
     for each in checks:
         if (found := each.function(case)) is not None:
             checked.append(each.check.name)
-            symptoms += found
+            for symptom in found:
+                symptoms.append(replace(symptom, check=each.check.name))
     return checked
 
 

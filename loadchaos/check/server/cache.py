@@ -108,6 +108,8 @@ class Cache(ServerCheck):
             return
         had_room = self._had_room(reuse, cache)
         self._owed_with_room += reuse.owed * had_room
+        if had_room:
+            self.state.ledger.denominators.count_for(REUSES.name, reuse.request)
         if reuse.is_hit:
             self._judged += 1
             self._workloads_with_hits.add(row.workload)
@@ -192,7 +194,7 @@ class Cache(ServerCheck):
     def _symptom(self, cause: str, seen: str) -> Symptom:
         is_demanded = any(slo.min_cache_hit_rate for slo in self.state.profile.slo)
         confidence: Confidence = "certain" if is_demanded else "hint"
-        return Symptom("cache-miss", cause, _TITLES[cause], _PROMISE, seen, confidence)
+        return Symptom("cache-miss", cause, _TITLES[cause], _PROMISE, seen, confidence, check=REUSES.name)
 
     def coverage(self) -> Iterator[Coverage]:
         why_not = ""

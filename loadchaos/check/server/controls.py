@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from loadchaos import apis
+from loadchaos.check.reply.verdict import judge
 from loadchaos.check.server.ledger import Case, Key
+from loadchaos.check.server.rates import ANY_CHECK
 from loadchaos.check.server.state import ServerCheck, State
 from loadchaos.data import events
 from loadchaos.data.events import Event
+from loadchaos.data.exchange import Exchange
 from loadchaos.data.finding import SentOp
 from loadchaos.data.op import Op
 from loadchaos.data.questions import DoesItHappenAlone, Question
@@ -22,6 +25,8 @@ _TELLING_COUNT = 8
 _HIGHEST_RATE = 0.5
 """A higher rate under load is taken as this one, so that there are always at least ten controls."""
 _MOST_CONTROLS = 300
+_MOST_BLIND = 10
+"""Controls end once so many of them, and more than half, have been replies on which the check could not fail."""
 
 
 def _controls_needed(rate: float, recurrences: int) -> int | None:
@@ -59,6 +64,7 @@ class _Trial:
     kind: frozenset[str]
     sent: int = 0
     recurrences: int = 0
+    blind: int = 0
     is_broken_off: bool = False
 
     @property
@@ -88,10 +94,13 @@ class Controls(ServerCheck):
         super().__init__(state)
         self._trial: _Trial | None = None
         self._earlier: dict[Key, _Trial] = {}
+        self._unplaced: events.ControlsBegan | None = None
+        """The start of stored controls that name their finding as an earlier release did."""
 
     def waiting(self) -> list[Case]:
         """Controls run again only when the evidence has doubled, so that a model's habit costs a night little."""
-        cases = (case for case in self.state.ledger.cases.values() if case.needs_control and case.severity == "warning")
+        listed = (case for case in self.state.ledger.cases.values() if case.finding.id)
+        cases = (case for case in listed if case.needs_control and case.severity == "warning")
         return [case for case in cases if case.finding.count >= 2 * case.controlled_at or self._is_unfinished(case)]
 
     def _is_unfinished(self, case: Case) -> bool:
@@ -129,7 +138,8 @@ class Controls(ServerCheck):
         return [
             request
             for request in self.state.traffic.ended
-            if request.row.workload in case.workloads
+            if request.row.workload in case.triggers.workloads
+            and self.state.ledger.denominators.could_fail(request, case.checks)
             and (request.row.outcome == "completed" or request.row.flagged)
             and common.issubset(request.op.tags)
             and not request.op.expect.invalid
@@ -147,17 +157,39 @@ class Controls(ServerCheck):
             case events.ControlsBegan():
                 case = self.state.ledger.cases.get((event.code, event.cause))
                 self._trial = self._begin(case, event) if case and case.severity == "warning" else None
-            case events.SentAlone() if trial := self._trial:
-                key = trial.began.code, trial.began.cause
-                recurs = any((each.code, each.cause) == key for each in self.state.symptoms_of(event.exchange))
-                # A request that may be refused counts as completed when it is, yet it shows nothing.
-                is_answered = event.exchange.row.outcome == "completed" and not event.exchange.reply.error
-                trial.is_broken_off = not recurs and not is_answered
-                trial.sent += not trial.is_broken_off
-                trial.recurrences += recurs
+                self._unplaced = None if case else event
+            case events.SentAlone():
+                if self._unplaced:
+                    self._trial, self._unplaced = self._begin_by_request(self._unplaced, event.exchange), None
+                if self._trial:
+                    self._count(self._trial, event.exchange)
             case events.ControlsEnded() if self._trial:
                 self._rule(self._trial)
                 self._trial = None
+
+    def _count(self, trial: _Trial, control: Exchange) -> None:
+        case, judgement = trial.case, judge(control, self.state.baseline)
+        key = case.finding.code, case.finding.cause
+        recurs = any((symptom.code, symptom.cause) == key for symptom in judgement.symptoms)
+        # A request that may be refused counts as completed when it is, yet it shows nothing.
+        is_answered = control.row.outcome == "completed" and not control.reply.error
+        could_recur = ANY_CHECK in case.checks or not case.checks.isdisjoint(judgement.checked)
+        if recurs or (is_answered and could_recur):
+            trial.sent += 1
+            trial.recurrences += recurs
+        elif is_answered:
+            trial.blind += 1
+            trial.is_broken_off = trial.blind >= _MOST_BLIND and trial.blind > trial.sent
+        else:
+            trial.is_broken_off = True
+
+    def _begin_by_request(self, began: events.ControlsBegan, control: Exchange) -> _Trial | None:
+        """The first control of a refusal is its first example, sent again."""
+        for case in self.waiting():
+            is_example = any(example.exchange.op.body == control.op.body for example in case.finding.examples)
+            if case.finding.code == began.code and is_example:
+                return self._begin(case, began)
+        return None
 
     def _carried_over(self, case: Case) -> _Trial | None:
         """The earlier controls that still count. Clean ones lapse when many new cases come, which may differ."""
@@ -172,7 +204,7 @@ class Controls(ServerCheck):
         trial = _Trial(case, event, self.state.ledger.round, case.finding.count, _kind_of(case))
         if earlier := self._carried_over(case):
             trial.first_count, trial.sent, trial.recurrences = earlier.first_count, earlier.sent, earlier.recurrences
-        self._earlier[event.code, event.cause] = trial
+        self._earlier[case.finding.code, case.finding.cause] = trial
         return trial
 
     def _rule(self, trial: _Trial) -> None:

@@ -3,27 +3,40 @@
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from msgspec.structs import replace
 
 from loadchaos.check.reply.envelope import GATEWAY_TIMEOUT
-from loadchaos.check.server.rates import Denominators
+from loadchaos.check.server import overflow
+from loadchaos.check.server.rates import Denominators, Kind, Triggers, kind_of
 from loadchaos.check.server.rules import ruling
 from loadchaos.check.server.traffic import KEPT_REQUESTS, Traffic
+from loadchaos.data.codes import Code
 from loadchaos.data.exchange import Call, Choice, Exchange, clip
-from loadchaos.data.finding import Example, Finding, Reference, SentOp, Severity, Symptom
+from loadchaos.data.finding import (
+    OTHER_CAUSES,
+    QUOTES,
+    WORKLOAD,
+    Example,
+    Finding,
+    Reference,
+    SentOp,
+    Severity,
+    Symptom,
+)
 from loadchaos.data.profile import Rule
+from loadchaos.data.wording import digest, quotations
 
 Key = tuple[str, str]
 """A finding's code and cause."""
 
 FAILURE_CODES = ("server-error", "stream-cut", "stalled", "server-log")
 """A dying server causes these, so they are held back until it is known to have lived."""
-OTHER_CAUSES = "other causes"
-"""The cause under which the rest is filed, once a code has `_CAUSES_PER_CODE` findings."""
 _FEW_CAUSES = ("slo", "altered", "corruption")
 """The causes of these codes come from the profile or from a fixed list, so each keeps its own finding."""
-_EXAMPLES, _EXAMPLE_CHARS, _CAUSES_PER_CODE, _MOST_HELD = 3, 12_000, 8, 20_000
+_EXAMPLES, _EXAMPLE_CHARS, _MOST_TRAITS, _MOST_HELD = 3, 12_000, 200, 20_000
+_UNLISTED_LOG_CHARS = 1000
 _SAME_EVENT_S = 2.0
 """A log entry this close to a failed request is taken to describe it. Servers flush their logs late."""
 _EVIDENCE_S = 90.0
@@ -44,6 +57,10 @@ class Occurrence:
     """None stands for the requests that led up to `at`."""
     log: str = ""
     reference: Reference | None = None
+    neighbours: Sequence[Kind] = ()
+    """The requests just before it that could have failed in the same way."""
+    conditions: frozenset[str] = frozenset()
+    """What the request met, such as a cache hit, where its check knows that."""
 
     @classmethod
     def of(
@@ -61,6 +78,7 @@ class Case:
     """A finding, with what is needed to go on judging it."""
 
     finding: Finding
+    """It has no id while it is among its code's other causes."""
     severity: Severity
     """Before the profile's rules."""
     needs_control: bool = False
@@ -68,10 +86,11 @@ class Case:
     happens_alone: bool = False
     controlled_at: int = 0
     """The finding's count when its controls last ran."""
-    workloads: set[str] = field(default_factory=set)
+    checks: set[str] = field(default_factory=set)
+    triggers: Triggers = field(default_factory=Triggers)
     replicas: Counter[str] = field(default_factory=Counter)
     in_load: int = 0
-    """How many of its occurrences were in the load, as against probes."""
+    """How many of its occurrences were requests of the load."""
     failed: int = 0
     """How many of those requests were not answered."""
     waits: deque[float] = field(default_factory=lambda: deque(maxlen=50))
@@ -88,6 +107,8 @@ class Ledger:
         self.healthy_since = 0.0
         """No traffic from before this moment is needed to explain a finding."""
         self._traffic, self._rules = traffic, rules
+        self._listed: Counter[Code] = Counter()
+        self._overflows: dict[Code, overflow.Overflow] = {}
         self._changed: set[Key] = set()
         self._held_keys: set[Key] = set()
         self._described: dict[str, Key] = {}
@@ -95,12 +116,17 @@ class Ledger:
 
     @property
     def findings(self) -> list[Finding]:
-        return [case.finding for case in self.cases.values()]
+        listed = [case.finding for case in self.cases.values() if case.finding.id]
+        return sorted(listed + [others.finding for others in self._overflows.values()], key=lambda f: int(f.id[1:]))
+
+    def clear(self) -> None:
+        """Put the findings so far aside."""
+        self.cases, self._listed, self._overflows = {}, Counter(), {}
 
     def add(self, occurrence: Occurrence) -> None:
-        symptom, key = occurrence.symptom, self._key(occurrence.symptom)
+        symptom, key = occurrence.symptom, _key(occurrence.symptom)
         known = key in self.cases and (self.cases[key].severity == "error" or symptom.confidence != "certain")
-        if occurrence.traffic is None and not known and key not in self._held_keys:
+        if occurrence.traffic is None and not known and key not in self._held_keys and self._may_be_listed(symptom):
             culprit = occurrence.request.row.key if occurrence.request else ""
             occurrence.traffic = self.evidence(occurrence.at, culprit, with_kin=False)
         may_be_a_casualty = symptom.confidence != "hint" or symptom.code == "server-error"
@@ -127,22 +153,25 @@ class Ledger:
             and each.symptom.cause != GATEWAY_TIMEOUT
         ]
         self.held = [each for each in self.held if each.at >= before]
-        self._held_keys = {self._key(each.symptom) for each in self.held}
-        unexplained = []
-        for entry in (each for each in due if each.symptom.code == "server-log"):
+        self._held_keys = {_key(each.symptom) for each in self.held}
+        entries = [each for each in due if each.symptom.code == "server-log"]
+        for entry in entries:
             # The log's account of a failed request is evidence for that failure, and not a second finding.
             if failure := next((each for each in failures if abs(each.at - entry.at) < _SAME_EVENT_S), None):
                 failure.log = failure.log or entry.log
-                self._described[entry.symptom.cause] = self._key(failure.symptom)
-            else:
-                unexplained.append(entry)
+                self._described[entry.symptom.cause] = _key(failure.symptom)
         for occurrence in due:
             if occurrence.symptom.code != "server-log":
                 self._file(occurrence)
-        for entry in unexplained:
+        for entry in entries:
             # The same entry also comes for a request whose client had left before it failed.
-            if self._described.get(entry.symptom.cause) not in self.cases:
+            described = self._described.get(entry.symptom.cause)
+            if described is None or described not in self.cases:
                 self._file(entry)
+            elif entry.symptom.confidence == "certain":
+                logged, cause = self.cases[described].finding.logged, entry.symptom.cause
+                if cause in logged or len(logged) < _MOST_TRAITS:
+                    logged[cause] = logged.get(cause, 0) + 1
 
     def add_outage(self, outage: Occurrence) -> Finding:
         """File an outage, with every failure since its start as a casualty."""
@@ -151,10 +180,14 @@ class Ledger:
         if outage.traffic is None:
             outage.traffic = self.evidence(outage.at)
         finding = self._file(outage).finding
-        requests = {each.request.row.key: each.request for each in casualties if each.request and each.is_in_load}
-        for request in requests.values():
-            self.denominators.discount(request)
-        finding.casualties += len(requests)
+        failed = {
+            each.request.row.key: (each.request, each.symptom.check)
+            for each in casualties
+            if each.request and each.is_in_load
+        }
+        for request, check in failed.values():
+            self.denominators.discount(request, check)
+        finding.casualties += len(failed)
         for casualty in casualties:
             _add_example(finding, casualty)
         return finding
@@ -172,34 +205,42 @@ class Ledger:
         """Bring every rate, boundary and severity up to date, and return the findings."""
         spreads = any(code == "poisoned" for code, _ in self.cases)
         for case in self.cases.values():
-            finding, asked = case.finding, self.denominators
+            finding = case.finding
             if case.in_load:
-                finding.out_of = max(case.in_load, asked.of(case.workloads)) + finding.count - case.in_load
-                finding.by_replica = {
-                    replica: (case.replicas[replica], count)
-                    for replica in sorted(asked.replicas)
-                    if (count := asked.on_replica(case.workloads, replica))
-                }
-            finding.boundary = asked.boundary_of(finding, spreads=spreads)
+                self._enter_rates(case)
+            if finding.id:
+                finding.boundary = self.denominators.boundary_of(finding, spreads=spreads)
             severity = _gateway_timeout_severity(case) if finding.cause == GATEWAY_TIMEOUT else case.severity
             finding.severity, finding.muted = ruling(finding, severity, self._rules)
+        for others in self._overflows.values():
+            others.sum_up()
         return self.findings
 
     def take_changed(self) -> list[Finding]:
         """The findings that have a new occurrence or control since the last call."""
         changed, self._changed = self._changed, set()
-        return [case.finding for key, case in self.cases.items() if key in changed]
+        return [finding for finding in self.findings if (finding.code, finding.cause) in changed]
 
-    def _key(self, symptom: Symptom) -> Key:
-        key = symptom.code, symptom.cause
-        crowded = key not in self.cases and sum(code == symptom.code for code, _ in self.cases) >= _CAUSES_PER_CODE
-        return (symptom.code, OTHER_CAUSES) if crowded and symptom.code not in _FEW_CAUSES else key
+    def _enter_rates(self, case: Case) -> None:
+        finding, could_fail = case.finding, self.denominators
+        triggers = case.triggers.proven()
+        if finding.cause.startswith("expect."):
+            # Each workload has its own `expect`, and its own finding for it.
+            triggers = [[WORKLOAD + name for name in case.triggers.workloads]]
+        finding.trigger = min(triggers, key=lambda trigger: could_fail.of(case.checks, trigger), default=[])
+        finding.checked = max(finding.in_load, could_fail.of(case.checks))
+        finding.out_of = max(finding.in_load, could_fail.of(case.checks, finding.trigger))
+        finding.by_replica = {}
+        for replica in sorted(could_fail.replicas) if finding.id else ():
+            out_of = could_fail.of(case.checks, finding.trigger, replica)
+            if out_of > 0:
+                finding.by_replica[replica] = case.replicas[replica], max(case.replicas[replica], out_of)
 
     def _file(self, occurrence: Occurrence) -> Case:
-        symptom, request, key = occurrence.symptom, occurrence.request, self._key(occurrence.symptom)
+        symptom, request, key = occurrence.symptom, occurrence.request, _key(occurrence.symptom)
         severity: Severity = "error" if symptom.confidence == "certain" else "warning"
         if (case := self.cases.get(key)) is None:
-            finding = Finding(f"F{len(self.cases) + 1}", symptom.code, key[1], severity, "", "", "", 0, 0, count=0)
+            finding = Finding("", symptom.code, symptom.cause, severity, "", "", "", 0, 0, count=0, cause_is_whole=True)
             finding.ingredients = list(request.op.tags) if request else []
             case = self.cases[key] = Case(finding, severity, needs_control=symptom.confidence == "control")
             self._describe(finding, occurrence)
@@ -212,25 +253,94 @@ class Ledger:
         finding = case.finding
         finding.count += 1
         finding.last_at, finding.log = max(finding.last_at, occurrence.at), finding.log or occurrence.log
-        _add_example(finding, occurrence)
         if request:
-            row = request.row
-            finding.ingredients = [tag for tag in finding.ingredients if tag in request.op.tags]
-            case.waits.append((row.end or occurrence.at) - row.sent)
-            if not row.probe:
-                case.in_load += 1
-                case.failed += row.outcome in ("failed", "open")
-                case.keys.append(row.key)
-                case.workloads.add(row.workload)
-                case.replicas[row.replica if row.replica in self.denominators.replicas else ""] += 1
+            self._count(case, occurrence, request)
+        if not finding.id:
+            self._list_if_due(case, occurrence)
+        if finding.id:
+            _add_example(finding, occurrence)
         self._changed.add(key)
         return case
+
+    def _count(self, case: Case, occurrence: Occurrence, request: SentOp) -> None:
+        finding, row, traits = case.finding, request.row, set(occurrence.conditions)
+        finding.ingredients = [tag for tag in finding.ingredients if tag in request.op.tags]
+        case.waits.append((row.end or occurrence.at) - row.sent)
+        if row.probe:
+            finding.probes += 1
+        else:
+            case.in_load += 1
+            case.failed += row.outcome in ("failed", "open")
+            case.keys.append(row.key)
+            case.checks.add(occurrence.symptom.check)
+            case.triggers.add(kind_of(request), occurrence.neighbours)
+            case.replicas[row.replica if row.replica in self.denominators.replicas else ""] += 1
+            finding.check = finding.check or occurrence.symptom.check
+            traits.update(kind_of(request).traits, _quotation(occurrence, request))
+        for trait in sorted(traits):
+            if trait in finding.traits or len(finding.traits) < _MOST_TRAITS or not trait.startswith(QUOTES):
+                finding.traits[trait] = finding.traits.get(trait, 0) + 1
+
+    def _may_be_listed(self, symptom: Symptom) -> bool:
+        """Whether a new cause would get a finding at once, and so needs its whole traffic."""
+        waiting = sum(code == symptom.code for code, _ in islice(self._held_keys, 2 * overflow.AT_ONCE))
+        return symptom.code in _FEW_CAUSES or self._listed[symptom.code] + waiting < overflow.AT_ONCE
+
+    def _list_if_due(self, case: Case, occurrence: Occurrence) -> None:
+        """Give the case a finding of its own, or else keep it among its code's other causes."""
+        finding, code = case.finding, case.finding.code
+        if code not in _FEW_CAUSES and finding.count < overflow.count_to_be_listed(self._listed[code]):
+            self._keep_unlisted(finding)
+            return
+        finding.id = self._next_id()
+        self._listed[code] += 1
+        if others := self._overflows.get(code):
+            others.members.pop(finding.cause, None)
+            self._changed.add((code, OTHER_CAUSES))
+            if not others.members:
+                finding.id = self._overflows.pop(code).finding.id
+        if occurrence.traffic is None and not finding.traffic:
+            # The findings of a crowded code keep only the requests that were open, so that the record stays small.
+            culprit = occurrence.request.row.key if occurrence.request else ""
+            finding.traffic = self._traffic.leading_to(occurrence.at, since=occurrence.at, culprit=culprit)
+            finding.at = occurrence.at
+
+    def _keep_unlisted(self, finding: Finding) -> None:
+        finding.traffic, finding.log = [], clip(finding.log, _UNLISTED_LOG_CHARS)
+        if finding.code not in self._overflows:
+            shared = Finding(
+                self._next_id(), finding.code, OTHER_CAUSES, finding.severity, "", finding.promised, "", finding.at,
+                self.round, check=finding.check, cause_is_whole=True,
+            )  # fmt: skip
+            self._overflows[finding.code] = overflow.Overflow(shared)
+        others = self._overflows[finding.code]
+        others.members[finding.cause] = others.members.pop(finding.cause, finding)
+        self._changed.add((finding.code, OTHER_CAUSES))
+        if len(others.members) > overflow.MOST_KEPT:
+            oldest = others.members.pop(next(iter(others.members)))
+            case = self.cases.pop((oldest.code, oldest.cause))
+            others.forgotten[ruling(oldest, case.severity, self._rules)[0]] += oldest.count
+
+    def _next_id(self) -> str:
+        return f"F{self._listed.total() + len(self._overflows) + 1}"
 
     def _describe(self, finding: Finding, occurrence: Occurrence) -> None:
         symptom = occurrence.symptom
         finding.title, finding.promised, finding.seen = symptom.title, symptom.promised, symptom.seen
         finding.at, finding.round, finding.log, finding.control = occurrence.at, self.round, occurrence.log, ""
         finding.traffic, finding.examples = occurrence.traffic or finding.traffic, []
+
+
+def _key(symptom: Symptom) -> Key:
+    return symptom.code, symptom.cause
+
+
+def _quotation(occurrence: Occurrence, request: SentOp) -> list[str]:
+    """A trait for what an error's message quotes. It is left out of the cause, since it may be the model's output."""
+    if occurrence.symptom.code != "server-error":
+        return []
+    quoted = quotations(occurrence.symptom.seen, request.op.body)
+    return [QUOTES + digest(quoted)] if quoted else []
 
 
 def _gateway_timeout_severity(case: Case) -> Severity:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from loadchaos.check.reply.envelope import CONNECT, KEY_STATUSES, NO_CREDIT, gist
+from loadchaos.check.reply.envelope import CONNECT, KEY_STATUSES, NO_CREDIT
 from loadchaos.check.server import logs
 from loadchaos.check.server.ledger import Occurrence
 from loadchaos.check.server.patience import tries_to_reach_all
@@ -20,6 +20,7 @@ from loadchaos.data.events import Event, Examined, Pinged
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Symptom
 from loadchaos.data.questions import EndLoad, IsItAlive, Question
+from loadchaos.data.wording import gist, logged_cause
 
 STAYS_UP = Check("The server stays up under the load", "crash", "no load was sent")
 ANSWERS_WHEN_IDLE = Check("The server answers a small request after the load", "hang", "no load ran to its end")
@@ -341,7 +342,8 @@ class Liveness(ServerCheck):
         earliest = min(at, not_before or at, self.state.round.last_output)
         if account := logs.account_of_death(self.state, earliest - _LOG_LEAD_S):
             logged_at, entry = account
-            at, cause, log = min(at, logged_at), entry.signature, clip(entry.text, logs.EXCERPT_CHARS)
+            at, log = min(at, logged_at), clip(entry.text, logs.EXCERPT_CHARS)
+            cause = logged_cause(entry.signature, entry.line)
             title = f"The server crashed: {clip(entry.line.strip(), 140)}"
         return Occurrence(Symptom("crash", cause, title, _LIVES, seen), at, log=log)
 

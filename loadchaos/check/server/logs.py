@@ -9,6 +9,7 @@ from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, LogEntry, Logged, Measured, Serving
 from loadchaos.data.exchange import clip
 from loadchaos.data.finding import Confidence, Symptom
+from loadchaos.data.wording import logged_cause
 
 CLEAN_LOG = Check(
     "The server's log has no fatal line and no new traceback",
@@ -57,8 +58,9 @@ def sounds_fatal(message: str) -> bool:
 def symptom_of(entry: LogEntry, *, provoked: bool) -> Symptom | None:
     """`provoked` says that invalid requests are being sent, for which servers log tracebacks."""
     promise, seen = "The log holds no fatal line and no new traceback.", clip(entry.line, 300)
+    cause = logged_cause(entry.signature, entry.line)
     if entry.kind == "fatal":
-        return Symptom("server-log", entry.signature, f"The log says: {entry.signature}", promise, seen)
+        return Symptom("server-log", cause, f"The log says: {cause}", promise, seen)
     if any(name in entry.signature for name in _CAUSED_BY_CANCELS):
         return None
     if provoked and not entry.signature.startswith(_BUGS) and not sounds_fatal(entry.text):
@@ -67,7 +69,7 @@ def symptom_of(entry: LogEntry, *, provoked: bool) -> Symptom | None:
     is_bug = entry.signature.startswith(_BUGS) and not provoked and not any("parser" in file for file in entry.files)
     confidence: Confidence = "certain" if is_bug or sounds_fatal(entry.text) else "hint"
     title = f"The log has a traceback: {entry.signature}"
-    return Symptom("server-log", entry.signature, title, promise, seen, confidence)
+    return Symptom("server-log", cause, title, promise, seen, confidence)
 
 
 def account_of_death(state: State, since: float) -> tuple[float, LogEntry] | None:

@@ -53,6 +53,7 @@ class Own(ServerCheck):
         assert isinstance(event, OwnChecksRan)
         for name, judged in event.judged.items():
             self._checks[name].judged += judged
+            self.state.ledger.denominators.add(f"Your check {name}", judged)
         for name, words in event.broken:
             counts = self._checks[name]
             counts.broken += 1
@@ -64,8 +65,9 @@ class Own(ServerCheck):
             counts.skipped += event.skipped.get(name, 0)
             counts.missed += event.missed.get(name, 0) + event.unchecked
         for failure in event.failures:
+            name = f"Your check {failure.check}"
             title, promise = f"A reply failed your check {failure.check}", f"{failure.check} passes."
-            symptom = Symptom("slo", f"check {failure.check}", title, promise, failure.words)
+            symptom = Symptom("slo", f"check {failure.check}", title, promise, failure.words, check=name)
             # A replay runs none of a team's checks, so the finding has no traffic to send again.
             self.state.ledger.add(Occurrence.of(symptom, failure.exchange, traffic=[]))
 

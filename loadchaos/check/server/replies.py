@@ -44,12 +44,12 @@ class Replies(ServerCheck):
     def _end(self, event: events.Ended) -> None:
         row, ledger, request = event.row, self.state.ledger, self.state.traffic.ended[-1]
         self._checked[event.checked] += 1
-        if row.outcome == "completed" or event.symptoms:
-            ledger.denominators.count(request, event.symptoms)
+        ledger.denominators.count(request, event.symptoms, event.checked)
         for symptom in event.symptoms:
             exchange = event.response.exchange(request.op, row) if event.response else None
             symptom = self._on_its_api(symptom, request.op.api) if event.transit else symptom
             occurrence = Occurrence(self._allowing_for_us(symptom, row), event.at, request, exchange)
+            occurrence.neighbours = ledger.denominators.neighbours(symptom.check)
             if event.twin and symptom.code == "corruption":
                 occurrence.reference = Reference(event.twin, request.op.expect.within)
             ledger.add(occurrence)

@@ -14,7 +14,7 @@ def rule_for(finding: Finding, rules: Sequence[Rule]) -> Rule | None:
 
 
 def _tolerates(rule: Rule, finding: Finding) -> bool:
-    return rule.tolerate is not None and finding.out_of > 0 and finding.count / finding.out_of <= rule.tolerate
+    return rule.tolerate is not None and finding.out_of > 0 and finding.in_load / finding.out_of <= rule.tolerate
 
 
 def ruling(finding: Finding, severity: Severity, rules: Sequence[Rule]) -> tuple[Severity, str]:

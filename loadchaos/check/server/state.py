@@ -124,7 +124,7 @@ class State:
                 self.log.clear()
             case events.TrialBegan():
                 self.ledger.healthy_since, self.is_replay = event.at, True
-                self.ledger.cases.clear()
+                self.ledger.clear()
                 self.log.clear()
             case events.Finished():
                 self.finished, self.is_serving = event, False

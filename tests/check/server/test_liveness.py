@@ -54,7 +54,7 @@ def test_a_server_is_examined_only_after_pings_have_failed_for_a_while():
     ("status", "message", "health", "expected"),
     [
         (500, "boom", 503, [("error", "crash", "gone")]),
-        (503, "no upstream", 200, [("error", "poisoned", "HTTP … no upstream")]),
+        (503, "no upstream", 200, [("error", "poisoned", "HTTP 503: no upstream")]),
         (429, "too many concurrent requests", 200, [("error", "leak", "quota")]),
         (429, "the daily budget is spent", 200, []),
     ],

@@ -42,7 +42,7 @@ def test_a_restart_that_failed_no_request_may_be_a_rollout():
 def test_a_restart_is_a_crash_if_clients_were_turned_away_or_the_log_says_so():
     assert found(away(request(1.5, 2, "no upstream", status=503))) == [("error", "crash", "restarted")]
     death = events.Logged(1.8, events.LogEntry("fatal", "CUDA error", "CUDA error: no", "CUDA error: no"))
-    assert found(away(death)) == [("error", "crash", "CUDA error")]
+    assert found(away(death)) == [("error", "crash", "CUDA error: no")]
 
 
 def test_a_replica_that_never_comes_back_is_no_pass():

@@ -15,6 +15,7 @@ from loadchaos.data.exchange import Exchange, Outcome
 from loadchaos.data.finding import Judgement, Symptom
 from loadchaos.data.op import Op
 from loadchaos.data.upstream import UNSCRIPTED_TEXT, Answer, Transit
+from loadchaos.data.wording import failure_cause
 from loadchaos.plan.marker import markers_in
 
 _UNREACHED = "no such request reached the upstream"
@@ -51,7 +52,11 @@ def judge(exchange: Exchange, answer: Answer) -> Judgement:
     if attempts or crossed:
         results = {APART: crossed} if crossed else results | {APART: []}
     ran = {check: list(found) for check, found in results.items() if found is not None}
-    symptoms = {(each.code, each.cause): each for found in ran.values() for each in found}
+    symptoms = {
+        (symptom.code, symptom.cause): replace(symptom, check=check.name)
+        for check, found in ran.items()
+        for symptom in found
+    }
     is_judged = outcome == "completed" and bool(attempts)
     return Judgement(outcome, list(symptoms.values()), is_judged, tuple(check.name for check in ran))
 
@@ -89,7 +94,7 @@ def _spoilt(exchange: Exchange) -> Symptom:
     message = exchange.reply.error.message if exchange.reply.error else ""
     title, promise = "A request failed although the upstream answered it", "A reply of the upstream reaches the client."
     seen = f"HTTP {exchange.row.status}: {message}"
-    return Symptom("server-error", f"answered {envelope.gist(message)}", title, promise, seen)
+    return Symptom("server-error", f"answered {failure_cause(exchange)}", title, promise, seen)
 
 
 def _unmarked() -> Symptom:
