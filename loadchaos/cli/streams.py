@@ -43,6 +43,7 @@ def reopen_streams() -> None:
 
 def _given_secrets(arguments: list[str]) -> dict[str, str]:
     """What can be told before a profile is read: a usage error may repeat an argument."""
+    arguments = [argument for argument in arguments if ".client_key=" not in argument]  # That one names a file.
     in_arguments = list(secrets_in_text(" ".join(arguments)))
     addresses = [argument for argument in arguments if re.match(r"[\w.%-]+:[^\s/@]+@[\w.-]+(:\d+)?(/|$)", argument)]
     in_arguments += [secret for address in addresses for secret in secrets_in_url(address)]

@@ -12,8 +12,6 @@ from loadchaos.data.credentials import looks_secret
 from loadchaos.data.exchange import Choice
 from loadchaos.data.secret_text import SecretText, is_distinctive
 
-__all__ = ["LEAST_SECRET_NUMBER", "Redactor", "looks_secret", "map_strings"]
-
 T = TypeVar("T")
 
 LEAST_SECRET_NUMBER = 1_000_000

@@ -12,10 +12,11 @@ from aiohttp import web
 from loadchaos.apis import chat_upstream
 from loadchaos.apis.errors import DECODE_ERRORS
 from loadchaos.apis.meaning import meaningful_part
+from loadchaos.data.credentials import looks_secret
 from loadchaos.data.events import UpstreamCounted
 from loadchaos.data.exchange import Row
 from loadchaos.data.op import Op
-from loadchaos.data.redact import looks_secret, map_strings
+from loadchaos.data.redact import map_strings
 from loadchaos.data.units import Json
 from loadchaos.data.upstream import UNSCRIPTED, Answer, Attempt
 from loadchaos.drive import http

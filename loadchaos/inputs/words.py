@@ -8,7 +8,7 @@ from typing import Any
 
 from tree_sitter import Node
 
-from loadchaos.data.redact import looks_secret
+from loadchaos.data.credentials import looks_secret
 from loadchaos.data.units import NAME
 from loadchaos.inputs.pasted import with_plain_dashes
 

@@ -9,14 +9,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from loadchaos.apis import APIS, api_of, path_of, with_model
+from loadchaos.data.credentials import looks_secret, without_scheme
 from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Cue, Op
 from loadchaos.data.profile import Chaos, Load, Profile, Script, Target, Workload
-from loadchaos.data.redact import Redactor, looks_secret
+from loadchaos.data.redact import Redactor
 from loadchaos.inputs.curl import body_of, options_of
 from loadchaos.inputs.timeline import Command, Moment, find_commands, with_timeout
 from loadchaos.inputs.words import SUBSTITUTION
-from loadchaos.profile.secrets import find_secrets, without_scheme
+from loadchaos.profile.secrets import find_secrets
 from loadchaos.profile.write import dump_profile
 
 _DATA = ("data", "data-raw", "data-binary", "data-ascii", "json")

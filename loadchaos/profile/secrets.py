@@ -16,7 +16,6 @@ from loadchaos.data.credentials import (
     secrets_in_header,
     secrets_in_text,
     secrets_in_url,
-    without_scheme,
 )
 from loadchaos.data.profile import Profile, Target
 from loadchaos.data.redact import LEAST_SECRET_NUMBER
@@ -24,8 +23,6 @@ from loadchaos.data.secret_text import ANCHOR, is_distinctive
 from loadchaos.data.units import NAME, Json
 from loadchaos.profile.mistakes import Key
 from loadchaos.profile.variables import REFERENCE, SECRET_PREFIX, as_run, names_in
-
-__all__ = ["NOTHING_KNOWN", "Known", "find_secrets", "secrets_in_body", "without_scheme"]
 
 _FILE_PREFIX = f"{SECRET_PREFIX}IN_FILE_"
 _SHELL_VARIABLE = re.compile(rf"\$\{{?({NAME})")
@@ -68,9 +65,11 @@ def find_secrets(
     in_variables = {
         name: list(_in_variable(name, value, public, is_key=name in key_variables)) for name, value in values.items()
     }
-    if any(commands) or profile.checks:
-        # A command inherits the whole environment, and may print it.
-        in_variables = in_variables | {name: _inherited(name, public) for name in sorted(os.environ.keys() - values)}
+    # A command inherits the whole environment, and may print it. loadchaos itself reads only the proxies.
+    runs_code = any(commands) or profile.checks
+    for name in sorted(os.environ.keys() - values):
+        if runs_code or name.lower().endswith("_proxy"):
+            in_variables[name] = _inherited(name, public)
     found = [*_in_data(to_builtins(profile), ()), *_in_webhook(profile.notify.webhook, public)]
     for text in [*commands, *(text for _, text in notes)]:
         found += _in_command(text)

@@ -41,7 +41,7 @@ from loadchaos.report.gateway import upstream_side
 from loadchaos.report.markdown import escape, fenced
 from loadchaos.report.text import line
 from loadchaos.shrink import gateway, script_upstream
-from loadchaos.shrink.anonymize import PLACEHOLDER_URL, without_hosts
+from loadchaos.shrink.anonymize import PLACEHOLDER_URL, without_hosts, without_prompts
 from loadchaos.shrink.assertion import assertion_of
 from loadchaos.shrink.odds import Odds, repeats_to_see
 from loadchaos.target.monitor import METRICS_PATHS
@@ -89,7 +89,10 @@ def write_up(
         pages = [_on_placeholder(url, target.url) for url in target.metrics_url]
         headers = without_hosts(target.headers, hosts)
         target = Target(PLACEHOLDER_URL, headers=headers, metrics_url=list(filter(None, pages)), **kept)
-        profile = replace(profile, upstream=replace(profile.upstream, host=Profile().upstream.host))
+        # The script's own small request carries the extra fields, which may hold a system prompt.
+        extra = without_prompts(Op(profile.target.extra, api=shrunk.steps[0].api)).body
+        upstream = replace(profile.upstream, host=Profile().upstream.host)
+        profile = replace(profile, target=replace(profile.target, extra=extra), upstream=upstream)
     regression = Profile(
         description=line(f"Reproduces {finding.code}: {finding.title}", 200),
         seed=profile.seed,

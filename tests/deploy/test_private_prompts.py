@@ -51,7 +51,8 @@ def test_the_webhook_gets_no_prompt(serve, tmp_path):
 def test_a_redacted_reproduction_holds_no_prompt(serve, tmp_path, only_private):
     log, profile = tmp_path / "engine.log", tmp_path / "profile.yaml"
     server = serve(gate=failing(log, only_private=only_private))
-    profile.write_text(json.dumps(profile_for(server.url, {"log": str(log)}, workloads=WORKLOADS)))
+    target = {"log": str(log), "extra": {"system": "You have a cold."}}
+    profile.write_text(json.dumps(profile_for(server.url, target, workloads=WORKLOADS)))
     assert invoke("run", profile, "--out", tmp_path / "run").returncode == 1
     out = tmp_path / "bug.yaml"
     done = invoke("shrink", tmp_path / "run", "--finding", "F1", "--redact", "--budget", "0.1s", "--out", out)

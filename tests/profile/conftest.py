@@ -5,8 +5,8 @@ from typing import Any
 
 import pytest
 
+from loadchaos.data.credentials import looks_secret
 from loadchaos.data.errors import UsageError
-from loadchaos.data.redact import looks_secret
 from loadchaos.profile.load import Loaded, load_profile
 
 
