@@ -8,6 +8,7 @@ from math import inf
 from loadchaos import apis
 from loadchaos.apis import constraints
 from loadchaos.apis.request import Request, user
+from loadchaos.check.reply.usage import MARKUP_TOKENS
 from loadchaos.check.reply.verdict import judge
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.events import FeatureTried, Probed
@@ -239,13 +240,16 @@ def _learn_from_trials(learner: Learner, name: str, served: list[Exchange]) -> N
 
 def _without_arguments(exchange: Exchange, baseline: Baseline) -> int:
     """The tokens of a bare call; 0 if the server does not say how many of the reply's were reasoning."""
-    usage = exchange.reply.usage
+    usage, choice = exchange.reply.usage, exchange.reply.first
     thought = (usage.reasoning_tokens or 0) if usage else 0
-    if (baseline.reasoning_tokens and not thought) or thought >= exchange.row.tokens:
-        return 0
+    tokens = exchange.row.tokens - thought
+    if baseline.reasoning_tokens and not thought:
+        if choice.reasoning or "thinks-unseen" in baseline.habits:
+            return 0
+        tokens += MARKUP_TOKENS  # It did not think this time. When it does, the tags come on top.
     # A model may give arguments to a tool that has none. Each word or run of signs in them is at least a token.
-    pieces = re.findall(r"\w+|[^\w\s]+", exchange.reply.first.calls[0].arguments)
-    return max(1, exchange.row.tokens - thought - max(0, len(pieces) - 1))
+    pieces = re.findall(r"\w+|[^\w\s]+", choice.calls[0].arguments)
+    return max(1, tokens - max(0, len(pieces) - 1)) if tokens > 0 else 0
 
 
 async def _learn_constraint_style(trials: Trials) -> Feature:

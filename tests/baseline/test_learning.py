@@ -40,16 +40,6 @@ def generate(request, *, thinks=0, ignores_eos=False, call=None):
     return request.reply({"choices": [{"message": message, "finish_reason": finish}], "usage": usage})
 
 
-@pytest.fixture
-def learn(serve, tmp_path):
-    def learn(answer, **keys):
-        server = serve(gate=lambda request: request.method == "POST" and answer(request))
-        summary = run(server.url, tmp_path, **{"probes": True, "load": {"requests": 4, "concurrency": 4}} | keys)
-        return summary, read_record(tmp_path).run.baseline, server
-
-    return learn
-
-
 def untested(summary, words):
     (line,) = (line for line in summary.untested if words in line)
     return line
