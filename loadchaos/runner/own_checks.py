@@ -1,6 +1,6 @@
 """Feeding a run's replies to the team's own checks as they come, without ever holding the run up."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
 
 import trio
@@ -14,7 +14,7 @@ from loadchaos.store.history import History
 _MOST_WAITING, _BATCH = 5000, 100
 _POLL_S = 0.1
 _LAST_WAIT_S, _HURRIED_WAIT_S = 30.0, 1.0
-"""How long the checks may take to catch up at the end of a run, and at the end of one that was interrupted."""
+"""How long the checks may take to catch up at the end of a run, and once it has been interrupted."""
 
 
 @asynccontextmanager
@@ -51,17 +51,19 @@ class OwnChecks:
             else:
                 await trio.sleep(_POLL_S)
 
-    async def finish(self, *, is_hurried: bool) -> None:
+    async def finish(self, interrupted: Callable[[], Awaitable[None]]) -> None:
         """Every reply that was offered is accounted for when this returns."""
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._stop_after, _HURRIED_WAIT_S if is_hurried else _LAST_WAIT_S)
+            nursery.start_soon(self._stop_in_time, interrupted)
             await self._run_a_batch()  # This also waits for the batch that `keep_up` has in hand.
             while self._waiting or self._lock.locked():
                 await self._run_a_batch()
             nursery.cancel_scope.cancel()
 
-    async def _stop_after(self, seconds: float) -> None:
-        await trio.sleep(seconds)
+    async def _stop_in_time(self, interrupted: Callable[[], Awaitable[None]]) -> None:
+        with trio.move_on_after(_LAST_WAIT_S):
+            await interrupted()
+            await trio.sleep(_HURRIED_WAIT_S)
         self._process.stop()
 
     async def _run_a_batch(self) -> None:

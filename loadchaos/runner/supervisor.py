@@ -155,7 +155,7 @@ async def _supervise(sides: Sides, interrupted: Interrupted) -> None:
         with trio.CancelScope(shield=True):
             for rounds, complete in zip(sides.rounds, are_up, strict=True):
                 rounds.figures.run.stopped_early = not (complete or reason)
-                rounds.figures.run.state = await _finish(rounds, complete, reason, was_interrupted)
+                rounds.figures.run.state = await _finish(rounds, complete, reason, was_interrupted, interrupted)
                 rounds.recorder.write(everything=True)
 
 
@@ -212,7 +212,7 @@ def _campaign(sides: Sides) -> Campaign | GatewayCampaign:
 
 
 async def _finish(
-    rounds: Rounds, complete: bool, reason: str, was_interrupted: bool
+    rounds: Rounds, complete: bool, reason: str, was_interrupted: bool, interrupted: Interrupted
 ) -> Literal["finished", "interrupted"]:
     target, history, figures = rounds.target, rounds.history, rounds.figures
     target.status.phase = "finishing"
@@ -222,7 +222,7 @@ async def _finish(
         await recovery.leave_everything(target, rounds.pool)
     figures.abandon_open_requests()
     if figures.own_checks:
-        await figures.own_checks.finish(is_hurried=was_interrupted)
+        await figures.own_checks.finish(interrupted)
     rounds.observe_server()
     rounds.end_round()
     figures.close_window()

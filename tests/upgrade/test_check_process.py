@@ -15,7 +15,7 @@ from harness import COMMAND, wait_until
 from loadchaos.own_checks.process import CheckProcess
 from loadchaos.runner.own_checks import OwnChecks
 from loadchaos.store.history import History
-from loadchaos.target.shell import is_alive
+from loadchaos.target.keeper import is_alive
 
 STARTS_PROCESSES = """
 import os, subprocess, time
@@ -90,7 +90,7 @@ def test_a_check_that_is_behind_at_the_end_keeps_its_results_and_counts_the_rest
         async with trio.open_nursery() as nursery:
             nursery.start_soon(checks.keep_up)
             await trio.to_thread.run_sync(wait_until, (tmp_path / "busy").exists)
-            await checks.finish(is_hurried=True)
+            await checks.finish(interrupted=trio.lowlevel.checkpoint)
             nursery.cancel_scope.cancel()
 
     with closing(CheckProcess([str(source)])) as process:
