@@ -18,6 +18,7 @@ from loadchaos.check.server.nan_logits import NanLogits
 from loadchaos.check.server.own import Own
 from loadchaos.check.server.preemption import Preemptions
 from loadchaos.check.server.process_faults import ProcessFaults
+from loadchaos.check.server.reached import Reached
 from loadchaos.check.server.release import Release
 from loadchaos.check.server.replies import Replies
 from loadchaos.check.server.silence import Silences
@@ -41,7 +42,7 @@ class Judge:
         self.liveness, self.canaries, self.silences = Liveness(state), Canaries(state), Silences(state)
         self.controls, self.freezes, self._tester = Controls(state), Freezes(state), Tester(state)
         self.corruption, self.gateway = Corruption(state), Gateway(state)
-        self._cache = Cache(state)
+        self._cache, self._reached = Cache(state), Reached(state)
         self.stages = CapacitySearch(state) if profile.mode == "capacity" else Stages(state)
         # Checks take each event, ask their questions and list their coverage in this order.
         self._checks: list[ServerCheck] = [
@@ -51,7 +52,8 @@ class Judge:
             self.silences,
             Features(state),
             Replies(state),
-            Earned(state),
+            self._reached,
+            Earned(state, self._reached),
             Release(state),
             Logs(state),
             self.corruption,
@@ -112,6 +114,8 @@ class Judge:
         ]
         run.untested = [f"{each.check}: {each.why}" for each in run.coverage if not each.judged]
         self.state.tester.workers, self.state.tester.warnings = run.tester.workers, list(self._tester.warnings())
+        unseen = self._reached.unseen
+        run.pairs = [pair for pair in run.pairs if unseen.isdisjoint(pair)]
         run.cache = self._cache.figures.result()
         run.gateway = self.gateway.figures if self.state.profile.upstream.port else None
         run.stages, run.capacity = self.stages.stages, self.stages.capacity

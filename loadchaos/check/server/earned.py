@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from loadchaos.check.reply.envelope import KEY_STATUSES, NO_CREDIT
+from loadchaos.check.server.reached import WHY_UNSEEN, Reached
 from loadchaos.check.server.rules import rule_for
 from loadchaos.check.server.state import ServerCheck, State, covered
 from loadchaos.data import events
@@ -42,8 +43,9 @@ class _Counts:
 class Earned(ServerCheck):
     reads = (events.Ended, events.Planned)
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, reached: Reached) -> None:
         super().__init__(state)
+        self._reached = reached
         self._all = _Counts()
         self._workloads: defaultdict[str, _Counts] = defaultdict(_Counts)
         """Outside a hunt's rounds, whose workloads are its ingredients."""
@@ -99,7 +101,10 @@ class Earned(ServerCheck):
         asked = (name for each in workloads for name, share in each.ingredients.items() if share)
         for name in dict.fromkeys([*self._hunted, *asked, *self._omitted]):
             why = self._omitted.get(name, "no request with it got far enough for it to act; it needs a longer run")
-            yield covered(Check(f"Requests with {name}", "server-error", why), self._uses[name])
+            uses = self._uses[name]
+            if uses and name in WHY_UNSEEN:
+                uses, why = self._reached.counts[name], WHY_UNSEEN[name]
+            yield covered(Check(f"Requests with {name}", "server-error", why), uses)
 
     def caveats(self) -> Iterator[str]:
         uses = [min(self._uses[name], _USES_IN_A_FULL_HUNT) for name in self._hunted]

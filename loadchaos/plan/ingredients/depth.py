@@ -80,7 +80,8 @@ def _overfill_cache(draft: Draft) -> bool:
         "cancelled-prefills",
         "depth",
         "One long prompt after another is cancelled in its prefill.",
-        acted=lambda op, row: row.left in ("waiting", "reply") and effects.left(op, row),
+        # A reply that is not streamed gives no sign of when its prefill ended.
+        acted=lambda op, row: row.left == "waiting" and effects.left(op, row),
         leaves=True,
     ),
 )
