@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from loadchaos.check.reply.envelope import GATEWAY_TIMEOUT
+from loadchaos.check.same_corruption import corruption_likeness
 from loadchaos.data.finding import OTHER_CAUSES, QUOTES, Finding
 from loadchaos.data.wording import failure_cause, gist
 
@@ -39,6 +40,8 @@ class Pair(NamedTuple):
 def likeness(one: Finding, other: Finding) -> Likeness:
     if one.code != other.code:
         return "different"
+    if one.code == "corruption" and (by_needs := corruption_likeness(one, other)):
+        return by_needs
     if not (one.cause_is_whole and other.cause_is_whole):
         answer = _across_releases(one, other)
         if answer:

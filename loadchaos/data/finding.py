@@ -127,6 +127,8 @@ class Finding(Struct):
     """It takes a request with one of these traits, since the others were spared beyond chance."""
     traits: dict[str, int] = {}
     """How many of the failing requests had each trait."""
+    needs: dict[str, bool] = {}
+    """Of a corruption: True for a condition that it surely needs, and False for one without which it often came."""
     logged: dict[str, int] = {}
     """The causes of the errors in the server's log that came with these failures, each with its count."""
     others: list[OtherCause] = []

@@ -46,10 +46,10 @@ class References:
         self._last_warm: dict[int, Op] = {}
         """For each witness with a reference, the last request that left its prompt in the cache for later ones."""
 
-    def new_family(self, number: int | None = None) -> Family:
+    def new_family(self, number: int | None = None, *, must_hit: bool = False) -> Family:
         """Without a number, it is one whose members get no reference."""
         number = next(self._unreferenced) if number is None else number
-        return Family(number, self.rng, self._target.baseline, self._target.profile.hunt)
+        return Family(number, self.rng, self._target.baseline, self._target.profile.hunt, must_hit=must_hit)
 
     def op_of(self, witness: Witness, manner: Manner) -> Op:
         family = witness.id // Family.MEMBERS
@@ -90,9 +90,9 @@ class References:
     async def add_family(self, deadline: float) -> None:
         await self._add(self.new_family(next(self._families)), deadline, None)
 
-    async def add_reasoning_family(self, deadline: float) -> None:
+    async def add_reasoning_family(self, reasoning: Reasoning, deadline: float) -> None:
         """Witnesses that think as the load does, where the others turn that off or end inside it."""
-        await self._add(self.new_family(next(self._reasoning_families)), deadline, self.options.longest_reasoning)
+        await self._add(self.new_family(next(self._reasoning_families)), deadline, reasoning)
 
     async def _add(self, family: Family, deadline: float, reasoning: Reasoning | None) -> None:
         prompt_tokens, history = 0, self._history
@@ -125,7 +125,7 @@ class References:
         self.rng.shuffle(witnesses)
         # The large ones go last, since on a slow server one of them takes all the time there is.
         witnesses.sort(key=lambda each: each.is_large)
-        # Those that reason to the end go first, so that the short ones run beside them.
+        # Those that think more than the usual ones go first, so that the short ones run beside them.
         usual = [each for each in witnesses if each.reasoning == self.options.usual_reasoning]
         longer = [each for each in witnesses if each.reasoning != self.options.usual_reasoning]
         queue = enumerate([*longer, *islice(cycle(usual), _MOST_GENTLE)])
@@ -160,7 +160,10 @@ class References:
 
     async def send_both_ways(self) -> None:
         """A second prompt is tried only if the first differs."""
-        baseline, reasoning = self._target.baseline, self.options.longest_reasoning
+        baseline, reasoning = (
+            self._target.baseline,
+            next(iter(self.options.other_reasoning), self.options.usual_reasoning),
+        )
         usable = self._history.judge.corruption.usable()
         plain = [each for each in usable if each.kind == "facts" and each.reasoning == reasoning]
         for witness in plain[: streaming.PROMPTS]:

@@ -22,6 +22,8 @@ THOUGHTS = 6
 _SHARE_WITH_SWITCH, _SHARE_WITHOUT = 0.25, 0.5
 """The share of the run's time that this may add. It is larger where only those witnesses reach an answer."""
 _LONGEST_THOUGHT_S, _MOST_THOUGHT_TOKENS = 60.0, 8192
+_OVERRUN = 2
+"""One reply is a rough measure, so it may take this many times what is affordable."""
 _ROOM_FACTOR = 3
 """Reasoning varies in length from prompt to prompt, so a witness gets this many times what the first one took."""
 _TRIAL_TOKENS = 8
@@ -63,8 +65,8 @@ def _has_thought(exchange: Exchange) -> bool:
     return bool(choice.reasoning.strip()) or is_unseen or bool(usage and usage.reasoning_tokens)
 
 
-def _trial(references: References, target: Target) -> Witness:
-    witness = references.new_family().member(0, references.options, plain=True)
+def _trial(references: References, target: Target, *, must_hit: bool = False) -> Witness:
+    witness = references.new_family(must_hit=must_hit).member(0, references.options, plain=True)
     streamed = apis.with_streaming(witness.op, True, wants_usage=not target.baseline.refuses("usage"))
     return replace(witness, op=streamed)
 
@@ -107,17 +109,19 @@ async def _measure_thinking(
 ) -> tuple[Thinking, Exchange]:
     """Lets the model think about one witness for as long as the run could afford for each. Returns that reply too."""
     baseline, share = target.baseline, _SHARE_WITH_SWITCH if switch else _SHARE_WITHOUT
-    affordable = int(min(_LONGEST_THOUGHT_S, share * run_s / THOUGHTS) / baseline.gap_s)
+    affordable_s = min(_LONGEST_THOUGHT_S, share * run_s / THOUGHTS)
     most = min(_MOST_THOUGHT_TOKENS, room_of(baseline) // 2)
-    limit = max(_DIRECT_TOKENS, min(affordable, most))
+    limit = max(_DIRECT_TOKENS, min(int(affordable_s / baseline.gap_s), most))
     exchange = await target.ask(replace(_limited(target, op, limit), all_logprobs=True))
     choice, usage = exchange.reply.first, exchange.reply.usage
     tokens = max(exchange.row.tokens, exchange.row.chunks, (usage and usage.reasoning_tokens) or 0)
-    # A model that rambles on after its answer has still reached it.
-    is_reached = _is_served(exchange) and choice.reached_answer
+    seconds = (exchange.row.end or 0) - exchange.row.sent
+    # The limit does not bound the time everywhere, and hidden reasoning makes the baseline's tokens look quick.
+    is_reached = _is_served(exchange) and choice.reached_answer and seconds <= _OVERRUN * affordable_s
     thinking = Thinking(
         switch=switch,
         tokens=tokens,
+        seconds=seconds,
         room=min(most, max(_ROOM_FACTOR * tokens, baseline.reasoning_tokens)) if is_reached else 0,
         is_shown=bool(choice.reasoning or glance.reply.first.reasoning or glance.reply.first.logprobs),
         has_logprobs=bool(glance.reply.first.logprobs),
@@ -156,7 +160,7 @@ async def _learn_cache(references: References, target: Target, history: History,
 
 async def _resend(references: References, target: Target, sender: PrefixSender) -> tuple[Witness, PrefixTrial]:
     """A new witness, sent until it hits, and at most as often as a prefix had to be sent in the baseline."""
-    witness, cache = _trial(references, target), target.baseline.cache
+    witness, cache = _trial(references, target, must_hit=True), target.baseline.cache
     witness = replace(witness, op=apis.with_limit(witness.op, 1))
     op, sends = references.op_of(witness, "retry"), 1 + max(1, cache.misses_first if cache else 0)
     trial = PrefixTrial([], sender.short_s, apis.prompt_tokens(op))

@@ -1,6 +1,6 @@
 """Is a request computed the same under load as alone? Witnesses are sent beside the load, to compare."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from itertools import cycle, islice
 
@@ -37,9 +37,11 @@ _USUAL_RIDERS, _MOST_RIDERS = 3, 5
 _FOLLOW_UP, _FOLLOW_UP_CLIENTS, _MOST_EXTENSIONS = 400, 6, 3
 _PRESSURE = 0.85
 """With this share of the KV cache in use, long witnesses are preferred, since those get preempted."""
+_LARGE_SHARE = 0.4
+"""Where only large witnesses can be seen to hit the cache, they get this share of the witnesses' prompt tokens."""
 _LAST_RIDER_S = 10.0
-_REASONING_TOKENS = {"off": 20, "cut": 60}
-"""For each short witness, about so many tokens go to those that reason to the end: more if only they get an answer."""
+_LIKE_THE_LEAD_CHANCE = 0.6
+"""After a deviation, so many witnesses think as that one did, since a fault may need the reasoning."""
 _RETRY_CHANCE, _NEIGHBOUR_CHANCE, _KNOWN_TEXT_CHANCE = 0.5, 0.15, 0.08
 
 
@@ -51,7 +53,7 @@ class Witnesses:
         self._rng = self._references.rng
         self._is_ready = self._affords_large = False
         self._is_load_seeded = self._is_overfilling = self._cancels_prefills = False
-        self._riding = self._sent = 0
+        self._riding = self._sent = self._spent_on_large = 0
         self._unretried: deque[tuple[Witness, Op]] = deque(maxlen=_MOST_RIDERS)
         """Those that were cancelled, and are yet to be sent again."""
         self._prepared, self._spent = Tally(), Tally()
@@ -64,11 +66,10 @@ class Witnesses:
             why = f"replies can be compared only under greedy decoding, and {baseline.why_not_greedy}"
             history.append(WitnessesLeftOut(history.now(), why))
             return
-        each_s = (
-            baseline.ttft_s
-            + plan.prompt_tokens(baseline, target.profile.hunt) * baseline.prefill_s
-            + 12 * baseline.gap_s
-        )
+        each_s = plan.prompt_tokens(baseline, target.profile.hunt) * baseline.prefill_s + 12 * baseline.gap_s
+        # After hidden reasoning, the wait for a first token is mostly the reasoning, which has a budget of its own.
+        if "thinks-unseen" not in baseline.habits:
+            each_s += baseline.ttft_s
         least_s, began = max(_LEAST_PREPARING_S, _LEAST_REQUESTS * each_s), history.now()
         if least_s > _MOST_SHARE * seconds:
             why = f"it needs a load of {least_s / _MOST_SHARE:.0f} s or more on this server; give a longer --duration"
@@ -85,14 +86,14 @@ class Witnesses:
             budget_s += THOUGHTS * thought_s
         for number in range(plan.FAMILIES):
             await references.add_family(start + budget_s * (0.5 if number else 2))
-        if options.usual_reasoning != options.longest_reasoning:
+        for reasoning in options.other_reasoning:
             before = history.now()
-            await references.add_reasoning_family(before + budget_s + THOUGHTS * thought_s)
+            await references.add_reasoning_family(reasoning, before + budget_s + THOUGHTS * thought_s)
             # With only three such prompts, one that runs out of room would leave too few for a finding.
-            await references.add_reasoning_family(history.now() + max(budget_s / 4, thought_s / 2))
-            start += history.now() - before + thought_s
+            await references.add_reasoning_family(reasoning, history.now() + budget_s / 8)
+            start += history.now() - before
         target.status.phase = f"measuring how far batching moves replies (2 of 2, about {budget_s:.0f} s in all)"
-        await references.measure_noise(start + 0.85 * budget_s, overtime_s=budget_s / 2 + thought_s)
+        await references.measure_noise(start + 0.85 * budget_s + thought_s, overtime_s=budget_s / 2 + thought_s)
         await references.repeat_if_noisy(history.now() + budget_s / 2)
         await references.send_both_ways()
         self._is_ready = True
@@ -104,7 +105,7 @@ class Witnesses:
     def _thought_s(self) -> float:
         """How long a witness takes on the idle server if it reasons to the end."""
         thinking = self._references.options.thinking
-        return thinking.tokens * self._target.baseline.gap_s if thinking and thinking.room else 0.0
+        return thinking.seconds if thinking and thinking.room else 0.0
 
     def _is_within(self, share: float, load: Tally, probes: Tally, *, prompts_only: bool = False) -> bool:
         """The references use up at most half of the share, so that witnesses are sent from the first round on."""
@@ -211,14 +212,20 @@ class Witnesses:
         self._count(exchange)
         return exchange
 
-    def _count(self, exchange: Exchange) -> None:
+    def _count(self, exchange: Exchange) -> int:
+        """Returns the prompt tokens that had to be computed."""
         # A request that was left states no usage. Cached tokens take nothing from the load.
         row = exchange.row
-        self._spent.prompt_tokens += (row.prompt_tokens or apis.prompt_tokens(exchange.op)) - (row.cached_tokens or 0)
+        computed = (row.prompt_tokens or apis.prompt_tokens(exchange.op)) - (row.cached_tokens or 0)
+        self._spent.prompt_tokens += computed
         self._spent.tokens += row.tokens
+        return computed
 
     async def _judge_one(self, witness: Witness, op: Op, manner: Manner) -> None:
-        self._count(exchange := await self._references.send(witness, op, manner, "load"))
+        exchange = await self._references.send(witness, op, manner, "load")
+        computed = self._count(exchange)
+        if witness.is_large:
+            self._spent_on_large += computed
         self._sent += 1
         if exchange.row.outcome != "completed":
             await trio.sleep(0.2)  # A server that sheds load or has died is not hammered.
@@ -228,12 +235,12 @@ class Witnesses:
         return self._is_overfilling or (gauges is not None and (gauges.kv or 0) > _PRESSURE)
 
     def _pick_reasoning(self) -> plan.Reasoning:
-        options = self._references.options
-        usual, longest = options.usual_reasoning, options.longest_reasoning
-        if options.thinking is None or usual == longest:
-            return usual
-        chance = min(0.5, _REASONING_TOKENS[usual] / max(1, options.thinking.tokens)) if longest == "whole" else 0.25
-        return longest if self._rng.random() < chance else usual
+        options, lead = self._references.options, self._judge.last_lead
+        if lead and self._judge.is_suspicious and self._rng.random() < _LIKE_THE_LEAD_CHANCE:
+            return lead.reasoning
+        shares = options.other_reasoning
+        shares[options.usual_reasoning] = 1 - sum(shares.values())
+        return self._rng.choices(list(shares), list(shares.values()))[0]
 
     def _new_witness(self, reasoning: plan.Reasoning) -> Witness:
         return self._references.new_family().member(0, self._references.options, plain=True, reasoning=reasoning)
@@ -251,6 +258,8 @@ class Witnesses:
             return self._new_witness(reasoning)
         usable = alike or usable
         under_pressure = self._is_under_pressure()
+        has_spare_tokens = self._spent_on_large <= _LARGE_SHARE * self._spent.prompt_tokens
+        owes_hits = has_spare_tokens and not under_pressure and plan.tokens_for_a_hit(self._target.baseline) > 0
 
         def weight(witness: Witness) -> float:
             """Costly witnesses are kept for the conditions that only they can meet."""
@@ -260,6 +269,8 @@ class Witnesses:
                 return 5
             if witness.is_large and manner == "retry" and self._cancels_prefills and self._affords_large:
                 return 30  # Beside other long prefills, its own is split into chunks, and a cancel lands between them.
+            if witness.is_large and manner == "warm" and owes_hits:
+                return 10
             if witness.is_large:
                 return (1 if manner == "retry" else 0.2) if self._affords_large and not under_pressure else 0.01
             return 1
@@ -273,11 +284,12 @@ class Witnesses:
         if not self._is_ready or within_s <= 0:
             return
         usable, options, deadline = self._judge.usable(), self._references.options, self._history.now() + within_s
-        usual = sum(each.reasoning == options.usual_reasoning for each in usable)
-        if usual < plan.FAMILIES * plan.Family.MEMBERS:
+        counts = Counter(each.reasoning for each in usable)
+        for reasoning in options.other_reasoning:
+            if counts[reasoning] < 2 * plan.Family.MEMBERS:
+                await self._references.add_reasoning_family(reasoning, deadline)
+        if counts[options.usual_reasoning] < plan.FAMILIES * plan.Family.MEMBERS:
             await self._references.add_family(deadline)
-        if options.usual_reasoning != options.longest_reasoning and len(usable) - usual < 2 * plan.Family.MEMBERS:
-            await self._references.add_reasoning_family(deadline)
 
     async def follow_up(self, within_s: float) -> None:
         """More witnesses, beside each other and sampled requests, until the judge can tell or the time is over.

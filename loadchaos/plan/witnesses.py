@@ -24,6 +24,10 @@ PENALTY = 2.0
 _ANSWER_TOKENS, _LONG_TOKENS = 20, 48
 _BRIEF_THOUGHT = 64
 """Reasoning of up to this many tokens costs so little that every witness waits for the answer."""
+_WHOLE_TOKENS = {"off": 25, "cut": 100}
+"""For each witness sent, about so many tokens go to those that reason to the end: more if only they get an answer."""
+_CUT_SHARE = 0.2
+"""Where thinking can be turned off, this share of witnesses still starts to think, since that costs little."""
 _KNOWN_TEXT_TOKENS = 48
 _GLANCE_TOKENS = 6
 """Wrong keys and values move the logprobs of the very next tokens, so most witnesses can be this short."""
@@ -69,7 +73,8 @@ class Thinking(Struct, frozen=True):
     switch: Json = {}
     """The fields that were seen to turn it off."""
     tokens: int = 0
-    """The length of a witness's reply, with its reasoning."""
+    seconds: float = 0.0
+    """The length of a witness's reply with its reasoning, and how long it takes on the idle server."""
     room: int = 0
     """What a limit must add for the answer to be reached; 0 if the run has no time for that."""
     is_shown: bool = True
@@ -104,11 +109,15 @@ class Options(Struct, frozen=True):
         return "cut"
 
     @property
-    def longest_reasoning(self) -> Reasoning:
-        """That of the witnesses which are there to test the reasoning, and the answer after it."""
-        if self.thinking is None:
-            return ""
-        return "whole" if self.thinking.room else "cut"
+    def other_reasoning(self) -> dict[Reasoning, float]:
+        """That of the few witnesses which test what the usual ones leave out, each with its share of all sends."""
+        thinking, usual = self.thinking, self.usual_reasoning
+        shares: dict[Reasoning, float] = {}
+        if thinking and thinking.room and usual != "whole":
+            shares["whole"] = min(0.5, _WHOLE_TOKENS[usual] / max(1, thinking.tokens))
+        if thinking and thinking.is_shown and not thinking.is_unlimited and usual == "off":
+            shares["cut"] = _CUT_SHARE
+        return shares
 
 
 def cache_fields(options: Options, salt: str, *, cold: bool) -> Json:
@@ -118,18 +127,16 @@ def cache_fields(options: Options, salt: str, *, cold: bool) -> Json:
     return {options.cold_field: False} if cold and options.cold_field else {}
 
 
-def _block_of(baseline: Baseline) -> int:
-    """The least that a prompt must hold to hit the cache, or the stated block if that would take too long."""
-    step, cache = baseline.hit_tokens, baseline.cache
+def tokens_for_a_hit(baseline: Baseline) -> int:
+    """The prompt that it takes to see a hit, where the stated block misleads or only times tell; otherwise 0."""
+    cache, step = baseline.cache, baseline.hit_tokens
     if cache and cache.is_coarse:
-        least = step * (1 + cache.shortfall // step)
-        if least * baseline.prefill_s < _PREFILL_S:
-            return least
-    return baseline.block_tokens or _USUAL_BLOCK
+        return step * (1 + cache.shortfall // step) + step // 4
+    return cache.words if cache and cache.source == "times" and cache.words > _LEAST_PROMPT else 0
 
 
 def prompt_tokens(baseline: Baseline, caps: Hunt) -> int:
-    block = _block_of(baseline)
+    block = baseline.block_tokens or _USUAL_BLOCK
     wanted = max(_LEAST_PROMPT, min(3 * block, max(3 * block // 2, int(_PREFILL_S / baseline.prefill_s))))
     return min(wanted, room_of(baseline) // 3, caps.max_prompt_tokens or wanted)
 
@@ -165,22 +172,27 @@ class Family:
 
     MEMBERS = 3
 
-    def __init__(self, number: int, rng: Random, baseline: Baseline, caps: Hunt) -> None:
+    def __init__(self, number: int, rng: Random, baseline: Baseline, caps: Hunt, *, must_hit: bool = False) -> None:
         self._number, self._rng, self._baseline, self._caps = number, rng, baseline, caps
         tokens = prompt_tokens(baseline, caps)
         # With large blocks most families span only one edge, since three blocks would leave room for few witnesses.
         if number % _SPANNING_EVERY:
-            tokens = min(tokens, max(_LEAST_PROMPT, 5 * _block_of(baseline) // 4))
-        largest = min(int(_PREFILL_S / 3 / baseline.prefill_s), room_of(baseline) // 3, _LARGEST_PROMPT)
+            tokens = min(tokens, max(_LEAST_PROMPT, 5 * baseline.block_tokens // 4))
+        largest = min(int(_PREFILL_S / 3 / baseline.prefill_s), _LARGEST_PROMPT)
+        # Only the large family is made long enough for a coarse cache, since long prompts leave room for few witnesses.
+        for_a_hit = tokens_for_a_hit(baseline)
+        is_for_hits = for_a_hit > tokens and for_a_hit * baseline.prefill_s < _PREFILL_S
+        largest = min(for_a_hit if is_for_hits else largest, room_of(baseline) // 3)
         largest = min(largest, caps.max_prompt_tokens or largest)
-        self._is_large = number >= 0 and number % len(_KINDS) == _LARGE_FAMILY and largest > 2 * tokens
+        is_its_turn = number >= 0 and number % len(_KINDS) == _LARGE_FAMILY
+        self._is_large = (is_its_turn and largest > 2 * tokens) or (is_for_hits and (is_its_turn or must_hit))
         tokens = largest if self._is_large else tokens
         count = max(3, min(_MOST_FACTS, tokens // (2 * _FACT_TOKENS)))
         self._names = rng.sample(_NAMES, count)
         self._codes = [self._code() for _ in range(count)]
         self._fillers = [text.filler(rng, max(1, tokens // count - _FACT_TOKENS)) for _ in range(count)]
         # The words after the number put the first fact at another place of its block in each family.
-        words = rng.randrange(min(_block_of(baseline), tokens // 4) + 1)
+        words = rng.randrange(min(baseline.block_tokens or _USUAL_BLOCK, tokens // 4) + 1)
         self._title = f"Record {rng.randrange(10**8)}{' river' * words}."
 
     def _code(self) -> str:
@@ -251,7 +263,7 @@ class Family:
     def _padding(self, first_prompt_tokens: int) -> int:
         if not first_prompt_tokens or self._caps.max_prompt_tokens:
             return 0
-        block = self._baseline.hit_tokens or _USUAL_BLOCK
+        block = self._baseline.block_tokens or _USUAL_BLOCK
         padding = (self._rng.randint(-1, 1) - first_prompt_tokens) % block
         return padding if padding * self._baseline.prefill_s < _PREFILL_S / 2 else 0
 

@@ -39,6 +39,7 @@ from loadchaos.check.server.witness_suspicion import (
     Seen,
     Suspicion,
     needs_of,
+    proven_needs,
     weigh,
 )
 from loadchaos.data import events
@@ -99,6 +100,7 @@ class Corruption(ServerCheck):
         """A witness has lately deviated by more than noise usually does."""
         self.leads = 0
         """How many have done so, for no known finding."""
+        self.last_lead: Witness | None = None
 
     def usable(self) -> list[Witness]:
         """The witnesses that have a reference and have not been dropped."""
@@ -241,6 +243,7 @@ class Corruption(ServerCheck):
         if proof and (sign is not CHANGED or CHANGED in self._proven):
             occurrence.symptom = replace(proof, seen=occurrence.symptom.seen)
             self.state.ledger.add(occurrence)
+            self._enter_needs(sign, proof.cause)
         if proof:
             return
         request = occurrence.request
@@ -248,7 +251,7 @@ class Corruption(ServerCheck):
         if seen.witness.id in self._references:
             self._deviations[seen.witness.id, sign] += 1
         if sign.tolerated is not None and (sign is not LOGPROBS or seen.ratio > 2):
-            self.is_suspicious, self.leads = True, self.leads + 1
+            self.is_suspicious, self.leads, self.last_lead = True, self.leads + 1, seen.witness
         if sign not in self._suspicions and (suspicion := self._weigh(sign)):
             self._suspicions[sign] = suspicion
 
@@ -371,6 +374,11 @@ class Corruption(ServerCheck):
         counts = f"{len(suspicion.deviants)} of {suspicion.out_of + suspicion.clean_since} test requests deviated."
         case = self.state.ledger.cases["corruption", sign.cause]
         self.state.ledger.rule(case, case.severity, f"{counts} {control}")
+        self._enter_needs(sign, sign.cause)
+
+    def _enter_needs(self, sign: Sign, cause: str) -> None:
+        finding = self.state.ledger.cases["corruption", cause].finding
+        finding.needs = proven_needs(sign, self._recent) or finding.needs
 
     def _file_named(self, suspicion: Suspicion, confidence: Confidence) -> bool:
         """Deviants that a check of single replies names are its finding, for which the repeats were the control."""

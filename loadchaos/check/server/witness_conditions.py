@@ -84,6 +84,8 @@ class Conditions:
         self._state = state
         self._source: CacheSource | None = None
         self._saved_s = 0.0
+        self._least_tokens = 0
+        """A prompt that is much shorter than the one that hit on the idle server may be too short for a hit."""
         self._hits, self._preemptions = _Counter(), _Counter()
         self._waiting: deque[_Waiting] = deque(maxlen=_MOST_WAITING)
         self._shown: Counter[tuple[str, frozenset[Sign]]] = Counter()
@@ -91,6 +93,7 @@ class Conditions:
     def learn_cache(self, trials: list[PrefixTrial]) -> None:
         cache = learned(trials)
         self._source, self._saved_s = source_of_hits(trials), cache.saved_s if cache else 0.0
+        self._least_tokens = max(self._state.baseline.hit_tokens, trials[0].sends[0].row.prompt_tokens // 2)
 
     def count(self, condition: str, blind: Container[Sign]) -> int:
         """The witnesses that were shown to meet it, and whose answer was compared by some sign that is not blind."""
@@ -126,16 +129,19 @@ class Conditions:
             ADAPTER: event.manner == "adapter",
         }
         possible = {name for name, holds in may_have_met.items() if holds}
-        may_claim_hit = is_hit is None and event.is_repeat and self._source == "metrics"
+        may_claim_hit = is_hit is None and self._source == "metrics" and self._may_hit(event, row)
         self._waiting.append(_Waiting(row, possible, signs, may_claim_hit))
         return possible
+
+    def _may_hit(self, event: Witnessed, row: Row) -> bool:
+        return event.is_repeat and not 0 < row.prompt_tokens < self._least_tokens
 
     def _is_hit(self, event: Witnessed, row: Row) -> bool | None:
         """None if the reply itself does not tell."""
         if row.cached_tokens is not None or (self._source == "usage" and row.prompt_tokens):
             # The template alone may hit.
             return (row.cached_tokens or 0) > SOME_SHARE * row.prompt_tokens
-        if self._source == "times" and event.is_repeat:
+        if self._source == "times" and self._may_hit(event, row):
             waited_s = (row.first or row.end or 0) - row.sent
             # A hit that queued looks like a miss, so a late first token tells nothing.
             if waited_s < self._state.baseline.ttft_s + row.prompt_tokens / 2 * self._saved_s:

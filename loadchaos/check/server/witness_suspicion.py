@@ -25,8 +25,8 @@ _EXCUSING_SHARE = 1 / 3
 """Load is not the cause if repeats with no load deviate at this share of the rate under load, or of one in two."""
 _TITLE_CHANCE, _IDENTITY_CHANCE = 0.05, 0.001
 """A condition is needed if the deviants would all meet it this rarely by chance. Telling faults apart takes more."""
-_REASONING = "reasoning"
-"""The group of the witnesses that reason and then answer. They may be few, and the only ones that a fault hits."""
+_REASONING = "whole", "cut"
+"""The groups of the witnesses that think. They may be few, and the only ones that a fault hits."""
 
 
 @dataclass(eq=False)
@@ -50,9 +50,7 @@ class Seen:
         return (self.shift or 0) / self.limit
 
     def is_in(self, group: str) -> bool:
-        if group == _REASONING:
-            return self.witness.reasoning == "whole"
-        return not group or group in self.conditions
+        return not group or group in self.conditions or group == self.witness.reasoning
 
 
 @dataclass
@@ -128,7 +126,7 @@ def weigh(sign: Sign, recent: Sequence[Seen], share: float, windows: float) -> S
     `share` of healthy witnesses may show the sign. For logprobs, that follows from the shifts themselves.
     """
     suspicions = []
-    for group in ("", *CONDITIONS, _REASONING):
+    for group in ("", *CONDITIONS, *_REASONING):
         peers = [seen for seen in recent if sign in seen.signs and seen.is_in(group)]
         for deviants, tolerated in _tiers(sign, peers, share):
             if _is_too_many(deviants, len(peers), tolerated, windows):
