@@ -71,8 +71,11 @@ def _result(function: Callable[..., Any], line: bytes) -> tuple[str, str]:
 
 
 def main() -> None:
-    # What a check prints or reads must not get into the pipes.
-    given, output = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb", buffering=0)
+    requests, results, *sources = sys.argv[1:]
+    given, output = os.fdopen(int(requests), "rb"), os.fdopen(int(results), "wb", buffering=0)
+    # A check's subprocess must not keep a pipe open, and what a check prints must not reach the terminal.
+    for pipe in (given, output):
+        os.set_inheritable(pipe.fileno(), False)
     for descriptor in (0, 1, 2):
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
 
@@ -82,7 +85,7 @@ def main() -> None:
         )
 
     checks: dict[str, Callable[..., Any]] = {}
-    for source in sys.argv[1:]:
+    for source in sources:
         try:
             found = _functions(source)
         except BaseException as error:

@@ -1,23 +1,23 @@
 """Running a team's own checks on exchanges. It blocks, so a run calls it from a thread."""
 
+import json
 import os
 import select
+import shlex
 import subprocess
 import sys
 import threading
 import time
-import uuid
 from contextlib import suppress
 from http import HTTPStatus
 
 import msgspec
 
-from loadchaos import apis, views
+from loadchaos import apis, keeper, views
 from loadchaos.data.errors import UsageError
 from loadchaos.data.events import OwnChecksRan, OwnFailure
 from loadchaos.data.exchange import Choice, Exchange, Row
 from loadchaos.data.op import Op
-from loadchaos.own_checks import guard
 
 _LOADING_S, HANG_S = 60.0, 5.0
 
@@ -49,29 +49,28 @@ def _views(exchange: Exchange, choice: Choice) -> tuple[views.Request, views.Rep
 
 
 class _Child:
-    """One process that runs the checks, and the guard that ends it."""
+    """One process that runs the checks, and the keeper that ends it."""
 
     def __init__(self, sources: list[str]) -> None:
         # A module's name is looked for in the working directory too, but not before loadchaos has been imported.
         code = "import sys; from loadchaos.own_checks.child import main; sys.path.append(''); main()"
-        python, tag = [sys.executable, "-P", "-B"], uuid.uuid4().hex
-        self._process = subprocess.Popen(
-            [*python, "-c", code, *sources],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-            env=os.environ | {guard.TAG: tag},
-        )
-        assert self._process.stdin and self._process.stdout
-        self._input, self._output, self._pending = self._process.stdin, self._process.stdout, b""
-        self._guard = subprocess.Popen(
-            [*python, guard.__file__, str(self._process.pid), tag],
+        (requests_out, requests_in), (results_out, results_in) = os.pipe(), os.pipe()
+        childs_ends = [str(requests_out), str(results_in)]
+        python = [sys.executable, "-P", "-B"]
+        self._keeper = subprocess.Popen(
+            [*python, "-m", keeper.__name__, *childs_ends],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             start_new_session=True,
-            # While the guard holds its input open, the child stays, and its subprocesses can be found through it.
-            pass_fds=[self._input.fileno()],
+            pass_fds=[requests_out, results_in],
+            bufsize=0,
         )
+        os.close(requests_out)
+        os.close(results_in)
+        self._input, self._output, self._pending = os.fdopen(requests_in, "wb"), os.fdopen(results_out, "rb"), b""
+        command = shlex.join(["exec", *python, "-c", code, *childs_ends, *sources])
+        assert self._keeper.stdin
+        self._keeper.stdin.write(json.dumps(command).encode() + b"\n")
 
     def write(self, line: bytes) -> None:
         with suppress(BrokenPipeError):
@@ -91,15 +90,15 @@ class _Child:
 
     def kill(self) -> None:
         """A thread that waits in `read` then returns."""
-        assert self._guard.stdin
-        self._guard.stdin.close()
-        self._guard.wait()
-        self._process.kill()
+        assert self._keeper.stdin
+        self._keeper.stdin.close()
+        self._keeper.wait()
 
     def close(self) -> None:
         self.kill()
-        with suppress(BrokenPipeError), self._process:
-            pass
+        self._output.close()
+        with suppress(BrokenPipeError):
+            self._input.close()
 
 
 class CheckProcess:

@@ -8,11 +8,12 @@ from subprocess import DEVNULL, PIPE, STDOUT
 import psutil
 import trio
 
+from loadchaos import keeper
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.events import Exited
 from loadchaos.data.profile import Target
 from loadchaos.store.history import History
-from loadchaos.target import keeper, shell
+from loadchaos.target import shell
 from loadchaos.target.log import ServerLog
 
 _READY_POLL_S = 0.05

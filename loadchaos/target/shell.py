@@ -11,9 +11,9 @@ from contextlib import asynccontextmanager, suppress
 import psutil
 import trio
 
+from loadchaos import keeper
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.pool.pipes import read_to_end
-from loadchaos.target import keeper
 
 _SHELLS = ("sh", "dash", "bash", "zsh", "ksh", "ash", "fish", "busybox")
 _MAX_LINE_BYTES = 16_000

@@ -9,7 +9,7 @@ import pytest
 from cli.in_process import invoke
 from harness import COMMAND, launched, read_summary, requests_recorded, simulator, wait_until
 
-from loadchaos.target.keeper import is_alive
+from loadchaos.keeper import is_alive
 
 
 @contextmanager

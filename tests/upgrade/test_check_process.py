@@ -12,10 +12,10 @@ import trio
 from check.server.histories import exchange, judge_of
 from harness import COMMAND, wait_until
 
+from loadchaos.keeper import is_alive
 from loadchaos.own_checks.process import CheckProcess
 from loadchaos.runner.own_checks import OwnChecks
 from loadchaos.store.history import History
-from loadchaos.target.keeper import is_alive
 
 STARTS_PROCESSES = """
 import os, subprocess, time

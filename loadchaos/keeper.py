@@ -1,8 +1,9 @@
-"""The process that runs one of the profile's commands, and ends all that the command started.
+"""The process that runs one of the profile's commands or a team's own checks, and ends all that the command started.
 
 Its first line of input is the command, as JSON. It answers with the shell's process id and, later, its exit status. The
-command's own output goes to the keeper's standard error. Only the supervisor holds the input open, so the input ends
-however the supervisor does, also by SIGKILL. The keeper then ends the command.
+command's own output goes to the keeper's standard error, and it inherits the descriptors in the arguments. Only the
+supervisor holds the input open, so the input ends however the supervisor does, also by SIGKILL. The keeper then ends
+the command.
 
 A daemon leaves its session and its parent, and may clear its environment. On Linux the keeper adopts such orphans, so
 they stay its descendants. Elsewhere they are found by their process group, or by a variable that they inherit.
@@ -102,6 +103,8 @@ def main() -> None:
     shell = _start(json.loads(sys.stdin.readline()))
     # The supervisor reads the command's output to its end, which a copy held here would put off.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    for descriptor in sys.argv[1:]:
+        os.close(int(descriptor))
     _say(shell)
     Thread(target=_reap, args=(shell,), daemon=True).start()
     sys.stdin.read()
