@@ -50,7 +50,9 @@ def run(port: int, upstream: int, seed: int, duration: str) -> tuple[bool, float
         sets = [f"upstream.port={upstream}"]
         summary = loadchaos.run("gateway", url=f"127.0.0.1:{port}", sets=sets, seed=seed, duration=duration, out=folder)
     assert summary.gateway is not None
-    return summary.verdict == "pass" and not summary.findings, summary.gateway.added_latency[-1].ttft_ms.p50 or 0
+    # With nothing in between, a run is inconclusive for that reason alone.
+    is_clean = not summary.findings and all(reason.startswith("no gateway") for reason in summary.reasons)
+    return is_clean, summary.gateway.added_latency[-1].ttft_ms.p50 or 0
 
 
 def through_proxy(upstream: int, delay_ms: float) -> float:
@@ -67,7 +69,7 @@ def main() -> int:
     parser.add_argument("--duration", default="12s", help="of each run with nothing in between")
     given, upstream = parser.parse_args(), free_port()
     passes, added = zip(*(run(upstream, upstream, seed, given.duration) for seed in range(given.seeds)), strict=True)
-    print(f"Nothing in between: {sum(passes)} of {given.seeds} seeds pass; {median(added):.2f} ms added")
+    print(f"Nothing in between: {sum(passes)} of {given.seeds} seeds have no finding; {median(added):.2f} ms added")
     # The proxy takes time of its own, so it is also measured with no delay.
     bare, delayed = (through_proxy(upstream, delay_ms) for delay_ms in (0, PLANTED_MS))
     print(f"A proxy: {bare:.2f} ms, and {delayed:.2f} ms with {PLANTED_MS} ms planted in it")

@@ -11,6 +11,7 @@ from loadchaos.data.units import Json
 from loadchaos.data.upstream import Answer, Delta, Failure
 
 PATH = "/chat/completions"
+FAILURE_MESSAGE = "A scripted failure."
 _PROMPT_TOKENS, _CACHED_TOKENS = 137, 64
 _SPLIT_S = 0.002
 """The halves of a split event are written this far apart, so that they arrive in two reads."""
@@ -85,7 +86,7 @@ def response(answer: Answer, body: Json, failure: Failure | None, id: str) -> Re
 
 def error_body(status: int) -> Json:
     kind = _ERROR_TYPES.get(status, "server_error")
-    return {"error": {"message": "A scripted failure.", "type": kind, "param": None, "code": status}}
+    return {"error": {"message": FAILURE_MESSAGE, "type": kind, "param": None, "code": status}}
 
 
 def page(path: str, model: str) -> Json | None:

@@ -14,8 +14,24 @@ _STANDARD = (
     "temperature", "top_p", "seed", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs", "top_logprobs",
     "parallel_tool_calls", "reasoning_effort",
 )  # fmt: skip
-EXTENSIONS = ("top_k", "min_p", "repetition_penalty", "ignore_eos", "chat_template_kwargs")
+EXTENSIONS = (
+    "top_k", "min_p", "repetition_penalty", "length_penalty", "use_beam_search", "allowed_token_ids", "bad_words",
+    "custom_logit_processor", "ignore_eos", "min_tokens", "stop_token_ids", "stop_regex", "include_stop_str_in_output",
+    "no_stop_trim", "skip_special_tokens", "echo", "truncate_prompt_tokens", "thinking_token_budget", "chat_template",
+    "chat_template_kwargs", "continue_final_message", "structured_outputs", "regex", "ebnf", "grammar",
+    "repeat_penalty", "typical_p", "mirostat",
+)  # fmt: skip
 """Engines take these beyond the Chat Completions API, so a gateway may leave them out on purpose."""
+WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("temperature", "top_p", "repetition_penalty", "length_penalty", "repeat_penalty"), (1,)),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_p", "min_tokens", "mirostat"), (0,)),
+    **dict.fromkeys(("ignore_eos", "use_beam_search", "echo", "continue_final_message"), (False,)),
+    **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim"), (False,)),
+    **dict.fromkeys(("parallel_tool_calls", "skip_special_tokens"), (True,)),
+    "typical_p": (1,),
+    "top_k": (0, -1),
+}
+"""The values that turn a setting off. Routers that parse a request into a struct write them out."""
 _LIMITS = ("max_tokens", "max_completion_tokens")
 _NO_PARAMETERS: tuple[Json, ...] = ({}, {"type": "object"})
 _READ = {
@@ -81,5 +97,5 @@ def fields_for(setting: str) -> tuple[str, ...]:
 
 
 def meaningful_part(body: Json) -> Json:
-    """A chat body without the fields that a gateway adds, which may hold its keys."""
+    """A chat body with only the fields that are compared."""
     return {field: value for field, value in body.items() if field in _READ}

@@ -16,6 +16,8 @@ LEAST_RISE = 2
 RECURRENCES, CLEAN_TRIALS = 3, 5
 """A rare error is new once its traffic has brought it back this often, or the old server has survived it this often
 while the new one stayed down. It must never show on the old one."""
+_OF_THE_COMPUTATION = ("logprobs", "sampling", "seed", "penalties")
+"""Text that reaches the wrong client does not explain a corruption with one of these causes."""
 _GRAVITY: tuple[Status, ...] = ("new", "unconfirmed", "shared", "gone")
 
 
@@ -65,7 +67,8 @@ def side_by_side(
             status, why = _only_on_new(now, recheck, share)
         else:
             status, why = _doubt(now, was, is_certain, recheck) or _on_both(now, was, share)
-        if now and (status, now.code) == ("unconfirmed", "corruption") and has_cross_talk:
+        is_wrong_text = now is not None and now.code == "corruption" and now.cause not in _OF_THE_COMPUTATION
+        if status == "unconfirmed" and is_wrong_text and has_cross_talk:
             status, why = "shared", "both servers mix up replies, and now and then that hits a test request"
         ids, counts = (now.id if now else "", was.id if was else ""), (now.count if now else 0, was.count if was else 0)
         sides = Sides(status, finding.code, finding.cause, finding.severity, finding.title, *ids, *counts, why)

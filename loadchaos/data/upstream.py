@@ -60,7 +60,7 @@ class Attempt(Struct, omit_defaults=True):
     at: float
     replica: int = 0
     body: Json | None = None
-    """The fields that carry meaning; None if they are those of the attempt before."""
+    """All of it, without the gateway's keys; None if it is that of the attempt before."""
     fails: bool = False
     """The script had this one fail."""
     ending: Literal["open", "ended", "left"] = "open"
@@ -84,5 +84,7 @@ class Transit(Struct, omit_defaults=True):
     waited: bool | None = None
     """Whether the retries honoured Retry-After; None if that did not arise."""
     beside: int = 0
+    is_bypassed: bool = False
+    """It was answered without reaching the upstream."""
     rate_limited: bool = False
     """It was turned away by a limit on requests over time, as far as the refusal's words tell."""

@@ -12,14 +12,13 @@ from aiohttp import web
 from loadchaos.apis import chat_upstream
 from loadchaos.apis.errors import DECODE_ERRORS
 from loadchaos.apis.meaning import meaningful_part
-from loadchaos.data.credentials import looks_secret
 from loadchaos.data.events import UpstreamCounted
 from loadchaos.data.exchange import Row
 from loadchaos.data.op import Op
-from loadchaos.data.redact import map_strings
 from loadchaos.data.units import Json
 from loadchaos.data.upstream import UNSCRIPTED, Answer, Attempt
 from loadchaos.drive import http
+from loadchaos.drive.gateway_keys import without_keys
 from loadchaos.drive.messages import Serve
 from loadchaos.drive.meter import Meter
 from loadchaos.plan.marker import markers_in
@@ -31,7 +30,6 @@ _LINGER_S = 0.5
 _ARRIVALS_END_S = 2.0
 """An answer that waits for other requests starts when none has arrived for this long."""
 _LONGEST_SILENCE_S = 12.0
-_SHORTEST_KEY = 8
 
 
 @dataclass
@@ -106,8 +104,8 @@ class Upstream:
             body = msgspec.json.decode(await request.clone(client_max_size=_LARGEST_BODY).read(), type=Json)
         except DECODE_ERRORS:
             return web.json_response(chat_upstream.error_body(400), status=400)
-        attempt, kept = Attempt(self._meter.now()), _without_keys(meaningful_part(body), request)
-        known = [each for each in markers_in(str(kept)) if each in self._expected]
+        attempt, kept = Attempt(self._meter.now()), without_keys(body, request)
+        known = [each for each in markers_in(str(meaningful_part(kept))) if each in self._expected]
         expected = self._expected[known[-1]] if known else Expected(UNSCRIPTED)
         failure = expected.answer.failure
         attempt.fails = failure is not None and len(expected.attempts) < (failure.times or _MOST_ATTEMPTS + 1)
@@ -173,12 +171,3 @@ async def _wait(seconds: float, expected: Expected) -> None:
     while seconds > 0 and not expected.is_over:
         await asyncio.sleep(min(seconds, step_s))
         seconds -= step_s
-
-
-def _without_keys(body: Json, request: web.BaseRequest) -> Json:
-    """A gateway that copies its key into a field of the body must not get it into the record."""
-    given = [value for name, value in request.headers.items() if looks_secret(name) or "auth" in name.lower()]
-    for value in (*given, *request.query.values()):
-        if len(key := value.rpartition(" ")[2]) >= _SHORTEST_KEY:
-            body = map_strings(body, lambda text, key=key: text.replace(key, "[key]"))  # type: ignore[misc]
-    return body

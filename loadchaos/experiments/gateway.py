@@ -1,6 +1,8 @@
 """The baseline of a gateway: does a request get through it to the scripted upstream, and by which APIs?"""
 
 import json
+import socket
+from urllib.parse import urlsplit
 
 import trio
 
@@ -17,11 +19,13 @@ from loadchaos.data.upstream import UNSCRIPTED_TEXT
 from loadchaos.drive.messages import Serve
 from loadchaos.experiments.identity import key_refused, launch
 from loadchaos.plan import probes
+from loadchaos.plan.gateway import GATEWAY
 from loadchaos.pool.pool import WorkerPool
 from loadchaos.store.history import History
 from loadchaos.target import identity
 from loadchaos.target.target import Target
 
+_EVERY_INTERFACE = {"0.0.0.0", "::"}
 _PING_S, _RETRY_S = 15.0, 0.5
 _FAILING_S, _STARTING_S = 6.0, 75.0
 """A router that was started first refuses connections, or says 503, until its next health check a minute later."""
@@ -44,6 +48,9 @@ async def learn(target: Target, history: History, pool: WorkerPool) -> None:
             f"no request reached the scripted upstream through {target.address.root} "
             f"(with the model {target.baseline.model!r}: {words}).\n{configuration(upstream)}"
         )
+    if await _is_the_upstream(target.address.root, upstream):
+        why = f"{target.address.root} is the scripted upstream itself; give --url the address that clients use"
+        target.learn_feature(GATEWAY, Feature("absent", why))
     history.append(Serving(history.now()))
     await target.monitor.choose_health_page()
     for api in apis.CONVERSING[1:]:
@@ -52,6 +59,33 @@ async def learn(target: Target, history: History, pool: WorkerPool) -> None:
         target.learn_feature(api, Feature("enforced") if _came_through(exchange) else Feature("absent", why))
     await wait_for_route(target)  # LiteLLM spares an upstream for a while after it has refused a path.
     history.append(BaselineEnded(history.now(), target.monitor.crowding()))
+
+
+async def _is_the_upstream(url: str, upstream: Upstream) -> bool:
+    """Whether the target's address, under whichever name, is one on which the scripted upstream listens."""
+    parts = urlsplit(url)
+    if (parts.port or 80) not in upstream.ports:
+        return False
+    targets, listening = await _addresses(parts.hostname or ""), await _addresses(upstream.host)
+    if listening & _EVERY_INTERFACE:
+        return any(map(_is_of_this_machine, targets))
+    return bool(targets & (listening | _EVERY_INTERFACE))
+
+
+async def _addresses(host: str) -> set[str]:
+    try:
+        return {str(address[0]) for *_, address in await trio.socket.getaddrinfo(host, None)}
+    except OSError:
+        return set()  # Only a proxy knows this name.
+
+
+def _is_of_this_machine(address: str) -> bool:
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as unused:
+        try:
+            unused.bind((address, 0))
+        except OSError:
+            return False
+    return True
 
 
 async def wait_for_route(target: Target, within_s: float = _STARTING_S) -> Exchange:

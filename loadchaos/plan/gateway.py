@@ -23,6 +23,8 @@ from loadchaos.plan.recipe import Recipe, Sweep
 
 OUTAGE = "outage"
 """The round in which every request fails. `upstream.exclude` takes its name beside those of the cases."""
+GATEWAY = "gateway"
+"""The baseline has this feature, as absent, if nothing stands between the client and the upstream."""
 LATENCY, CROWD, MIX = "latency", "capacity", "mix"
 _CLIENTS = 16
 _HEALTHY_BETWEEN = 5

@@ -27,6 +27,8 @@ def judged(new: Record, old: Record, upgrade: Upgrade) -> tuple[Upgrade, list[Re
     regressions += compare.other_regressions([each for each in features if each.is_loss], made.figures)
     gains = [f"The feature {compare.feature_words(each)}." for each in features if each.is_gain]
     made.changes = [*_changes(new, old, made), *gains]
+    if not made.figures and not any(round.kind in ("load", "reference") for round in new.rounds):
+        made.changes.append("Speed was not compared, since the run had no steady load. `mixed` compares it.")
     made.doubts = list(_doubts(new, old, made))
     return made, regressions
 

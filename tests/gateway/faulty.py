@@ -25,6 +25,8 @@ def changed_request(body):
             tool["function"].pop("strict", None)
     if "four-stops" in FAULTS and "stop" in body:
         body["stop"] = body["stop"][:4]
+    if "adds-penalty" in FAULTS:
+        body.setdefault("presence_penalty", 0.6)
     if "drops-falsy" in FAULTS:
         body = {key: value for key, value in body.items() if value}
     if "ascii-prompt" in FAULTS:
@@ -32,7 +34,8 @@ def changed_request(body):
     if "last-turn-only" in FAULTS:
         body["messages"] = [last]
     if "rewrites" in FAULTS:
-        body |= {"model": "renamed", "metadata": {"key": KEY}, "stream_options": {"include_usage": True}}
+        about = {"key": KEY, "team": "team-blue", "password": "hunter2", "db": "postgres://me:hunter2@db/logs"}
+        body |= {"model": "renamed", "metadata": about, "stream_options": {"include_usage": True}, "ignore_eos": False}
         body["max_completion_tokens"] = body.pop("max_tokens", body.get("max_completion_tokens"))
     return body
 
@@ -132,6 +135,9 @@ async def chat(request):
     body = await request.json()
     if time.monotonic() < state["open_until"]:
         return error(503, "no available workers")
+    if "bypasses" in FAULTS and "QX-" in str(body) and not body.get("stream"):
+        choice = {"index": 0, "message": {"role": "assistant", "content": "From the cache."}, "finish_reason": "stop"}
+        return web.json_response({"id": "cached", "choices": [choice]})
     if "needs-parameters" in FAULTS and any("parameters" not in each["function"] for each in body.get("tools", [])):
         return error(422, "missing field `parameters`")
     if FAULTS & {"limits", "leaks-quota"} and state["taken"] >= LIMIT:

@@ -59,7 +59,8 @@ def test_the_upstreams_bytes_decode_to_its_answer():
             decoder.feed(write.data)
         reply, meant = decoder.finish(intact=True), said(op.upstream, promises.choices, with_logprobs=promises.logprobs)
         for index, choice in reply.choices.items():
-            # A decoder keeps the first logprobs only, and their alternatives too.
+            # A decoder keeps the first logprobs only, their alternatives too, and a summary of all.
+            choice.scores = None
             choice.logprobs = [replace(each, top=()) for each in choice.logprobs]
             del meant.choices[index].logprobs[len(choice.logprobs) :]
         assert (reply.choices, reply.usage, reply.flaws) == (meant.choices, meant.usage, []), op.tags
@@ -96,6 +97,14 @@ SYSTEM, HELLO = {"role": "system", "content": "Be brief."}, {"role": "user", "co
         ({"seed": 2**53 + 1}, {"seed": 2.0**53}, [("request seed", "certain")]),
         ({"max_tokens": 5}, {"max_tokens": 4}, [("request max_tokens", "certain")]),
         ({"stop": "a"}, {"stop": ["a"]}, []),
+        ({}, {"presence_penalty": 0, "top_k": -1, "n": 1, "stop": [], "user": "x", "tool_choice": "none"}, []),
+        ({}, {"frequency_penalty": 0.5}, [("request frequency_penalty added", "certain")]),
+        ({}, {"temperature": 0}, [("request temperature added", "certain")]),
+        ({}, {"seed": 0}, [("request seed added", "certain")]),
+        ({}, {"stop": "\n"}, [("request stop added", "certain")]),
+        ({}, {"min_tokens": 9}, [("request min_tokens added", "certain")]),
+        ({}, {"response_format": {"type": "json_object"}}, [("request response_format added", "certain")]),
+        ({"logit_bias": {"1": 2}}, {"logit_bias": {"1": 2, "5": -100}}, [("request logit_bias", "certain")]),
         ({"top_k": 5}, {}, [("request top_k", "hint")]),
         ({"top_k": 5}, {"top_k": 6}, [("request top_k", "certain")]),
         ({"tools": [{"function": TOOL}]}, {}, [("request tools", "certain")]),
@@ -114,6 +123,12 @@ SYSTEM, HELLO = {"role": "system", "content": "Be brief."}, {"role": "user", "co
 )
 def test_what_counts_as_a_changed_request(sent, got, expected):
     assert [(each.cause, each.confidence) for each in differences(Op(BODY | sent), Op(BODY | got))] == expected
+
+
+def test_a_renamed_setting_is_shown_under_its_new_name():
+    (symptom,) = differences(Op(BODY | {"stop": ["b", "a"]}), Op(BODY | {"stop_sequences": ["b", "a"]}))
+    assert symptom.title == "The gateway renames stop to stop_sequences in a request"
+    assert symptom.seen.endswith('the upstream got no stop, but {"stop_sequences": ["b", "a"]}')
 
 
 def through(reply, *attempts, failure=None, status=200, ending="whole", left="", body=BODY):
@@ -150,6 +165,26 @@ def test_retries_are_a_fault_only_after_output_or_past_five():
     assert through(refused, *[FAILED] * 6, failure=Failure(), status=500)[1] == [("duplicated", "retries", "certain")]
     assert through(text("OneOne two"), CUT, ANSWERED, failure=once)[1] == [("duplicated", "after output", "certain")]
     assert through(text(), ANSWERED, ANSWERED)[1] == [("duplicated", "after output", "certain")]
+
+
+def test_a_copy_for_another_replica_may_be_a_mirror():
+    assert through(text(), ANSWERED, replace(ANSWERED, replica=1))[1] == [("duplicated", "mirrored", "hint")]
+    retried = through(text("OneOne two"), CUT, replace(ANSWERED, replica=1), failure=Failure(times=1))
+    assert retried[1] == [("duplicated", "after output", "certain")]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (f"Sure: {PLACEHOLDER}", ("fallback", "hint")),
+        (PLACEHOLDER, ("fallback", "hint")),
+        ("Please try later.", ("replaced", "hint")),
+        ("Error: A scripted failure.", ("hidden status", "certain")),
+        ("", ("hidden status", "certain")),
+    ],
+)
+def test_an_answer_from_another_server_is_no_hidden_failure(content, expected):
+    assert through(text(content), FAILED, failure=Failure())[1] == [("altered", *expected)]
 
 
 def test_a_cancel_must_reach_the_upstream():

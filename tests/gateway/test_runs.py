@@ -16,6 +16,7 @@ HIDDEN = {("altered", f"hidden {how}") for how in ("reset", "drop", "close")}
 FAULTS = {
     "drops-strict": {("altered", "request tools.strict")},
     "four-stops": {("altered", "request stop")},
+    "adds-penalty": {("altered", "request presence_penalty added")},
     "drops-falsy": {("altered", f"request {name}") for name in ("temperature", "seed", "parallel_tool_calls")},
     "ascii-prompt": {("altered", "request messages")},
     "last-turn-only": {("altered", "request messages")},
@@ -66,12 +67,13 @@ def test_a_fault_is_named_and_shrinks_to_a_script_that_holds_both_ends(fault, tm
 
 
 def test_several_faults_are_told_apart_and_replayed(tmp_path):
-    faults = ["drops-strict", "merges-calls", "invents-stop", "keeps-going"]
+    faults = ["drops-strict", "merges-calls", "invents-stop", "keeps-going", "adds-penalty", "rewrites"]
     summary, port, upstream = run_through(tmp_path, faults)
-    assert found(summary) == set().union(*map(FAULTS.get, faults))
+    assert found(summary) == set().union(*(FAULTS.get(fault, ()) for fault in faults))
     strict = next(each for each in summary.findings if each.cause == "request tools.strict")
     assert strict.seen == 'the client sent {"decide": true}; the upstream got nothing'
-    assert "The upstream got" in (tmp_path / "run/report.html").read_text()
+    page = (tmp_path / "run/report.html").read_text()
+    assert "The upstream got" in page and "team-blue" in page and "sk-upstream" not in page
     with running(command(port, [upstream], *faults), port):
         assert cli("replay", tmp_path / "run", "--finding", strict.id, "--times", 1).returncode == 1
 
@@ -83,7 +85,15 @@ def test_a_sound_gateway_passes_and_its_key_is_not_stored(habits, tmp_path):
     assert summary.gateway.most_tries == (3 if "retries" in habits else 1)
     assert [each.concurrency for each in summary.gateway.added_latency] == [1, 2, 16]
     assert b"sk-upstream" not in b"".join(path.read_bytes() for path in (tmp_path / "run").iterdir())
-    assert "sk-upstream" not in repr(list(loadchaos.store.database.read_history(tmp_path / "run")))
+    history = repr(list(loadchaos.store.database.read_history(tmp_path / "run")))
+    assert "sk-upstream" not in history and "hunter2" not in history
+
+
+@pytest.mark.slow
+def test_a_gateway_that_answers_most_requests_by_itself_does_not_pass(tmp_path):
+    summary, _, _ = run_through(tmp_path, ["bypasses"], "upstream.exclude=[cancel, failure]")
+    assert (summary.verdict, summary.findings) == ("inconclusive", [])
+    assert "answered without reaching the scripted upstream" in summary.reasons[0]
 
 
 @pytest.mark.slow
@@ -108,11 +118,13 @@ def test_connections_that_pile_up_are_a_leak(tmp_path):
 
 
 @pytest.mark.parametrize("seed", slow_except(range(3)))
-def test_nothing_in_between_passes(seed, tmp_path):
+def test_nothing_in_between_gives_no_finding_and_no_pass(seed, tmp_path):
     (port,) = ports(1)
     sets = [f"upstream.port={port}"]
-    summary = loadchaos.run("gateway", url=f"127.0.0.1:{port}", sets=sets, duration="12s", seed=seed, out=tmp_path)
-    assert (summary.verdict, summary.findings) == ("pass", [])
+    url = f"{['localhost', '127.0.0.1', 'http://127.0.0.1'][seed]}:{port}/v1"
+    summary = loadchaos.run("gateway", url=url, sets=sets, duration="8s", seed=seed, out=tmp_path)
+    assert (summary.verdict, summary.findings) == ("inconclusive", [])
+    assert [reason.partition(":")[0] for reason in summary.reasons] == ["no gateway was tested"]
 
 
 @pytest.mark.slow

@@ -67,13 +67,16 @@ def test_a_shared_defect_passes_and_both_get_the_same_requests(tmp_path):
 
 def test_a_rare_corruption_is_explained_by_cross_talk_on_both():
     def found(code, count):
-        return Finding("F1", code, "", "error", "", "", "", 1, 1, count, traffic=[SentOp])
+        return Finding(code, code, "", "error", "", "", "", 1, 1, count, traffic=[SentOp])
 
     def status(count, *shared):
         return side_by_side([found("corruption", count), *shared], list(shared), [], 0.5)[0].status
 
     mixing = found("cross-talk", 30)
     assert (status(3), status(3, mixing), status(20, mixing)) == ("unconfirmed", "shared", "new")
+    computed = found("corruption", 3)
+    computed.cause = "logprobs"
+    assert side_by_side([computed, mixing], [mixing], [], 0.5)[0].status == "unconfirmed"
 
 
 def generated(rng, slowdown=1.0, faults=(0, 0), lost=False):

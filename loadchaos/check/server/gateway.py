@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from loadchaos.apis import APIS, CONVERSING
+from loadchaos.check.reply.gateway.reply import REPLACED
 from loadchaos.check.server.ledger import Occurrence
+from loadchaos.check.server.rules import rule_for
 from loadchaos.check.server.state import ServerCheck, State, covered
 from loadchaos.data import events, histogram
 from loadchaos.data.codes import Code
@@ -27,6 +29,8 @@ _RELEASE_S, _RATE_WINDOW_S = 8.0, 65.0
 _LEAST_ROUNDS = 4
 _POOL_SLACK = 2
 """Pools may grow by this many times the most requests that were open at once, as each process has its own."""
+_MOST_BYPASSED = 0.1
+"""If a larger share of the answers came from elsewhere, the upstream's replies say too little about the gateway."""
 _UNTRIED = "the gateway refused it or had not passed it on when its client left, or the run ended first"
 _CODES: dict[Family, Code] = {"request": "altered", "reply": "altered", "failure": "altered", "cancel": "orphan"}
 
@@ -48,7 +52,7 @@ class Gateway(ServerCheck):
         self._most_connections = 0
         self._growth: list[tuple[int, int]] = []
         """For each ordinary round: the connections beyond any earlier count, and the most requests open at once."""
-        self._outages = 0
+        self._outages = self._bypassed = 0
 
     def take(self, event: Event) -> None:
         label = self.state.round.began.label
@@ -69,6 +73,7 @@ class Gateway(ServerCheck):
             self._is_rate_limited or transit.rate_limited,
         )
         self._cases.update(op.tags if is_checked else ())
+        self._bypassed += transit.is_bypassed
         if not transit.tries:
             return
         figures.forwarded += 1
@@ -138,3 +143,27 @@ class Gateway(ServerCheck):
         finished = self.state.finished
         if finished and finished.complete and not self.figures.forwarded:
             yield "no request of the load reached the scripted upstream"
+        elif self._is_often_bypassed:
+            yield f"{self._bypass_words}; have the gateway send this model nowhere else, and turn its cache off"
+        if self.state.baseline.refuses(plan.GATEWAY):
+            yield f"no gateway was tested: {self.state.baseline.features[plan.GATEWAY].why}"
+        for (code, cause), case in self.state.ledger.cases.items():
+            is_replaced = (code, per_api.unqualified(cause)[0]) == ("altered", REPLACED)
+            if is_replaced and not rule_for(case.finding, self.state.profile.findings):
+                yield (
+                    f"the replies of {case.finding.id} may be a fallback's answers or hidden failures; "
+                    "turn fallbacks off, or point them at the scripted upstream"
+                )
+
+    def caveats(self) -> Iterator[str]:
+        if self._bypassed and not self._is_often_bypassed:
+            yield f"{self._bypass_words}, so they were not checked."
+
+    @property
+    def _is_often_bypassed(self) -> bool:
+        return self._bypassed > _MOST_BYPASSED * (self._bypassed + self.figures.forwarded)
+
+    @property
+    def _bypass_words(self) -> str:
+        answered = self._bypassed + self.figures.forwarded
+        return f"{self._bypassed:,} of {answered:,} requests were answered without reaching the scripted upstream"

@@ -4,16 +4,19 @@ import json
 from collections.abc import Iterator
 
 from loadchaos import apis
-from loadchaos.apis.chat_upstream import said
+from loadchaos.apis.chat_upstream import FAILURE_MESSAGE, said
 from loadchaos.apis.promises import Promises
 from loadchaos.check.reply.gateway.request import from_first_difference, shown
 from loadchaos.data.exchange import Call, Choice, Exchange, Usage
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.upstream import Answer, Failure
 from loadchaos.plan.gateway_cases import FAILURE_WORDS
+from loadchaos.plan.marker import markers_in
 
 REPLY, HIDDEN, STATUS = "reply", "hidden", "status"
 """The first words of these symptoms' causes."""
+FALLBACK, REPLACED = "fallback", "replaced"
+"""The causes for a failed request that got another answer: one that shows that its prompt was read, or any other."""
 GOOD_FINISHES = ("stop", "length", "tool_calls")
 _OVERLOAD_STATUSES = (429, 503, 529)
 
@@ -85,13 +88,16 @@ def _usage(given: Usage, got: Usage | None, *, was_given: bool) -> Iterator[Symp
         yield _altered("usage", title, (ours if was_given else "no usage, as it was not asked for any", theirs))
 
 
-def hidden_failure(exchange: Exchange, failure: Failure, promises: Promises) -> Iterator[Symptom]:
+def hidden_failure(exchange: Exchange, answer: Answer, failure: Failure, promises: Promises) -> Iterator[Symptom]:
     """For a request that the upstream failed at every try."""
     reply, status, finish = exchange.reply, exchange.row.status, exchange.reply.first.finish
     words = f"HTTP {failure.status}" if failure.how == "status" else FAILURE_WORDS[failure.how]
     if reply.error:
         yield from _changed_status(exchange, failure)
     if reply.error or exchange.ending != "whole" or status != 200 or finish not in (None, *GOOD_FINISHES):
+        return
+    if finish and _is_from_elsewhere(exchange, answer, promises):
+        yield _answered_elsewhere(exchange, words)
         return
     # After these two, a stream that merely ends tells its client all that the upstream told the gateway.
     is_bare_end = failure.how in ("close", "drop")
@@ -115,6 +121,28 @@ def hidden_failure(exchange: Exchange, failure: Failure, promises: Promises) -> 
         f"the upstream sent {words}; the client got HTTP 200 and {got}, and no error",
         "certain" if is_certain else "hint",
     )
+
+
+def _is_from_elsewhere(exchange: Exchange, answer: Answer, promises: Promises) -> bool:
+    """Whether the client's text holds nothing that the upstream sent, neither its output nor its error."""
+    text = exchange.reply.first.content.strip()
+    has_had_output = promises.streamed and any(attempt.deltas for attempt in exchange.attempts)
+    is_scripted = text in said(answer).first.content
+    if text in markers_in(text):
+        # The scripted reply starts with the marker, and a model that is asked to repeat it says no more than that.
+        is_scripted = any(attempt.deltas for attempt in exchange.attempts)
+    return not (has_had_output or is_scripted or FAILURE_MESSAGE.rstrip(".") in text)
+
+
+def _answered_elsewhere(exchange: Exchange, words: str) -> Symptom:
+    """Another server's answer is a gateway's job. From outside, it looks like an apology with HTTP 200."""
+    text = exchange.reply.first.content
+    has_read_it = any(marker in text for marker in markers_in(str(exchange.op.body)))
+    cause, title = REPLACED, "A request that the upstream failed gets a reply from the gateway or another server"
+    if has_read_it:
+        cause, title = FALLBACK, "The gateway falls back to another server when the upstream fails"
+    seen = f"the upstream sent {words}; the client got {shown(text)}"
+    return Symptom("altered", cause, title, "A failure reaches the client, or another server answers.", seen, "hint")
 
 
 def _changed_status(exchange: Exchange, failure: Failure) -> Iterator[Symptom]:

@@ -6,6 +6,7 @@ from math import isclose
 from typing import Any
 
 from loadchaos.apis.meaning import EXTENSIONS, Item, conversation_of, settings_of
+from loadchaos.check.reply.gateway.added import added_settings, renamed_to
 from loadchaos.data.exchange import clip
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.op import Op
@@ -14,12 +15,14 @@ REQUEST = "request"
 """The first word of these symptoms' causes. The second names the setting."""
 _FLOAT32 = 1e-6
 """Gateways in Rust hold a temperature in 32 bits, and write it back with this error."""
+_MAY_NOT_GROW = ("logit_bias", "chat_template_kwargs")
+"""In these objects, a further member changes the output too."""
 _SHOWN_CHARS = 300
 _KINDS = {"text": "a message", "image": "an image", "call": "an earlier call", "result": "a tool's result"}
 
 
 def differences(sent: Op, received: Op) -> Iterator[Symptom]:
-    """Only what the client set is compared, since a gateway may add fields of its own."""
+    """A gateway may add fields of its own, as long as they leave the model's output alone."""
     yield from _conversation(conversation_of(sent), conversation_of(received))
     theirs = settings_of(received)
     lost: set[str] = set()
@@ -27,15 +30,23 @@ def differences(sent: Op, received: Op) -> Iterator[Symptom]:
         got = theirs.get(name)
         if name.partition(".")[0] in lost:
             continue
-        if not _holds(got, value):
+        has_grown = name in _MAY_NOT_GROW and not _holds(value, got)
+        if has_grown or not _holds(got, value):
             lost.add(name)
             title = f"The gateway {'drops' if got is None else 'changes'} {name} in a request"
             is_choice = got is None and name in EXTENSIONS
             sides = (shown(value), "nothing") if got is None else from_first_difference(value, got)
+            if got is None and (field := renamed_to(value, sent, received)):
+                title = f"The gateway renames {name} to {clip(field, 60)} in a request"
+                sides = shown(value), f"no {name}, but {shown({field: received.body[field]})}"
             yield _altered(name, title, *sides, is_choice)
         elif (ours := _property_order(value)) != [each for each in _property_order(got) if each in ours]:
             title = f"The gateway reorders the properties in {name}, and an engine generates them in that order"
             yield _altered(f"{name} order", title, shown(ours), shown(_property_order(got)), is_doubtful=True)
+    for name, value in added_settings(sent, received):
+        # A gateway may have to name a limit for its upstream, and one that is high enough changes nothing.
+        title, is_doubtful = f"The gateway adds {name} to a request", name == "max_tokens"
+        yield _altered(f"{name} added", title, f"no {name}", shown(value), is_doubtful)
 
 
 def shown(value: object) -> str:

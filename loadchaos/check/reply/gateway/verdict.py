@@ -68,7 +68,7 @@ def _ending(exchange: Exchange, answer: Answer, promises: Promises) -> tuple[Out
     if outcome == "cancelled" or exchange.ending == "local":
         return outcome, {REPLIES: reply.early_differences(exchange, answer) if got.first.content else None}
     if answer.failure and attempts and (attempts[-1].fails or outcome != "completed" or got.error):
-        hidden = list(reply.hidden_failure(exchange, answer.failure, promises)) if attempts[-1].fails else []
+        hidden = list(reply.hidden_failure(exchange, answer, answer.failure, promises)) if attempts[-1].fails else []
         return "completed", {FAILURES: hidden, REPLIES: None if hidden else reply.early_differences(exchange, answer)}
     if not attempts and answer.amid_failures and exchange.row.status >= 500:
         return "shed", {}
@@ -119,6 +119,7 @@ def transit(exchange: Exchange, answer: Answer) -> Transit:
     row, attempts, error = exchange.row, exchange.attempts, exchange.reply.error
     made = Transit(len(attempts), waited=work.waited(attempts, answer))
     made.rate_limited = not attempts and error is not None and error.code == 429 and not _AT_ONCE.search(error.message)
+    made.is_bypassed = not attempts and row.outcome == "completed" and error is None
     made.beside = max((each.beside for each in attempts if answer.waits_for), default=0)
     if len(attempts) == 1 and row.judged and not answer.failure and row.first and (first := attempts[0].first):
         attempt, gaps = attempts[0], max(1, attempts[0].deltas - 1)

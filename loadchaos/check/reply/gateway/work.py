@@ -27,11 +27,21 @@ def waited(attempts: Sequence[Attempt], answer: Answer) -> bool | None:
     return min(pauses) > wait_s - _EARLY_S if wait_s and pauses else None
 
 
+def _is_mirrored(attempts: Sequence[Attempt]) -> bool:
+    """Whether each copy went to another replica, and none was a retry after a failure."""
+    is_spread = len({attempt.replica for attempt in attempts}) == len(attempts) > 1
+    return is_spread and not any(before.fails and after.at >= before.end for before, after in pairwise(attempts))
+
+
 def duplicates(attempts: Sequence[Attempt], answer: Answer, promises: Promises) -> Iterator[Symptom]:
     count, honoured = len(attempts), waited(attempts, answer)
     seen = f"the upstream got one request {count} times in {attempts[-1].at - attempts[0].at:.1f} s"
+    if _is_mirrored(attempts):
+        title = "The gateway sends one request to several replicas, as a mirror does"
+        promise = "A request is computed once, unless the gateway is set up to mirror or hedge."
+        yield Symptom("duplicated", "mirrored", title, promise, seen, "hint")
     # A client that does not stream has had no output from a try that failed, so another try costs it nothing.
-    if spent := next((each for each in attempts[:-1] if each.deltas and (promises.streamed or not each.fails)), None):
+    elif spent := next((each for each in attempts[:-1] if each.deltas and (promises.streamed or not each.fails)), None):
         when = "its output has begun" if promises.streamed else "the upstream has answered it"
         title = f"The gateway sends a request again after {when}"
         promise = "A request whose output has begun is not sent again."
@@ -48,7 +58,8 @@ def orphans(exchange: Exchange, patience_s: float) -> list[Symptom] | None:
     """None if the upstream ended each try by itself, so that there was nothing to cancel."""
     row, ended = exchange.row, exchange.row.end or 0
     held = [each for each in exchange.attempts if each.ending == "open" and each.end - ended >= patience_s]
-    if not held:
+    # A mirror's copy belongs to no client.
+    if not held or (_is_mirrored(exchange.attempts) and len(held) < len(exchange.attempts)):
         return [] if row.left and any(each.ending == "left" for each in exchange.attempts) else None
     when = f"left {STAGE_WORDS[row.left]}" if row.left else "has had its response"
     title = f"The gateway keeps a request open upstream after its client {when}"
