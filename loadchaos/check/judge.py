@@ -41,7 +41,7 @@ class Judge:
         self.state = state = State(profile)
         self.liveness, self.canaries, self.silences = Liveness(state), Canaries(state), Silences(state)
         self.controls, self.freezes, self._tester = Controls(state), Freezes(state), Tester(state)
-        self.corruption, self.gateway = Corruption(state), Gateway(state)
+        self.corruption, self.gateway, self.soak = Corruption(state), Gateway(state), Soak(state)
         self._cache, self._reached = Cache(state), Reached(state)
         self.stages = CapacitySearch(state) if profile.mode == "capacity" else Stages(state)
         # Checks take each event, ask their questions and list their coverage in this order.
@@ -61,7 +61,7 @@ class Judge:
             NanLogits(state),
             self.controls,
             self.freezes,
-            Soak(state),
+            self.soak,
             ProcessFaults(state),
             self._cache,
             Preemptions(state),

@@ -11,7 +11,7 @@ from loadchaos.data.events import Planned, WitnessesLeftOut
 from loadchaos.data.profile import Chaos, Load, Workload
 from loadchaos.experiments import late_features
 from loadchaos.experiments.budget import IdleBudget
-from loadchaos.plan import hunt, schedule
+from loadchaos.plan import hunt, repeats, schedule
 from loadchaos.plan.deep_rounds import DEFAULT_S
 from loadchaos.plan.fit import fit_scripts, fit_workloads
 from loadchaos.plan.ingredients import INGREDIENTS, KINDS
@@ -22,6 +22,8 @@ from loadchaos.runner.idle_checks import LAST_ROUND_S
 from loadchaos.runner.rounds import Played, Rounds
 
 _CYCLES, _CYCLE_S = (12, 96), 10.0
+_OVERTIME = 0.3
+"""A night may run over by this share of its duration, to get its fewest cycles."""
 _PURSUED_UP_TO, _REPEATED_FOR_WITNESSES = 24, 6
 _USUAL_REPLY_TOKENS = 64
 _REFERENCE_SHARE = 0.25
@@ -75,6 +77,7 @@ class Campaign:
             await self._load()
         else:
             await self._scripts()
+        await self._explain_memory()
 
     def _baseline_to_plan_by(self) -> Baseline:
         return self._rounds.idle.late.baseline_to_plan_by()
@@ -228,10 +231,14 @@ class Campaign:
         seconds = self._seconds if isfinite(self._seconds) else DEFAULT_S["nightly"]
         shortest_s = max(_CYCLE_S, 4 * hunt.round_seconds(self._baseline, seconds))
         cycle_s = seconds / min(max(seconds // shortest_s, _CYCLES[0]), _CYCLES[1])
-        cycles = 0
+        cycles, soak = 0, self._history.judge.soak
         while self._goes_on():
             await self._round(self._reference(cycle_s * _REFERENCE_SHARE))
             cycles += 1
+            # The end of the night goes to the repeats that explain a growth of memory.
+            is_late = self._now() - self._began > (1 - repeats.SHARE_OF_RUN) * seconds
+            if is_late and soak.memory_in_question():
+                return
             end = self._began + cycles * cycle_s
             # Short cycles have room for only one of the two.
             turns = ("mix", "hunt") if cycle_s > 6 * _CYCLE_S else ("mix",) if cycles % 2 else ("hunt",)
@@ -240,6 +247,21 @@ class Campaign:
                 await self._round(self._next(self._recipe, min(mix_s, self._seconds_left)), probes_cancels=True)
             if "hunt" in turns:
                 await self._hunt(until=max(end - cycle_s / 10, self._now() + cycle_s / 10))
+            if cycles < _CYCLES[0] and self._seconds_left < cycle_s:
+                self._seconds = min(self._now() - self._began + cycle_s, (1 + _OVERTIME) * seconds)
+
+    async def _explain_memory(self) -> None:
+        """If memory has kept growing, see whether it goes on under requests that the server has seen before."""
+        rise = self._history.judge.soak.memory_in_question()
+        if rise is None:
+            return
+        load = self._recipe if self._recipe.workloads else self._reference(0)
+        recipe = repeats.recipe(load, self._rounds.figures.total.sent, rise.per_request)
+        for _ in range(repeats.ROUNDS):
+            left = self._requests_left
+            if not self.alive or (left is not None and left < (recipe.load.requests or 0)):
+                return
+            await self._round(recipe)
 
     def _reference(self, seconds: float) -> Recipe:
         """The same requests every time, streamed, and nobody leaves."""

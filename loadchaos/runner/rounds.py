@@ -59,6 +59,8 @@ class Rounds:
         try:
             await self._load(recipe, number)
             await self.idle.after_load(round.load_end - round.start, probes_cancels=probes_cancels)
+            if recipe.kind == "recheck":
+                await target.monitor.scrape()  # The round is judged by the memory that it leaves behind.
         except liveness.ServerDownError:
             self._end_sending()
             await recovery.clear_outage(target, history, self.pool)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from loadchaos.check.server.cache_figures import CacheFigures
 from loadchaos.check.server.ledger import Occurrence
 from loadchaos.check.server.state import ServerCheck, State, covered
-from loadchaos.check.server.tester import is_overloaded
+from loadchaos.check.server.tester import BUSY_CORE, LAG_WARNS_S, is_overloaded
 from loadchaos.data import events, histogram
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event
@@ -24,6 +24,9 @@ class Threshold:
     """None when no request measured it."""
     form: str
     is_floor: bool = False
+    percent: float = 0
+    """For a latency: its percentile, and the median of the same requests."""
+    median: float | None = None
 
     @property
     def is_missed(self) -> bool:
@@ -44,8 +47,9 @@ def thresholds(slo: Slo, tally: Tally, seconds: float) -> Iterator[Threshold]:
     for name in ("ttft", "itl", "tpot", "e2e"):
         for percentile in Limits.__struct_fields__:
             if (limit := getattr(getattr(slo, name), percentile)) is not None:
-                value = histogram.percentile_s(getattr(tally, name), float(percentile[1:]))
-                yield Threshold(f"{name} {percentile}{scope}", limit, value, "{:.4g} s")
+                times, percent = getattr(tally, name), float(percentile[1:])
+                value, median = histogram.percentile_s(times, percent), histogram.percentile_s(times, 50)
+                yield Threshold(f"{name} {percentile}{scope}", limit, value, "{:.4g} s", False, percent, median)
     for name, limit, part, whole, form, is_floor in (
         ("tokens/s", slo.min_tokens_per_s, tally.tokens, seconds, "{:,.1f}", True),
         ("requests/s", slo.min_requests_per_s, tally.completed, seconds, "{:,.2f}", True),
@@ -63,7 +67,7 @@ class Demands(ServerCheck):
         super().__init__(state)
         self._cache = cache
         self._by_workload: defaultdict[str, Tally] = defaultdict(Tally)
-        self._load_seconds = 0.0
+        self._load_seconds = self._held_s = 0.0
         self._has_baseline = False
         self._unprobed = list(dict.fromkeys(state.profile.require))
         """The required features of which nothing is known yet. A hunt may probe one long after the baseline."""
@@ -76,16 +80,37 @@ class Demands(ServerCheck):
                 self._check_features(event.at)
             case events.Learned() if self._has_baseline:
                 self._check_features(event.at)
-            case events.Measured():
+            # Rounds that send requests again for a trial are not the profile's load.
+            case events.Measured() if state.round.began.kind != "recheck":
+                self._held_s += event.held_s
                 for name, tally in event.window.tallies.items():
                     self._by_workload[name].add(tally)
-            case events.RoundEnded():
+            case events.RoundEnded() if state.round.began.kind != "recheck":
                 self._load_seconds += event.load_seconds
             case events.Finished() if event.complete:
-                confidence: Confidence = "hint" if is_overloaded(state.tester) or state.paused_s else "certain"
                 for threshold in self._thresholds():
                     if threshold.is_missed:
+                        confidence: Confidence = "hint" if self._own_cause(threshold) else "certain"
                         state.ledger.add(Occurrence(threshold.symptom(confidence), event.at, traffic=[]))
+
+    def _own_cause(self, missed: Threshold) -> str:
+        """What of the tester's own doing may explain a miss; empty if nothing does."""
+        tester, value = self.state.tester, missed.value or 0
+        if self.state.paused_s:
+            return "pause"
+        if is_overloaded(tester):
+            return "lag"
+        if missed.percent:
+            lag_s = histogram.percentile_s(tester.loop_lag, missed.percent) or 0
+            usual_lag_s = histogram.percentile_s(tester.loop_lag, 50) or 0
+            is_usually_met = (missed.median or 0) - usual_lag_s <= missed.limit
+            if lag_s > LAG_WARNS_S and is_usually_met and value - lag_s <= missed.limit:
+                return "lag"
+        elif missed.name.startswith(("tokens/s", "requests/s")):
+            held_share = self._held_s / max(1, tester.workers) / max(1, self._load_seconds)
+            if tester.cpu > BUSY_CORE or value >= missed.limit * (1 - held_share):
+                return "lack of CPU"
+        return ""
 
     def _check_features(self, at: float) -> None:
         baseline = self.state.baseline
@@ -133,5 +158,6 @@ class Demands(ServerCheck):
         for threshold in self._thresholds() if self._is_complete else ():
             if threshold.value is None:
                 yield f"the threshold on {threshold.name} could not be checked: no request measured it"
-            elif threshold.is_missed and self.state.paused_s:
-                yield f"the threshold on {threshold.name} was missed, but loadchaos's own pause may be the cause"
+            elif threshold.is_missed and self._own_cause(threshold):
+                cause = f"loadchaos's own {self._own_cause(threshold)}"
+                yield f"the threshold on {threshold.name} was missed, but {cause} may be the cause"

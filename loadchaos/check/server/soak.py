@@ -7,14 +7,24 @@ from msgspec.structs import replace
 
 from loadchaos.check.server import trend
 from loadchaos.check.server.ledger import Occurrence
+from loadchaos.check.server.memory import Memory
 from loadchaos.check.server.state import ServerCheck, State, covered
 from loadchaos.check.server.tester import BUSY_CORE
 from loadchaos.data import events
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event
+from loadchaos.data.exchange import Outcome
+from loadchaos.data.finding import Symptom
+from loadchaos.plan import repeats
 
 _LEAST_WINDOWS, _LEAST_REQUESTS = 20, 100
 """One round of load is judged by itself only with this many windows and completed requests."""
+_MOST_LOST = 0.1
+"""A round that lost more than this share of its requests did not put the usual load on the server."""
+_OTHERS = "other clients use the server"
+_QUEUE_GREW = "the queue kept growing, so the load was not steady; lower the rate"
+_NO_GAUGE = "the server's metrics do not give it; use target.launch"
+_NO_TOKENS = "the load's replies held no tokens to count"
 _TOO_SHORT = (
     f"it needs an even load of {_LEAST_WINDOWS} s and {_LEAST_REQUESTS} requests, "
     f"or {trend.MIN_POINTS} reference rounds of the nightly profile between restarts"
@@ -24,6 +34,7 @@ _CHECKS = {
     "memory": Check("Memory does not keep growing", "leak", _TOO_SHORT),
     "descriptors": Check("Open file descriptors do not keep growing", "leak", _TOO_SHORT),
 }
+_MISSED_IF_BLIND = {"throughput": "a slowdown", "memory": "a memory leak", "descriptors": "a leak of file descriptors"}
 
 
 class Soak(ServerCheck):
@@ -33,57 +44,171 @@ class Soak(ServerCheck):
         super().__init__(state)
         self._round: list[trend.Reading] = []
         self._references: list[trend.Reading] = []
+        self._requests = self._most_references = self._spoilt_references = 0
+        self._memory = Memory()
         self._judged: Counter[str] = Counter()
-        self._why_not = ""
+        self._series = 0
+        """How many stretches were long and steady enough to be judged."""
+        self._queue_grew = False
+        self._doubts: list[str] = []
+
+    @property
+    def _is_night(self) -> bool:
+        return self.state.profile.mode == "nightly"
+
+    def memory_in_question(self) -> trend.Rise | None:
+        """The growth that repeated requests are to explain, if there is one. Other clients would spoil that trial."""
+        if self.state.baseline.shared:
+            return None
+        return self._memory_rise(self._references) or next(reversed(self._memory.rises), None)
 
     def take(self, event: Event) -> None:
         match event:
             case events.RoundBegan():
                 self._round = []
-            case events.Measured() if event.steady:
-                self._round.append(trend.reading(event.window))
-            case events.RoundEnded() if self._round:
+            case events.Measured():
+                self._requests += sum(tally.sent for tally in event.window.tallies.values())
+                if event.steady:
+                    self._round.append(trend.reading(event.window, self._requests, self.state.crowding))
+            case events.RoundEnded():
                 self._end_round(event)
-            case events.Serving() | events.Finished():
+            case events.Serving():
                 # A new process starts afresh, so its memory and speed do not continue the old one's.
                 self._judge(self._references)
+                self._references, self._memory.readings = [], []
+            case events.Finished():
+                self._judge(self._references)
                 self._references = []
+                for symptom, at in self._memory.symptoms():
+                    self.state.ledger.add(Occurrence(symptom, at, traffic=[]))
 
     def _end_round(self, event: events.RoundEnded) -> None:
         state, profile = self.state, self.state.profile
-        if state.round.began.kind == "reference" and not state.round.outcomes["failed"]:
-            reading = trend.pooled(self._round)
-            reading.values["crowding"] = state.crowding
-            if event.gauges and event.gauges.kv is not None and state.gauges_show("kv-empties"):
-                reading.values["kv"] = event.gauges.kv
-            self._references.append(reading)
-        uneven = profile.load.stages or profile.scripts or any(each.sweep or each.file for each in profile.workloads)
-        is_long = state.round.outcomes["completed"] >= _LEAST_REQUESTS and len(self._round) >= _LEAST_WINDOWS
-        if profile.mode == "load" and is_long and not uneven:
-            self._judge(self._round)
+        if state.round.began.label == repeats.LABEL and state.round.began.kind == "recheck":
+            # A request that was turned away had no chance to leak.
+            if event.gauges and event.gauges.memory and self._was_served("failed", "shed"):
+                self._memory.readings.append((self._requests, event.gauges.memory))
+        elif state.round.began.kind == "reference":
+            self._add_reference(event)
+        elif profile.mode == "load":
+            varies = any(workload.sweep or workload.file for workload in profile.workloads)
+            uneven = profile.load.stages or profile.scripts or varies
+            is_long = state.round.outcomes["completed"] >= _LEAST_REQUESTS and len(self._round) >= _LEAST_WINDOWS
+            if is_long and not uneven:
+                self._judge(self._round)
+
+    def _was_served(self, *losses: Outcome) -> bool:
+        outcomes = self.state.round.outcomes
+        return sum(outcomes[name] for name in losses) <= _MOST_LOST * outcomes.total()
+
+    def _add_reference(self, event: events.RoundEnded) -> None:
+        if not self._round or not self._was_served("failed"):
+            self._spoilt_references += 1
+            return
+        reading = trend.pooled(self._round)
+        if event.gauges and event.gauges.kv is not None and self.state.gauges_show("kv-empties"):
+            reading.values["kv"] = event.gauges.kv
+        self._references.append(reading)
+        self._most_references = max(self._most_references, len(self._references))
 
     def _judge(self, series: list[trend.Reading]) -> None:
         if len(series) < trend.MIN_POINTS:
             return
         if trend.queue_grew(series):
-            self._why_not = "the queue kept growing, so the load was not steady; lower the rate"
+            self._queue_grew = True
             return
+        self._series += 1
+        self._judged.update(name for name in _CHECKS if trend.is_measured(series, name))
+        self._judge_speed(series)
+        self._judge_resources(series)
+        memory = self._memory_rise(series)
+        if memory:
+            self._memory.rises.append(memory)
+
+    def _memory_rise(self, series: list[trend.Reading]) -> trend.Rise | None:
+        """A night follows up a small rise too, since a short night gives a leak little time."""
+        rise = trend.rise(series, "memory")
+        return rise if rise and rise.goes_on and (rise.is_large or self._is_night) else None
+
+    def _judge_resources(self, series: list[trend.Reading]) -> None:
+        for name in "descriptors", "kv":
+            rise = trend.rise(series, name)
+            if rise and rise.is_large and rise.goes_on:
+                symptom = rise.symptom()
+                if self.state.baseline.shared or trend.others_grew(series):
+                    symptom = _excused(symptom, _OTHERS)
+                elif not rise.began_early:
+                    symptom = _excused(symptom, "it began late, and may yet level off; a longer run would tell")
+                self.state.ledger.add(Occurrence(symptom, rise.until, traffic=[]))
+
+    def _judge_speed(self, series: list[trend.Reading]) -> None:
+        """At most one finding, as the three speeds share their causes."""
+        rises = [rise for name in trend.SPEEDS if (rise := trend.rise(series, name)) and rise.is_large]
+        if not rises:
+            return
+        lasting = [rise for rise in rises if rise.began_early and rise.goes_on]
+        symptom = (lasting or rises)[0].symptom()
+        blur, cause = self._blur(series), self._other_cause(series)
+        if blur or cause:
+            symptom = _excused(symptom, blur or cause)
+        elif not lasting:
+            symptom = _excused(symptom, "in only one half of the run")
+        # A night is run for its trends. Any other run is in doubt only if nothing that it saw explains the slowdown.
+        if lasting and (blur or cause) and (self._is_night or not cause):
+            self._doubts.append(f"the server slowed down, but {blur or cause}; run it again without that")
+        self.state.ledger.add(Occurrence(symptom, series[-1].at, traffic=[]))
+
+    def _blur(self, series: list[trend.Reading]) -> str:
+        """What kept the run from measuring the server's speed."""
         state = self.state
-        self._judged.update(series[-1].values.keys())
-        excuses = {
-            "other clients use the server": state.baseline.shared,
-            "the tester was at its limit": state.tester.cpu > BUSY_CORE,
-            "the tester was paused": state.resumed_at > series[0].at and state.paused_s > series[-1].seconds,
-            "its machine grew crowded": trend.grew_crowded(series),
-            "the prompts grew longer": trend.prompts_grew(series),
-        }
-        excuse = next((words for words, holds in excuses.items() if holds), "")
-        for symptom in trend.check(series):
-            if excuse and (symptom.code == "slowdown" or state.baseline.shared):
-                symptom = replace(symptom, seen=f"{symptom.seen}; but {excuse}", confidence="hint")
-            state.ledger.add(Occurrence(symptom, series[-1].at, traffic=[]))
+        if state.tester.cpu > BUSY_CORE:
+            return "the tester was at its limit"
+        if state.resumed_at > series[0].at and state.paused_s > series[-1].seconds:
+            return "the tester was paused"
+        if trend.grew_crowded(series):
+            return "its machine grew crowded"
+        return ""
+
+    def _other_cause(self, series: list[trend.Reading]) -> str:
+        """What slows a healthy server down."""
+        if self.state.baseline.shared or trend.others_grew(series):
+            return _OTHERS
+        if trend.prompts_grew(series):
+            return "the prompts grew longer"
+        if trend.shedding_grew(series):
+            return "it refused ever more requests as overloaded, as a rate limit does"
+        return ""
+
+    def _why_unjudged(self, name: str) -> str:
+        if self._series:
+            return _NO_TOKENS if name == "throughput" else _NO_GAUGE
+        return _QUEUE_GREW if self._queue_grew else ""
 
     def coverage(self) -> Iterator[Coverage]:
-        unseen = "the server's metrics do not give it; use target.launch" if self._judged else self._why_not
         for name, check in _CHECKS.items():
-            yield covered(check, self._judged[name], unseen)
+            yield covered(check, self._judged[name], self._why_unjudged(name))
+
+    def doubts(self) -> Iterator[str]:
+        yield from dict.fromkeys(self._doubts)
+        finished = self.state.finished
+        if not (finished and finished.complete):
+            return
+        yield from self._memory.doubts()
+        if self._is_night and not (self._judged["throughput"] or self._judged["memory"]):
+            yield f"the night showed no trend of speed or memory: {self._why_unjudged('throughput') or self._too_few()}"
+
+    def _too_few(self) -> str:
+        words = f"it takes {trend.MIN_POINTS} reference rounds between restarts, and had {self._most_references}"
+        if self._spoilt_references:
+            return f"{words}; in {self._spoilt_references} more, the requests failed"
+        return f"{words}; give a longer --duration"
+
+    def caveats(self) -> Iterator[str]:
+        if self._is_night and (self._judged["throughput"] or self._judged["memory"]):
+            for name, missed in _MISSED_IF_BLIND.items():
+                if not self._judged[name]:
+                    yield f"This night could not have found {missed}: {self._why_unjudged(name)}."
+
+
+def _excused(symptom: Symptom, why: str) -> Symptom:
+    return replace(symptom, seen=f"{symptom.seen}; but {why}", confidence="hint")

@@ -11,7 +11,7 @@ from loadchaos.data.record import TesterHealth
 
 BUSY_CORE = 0.9
 """A worker that uses more of its core than this may be what limits the load."""
-_LAG_WARNS_S = 0.05
+LAG_WARNS_S = 0.05
 """Timers this late at p99 show in the figures of a fast server."""
 _LAG_SPOILS_S = 0.25
 """With timers this late at p90, no latency can be trusted."""
@@ -56,7 +56,7 @@ class Tester(ServerCheck):
     def warnings(self) -> Iterator[str]:
         tester = self.state.tester
         lag_s = histogram.percentile_s(tester.loop_lag, 99) or 0
-        if tester.cpu > BUSY_CORE or lag_s > _LAG_WARNS_S:
+        if tester.cpu > BUSY_CORE or lag_s > LAG_WARNS_S:
             figures = f"a worker used {tester.cpu:.0%} of a core; its timers were {lag_s * 1e3:.0f} ms late at p99"
             yield f"The tester may be the bottleneck ({figures}): {_ADVICE}."
         if (late_s := histogram.percentile_s(self._lateness, 90) or 0) > _LAG_SPOILS_S:

@@ -1,6 +1,6 @@
 """Whether a series of readings shows slow decay or slow growth."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from statistics import median
 
 from msgspec import Struct
@@ -20,13 +20,17 @@ _WARM_UP = 0.2
 _CHANCE = 0.002
 """The accepted chance that readings in random order rise as steadily."""
 _LASTING = 0.25
-"""A leak or a decay is under way in both halves of the run, at no less than this share of its overall slope."""
-_CROWDED, _GROWTH = 3, 1.5
+"""A trend is under way in one half of the run if its slope there is at least this share of the overall one."""
+_CROWDED, _GROWTH = 2, 1.5
 """A machine has grown crowded at this many tasks for each core, if that is this many times its earlier level."""
 _QUEUE_SLACK = 4
 """The requests in flight have risen when they are `_GROWTH` times as many, and this many more."""
 _PROMPT_GROWTH, _PROMPT_SLACK = 1.2, 64
 """Prompts that have become this many times as long, and this many tokens more, slow a healthy server down."""
+_MORE_OTHERS = 0.2
+"""Other clients that have grown by this share of our own requests take enough of the server to slow ours down."""
+_MORE_SHED = 0.1
+"""A rate limit that turns away this much more of the requests lowers the throughput of a healthy server."""
 
 
 class Reading(Struct, frozen=True):
@@ -46,24 +50,70 @@ class _Measure(Struct, frozen=True):
     """A smaller change is within what a healthy server's figures wander by."""
     least: float = 0.0
     """The same in absolute terms, for figures that start near nothing."""
+    noise: float = 0.0
+    """A change must exceed this to count as a rise at all."""
 
 
+SPEEDS = ("throughput", "itl", "ttft")
 _MEASURES = {
     "throughput": _Measure("slowdown", "Throughput decays at a steady load", "tokens/s", 1, 1.25),
     "itl": _Measure("slowdown", "The gap between tokens grows at a steady load", "ms", 1e3, 1.3, 0.001),
     "ttft": _Measure("slowdown", "The time to first token grows at a steady load", "ms", 1e3, 1.6, 0.05),
-    "memory": _Measure("leak", "Memory keeps growing", "MB", 1e-6, 1.1, 30e6),
+    "memory": _Measure("leak", "Memory keeps growing", "MB", 1e-6, 1.1, 30e6, noise=10e6),
     "descriptors": _Measure("leak", "Open descriptors keep growing", "descriptors", 1, 1.25, 32),
     "kv": _Measure("leak", "The KV cache in use when idle keeps growing", "%", 100, 1.25, 0.02),
 }
 
 
-def reading(window: Window) -> Reading:
-    tally, seconds = total(window.tallies.values()), window.end - window.start
+class Rise(Struct, frozen=True):
+    """A measure that got worse more steadily than chance explains."""
+
+    name: str
+    since: float
+    until: float
+    early: float
+    late: float
+    """The medians of the first and the last quarter."""
+    requests: float
+    """Those of the whole load that ended between these two."""
+    began_early: bool
+    goes_on: bool
+    """Whether it was under way in the first half, and in the second. A cache that has filled levels off."""
+
+    @property
+    def is_large(self) -> bool:
+        measure = _MEASURES[self.name]
+        low, high = sorted((self.early, self.late))
+        return high - low > measure.least and high >= low * measure.factor
+
+    @property
+    def per_request(self) -> float:
+        return (self.late - self.early) / max(1, self.requests)
+
+    def symptom(self) -> Symptom:
+        measure = _MEASURES[self.name]
+        seen = (
+            f"from {self.early * measure.scale:,.1f} to {self.late * measure.scale:,.1f} {measure.unit} "
+            f"between {self.since:,.0f} s and {self.until:,.0f} s, warm-up left out"
+        )
+        promise = "Speed and resource use stay level under a steady load."
+        return Symptom(measure.code, self.name, measure.title, promise, seen)
+
+
+def reading(window: Window, requests: int, crowding: float) -> Reading:
+    """`requests` is how many the run has had so far."""
+    tally, seconds, gauges = total(window.tallies.values()), window.end - window.start, window.gauges
     values = {name: histogram.percentile_s(getattr(tally, name), 50) for name in ("itl", "ttft")}
-    values |= {"throughput": tally.tokens / seconds, "in_flight": window.in_flight}
-    values["prompt"] = tally.prompt_tokens / tally.completed if tally.completed else None
-    values |= {"memory": window.gauges.memory, "descriptors": window.gauges.descriptors}
+    # An embedding model generates nothing, so its throughput is that of its inputs.
+    values["throughput"] = (tally.tokens or tally.prompt_tokens) / seconds
+    values |= {"in_flight": window.in_flight, "requests": requests, "crowding": crowding}
+    values |= {"memory": gauges.memory, "descriptors": gauges.descriptors}
+    if tally.completed:
+        values["prompt"] = tally.prompt_tokens / tally.completed
+    if tally.sent:
+        values["shed"] = tally.shed / tally.sent
+    if gauges.busy is not None:
+        values["others"] = max(0, gauges.busy - window.in_flight)
     return Reading(window.start, seconds, {name: value for name, value in values.items() if value is not None})
 
 
@@ -85,16 +135,9 @@ def queue_grew(series: Sequence[Reading]) -> bool:
     return _rose(_thinned(series), "in_flight")
 
 
-def check(series: Sequence[Reading]) -> Iterator[Symptom]:
-    """At most one slowdown, as the three speeds share their causes, and a leak for each resource."""
-    series, slow = _thinned(series), False
-    for name, measure in _MEASURES.items():
-        points = [(each.at, each.values[name]) for each in series if name in each.values]
-        if len(points) < MIN_POINTS or (slow and measure.code == "slowdown"):
-            continue
-        if symptom := _judge(name, measure, points[round(len(points) * _WARM_UP) :]):
-            slow |= measure.code == "slowdown"
-            yield symptom
+def is_measured(series: Sequence[Reading], name: str) -> bool:
+    """Whether a rise could show. A figure that is always zero was not reported."""
+    return sum(each.values.get(name, 0) > 0 for each in _thinned(series)) >= MIN_POINTS
 
 
 def _early_and_late(series: Sequence[Reading], name: str) -> tuple[float, float]:
@@ -116,28 +159,45 @@ def prompts_grew(series: Sequence[Reading]) -> bool:
     return late > _PROMPT_GROWTH * early + _PROMPT_SLACK
 
 
+def others_grew(series: Sequence[Reading]) -> bool:
+    """Whether the server had ever more requests that were not ours."""
+    early, late = _early_and_late(series, "others")
+    _, ours = _early_and_late(series, "in_flight")
+    return late - early > max(1, _MORE_OTHERS * ours)
+
+
+def shedding_grew(series: Sequence[Reading]) -> bool:
+    early, late = _early_and_late(series, "shed")
+    return late > early + _MORE_SHED
+
+
 def _rose(series: Sequence[Reading], name: str) -> bool:
     values = [each.values.get(name, 0) for each in series]
     return len(values) > 3 and median(values[-3:]) > _GROWTH * median(values[1:4]) + _QUEUE_SLACK
 
 
-def _judge(name: str, measure: _Measure, points: list[tuple[float, float]]) -> Symptom | None:
-    sign, quarter = -1 if name == "throughput" else 1, max(2, len(points) // 4)
-    worsening = [(at, sign * value) for at, value in points]
-    early, late = (median(value for _, value in part) for part in (points[:quarter], points[-quarter:]))
-    low, high = sorted((early, late))
-    if sign * (late - early) <= measure.least or high < low * measure.factor:
+def rise(series: Sequence[Reading], name: str) -> Rise | None:
+    """How a measure got worse after the warm-up, if it did."""
+    series = [each for each in _thinned(series) if name in each.values]
+    if len(series) < MIN_POINTS:
+        return None
+    series = series[round(len(series) * _WARM_UP) :]
+    sign, quarter = -1 if name == "throughput" else 1, max(2, len(series) // 4)
+    first, last = pooled(series[:quarter]).values, pooled(series[-quarter:]).values
+    early, late = (median(each.values[name] for each in part) for part in (series[:quarter], series[-quarter:]))
+    worsening = [(each.at, sign * each.values[name]) for each in series]
+    if sign * (late - early) <= _MEASURES[name].noise:
         return None
     if stats.chance_of_rise([value for _, value in worsening]) > _CHANCE:
         return None
-    # A cache that has filled levels off, and noise comes back.
-    halves = worsening[: len(points) // 2 + 1], worsening[len(points) // 2 - 1 :]
-    lasting = min(map(stats.slope, halves)) > _LASTING * stats.slope(worsening)
-    if not lasting and measure.code == "leak":
-        return None
-    seen = (
-        f"from {early * measure.scale:,.1f} to {late * measure.scale:,.1f} {measure.unit} "
-        f"between {points[0][0]:,.0f} s and {points[-1][0]:,.0f} s, warm-up left out"
+    middle, least_slope = len(series) // 2, _LASTING * stats.slope(worsening)
+    return Rise(
+        name,
+        series[0].at,
+        series[-1].at,
+        early,
+        late,
+        last["requests"] - first["requests"],
+        began_early=stats.slope(worsening[: middle + 1]) > least_slope,
+        goes_on=stats.slope(worsening[middle - 1 :]) > least_slope,
     )
-    promise = "Speed and resource use stay level under a steady load."
-    return Symptom(measure.code, name, measure.title, promise, seen, "certain" if lasting else "hint")
