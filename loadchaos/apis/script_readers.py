@@ -10,6 +10,12 @@ from typing import Any
 FINISHES = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length", "tool_use": "tool_calls"}
 FINISHES |= {"completed": "stop", "incomplete": "length", "model_context_window_exceeded": "length"}
 FINISHES |= {"pause_turn": "stop", "refusal": "content_filter", "abort": "abort", "error": "error"}
+EARLY_FINISHES = (
+    "schema_enforcement_failed", "server_timeout", "compaction", "reasoning_deadline_exceeded", "max_messages",
+    "steered",
+)  # fmt: skip
+"""With these, a server says that it ended a reply before the model did."""
+FINISHES |= {reason: reason for reason in EARLY_FINISHES}
 FLAWS = (
     "event-name", "order", "after-terminal", "no-terminal", "block-index", "delta-type", "sequence", "unnumbered",
     "list-index", "sum", "item-changed", "call-id", "item-id", "cut-item", "terminal-status", "after-end",
@@ -113,8 +119,10 @@ def read_responses(name: str | None, event: dict[str, Any], reply: Any) -> None:
         note(reply, item_id=any(old.get("id") != new.get("id") for old, new in pairs))
         state["ended"], reply.usage = True, [usage.get(f"{part}_tokens") for part in ("input", "output", "total")]
         finish = "tool_calls" if is_complete and reply.choices[0]["calls"] else FINISHES.get(status or kind, status)
-        if (response.get("incomplete_details") or {}).get("reason") == "content_filter":
-            finish = "content_filter"
+        reason = (response.get("incomplete_details") or {}).get("reason")
+        if finish == "length" and reason in ("content_filter", *EARLY_FINISHES):
+            finish = reason
+        reply.reasoning_tokens = (usage.get("output_tokens_details") or {}).get("reasoning_tokens") or 0
         reply.choices[0]["finish"] = finish or ""
         reply.error = reply.error or str((response.get("error") or {}).get("message") or "")
         if status == "failed" and not reply.error:

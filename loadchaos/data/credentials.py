@@ -31,10 +31,11 @@ _VALUE = rf"(?P<value>{_WORD})"
 
 _NAMED_VALUES = [
     re.compile(rf"(?<![\w-])--?(?P<name>[A-Za-z][\w-]*)(?=(?:\s|\\\n)+(?!-){_VALUE})"),
-    re.compile(rf"(?<![\w-])(?P<name>[\w-]+)=(?={_VALUE})"),
-    re.compile(rf"""(?<![\w-])(?P<name>[\w-]+)\\?["']?: *(?=(?i:bearer +|basic +|token +)?{_VALUE})"""),
+    re.compile(rf"(?<![\w-])(?<!\$\{{)(?P<name>[\w-]+)=(?={_VALUE})"),
+    re.compile(r"\$\{(?P<name>\w+):?[-=](?P<value>[^{}\s]+)\}"),
+    re.compile(rf"""(?<![\w-])(?<!\$\{{)(?P<name>[\w-]+)\\?["']?: *(?=(?i:bearer +|basic +|token +)?{_VALUE})"""),
 ]
-"""`--api-key X`, `HF_TOKEN=X` and `Authorization: Bearer X`."""
+"""`--api-key X`, `HF_TOKEN=X`, `${HF_TOKEN:-X}` and `Authorization: Bearer X`."""
 _KEY_LIST = re.compile(rf"--api[-_]?keys?(?P<value>={_WORD}|(?:{_GAP}(?!-|\d[<>]){_WORD})+)")
 """vLLM takes several keys as words, and llama.cpp with commas between them."""
 _SHORT_FLAGS = [

@@ -15,8 +15,8 @@ from urllib.parse import unquote
 
 from loadchaos.data.finding import Finding
 from loadchaos.data.units import Json
+from loadchaos.data.wording import GAP
 
-GAP = "…"
 _PHRASE_BYTES = 9
 """Three words that are shorter than this together, such as "it is a", are in any text."""
 _ESCAPE_DEPTH = 3

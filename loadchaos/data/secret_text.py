@@ -41,8 +41,8 @@ _UNBROKEN = re.compile(rf"[A-Za-z0-9]{{{_SURE_PIECE},}}")
 _PROSE = re.compile(r"[a-z\W_]*")
 _NEEDS_NO_ESCAPE = re.compile(r"[\w.-]*", re.ASCII)
 _LETTERS_AND_DIGITS = re.compile(r"(?=.*[A-Za-z])(?=.*\d).{4,}")
-_WORD_STARTS = re.compile(r"(?<![\w-])|(?<=\s-\w)|(?<=\\[nrt])|(?<=%[0-9A-F]{2})")
-"""A password may follow its flag with no space, as in `-psesame`."""
+_WORD_STARTS = re.compile(r"(?<![\w-])|(?<=\s-\w)|(?<=:-)|(?<=\\[nrt])|(?<=%[0-9A-F]{2})")
+"""A password may follow its flag with no space, as in `-psesame`, or be a default, as in `${PW:-sesame}`."""
 _WORD_ENDS = re.compile(r"(?![\w-])")
 _URL_ENDS = re.compile(r"(?![\w-]|/\w)")
 _LABEL = re.compile(r"(?<![\w-])(?P<name>[\w-]+)(?: provided)?(?P<gap>(?:[\s:=,\[(\\]|b?['\"`]|&[#\w]+;){1,8})\Z")
@@ -78,7 +78,6 @@ Side = Literal["whole", "dots", "line", "mid-word", "open"]
 class _Found(NamedTuple):
     start: int
     end: int
-    is_piece: bool
     placeholder: str
 
 
@@ -134,27 +133,30 @@ class SecretText:
         """With `spare_words`, a secret that is a plain word is replaced only as a credential, like a short one."""
         if not self._spellings:
             return text
-        found = {*self._long_secrets(text, spare_words), *self._short_secrets(text)}
+        found = [*self._long_secrets(text, spare_words), *self._short_secrets(text)]
         parts, position = [], 0
-        for match in sorted(found, key=lambda match: (match.start, -match.end, match.is_piece, match.placeholder)):
+        for match in sorted(found, key=lambda match: (match.start, -match.end)):
             if match.end > position:
                 parts += [text[position : match.start], match.placeholder]
                 position = match.end
         return "".join(parts) + text[position:]
 
     def _long_secrets(self, text: str, spare_words: bool) -> Iterator[_Found]:
-        for anchor in _anchors_in(text, self._shapes):
-            at = text.find(anchor)
-            while at >= 0:
-                for offset, length in self._shapes[anchor]:
-                    start, end = at - offset, at - offset + length
-                    placeholder = self._spellings.get(text[start:end]) if start >= 0 and end <= len(text) else None
-                    if placeholder and _is_whole_secret(text, start, end, spare_words):
-                        yield _Found(start, end, False, placeholder)
-                for spelling, offset in self._holders.get(anchor, ()):
-                    if span := _piece(text, at, spelling, offset):
-                        yield _Found(*span, True, self._spellings[spelling])
-                at = text.find(anchor, at + 1)
+        hits = [(anchor, at) for anchor in _anchors_in(text, self._shapes) for at in _places(anchor, text)]
+        is_replaced = bytearray(len(text) if hits else 0)
+        for anchor, at in hits:
+            for offset, length in self._shapes[anchor]:
+                start, end = at - offset, at - offset + length
+                placeholder = self._spellings.get(text[start:end]) if start >= 0 and end <= len(text) else None
+                if placeholder and 0 in is_replaced[start:end] and _is_whole_secret(text, start, end, spare_words):
+                    is_replaced[start:end] = b"\1" * length
+                    yield _Found(start, end, placeholder)
+        for anchor, at in hits:
+            for spelling, offset in self._holders.get(anchor, ()):
+                span = _piece(text, at, spelling, offset) if 0 in is_replaced[at : at + ANCHOR] else None
+                if span:
+                    is_replaced[slice(*span)] = b"\1" * (span[1] - span[0])
+                    yield _Found(*span, self._spellings[spelling])
 
     def _short_secrets(self, text: str) -> Iterator[_Found]:
         matches = self._short.finditer(text) if self._short else ()
@@ -164,7 +166,7 @@ class SecretText:
         for word in words:
             is_in_span = any(start <= word.start() and word.end() <= end for start, end in spans)
             if is_in_span or _LETTERS_AND_DIGITS.fullmatch(word[0]) or _is_labelled(text, *word.span()):
-                yield _Found(word.start(), word.end(), False, self._spellings[word[0]])
+                yield _Found(word.start(), word.end(), self._spellings[word[0]])
 
 
 def _escaped(secret: str) -> list[str]:
@@ -218,6 +220,13 @@ def _anchors_in(text: AnyStr, anchors: Collection[AnyStr]) -> Iterator[AnyStr]:
         return (anchor for anchor in anchors if anchor in text)
     stretches = {text[at : at + ANCHOR] for at in range(len(text) - ANCHOR + 1)}
     return (stretch for stretch in stretches if stretch in anchors)
+
+
+def _places(anchor: str, text: str) -> Iterator[int]:
+    at = text.find(anchor)
+    while at >= 0:
+        yield at
+        at = text.find(anchor, at + 1)
 
 
 def _is_whole_secret(text: str, start: int, end: int, spare_words: bool) -> bool:

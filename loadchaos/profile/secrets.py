@@ -203,7 +203,9 @@ def _in_command(text: str) -> Iterator[str]:
     for word in secrets_in_text(text):
         variables = _SHELL_VARIABLE.findall(word) if re.search(r"^\$|\$\{|:\$", word) else []
         if variables:
-            yield from (os.environ.get(name, "").strip() for name in variables)
-            yield from (match["default"] or "" for match in REFERENCE.finditer(word))
+            values = [os.environ.get(name, "").strip() for name in variables]
+            values += [match["default"] or "" for match in REFERENCE.finditer(word)]
+            # In `--api-key $KEY $FLAGS`, the second variable may as well hold further flags as a second key.
+            yield from (value for value in values if not re.match(r"--?[A-Za-z][\w.-]*[\s=]|--[a-z][a-z-]*$", value))
         elif not word.startswith(("$(", "`")) and word != "$":
             yield word

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from loadchaos.data.errors import LoadchaosError
 from loadchaos.data.prompt_quotes import quotes_of
+from loadchaos.data.record import Regression
 from loadchaos.data.units import Json
 from loadchaos.report import words
 from loadchaos.report.summary import Summary
@@ -35,6 +36,7 @@ def without_prompts(summary: Summary, folder: Path, own_bodies: Iterable[Json]) 
     sides = [side for side in (folder, folder / OLD_SIDE) if (side / FILE_NAME).is_file()]
     findings = [finding for side in sides for finding in read_record(side).findings]
     titles = [finding.title for finding in summary.findings]
+    titles += [_quoted_part(regression.text) for regression in summary.regressions]
     messages = [_quoted_part(text) for text in (*titles, *summary.reasons, *summary.caveats)]
     quotes = quotes_of(findings, messages, own_bodies)
 
@@ -42,15 +44,14 @@ def without_prompts(summary: Summary, folder: Path, own_bodies: Iterable[Json]) 
         quoted = _quoted_part(text)
         return text.removesuffix(quoted) + quotes.removed(quoted)
 
-    def with_clean_titles(text: str) -> str:
-        for title in sorted(titles, key=len, reverse=True):
-            text = text.replace(title, cleaned(title))
-        return text
+    def with_clean_title(regression: Regression) -> Regression:
+        name, colon, title = regression.text.partition(": ")
+        return replace(regression, text=name + colon + cleaned(title))
 
     return replace(
         summary,
         findings=[replace(finding, title=cleaned(finding.title)) for finding in summary.findings],
-        regressions=[replace(found, text=with_clean_titles(found.text)) for found in summary.regressions],
+        regressions=list(map(with_clean_title, summary.regressions)),
         reasons=list(map(cleaned, summary.reasons)),
         caveats=list(map(cleaned, summary.caveats)),
     )

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from loadchaos import apis
 from loadchaos.data.finding import Finding
 from loadchaos.data.op import Op
-from loadchaos.data.prompt_quotes import GAP, quotes_of
+from loadchaos.data.prompt_quotes import quotes_of
 from loadchaos.data.redact import map_strings
 from loadchaos.data.units import Json
+from loadchaos.data.wording import GAP
 from loadchaos.plan import text
 from loadchaos.plan.known import image_url
 from loadchaos.plan.marker import markers_in

@@ -17,11 +17,11 @@ from loadchaos.check.reply.endings import HIDDEN_CUT
 from loadchaos.check.reply.stops import STOP_OVERHANG
 from loadchaos.check.reply.structure import TRAILING_BLANKS
 from loadchaos.check.reply.text import BANGS, SHORT_LOOP_TIMES
-from loadchaos.check.reply.usage import LIMIT_SLACK, SPARE_WORDS
+from loadchaos.check.reply.usage import LIMIT_SLACK, MARKUP_TOKENS, SPARE_WORDS
 from loadchaos.check.server.freeze import FREEZE_S
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.codes import CODES
-from loadchaos.data.exchange import Exchange
+from loadchaos.data.exchange import EARLY_FINISHES, Exchange
 from loadchaos.data.finding import Example, Finding
 from loadchaos.data.json_values import leading_value
 from loadchaos.data.op import Op
@@ -46,7 +46,7 @@ _HAS_TEXT: list[Condition] = [*_NO_ERROR, ("all text", "!=", "")]
 _FINISHED: list[Condition] = [*_NO_ERROR, ("finish", "!=", "")]
 _UNCUT: list[Condition] = [
     *_NO_ERROR,
-    ("finish", "is none of", ["", "length", "content_filter", "repetition"]),
+    ("finish", "is none of", ["", "length", "content_filter", "repetition", *sorted(EARLY_FINISHES)]),
     ("refusal", "==", ""),
 ]
 _COUNTED: list[Condition] = [*_FINISHED, ("tokens", "!=", None)]
@@ -129,6 +129,7 @@ def _as_script_reads(exchange: Exchange) -> standalone.Reply:
     read.vectors = [(each.index, [each.norm or 0.0, *[0.0] * each.size][: each.size]) for each in reply.vectors]
     if reply.usage:
         read.usage = [reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens]
+        read.reasoning_tokens = reply.usage.reasoning_tokens or 0
     for index, choice in reply.choices.items():
         calls = dict(enumerate({"name": call.name, "arguments": call.arguments} for call in choice.calls))
         read.choices[index].update(content=choice.content, reasoning=choice.reasoning, calls=calls)
@@ -332,6 +333,19 @@ def _end_rule(example: Example, step: Op) -> Rule | None:
     return None
 
 
+def _overrun_rule(example: Example, limit: int, baseline: Baseline) -> Rule:
+    """Where a healthy reply's count may pass the limit by its reasoning, only the answer is held to it."""
+    allowed = limit + LIMIT_SLACK
+    if "limits-answer-only" not in baseline.habits and "thinks-unseen" not in baseline.habits:
+        return _rule(_COUNTED, ("shown tokens", ">", allowed))
+    by_count = _rule(_COUNTED, ("answer tokens", ">", allowed + MARKUP_TOKENS))
+    usage = example.exchange.reply.usage
+    is_reasoning_known = "thinks-unseen" not in baseline.habits or (usage and usage.reasoning_tokens)
+    if is_reasoning_known and standalone.shows_fault(_as_script_reads(example.exchange), by_count):
+        return by_count
+    return _rule(_FINISHED, ("answer words", ">", allowed + SPARE_WORDS))
+
+
 def _count_rule(example: Example, step: Op, baseline: Baseline) -> Rule | None:
     promises, limit = promises_of(step), promises_of(step).max_tokens
     is_forced, token = _forces_token(step, baseline), re.escape(baseline.forced_text.strip())
@@ -340,7 +354,7 @@ def _count_rule(example: Example, step: Op, baseline: Baseline) -> Rule | None:
     at_limit: list[Condition] = [*_COUNTED, ("finish", "==", "length")]
     match example.symptom.code, example.symptom.cause.partition(" ")[0]:
         case "runaway", "max-tokens" if limit:
-            return _rule(_COUNTED, ("tokens", ">", limit * promises.choices + LIMIT_SLACK))
+            return _overrun_rule(example, limit * (promises.choices + promises.spare_choices), baseline)
         case "runaway", "endless" if limit:
             return _rule(_HAS_TEXT, ("words", ">", WORDS_PER_TOKEN * limit + SPARE_WORDS))
         case "protocol", "usage-missing" if promises.wants_usage:
@@ -356,7 +370,7 @@ def _count_rule(example: Example, step: Op, baseline: Baseline) -> Rule | None:
         case "lost-output", "part" if is_plain and not promises.tools:
             return _rule(_COUNTED, ("tokens beyond bytes", ">", UNSEEN_AROUND_TEXT))
         case "lost-output", "all" if is_plain:
-            return _rule(_COUNTED, ("all text", "==", ""), ("call", "==", None), ("tokens", ">", UNSEEN_TOKENS))
+            return _rule(_COUNTED, ("all text", "==", ""), ("call", "==", None), ("shown tokens", ">", UNSEEN_TOKENS))
         # With a smaller limit than the example's, a parser may rightly hold back all that there is of the call.
         case "lost-output", "cut-call" if is_plain and promises.tools:
             long_enough: Condition = ("tokens", ">", example.exchange.row.tokens - 1)

@@ -46,8 +46,7 @@ class Replayed:
     stopped: str = ""
 
 
-def _recorded(loaded: Loaded, finding: Finding, model: str) -> tuple[list[Op], Comparison | None]:
-    finding = loaded.redactor.restore(finding)
+def _recorded(finding: Finding, model: str) -> tuple[list[Op], Comparison | None]:
     # A vector is compared with the baseline's solo vector, which a replay computes anew.
     is_compared = finding.code == "corruption" and finding.cause != vectors.DEVIATES
     comparison = Comparison(finding, model) if is_compared else None
@@ -70,7 +69,8 @@ async def _look_at_suspects(trials: ComparingTrials, look: int) -> tuple[list[Op
 async def replay(
     loaded: Loaded, finding: Finding, model: str, times: int, show: Show, interrupted: Interrupted
 ) -> Replayed:
-    steps, comparison = _recorded(loaded, finding, model)
+    finding = loaded.redactor.restore(finding)  # Its requests need their secrets, and its cause may quote one.
+    steps, comparison = _recorded(finding, model)
     result = Replayed()
 
     async def work() -> bool:
@@ -109,8 +109,9 @@ class Shrinking:
     """One finding being shrunk. `best` is good at any moment, so an interruption loses nothing."""
 
     def __init__(self, loaded: Loaded, finding: Finding, model: str, budget_s: float | None, *, redact: bool) -> None:
-        self._loaded, self._finding, self._budget_s, self._redact = loaded, finding, budget_s, redact
-        self._recorded, self._comparison = _recorded(loaded, finding, model)
+        self._loaded, self._budget_s, self._redact = loaded, budget_s, redact
+        self._finding = loaded.redactor.restore(finding)
+        self._recorded, self._comparison = _recorded(self._finding, model)
         self._tries, self._trial_s, self._confirmed = 1, 0.0, False
         self._steps: list[Op] = []
         self.best: Smallest | None = None

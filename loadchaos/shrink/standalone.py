@@ -63,6 +63,7 @@ class Reply:
             lambda: {"content": "", "reasoning": "", "refusal": "", "finish": "", "calls": {}}
         )
         self.usage: list[int | None] = [None, None, None]  # Prompt, completion and total tokens.
+        self.reasoning_tokens = 0  # As the server states them.
         self.logprobs: list[tuple[str, float | None, dict[str, float]]] = []  # A token, its logprob, and the top ones.
         self.chunks = {"token": 0, "tool": 0}
         self.silent, self.longest_pause = False, 0.0
@@ -93,6 +94,8 @@ def read_document(data: bytes, reply: Reply, api: str = "", name: str | None = N
             return
         if usage := document.get("usage"):
             reply.usage = [usage.get(f"{part}_tokens") for part in ("prompt", "completion", "total")]
+            details = usage.get("completion_tokens_details") or {}
+            reply.reasoning_tokens = details.get("reasoning_tokens") or usage.get("reasoning_tokens") or 0
         for part in document.get("choices") or []:
             read_choice(part, reply)
 
@@ -195,11 +198,17 @@ def read_logprobs(listed: dict[str, Any]) -> Iterator[tuple[str, float | None, d
 def facts(reply: Reply) -> Iterator[dict[str, Any]]:
     """One set of facts for each call of each choice."""
     prompt, tokens, total = reply.usage
+    if tokens is not None and total == (prompt or 0) + tokens + reply.reasoning_tokens:
+        tokens += reply.reasoning_tokens  # Some servers count the reasoning in the total alone.
+    thought = "".join(choice["reasoning"] for choice in reply.choices.values())
+    hidden_tokens = 0 if thought else reply.reasoning_tokens
+    most_reasoning_tokens = reply.reasoning_tokens or len(thought.encode(errors="replace"))
     norms = [math.hypot(*values) for _, values in reply.vectors]
     for choice in list(reply.choices.values()) or [Reply().choices[0]]:
         calls = list(choice["calls"].values())
-        text = choice["reasoning"] + choice["content"] + choice["refusal"]
-        text += "".join(call["arguments"] for call in calls)
+        answer = choice["content"] + choice["refusal"] + "".join(call["arguments"] for call in calls)
+        text = choice["reasoning"] + answer
+        size = len(text.encode(errors="replace"))
         for call in calls or [{"name": None, "arguments": None}]:
             yield {
                 "status": reply.status,
@@ -215,7 +224,10 @@ def facts(reply: Reply) -> Iterator[dict[str, Any]]:
                 "call": call["name"],
                 "arguments": call["arguments"],
                 "tokens": tokens,
-                "tokens beyond bytes": None if tokens is None else tokens - len(text.encode(errors="replace")),
+                "shown tokens": None if tokens is None else tokens - hidden_tokens,
+                "answer tokens": None if tokens is None else tokens - most_reasoning_tokens,
+                "answer words": len(answer.split()),
+                "tokens beyond bytes": None if tokens is None else tokens - reply.reasoning_tokens - size,
                 "total beyond its parts": None if total is None else total - (prompt or 0) - (tokens or 0),
                 "flaws": " ".join(sorted(reply.flaws)),
                 "vector indexes": sorted(index for index, _ in reply.vectors),

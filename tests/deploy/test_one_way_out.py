@@ -103,7 +103,7 @@ class Bench:
         self.secrets, self.given, self.out = planted(seed), folder / "given", folder / "out"
         self.given.mkdir()
         self.out.mkdir()
-        self.printed, self.repeated = [], []
+        self.printed, self.repeated, self.kinds_of_failure = [], [], 12
         self.log, self.started = self.given / "engine.log", self.given / "started"
         # Until the launch command has run, nothing may answer at the server's address.
         self.server = serve(self.fail, lambda request: not self.started.exists())
@@ -177,7 +177,7 @@ class Bench:
 
     def fail(self, request):
         """Each request brings other secrets to the front, where titles and excerpts are cut."""
-        number = len(request.server.loads)
+        number = len(request.server.loads) % self.kinds_of_failure
         forms = [form for place in self.repeated for form in encodings(self.secrets[place])]
         random.Random(number).shuffle(forms)
         text = f"{'.' * (number % 13)} {' '.join(forms)} {request.path} {dict(request.headers)} {request.body}"
@@ -185,7 +185,8 @@ class Bench:
             print(f"CUDA error: {text}", file=file)
         headers = {"X-Request-Id": self.secrets["key"], "X-Pod": self.secrets["header"]}
         if "api_key" in request.body:
-            return request.refuse(500, f"no such key\n{text}", headers)
+            error = {"message": f"no such key {request.body['api_key']}", "param": text}
+            return request.reply({"error": error}, 500, headers)
         return [
             lambda: request.refuse(500, text, headers),
             lambda: request.reply(chunk(content=text) + f"event: error\ndata: {text}\n\n".encode(), headers=headers),
@@ -231,7 +232,8 @@ def test_no_command_writes_a_secret(serve, tmp_path):
     assert bench.run("--out", run, "--json").returncode == 1, bench.printed
     old = f"{bench.login('old password', bench.old)}?key={secret['old query']}"
     sides = ["--against", old, "--set", "against.api_key_env=OLD_SERVER", "--set", "checks=[]"]
-    bench.env["OLD_SERVER"] = secret["old key"]
+    # Rare failures would each be sent to both servers again, which takes long.
+    bench.env["OLD_SERVER"], bench.kinds_of_failure = secret["old key"], 1
     assert bench.run("--out", "both", *sides, "--duration", "1s").returncode in (0, 1, 3), bench.printed[-1]
     assert bench.old.loads
     del bench.env["OLD_SERVER"]
@@ -262,7 +264,8 @@ def test_no_command_writes_a_secret(serve, tmp_path):
     findings = json.loads((run / "summary.json").read_text())["findings"]
     wanted = next(finding["id"] for finding in findings if "no such key" in finding["title"])
     before = len(bench.server.loads)
-    assert bench.call("replay", run, "--finding", wanted, "--allow-commands", "--times", 1).returncode == 1
+    done = bench.call("replay", run, "--finding", wanted, "--allow-commands", "--times", 1)
+    assert done.returncode == 1, (done.stdout + done.stderr).decode()
     assert secret["lines"] in [request.body.get("api_key") for request in bench.server.loads[before:]]
     for name, *flags in ("plain",), ("redacted", "--redact"):
         done = bench.call(

@@ -47,6 +47,18 @@ def test_the_webhook_gets_no_prompt(serve, tmp_path):
 
 
 @pytest.mark.slow
+def test_nor_does_it_in_a_regression(serve, tmp_path):
+    listener = serve(gate=lambda request: request.reply({}))
+    for name, server in ("old", serve()), ("new", serve(gate=failing(tmp_path / "engine.log"))):
+        profile = profile_for(server.url, workloads=WORKLOADS, notify={"webhook": f"{listener.url}/hook"})
+        (tmp_path / "profile.yaml").write_text(json.dumps(profile))
+        baseline = ["--baseline", tmp_path / "old"] if name == "new" else []
+        invoke("run", tmp_path / "profile.yaml", "--out", tmp_path / name, *baseline)
+    assert "Regression: F1" in listener.requests[-1].body["text"]
+    assert_private(json.dumps(listener.requests[-1].body))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("only_private", [False, True])
 def test_a_redacted_reproduction_holds_no_prompt(serve, tmp_path, only_private):
     log, profile = tmp_path / "engine.log", tmp_path / "profile.yaml"

@@ -124,6 +124,7 @@ def test_mistakes_do_not_repeat_a_secret(refusal, text):
         "vllm serve m --api-key first-key-01 @@ --port 8000",
         "vllm serve m --api-key first-key-01 \\\n '@@'",
         "llama-server -hft @@",
+        "serve $${HF_TOKEN:-@@}",
         "curl -u admin:@@ http://h/restart",
         "curl -sSu 'admin:@@' http://h",
         "curl http://h --user=admin:@@",
@@ -219,6 +220,16 @@ def test_a_key_of_digits_loads_back_as_a_number(load, monkeypatch):
 def test_the_word_after_a_key_is_no_key(load, command):
     loaded = load(json.dumps({"target": {"launch": command.replace("@@", SECRET)}}))
     assert command.replace("@@", "${LOADCHAOS_SECRET_1}") in loaded.yaml
+
+
+@pytest.mark.parametrize("flags", ["--speculate 3", "-tp=2", "--enforce-eager"])
+def test_flags_that_a_variable_adds_after_a_key_are_no_key(load, monkeypatch, flags):
+    monkeypatch.setenv("FLAGS", flags)
+    assert load(f"target:\n  launch: serve --api-key {SECRET} $FLAGS").redactor.text(flags) == flags
+
+
+def test_an_empty_default_is_no_key(load):
+    assert "serve ${HF_TOKEN:-} ${FLAGS:-}" in load("target:\n  launch: serve ${HF_TOKEN:-} ${FLAGS:-}").yaml
 
 
 def test_a_switch_is_no_short_key(load):

@@ -7,17 +7,20 @@ from base64 import b64encode
 
 import pytest
 import trustme
-from apis.replies import DONE, chunk, read
+from apis.replies import DONE, chunk, event, read
 from drive.servers import CHAT, STREAM, serve  # noqa: F401
 from msgspec.structs import replace
 from shrink.test_standalone import BASELINE, finding, run, seen
 
 from loadchaos.apis.think_block import with_reasoning_split
-from loadchaos.data.exchange import Choice
+from loadchaos.check.reply.verdict import judge
+from loadchaos.data.exchange import EARLY_FINISHES, Choice
+from loadchaos.data.finding import Example
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Patience, Profile, Target
 from loadchaos.data.redact import Redactor
 from loadchaos.shrink import standalone, writeup
+from loadchaos.shrink.assertion import assertion_of
 
 
 def text(words):
@@ -48,14 +51,14 @@ REPLIES = {
     "a failed response": ("responses", responded("failed")),
     **{
         f"incomplete by {reason}": ("responses", responded("incomplete", incomplete_details={"reason": reason}))
-        for reason in ("max_output_tokens", "content_filter", "max_messages", "steered", "reasoning_deadline_exceeded")
+        for reason in ("max_output_tokens", "content_filter", *sorted(EARLY_FINISHES))
     },
     **{
         f"stopped by {reason}": (
             "messages",
             json.dumps({"type": "message", "content": [text("a")], "stop_reason": reason}).encode(),
         )
-        for reason in ("refusal", "compaction", "server_timeout", "schema_enforcement_failed", "something new")
+        for reason in ("refusal", "something new", *sorted(EARLY_FINISHES))
     },
 }
 
@@ -96,6 +99,38 @@ def test_both_find_the_same_reasoning_in_the_content(content, finish, habit):
     for think in writeup._think_block(op, baseline).values():
         standalone.split_reasoning(script.choices[0], think)
     assert_alike(script, with_reasoning_split(read([data], op), baseline).reply)
+
+
+def counted(words, *, shown=0, stated=0, apart=False):
+    """A reply of so many words, after reasoning that is shown or only stated."""
+    reasoning = shown or stated
+    usage = {"prompt_tokens": 5, "completion_tokens": words + reasoning, "total_tokens": 5 + words + reasoning}
+    usage["completion_tokens_details"] = {"reasoning_tokens": stated}
+    if apart:
+        usage["completion_tokens"] = words
+    answer = "".join(f"word{number} " for number in range(words))
+    thought = "".join(f"hm{number} " for number in range(shown))
+    return chunk("length", reasoning=thought, content=answer) + event({"usage": usage}) + DONE
+
+
+@pytest.mark.parametrize(
+    ("habits", "reasoning"),
+    [
+        ([], {"stated": 50}),
+        ([], {"stated": 50, "apart": True}),
+        (["limits-answer-only"], {"shown": 50}),
+        (["limits-answer-only"], {"shown": 50, "stated": 50}),
+    ],
+)
+def test_reasoning_that_the_limit_does_not_cover_is_no_overrun_for_the_script(habits, reasoning):
+    baseline, op = replace(BASELINE, habits=habits), Op(STREAM, "A")
+    healthy, faulty = counted(STREAM["max_tokens"], **reasoning), counted(60, **reasoning)
+    assert not judge(read([healthy], op), baseline).symptoms
+    (symptom,) = judge(read([faulty], op), baseline).symptoms
+    found = finding(symptom.code, symptom.cause, [Example(symptom, read([faulty], op))])
+    rule = assertion_of(found, [op], baseline, 1)["replies"]["A"]
+    assert standalone.shows_fault(as_the_script_reads("chat", healthy), rule) is False
+    assert standalone.shows_fault(as_the_script_reads("chat", faulty), rule) is True
 
 
 def script_for(folder, target, steps, found):
