@@ -40,7 +40,7 @@ _MAY_OPEN_MARKUP = re.compile(r"[<\[{`]")
 @checks.define(
     "Logprobs are at most 0, agree with `usage`, and spell the text",
     "protocol",
-    "No complete reply came with logprobs. The ingredient `logprobs` asks for them.",
+    "No complete reply of the load came with logprobs. The ingredient `logprobs` asks for them.",
 )
 def _logprobs_fit(case: Case) -> Result:
     symptoms: list[Symptom] = []
