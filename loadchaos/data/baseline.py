@@ -19,6 +19,7 @@ Habit = Literal[
     "thinks-from-prompt",
     "thinks-unseen",
     "limits-answer-only",
+    "totals-add-up",
     "live-gauge",
     "live-counter",
     "kv-empties",

@@ -30,10 +30,21 @@ async def learn_limit_habits(learner: Learner, first: Exchange) -> None:
     habits: list[set[Habit]] = []
     for streamed in (True, False):
         trial = encoded(question(baseline, _LONG_TASK, 0, streamed=streamed), max_tokens=_LIMIT)
-        habits.append(limit_habits(await learner.ask(trial), baseline))
+        exchange = await learner.ask(trial)
+        habits.append(limit_habits(exchange, baseline) | sum_habits(exchange))
         if not habits[-1]:
             return
     learner.learn(*habits[0] & habits[1])
+
+
+def sum_habits(exchange: Exchange) -> set[Habit]:
+    """Whether reasoning that is not shown is in `completion_tokens`. A larger total cannot then be put down to it."""
+    usage, choice = exchange.reply.usage, exchange.reply.first
+    if usage is None or not usage.completion_tokens or usage.generated_tokens != usage.completion_tokens:
+        return set()
+    limit = apis.promises_of(exchange.op).max_tokens or 0
+    has_thought = not choice.reached_answer or usage.completion_tokens > limit + LIMIT_SLACK
+    return {"totals-add-up"} if has_thought and not choice.reasoning else set()
 
 
 def limit_habits(exchange: Exchange, baseline: Baseline) -> set[Habit]:

@@ -73,7 +73,9 @@ class Draft(Struct):
 
     def limit(self, usual: tuple[int, int]) -> None:
         tokens = self.rng.randint(*(self.workload.max_tokens or usual))
-        self.request.max_tokens = tokens + self.baseline.reasoning_tokens
+        # Where the limit is on the answer alone, room for reasoning would only keep the answer from reaching it.
+        room = 0 if "limits-answer-only" in self.baseline.habits else self.baseline.reasoning_tokens
+        self.request.max_tokens = tokens + room
 
     def allow_too_long(self) -> None:
         """We chose its size by a guess, so a refusal for its length is no finding."""

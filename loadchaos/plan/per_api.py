@@ -14,7 +14,7 @@ from loadchaos.data.op import Api
 _ON = " on "
 _OF_THE_SERVER = {*APIS, "chains", "reasoning", "health", "gauges"}
 """These features are the same whichever API a request uses."""
-_OF_ONE_API: set[Habit] = {"sends-done", "counts-prompts-alike", "counts-right"}
+_OF_ONE_API: set[Habit] = {"sends-done", "counts-prompts-alike", "counts-right", "totals-add-up"}
 STREAMED, WHOLE = "streamed", "not streamed"
 """Under these names, the baseline keeps the prompt tokens of one request that was sent both ways."""
 

@@ -9,7 +9,7 @@ from loadchaos.check.reply.verdict import judge
 from loadchaos.data.baseline import AnswerStop, Feature
 from loadchaos.data.exchange import Choice, Usage
 from loadchaos.data.op import Expect
-from loadchaos.experiments.reasoning_habits import answer_stop, limit_habits
+from loadchaos.experiments.reasoning_habits import answer_stop, limit_habits, sum_habits
 
 
 def having(*habits, **fields):
@@ -194,3 +194,12 @@ def test_a_stop_for_the_answer_is_one_that_the_reasoning_lacks():
     assert answer_stop([said("Blue.", reasoning="Hm."), story], THINKER) == AnswerStop("Tell a story.", " fox jumps")
     assert answer_stop([said(PROSE, reasoning=PROSE)], THINKER) is None
     assert answer_stop([said(f"<think>{PROSE}</think>{PROSE}")], ALOUD) is None
+
+
+def test_hidden_reasoning_excuses_a_larger_total_only_if_the_baseline_did_not_see_it_inside():
+    assert sum_habits(counted(Usage(9, 4, 13), "", "length", reasoning="", limit=4)) == {"totals-add-up"}
+    assert sum_habits(counted(Usage(9, 0, 13), "", "length", reasoning="", limit=4)) == set()
+    assert sum_habits(counted(Usage(9, 4, 13), "Once upon a time", "length", reasoning="", limit=4)) == set()
+    larger = counted(Usage(9, 50, 62), reasoning="")
+    assert found(larger, UNSEEN) == []
+    assert found(larger, replace(UNSEEN, habits={"thinks-unseen", "totals-add-up"})) == ["protocol usage-sum certain"]

@@ -40,7 +40,7 @@ def with_reasoning_counted(exchange: Exchange, promises: Promises, baseline: Bas
     elif shown:
         is_reasoning = _words_fit(shown, apart)
     else:
-        is_reasoning = (
+        is_reasoning = "totals-add-up" not in baseline.habits and (
             baseline.reasoning_tokens > 0 or "thinks-unseen" in baseline.habits or promises.switches_reasoning
         )
     if not is_reasoning:

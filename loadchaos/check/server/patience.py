@@ -85,6 +85,8 @@ class Allowance(Struct, frozen=True):
         if not (unseen or promises.tools or promises.ignore_eos):
             return 0.0
         tokens = promises.max_tokens or self.baseline.context or UNBOUNDED_TOKENS
+        if "limits-answer-only" in self.baseline.habits:
+            tokens += self.baseline.reasoning_tokens
         return SAFETY * max(self.pace_s, self.token_cost_s) * tokens
 
     def last_progress(self, headway: Headway) -> float:
