@@ -67,7 +67,7 @@ def lora_ids(text: str) -> list[int]:
 def info_paths(entry: dict[str, Any]) -> tuple[str, ...]:
     """Where the server may state its version and size. Behind a gateway, any engine's page may be passed on."""
     every = dict.fromkeys(path for paths in _INFO_PATHS.values() for path in paths)
-    return _INFO_PATHS.get(str(entry.get("owned_by")), tuple(every))
+    return _INFO_PATHS.get(_owner(entry), tuple(every))
 
 
 def software(entry: dict[str, Any], documents: Documents) -> str:
@@ -114,9 +114,14 @@ def _recognise(entry: dict[str, Any], documents: Documents) -> tuple[str, list[d
         "ollama": "version" in documents.get("/api/version", {}),
         "litellm": any("model_info" in item for each in stated("litellm") for item in _objects(each.get("data"))),
     }
-    owner = str(entry.get("owned_by"))
-    name = owner if owner in _INFO_PATHS else next((name for name, is_seen in signs.items() if is_seen), "")
+    name = _owner(entry) or next((name for name, is_seen in signs.items() if is_seen), "")
     return name, stated(name) if name else []
+
+
+def _owner(entry: dict[str, Any]) -> str:
+    """The software that a model's `owned_by` starts with, as vLLM's Rust frontend says `vllm-frontend-rs`."""
+    owned_by = str(entry.get("owned_by")).lower()
+    return next((name for name in _INFO_PATHS if owned_by.startswith(name)), "")
 
 
 def _objects(values: Any) -> list[dict[str, Any]]:

@@ -23,7 +23,36 @@ def test_each_data_parallel_rank_counts_once():
 @pytest.mark.parametrize("prefix", ["sglang:", "sglang_"])
 def test_the_exact_kv_gauge_is_preferred(prefix):
     assert read_metrics(f"{prefix}token_usage 0.0\n{prefix}full_token_usage 0.004").kv == 0.004
-    assert read_metrics(f"{prefix}swa_token_usage 0.5\n{prefix}token_usage 0.25").kv == 0.25
+
+
+def sglang_page(labels='tp_rank="0"', **values):
+    return "".join(f"sglang:{name}{{{labels}}} {value}\n" for name, value in values.items())
+
+
+def test_each_engine_is_as_full_as_its_fullest_pool():
+    hybrid = sglang_page(prealloc_full_token_usage=1, token_usage=0.75, full_token_usage=0.125, mamba_usage=0.75)
+    windows = sglang_page(prealloc_window_token_usage=1, full_token_usage=0.125, swa_token_usage=0.125, mamba_usage=0)
+    for window, share in (("short", 0.25), ("long", 0.125)):
+        windows += sglang_page(f'tp_rank="0",window="{window}"', window_token_usage=share)
+    assert [read_metrics(page).kv for page in (hybrid, windows)] == [0.75, 0.25]
+    assert (read_metrics(hybrid, windows).kv, read_metrics(hybrid, windows).caches) == (0.5, 2)
+
+
+def test_every_queue_counts_as_waiting():
+    unified = sglang_page(num_running_reqs=0, num_queue_reqs=1, num_grammar_queue_reqs=2)
+    queues = {"num_prefill_bootstrap_queue_reqs": 4, "num_prefill_inflight_queue_reqs": 8}
+    prefill = sglang_page('engine_type="prefill"', num_running_reqs=0, num_queue_reqs=1, **queues)
+    assert (read_metrics(unified).waiting, read_metrics(prefill).waiting) == (3, 13)
+
+
+def test_counters_add_up_over_priorities_and_gauges_do_not():
+    page = sglang_page('priority=""', num_running_reqs=3)
+    for priority in (0, 5):
+        counters = {"prompt_tokens_total": 40, "generation_tokens_total": 10, "cached_tokens_total": 16}
+        page += sglang_page(f'priority="{priority}"', num_running_reqs=1, **counters)
+    gauges = read_metrics(page)
+    assert (gauges.running, gauges.prompted, gauges.generated, gauges.cache_hit) == (3, 80, 20, 32)
+    assert gauges.prompt_counters == 1
 
 
 def test_sglangs_gauges_are_known_to_lag():
@@ -95,6 +124,7 @@ LITELLM = {"data": [{"model_name": name, "model_info": {"max_input_tokens": n}} 
         ("me", {"/api/version": {"version": "0.32.0"}, "/api/ps": OLLAMA}, "ollama 0.32.0", {"context": 4096}),
         ("openai", {"/model/info": LITELLM}, "litellm", {"context": 8000}),
         ("llamacpp", {"/props": {"build_info": "b1", "total_slots": 4}}, "llamacpp b1", {"slots": 4}),
+        ("vllm-frontend-rs", {"/version": {"version": "0.36.0"}}, "vllm 0.36.0", {}),
         ("openai", {}, "", {}),
         ("local", {"/info": {"version": "7", "max_total_tokens": 5}, "/server_info": {"internal_states": 1}}, "", {}),
     ],
