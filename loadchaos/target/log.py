@@ -1,7 +1,7 @@
 """The server's log, from a launched process, a file or commands. It is kept, and its notable entries become events."""
 
 import os
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -10,13 +10,14 @@ from typing import BinaryIO, TextIO
 import trio
 
 from loadchaos.data.errors import UsageError
-from loadchaos.data.events import Logged, LogLines
+from loadchaos.data.events import LogLines
 from loadchaos.data.exchange import clip
 from loadchaos.data.record import Gauges
 from loadchaos.data.redact import Redactor
 from loadchaos.store.history import History
 from loadchaos.target import shell
-from loadchaos.target.log_reader import LogReader, read_cache_bytes, read_counts
+from loadchaos.target.log_queue import LogQueue
+from loadchaos.target.log_reader import read_cache_bytes, read_counts
 
 _POLL_S, _RECONNECT_S = 0.1, 1.0
 _TAIL_LINES = 30
@@ -70,7 +71,7 @@ class ServerLog:
         self.shows_strangers = False
         self.cache_bytes = 0.0
         self.lines = 0
-        self._readers: dict[str, LogReader] = defaultdict(LogReader)
+        self.queue = LogQueue(history)
         self._tail: deque[tuple[float, str]] = deque(maxlen=_TAIL_LINES)
 
     def add(self, label: str, line: str) -> None:
@@ -86,17 +87,17 @@ class ServerLog:
             in_baseline = state.is_serving and state.round.began.number == 0
             self.shows_strangers |= in_baseline and (counts.busy or 0) > _BASELINE_SEQUENCES
         self.cache_bytes = read_cache_bytes(line) or self.cache_bytes
-        if entry := self._readers[label].feed(line):
-            self._history.append(Logged(now, entry, from_command=bool(label)))
+        self.queue.add(label, line)
 
     def tail(self) -> LogLines:
         return list(self._tail)
 
     async def catch_up(self) -> None:
-        """Wait until all that the log file holds now has been read."""
+        """Wait until all that the log file holds now has been read and judged. No request may be under way."""
         goal = self._bytes_read + self._unread()
         while self._bytes_read < goal and self._unread():
             await trio.sleep(_POLL_S / 5)
+        self.queue.settle(everything=True)
 
     def _read_piece(self, file: BinaryIO, lines: shell.Lines) -> bool:
         """Returns False at the end of the file."""
@@ -104,8 +105,8 @@ class ServerLog:
         # The lines at the two ends of a piece may go on in its neighbours, so they are always read.
         start, end = piece.find(b"\n") + 1, piece.rfind(b"\n") + 1
         lines.feed(piece[:start])
-        middle, reader = piece[start:end], self._readers[""]
-        if self._unread() > _FAR_BEHIND_BYTES and reader.can_skip(middle.decode(errors="replace")):
+        middle = piece[start:end]
+        if self._unread() > _FAR_BEHIND_BYTES and self.queue.can_skip(middle.decode(errors="replace")):
             self.lines += (skipped := middle.count(b"\n"))
             if self._kept:
                 self._kept.write(f"[loadchaos] {skipped} lines with no fatal line or traceback were left out here.")

@@ -48,6 +48,7 @@ class Target:
         self.canaries: list[tuple[Op, str]] = []
         """Small requests that the server got right at the start, each with a text that its reply held."""
         self.restarts = 0
+        nursery.start_soon(self.log.queue.keep_settling)
         if settings.log:
             nursery.start_soon(self.log.follow_file, settings.log)
         for label, command in settings.logs.items():

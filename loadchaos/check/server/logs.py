@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from loadchaos.check.server.ledger import Occurrence
 from loadchaos.check.server.state import ServerCheck, State, covered
 from loadchaos.data.coverage import Check, Coverage
-from loadchaos.data.events import Event, LogEntry, Logged, Measured, Serving
+from loadchaos.data.events import Ended, Event, LogEntry, Logged, Measured, Serving
 from loadchaos.data.exchange import clip
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.wording import logged_cause
@@ -40,6 +40,10 @@ _WHOLE_PATTERNS = {
     "panic: ": r"^panic: ",
 }
 FATAL_LINE = re.compile("|".join(_WHOLE_PATTERNS.get(phrase, re.escape(phrase)) for phrase in FATAL_PHRASES))
+_SURVIVED = "Failed to advance FSM"
+"""vLLM 0.26 and 0.28 log this for a draft token that a grammar rules out, and go on."""
+_NO_DEATH = (_SURVIVED, "grammar rejected tokens")
+"""These are about one request, so they are never the cause of a crash."""
 EXCERPT_CHARS = 12_000
 _DEAD_ENGINE = re.compile(r"(?i)\b(engine|worker|backend)\b.{0,30}\b(dead|died|crashed)")
 _CAUSED_BY_CANCELS = ("CancelledError", "ClientDisconnect", "ConnectionResetError", "BrokenPipeError", "GeneratorExit")
@@ -52,13 +56,16 @@ _BUGS = (
 
 def sounds_fatal(message: str) -> bool:
     """Whether a server's message says that its engine is gone."""
-    return bool(FATAL_LINE.search(message) or _DEAD_ENGINE.search(message))
+    is_fatal = any(phrase[0] not in _NO_DEATH for phrase in FATAL_LINE.finditer(message))
+    return is_fatal or bool(_DEAD_ENGINE.search(message))
 
 
 def symptom_of(entry: LogEntry, *, provoked: bool) -> Symptom | None:
     """`provoked` says that invalid requests are being sent, for which servers log tracebacks."""
     promise, seen = "The log holds no fatal line and no new traceback.", clip(entry.line, 300)
     cause = logged_cause(entry.signature, entry.line)
+    if entry.signature == _SURVIVED:
+        return Symptom("server-log", cause, f"The log says: {cause}", promise, seen, "hint")
     if entry.kind == "fatal":
         return Symptom("server-log", cause, f"The log says: {cause}", promise, seen)
     if any(name in entry.signature for name in _CAUSED_BY_CANCELS):
@@ -74,7 +81,7 @@ def symptom_of(entry: LogEntry, *, provoked: bool) -> Symptom | None:
 
 def account_of_death(state: State, since: float) -> tuple[float, LogEntry] | None:
     """When the log first told of a death, and its most telling entry."""
-    recent = [each for each in state.log if each.at >= since]
+    recent = [each for each in state.log if each.at >= since and each.entry.signature not in _NO_DEATH]
     for first in recent:
         if (symptom := symptom_of(first.entry, provoked=False)) and symptom.confidence == "certain":
             tracebacks = (each.entry for each in recent if each.at >= first.at and each.entry.kind == "traceback")
@@ -83,7 +90,7 @@ def account_of_death(state: State, since: float) -> tuple[float, LogEntry] | Non
 
 
 class Logs(ServerCheck):
-    reads = (Logged, Serving, Measured)
+    reads = (Logged, Serving, Measured, Ended)
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
@@ -93,6 +100,8 @@ class Logs(ServerCheck):
 
     def take(self, event: Event) -> None:
         match event:
+            case Ended() if event.response:
+                self.state.traffic.replies.append(event.response.reply)
             case Serving():
                 self._has_served = True
             case Measured():
