@@ -20,7 +20,10 @@ from loadchaos.drive.messages import Endpoint, Get, Page
 
 OP_HEADER = "X-Loadchaos-Op"
 TRANSPORT_ERRORS = (aiohttp.ClientError, FramingError, OSError, RuntimeError)
-_LOCAL_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.EADDRINUSE, errno.ENOBUFS, errno.ENOMEM)
+_LOCAL_ERRNOS = (
+    errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.EADDRINUSE, errno.ENOBUFS, errno.ENOMEM,
+    errno.ENETDOWN, errno.ENETUNREACH,
+)  # fmt: skip
 _KEEP_ALIVE_S = 2.0  # vLLM, SGLang and llama.cpp close an idle socket after 5 s, so we stop using it before that.
 _MAX_PAGE_BYTES = 16 << 20
 
@@ -103,7 +106,7 @@ def half_close(transport: asyncio.Transport) -> None:
 
 
 def is_local(error: BaseException) -> bool:
-    """Whether the error is not the server's: this machine ran out of a resource, or DNS or the proxy failed."""
+    """Whether the error is not the server's: this machine lacks a resource or a network, or DNS or the proxy failed."""
     proxy = isinstance(error, aiohttp.ClientProxyConnectionError | aiohttp.ClientHttpProxyError | _UnusableProxyError)
     return proxy or isinstance(error, aiohttp.ClientConnectorDNSError) or getattr(error, "errno", 0) in _LOCAL_ERRNOS
 

@@ -28,6 +28,7 @@ async def learn_gauges(target: Target, history: History, at_start: Gauges | None
     ours = [each for each in history.state.traffic.ended if (each.row.end or 0) >= since]
     others_prompted = counted_other_prompts(at_start, before, ours)
     during = await _scrape_during_a_request(target, before)
+    monitor.kv_of_one_request = min((gauges.kv for gauges in during if gauges.kv), default=0.0)
     after = await monitor.scrape()
     for _ in range(5):
         if after and (after.busy or (after.kv or 0) > (at_start.kv or 0)):
@@ -62,7 +63,8 @@ async def _scrape_during_a_request(target: Target, before: Gauges) -> list[Gauge
     op = probes.long_generation(baseline, min(tokens, context_of(baseline) // 2))
     probe = target.prober.start(op)
     with trio.move_on_after(target.allowance().whole_reply_s(op)):
-        await probe.output.wait()
+        if "thinks-unseen" not in baseline.habits:  # Otherwise the whole request may pass without any output.
+            await probe.output.wait()
         while (gauges := await monitor.scrape()) and not probe.done.is_set():
             during.append(gauges)
             await trio.sleep(max(0.03, 3 * baseline.gap_s))

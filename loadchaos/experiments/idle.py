@@ -1,15 +1,19 @@
 """Does the server go idle once its clients are gone?"""
 
+from math import inf
+
 import trio
 from msgspec.structs import replace
 
 from loadchaos.check.server.gauges import shows_other_clients
-from loadchaos.check.server.release import KV_NOISE, can_watch
+from loadchaos.check.server.release import KV_LEAK, KV_NOISE, can_watch, is_orphan_known
 from loadchaos.data.events import Held, IdleWatched, KvWatched, StrangersSeen
 from loadchaos.data.record import Gauges
+from loadchaos.experiments import repeat
 from loadchaos.plan import probes
 from loadchaos.plan.sizes import context_of
 from loadchaos.store.history import History
+from loadchaos.target.metrics import LEASE_S, read_lease_s
 from loadchaos.target.target import Target
 
 _FIRST_POLL_S, _LAST_POLL_S = 0.05, 2.0
@@ -25,18 +29,23 @@ async def watch_after_load(target: Target, history: History) -> bool:
     by_gauges = can_watch(state) or state.gauges_show("live-gauge")
     if not by_gauges and (state.baseline.shared or target.log.counts is None or target.profile.target.replicas > 1):
         return True
-    held = await (wait_for_release if by_gauges else _wait_by_log)(target, history, within_s)
+    watch: repeat.Watch = wait_for_release if by_gauges else _wait_by_log
+    held = await watch(target, history, within_s)
+    if held:
+        held = await with_evidence(target, history, held)
+        held = await repeat.with_repeat(target, history, held, watch, repeat.suspects_of_the_load(target, history))
     if state.baseline.shared or (by_gauges and held is None and target.monitor.latest is None):
         return True
-    held = held and await with_evidence(target, history, held)
     history.append(IdleWatched(history.now(), held))
-    if held is None:
-        await _watch_kv(target, history, within_s)
-    return held is None
+    if held:
+        is_idle_now = await repeat.note_what_is_held(target, history)
+        return is_idle_now and not is_orphan_known(state)
+    await _watch_kv(target, history, within_s)
+    return True
 
 
-async def wait_for_release(target: Target, history: History, within_s: float, *, others: int = 0) -> Held | None:
-    """Wait until the server works on nothing but our `others` open requests. None if it does, or cannot be seen."""
+async def wait_for_release(target: Target, history: History, within_s: float, *, others: float = 0) -> Held | None:
+    """Wait until the server works on no more than `others` requests. None if it does, or cannot be seen."""
     state, monitor, began = history.state, target.monitor, history.now()
     by_gauge, by_counter = state.gauges_show("live-gauge"), state.gauges_show("live-counter") and not others
     lag_s = monitor.lag_s
@@ -66,7 +75,7 @@ async def wait_for_release(target: Target, history: History, within_s: float, *,
             await target.prober.ask(probes.ping(target.baseline), within_s)
         if history.now() - began > within_s + lag_s:
             last = await monitor.scrape() if by_gauge else after
-            if not others and shows_other_clients(readings):
+            if shows_other_clients(readings):
                 history.append(StrangersSeen(history.now()))
                 break
             if last and (excess(last) > 0 or not by_gauge):
@@ -94,34 +103,49 @@ async def with_evidence(target: Target, history: History, held: Held) -> Held:
     return replace(held, gauge_responds=responds)
 
 
-async def _watch_kv(target: Target, history: History, within_s: float) -> None:
+async def _watch_kv(target: Target, history: History, release_s: float) -> None:
     """Only where the baseline saw the gauge go back, since elsewhere it counts the prefix cache too."""
-    state, baseline, began, own = history.state, target.baseline, history.now(), 0.0
-    while state.gauges_show("kv-empties") and (gauges := target.monitor.latest) and not state.gauges.stuck:
+    state, baseline, monitor = history.state, target.baseline, target.monitor
+    # The profile's own patience is a promise, and a leak that is already proven needs no second long wait.
+    is_proven = KV_LEAK in state.ledger.cases and state.ledger.cases[KV_LEAK].severity == "error"
+    lease_s = 0.0 if state.profile.patience.drain or is_proven else read_lease_s(*monitor.pages)
+    within_s, own = release_s + min(lease_s, LEASE_S), 0.0
+    began = idle_at = history.now()
+    while state.gauges_show("kv-empties") and (gauges := monitor.latest) and not state.gauges.stuck:
         in_use, waited_s = max(0, (gauges.kv or 0) - own), history.now() - began
-        if in_use - state.gauges.stuck_kv <= KV_NOISE or waited_s > within_s:
-            history.append(KvWatched(history.now(), in_use, waited_s))
+        if in_use - state.gauges.stuck_kv <= KV_NOISE or (waited_s > within_s and not gauges.busy):
+            history.append(KvWatched(history.now(), in_use, waited_s, lease_s))
             return
+        if not gauges.busy:
+            idle_at = history.now()
+        elif history.now() - idle_at > release_s:
+            return  # Another client has come, and the blocks are its own.
         ping = (await target.ask(probes.ping(baseline))).row
-        if gauges.lag_steps and baseline.kv_tokens:
-            # A gauge that lags is written during the ping, and so goes on showing the ping's own blocks.
-            own = (ping.prompt_tokens + ping.tokens + baseline.block_tokens) / baseline.kv_tokens
+        if gauges.lag_steps:
+            # A gauge that lags is written during the ping, and so goes on showing the ping's blocks or Mamba state.
+            tokens = ping.prompt_tokens + ping.tokens + baseline.block_tokens
+            own = max(monitor.kv_of_one_request, tokens / baseline.kv_tokens if baseline.kv_tokens else 0)
         await trio.sleep(min(1, 0.1 + history.now() - began))
-        await target.monitor.scrape()
+        await monitor.scrape()
 
 
-async def _wait_by_log(target: Target, history: History, within_s: float) -> Held | None:
+async def _wait_by_log(target: Target, history: History, within_s: float, *, others: float = 0) -> Held | None:
     """Status lines come every few seconds while a server is busy, and stop when it is idle."""
-    log, began, least = target.log, history.now(), float("inf")
+    log, began, least = target.log, history.now(), inf
+    last = history.state.traffic.ended[-1].row
+    left_at = (last.end or 0) if last.left else -inf
     while log.counts:
         at, busy = log.counts[0], log.counts[1].busy or 0
         if log.shows_strangers or (at > began and busy > least):
             history.append(StrangersSeen(history.now()))
             break
         least = busy if at > began else least
-        if busy <= history.state.gauges.stuck or history.now() - at > log.period_s:
+        excess = busy - history.state.gauges.stuck - others
+        # A line from before our last client left says nothing of its request.
+        is_fresh = at > left_at or history.now() - left_at > log.period_s
+        if is_fresh and (excess <= 0 or history.now() - at > log.period_s):
             break
         if at - began > within_s:
-            return Held(busy - history.state.gauges.stuck, at - began)
+            return Held(excess, at - began)
         await trio.sleep(0.1)
     return None

@@ -47,7 +47,7 @@ async def confirm_alive(target: Target, history: History) -> None:
         history.append(pinged := Pinged(history.now(), exchange, attempt, since))
         step = history.judge.liveness.next_step(pinged)
         if step == "examine":
-            history.append(await _examine(target, history, is_silent=timed_out(exchange)))
+            history.append(await _examine(target, history, exchange))
         raise_if_down(history)
         if step != "retry" and not history.judge.liveness.waits_for_breaker:
             return
@@ -58,12 +58,14 @@ async def confirm_alive(target: Target, history: History) -> None:
                 await trio.sleep(0.02)
 
 
-async def _examine(target: Target, history: History, *, is_silent: bool) -> Examined:
+async def _examine(target: Target, history: History, ping: Exchange) -> Examined:
+    is_silent, is_shed = timed_out(ping), ping.row.outcome == "shed"
     health, before, after = await (target.monitor.health(2) if is_silent else target.monitor.health()), None, None
-    with trio.move_on_after(_QUICK_LOOK_S if is_silent else 0):
+    with trio.move_on_after(_QUICK_LOOK_S if is_silent or is_shed else 0):
         before = await target.monitor.scrape()
         await trio.sleep(0.5)
         after = await target.monitor.scrape()
+    await target.log.catch_up()
     return Examined(history.now(), health, target.process.lost_a_process(), before, after)
 
 

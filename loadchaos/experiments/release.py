@@ -12,6 +12,7 @@ from loadchaos.check.server.release import DEPARTURES, can_watch, describe
 from loadchaos.data.events import CancelWatched, CapacityCounted, Departure, IdleWatched, Probed
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Api, Cue, Op
+from loadchaos.experiments import repeat
 from loadchaos.experiments.idle import wait_for_release, with_evidence
 from loadchaos.plan import probes, schedule, text
 from loadchaos.plan.per_api import baseline_on
@@ -69,10 +70,14 @@ def _leaver(target: Target, departure: Departure, lasts_s: float) -> tuple[Op, f
         words = min(int(_PREFILL_S / baseline.prefill_s), context_of(baseline) // 4)
     words = min(words, target.profile.hunt.max_prompt_tokens or words)
     first_s = baseline.ttft_s + words * baseline.prefill_s
-    cue = Cue("sent", delay=0.35 * first_s if departure.early else 1.5 * first_s + 8 * baseline.gap_s + 0.05)
+    # Where the model thinks unseen, the wait for a first token is mostly generation.
+    unseen_tokens = baseline.reasoning_tokens if "thinks-unseen" in baseline.habits else 0
+    prefill_s = words * baseline.prefill_s if unseen_tokens else first_s
+    cue = Cue("sent", delay=0.35 * prefill_s if departure.early else 1.5 * first_s + 8 * baseline.gap_s + 0.05)
     if departure.streamed and not departure.early:
         cue = Cue("token", count=3)
-    tokens, prompt = _long_tokens(target, lasts_s, words), text.filler(random.Random(), words)
+    tokens = _long_tokens(target, lasts_s + unseen_tokens * baseline.gap_s, words)
+    prompt = text.filler(random.Random(), words)
     op = _long_generation(target, departure.api, tokens, streamed=departure.streamed, prompt=prompt, leave=cue)
     return op, first_s
 
@@ -123,17 +128,22 @@ async def _probe(target: Target, history: History, departure: Departure) -> bool
         await trio.sleep(_NEIGHBOUR_LINGERS_S)
     was_unseen = held is None and bool(left.row.left) and monitor.latest is None
     exchanges = [left, *await prober.leave(*neighbours)]
-    held = held and await with_evidence(target, history, held)
+    if held:
+        held, beside = await with_evidence(target, history, held), exchanges[1].op if neighbours else None
+        held = await repeat.with_repeat(target, history, held, wait_for_release, [left.op], beside)
     if target.baseline.shared or was_unseen:
         return False
     there = baseline_on(baseline, op.api)
     runs_to_limit = there.enforces("ignore_eos") or "runs-to-limit" in there.habits
     outlasts = lasts_s >= within_s + monitor.lag_s and runs_to_limit
     history.append(CancelWatched(history.now(), departure, exchanges, held, outlasts))
-    if (held or neighbours) and (still := await wait_for_release(target, history, allowance.release_s)):
+    if held:
+        await repeat.note_what_is_held(target, history)
+        return False
+    if neighbours and (still := await wait_for_release(target, history, allowance.release_s)):
         history.append(IdleWatched(history.now(), still, after_load=False))
         return False
-    return held is None
+    return True
 
 
 async def _probe_by_capacity(target: Target, history: History, api: Api | None) -> bool:
@@ -149,18 +159,29 @@ async def _probe_by_capacity(target: Target, history: History, api: Api | None) 
     before, left = await _count_starts(target, wave, stream, wave, window_s)
     for streamed in (True, False) if before > 0 else ():
         if not streamed:
-            leave = Cue("sent", delay=2 * baseline.ttft_s + 8 * baseline.gap_s + 0.1)
-            op = _long_generation(target, api, tokens, streamed=False, leave=leave)
-            left = [await probe.result() for probe in [target.prober.start(op) for _ in range(wave)]]
+            left = await _leave_whole_replies(target, api, tokens, wave)
         after, _ = await _count_starts(target, wave, stream, before, within_s + window_s)
         if 0 <= after < before:
             after, _ = await _count_starts(target, wave, stream, before, window_s)
         if after < 0:
             break
-        history.append(CapacityCounted(history.now(), streamed, before, after, within_s, left, api))
+        counted = CapacityCounted(history.now(), streamed, before, after, within_s, left, api)
+        if 0 < after < before:
+            # Another client may have taken some slots. If they went to orphans, the next wave takes more.
+            if not streamed:
+                await _leave_whole_replies(target, api, tokens, wave)
+            again, _ = await _count_starts(target, wave, stream, after, within_s + window_s)
+            counted = replace(counted, at=history.now(), repeat="held" if 0 <= again < after else "released")
+        history.append(counted)
         if after < before:
             return False
     return True
+
+
+async def _leave_whole_replies(target: Target, api: Api | None, tokens: int, wave: int) -> list[Exchange]:
+    leave = Cue("sent", delay=2 * target.baseline.ttft_s + 8 * target.baseline.gap_s + 0.1)
+    op = _long_generation(target, api, tokens, streamed=False, leave=leave)
+    return [await probe.result() for probe in [target.prober.start(op) for _ in range(wave)]]
 
 
 async def _count_starts(

@@ -4,7 +4,7 @@ from math import inf
 
 from loadchaos.apis import promises_of
 from loadchaos.check.server.controls import LEAST_COUNT
-from loadchaos.check.server.release import ORPHAN, departures_of
+from loadchaos.check.server.release import ORPHAN, departures_of, is_orphan_known
 from loadchaos.data import questions
 from loadchaos.data.events import Departure
 from loadchaos.experiments import cache, canaries, controls, freeze, idle, liveness, release
@@ -111,7 +111,8 @@ class IdleChecks:
             await self.witnesses.replenish(min(budget.routine_s / 2, _WITNESSES_S))
         if probes_cancels and is_idle:
             await self._probe_cancels()
-        if probed < self._cancel_probes or self._state.ledger.held or history.judge.liveness.is_down:
+        has_left_requests = probed < self._cancel_probes or ORPHAN in self._state.ledger.cases
+        if has_left_requests or self._state.ledger.held or history.judge.liveness.is_down:
             await liveness.confirm_alive(target, history)
         while self.late.has_doubts and (left_s := min(budget.routine_s, budget.run_left_s)) > LAST_ROUND_S:
             await self.late.settle_a_doubt(history.now() + left_s)
@@ -152,7 +153,7 @@ class IdleChecks:
         is_due = self._cancel_probes < len(departures)
         is_due |= state.ledger.round >= self._probed_in_round + _ROUNDS_BETWEEN_CANCEL_PROBES
         # Without ignore_eos, a reply may end by itself before the probe could tell anything.
-        if not is_due or ORPHAN in state.ledger.cases or (self.late.is_running and "ignore_eos" in self.late.untried):
+        if not is_due or is_orphan_known(state) or (self.late.is_running and "ignore_eos" in self.late.untried):
             return None
         return departures[self._cancel_probes % len(departures)]
 

@@ -31,6 +31,8 @@ class Monitor:
         """The result of the last scrape."""
         self.pages: list[str] = []
         """The text that it was read from."""
+        self.kv_of_one_request = 0.0
+        """The least share of the KV cache that a running request was seen to take."""
         self._quickest_s: float | None = None
 
     @property

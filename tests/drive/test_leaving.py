@@ -1,6 +1,7 @@
 """Clients that leave, and scripts, as the server sees them."""
 
 import asyncio
+import errno
 import threading
 
 import pytest
@@ -8,6 +9,7 @@ from apis.replies import DONE, chunk
 from drive.servers import CHAT, STREAM, WAIT_S, assert_clean, group_of, in_process, rows, run, send
 
 from loadchaos.data.op import Cue, Op
+from loadchaos.drive.http import is_local
 
 
 def test_the_server_sees_each_stage_and_each_way_of_leaving(serve, tmp_path):
@@ -179,3 +181,8 @@ def test_only_a_client_whose_request_was_lost_goes_on_to_its_next_turn(blame, se
 
     server = serve(lambda request: request.hold() if request.name == "a" else request.answer())
     assert [exchange.op.name for exchange in in_process(server.url, work)] == sent
+
+
+@pytest.mark.parametrize(("number", "is_ours"), [(errno.ENETUNREACH, True), (errno.ECONNREFUSED, False)])
+def test_a_machine_without_a_network_does_not_blame_the_server(number, is_ours):
+    assert is_local(OSError(number, "")) == is_ours

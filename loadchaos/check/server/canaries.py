@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from loadchaos.apis import promises_of
 from loadchaos.check.server.ledger import Occurrence
 from loadchaos.check.server.state import ServerCheck, State, covered
 from loadchaos.data import events
@@ -36,8 +37,12 @@ class Canaries(ServerCheck):
         if symptom := next((each for each in self.state.symptoms_of(exchange) if each.confidence != "hint"), None):
             return symptom
         choice = exchange.reply.first
-        if exchange.row.outcome == "completed" and choice.content and answer not in choice.reasoning + choice.content:
-            return Symptom("degenerate", "answer", "", "", f"{clip(choice.content, 120)!r} lacks {answer!r}", "hint")
+        text = choice.content
+        if promises_of(exchange.op).logit_bias:
+            # A forced token also fills the reasoning, and a server may show none of that.
+            text = choice.reasoning + choice.content or answer
+        if exchange.row.outcome == "completed" and answer not in text:
+            return Symptom("degenerate", "answer", "", "", f"{clip(text, 120)!r} lacks {answer!r}", "hint")
         return None
 
     def take(self, event: Event) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from loadchaos.apis import promises_of
+from loadchaos.check.server.occupancy import Occupancy
 from loadchaos.check.server.restarts import Processes, Restart
 from loadchaos.data.baseline import Baseline, Habit
 from loadchaos.data.events import Scraped
@@ -55,7 +56,7 @@ class GaugeState:
         self.last_at = self._counted_at = self._looked_at = now
         self._answers_under = -1
         """The most requests that were open while the server answered a scrape."""
-        self.processes = Processes()
+        self.processes, self.occupancy = Processes(), Occupancy()
         self.restart: Restart | None = None
         self.stuck = self.stuck_kv = 0.0
         """What the server is known to hold for nobody, so that only more of it is news."""

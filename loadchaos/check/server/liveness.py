@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from loadchaos.check.reply.envelope import CONNECT, KEY_STATUSES, NO_CREDIT
 from loadchaos.check.server import logs
 from loadchaos.check.server.ledger import Occurrence
+from loadchaos.check.server.occupancy import sequences
 from loadchaos.check.server.patience import tries_to_reach_all
 from loadchaos.check.server.restarts import Restart, describe_return
 from loadchaos.check.server.rules import rule_for
@@ -63,6 +64,18 @@ def answered(exchange: Exchange) -> bool:
 def timed_out(probe: Exchange) -> bool:
     """A probe's client leaves only when its patience is over."""
     return probe.ending == "left"
+
+
+def _may_be_a_rate_limit(refusal: Exchange) -> bool:
+    if refusal.retry_after > _SHORT_RETRY_AFTER_S:
+        return True
+    error = refusal.reply.error
+    return error is not None and error.code == 429 and not _TOO_MANY_AT_ONCE.search(error.message)
+
+
+def _generates(seen: Examined) -> bool:
+    before, after = seen.before, seen.after
+    return bool(before and after and after.running and (after.generated or 0) > (before.generated or 0))
 
 
 def describe_failure(exchange: Exchange) -> str:
@@ -174,12 +187,8 @@ class Liveness(ServerCheck):
             return self.state.profile.patience.drain or BREAKER_S
         if exchange.row.outcome != "shed":
             return _FAILING_S
-        error = exchange.reply.error
-        is_rate_limit = exchange.retry_after > _SHORT_RETRY_AFTER_S or (
-            error and error.code == 429 and not _TOO_MANY_AT_ONCE.search(error.message)
-        )
         draining_s = self.state.allowance(self.state.now).release_s + _DRAIN_MARGIN_S
-        return self.state.profile.patience.drain or (_RATE_WINDOW_S if is_rate_limit else draining_s)
+        return self.state.profile.patience.drain or (_RATE_WINDOW_S if _may_be_a_rate_limit(exchange) else draining_s)
 
     def _take_ping(self, ping: Pinged) -> None:
         state, exchange = self.state, ping.exchange
@@ -272,10 +281,15 @@ class Liveness(ServerCheck):
             return Occurrence(Symptom("poisoned", BREAKER, title, promise, lasted), ping.since, traffic=load[-300:])
         elif self._may_be_a_breaker(exchange) and ping.at - ping.since < _RATE_WINDOW_S:
             self.waits_for_breaker = True
-        elif exchange.row.outcome == "shed" and state.baseline.shared:
+        elif exchange.row.outcome == "shed" and (state.baseline.shared or self._works_for_others(seen)):
             self.obstacle = f"other clients keep the server too busy to answer ({words})"
         elif code == 429 and (_ALLOTMENT.search(words) or exchange.retry_after > _RATE_WINDOW_S):
             self.obstacle = f"the key's allotment is used up ({words})"
+        elif code == 429 and _may_be_a_rate_limit(exchange) and not state.profile.patience.drain:
+            self.obstacle = (
+                f"the server still refuses ({lasted}), which may be a rate limit with a longer window or a leak; "
+                "set patience.drain above the limit's window to tell them apart"
+            )
         elif code == 429:
             title, promise = "An idle server still refuses for overload", "An idle server has room for one request."
             return self._outage("leak", "quota", title, promise, lasted)
@@ -289,6 +303,16 @@ class Liveness(ServerCheck):
             )
         return None
 
+    def _works_for_others(self, seen: Examined) -> bool:
+        """Whether it generates for more requests than we left with it, or has done so in this round."""
+        state, occupancy = self.state, self.state.gauges.occupancy
+        if not (seen.after and _generates(seen)):
+            return False
+        # The pings that timed out never got to run.
+        left = [request for request in occupancy.abandoned(state.traffic) if request.op.leave or not request.row.probe]
+        running = (seen.after.running or 0) - state.gauges.stuck
+        return running > sequences(left) or occupancy.others_at >= state.round.began.at
+
     def _may_be_a_breaker(self, ping: Exchange) -> bool:
         """The scripted upstream answers every ping, so an error comes from the gateway itself."""
         return bool(self.state.profile.upstream.port) and ping.row.status >= 500
@@ -301,19 +325,19 @@ class Liveness(ServerCheck):
         return broke_streams or unhealthy or seen.lost_a_process or logged
 
     def _silent(self, ping: Pinged, seen: Examined) -> Occurrence | None:
-        state, before, after, health = self.state, seen.before, seen.after, _health_words(seen.health)
+        state, after, health = self.state, seen.after, _health_words(seen.health)
         if seen.lost_a_process or logs.account_of_death(state, state.round.last_output - _LOG_LEAD_S):
             return self._crash(f"its engine is gone, and /health {health}")
         words = f"no output for {ping.at - ping.since:.0f} s with no other client; /health {health}"
         words += f"; it reports {after.running:.0f} running" if after and after.running is not None else ""
-        if before and after and (after.generated or 0) > (before.generated or 0) and after.running:
-            if state.baseline.shared:
+        if _generates(seen):
+            if state.baseline.shared or self._works_for_others(seen):
                 self.obstacle = f"other clients keep the server too busy to answer ({words})"
                 return None
             title = "The server is so busy for clients that left that it serves nobody"
             return self._outage("orphan", "idle", title, "A cancel frees its slot.", f"{words}, and keeps generating")
         orphans = state.ledger.cases.get(("orphan", "idle"))
-        if orphans and orphans.finding.last_at > state.ledger.healthy_since:
+        if orphans and orphans.severity == "error" and orphans.finding.last_at > state.ledger.healthy_since:
             # The orphans that were just found have taken every slot, so this has the same cause.
             return self._outage("orphan", "idle", orphans.finding.title, orphans.finding.promised, words)
         symptom = Symptom("hang", "hang", _HANGS, "An idle server answers a small request.", words)

@@ -70,9 +70,14 @@ class Allowance(Struct, frozen=True):
     def pace_s(self) -> float:
         return max(self.gap_s, self.baseline.gap_s)
 
+    @property
+    def _unlimited_tokens(self) -> int:
+        """The reasoning that a request's token limit does not cover."""
+        return self.baseline.reasoning_tokens if "limits-answer-only" in self.baseline.habits else 0
+
     def whole_reply_s(self, op: Op) -> float:
         """How long to wait for a probe to end."""
-        generating_s = SAFETY * self.pace_s * min(promises_of(op).max_tokens or 2048, 8192)
+        generating_s = SAFETY * self.pace_s * (min(promises_of(op).max_tokens or 2048, 8192) + self._unlimited_tokens)
         return self.first_token_s + prefill_s([len(str(op.body))], self.baseline) + generating_s
 
     def unseen_generation_s(self, op: Op) -> float:
@@ -85,9 +90,7 @@ class Allowance(Struct, frozen=True):
         if not (unseen or promises.tools or promises.ignore_eos):
             return 0.0
         tokens = promises.max_tokens or self.baseline.context or UNBOUNDED_TOKENS
-        if "limits-answer-only" in self.baseline.habits:
-            tokens += self.baseline.reasoning_tokens
-        return SAFETY * max(self.pace_s, self.token_cost_s) * tokens
+        return SAFETY * max(self.pace_s, self.token_cost_s) * (tokens + self._unlimited_tokens)
 
     def last_progress(self, headway: Headway) -> float:
         """A stream that only trickles counts as silent since the time by which its chunks were due."""

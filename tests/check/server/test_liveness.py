@@ -1,9 +1,10 @@
 """crash, hang, and the outages that are a leak or a poisoning."""
 
 import pytest
-from check.server.histories import alive, asked, ended, exchange, feed, found, judge_of, probe, request, sent
+from check.server.histories import alive, asked, ended, exchange, feed, found, judge_of, probe, request, requests, sent
 
 from loadchaos.data import events, questions
+from loadchaos.data.exchange import Choice
 from loadchaos.data.record import Gauges
 
 CUT = request(1, 5, "one two", ending="cut")
@@ -87,9 +88,34 @@ def test_a_ping_that_waits_behind_our_own_requests_proves_nothing():
     assert (judge.liveness.next_step(ping), found(judge)) == ("done", [])
 
 
-def test_a_silent_server_that_still_generates_works_for_orphans():
-    busy = {"before": Gauges(running=4, generated=10), "after": Gauges(running=4, generated=50)}
-    assert found(judge_of(examined(silent_ping(), **busy))) == [("error", "orphan", "idle")]
+BUSY = {"before": Gauges(running=4, generated=10), "after": Gauges(running=4, generated=50)}
+
+
+@pytest.mark.parametrize(("leavers", "expected"), [(4, [("error", "orphan", "idle")]), (1, [])])
+def test_a_silent_server_that_still_generates_works_for_orphans_or_for_others(leavers, expected):
+    judge = judge_of(requests(leavers, ending="left"), examined(silent_ping(), **BUSY))
+    assert (found(judge), bool(judge.liveness.obstacle)) == (expected, not expected)
+
+
+def test_a_server_that_is_full_of_other_clients_has_not_leaked_its_quota():
+    judge = judge_of(examined(*failing_pings("too many concurrent requests", status=429), **BUSY))
+    assert (found(judge), "other clients" in judge.liveness.obstacle) == ([], True)
+
+
+def test_a_429_may_be_a_rate_limit_unless_the_profile_bounds_its_window():
+    refusals = examined(*failing_pings("Rate limit reached", status=429))
+    assert found(judge := judge_of(refusals)) == []
+    assert "patience.drain" in judge.liveness.obstacle
+    assert found(judge_of(refusals, patience={"drain": 5})) == [("error", "leak", "quota")]
+
+
+@pytest.mark.parametrize(
+    ("content", "finish", "is_wrong"), [("1, 2, 3", "stop", False), ("Blue.", "stop", True), ("", "length", True)]
+)
+def test_a_canary_is_right_only_if_its_answer_is(content, finish, is_wrong):
+    canary = probe(1, 2)
+    canary.reply.choices[0] = Choice(content, "The list is 1, 2, 3.", finish=finish)
+    assert bool(judge_of().canaries.objection(canary, "2, 3")) == is_wrong
 
 
 @pytest.mark.parametrize(("started", "expected"), [(2000, [("error", "crash", "restarted")]), (500, [])])

@@ -11,6 +11,7 @@ from loadchaos.check.server.release import DEPARTURES, departures_of, describe
 from loadchaos.data import events
 from loadchaos.data.baseline import Feature
 from loadchaos.data.events import Held
+from loadchaos.data.finding import Symptom
 from loadchaos.data.record import Gauges
 
 CANCEL = request(1, 2, ending="left")
@@ -68,6 +69,33 @@ def test_under_a_script_the_servers_count_is_held_against_ours(running, shared, 
     history = [events.RoundBegan(0, 1, "script", only_scripts=True), *CANCEL, request(0.5, 99)[0]]
     history += [events.Flowed(20, 20), events.Scraped(20, 20, Gauges(running=running))]
     assert [code for _, code, _ in found(judge_of(history, baseline=replace(BASELINE, shared=shared)))] == expected
+
+
+@pytest.mark.parametrize(
+    "counts", [{0.6: 2, 3: 2}, {0.6: 1, 3: 1, 5: 2}], ids=["it came before ours left", "it came after ours was dropped"]
+)
+def test_under_a_script_another_clients_request_is_no_orphan(counts):
+    scrapes = [events.Scraped(at, at, Gauges(running=count)) for at, count in (counts | {20: 2}).items()]
+    history = [events.RoundBegan(0, 1, "script", only_scripts=True), request(0, 99)[0], scrapes[0]]
+    assert found(judge_of(history, request(1.5, 2, ending="left"), events.Flowed(20, 20), scrapes[1:])) == []
+
+
+@pytest.mark.parametrize(
+    ("repeat", "severity", "is_open"),
+    [("held", "error", False), ("released", "warning", False), ("unseen", "warning", True)],
+)
+def test_held_work_is_an_error_only_once_another_client_is_ruled_out(repeat, severity, is_open):
+    judge = judge_of(CANCEL, events.IdleWatched(9, Held(1, 7, 40, repeat=repeat)))
+    assert found(judge) == [(severity, "orphan", "idle")]
+    assert any("another client" in doubt for doubt in judge.doubts()) == is_open
+
+
+def test_work_that_a_garbled_round_left_behind_needs_no_repeat():
+    garbled = request(1, 2, "one")
+    garbled[1].symptoms = (Symptom("degenerate", "garbage", "", "", ""),)
+    judge = judge_of(garbled, events.IdleWatched(9, Held(1, 7, 40, repeat="released")), events.RoundEnded(10))
+    assert ("error", "orphan", "idle") in found(judge)
+    assert "another client" not in judge.findings()[-1].seen
 
 
 def test_an_idle_router_does_not_show_that_its_engines_are_idle():
