@@ -15,6 +15,8 @@ CLOSE = 1.04
 """The search is over when the rate that failed is at most this many times the one that held."""
 _FIRST_SHARE, _FIRST_STEP, _STEP = 0.85, 1.3, 2.0
 """It starts at this share of what the saturated server got through. The first step is smaller than the others."""
+_SLOWER = 1.5
+"""A server has room to spare until its replies take this many times as long as they do alone."""
 _LEAST_ARRIVALS, _LEAST_BURSTS = 40, 9
 """With fewer in a stage, a queue that gains a tenth of them is lost in the noise."""
 _REPLIES_IN_A_STAGE = 5
@@ -54,6 +56,16 @@ def _throughput(stages: list[StageUse], *labels: str) -> float:
             drain_s = histogram.percentile_s(tally.e2e, 50) or 0
             rates.append(max(1, tally.completed + tally.cancelled) / (stage.seconds + drain_s))
     return max(rates)
+
+
+def is_saturated(stages: list[StageUse]) -> bool:
+    """Whether the last closed loop had enough clients to slow the replies down, or to lose some."""
+    busy = [stage.tally for stage in stages if stage.label == SATURATED][-1]
+    idle = total(stage.tally for stage in stages if stage.label == IDLE)
+    busy_s, idle_s = histogram.percentile_s(busy.e2e, 50), histogram.percentile_s(idle.e2e, 50)
+    if busy.shed or busy.failed or not busy_s or not idle_s:
+        return True
+    return busy_s > _SLOWER * idle_s
 
 
 def next_rate(stages: list[StageUse]) -> float | None:

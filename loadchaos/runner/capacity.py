@@ -14,6 +14,8 @@ _LAST_STAGES = 3
 _MARGIN = 1.1
 """A stage ends with its last reply, which may come a little before its time is over."""
 _CLIENTS, _OVERLOAD, _RECOVERY = 32, 2.0, 0.5
+_MORE_CLIENTS, _MOST_CROWDS, _MOST_CLIENTS = 4, 3, 512
+"""A server that is not saturated gets this many times the clients, this often, up to a large engine's batch."""
 
 
 class CapacityCampaign(Campaign):
@@ -23,13 +25,25 @@ class CapacityCampaign(Campaign):
         self._rounds.target.status.done_share = self._done_share
         self._rounds.idle.budget = IdleBudget(self._now, self._seconds)
         # A cold server compiles grammars and kernels, which would pass for its idle speed if that were measured first.
-        await self._stage(plan.SATURATED, Load(self._usual_s / 2, concurrency=self._clients(self._usual_s / 2)))
+        clients = self._clients(self._usual_s / 2)
+        await self._stage(plan.SATURATED, Load(self._usual_s / 2, concurrency=clients))
         await self._stage(plan.IDLE, Load(self._usual_s, concurrency=1))
+        await self._saturate(clients)
         await self._search()
         found = self._history.judge.stages.capacity
         if found and found.rate:
             await self._overload(found.rate)
         self.alive = self.alive and await self._rounds.check_once_more()
+
+    async def _saturate(self, clients: int) -> None:
+        """More clients, while the server has room to spare. They reach its limit sooner than the search's steps."""
+        load = self._profile.load
+        most = min(load.concurrency or _MOST_CLIENTS, load.max_in_flight)
+        for _ in range(_MOST_CROWDS):
+            if not self._may_send or clients >= most or plan.is_saturated(self._history.judge.stages.stages):
+                return
+            clients = min(_MORE_CLIENTS * clients, most)
+            await self._stage(plan.SATURATED, Load(self._usual_s / 2, concurrency=clients))
 
     async def _search(self) -> None:
         steps = 0

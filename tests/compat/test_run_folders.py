@@ -55,7 +55,9 @@ def test_judge_finds_the_same_errors_again(cli, stored, tmp_path, name):
     done = cli("judge", run, "--out", out)
 
     old, new = read_summary(run), read_summary(out)
-    assert done.returncode == {"pass": 0, "fail": 1}[old["verdict"]], done.stderr
+    # That search had under ten requests in a stage, which is too few to show a queue.
+    status = 3 if name == "capacity" else {"pass": 0, "fail": 1}[old["verdict"]]
+    assert done.returncode == status, done.stderr
     assert errors_of(new) == errors_of(old)
     assert new["requests"] == old["requests"]
 

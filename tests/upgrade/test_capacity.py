@@ -84,6 +84,13 @@ def test_the_search_starts_just_below_the_saturated_rate():
     assert 24 < capacity.next_rate(started(40, slots=8).stages.stages) < 40
 
 
+@pytest.mark.parametrize(("clients", "expected"), [(8, False), (128, True)])
+def test_a_server_is_saturated_once_its_replies_slow_down(clients, expected):
+    judge = started(40, slots=32)
+    stage(judge, capacity.SATURATED, clients, 40, 2, slots=32)
+    assert capacity.is_saturated(judge.stages.stages) == expected
+
+
 @pytest.mark.parametrize(
     ("rate", "seconds", "server"),
     [(80, 0.15, {}), (80, 1, {"slots": 100}), (80, 10, {"count": 20})],

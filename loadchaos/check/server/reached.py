@@ -7,6 +7,7 @@ replies or their timing showed it. The evidence is weighed at the end of each ro
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from itertools import accumulate
+from math import inf
 
 from loadchaos.apis import APIS
 from loadchaos.check.server.state import ServerCheck, State
@@ -58,6 +59,8 @@ class Reached(ServerCheck):
     def _start_afresh(self) -> None:
         self._requests: defaultdict[str, list[tuple[Op, Row]]] = defaultdict(list)
         self._queued_at: list[float] = []
+        self._last_queue_at: float | None = None
+        self._has_hint = False
         self._full_at: list[float] = []
         self._hit_tokens = 0.0
 
@@ -84,8 +87,12 @@ class Reached(ServerCheck):
         if state.round.load_ended:
             return
         is_queue = (gauges.waiting or 0) >= max(_LEAST_QUEUE, _QUEUE_SHARE * (gauges.running or 0))
-        if is_queue and at > state.round.began.at + _OPENING_S:
-            self._queued_at.append(at)
+        is_queue = is_queue and at > state.round.began.at + _OPENING_S
+        # Requests that arrived together may all wait for one step, so one reading alone is only a hint.
+        if is_queue and self._last_queue_at is not None:
+            self._queued_at += [self._last_queue_at, at]
+        self._last_queue_at = at if is_queue else None
+        self._has_hint = self._has_hint or is_queue
         has_preempted = False
         # Where several processes answer the metrics page in turn, the rise of a counter proves nothing.
         if before and state.gauges.sees_all:
@@ -109,9 +116,9 @@ class Reached(ServerCheck):
         self._start_afresh()
 
     def _waiters(self, rows: list[Row]) -> int:
-        """The requests whose timing shows that they queued, if no gauge counts the queue."""
+        """The requests whose timing shows that they queued, unless a gauge of the queue denies it."""
         gauges, baseline = self._gauges, self.state.baseline
-        if gauges and gauges.waiting is not None and self.state.gauges_show("live-gauge"):
+        if gauges and gauges.waiting is not None and self.state.gauges_show("live-gauge") and not self._has_hint:
             return 0
         served = [row for row in rows if row.outcome == "completed"]
         if APIS[baseline.api].generates:
@@ -134,16 +141,23 @@ def _open_at(rows: list[Row], moments: list[float]) -> int:
 
 
 def _unexplained_waits(rows: list[Row], prefill_s: float) -> list[float]:
-    """Each stream's wait for its first token, less the prefills in that time and what a batch may add."""
+    """Each stream's wait for its first token, less the prefills in that time and what a batch may add.
+
+    Neither explains a wait in which a neighbour got a whole reply, from its first token to its last.
+    """
     streams = sorted((row for row in rows if row.first is not None), key=lambda row: row.first or 0)
     firsts = [row.first or 0 for row in streams]
     prefilled = [0, *accumulate(row.prompt_tokens for row in streams)]
     gaps = sum(max(0, row.tokens - 1) for row in streams)
     step_s = sum((row.end or 0) - first for row, first in zip(streams, firsts, strict=True)) / max(1, gaps)
+    ends = [row.end or inf if row.chunks > _STEPS else inf for row in streams]
+    earliest_end_from = list(accumulate(reversed(ends), min))[::-1]
     waits = []
     for index, row in enumerate(streams):
-        tokens = prefilled[index + 1] - prefilled[bisect_left(firsts, row.sent)]
-        waits.append(firsts[index] - row.sent - tokens * prefill_s - _STEPS * step_s)
+        waited_s, since = firsts[index] - row.sent, bisect_left(firsts, row.sent)
+        if earliest_end_from[since] > firsts[index]:
+            waited_s -= (prefilled[index + 1] - prefilled[since]) * prefill_s + _STEPS * step_s
+        waits.append(waited_s)
     return waits
 
 

@@ -33,7 +33,19 @@ def count(name, *arguments, **options):
 def test_saturation_needs_a_queue_in_the_gauges(running, waiting, expected):
     # The first tokens are late either way, as they are in a large batch.
     made = [tagged("saturate", first=2.9) for _ in range(8)]
-    assert count("saturate", made, Gauges(running, waiting)) == expected
+    assert count("saturate", made, Gauges(running, waiting), Gauges(running, waiting)) == expected
+
+
+@pytest.mark.parametrize(("first", "expected"), [(1.6, 0), (2.9, 8)])
+def test_one_reading_of_a_queue_needs_late_first_tokens_too(first, expected):
+    assert (
+        count("saturate", [tagged("saturate", first=first) for _ in range(8)], Gauges(4, 4), Gauges(8, 0)) == expected
+    )
+
+
+def test_a_slow_prefill_does_not_explain_waiting_out_a_neighbours_whole_reply():
+    made = [tagged("saturate", end=2 + turn, first=1.1 + turn, prompt_tokens=100) for turn in range(6)]
+    assert count("saturate", made, baseline=replace(NO_GAUGES, prefill_s=0.01)) == 5
 
 
 def test_only_the_requests_around_a_refusal_count():
