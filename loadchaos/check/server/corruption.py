@@ -61,8 +61,11 @@ _MOST_REFERENCES = 60
 _MOST_FOLLOW_UPS = 4
 _IDLE_JUMPS = 2
 """If this many repeats on the idle server shift by a large amount, the server does not repeat its logprobs."""
-_BLINDING_SHARE = 0.1
-"""With the limit capped and this share of all shifts large, a common fault cannot be told from noise."""
+_BLINDING_SHARE, _BLINDING_SHARE_OF_LONG = 0.1, 0.3
+"""With the limit capped and this share of all shifts large, a common fault cannot be told from noise.
+
+The second holds where all witnesses reason to the end, since each token is another chance of a rare jump.
+"""
 _NOISE = "noise"
 """The cause of the warning for that."""
 
@@ -404,9 +407,15 @@ class Corruption(ServerCheck):
             )
             self._file(suspicion, "hint", "The run ended before it could be checked with no other load.")
         self._suspicions = {}
-        shifts = self._usual_shifts()
+        self._doubt_if_blind(at)
+
+    def _doubt_if_blind(self, at: float) -> None:
+        compared = [seen for seen in self._recent if seen.shift is not None]
+        short = [seen for seen in compared if seen.witness.reasoning != "whole"]
+        shifts = [*self.floor.usual_shifts, *(seen.shift or 0 for seen in short or compared)]
         large = sum(shift > noise.LARGE for shift in shifts)
-        is_blind = self.floor.limit >= noise.MOST_LIMIT and shifts and large >= _BLINDING_SHARE * len(shifts)
+        share = _BLINDING_SHARE if self.floor.has_short_replies else _BLINDING_SHARE_OF_LONG
+        is_blind = self.floor.limit >= noise.MOST_LIMIT and large >= max(LEAST_PROMPTS, share * len(shifts))
         if is_blind and LOGPROBS not in self._excused and not self._proof_of(LOGPROBS):
             self._doubts[_NOISE] = (
                 "logprobs move so far under gentle load that a fault cannot be told from noise; a run of the same "
@@ -417,12 +426,6 @@ class Corruption(ServerCheck):
             self.state.ledger.add(
                 Occurrence(Symptom("corruption", _NOISE, title, promise, seen, "hint"), at, traffic=[])
             )
-
-    def _usual_shifts(self) -> list[float]:
-        """Those of short replies where there are any, under gentle load and under the load."""
-        compared = [seen for seen in self._recent if seen.shift is not None]
-        short = [seen for seen in compared if seen.witness.reasoning != "whole"]
-        return [*self.floor.usual_shifts, *(seen.shift or 0 for seen in short or compared)]
 
     def _blind_signs(self) -> set[Sign]:
         """A text that gentle load already changes half of the time cannot show a fault."""

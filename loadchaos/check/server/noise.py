@@ -46,6 +46,10 @@ class Floor:
         self.limits = dict.fromkeys(self._shifts, limit_for([]))
 
     @property
+    def has_short_replies(self) -> bool:
+        return bool(self._shifts["sure"] or self._shifts["unsure"])
+
+    @property
     def usual_shifts(self) -> list[float]:
         """Those of the short replies, if there are any."""
         return [*self._shifts["sure"], *self._shifts["unsure"]] or self._shifts["reasoning"]
