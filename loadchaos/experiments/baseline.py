@@ -73,7 +73,8 @@ async def learn(target: Target, history: History, pool: WorkerPool, *, may_put_o
         _raise_if_misdirected(target, first, listed=listed)
         history.append(NeverAnswered(history.now(), first, target.log.tail()))
         raise liveness.ServerDownError
-    history.append(Serving(history.now()))
+    if not history.state.is_serving:
+        history.append(Serving(history.now()))
     began = history.now()
     deadline = began + budget_s(profile)
     at_start, scraped_at = await target.monitor.discover(), history.now()

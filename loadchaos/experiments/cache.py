@@ -92,7 +92,8 @@ async def resend_prefixes(target: Target, history: History, asked: DoesItStillCa
     words = min(_longest_words(target), cache.words * 3 // 2) if cache.is_coarse else cache.words
     new, turn = [await sender.new_prefix(words, is_hit, asked.sends, _MOST_SENDS)], None
     if asked.op and is_hit(new[0]):
-        op = apis.with_streaming(apis.with_limit(alone(uncached(asked.op)), 1), True)
+        limit = max(1, target.baseline.dialect_on(asked.op.api).least_limit)
+        op = apis.with_streaming(apis.with_limit(alone(uncached(asked.op)), limit), True)
         turn = PrefixTrial([await sender.send(_turn_before(op), as_is=True)], sender.short_s)
         await sender.repeat(turn, lambda: sender.send(op, as_is=True), is_whole, asked.sends + 1, _MOST_SENDS)
     if asked.count_caches and turn and len(turn.sends) == 2:
@@ -105,7 +106,10 @@ async def resend_prefixes(target: Target, history: History, asked: DoesItStillCa
 def _turn_before(op: Op) -> Op:
     """The request as it was before the model's last reply."""
     turns = apis.turns_of(op)
-    replies = [at for at, turn in enumerate(turns) if at and turn.role == "assistant"]
+    # On the Responses API, one reply's reasoning, text and call are an item each.
+    replies = [
+        at for at, turn in enumerate(turns) if at and turn.role == "assistant" and turns[at - 1].role != "assistant"
+    ]
     return apis.changed(op, Request(turns=turns[: replies[-1]])) if replies else op
 
 

@@ -14,7 +14,7 @@ from loadchaos import apis
 from loadchaos.apis.request import Request, user
 from loadchaos.check.server.liveness import answered, describe_failure
 from loadchaos.data.baseline import Feature
-from loadchaos.data.events import Probed
+from loadchaos.data.events import Probed, Serving
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Expect, Op
 from loadchaos.experiments import liveness
@@ -49,6 +49,8 @@ async def find_a_way_in(learner: Learner) -> bool:
         for field in ("", *apis.other_limit_fields(baseline.api)):
             exchange = await _ask(learner, apis.with_limit_field(_plain(limit), field))
             if answered(exchange):
+                if not learner.history.state.is_serving:
+                    learner.history.append(Serving(learner.history.now()))  # Only later failures are judged.
                 await _learn_obstacles(learner, limit, field)
                 return True
             if not exchange.reply.error:
@@ -179,5 +181,5 @@ async def _report(learner: Learner, exchanges: list[Exchange]) -> None:
     failures = [exchange for exchange in exchanges if not answered(exchange)]
     for exchange in failures:
         learner.history.append(Probed(learner.history.now(), exchange))
-    if failures:
+    if not answered(exchanges[-1]):
         await liveness.confirm_alive(learner.target, learner.history)

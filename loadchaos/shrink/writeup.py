@@ -16,13 +16,13 @@ from loadchaos.apis import (
     APIS,
     encode,
     headers_for,
+    merged,
     path_of,
     promises_of,
     script_readers,
     think_block,
     with_defaults,
     with_extra,
-    with_limit_field,
     with_model,
 )
 from loadchaos.apis.request import Request, user
@@ -34,6 +34,7 @@ from loadchaos.data.op import Cue, Op
 from loadchaos.data.profile import Profile, Rule, Script, Target
 from loadchaos.data.redact import Redactor
 from loadchaos.data.units import Json
+from loadchaos.plan.known import adapted
 from loadchaos.profile.write import dump_profile
 from loadchaos.report import tokens
 from loadchaos.report.evidence import without_middle
@@ -178,7 +179,7 @@ def _probe(shrunk: Smallest, target: Target) -> Op:
     else:
         limit = max(12, APIS[api].least_limit)
         op = encode(Request(turns=[user("Count from 1 to 10.")], max_tokens=limit, temperature=0), api)
-        op = with_limit_field(with_extra(op, target.extra), shrunk.baseline.limit_field)
+        op = adapted(with_extra(op, target.extra), shrunk.baseline, merged({}, target.extra))
     return Op(op.body, "a small request", op.api)
 
 

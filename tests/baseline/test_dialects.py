@@ -1,7 +1,7 @@
 """Settings that a model refuses are found by what it does, whatever it says."""
 
 import pytest
-from baseline.test_learning import generate, limit_of
+from baseline.test_learning import generate, limit_of, untested
 from harness import errors
 
 PAIRED = [{"max_tokens": [2, 60], "ingredients": {"twin": 0.5, "cut-answer": 0.5}}]
@@ -25,8 +25,15 @@ def test_a_fixed_temperature_and_a_least_limit_are_kept_to(learn, status):
     summary, learnt, _ = learn(refusing(is_refused, status), workloads=workloads, load={"requests": 12})
     assert_all_served(summary)
     assert (learnt.dialect.least_limit, set(learnt.dialect.fixed)) == (21, {"temperature", "seed"})
-    assert "temperature 0" in learnt.why_not_greedy
+    assert "temperature 0" in untested(summary, "Replies under load match")
+    assert "temperature 0" in untested(summary, "A streamed reply agrees")
     assert [each.severity for each in summary.findings if each.code == "server-error"] == ["warning"] * (status == 500)
+
+
+@pytest.mark.slow
+def test_a_server_error_for_the_first_requests_temperature_warns(learn):
+    summary, _, _ = learn(refusing(lambda body: "temperature" in body, 500), probes=False)
+    assert [(each.severity, each.code) for each in summary.findings] == [("warning", "server-error")]
 
 
 def test_the_ping_keeps_to_the_least_limit_without_probes_too(learn):

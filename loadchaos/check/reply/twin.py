@@ -2,7 +2,7 @@
 
 from loadchaos.apis import promises_of, turns_of
 from loadchaos.apis.meaning import Item, conversation_of
-from loadchaos.check.reply.case import Case, Checks, Result
+from loadchaos.check.reply.case import Case, Checks, Result, result
 from loadchaos.check.reply.usage import may_take_two_passes
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Confidence, Symptom
@@ -30,14 +30,15 @@ _HUNT_SENDS_PAIRS = "`hunt` sends such pairs, and so does a script's step with `
 @checks.define(
     "A streamed reply agrees with the same reply not streamed",
     "lost-output",
-    f"No request was completed both streamed and not. {_HUNT_SENDS_PAIRS}",
+    f"No request was completed both streamed and not, on a model that takes temperature 0. {_HUNT_SENDS_PAIRS}",
 )
 def _same_both_ways(case: Case) -> Result:
     if case.twin is None or promises_of(case.twin.op).streamed == case.promises.streamed:
         return None
     streamed, whole = (case.exchange, case.twin) if case.promises.streamed else (case.twin, case.exchange)
     found = _two_lengths(case, streamed, whole), _lost_words(streamed, whole) or _broken_character(streamed, whole)
-    return [symptom for symptom in found if symptom]
+    # Two sampled replies are two generations, so their agreeing in their prompts says nothing of the stream's text.
+    return result(filter(None, found), tested=not case.baseline.why_not_greedy)
 
 
 @checks.define(
