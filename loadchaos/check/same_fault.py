@@ -12,10 +12,12 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from loadchaos.apis import CONVERSING
 from loadchaos.check.reply.envelope import GATEWAY_TIMEOUT
 from loadchaos.check.same_corruption import corruption_likeness
-from loadchaos.data.finding import OTHER_CAUSES, QUOTES, Finding
+from loadchaos.data.finding import API, OTHER_CAUSES, QUOTES, Finding
 from loadchaos.data.wording import failure_cause, gist
+from loadchaos.plan.per_api import qualified
 
 Likeness = Literal["same", "unknown", "different"]
 
@@ -51,6 +53,8 @@ def likeness(one: Finding, other: Finding) -> Likeness:
         named = [finding for finding in (one, other) if finding.cause != OTHER_CAUSES]
         return "different" if any(finding.count >= _RECURRING for finding in named) else "unknown"
     if one.cause == other.cause or _names_workload(one, other) or _names_workload(other, one):
+        return "same"
+    if _is_part_of(one, other):
         return "same"
     if (one.code, one.cause) in _UNEXPLAINED or (other.code, other.cause) in _UNEXPLAINED:
         return "unknown"
@@ -132,9 +136,8 @@ def _has_left(traits: list[str], now: Finding, was: Finding) -> bool:
     """Every old failure had one of these traits. Do more of the new ones lack them than chance explains?"""
     if not now.traits:
         return False
-    new_count, old_count = now.in_load or now.count, was.in_load or was.count
-    lacking = new_count - sum(now.traits.get(trait, 0) for trait in traits)
-    return lacking > 0 and _chance_all_new(lacking, new_count, old_count) < _CHANCE_OF_SPREAD
+    lacking = now.in_load - sum(now.traits.get(trait, 0) for trait in traits)
+    return lacking > 0 and _chance_all_new(lacking, now.in_load, was.in_load) < _CHANCE_OF_SPREAD
 
 
 def _chance_all_new(lacking: int, new_count: int, old_count: int) -> float:
@@ -161,7 +164,7 @@ def _with_counterpart(finding: Finding, others: list[Finding]) -> Pair:
 
 
 def _is_still_there(old: Finding, pairs: list[Pair]) -> bool:
-    return any(pair.new and likeness(pair.new, old) == "same" for pair in pairs)
+    return any(pair.new and likeness(old, pair.new) == "same" for pair in pairs)
 
 
 def _with_free_text_matched(pairs: list[Pair], unmatched: list[Finding]) -> list[Pair]:
@@ -198,6 +201,14 @@ def _common_start(wordings: list[list[str]]) -> list[str]:
 def _names_workload(longer: Finding, shorter: Finding) -> bool:
     """A missed `expect` names its workload after its key. One that names none, as in format 1, stands for any."""
     return shorter.cause.startswith("expect.") and longer.cause.startswith(f"{shorter.cause} (")
+
+
+def _is_part_of(part: Finding, whole: Finding) -> bool:
+    """A gateway's fault is named for a translated API only until it shows on chat, so one run may have both names."""
+    return any(
+        part.cause == qualified(whole.cause, api) and (API + api in whole.traits or not whole.cause_is_whole)
+        for api in CONVERSING
+    )
 
 
 def _across_releases(one: Finding, other: Finding) -> Likeness | None:

@@ -77,6 +77,8 @@ def failure_cause(exchange: Exchange) -> str:
 
 def logged_cause(signature: str, line: str) -> str:
     """The cause of a log entry: its signature, and what the line says after the exception or the fatal phrase."""
+    if re.search(r": +\S", signature):
+        return signature  # It holds its message already, without the values that follow.
     name = signature.partition(" in ")[0]
     _, is_named, rest = line.partition(name)
     # What follows the first sentence is advice, or an account of memory that has other parts each time.

@@ -46,6 +46,10 @@ _IS: dict[Support, str] = {
 }
 
 
+Rates = tuple[Rate | None, Rate | None]
+"""Of one finding, in the old run and in the new."""
+
+
 class Side(Struct):
     verdict: Verdict
     profile: str
@@ -235,7 +239,8 @@ def _findings(old: Record, new: Record, before: Summary, after: Summary) -> list
     by_id: dict[tuple[str, str], list[FindingChange]] = {}
     for now, was, is_certain in paired(worst_first(new.findings), worst_first(old.findings)):
         if now is not None:
-            by_id.setdefault(("new", now.id), []).append(_in_new_run(now, was, is_certain))
+            rates = _like_rates(was, now, before, after) if was else (None, rate_of(now))
+            by_id.setdefault(("new", now.id), []).append(_in_new_run(now, was, is_certain, rates))
         elif was is not None:
             doubt = _could_have_missed(was, before, after)
             fields = (was.id, was.code, was.cause, was.severity, was.title, rate_of(was), None)
@@ -249,11 +254,11 @@ def _gravity(change: FindingChange) -> tuple[bool, bool, bool]:
     return not change.regressed, change.severity != "error", change.status != "unconfirmed"
 
 
-def _in_new_run(now: Finding, was: Finding | None, is_certain: bool) -> FindingChange:
-    fields = (now.id, now.code, now.cause, now.severity, now.title, rate_of(was) if was else None, rate_of(now))
+def _in_new_run(now: Finding, was: Finding | None, is_certain: bool, rates: Rates) -> FindingChange:
+    fields = (now.id, now.code, now.cause, now.severity, now.title, *rates)
     if was is None:
         return FindingChange("new", *fields, regressed=now.severity == "error")
-    if worse := _worsening(was, now):
+    if worse := _worsening(was, now, rates):
         return FindingChange("persisting", *fields, regressed=now.severity == "error", note=worse)
     if not is_certain:
         note = f"nothing that was seen tells whether it is the old run's {was.id}; `run --against` can settle that"
@@ -262,20 +267,32 @@ def _in_new_run(now: Finding, was: Finding | None, is_certain: bool) -> FindingC
     return FindingChange("persisting", *fields, note=note)
 
 
-def _worsening(was: Finding, now: Finding) -> str:
+def _worsening(was: Finding, now: Finding, rates: Rates) -> str:
     if (was.severity, now.severity) == ("warning", "error"):
         return "was a warning"
-    old, new = _like_rates(was, now)
+    old, new = rates
     if old and new and new.low > old.high and new.share >= LEAST_RISE * old.share:
         return "more frequent"
     return second_fault(now, was)
 
 
-def _like_rates(was: Finding, now: Finding) -> tuple[Rate | None, Rate | None]:
+def _like_rates(was: Finding, now: Finding, before: Summary, after: Summary) -> Rates:
     """The two rates over the same kind of request. One run may have proven a trigger, and the other not."""
     if was.checked and now.checked and was.trigger != now.trigger:
         return rate(was.in_load, was.checked), rate(now.in_load, now.checked)
+    if was.cause_is_whole != now.cause_is_whole:
+        return _rate_as_in_format_2(was, before), _rate_as_in_format_2(now, after)
     return rate_of(was), rate_of(now)
+
+
+def _rate_as_in_format_2(finding: Finding, run: Summary) -> Rate | None:
+    """It was over all the requests of the workloads that showed the finding, and the probes that showed it."""
+    workloads = [figures.requests for name, figures in run.workloads.items() if WORKLOAD + name in finding.traits]
+    if not workloads:
+        return rate_of(finding)
+    return rate(
+        finding.count, max(finding.in_load, sum(each.completed + each.failed for each in workloads)) + finding.probes
+    )
 
 
 def _could_have_missed(was: Finding, before: Summary, after: Summary) -> str:

@@ -166,7 +166,7 @@ class FindingSummary(Struct):
     probes: int = 0
     """How many of `count` were loadchaos's own requests, which are in no rate."""
     check: str = ""
-    """The entry of `coverage` that found it, where the rate is over that check's replies."""
+    """The check that found it, where the rate is over that check's replies."""
     trigger: list[str] = []
     """Only requests with one of these showed it, and the rate is over those."""
     other_causes: dict[str, int] = {}

@@ -72,6 +72,7 @@ def test_several_faults_are_told_apart_and_replayed(tmp_path):
     assert found(summary) == set().union(*(FAULTS.get(fault, ()) for fault in faults))
     strict = next(each for each in summary.findings if each.cause == "request tools.strict")
     assert strict.seen == 'the client sent {"decide": true}; the upstream got nothing'
+    assert strict.rate.share == 1
     page = (tmp_path / "run/report.html").read_text()
     assert "The upstream got" in page and "team-blue" in page and "sk-upstream" not in page
     with running(command(port, [upstream], *faults), port):

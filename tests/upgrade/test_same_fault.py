@@ -13,6 +13,7 @@ from loadchaos.data import events
 from loadchaos.data.finding import Finding, SentOp
 from loadchaos.data.op import Op
 from loadchaos.data.upgrade import Recheck
+from loadchaos.data.wording import logged_cause
 from loadchaos.report.compare import compare
 
 WORDS = ["".join(letters) + "ing" for letters in product(ascii_lowercase[6:], repeat=3)]
@@ -213,3 +214,28 @@ def test_a_run_of_format_2_is_compared_by_its_messages():
     crash = crashed(line="RuntimeError: out of memory")
     assert comparison(as_stored(crash, "RuntimeError in step"), crash).verdict == "pass"
     assert comparison(as_stored(failing("failed"), "other causes"), failing(CUDA)).verdict == "inconclusive"
+
+
+def test_a_gateways_fault_is_the_same_whichever_api_showed_it_first():
+    def orphan(cause, *apis):
+        traits = {f"api {api}": 9 for api in apis}
+        return Finding(cause, "orphan", cause, "error", "", "", "", 1, 1, 9, traits=traits, cause_is_whole=True)
+
+    on_both, on_chat = orphan("upstream reply", "chat", "messages"), orphan("upstream reply", "chat")
+    named_apart = [on_chat, orphan("upstream reply on messages", "messages")]
+    assert comparison([on_both], named_apart).regressions == []
+    assert len(comparison([on_chat], named_apart).regressions) == 1
+    assert len(comparison(named_apart[1:], [on_both]).regressions) == 1
+
+
+def test_a_rate_of_format_2_is_compared_with_one_that_is_counted_alike():
+    (narrowed,) = mixed({"image"})
+    all_answered = records.passing(10).by_workload()["chat"].completed
+    stored = replace(narrowed, out_of=all_answered, cause_is_whole=False, checked=0, trigger=[], traits={})
+    assert comparison([stored], [narrowed]).verdict == "pass"
+    assert comparison([replace(stored, count=2)], [narrowed]).verdict == "fail"
+
+
+def test_the_token_that_a_crash_names_is_no_part_of_its_cause():
+    phrase = "what():  Unexpected empty grammar stack after accepting piece"
+    assert logged_cause(phrase, f"  {phrase}: name (512)") == logged_cause(phrase, f"  {phrase}: city (77)")

@@ -59,8 +59,6 @@ class Occurrence:
     reference: Reference | None = None
     neighbours: Sequence[Kind] = ()
     """The requests just before it that could have failed in the same way."""
-    conditions: frozenset[str] = frozenset()
-    """What the request met, such as a cache hit, where its check knows that."""
 
     @classmethod
     def of(
@@ -263,21 +261,21 @@ class Ledger:
         return case
 
     def _count(self, case: Case, occurrence: Occurrence, request: SentOp) -> None:
-        finding, row, traits = case.finding, request.row, set(occurrence.conditions)
+        finding, row = case.finding, request.row
         finding.ingredients = [tag for tag in finding.ingredients if tag in request.op.tags]
         case.waits.append((row.end or occurrence.at) - row.sent)
         if row.probe:
             finding.probes += 1
-        else:
-            case.in_load += 1
-            case.failed += row.outcome in ("failed", "open")
-            case.keys.append(row.key)
-            case.checks.add(occurrence.symptom.check)
-            case.triggers.add(kind_of(request), occurrence.neighbours)
-            case.replicas[row.replica if row.replica in self.denominators.replicas else ""] += 1
-            finding.check = finding.check or occurrence.symptom.check
-            traits.update(kind_of(request).traits, _quotation(occurrence, request))
-        for trait in sorted(traits):
+            return
+        kind = kind_of(request)
+        case.in_load += 1
+        case.failed += row.outcome in ("failed", "open")
+        case.keys.append(row.key)
+        case.checks.add(occurrence.symptom.check)
+        case.triggers.add(kind, occurrence.neighbours)
+        case.replicas[row.replica if row.replica in self.denominators.replicas else ""] += 1
+        finding.check = finding.check or occurrence.symptom.check
+        for trait in sorted({*kind.traits, *_quotation(occurrence, request)}):
             if trait in finding.traits or len(finding.traits) < _MOST_TRAITS or not trait.startswith(QUOTES):
                 finding.traits[trait] = finding.traits.get(trait, 0) + 1
 

@@ -1,12 +1,13 @@
 """The verdict on one exchange whose answer was scripted. No model is involved, so every difference is the gateway's."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import msgspec
 from msgspec.structs import replace
 
 from loadchaos.apis import promises_of
+from loadchaos.apis.meaning import settings_of
 from loadchaos.apis.promises import Promises
 from loadchaos.check.reply import envelope
 from loadchaos.check.reply.gateway import reply, request, work
@@ -52,13 +53,36 @@ def judge(exchange: Exchange, answer: Answer) -> Judgement:
     if attempts or crossed:
         results = {APART: crossed} if crossed else results | {APART: []}
     ran = {check: list(found) for check, found in results.items() if found is not None}
+    narrow = {cause: f"{check.name}: {cause}" for check, cause in _narrow_causes(exchange, answer) if check in ran}
     symptoms = {
-        (symptom.code, symptom.cause): replace(symptom, check=check.name)
+        (symptom.code, symptom.cause): replace(symptom, check=narrow.get(symptom.cause, check.name))
         for check, found in ran.items()
         for symptom in found
     }
     is_judged = outcome == "completed" and bool(attempts)
-    return Judgement(outcome, list(symptoms.values()), is_judged, tuple(check.name for check in ran))
+    return Judgement(outcome, list(symptoms.values()), is_judged, (*(check.name for check in ran), *narrow.values()))
+
+
+def _narrow_causes(exchange: Exchange, answer: Answer) -> Iterator[tuple[Check, str]]:
+    """The causes that only some requests can show, if this one can. Only a request with a stop string can lose it."""
+    for name in settings_of(exchange.op):
+        yield REQUESTS, f"{request.REQUEST} {name}"
+    parts = {
+        "reasoning": any(delta.reasoning for delta in answer.deltas),
+        "refusal": any(delta.refusal for delta in answer.deltas),
+        "tool_calls": any(delta.call is not None for delta in answer.deltas),
+        "logprobs": promises_of(exchange.op).logprobs,
+        f"finish {answer.finish}": True,
+    }
+    for part, is_sent in parts.items():
+        if is_sent:
+            yield REPLIES, f"{reply.REPLY} {part}"
+    if answer.failure:
+        yield FAILURES, f"{reply.HIDDEN} {answer.failure.how}"
+    if answer.failure and answer.failure.how == "status":
+        yield FAILURES, f"{reply.STATUS} {answer.failure.status}"
+    if exchange.row.left:
+        yield CANCELS, f"upstream {exchange.row.left}"
 
 
 def _ending(exchange: Exchange, answer: Answer, promises: Promises) -> tuple[Outcome, Results]:
