@@ -103,6 +103,12 @@ def test_a_stage_too_short_to_show_a_queue_gives_no_capacity(rate, seconds, serv
     assert "no capacity was found" in judge.doubts()[0]
 
 
+def test_a_stage_that_reaches_the_limit_of_open_requests_has_missed():
+    judge = started(40, GENEROUS, load={"max_in_flight": 50})
+    stage(judge, capacity.SEARCH, 80, 40, count=100)
+    assert "load.max_in_flight held the others back" in judge.stages.stages[-1].missed[0]
+
+
 def test_a_run_without_a_search_says_what_it_lacked():
     judge = started(40, load={"requests": 100})
     assert found(judge) == []

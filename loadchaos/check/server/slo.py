@@ -61,13 +61,22 @@ def thresholds(slo: Slo, tally: Tally, seconds: float) -> Iterator[Threshold]:
 
 
 class Demands(ServerCheck):
-    reads = (events.BaselineEnded, events.Learned, events.Measured, events.RoundEnded, events.Finished)
+    reads = (
+        events.BaselineEnded,
+        events.Learned,
+        events.RoundBegan,
+        events.Measured,
+        events.RoundEnded,
+        events.Finished,
+    )
 
     def __init__(self, state: State, cache: CacheFigures) -> None:
         super().__init__(state)
         self._cache = cache
         self._by_workload: defaultdict[str, Tally] = defaultdict(Tally)
         self._load_seconds = self._held_s = 0.0
+        self._final: list[Threshold] | None = None
+        """The figures as the load left them. Requests that are then sent again for a trial would change them."""
         self._has_baseline = False
         self._unprobed = list(dict.fromkeys(state.profile.require))
         """The required features of which nothing is known yet. A hunt may probe one long after the baseline."""
@@ -80,12 +89,13 @@ class Demands(ServerCheck):
                 self._check_features(event.at)
             case events.Learned() if self._has_baseline:
                 self._check_features(event.at)
-            # Rounds that send requests again for a trial are not the profile's load.
-            case events.Measured() if state.round.began.kind != "recheck":
+            case events.RoundBegan(kind="recheck") if self._final is None:
+                self._final = list(self._thresholds())
+            case events.Measured():
                 self._held_s += event.held_s
                 for name, tally in event.window.tallies.items():
                     self._by_workload[name].add(tally)
-            case events.RoundEnded() if state.round.began.kind != "recheck":
+            case events.RoundEnded():
                 self._load_seconds += event.load_seconds
             case events.Finished() if event.complete:
                 for threshold in self._thresholds():
@@ -124,6 +134,9 @@ class Demands(ServerCheck):
                 self.state.ledger.add(Occurrence(symptom, at, traffic=[]))
 
     def _thresholds(self) -> Iterator[Threshold]:
+        if self._final is not None:
+            yield from self._final
+            return
         for slo in self.state.profile.slo:
             # A search for capacity is meant to miss these, and holds each of its stages against them instead.
             if self.state.profile.mode != "capacity":

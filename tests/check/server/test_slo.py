@@ -1,7 +1,7 @@
 """A missed threshold is the server's only if the tester's own limits cannot explain it."""
 
 import pytest
-from check.server.histories import found, judge_of, requests
+from check.server.histories import feed, found, judge_of, requests
 
 from loadchaos.data import events, histogram
 from loadchaos.data.record import Window
@@ -41,3 +41,10 @@ def test_a_latency_beside_the_testers_own_lag(ttft, lag_s, expected):
 )
 def test_a_throughput_beside_a_tester_at_its_limit(tester, expected):
     assert run({"min_tokens_per_s": 100}, **tester) == expected
+
+
+def test_requests_that_are_sent_again_do_not_raise_the_hit_rate():
+    judge = judge_of(requests(20, prompt_tokens=100, cached_tokens=10), slo=[{"min_cache_hit_rate": 0.5}])
+    feed(judge, events.RoundEnded(2), events.RoundBegan(3, 2, "recheck"))
+    feed(judge, requests(80, start=4, prompt_tokens=100, cached_tokens=99), events.RoundEnded(6))
+    assert found(judge) == [("error", "slo", "cache hit rate")]
