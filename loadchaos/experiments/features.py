@@ -18,7 +18,7 @@ from loadchaos.experiments import liveness, recovery
 from loadchaos.experiments.learner import Learner
 from loadchaos.experiments.trials import OutOfTimeError, RefusedError, Shape, Trials
 from loadchaos.plan import known, past_turns
-from loadchaos.plan.features import FEATURES, Attempt, first_call_trial, forced_text, trial
+from loadchaos.plan.features import FEATURES, Attempt, first_call_trial, forced_text, idle_stop_token_trial, trial
 from loadchaos.plan.fit import essential_features, features_to_try
 from loadchaos.plan.per_api import unqualified
 from loadchaos.pool.pool import WorkerPool
@@ -117,9 +117,8 @@ async def _learn(trials: Trials) -> Feature:
         return await _learn_ignore_eos(trials)
     if name == "strict" and not (baseline.enforces("tool_named") or baseline.enforces("tool_required")):
         return Feature("accepted", "no call could be forced, to try it on")
-    if name == "stop_token_ids" and not baseline.enforces("logit_bias"):
-        await trials.send_one(trial(name, 0, baseline)[0])
-        return Feature("accepted", "no token could be forced, to try it on")
+    if name == "stop_token_ids":
+        return await _learn_stop_tokens(trials)
     if name == "tools":
         return await _learn_tools(trials)
     if name in constraints.KINDS and not baseline.constraint_style:
@@ -181,6 +180,16 @@ async def _can_be_defied(trials: Trials, count: int) -> bool:
         if all(again and feature.is_defied(again) for again in repeats):
             return True
     return False
+
+
+async def _learn_stop_tokens(trials: Trials) -> Feature:
+    """The field is first sent alone, so that neither a refused bias nor a failing stop is taken for its refusal."""
+    baseline = trials.learner.baseline
+    await trials.send_one(idle_stop_token_trial(baseline))
+    if not baseline.enforces("logit_bias"):
+        return Feature("accepted", "no token could be forced, to try it on")
+    trials.served = []  # That reply shows nothing of the effect.
+    return await _try(trials)
 
 
 async def _learn_tools(trials: Trials) -> Feature:

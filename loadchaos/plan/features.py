@@ -166,12 +166,9 @@ def _ending_trial(attempt: Attempt, *, ignore_eos: bool | None) -> Op:
     return encoded(attempt.ask("", 48), attempt.baseline.api, turns=turns, ignore_eos=ignore_eos)
 
 
-def _stop_token_trial(attempt: Attempt) -> Op:
-    """Where no token can be forced, the trial only shows that the field is taken, and so has no bias to be refused."""
-    baseline = attempt.baseline
-    if baseline.enforces("logit_bias"):
-        return forcing(baseline, baseline.forced_token or FORCED_TOKENS[0], as_stop=True)
-    return encoded(attempt.glance(), stop_token_ids=[FORCED_TOKENS[0]])
+def idle_stop_token_trial(baseline: Baseline) -> Op:
+    """Its stop token is not forced, so it shows only whether the field is taken."""
+    return encoded(Attempt(baseline, 0).glance(), stop_token_ids=[FORCED_TOKENS[0]])
 
 
 def _repeating_trial(attempt: Attempt, penalty: float | None) -> Op:
@@ -306,7 +303,7 @@ FEATURES: dict[str, FeatureSpec] = {
     "stop_token_ids": FeatureSpec(
         "A reply ends at a stop token.",
         tries=2,
-        trial=_stop_token_trial,
+        trial=lambda at: forcing(at.baseline, at.baseline.forced_token or FORCED_TOKENS[0], as_stop=True),
         code="runaway",
         works=lambda exchange: exchange.reply.first.finish == "stop" and exchange.row.tokens <= 2,
         used_by=lambda promises: bool(promises.stop_token_ids),

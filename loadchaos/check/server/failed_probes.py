@@ -10,12 +10,13 @@ from msgspec.structs import replace
 
 from loadchaos import apis
 from loadchaos.check.server.state import State
+from loadchaos.data.baseline import Baseline
 from loadchaos.data.events import FeatureTried
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Symptom
 from loadchaos.data.op import Op
 from loadchaos.plan.features import FEATURES, features_of
-from loadchaos.plan.per_api import unqualified
+from loadchaos.plan.per_api import baseline_on, unqualified
 
 _MOST_KEPT = 200
 """A feature has a few dozen trials at most, and its failures are the latest when they end."""
@@ -43,7 +44,7 @@ class FailedProbes:
             for exchange in self._failures
             if exchange.op.api == (api or baseline.api)
             and self._state.baseline.of(apis.promises_of(exchange.op).model) is baseline
-            and _uses(exchange.op, name)
+            and _probes_for(exchange.op, name, baseline_on(baseline, exchange.op.api))
             and _style(exchange.op) not in served_styles
         ]
         self._failures = [exchange for exchange in self._failures if exchange not in refusals]
@@ -73,7 +74,10 @@ class FailedProbes:
             ledger.rule(case, "warning", control)
 
 
-def _uses(op: Op, name: str) -> bool:
+def _probes_for(op: Op, name: str, baseline: Baseline) -> bool:
+    """Whether the feature's being refused would explain the failure of this request."""
+    if name == "stop_token_ids" and apis.promises_of(op).logit_bias and baseline.enforces("logit_bias"):
+        return False  # The field was taken without the bias. What fails here is the stop itself.
     if name == "images":
         return any(turn.image for turn in apis.APIS[op.api].conversation(op.body))
     if name == "logprobs":

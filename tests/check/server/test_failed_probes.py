@@ -4,6 +4,7 @@ import pytest
 from check.server.histories import STREAM, alive, found, judge_of, probe, request
 
 from loadchaos.data import events
+from loadchaos.data.baseline import Baseline, Feature
 
 IMAGE = STREAM | {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]}
 BIAS = STREAM | {"logit_bias": {"7": 100}}
@@ -40,6 +41,12 @@ def test_a_feature_that_fails_only_at_times_is_an_error():
 @pytest.mark.parametrize("other", [[failed(0.5, STREAM)], request(0.5, 0.6, "Oops", status=500)], ids=["probe", "load"])
 def test_another_request_that_fails_in_the_same_words_is_an_error(other):
     assert severities(other, failed(1, IMAGE), alive(3), events.FeatureTried(4, "images", [])) == ["error"]
+
+
+def test_a_forced_stop_token_that_fails_is_an_error():
+    history = failed(1, BIAS | {"stop_token_ids": [7]}), alive(3), events.FeatureTried(4, "stop_token_ids", [])
+    judge = judge_of(*history, baseline=Baseline(features={"logit_bias": Feature("enforced")}))
+    assert [severity for severity, _, _ in found(judge)] == ["error"]
 
 
 def test_a_probe_that_kills_the_server_is_a_crash():
