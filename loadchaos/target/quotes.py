@@ -13,8 +13,9 @@ from itertools import islice
 
 from loadchaos.check.server.logs import FATAL_PHRASES
 
+_WORDS_OF_DEATH = ("dead", "died", "crashed", "Dead", "Died", "Crashed")
 ALARMING = re.compile(
-    "|".join(map(re.escape, ("Traceback (most recent call last):", *FATAL_PHRASES))) + r"|\b(?i:dead|died|crashed)"
+    "|".join(map(re.escape, ("Traceback (most recent call last):", *FATAL_PHRASES, *_WORDS_OF_DEATH)))
 )
 """A line without any of these cannot begin a log entry, or make one sound fatal."""
 NEARBY_LINES = 4
@@ -28,7 +29,7 @@ _UNICODE_ESCAPE = re.compile(r"\\+u([0-9a-fA-F]{4})")
 _OTHER_ESCAPE = re.compile(r"\x1b\[[0-9;]*m|\\+(?:[nrt]|x[0-9a-f]{2}|U[0-9a-f]{8})")
 _LETTER, _NO_LETTER = re.compile(r"[^\W_]"), re.compile(r"[\W_]+")
 _ERROR = re.compile(r"(?i)\b(error|fatal|critical)\b|\w(Error|Exception):")
-_ONLY_AN_ERROR_LEVEL = re.compile(r"(ERROR|FATAL|CRITICAL)([\W\d]|\[[^\]]*\])*$")
+_ONLY_AN_ERROR_LEVEL = re.compile(r"(ERROR|FATAL|CRITICAL)(?:\[[^\]]*\]|[\W\d])*+$")
 _STARTS_LIKE_A_LOG = re.compile(r"\s*($|\S*(Error|Exception)\b|ERROR|FATAL|CRITICAL|[\[(/]|\S+:\d|thread ')")
 _INTRODUCES_TEXT = re.compile(
     r"(?i)\b(info|debug|prompt|request|received?|input|output|user|generated|reply|response|text|content)"

@@ -328,7 +328,7 @@ class Liveness(ServerCheck):
         state, after, health = self.state, seen.after, _health_words(seen.health)
         if seen.lost_a_process or logs.account_of_death(state, state.round.last_output - _LOG_LEAD_S):
             return self._crash(f"its engine is gone, and /health {health}")
-        words = f"no output for {ping.at - ping.since:.0f} s with no other client; /health {health}"
+        words = f"no output for {ping.at - ping.since:.0f} s with the load stopped; /health {health}"
         words += f"; it reports {after.running:.0f} running" if after and after.running is not None else ""
         if _generates(seen):
             if state.baseline.shared or self._works_for_others(seen):
