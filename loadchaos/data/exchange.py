@@ -113,14 +113,12 @@ class Choice(Struct):
     @property
     def reached_answer(self) -> bool:
         """Whether anything came after the reasoning. It is False too if a server hides the reasoning that was cut."""
-        return bool(self.calls or self.refusal or (self.content.strip() and not self.is_cut_header))
+        return bool(self.calls or self.refusal or (self.content.strip() and not self.is_bare_header))
 
     @property
-    def is_cut_header(self) -> bool:
-        """vLLM cannot parse a channel's header that the limit cuts, and returns it as `content`."""
-        if self.finish not in (None, "length") or not self.content.startswith("<|"):
-            return False
-        return _CHANNEL_HEADER.fullmatch(self.content) is not None
+    def is_bare_header(self) -> bool:
+        """vLLM cannot parse a channel's header that a limit or a stop cuts, and returns it as `content`."""
+        return self.content.startswith("<|") and _CHANNEL_HEADER.fullmatch(self.content) is not None
 
     @property
     def content_as_sent(self) -> str:

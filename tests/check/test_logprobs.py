@@ -103,7 +103,7 @@ def test_the_ways_of_healthy_servers_pass(steps, body, stream):
 def test_reasoning_may_have_no_logprobs():
     usage = {"completion_tokens": 319, "completion_tokens_details": {"reasoning_tokens": 300}}
     assert found(scored(TOKENS), last={"usage": usage}) == []
-    assert found([(token, []) for token in LONG], field="reasoning") == []
+    assert found([(token, []) for token in LONG], field="reasoning", stop=["."]) == []
 
 
 @pytest.mark.parametrize("stream", [False, True])

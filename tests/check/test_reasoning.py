@@ -1,7 +1,7 @@
 """Replies of models that think: where the reasoning is, whether the answer came, and how the tokens are counted."""
 
 import pytest
-from check.test_replies import BASELINE, FORCED, FORMAT, PROSE, REGEX, REQUIRED, RIGHT, asking, said
+from check.test_replies import BASELINE, FORCED, FORMAT, PROSE, REGEX, REQUIRED, RIGHT, asking, refused, said
 from msgspec.structs import replace
 
 from loadchaos.apis.think_block import inline_habit, with_reasoning_split
@@ -110,6 +110,8 @@ def test_a_cut_header_is_no_answer_and_only_warns(header):
     exchange = said(header, "length", body=FORMAT | {"max_tokens": 6})
     assert not exchange.reply.first.reached_answer and not judge(exchange, THINKER).judged
     assert found(exchange, THINKER) == ["markup-leak cut-header hint"]
+    assert found(said(header, body={"stop_token_ids": [7]}), THINKER) == ["markup-leak cut-header hint"]
+    assert found(said(header), THINKER) == ["markup-leak content control"]
 
 
 def test_other_text_before_a_cut_value_warns_only_if_it_may_be_a_header():
@@ -203,3 +205,23 @@ def test_hidden_reasoning_excuses_a_larger_total_only_if_the_baseline_did_not_se
     larger = counted(Usage(9, 50, 62), reasoning="")
     assert found(larger, UNSEEN) == []
     assert found(larger, replace(UNSEEN, habits={"thinks-unseen", "totals-add-up"})) == ["protocol usage-sum certain"]
+
+
+def test_hidden_reasoning_may_be_counted_on_completions_too():
+    exchange = counted(Usage(9, 214, 223), PROSE, "length", reasoning="", limit=14)
+    exchange.op = replace(exchange.op, api="completions", body={"prompt": "Hi.", "max_tokens": 14})
+    assert found(exchange, HIDDEN) == []
+
+
+def test_a_reply_that_ends_by_itself_with_only_reasoning_needs_a_control():
+    assert found(said("", reasoning=PROSE, tokens=15), THINKER) == ["degenerate no-answer control"]
+    assert found(said("", reasoning=PROSE, tokens=15, body={"stop": ["."]}), THINKER) == []
+
+
+def test_a_5xx_that_declines_what_a_server_may_decline_only_warns():
+    may_refuse = Expect(may_refuse="any")
+    declined = "logprobs is not supported with tools + stream"
+    assert [each.split()[-1] for each in found(refused(500, declined, expect=may_refuse))] == ["hint"]
+    assert [each.split()[-1] for each in found(refused(501, expect=may_refuse))] == ["hint"]
+    assert [each.split()[-1] for each in found(refused(500, expect=may_refuse))] == ["certain"]
+    assert [each.split()[-1] for each in found(refused(500, declined))] == ["certain"]

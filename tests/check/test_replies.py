@@ -228,7 +228,7 @@ TABLE = {
     ],
     "Tool and reasoning markup stays out of the text": [
         (said("<tool_call>{}"), "markup-leak content control"),
-        ((said("<think>Hm"), Baseline(habits={"thinks-aloud"})), PASSED),
+        ((said("<think>Hm</think>Hi."), Baseline(habits={"thinks-aloud"})), PASSED),
         *((said(f"Hi {each}"), "markup-leak content control") for each in MARKUP),
         ((said("<think>Hm</think><|im_end|>"), Baseline(habits={"thinks-aloud"})), "markup-leak content control"),
         (said("If a <b or a | b, see <em>[NOTE]</em>."), PASSED),

@@ -49,7 +49,7 @@ class Case(Struct, gc=False):
         """A check that needs the answer could not have failed on such a choice."""
         if choice.reached_answer:
             return False
-        return bool(choice.reasoning or choice.think_tags) or choice.is_cut_header or self.may_think
+        return bool(choice.reasoning or choice.think_tags) or choice.is_bare_header or self.may_think
 
     def request_holds(self, text: str) -> bool:
         """Whether the text stands anywhere in the request, so that the model may have copied it."""

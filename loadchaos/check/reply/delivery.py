@@ -63,9 +63,26 @@ def _all_delivered(case: Case) -> Result:
     # Reasoning that is counted apart may be shown only as a summary.
     tokens -= UNSEEN_AROUND_TEXT + reasoning_tokens(case)
     if promises.tools or not is_too_little(text, case.exchange.row.chunks, tokens):
-        return []
+        return _without_answer(case)
     is_impossible = tokens > len(text.encode()) and not may_be_stripped
     return [_lost(case, "part", _PART_LOST, "certain" if is_impossible else "control")]
+
+
+def _without_answer(case: Case) -> list[Symptom]:
+    """A model may end its turn while it still reasons, and a parser may take the answer for more reasoning."""
+    promises, choice = case.promises, case.choices[0]
+    # Under a format or with tools, their own checks miss the answer.
+    if (
+        choice.reached_answer
+        or choice.is_bare_header
+        or not choice.reasoning
+        or promises.shaped
+        or case.was_cut(choice)
+    ):
+        return []
+    title, promise = "A reply has reasoning and no answer", "A question gets an answer."
+    seen = f"finish_reason `{choice.finish}` after …{choice.reasoning[-120:]!r}"
+    return [Symptom("degenerate", "no-answer", title, promise, seen, "control", "reasoning")]
 
 
 def _lost(case: Case, cause: str, title: str, confidence: Confidence) -> Symptom:

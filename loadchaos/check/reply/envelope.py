@@ -11,6 +11,7 @@ from loadchaos.data.exchange import Exchange, Flaw, Outcome, Refusal, clip
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.json_values import leading_value
 from loadchaos.data.wording import failure_cause
+from loadchaos.plan.features import is_deliberate
 
 checks = Checks()
 
@@ -175,6 +176,8 @@ def _refused(exchange: Exchange, error: Refusal, promises: Promises) -> tuple[Ou
     if is_refusal or 300 <= status < 400:
         # Some servers report their own exceptions as a 400. The same request, sent alone, tells which this is.
         return "failed", _error(f"refused {failure_cause(exchange)}", f"Refused: {summary}", seen, "control")
+    if (op.may_refuse == "any" or promises.may_be_refused) and is_deliberate(error) and not has_output:
+        return "failed", _error(f"declined {failure_cause(exchange)}", f"Declined with a 5xx: {summary}", seen, "hint")
     cause = GATEWAY_TIMEOUT if status == 504 else failure_cause(exchange)
     return "failed", _error(cause, f"A valid request failed: {summary}", seen)
 

@@ -112,7 +112,7 @@ def _no_markup(case: Case) -> Result:
     if promises.ignore_eos:
         return None
     for where, text, choice in case.texts:
-        if where == "content" and promises.templated and choice.is_cut_header and not _CONTROL_TOKEN.search(text):
+        if where == "content" and _is_cut_header(case, choice):
             title, promise = "A channel's header that was cut came as text", "Markup stays out of the text."
             return [Symptom("markup-leak", "cut-header", title, promise, repr(text), "hint", where, text)]
         if not _may_hold_markup(text):
@@ -131,6 +131,12 @@ def _no_markup(case: Case) -> Result:
             title, promise = "Raw markup reached the text", "Tool and reasoning markers and control tokens stay out."
             return [Symptom("markup-leak", "content", title, promise, around(text, found), "control", where, found)]
     return [] if tested else None
+
+
+def _is_cut_header(case: Case, choice: Choice) -> bool:
+    if not (choice.is_bare_header and case.promises.templated) or _CONTROL_TOKEN.search(choice.content):
+        return False
+    return choice.finish is None or case.was_cut(choice)
 
 
 def _is_parsed(case: Case, where: str, choice: Choice) -> bool:

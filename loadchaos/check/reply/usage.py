@@ -103,7 +103,8 @@ def answer_text(choice: Choice) -> str:
 def least_answer_tokens(case: Case) -> int:
     """What the count leaves for the answers, when the reasoning is taken to be as long as it can have been."""
     shown_bytes = sum(len(choice.reasoning.encode()) for choice in case.choices)
-    if not reasoning_tokens(case) and (not shown_bytes or "thinks-unseen" in case.baseline.habits) and case.may_think:
+    may_be_hidden = "thinks-unseen" in case.baseline.habits or (case.may_think and not shown_bytes)
+    if may_be_hidden and not reasoning_tokens(case):
         return 0
     return (counted_tokens(case) or 0) - (reasoning_tokens(case) or shown_bytes)
 

@@ -154,11 +154,11 @@ def _texts(choices: list[Choice]) -> list[tuple[str, str, Choice]]:
 def _may_compare(symptoms: list[Symptom]) -> bool:
     """A symptom would explain why a text differs from its logprobs or from its twin.
 
-    A stray U+FFFD is the exception, since the twin may prove it. So is an oddity of the wire format, which some servers
-    have in every reply.
+    A stray U+FFFD and a missing answer are exceptions, since the twin may prove them. So is an oddity of the wire
+    format, which some servers have in every reply.
     """
     harmless = ("bad-encoding", "control"), ("protocol", "hint")
-    return all((symptom.code, symptom.confidence) in harmless for symptom in symptoms)
+    return all((symptom.code, symptom.confidence) in harmless or symptom.cause == "no-answer" for symptom in symptoms)
 
 
 def _is_comparable(twin: Exchange, baseline: Baseline) -> bool:
