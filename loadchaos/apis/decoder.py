@@ -164,7 +164,11 @@ class Decoder(ABC):
         ]
 
     def _reasoning_bytes(self) -> int:
-        return sum(len(choice.reasoning) for choice in self._choices.values())
+        """A content that starts like a tag may be a think block."""
+        tagged = (
+            choice.content for choice in self._choices.values() if choice.content.lstrip().startswith((b"<", b"["))
+        )
+        return sum(len(choice.reasoning) for choice in self._choices.values()) + sum(map(len, tagged))
 
     def _template_for(self, piece: bytes, event: Any) -> ChunkTemplate | None:
         """A template of `piece`, if the only effect of its event was to add text to a choice."""

@@ -1,9 +1,11 @@
 """Replies of models that think: where the reasoning is, whether the answer came, and how the tokens are counted."""
 
 import pytest
+from apis.replies import chunk
 from check.test_replies import BASELINE, FORCED, FORMAT, PROSE, REGEX, REQUIRED, RIGHT, asking, refused, said
 from msgspec.structs import replace
 
+from loadchaos.apis import decoder_for
 from loadchaos.apis.think_block import inline_habit, with_reasoning_split
 from loadchaos.check.reply.verdict import judge
 from loadchaos.data.baseline import AnswerStop, Feature
@@ -225,3 +227,20 @@ def test_a_5xx_that_declines_what_a_server_may_decline_only_warns():
     assert [each.split()[-1] for each in found(refused(501, expect=may_refuse))] == ["hint"]
     assert [each.split()[-1] for each in found(refused(500, expect=may_refuse))] == ["certain"]
     assert [each.split()[-1] for each in found(refused(500, declined))] == ["certain"]
+
+
+@pytest.mark.parametrize(
+    ("deltas", "is_probe", "is_given_up"),
+    [
+        ([{"reasoning": " so"}] * 3000, True, False),
+        ([{"content": "<think>"}] + [{"content": " so"}] * 3000, True, False),
+        ([{"content": " so"}] * 3000, True, True),
+        ([{"reasoning": " so"}] * 3000, False, True),
+    ],
+)
+def test_only_a_probe_is_let_think_far_past_its_limit(deltas, is_probe, is_given_up):
+    decoder = decoder_for("chat", streamed=True, token_limit=16)
+    decoder.may_think_past_limit = is_probe
+    for delta in deltas:
+        decoder.feed(chunk(**delta))
+    assert decoder.flooded == is_given_up
