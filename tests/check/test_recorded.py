@@ -19,6 +19,8 @@ ERRORS = {
     "llama.cpp-9222-unified-cache": {"orphan", "stream-cut", "server-error"},
     "vllm-0.28.0-mixed": set(),
     "vllm-0.28.0-schema-with-ignore-eos": {"server-error"},
+    "vllm-0.26.0-gpu-hunt": {"server-error", "stream-cut", "bad-tool-call", "protocol"},
+    "vllm-0.26.0-gpu-mixed-with-resets": {"bad-tool-call"},
     "sim-deadlock": {"hang"},
     "sim-embeddings-only": set(),
     "sim-engine-dead": {"crash"},
@@ -60,3 +62,9 @@ def test_it_finds_the_known_defects_and_nothing_else(name, tmp_path):
     assert {finding.code for finding in record.findings if finding.severity == "error"} == ERRORS[name]
     without_errors = "inconclusive" if name in INCONCLUSIVE else "pass"
     assert record.verdict == ("fail" if ERRORS[name] else without_errors)
+
+
+def test_the_gpu_hunt_is_not_blamed_for_our_image_or_credited_with_saturation(tmp_path):
+    record = judged("vllm-0.26.0-gpu-hunt", tmp_path)
+    assert [finding.severity for finding in record.findings if "multimodal" in finding.cause] == ["warning"]
+    assert [entry.judged for entry in record.run.coverage if entry.check == "Requests with saturate"] == [0]
