@@ -76,7 +76,7 @@ async def _learn_generation(learner: Learner, api: Api) -> None:
     served = [each for each in both if each.row.outcome == "completed"]
     through.learn_feature(CUTS, await _learn_cuts(through, served))
     if through is not learner:
-        is_counted = len(served) == len(both) and not any(each.row.estimated for each in served)
+        is_counted = bool(served) and not any(each.row.estimated for each in served)
         through.learn_feature("usage", _ENFORCED if is_counted else Feature("accepted", "no token counts came"))
         if any(each.reply.first.reasoning for each in served):
             through.learn_feature("reasoning", _ENFORCED)

@@ -265,7 +265,9 @@ def _learn_usage(learner: Learner, first: Exchange, completed: list[Exchange], s
     counted = [each for each in (first, *completed) if not each.row.estimated]
     if not learner.baseline.refuses("usage"):
         in_streams = len(counted) > len(completed) / 2 and any(not each.row.estimated for each in (first, *streams))
-        in_whole = any(not apis.promises_of(each.op).streamed for each in counted) or not learner.target.profile.probes
+        # A request that failed says nothing of the counts.
+        whole_replies = [each for each in (first, *completed) if not apis.promises_of(each.op).streamed]
+        in_whole = not whole_replies or any(not each.row.estimated for each in whole_replies)
         given = in_streams and in_whole
         learner.learn_feature("usage", Feature("enforced") if given else Feature("accepted", "no token counts came"))
     seen: dict[Habit, bool] = {"counts-right": bool(counted), "sends-done": any(each.reply.done for each in streams)}
