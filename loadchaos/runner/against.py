@@ -22,6 +22,8 @@ from loadchaos.runner.rounds import Played, Rounds
 _PAIRS, _LEAST_PAIRS, _LONGEST_SLICE_S = 10, 4, 30.0
 _USUAL_REPLY_TOKENS = 64
 _MOST_TRIALS, _MOST_RECHECKS = 8, 6
+_LEAST_RECHECKS_S = 60.0
+"""All rechecks together may take as long as the run did, or this long. An error that is left over stays unconfirmed."""
 _REPLAYED_S = 10.0
 """Of a finding's traffic, at most this much from before it is sent again."""
 
@@ -98,7 +100,8 @@ class PairedCampaign(Campaign):
         share = (new.figures.total.sent + 1) / (new.figures.total.sent + old.figures.total.sent + 2)
         shares = upgrade.shares_by_check(new.history.judge.coverage(), old.history.judge.coverage())
         done: set[tuple[str, str]] = set()
-        while len(done) < _MOST_RECHECKS and await self._is_back(old):
+        deadline = self._now() + max(_LEAST_RECHECKS_S, self._now())
+        while len(done) < _MOST_RECHECKS and self._now() < deadline and await self._is_back(old):
             # One recheck may settle other errors too, so the two sides are paired anew after each.
             pairs = same_fault.paired(new.history.judge.findings(), old.history.judge.findings())
             undecided = (
@@ -110,7 +113,7 @@ class PairedCampaign(Campaign):
             if finding is None:
                 return
             done.add((finding.code, finding.cause))
-            await self._recheck(finding)
+            await self._recheck(finding, deadline)
 
     @staticmethod
     def _count(side: Rounds, finding: Finding) -> int:
@@ -118,7 +121,7 @@ class PairedCampaign(Campaign):
         found = same_fault.faults(findings) + same_fault.logged_faults(findings)
         return sum(each.count for each in found if same_fault.may_be_same(each, finding))
 
-    async def _recheck(self, finding: Finding) -> None:
+    async def _recheck(self, finding: Finding, deadline: float) -> None:
         """Larger parts of its traffic are tried until one shows it, and that one is repeated."""
         new, old, recheck = self._rounds, self._old, Recheck(finding.code, finding.cause)
         self._result.rechecks.append(recheck)
@@ -127,6 +130,8 @@ class PairedCampaign(Campaign):
         whole = script.steps_of(finding, new.target.baseline.model)
         parts = [*script.suspects(finding, whole), whole] if await self._is_back(new) else [whole]
         for _ in range(_MOST_TRIALS):
+            if self._now() >= deadline:
+                break
             if await self._is_back(new):
                 has_shown = await self._shows(new, parts[0], finding)
                 recheck.on_new = recheck.on_new[0] + has_shown, recheck.on_new[1] + 1
