@@ -132,6 +132,11 @@ def _in_words(error: sqlite3.Error) -> str:
 
 
 def has_lost_a_write(folder: Path) -> bool:
+    """Whether the run stopped at a write that failed, in whichever format it was recorded."""
+    return _LOST_WRITE in read_record(folder).run.doubts
+
+
+def _has_mark(folder: Path) -> bool:
     return (folder / LOST_WRITE_MARK).exists()
 
 
@@ -151,7 +156,7 @@ def _reading(folder: Path) -> Iterator[tuple[sqlite3.Connection, int]]:
                 damage.check_size(connection, version)
             yield connection, version
     except (sqlite3.Error, zlib.error, UnicodeError, msgspec.DecodeError, damage.DamagedError) as error:
-        if has_lost_a_write(folder):
+        if _has_mark(folder):
             raise UsageError(f"{path} cannot be read ({error}): {_LOST_WRITE}") from error
         raise UsageError(f"{path} is damaged or is not loadchaos's: {error}") from error
 
@@ -167,7 +172,7 @@ def read_record(folder: Path) -> Record:
     with _reading(folder) as (connection, version):
         runs = _documents(connection, Run)
         if not runs:
-            why = _LOST_WRITE if has_lost_a_write(folder) else "it was stopped before anything was recorded"
+            why = _LOST_WRITE if _has_mark(folder) else "it was stopped before anything was recorded"
             raise UsageError(f"{folder / FILE_NAME} holds no run: {why}")
         record = Record(
             runs[0],
@@ -178,7 +183,7 @@ def read_record(folder: Path) -> Record:
         )
         # Format 2 left no mark, so only a gap tells that a run which did not finish had lost a write.
         has_gap = version == 2 and record.run.state != "finished" and damage.has_gap(connection)
-    if (has_gap or has_lost_a_write(folder)) and _LOST_WRITE not in record.run.doubts:
+    if (has_gap or _has_mark(folder)) and _LOST_WRITE not in record.run.doubts:
         record.run.state, record.run.doubts = "interrupted", [_LOST_WRITE, *record.run.doubts]
     for finding in record.findings if version == 1 else ():
         # Format 1 has no field for this, and gave a crash this title exactly when its cause came from the log.
@@ -198,7 +203,7 @@ def check_history(folder: Path) -> None:
     """Raises UsageError unless the history is whole, as far as the run got."""
     with _reading(folder) as (connection, _):
         has_ended = any(run.state != "running" for run in _documents(connection, Run))
-        damage.check_events(connection, has_ended=has_ended and not has_lost_a_write(folder))
+        damage.check_events(connection, has_ended=has_ended and not _has_mark(folder))
 
 
 def read_history(folder: Path) -> Iterator[Event]:

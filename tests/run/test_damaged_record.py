@@ -90,3 +90,4 @@ def test_a_format_2_run_that_went_on_after_a_lost_write_is_not_called_killed(sou
     change(run, "DELETE FROM history WHERE number = 1", "UPDATE history SET number = number - 1")
     stored = read_record(run).run
     assert (stored.state, "disk is full" in stored.doubts[0]) == ("interrupted", True)
+    assert invoke("report", run).returncode == 3
