@@ -20,7 +20,9 @@ _CONTINUED = re.compile(rf"(?:(?<=\s)[\\`]|\^)[ \t]*\n((?:[ \t]*\n)*)(?:{_NEXT_L
 """A pasted continuation often has spaces or blank lines after it. ^ and ` are those of cmd and PowerShell."""
 _LONGEST_PROMPT = 200
 _GAP = re.compile(r"\s+|[$>!❯](?=\w)")
-_SIGN = re.compile(r"(?:[$#>]|(?<!\d)%)\s*$")
+_SIGN = re.compile(r"(?:[$#>λ›»❯]|(?<!\d)%)\s*$")
+_OPTION_OR_OPERATOR = re.compile(r"[;|&#<{]|\s-|\$$")
+"""A `$` with no space after it names a variable."""
 
 
 def as_for_bash(text: str) -> str:
@@ -55,8 +57,20 @@ def is_surely_a_prompt(text: str) -> bool:
     """Prompts end with a sign such as `$`, or hold a symbol such as an arrow. `#` and `>` also start other lines."""
     if text.lstrip().startswith(("#", ">")):
         return False
-    symbols = (char for char in text if not char.isascii() and unicodedata.category(char) in ("So", "Sm", "Co"))
-    return bool(_SIGN.search(text)) or text.rstrip().endswith(("λ", "›")) or any(symbols)
+    return _ends_with_a_sign(text) or any(map(_is_symbol, text))
+
+
+def is_no_start_of_a_command(text: str) -> bool:
+    """The prompt `env=prod $` starts like one. But in a command, only an option or an operator leads to such a sign."""
+    return _ends_with_a_sign(text) and not _OPTION_OR_OPERATOR.search(text)
+
+
+def _ends_with_a_sign(text: str) -> bool:
+    return bool(_SIGN.search(text)) or any(map(_is_symbol, text.rstrip()[-1:]))
+
+
+def _is_symbol(char: str) -> bool:
+    return not char.isascii() and unicodedata.category(char) in ("So", "Sm", "Co")
 
 
 def starts_with_a_curly_quote(word: str) -> bool:

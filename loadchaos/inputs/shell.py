@@ -22,6 +22,7 @@ _CALL = rf"(?:/\S*/)?curl(?:\.exe)?[ \t]+['\"]?(?:[-${pasted.DASHES}\\]|\S*[/:])
 _CURL = re.compile(rf"(?:^|[$#%>;&|(`:])[ \t]*({_CALL})")
 _POSTING_CURL = re.compile(rf"(?<![\w/.-])(?=[/c])(?=.*(?:\s[-{pasted.DASHES}]+(?:\w*d|json)|\\$))({_CALL})")
 """After any other text, curl is a command only if it has a body or goes on, since a sentence may merely name it."""
+_OPTION = re.compile(r"\s*(?:-[A-Za-z]|--[a-z][a-z-]+) ")
 _OTHER_CLIENTS = re.compile(
     r"(?i)\b(Invoke-RestMethod|Invoke-WebRequest|wget|http(?:ie)? POST|requests\.post|hey|ab) .*/v1/"
 )
@@ -52,8 +53,14 @@ def statements(text: str, label: str, warnings: list[str]) -> Iterator[tuple[Nod
 
 def _commands_in(line: str, functions: set[str], *, calls_curl: bool) -> Iterator[str]:
     """The line, or what follows a prompt in it, wherever that starts like a command."""
+
+    def is_command(text: str) -> bool:
+        return bool(_STARTS.match(text) or functions.intersection(text.split()[:1])) and not _PROSE.match(text)
+
     for prompt, rest in [("", line), *pasted.splits(line)]:
-        if not (_STARTS.match(rest) or functions.intersection(rest.split()[:1])) or _PROSE.match(rest):
+        if not is_command(rest):
+            continue
+        if any(pasted.is_no_start_of_a_command(start) and is_command(end) for start, end in pasted.splits(rest)):
             continue
         # Where curl is called, any text will do for a prompt unless it ends with a word, as a sentence would.
         may_be_prompt = calls_curl and not prompt.rstrip()[-1:].isalpha()
@@ -72,11 +79,13 @@ def _whole(parser: Parser, first: str, rest: list[str]) -> tuple[Node, int] | No
     """The fewest lines from this one on that parse, and how many those are."""
     lines = [first]
     for following in [*rest, "```"]:
-        if (
-            not lines[-1].endswith("\\")
-            and not (root := parser.parse("\n".join([*lines, ""]).encode()).root_node).has_error
-        ):
-            return root, len(lines)
+        if not lines[-1].endswith("\\"):
+            root = parser.parse("\n".join([*lines, ""]).encode()).root_node
+            if not root.has_error:
+                if not _OPTION.match(following):
+                    return root, len(lines)
+                # No command starts with an option. Markdown takes a line's last backslash for a line break.
+                lines[-1] += " \\"
         if following.lstrip().startswith("```"):
             break
         lines.append(pasted.next_line(following))

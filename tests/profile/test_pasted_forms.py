@@ -22,6 +22,11 @@ PROMPTS = [
     "/ # ",
     "time@box:~$",
     "λ ",
+    "env=prod $ ",
+    "[ k8s=prod ns=llm ] ~/serving ❯ ",
+    "env % ",
+    "env=prod> ",
+    "❯ ",
     "└─$ ",
     "\x1b[32mjo@box\x1b[0m:~$ ",
 ]
@@ -97,3 +102,9 @@ def test_cmds_doubled_quotes(pasted):
 def test_curly_quotes_are_refused_with_their_name(pasted, rest):
     with pytest.raises(UsageError, match=r"report:1: .*curly quotes"):
         pasted(f"curl {rest}")
+
+
+def test_options_whose_backslashes_markdown_has_swallowed(pasted):
+    profile = pasted(f"curl {URL}\n-d {DATA}\n  --header 'X-Team: a'\n-bash: oops\n- then it hangs\n")
+    assert profile.workloads[0].body == BODY
+    assert "X-Team" in profile.target.headers | profile.workloads[0].headers
