@@ -13,6 +13,7 @@ from loadchaos.data.histogram import Histogram
 from loadchaos.data.op import Op
 from loadchaos.data.tally import Tally
 from loadchaos.drive.deltas import Bodies, Delta
+from loadchaos.inputs.spans import Fingerprint
 from loadchaos.plan.recipe import Recipe
 
 
@@ -42,6 +43,8 @@ class Setup(Struct, tag=True):
     endpoint: Endpoint
     origin: float
     """The start of the run's clock, by the worker's monotonic clock."""
+    files: dict[str, Fingerprint] = {}
+    """The requests files as they were when they were checked."""
 
 
 class Align(Struct, tag=True):

@@ -21,6 +21,7 @@ from loadchaos.drive.limits import raise_descriptor_limit, reserve_descriptors
 from loadchaos.drive.load import Sender
 from loadchaos.drive.meter import Meter
 from loadchaos.drive.request import OpenRequest
+from loadchaos.inputs.in_use import use_files
 
 _TICK_S = 0.05
 _TICKS_PER_BATCH, _TICKS_PER_SNAPSHOT = 2, 10
@@ -131,6 +132,7 @@ async def serve() -> None:
         while (line := await commands.readline()).endswith(b"\n"):
             command = decode(line)
             if isinstance(command, messages.Setup):
+                use_files(command.files)
                 worker = Worker(command, output, tasks)
             elif worker:
                 worker.obey(command)

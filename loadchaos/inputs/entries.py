@@ -1,9 +1,6 @@
 """One entry of a requests file as a request: a body, a batch line, a log's record, a conversation or a trace's row."""
 
 import json
-import math
-import re
-from datetime import UTC, datetime
 from functools import lru_cache
 from random import Random
 from typing import Any
@@ -17,6 +14,7 @@ from loadchaos.apis.request import Request, Turn, user
 from loadchaos.data.exchange import Call
 from loadchaos.data.op import Api
 from loadchaos.data.units import Json
+from loadchaos.inputs.times import time_of
 
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
 _CALLERS, _ANSWERERS = ("function_call", "tool_call"), ("observation", "tool", "function", "function_response")
@@ -36,7 +34,6 @@ _OF_A_LOG = frozenset(
         "timestamp",
     )
 )
-TIMES = ("timestamp", "timestamp_ms", "startTime", "start_time", "arrival_time", "time", "created_at")
 INPUT_LENGTHS = (
     "input_length",
     "input_tokens",
@@ -208,25 +205,6 @@ def _traced(row: Json) -> Entry:
     if output is None or not 0 <= sizes[0] <= _LONGEST_TRACED or sizes[1] < 0:
         raise ValueError(f"a trace's row needs an input_length of at most {_LONGEST_TRACED:,}, and an output_length")
     return Entry({}, at=time_of(row), trace=Trace(max(1, sizes[0]), max(1, sizes[1]), blocks))
-
-
-def time_of(record: Json) -> float | None:
-    """Mooncake's traces count milliseconds, and so do Unix times of 13 digits. Any other number is in seconds."""
-    name = next((name for name in TIMES if record.get(name) not in (None, "")), None)
-    if name is None:
-        return None
-    try:
-        number = float(record[name])
-    except (ValueError, TypeError):
-        try:
-            moment = datetime.fromisoformat(re.sub(r"(\.\d{6})\d+", r"\1", str(record[name]).strip()))
-        except ValueError:
-            raise ValueError(f"{name} must be a number, or a time such as 2026-03-01T12:00:00") from None
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    if not math.isfinite(number):
-        raise ValueError(f"{name} must be a finite number")
-    is_ms = name.endswith("_ms") or number > 1e11 or ("input_length" in record and name == "timestamp" and number < 1e9)
-    return number / 1000 if is_ms else number
 
 
 def traced_body(trace: Trace, index: int) -> Json:

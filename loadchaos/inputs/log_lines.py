@@ -2,14 +2,16 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
 
 from loadchaos import apis
-from loadchaos.inputs.entries import Entry, read_entry, time_of
+from loadchaos.inputs.entries import Entry, read_entry
 from loadchaos.inputs.spans import Span
+from loadchaos.inputs.times import time_of
 
 _FIELDS = "|".join(sorted({"conversations", *(spec.input_field for spec in apis.APIS.values())}))
 _PROMPT_FIELD = re.compile(rf"""(?:["']|\\x22)(?:{_FIELDS})(?:\\*["']|\\x22)\s*:""")
@@ -18,6 +20,8 @@ _OPENING = re.compile(r'"(?=\{\s*\\")|\{(?=\s*")')
 """An object, or a string that holds one."""
 _STAMP = re.compile(r".{0,40}?(?:\d\d:\d\d:\d\d|\b1\d{9}\b)")
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?")
+_SENTENCE = re.compile(r"((?:[^\W\d_]+[,.:?'’ ]+)+)\{")
+"""Plain words before a line's JSON. A log's time, level or source has digits, brackets or other signs."""
 _UNREADABLE = (
     "the request on this line is not whole JSON: it is cut off, escaped, in Python's spelling or on several lines"
 )
@@ -26,6 +30,22 @@ _decode_prefix = json.JSONDecoder().raw_decode
 
 def mentions_a_request(line: str) -> bool:
     return _PROMPT_FIELD.search(line) is not None
+
+
+def are_mostly_requests(lines: list[str]) -> bool:
+    """Whether half of these lines hold a request. A prompt that asks about some JSON does not count.
+
+    A log may put plain words before a request too, but they are the same on each line, and no question.
+    """
+    requests, sentences = 0, Counter[str]()
+    for line in filter(mentions_a_request, lines):
+        sentence = _SENTENCE.match(line)
+        if sentence:
+            sentences[sentence[1]] += 1
+        else:
+            requests += 1
+    requests += sum(count for words, count in sentences.items() if count > 1 and "?" not in words)
+    return requests > 0 and 2 * requests >= len(lines)
 
 
 def has_time_stamps(lines: list[str]) -> bool:

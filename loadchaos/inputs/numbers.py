@@ -8,12 +8,14 @@ _SPACERS = " \xa0\u2009\u202f'’_"
 _USUAL_MARKS = {",": ".", ";": ","}
 """The decimal mark that goes with a separator between cells."""
 _LARGEST = Decimal(10) ** 30
+_ROUNDED = re.compile(r"\d[.,]\d{1,5}E\+1[1-9]")
+"""A spreadsheet saves only the first six digits of a number that has twelve or more."""
 
 
 def _spelling(mark: str, other: str) -> re.Pattern[str]:
     spacer = f"[{other}{_SPACERS}]"
     grouped = rf"[1-9]\d{{0,2}}(?:{spacer}\d\d)*(?:{spacer}\d{{3}})+"  # India has groups of two digits.
-    return re.compile(rf"[-+]?(?:(?:\d+|{grouped})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d{{1,2}})?", re.ASCII)
+    return re.compile(rf"[-+]?(?:(?:\d+|{grouped})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d{{1,2}})?")
 
 
 _SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
@@ -61,6 +63,8 @@ def _some_readings(name: str, text: str) -> dict[str, Decimal]:
     values = readings(text)
     if not values:
         raise ValueError(f"{name} must be a number")
+    if _ROUNDED.fullmatch(text.strip()):
+        raise ValueError(f"{name} is {text.strip()}, which a spreadsheet has rounded; format the column as a number")
     return values
 
 

@@ -12,11 +12,13 @@ import msgspec
 from loadchaos.data.errors import UsageError
 from loadchaos.data.units import Json
 from loadchaos.inputs.entries import Entry, read_entry, traced_body
-from loadchaos.inputs.log_lines import Log, has_time_stamps, mentions_a_request
-from loadchaos.inputs.spans import Span, SpanFile
+from loadchaos.inputs.log_lines import Log, are_mostly_requests, has_time_stamps, mentions_a_request
+from loadchaos.inputs.spans import Fingerprint, Span, SpanFile
 from loadchaos.inputs.table import SUFFIXES, Table, find_table, looks_like_a_table, table_without_header
 
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
+_OTHER_FORMATS = (".yaml", ".yml", ".toml", ".xml", ".html", ".htm", ".xls", ".rtf")
+"""These may be text, whose markup would be sent as prompts."""
 _HEAD_BYTES = 4096
 """This much of the file's start tells whether it is JSON."""
 _SAMPLE_LINES, _SAMPLE_BYTES = 100, 1 << 20
@@ -50,6 +52,7 @@ class Checked(msgspec.Struct):
     span_s: float | None = None
     """From the first entry's time to the last one's; None unless every entry has one."""
     is_trace: bool = False
+    fingerprint: Fingerprint = Fingerprint(0, 0)
 
 
 class RequestsFile:
@@ -58,8 +61,9 @@ class RequestsFile:
     Nothing is read until it is first used, and then only the entries' offsets are kept. Mistakes raise UsageError.
     """
 
-    def __init__(self, path: str | Path) -> None:
-        self._path = Path(path)
+    def __init__(self, path: str | Path, checked: Fingerprint | None = None) -> None:
+        """With `checked`, the file must still hold the entries that `check` saw, and only those are used."""
+        self._path, self._checked = Path(path), checked
 
     def __len__(self) -> int:
         return len(self._opened[0])
@@ -95,7 +99,8 @@ class RequestsFile:
         on_progress: Callable[[float], None] = lambda share: None,
         on_body: Callable[[Json], None] = lambda body: None,
     ) -> Checked:
-        found, notes = Checked(count=len(self)), dict[str, tuple[int, str]]()
+        found = Checked(count=len(self), fingerprint=self._opened[0].fingerprint())
+        notes: dict[str, tuple[int, str]] = {}
         first, latest, untimed, skipped, first_skipped = None, -inf, 0, 0, 0
         for index in range(len(self)):
             if index % _PROGRESS_EVERY == 0:
@@ -157,6 +162,8 @@ class RequestsFile:
             raise UsageError(f"{self._path}: {error}; save the file as UTF-8") from None
         except ValueError as error:
             raise UsageError(f"{self._path}:{error}") from None
+        if self._checked is not None:
+            file.keep_to(self._checked)
         if not len(file):
             raise UsageError(f"{self._path}: {_NO_REQUEST}")
         return file, reader
@@ -219,6 +226,10 @@ def _indexed(file: SpanFile, path: Path) -> _Reader:
     start, suffix = file.head(_HEAD_BYTES).lstrip(_BLANKS), path.suffix.lower()
     if "\0" in start or suffix in (".gz", ".zip", ".zst", ".parquet", ".xlsx"):
         raise UsageError(f"{path}: not a text file; unpack it, or save it as JSON Lines or text in UTF-8")
+    if start.startswith("{\\rtf"):
+        suffix = ".rtf"  # TextEdit saves this under any name.
+    if suffix in _OTHER_FORMATS:
+        raise UsageError(f"{path}: {suffix[1:].upper()} is not read; save it as JSON Lines, CSV or plain text")
     if suffix == ".json" and start.startswith(("#", "//", "/*", "```")):
         raise ValueError("1: JSON has no comments or code fences; start the file at its [ or {")
     is_json = suffix in (".json", *_JSON_LINES_SUFFIXES) or bool(re.match(r'(\[\s*)?\{\s*"', start))
@@ -271,7 +282,7 @@ def _table_log_or_text(file: SpanFile, sample: list[str], suffix: str) -> Table 
     if table := find_table(sample, has_suffix=suffix in SUFFIXES):
         return table
     lines = [line for line in sample if line.strip(_BLANKS)]
-    if lines and 2 * sum(map(mentions_a_request, lines)) >= len(lines):
+    if are_mostly_requests(lines):
         return Log()
     # Most lines of a log may be about other things, and its first request may come late.
     seems_a_log = suffix == ".log" or has_time_stamps(lines)

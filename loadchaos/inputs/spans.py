@@ -11,6 +11,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from loadchaos.data.errors import UsageError
 
@@ -18,6 +19,11 @@ Span = tuple[int, bytes]
 """An offset in the file, and the UTF-8 text that stands there."""
 
 _BOM = "\ufeff".encode()
+
+
+class Fingerprint(NamedTuple):
+    entries: int
+    checksum: int
 
 
 class SpanFile:
@@ -70,8 +76,21 @@ class SpanFile:
     def read(self, index: int) -> bytes:
         data = os.pread(self._descriptor, self._sizes[index], self._starts[index])
         if zlib.crc32(data) != self._checksums[index]:
-            raise UsageError(f"{self._path} was changed while it was in use; write new requests to another file")
+            raise self._changed()
         return data
+
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(len(self), zlib.crc32(self._checksums))
+
+    def keep_to(self, earlier: Fingerprint) -> None:
+        """Forget the entries that have been appended since then. Any other change raises UsageError."""
+        for column in self._starts, self._sizes, self._checksums:
+            del column[earlier.entries :]
+        if self.fingerprint() != earlier:
+            raise self._changed()
+
+    def _changed(self) -> UsageError:
+        return UsageError(f"{self._path} was changed while it was in use; write new requests to another file")
 
     def line_at(self, offset: int) -> int:
         number = 0

@@ -5,13 +5,14 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 
 from loadchaos.apis import encode
 from loadchaos.apis.request import Request, user
 from loadchaos.data.units import Json
-from loadchaos.inputs import numbers
-from loadchaos.inputs.entries import INPUT_LENGTHS, OUTPUT_LENGTHS, TIMES, Entry, read_entry
+from loadchaos.inputs import numbers, times
+from loadchaos.inputs.entries import INPUT_LENGTHS, OUTPUT_LENGTHS, Entry, read_entry
 from loadchaos.inputs.spans import Span
 
 SUFFIXES = (".csv", ".tsv")
@@ -28,6 +29,7 @@ _RULE = re.compile(r"[\s:+=-]*[-=]{2}[\s:+=-]*")
 """The cells of the line under the header of a Markdown table."""
 _TOTALS = ("total", "totals", "grand total", "sum")
 """A spreadsheet's last row may add up the others."""
+_QUOTE_ADVICE = 'put the whole cell in quotes, and write each quote inside it as ""'
 _BLANKS = " \t\r\n\x1a\ufeff"
 
 csv.field_size_limit(1 << 30)
@@ -64,6 +66,9 @@ class Table:
         self._width = len(_trimmed(columns))
         self._prompt = next((name for name in _PROMPTS if name in columns), "")
         self._is_trace = not self._prompt and "messages" not in columns
+        time_names = times.TIMES if self._is_trace else ("timestamp",)
+        self._time = next((name for name in time_names if name in columns), "")
+        self._has_serial_dates = False
         for name, count in Counter(columns).items():
             if count > 1 and name in _KNOWN:
                 raise ValueError(f"{first_row}: two columns are named {name}; rename one")
@@ -82,17 +87,38 @@ class Table:
                 yield line[1].decode(errors="replace")
 
         next_line, without_prompt = self._first_row + 1, list[int]()
+        first_line, first_cells, last_cells = 0, list[str](), list[str]()
         for cells in _rows(texts(), self._separator):
             if self._is_a_row(cells):
                 if self._lacks_its_prompt(cells):
                     without_prompt.append(next_line)
                 else:
+                    first_line, first_cells, last_cells = first_line or next_line, first_cells or cells, cells
                     yield taken[0][0], b"".join(data for _, data in taken)
             next_line += len(taken)
             taken.clear()
         if without_prompt:
             skipped = f"totals and rows with no prompt are skipped ({len(without_prompt)})"
             self.warnings.append(f"{without_prompt[0]}: {skipped}")
+        # A time that cannot be read is refused when its row is.
+        with suppress(ValueError, IndexError):
+            self._settle_time_unit(first_line, first_cells, last_cells)
+
+    def _settle_time_unit(self, line: int, first_cells: list[str], last_cells: list[str]) -> None:
+        """No single cell tells a spreadsheet's dates from seconds, so this is decided for the whole column."""
+        if not self._time or self._time.endswith("_ms"):
+            return
+        column = self._columns.index(self._time)
+        first = numbers.any_number(self._time, first_cells[column], self._separator)
+        last = numbers.any_number(self._time, last_cells[column], self._separator)
+        self._has_serial_dates = times.are_serial_dates(first, last)
+        if self._has_serial_dates:
+            self.warnings.append(f"{line}: {self._time} is read as a spreadsheet's dates, which count days")
+        elif times.may_be_serial_dates(first, last):
+            self.warnings.append(
+                f"{line}: {self._time} is not read as a spreadsheet's dates, though it could hold them; "
+                "if it does, save them as in 2026-03-01 12:00:00"
+            )
 
     def _is_a_row(self, cells: list[str]) -> bool:
         """Files that were joined repeat their header."""
@@ -109,41 +135,58 @@ class Table:
         return not prompt or (self._width > 1 and prompt.lower().rstrip(":") in _TOTALS)
 
     def read(self, data: bytes) -> Entry | None:
-        row = self._cells_by_name(data)
+        cells, note = self._cells(data)
+        row: Json = {name: cell for name, cell in zip(self._columns, cells, strict=False) if cell.strip(_BLANKS)}
         if self._is_trace:
-            return read_entry(row | dict(self._numbers(row, _LENGTHS)))
-        body = encode(Request(turns=[user(row[self._prompt])])).body if self._prompt else _conversation(row)
-        body |= {name: row[name].strip() for name in ("model", "timestamp") if name in row}
-        body |= {name: numbers.small_number(name, row[name]) for name in _SETTINGS if name in row}
-        body |= {name: value for name, value in self._numbers(row, _COUNTS) if name in (*_COUNTS, "timestamp")}
-        return read_entry(body)
+            entry = read_entry(row | self._whole_numbers(row, _LENGTHS) | self._time_in(row))
+        else:
+            entry = read_entry(self._body(row))
+        if entry:
+            entry.note = note
+            if not self._is_trace:
+                entry.at = times.time_of(self._time_in(row))
+        return entry
 
-    def _cells_by_name(self, data: bytes) -> Json:
-        """Only those that are not empty."""
-        lines = [line.decode() + "\n" for line in data.strip(b" \x1a\r\n").splitlines()]
+    def _body(self, row: Json) -> Json:
+        body = encode(Request(turns=[user(row[self._prompt])])).body if self._prompt else _conversation(row)
+        if "model" in row:
+            body["model"] = row["model"].strip()
+        body |= {name: numbers.small_number(name, row[name]) for name in _SETTINGS if name in row}
+        return body | self._whole_numbers(row, _COUNTS)
+
+    def _cells(self, data: bytes) -> tuple[list[str], str]:
+        """A row's cells, and a note if its quotes leave a doubt about them."""
+        lines, note = [line.decode() + "\n" for line in data.strip(b" \x1a\r\n").splitlines()], ""
         try:
-            # A row goes over several lines only by a quoted cell, and a stray quote would join many rows in silence.
-            (cells,) = _rows(lines, self._separator, strict=len(lines) > 1)
+            (cells,) = _rows(lines, self._separator, strict=True)
         except (csv.Error, ValueError):
-            raise ValueError(
-                'a quote opens a cell of this row and does not close it; write a quote inside a quoted cell as ""'
-            ) from None
-        if len(cells) < self._width or len(_trimmed(cells)) > len(self._columns):
+            # A row goes over several lines only by a quoted cell, and a stray quote would join many rows in silence.
+            if len(lines) > 1:
+                raise ValueError(f"a quote opens a cell of this row and does not close it; {_QUOTE_ADVICE}") from None
+            (cells,) = _rows(lines, self._separator)
+            note = f"a cell starts with a quote and does not end with it, so it is sent without; {_QUOTE_ADVICE}"
+        if len(cells) < self._width:
+            raise ValueError(f"this row has only {len(cells)} of the header's {self._width} cells")
+        if len(_trimmed(cells)) > len(self._columns):
             raise ValueError(
                 f"this row has {len(cells)} cells, and the header has {len(self._columns)}; "
                 f"a cell that holds {self._separator!r} needs quotes"
             )
         if self._separator == "|":
             cells = [cell.strip() for cell in cells]
-        return {name: cell for name, cell in zip(self._columns, cells, strict=False) if cell.strip(_BLANKS)}
+        return cells, note
 
-    def _numbers(self, row: Json, whole: tuple[str, ...]) -> Iterator[tuple[str, float]]:
-        """The whole numbers in these columns, and a time that is given as a number."""
-        for name, cell in row.items():
-            if name in whole:
-                yield name, numbers.whole_number(name, cell, self._separator)
-            elif name in TIMES and numbers.readings(cell):
-                yield name, numbers.any_number(name, cell, self._separator)
+    def _whole_numbers(self, row: Json, names: tuple[str, ...]) -> Json:
+        return {name: numbers.whole_number(name, cell, self._separator) for name, cell in row.items() if name in names}
+
+    def _time_in(self, row: Json) -> Json:
+        """The row's time, as an entry of a JSON file would have it."""
+        if self._time not in row:
+            return {}
+        if not numbers.readings(row[self._time]):
+            return {self._time: row[self._time]}
+        number = numbers.any_number(self._time, row[self._time], self._separator)
+        return {self._time: times.unix_time(number) if self._has_serial_dates else number}
 
 
 def _conversation(row: Json) -> Json:
@@ -183,13 +226,15 @@ def _is_surely_a_header(columns: list[str], separator: str, lines: list[str], *,
         return False
     if is_first or len(_KNOWN.intersection(columns)) > 1:
         return True
+    if separator in ",;" and f"{separator} " in lines[0]:
+        return False  # It is spaced like a sentence.
     widths = [len(cells) for cells in _rows(lines[1:], separator) if cells]
     return widths[:1] == [len(columns)] and 2 * widths.count(len(columns)) > len(widths)
 
 
 def looks_like_a_table(lines: list[str]) -> bool:
-    """Whether most lines have the same number of separators. In a sentence, a space follows a comma."""
-    counts = Counter(len(re.findall(r"\t|[,;|](?=\S)", line.strip())) for line in lines)
+    """Whether most lines have the same number of separators. In a sentence, one space follows a comma."""
+    counts = Counter(len(re.findall(r"\t|[,;|](?=\S)|(?<=\w) {2,}", line.strip())) for line in lines)
     return any(separators and count > 1 and 2 * count > len(lines) for separators, count in counts.items())
 
 

@@ -1,7 +1,6 @@
 """The request of each kind of workload, before ingredients are added."""
 
 import json
-from functools import cache
 from random import Random
 
 import msgspec
@@ -16,6 +15,7 @@ from loadchaos.data.op import Api, Expect, Op
 from loadchaos.data.profile import Language, Workload
 from loadchaos.data.units import Json
 from loadchaos.inputs.entries import Entry
+from loadchaos.inputs.in_use import requests_file
 from loadchaos.inputs.requests_file import RequestsFile
 from loadchaos.plan import past_turns, schemas, text
 from loadchaos.plan.marker import marker
@@ -186,7 +186,6 @@ def custom(draft: Draft) -> None:
 
 
 BUILDERS = {"chat": chat, "structured": structured, "tools": tools, "custom": custom}
-requests_file = cache(RequestsFile)
 
 
 def _schema(draft: Draft) -> tuple[Json, int]:

@@ -13,8 +13,9 @@ from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Api, Expect, Op
 from loadchaos.data.profile import Script, Workload
+from loadchaos.inputs.in_use import requests_file
 from loadchaos.plan import embeddings, gateway, past_turns, per_api, schedule, sessions, text
-from loadchaos.plan.draft import BUILDERS, Draft, api_for, custom_bodies, custom_entry, requests_file, variants
+from loadchaos.plan.draft import BUILDERS, Draft, api_for, custom_bodies, custom_entry, variants
 from loadchaos.plan.ingredients import (
     CLIENTS,
     INGREDIENTS,

@@ -16,6 +16,7 @@ from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Notify, Profile, Script, Target, Workload
 from loadchaos.data.redact import Redactor
+from loadchaos.inputs.spans import Fingerprint
 from loadchaos.profile.catalog import find_profile
 from loadchaos.profile.checks import OnProgress, check_profile
 from loadchaos.profile.clock import with_trace_timing
@@ -55,6 +56,8 @@ class Loaded(Struct, frozen=True):
     warnings: list[str]
     old: "Loaded | None" = None
     """With `against`, the same profile with the old server as its target."""
+    files: dict[str, Fingerprint] = {}
+    """The requests files as they were when they were checked."""
 
     def __repr__(self) -> str:
         # The default would put the key in a traceback or a test's output.
@@ -103,7 +106,9 @@ def load_profile(
             "export those to use the run's profile.yaml again, or write ${VAR} in the profile"
         )
     api_key = os.environ.get(profile.target.api_key_env, "").strip()
-    loaded = Loaded(profile, name, yaml, api_key, redactor, list(map(redactor.text, mistakes.warnings)))
+    warnings = list(map(redactor.text, mistakes.warnings))
+    fingerprints = {path: checked.fingerprint for path, checked in files.items()}
+    loaded = Loaded(profile, name, yaml, api_key, redactor, warnings, files=fingerprints)
     return replace(loaded, old=_old_side(loaded, profile.against, resolved, templates)) if profile.against else loaded
 
 
@@ -119,7 +124,7 @@ def _old_side(loaded: Loaded, old: Target, resolved: Profile, templates: Mapping
     changes = {"target": old, "against": None, "notify": Notify()}
     yaml = dump_profile(replace(resolved, **changes), loaded.redactor, templates)
     api_key = os.environ.get(old.api_key_env, "").strip()
-    return Loaded(replace(loaded.profile, **changes), loaded.name, yaml, api_key, loaded.redactor, [])
+    return replace(loaded, profile=replace(loaded.profile, **changes), yaml=yaml, api_key=api_key, warnings=[])
 
 
 def _commands_left_out(tree: Node, side: str, url: str, sets: Sequence[str], mistakes: Mistakes) -> list[str]:

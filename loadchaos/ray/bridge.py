@@ -128,7 +128,7 @@ class Relay:
             if not (first := lines.readline()):
                 return
             setup, reached = msgspec.json.decode(first, type=messages.Setup), False
-            self._send(messages.Setup(setup.endpoint, setup.origin + self._offset))
+            self._send(msgspec.structs.replace(setup, origin=setup.origin + self._offset))
             self._origin = setup.origin
             for line in lines:
                 # The check waits for the first command, because a server that we launch is not up before then.

@@ -14,7 +14,7 @@ from loadchaos.data.progress import Progress
 from loadchaos.experiments import baseline, process_faults, recovery
 from loadchaos.experiments.late_features import LateFeatures, may_try_beside_load
 from loadchaos.experiments.liveness import ServerDownError
-from loadchaos.plan.draft import requests_file
+from loadchaos.inputs.in_use import use_files
 from loadchaos.pool.link import THIS_MACHINE, WorkerSource
 from loadchaos.pool.pool import check_descriptor_limit, workers_needed
 from loadchaos.profile.load import Loaded
@@ -34,7 +34,7 @@ Interrupted = Callable[[], Awaitable[None]]
 
 async def run(loaded: Loaded, folder: Path, show: Show, interrupted: Interrupted, ray: str | None = None) -> None:
     """Record a run in the folder. When `interrupted` returns, it ends early with all that it saw kept."""
-    requests_file.cache_clear()  # A file may have changed since this process's last run.
+    use_files(loaded.files)
     opened = trio.Event()
 
     async def interrupted_early() -> None:

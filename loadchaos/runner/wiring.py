@@ -45,7 +45,7 @@ async def open_rounds(
 ) -> AsyncIterator[Rounds]:
     """Without a folder nothing is written. Errors of the background tasks come out in an ExceptionGroup."""
     profile, redactor, server = loaded.profile, loaded.redactor, loaded.profile.target
-    began, setup = trio.current_time(), messages.Setup(_endpoint(loaded), origin=time.monotonic())
+    began, setup = trio.current_time(), messages.Setup(_endpoint(loaded), origin=time.monotonic(), files=loaded.files)
     history = History(Judge(profile), lambda: trio.current_time() - began)
     history.append(Began(0, time.time()))
     started, url = datetime.now(UTC).isoformat(timespec="seconds"), parse_address(server.url).root

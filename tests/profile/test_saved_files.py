@@ -174,3 +174,65 @@ def test_a_log_of_json_lines_may_hold_other_events():
 @pytest.mark.parametrize("text", ["Frage;Länge\nEin Fluss?;12\n", "09:26:53 Name a river\n09:26:54 Greet me\n"])
 def test_text_that_looks_like_a_table_or_a_log_is_warned_of(text):
     assert said(saved("p.txt", text)).startswith("p.txt:1: this looks like a log or a table")
+
+
+@pytest.mark.parametrize("columns", ["input_length;output_length", "prompt;max_tokens"])
+@pytest.mark.parametrize(
+    ("cells", "seconds"),
+    [
+        (["46095.25", "46095,2501"], 8.64),
+        (["46095.393668981", "46097.393680556"], 172_801),
+        (["1773480413000", "1773480415000"], 2),
+        (["1773480413000000", "1773480415000000"], 2),
+        (["1773480413000000000", "1773480415000000000"], 2),
+    ],
+)
+def test_a_time_is_read_in_its_own_unit(columns, cells, seconds):
+    file = saved("t.csv", f"timestamp;{columns}\n" + "".join(f"{cell};5;5\n" for cell in cells))
+    assert list(file.times()) == pytest.approx([0, seconds], abs=0.01)
+    assert "not sent" not in said(file)
+
+
+@pytest.mark.parametrize(("first", "last", "is_told"), [(46095, 46099, False), (46095.123456, 46099.123456, True)])
+def test_seconds_stay_seconds_and_those_that_could_be_dates_are_named(first, last, is_told):
+    file = saved("t.csv", f"timestamp,isl,osl\n{first},5,5\n{last},5,5\n")
+    assert list(file.times()) == pytest.approx([0, 4])
+    assert ("t.csv:2: " in said(file)) == is_told
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "told"),
+    [
+        ("t.csv", "timestamp,isl,osl\n1.77348E+12,5,5\n", "t.csv:2: timestamp is 1.77348E+12, which a spreadsheet"),
+        ("t.csv", 'prompt,seed\n"Say \\"hi\\" now",1\n', "t.csv:2: a cell starts with a quote"),
+        ("t.tsv", 'prompt\tseed\n"Hamlet" is by whom?\t1\n', "t.tsv:2: a cell starts with a quote"),
+        ("t.csv", TABLE + "Exported on Monday\n", "t.csv:4: this row has only 1 of the header's 2 cells"),
+        ("t.txt", "prompt          max_tokens\nName a river    12\n", "t.txt:1: this looks like a log or a table"),
+        ("t.txt", "{\\rtf1\\ansi\n\\f0 Name a river\\\n}", "t.txt: RTF is not read"),
+        ("t.yaml", "- prompt: Name a river\n", "t.yaml: YAML is not read"),
+        ("t.xls", "<html><table>\n", "t.xls: XLS is not read"),
+    ],
+)
+def test_what_would_be_misread_is_named(name, text, told):
+    assert told in said(saved(name, text))
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ['Fix this JSON: {"input": "abc"}', 'Explain {"prompt": "hi"} to me'],
+        [f"Is this valid? {json.dumps(body)}" for body in (RIVER, GREETING)],
+        ["Name a river", "Text, please", "Greet me, briefly"],
+    ],
+)
+def test_a_file_of_sentences_is_no_log_and_no_table(prompts):
+    assert [body["messages"][0]["content"] for body in saved("p.txt", "\n".join(prompts))] == prompts
+
+
+def test_words_that_stand_before_every_body_are_a_logs():
+    file = saved("p.txt", "".join(f"Received request: {json.dumps(body)}\n" for body in (RIVER, GREETING)))
+    assert list(file) == [RIVER, GREETING]
+
+
+def test_digits_of_any_script():
+    assert saved("t.csv", "prompt,max_tokens\na,１２\n")[0]["max_tokens"] == 12
