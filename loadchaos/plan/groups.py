@@ -168,7 +168,7 @@ def _group(recipe: Recipe, index: int) -> list[Op]:
     first = _op(recipe, draft, pairing)
     client = _client(rng, drawn)
     if not pairing:
-        return [misbehave(first, rng, recipe.chaos, client)]
+        return [misbehave(first, rng, recipe.chaos_of(index), client)]
 
     def another(omitted: set[str]) -> Op:
         return _op(recipe, _draft(recipe, workload, index, rng, drawn - omitted), pairing)

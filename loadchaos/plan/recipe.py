@@ -1,6 +1,7 @@
 """What one round sends."""
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.op import Api
@@ -42,6 +43,16 @@ class Recipe(Struct, frozen=True):
     """How long a gateway may take to pass a cancel on; 0 for the usual time."""
     forwarding_s: float = 0
     """How long a gateway may take to pass a request on. A client that leaves sooner tests no cancel."""
+    spaces_cancels: bool = False
+    """Cancels come at even intervals, so that chance makes no short round lighter than another."""
+
+    def chaos_of(self, index: int) -> Chaos:
+        """That of the group with this index."""
+        if not self.spaces_cancels:
+            return self.chaos
+        place, share = index + self.scope, self.chaos.cancel
+        is_due = int((place + 1) * share) > int(place * share)
+        return replace(self.chaos, cancel=float(is_due))
 
     @property
     def sends_invalid(self) -> bool:

@@ -11,6 +11,8 @@ _DEFAULT_S = 600.0
 _LEAST_STEPS = 5
 """These are taken even if the checks between stages have used up the time. Later ones leave room for the end."""
 _LAST_STAGES = 3
+_OVERTIME = 0.5
+"""Until one rate has held and one has failed there is no result, so the search may take this share more."""
 _MARGIN = 1.1
 """A stage ends with its last reply, which may come a little before its time is over."""
 _CLIENTS, _OVERLOAD, _RECOVERY = 32, 2.0, 0.5
@@ -48,12 +50,14 @@ class CapacityCampaign(Campaign):
     async def _search(self) -> None:
         steps = 0
         while self._may_send:
-            rate = plan.next_rate(self._history.judge.stages.stages)
+            stages = self._history.judge.stages.stages
+            rate = plan.next_rate(stages)
             if rate is None:
                 return
-            load = self._open_loop(rate)
+            load = self._open_loop(plan.SEARCH, rate)
             seconds = load.duration or 0
-            if seconds > self._usual_s and seconds > self._seconds_left:
+            overtime_s = 0 if plan.is_bracketed(stages) else _OVERTIME * self._seconds
+            if seconds > self._usual_s and seconds > self._seconds_left + overtime_s:
                 return
             if steps >= _LEAST_STEPS and self._seconds_left < _LAST_STAGES * seconds:
                 return
@@ -61,10 +65,9 @@ class CapacityCampaign(Campaign):
             steps += 1
 
     async def _overload(self, capacity: float) -> None:
-        load = self._open_loop(capacity)
-        await self._stage(plan.OVERLOAD, replace(load, rate=_OVERLOAD * capacity, duration=(load.duration or 0) / 2))
+        await self._stage(plan.OVERLOAD, self._open_loop(plan.OVERLOAD, _OVERLOAD * capacity))
         for _ in range(2):
-            await self._stage(plan.RECOVERY, self._open_loop(_RECOVERY * capacity))
+            await self._stage(plan.RECOVERY, self._open_loop(plan.RECOVERY, _RECOVERY * capacity))
             if self._history.judge.stages.stages[-1].missed == []:
                 return
 
@@ -82,12 +85,14 @@ class CapacityCampaign(Campaign):
         affordable = int(seconds / (baseline.ttft_s + 16 * baseline.gap_s))
         return max(2, min(self._profile.load.concurrency or 2 * baseline.slots or _CLIENTS, affordable))
 
-    def _open_loop(self, rate: float) -> Load:
+    def _open_loop(self, label: str, rate: float) -> Load:
         """A stage that is long enough to have a verdict."""
-        least_s = plan.least_seconds(self._history.judge.stages.stages, rate, self._profile.load)
-        seconds = max(self._usual_s, _MARGIN * least_s)
+        least_s = plan.least_seconds(self._history.judge.stages.stages, rate, self._profile.load, label)
+        usual_s = self._usual_s / _OVERLOAD if label == plan.OVERLOAD else self._usual_s
+        seconds = max(usual_s, _MARGIN * least_s)
         return replace(self._profile.load, duration=seconds, rate=rate, concurrency=None, stages=[])
 
     async def _stage(self, label: str, load: Load) -> None:
         if self._may_send:
-            await self._round(self._next(replace(self._recipe, label=label, load=load, scripts=[]), load.duration or 0))
+            recipe = replace(self._recipe, label=label, load=load, scripts=[], spaces_cancels=True)
+            await self._round(self._next(recipe, load.duration or 0))

@@ -10,7 +10,9 @@ from harness import assert_judged_alike, run_on
 from loadchaos.check.server.ledger import Occurrence
 from loadchaos.data import events
 from loadchaos.data.finding import Symptom
-from loadchaos.plan import capacity
+from loadchaos.data.profile import Chaos, Workload
+from loadchaos.plan import capacity, groups
+from loadchaos.plan.recipe import Recipe
 from loadchaos.report.stages import capacity_words
 
 GENEROUS = [{"e2e": {"p95": 600.0}}]
@@ -143,6 +145,30 @@ def test_a_search_that_ends_above_the_capacity_blames_nobody():
     assert "no capacity was found: at 20 requests a second, the queue kept growing" in judge.doubts()[0]
 
 
+@pytest.mark.parametrize(("served_per_s", "high"), [(10, 16), (20, None)])
+def test_an_overload_that_misses_closes_a_search_that_ran_out_of_time(served_per_s, high):
+    judge = started(served_per_s, GENEROUS)
+    stage(judge, capacity.SEARCH, 8, served_per_s)
+    stage(judge, capacity.OVERLOAD, 16, served_per_s)
+    assert (found(judge), judge.stages.capacity.interval) == ([], (8, high))
+    assert ("the queue kept growing" in judge.stages.capacity.limit, judge.doubts() == []) == (bool(high), bool(high))
+    assert any("between 8 and 16" in caveat for caveat in judge.stages.caveats()) == bool(high)
+
+
+def test_the_search_does_not_double_a_rate_that_is_near_the_saturated_one():
+    judge = started(40, GENEROUS)
+    for _ in range(2):
+        stage(judge, capacity.SEARCH, capacity.next_rate(judge.stages.stages), 50)
+    assert capacity.next_rate(judge.stages.stages) < 1.5 * 40
+
+
+@pytest.mark.parametrize("scope", range(3, 9))
+def test_each_stage_of_a_search_has_the_same_share_of_cancels(scope):
+    recipe = Recipe(1, scope, workloads=[Workload("chat")], chaos=Chaos(cancel=0.1), spaces_cancels=True)
+    leaves = [groups.group(recipe, index)[0].leave is not None for index in range(40)]
+    assert [sum(leaves[start : start + 10]) for start in range(0, 40, 10)] == [1, 1, 1, 1]
+
+
 def test_a_threshold_that_the_search_cannot_measure_is_a_doubt():
     judge = searched(10, slo=[{"ttft": {"p95": 1.0}}], first="never")
     assert (found(judge), judge.doubts()) == (
@@ -159,7 +185,7 @@ def test_a_workloads_least_throughput_is_held_against_the_capacity():
 @pytest.mark.parametrize(("afterwards", "expected"), [(10, []), (3, [("error", "slowdown", "no recovery")])])
 def test_recovery(afterwards, expected):
     judge = searched(10)
-    stage(judge, capacity.RECOVERY, 5, afterwards)
+    stage(judge, capacity.RECOVERY, 5, afterwards, seconds=4.4)
     assert found(judge) == expected
     assert ("did not recover" in capacity_words(judge.stages.capacity)) == bool(expected)
 

@@ -40,6 +40,8 @@ _CHANCE_OF_MORE_FAULTS = 0.05
 not depend on load would otherwise end the search wherever it happened to show."""
 _LEAST_SENT = 0.9
 """A stage that sent a smaller share of its planned requests did not try its rate."""
+_ROUGH = 1.25
+"""A capacity is only rough if the lowest rate that failed is more than this many times as high."""
 
 
 @dataclass
@@ -136,7 +138,7 @@ class CapacitySearch(Stages):
         """Whether a queue would have shown, had the server fallen behind. A closed loop waits for the server."""
         if not stage.rate or not _was_sent(stage):
             return False
-        return stage.seconds >= plan.least_seconds(self.stages, stage.rate, self.state.profile.load)
+        return stage.seconds >= plan.least_seconds(self.stages, stage.rate, self.state.profile.load, stage.label)
 
     def _was_held_back(self, trial: _Trial) -> bool:
         # The limit is shared out among the workers, and rounded down for each.
@@ -232,6 +234,12 @@ class CapacitySearch(Stages):
                 yield f"the threshold on {threshold.name} could not be checked: no request measured it"
             elif threshold.is_missed and not self._is_out_of_reach(threshold):
                 yield f"{threshold.words}, but the search did not rule out a higher rate; {self._advice()}"
+
+    def caveats(self) -> Iterator[str]:
+        low, high = self.capacity.interval
+        if low and high and high > _ROUGH * low:
+            between = f"between {low:.3g} and {high:.3g} requests a second"
+            yield f"The capacity lies {between}. To narrow that, {self._advice()}."
 
     def _advice(self) -> str:
         load, rate = self.state.profile.load, plan.next_rate(self.stages)
