@@ -157,6 +157,11 @@ def with_defaults(op: Op, model: str, extra: Json) -> Op:
     return replace(op, body=merged(encode(Request(model=model), op.api).body, extra) | op.body)
 
 
+def reasoning_switch(body: Json) -> Json:
+    """Servers take these fields under the same names on every API that has them."""
+    return chat.reasoning_switch(body)
+
+
 def with_salt_suffix(op: Op, suffix: str) -> Op:
     """The op with another prefix cache, if it names one. Ops that shared a salt share the new one."""
     salt = op.body.get(_SALT)

@@ -17,7 +17,7 @@ from loadchaos.data.exchange import Call
 from loadchaos.data.units import Json
 
 _SHAPING = re.compile("response_format|tools|structured_outputs|grammar|regex|ebnf|min_tokens|guided_.*|.*_penalty")
-_REASONING_SWITCH = re.compile(".*(reasoning|thinking|chat_template_kwargs).*")
+_REASONING_SWITCH = re.compile(".*(reasoning|think|chat_template_(kw)?args).*")
 _PROSE_KEYS = (
     "content", "text", "prompt", "description", "reasoning", "reasoning_content", "user", "title", "suffix", "system",
     "thinking", "instructions", "input", "output", "refusal", "safety_identifier", "prompt_cache_key",
@@ -144,6 +144,11 @@ def promises(body: Json, *, templated: bool = True) -> Promises:
         logit_bias=as_object(body.get("logit_bias")),
         switches_reasoning=_has_field(_REASONING_SWITCH, fields),
     )
+
+
+def reasoning_switch(body: Json) -> Json:
+    """The fields of a body that may turn reasoning on or off, or set its length."""
+    return {field: value for field, value in body.items() if _REASONING_SWITCH.fullmatch(field)}
 
 
 def request_in(body: Json) -> Request:

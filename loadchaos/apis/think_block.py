@@ -43,7 +43,8 @@ def with_reasoning_split(exchange: Exchange, baseline: Baseline) -> Exchange:
     if exchange.op.upstream or (INLINE_HABITS.isdisjoint(baseline.habits) and not baseline.others):
         return exchange
     promises = promises_of(exchange.op)
-    habits = baseline.of(promises.model).habits
+    own = baseline.of(promises.model)
+    habits = own.habits if promises.switches_reasoning else own.unasked().habits
     if INLINE_HABITS.isdisjoint(habits) or not promises.templated or promises.echo:
         return exchange
     starts_inside = "thinks-from-prompt" in habits

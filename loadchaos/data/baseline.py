@@ -3,8 +3,10 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from loadchaos.data.op import Api
+from loadchaos.data.units import Json
 from loadchaos.data.vectors import SoloVectors
 
 Support = Literal["enforced", "accepted", "refused", "absent"]
@@ -18,6 +20,7 @@ Habit = Literal[
     "thinks-aloud",
     "thinks-from-prompt",
     "thinks-unseen",
+    "thinks-when-asked",
     "limits-answer-only",
     "totals-add-up",
     "live-gauge",
@@ -26,6 +29,7 @@ Habit = Literal[
     "runs-to-limit",
 ]
 """What the server or its model did at the start, and so may be held to or excused."""
+_WHILE_THINKING: frozenset[Habit] = frozenset({"thinks-from-prompt", "thinks-unseen", "thinks-when-asked"})
 
 
 class Feature(Struct, frozen=True):
@@ -103,6 +107,10 @@ class Baseline(Struct):
     """What each prompt token adds to `prefill_s`, as each attends to the others; 0 until a long one is timed."""
     reasoning_tokens: int = 0
     """The budget added to `max_tokens` for a model that thinks first."""
+    usual_reasoning: int = 0
+    """The tokens that its reasoning mostly takes, where `reasoning_tokens` is enough for nearly every reply."""
+    reasoning_switches: dict[Api, Json] = {}
+    """For each API, the user's fields under which the model thinks longest. The baseline's requests have them too."""
     forced_token: int = 0
     forced_text: str = ""
     """The text of `forced_token`, the token that known-answer requests force by `logit_bias`."""
@@ -138,6 +146,14 @@ class Baseline(Struct):
             return self
         parents = (other for other in self.others.values() if model in other.adapters)
         return self.others.get(model) or next(parents, self)
+
+    def unasked(self) -> "Baseline":
+        """The baseline as it holds for a request with no field that could turn thinking on."""
+        if "thinks-when-asked" not in self.habits:
+            return self
+        features = self.features | {"reasoning": Feature("absent", "the model thinks only when a request asks for it")}
+        habits = self.habits - _WHILE_THINKING
+        return replace(self, features=features, habits=habits, reasoning_tokens=0, usual_reasoning=0, answer_stop=None)
 
     def dialect_on(self, api: Api) -> Dialect:
         return self.dialects.get(api) or self.dialects.get(self.api, _PLAIN)

@@ -28,6 +28,7 @@ from loadchaos.experiments.learner import Learner, on_api, raise_if_unpaid
 from loadchaos.experiments.past_turns import learn_reasoning_field
 from loadchaos.experiments.reasoning import gap_of, learn_reasoning
 from loadchaos.experiments.reasoning_habits import learn_limit_habits
+from loadchaos.experiments.reasoning_switch import learn_switch
 from loadchaos.plan import per_api, probes, schedule
 from loadchaos.plan.features import is_unsupported
 from loadchaos.plan.fit import named_apis, named_models, wanted_apis
@@ -196,6 +197,10 @@ def _raise_if_misdirected(target: Target, exchange: Exchange, *, listed: bool) -
 async def _learn_model(learner: Learner, first: Exchange, deadline: float, pool: WorkerPool) -> None:
     own = learner.baseline.api
     if apis.APIS[own].generates:
+        learner.learn(gap_s=gap_of(first) or learner.baseline.gap_s)
+        if await learn_switch(learner, deadline):
+            switched = await _first_answer_through(learner)
+            first = switched if answered(switched) else first
         await _outliving_a_crash(learner, pool, dialect.learn_dialect)
     if own != apis.DEFAULT:
         await api_support.learn_served(learner, own, first)
@@ -207,9 +212,18 @@ async def _learn_model(learner: Learner, first: Exchange, deadline: float, pool:
         is_open = api != own and api not in learner.baseline.features
         if is_open and (learner.target.profile.probes or api in named_apis(learner.target.profile)):
             await api_support.discover(learner, api)
+            await _learn_switched_reasoning(learner, api, deadline)
     if learner.target.profile.probes and apis.APIS[own].generates:
         for api in dict.fromkeys([own, *per_api.conversing(learner.baseline)]):
             await _outliving_a_crash(on_api(learner, api), pool, learn_reasoning_field)
+
+
+async def _learn_switched_reasoning(learner: Learner, api: Api, deadline: float) -> None:
+    """On a further API, whose requests may ask for more thinking than those of the baseline's own."""
+    through, room = on_api(learner, api), learner.baseline.reasoning_tokens
+    if learner.baseline.enforces(api) and apis.APIS[api].templated and await learn_switch(through, deadline):
+        await learn_reasoning(through, await _first_answer_through(through), deadline)
+        learner.learn(reasoning_tokens=max(room, learner.baseline.reasoning_tokens))
 
 
 async def _outliving_a_crash(learner: Learner, pool: WorkerPool, step: Callable[[Learner], Awaitable[None]]) -> None:

@@ -24,6 +24,7 @@ _TOKENS_TO_TIME = 16
 _SHED_FOR_S = 70
 _SINGLED_OUT_TIMES = 5
 """A request that is shed this often in a row, each time just before a ping is served, is not shed for the load."""
+_FROM_ANY_API = {"dialects", "call_id_form", "reasoning_switches", "reasoning_tokens", "usual_reasoning"}
 _PAYMENT_REQUIRED = 402
 TOO_MANY_REQUESTS = 429
 
@@ -59,7 +60,9 @@ class Learner:
         self.target.canaries.append((self.addressed(op), answer))
 
     def addressed(self, op: Op) -> Op:
-        return apis.with_model(op, self.model)
+        baseline = self.baseline
+        api = baseline.api if op.api == apis.DEFAULT else op.api  # The prober converts such an op.
+        return apis.with_extra(apis.with_model(op, self.model), baseline.reasoning_switches.get(api, {}))
 
     def tokens_until(self, deadline: float) -> float:
         """How long a reply may be, if it is to end by then."""
@@ -127,10 +130,10 @@ class _OnAnotherApi(Learner):
         return self._parent.at_once
 
     def learn(self, *habits: Habit, **fields: Any) -> None:
-        """Speeds, sizes and habits are those of the baseline's own API. A dialect, ids or a token may be new."""
+        """Speeds, sizes and most habits are those of the baseline's own API."""
         is_new_token = "forced_token" in fields and not self.baseline.forced_token
-        if is_new_token or "dialects" in fields or "call_id_form" in fields:
-            self._parent.learn(**fields)
+        if is_new_token or "thinks-when-asked" in habits or not _FROM_ANY_API.isdisjoint(fields):
+            self._parent.learn(*habits, **fields)
 
     def learn_feature(self, name: str, feature: Feature) -> None:
         self._parent.learn_feature(per_api.qualified(name, self._api), feature)

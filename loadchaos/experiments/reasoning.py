@@ -3,8 +3,11 @@
 Without that room every reply would end inside the reasoning, and `length` would excuse it from the checks.
 """
 
-from loadchaos.apis.think_block import inline_habit
-from loadchaos.data.baseline import Feature
+from math import ceil
+from statistics import median
+
+from loadchaos.apis.think_block import inline_habit, with_reasoning_split
+from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.exchange import Exchange
 from loadchaos.experiments.learner import Learner
 from loadchaos.experiments.reasoning_habits import answer_stop
@@ -12,7 +15,7 @@ from loadchaos.plan import probes
 from loadchaos.plan.known import COUNTING_TASK
 from loadchaos.plan.sizes import context_of
 
-_PUZZLE = (
+PUZZLE = (
     "A ticket costs 17 coins, and each further ticket 2 coins less than the one before. "
     "How many tickets can 70 coins buy, and what is left? Give only the two numbers."
 )
@@ -42,36 +45,54 @@ _LEAST_SAMPLES, _SAMPLING_S = 2, 3.0
 """Further tasks are asked only for this long."""
 _BATCHING_GAP_S = 0.025
 """A server that is faster than this has an accelerator, on which replies side by side take little longer than one."""
+_USUAL_STEP = 16
+"""The usual length is rounded up to this, so that it mostly stays the same from one run to the next."""
 _UNEVEN = 4
 """If one reply is this many times as long as another, a still longer one is likely, and the room is doubled."""
 
 
 async def learn_reasoning(learner: Learner, first: Exchange, deadline: float) -> None:
     replies, has_probes = [first], learner.target.profile.probes
-    if has_probes:
-        learner.learn(gap_s=gap_of(first) or learner.baseline.gap_s)
-    if has_probes and not _thinks(first) and _may_be_untagged_reasoning(first):
-        affordable = min(_TIME_SHARE * learner.tokens_until(deadline), _SEARCH_S / learner.baseline.gap_s)
-        limit = min(_SEARCH_TOKENS, context_of(learner.baseline) // 2, max(_GLANCE_TOKENS, int(min(affordable, 2**31))))
+    if has_probes and not has_thought(first) and _may_be_untagged_reasoning(first):
+        limit = affordable_limit(learner, deadline)
         replies.append(await learner.ask(probes.small(learner.baseline, COUNTING_TASK, limit)))
-    needs_a_puzzle = has_probes and not any(map(_thinks, replies))
+    needs_a_puzzle = has_probes and not any(map(has_thought, replies))
     if needs_a_puzzle:
-        replies.append(await learner.ask(probes.small(learner.baseline, _PUZZLE, _GLANCE_TOKENS)))
-    if not any(map(_thinks, replies)):
+        replies.append(await learner.ask(probes.small(learner.baseline, PUZZLE, _GLANCE_TOKENS)))
+    if not any(map(has_thought, replies)):
         learner.learn_feature("reasoning", Feature("absent", "the model does not think before it answers"))
         return
     learner.learn_feature("reasoning", Feature("enforced"))
     if has_probes:
         learner.target.status.phase = "baseline: reasoning"
-        replies += await _learn_room(learner, [_PUZZLE, *_TASKS] if needs_a_puzzle else [*_TASKS], deadline)
+        replies += await _learn_room(learner, [PUZZLE, *_TASKS] if needs_a_puzzle else [*_TASKS], deadline)
     if habit := inline_habit(exchange.reply.first for exchange in replies):
         learner.learn(habit)
     elif any(map(_thinks_unseen, replies)):
         learner.learn("thinks-unseen")
-    learner.learn(answer_stop=answer_stop(replies, learner.baseline))
+    baseline = learner.baseline
+    learner.learn(answer_stop=answer_stop(replies, baseline), usual_reasoning=_usual_reasoning(replies, baseline))
 
 
-def _thinks(exchange: Exchange) -> bool:
+def _usual_reasoning(replies: list[Exchange], baseline: Baseline) -> int:
+    """A word of the answer is at least a token, so the rest of a reply is the most that its reasoning took."""
+    lengths = []
+    for exchange in replies:
+        choice = with_reasoning_split(exchange, baseline).reply.first
+        if has_thought(exchange) and choice.reached_answer:
+            lengths.append(_stated_reasoning(exchange) or reply_tokens(exchange) - len(choice.content.split()))
+    if not lengths:
+        return 0
+    return min(baseline.reasoning_tokens, _USUAL_STEP * ceil(max(0, median(lengths)) / _USUAL_STEP))
+
+
+def affordable_limit(learner: Learner, deadline: float) -> int:
+    """For a reply that is to show the end of its reasoning, if there is time for that."""
+    affordable = min(_TIME_SHARE * learner.tokens_until(deadline), _SEARCH_S / learner.baseline.gap_s, _SEARCH_TOKENS)
+    return min(context_of(learner.baseline) // 2, max(_GLANCE_TOKENS, int(affordable)))
+
+
+def has_thought(exchange: Exchange) -> bool:
     choice = exchange.reply.first
     return bool(choice.reasoning.strip() or inline_habit([choice])) or _thinks_unseen(exchange)
 
@@ -106,7 +127,7 @@ async def _learn_room(learner: Learner, tasks: list[str], deadline: float) -> li
         is_cut = any(_is_cut_while_thinking(exchange) for exchange in replies)
     # A reply that ran to its limit in the answer says nothing of the reasoning's length.
     ended = [exchange for exchange in replies if exchange.reply.first.finish not in (None, "length")]
-    lengths = [_length(exchange) for exchange in ended or replies]
+    lengths = [reply_tokens(exchange) for exchange in ended or replies]
     # With no time to see the end of the reasoning, its length is a guess.
     longest = 2 * limit if is_cut else max(lengths)
     if not is_cut and longest > _UNEVEN * min(lengths):
@@ -122,7 +143,7 @@ def _is_cut_while_thinking(exchange: Exchange) -> bool:
     return choice.finish == "length" and not (choice.reasoning and choice.reached_answer)
 
 
-def _length(exchange: Exchange) -> int:
+def reply_tokens(exchange: Exchange) -> int:
     """Some servers leave the reasoning out of their count of the reply."""
     return max(exchange.row.tokens, exchange.row.chunks, _stated_reasoning(exchange))
 

@@ -21,7 +21,7 @@ def common(one: Baseline, other: Baseline) -> Baseline:
     }
     waits = {
         name: max(getattr(one, name), getattr(other, name))
-        for name in ("ttft_s", "gap_s", "prefill_s", "attention_s", "reasoning_tokens")
+        for name in ("ttft_s", "gap_s", "prefill_s", "attention_s", "reasoning_tokens", "usual_reasoning")
     }
     adapters = [name for name in one.adapters if name in other.adapters]
     lora_ids = [each for each in one.lora_ids if each in other.lora_ids]

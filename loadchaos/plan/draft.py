@@ -23,6 +23,8 @@ from loadchaos.plan.sizes import Sizes
 
 _POOL_SIZE = 6
 _CHAT_TOKENS = (32, 256)
+_TIGHT_EVERY = 4
+"""With ample room for reasoning no reply reaches its limit, so one story in this many gets a tight one."""
 _ANSWER_TOKENS = 96
 _TOKENS_PER_LEVEL = 32
 _TEMPLATE_TOKENS = 256
@@ -71,11 +73,15 @@ class Draft(Struct):
             return user(f"{self.notes}\nTicket {self.marker}. {task}")
         return user(f"Ticket {self.marker}. Notes: {self.notes}\n{task}")
 
-    def limit(self, usual: tuple[int, int]) -> None:
-        tokens = self.rng.randint(*(self.workload.max_tokens or usual))
-        # Where the limit is on the answer alone, room for reasoning would only keep the answer from reaching it.
-        room = 0 if "limits-answer-only" in self.baseline.habits else self.baseline.reasoning_tokens
-        self.request.max_tokens = tokens + room
+    def limit(self, usual: tuple[int, int], *, is_tight: bool = False) -> None:
+        """A tight limit leaves room for only the usual reasoning, and so is likely to cut the answer."""
+        baseline = self.baseline
+        room = baseline.reasoning_tokens
+        if "limits-answer-only" in baseline.habits:
+            room = 0  # It would only keep the answer from reaching its limit.
+        elif is_tight and baseline.usual_reasoning:
+            room = baseline.usual_reasoning
+        self.request.max_tokens = self.rng.randint(*(self.workload.max_tokens or usual)) + room
 
     def allow_too_long(self) -> None:
         """We chose its size by a guess, so a refusal for its length is no finding."""
@@ -116,7 +122,7 @@ def chat(draft: Draft) -> None:
         history.append(past_turns.said(draft.baseline, "I will remember them."))
     task = f"Begin with the ticket code, then tell a long story about {rng.choice(text.TOPICS)}."
     draft.request.turns = [*history, draft.prompt(task)]
-    draft.limit(_CHAT_TOKENS)
+    draft.limit(_CHAT_TOKENS, is_tight=draft.index % _TIGHT_EVERY == 0)
     draft.variant = plain_variant(draft.api)
 
 

@@ -7,6 +7,7 @@ from loadchaos.apis import promises_of
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.op import Api, Op
 from loadchaos.data.profile import Profile, Script, Workload
+from loadchaos.data.units import Json
 from loadchaos.inputs.entries import Entry
 from loadchaos.plan import per_api
 from loadchaos.plan.draft import api_for, custom_bodies, custom_entry, plain_variant, variants
@@ -123,6 +124,20 @@ def named_models(profile: Profile, baseline: Baseline) -> list[str]:
         ops += [Op(workload.extra)] if is_overruled else _own_requests(workload)
     in_bodies = {promises_of(op).model for op in ops}.intersection(baseline.models)
     return sorted(in_bodies.union(workload.model for workload in profile.workloads) - {"", baseline.model})
+
+
+def reasoning_switches(profile: Profile, model: str, main: str, api: Api) -> list[Json]:
+    """The sets of fields about reasoning that the user's requests to this model have, beside `target.extra`."""
+    ops = [step for step in _steps(profile) if (promises_of(step).model or main) == model and not step.expect.invalid]
+    for workload in profile.workloads:
+        if (workload.model or main) == model:
+            ops += [apis.with_extra(op, workload.extra) for op in _own_requests(workload)]
+    switches: list[Json] = []
+    for op in ops:
+        switch = apis.reasoning_switch(op.body)
+        if op.api == api and switch and switch not in switches:
+            switches.append(switch)
+    return switches
 
 
 def _steps(profile: Profile) -> list[Op]:

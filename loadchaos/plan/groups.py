@@ -13,6 +13,7 @@ from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Api, Expect, Op
 from loadchaos.data.profile import Script, Workload
+from loadchaos.data.units import Json
 from loadchaos.inputs.in_use import requests_file
 from loadchaos.plan import embeddings, gateway, past_turns, per_api, schedule, sessions, text
 from loadchaos.plan.draft import BUILDERS, Draft, api_for, custom_bodies, custom_entry, variants
@@ -121,7 +122,7 @@ def session(recipe: Recipe, index: int) -> sessions.Steps | None:
         draft.request.streamed = _is_streamed(workload, rng)
         op = _op(recipe, draft, "")
         op = replace(op, tags=tuple(dict.fromkeys(("session", *op.tags))))
-        return adapted(op, recipe.baseline, apis.merged({}, recipe.extra, workload.extra))
+        return adapted(op, recipe.baseline, _users_fields(recipe, workload, index))
 
     draft = _draft(recipe, workload, index, rng, drawn)
     return sessions.Session(draft, recipe.chaos, _client(rng, drawn), finish).steps(_outline(recipe, workload, index))
@@ -135,9 +136,13 @@ def group(recipe: Recipe, index: int) -> list[Op]:
     if has_plain_dialect(recipe.baseline):
         return ops
     workload, _ = _shape(recipe, index)
-    body = custom_entry(workload, index).body if workload.kind == "custom" else {}
-    users_fields = apis.merged(body, recipe.extra, workload.extra)
+    users_fields = _users_fields(recipe, workload, index)
     return [adapted(op, recipe.baseline, users_fields) for op in ops]
+
+
+def _users_fields(recipe: Recipe, workload: Workload, index: int) -> Json:
+    body = custom_entry(workload, index).body if workload.kind == "custom" else {}
+    return apis.merged(body, recipe.extra, workload.extra)
 
 
 def _drawn(recipe: Recipe, workload: Workload, index: int, rng: Random, pairing: str) -> set[str]:
@@ -264,6 +269,8 @@ def _draft(recipe: Recipe, workload: Workload, index: int, rng: Random, drawn: s
     if workload.api != apis.DEFAULT or baseline.api != apis.DEFAULT or drawn:
         workload, drawn = _routed(recipe, workload, baseline, rng, drawn)
     baseline = per_api.baseline_on(baseline, api_for(workload))
+    if "thinks-when-asked" in baseline.habits and not apis.reasoning_switch(_users_fields(recipe, workload, index)):
+        baseline = baseline.unasked()
     language = rng.choice(workload.languages if drawn.isdisjoint(_MULTIBYTE) else text.MULTIBYTE)
     length = min(rng.randint(*workload.prompt_tokens), sizes.max_prompt_tokens or 2**31)
     if workload.kind == "embeddings" and recipe.kind == "hunt":

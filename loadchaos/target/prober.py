@@ -59,8 +59,11 @@ class Prober:
         """`as_is`: the op comes from the load, and already has the model and the profile's extra fields."""
         number, round, baseline = next(self._ids), self._state.round.began.number, self._state.baseline
         if not as_is:
-            op = apis.converted(op, baseline.of(apis.promises_of(op).model).api)
-            extra = self._state.profile.target.extra
+            own = baseline.of(apis.promises_of(op).model)
+            op, extra = apis.converted(op, own.api), self._state.profile.target.extra
+            switch = own.reasoning_switches.get(op.api)
+            if switch and switch == apis.reasoning_switch(op.body):
+                extra = apis.merged(extra, switch)  # It is a workload's, and so overrules the target's.
             op = apis.with_extra(apis.with_defaults(op, baseline.model, {}), extra)
             op = adapted(op, baseline, apis.merged({}, extra))
         op = replace(op, name="a", continues="", workload="probe", sweep="")

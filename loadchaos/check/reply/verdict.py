@@ -60,6 +60,8 @@ def judge(exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) 
     twin = twin and with_reasoning_split(twin, baseline)
     promises, of_server = promises_of(exchange.op), baseline
     baseline = baseline_on(_baseline_of(promises.model, baseline), exchange.op.api)
+    if not promises.switches_reasoning:
+        baseline = baseline.unasked()
     exchange = _as_meant(exchange, promises, baseline)
     expect, reply = exchange.op.expect, exchange.reply
     outcome, failure = envelope.outcome(exchange, promises)
