@@ -119,8 +119,11 @@ class RequestsFile:
             on_body(entry.body)
             for note in _notes(entry, latest):
                 notes.setdefault(note[:_KIND_CHARS], (index, note))
-            untimed, found.is_trace = untimed + (entry.at is None), found.is_trace or bool(entry.trace)
-            if entry.at is not None:
+            if entry.trace:
+                found.is_trace = True
+            if entry.at is None:
+                untimed += 1
+            else:
                 first, latest = entry.at if first is None else first, max(latest, entry.at)
         found.span_s = latest - first if first is not None and not untimed else None
         found.warnings = [f"{self._where(index)}: {note}" for index, note in notes.values()]

@@ -6,7 +6,8 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from itertools import chain, count
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -30,10 +31,18 @@ def _load(source: str) -> ModuleType:
 
 
 def _described(error: BaseException) -> str:
-    frames = [each for each in traceback.extract_tb(error.__traceback__)[1:] if not each.filename.startswith("<")]
-    frames = [each for each in frames if each.filename != __file__ and "importlib" not in each.filename]
-    where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}{': ' * bool(str(error))}{error}{where}"
+    words = type(error).__name__
+    if str(error):
+        words += f": {error}"
+    frames = traceback.extract_tb(error.__traceback__)
+    own_frames = [frame for frame in frames if _is_the_teams(frame.filename)]
+    if own_frames:
+        words += f" ({Path(own_frames[-1].filename).name}, line {own_frames[-1].lineno})"
+    return words
+
+
+def _is_the_teams(filename: str) -> bool:
+    return filename != __file__ and not filename.startswith("<") and "importlib" not in filename
 
 
 def _is_of_standard_library(function: object) -> bool:
@@ -56,17 +65,29 @@ def _functions(source: str) -> dict[str, Callable[..., Any]]:
     return found
 
 
+def _free_name(name: str, source: str, taken: Container[str]) -> str:
+    """Several files may have a check of one name, and the files may have one name too."""
+    stem = Path(source).stem if source.endswith(".py") else source
+    numbered = (f"{stem}-{number}.{name}" for number in count(2))
+    return next(candidate for candidate in chain([name, f"{stem}.{name}"], numbered) if candidate not in taken)
+
+
 def _result(function: Callable[..., Any], line: bytes) -> tuple[str, str]:
     """Each check decodes its own copy, so that one which changes the body cannot mislead the next."""
     try:
         value = function(*msgspec.json.decode(line, type=tuple[Request, Reply]))
+    except AssertionError as error:
+        return "broke", f"it raised {_described(error)}; to report a fault of the server, return a text"
     except BaseException as error:
-        hint = "; to report a fault of the server, return a text" * isinstance(error, AssertionError)
-        return "broke", f"it raised {_described(error)}{hint}"
-    if value is None or value is True or value is SKIP:
-        return "skipped" if value is SKIP else "passed", ""
-    if value is False or isinstance(value, str):
-        return ("passed", "") if value == "" else ("failed", value or "the check returned False")
+        return "broke", f"it raised {_described(error)}"
+    if value is SKIP:
+        return "skipped", ""
+    if value is False:
+        return "failed", "the check returned False"
+    if isinstance(value, str) and value:
+        return "failed", value
+    if value is None or value is True or isinstance(value, str):
+        return "passed", ""
     return "broke", f"it returned a {type(value).__name__}; return None, a text, or loadchaos.SKIP"
 
 
@@ -90,8 +111,8 @@ def main() -> None:
             found = _functions(source)
         except BaseException as error:
             return say("", f"{source}: {_described(error)}")
-        stem = Path(source).stem if source.endswith(".py") else source
-        checks |= {f"{stem}.{name}" if name in checks else name: each for name, each in found.items()}
+        for name, function in found.items():
+            checks[_free_name(name, source, checks)] = function
     say(*checks)
     for line in given:
         wanted, _, views = line.partition(b"\t")

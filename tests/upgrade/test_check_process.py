@@ -98,3 +98,13 @@ def test_a_check_that_is_behind_at_the_end_keeps_its_results_and_counts_the_rest
         trio.run(play, OwnChecks(process, history))
     assert [finding.count for finding in history.judge.findings()] == [1]
     assert "only 1 of 150 replies" in history.judge.doubts()[0]
+
+
+def test_no_check_replaces_another_of_its_name(tmp_path):
+    sources = [tmp_path / team / "checks.py" for team in "abc"]
+    for source in sources:
+        source.parent.mkdir()
+        source.write_text("def check_it(request, reply): pass\n")
+    with closing(CheckProcess(list(map(str, sources)))) as process:
+        process.load()
+    assert process.names == ["check_it", "checks.check_it", "checks-2.check_it"]
