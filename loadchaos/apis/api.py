@@ -54,6 +54,8 @@ class ApiSpec:
     """A server may refuse a lower token limit."""
     reasoning_fields: tuple[str, ...] = ()
     """Where servers take the reasoning of a past turn, the most usual first."""
+    seals_reasoning: bool = False
+    """A reply's reasoning may come signed or encrypted."""
     previous_field: str = ""
     """The field that names the stored reply which a request continues; empty if the API keeps no state."""
     headers: dict[str, str] = field(default_factory=dict)

@@ -15,6 +15,7 @@ from loadchaos.apis.logprobs import MAX_LOGPROBS
 from loadchaos.apis.sse import STRAY, UNNAMED, Framer
 from loadchaos.data.exchange import Call, Choice, Flaw, Logprob, Reply, Scores, clip
 from loadchaos.data.redact import map_strings
+from loadchaos.data.units import Json
 
 T = TypeVar("T")
 
@@ -40,7 +41,18 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class OpenChoice:
     """One choice so far. Text is kept as bytes: appending is cheap and ten thousand streams stay small."""
 
-    __slots__ = ("calls", "content", "finish", "logprobs", "reasoning", "refusal", "scores", "spelled", "token_ids")
+    __slots__ = (
+        "calls",
+        "content",
+        "finish",
+        "logprobs",
+        "reasoning",
+        "refusal",
+        "scores",
+        "sealed",
+        "spelled",
+        "token_ids",
+    )
 
     def __init__(self) -> None:
         self.content, self.reasoning = bytearray(), bytearray()
@@ -51,6 +63,7 @@ class OpenChoice:
         self.scores: Scores | None = None
         self.spelled = bytearray()
         self.token_ids: list[int] = []
+        self.sealed: list[Json] = []
 
     def add_logprobs(self, entries: Iterable[Logprob], most: int) -> None:
         """The first `most` entries are kept, and all of them are summed up."""
@@ -68,7 +81,18 @@ class OpenChoice:
         content, reasoning, refusal = self.content.decode(), self.reasoning.decode(), self.refusal.decode()
         if self.scores:
             self.scores.text = self.spelled.decode()
-        return Choice(content, reasoning, calls, self.finish, self.logprobs, refusal, None, self.scores, self.token_ids)
+        return Choice(
+            content,
+            reasoning,
+            calls,
+            self.finish,
+            self.logprobs,
+            refusal,
+            None,
+            self.scores,
+            self.token_ids,
+            self.sealed,
+        )
 
 
 class Decoder(ABC):

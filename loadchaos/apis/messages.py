@@ -90,8 +90,10 @@ def _message(turn: Turn) -> Any:
     ]
     # The API refuses a text block that is blank.
     said = [_text(turn.text)] if turn.text.strip() else []
-    # The engines do not read the signature. A server that does refuses this one, and then gets no reasoning back.
-    thought = [{"type": "thinking", "thinking": turn.reasoning, "signature": ""}] if turn.reasoning_field else []
+    thought = list(turn.sealed)
+    if turn.reasoning_field:
+        # The engines do not read the signature. A server that does refuses this one, and gets only its own blocks.
+        thought = [{"type": "thinking", "thinking": turn.reasoning, "signature": ""}]
     return {"role": turn.role, "content": thought + said + calls if calls or thought else turn.text}
 
 
@@ -176,6 +178,8 @@ def anonymized(body: Json, reword: Callable[[str], str], image: str) -> Json:
             return _image(image)
         if block.get("type") == "document":
             return _text(reword("A document."))
+        if block.get("type") == "redacted_thinking" or (block.get("type") == "thinking" and block.get("signature")):
+            return _text(reword("A thought."))  # The server can read the reasoning out of a signature.
         if block.get("type") == "tool_use":
             return block | {"input": map_strings(block.get("input"), lambda text: "river")}
         return None
@@ -200,6 +204,7 @@ SPEC = ApiSpec(
     schema_fields=("output_config", "tools"),
     system_field="system",
     reasoning_fields=("thinking",),
+    seals_reasoning=True,
     lacks=frozenset(
         {"json_object", "n", "logprobs", "logit_bias", "penalties", "seed", "stop_token_ids", "no-limit"}
         | {"regex", "choice", "grammar"}

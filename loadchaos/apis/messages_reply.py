@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from loadchaos.apis.typed_events import Piece, TypedEventsDecoder
 from loadchaos.data.exchange import EARLY_FINISHES, Call, Usage, clip
+from loadchaos.data.units import Json
 
 _FINISHES = {
     "end_turn": "stop",
@@ -28,6 +29,8 @@ class Block(Struct, gc=False):
     type: str = ""
     text: str | None = None
     thinking: str | None = None
+    signature: Any = None
+    data: Any = None
     id: str | None = None
     name: str | None = None
     input: Any = None
@@ -51,6 +54,7 @@ class Delta(Struct, gc=False):
     type: str | None = None
     text: str | None = None
     thinking: str | None = None
+    signature: Any = None
     partial_json: str | None = None
     stop_reason: str | None = None
 
@@ -62,6 +66,17 @@ class Event(Struct, gc=False):
     content_block: Block | None = None
     message: Message | None = None
     usage: Counts | None = None
+
+
+def _add_seal(piece: Piece, seal: Any) -> None:
+    if isinstance(seal, str):
+        piece.seal += seal
+
+
+def _sealed_block(piece: Piece) -> Json:
+    if piece.kind == "reasoning":
+        return {"type": "thinking", "thinking": piece.text.decode(), "signature": piece.seal}
+    return {"type": "redacted_thinking", "data": piece.seal}
 
 
 class MessagesDecoder(TypedEventsDecoder):
@@ -99,6 +114,10 @@ class MessagesDecoder(TypedEventsDecoder):
         kind = _BLOCKS.get(block.type, "")
         call = Call(clip(block.id or "", 200), clip(block.name or "", 1000)) if kind == "call" else None
         piece = self._open(Piece(kind, call))
+        if block.type == "thinking":
+            _add_seal(piece, block.signature)
+        elif block.type == "redacted_thinking":
+            _add_seal(piece, block.data)
         if call and not self.flooded:
             if not isinstance(block.input, dict | None):
                 self._object("wrong-type", "the `input` of a call is not an object")
@@ -155,6 +174,8 @@ class MessagesDecoder(TypedEventsDecoder):
 
     def _block_delta(self, event: Event) -> None:
         piece, delta = self._open_at(event), event.delta
+        if piece and delta and piece.kind == "reasoning":
+            _add_seal(piece, delta.signature)
         if delta is None or (kind := _DELTAS.get(delta.type or "")) is None or (piece and not piece.kind):
             return
         if piece and piece.kind != kind:
@@ -188,6 +209,7 @@ class MessagesDecoder(TypedEventsDecoder):
         for piece, given in self._inputs.items():
             if not piece.text and not piece.is_open:
                 piece.text += given
+        self._choice.sealed = [_sealed_block(piece) for piece in self._pieces if piece.seal]
         super()._end(intact=intact)
 
     HANDLERS: ClassVar[Mapping[str, Callable[[Any, Any], None]]] = {

@@ -25,6 +25,8 @@ class Turn(Struct, frozen=True):
     """What the assistant thought before this turn."""
     reasoning_field: str = ""
     """Which of its API's `reasoning_fields` carries that; empty when it is left out."""
+    sealed: tuple[Json, ...] = ()
+    """The reasoning as the server signed or encrypted it, which is sent unchanged."""
     original: Any = UNSET
     """The message of a literal body that this was read from. Whatever else it holds is sent unchanged."""
 

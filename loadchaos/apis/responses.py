@@ -95,7 +95,7 @@ def _items(turn: Turn) -> list[Any]:
         {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
         for call in turn.calls
     ]
-    return [_reasoning(turn), *said, *calls] if turn.reasoning_field else said + calls
+    return [_reasoning(turn), *said, *calls] if turn.reasoning_field else [*turn.sealed, *said, *calls]
 
 
 def _reasoning(turn: Turn) -> Json:
@@ -188,6 +188,8 @@ def anonymized(body: Json, reword: Callable[[str], str], image: str) -> Json:
     def mend(part: Json) -> Json | None:
         if part.get("type") == "input_file":
             return {"type": "input_text", "text": reword("A document.")}
+        if part.get("encrypted_content"):
+            return _message("assistant", [{"type": "output_text", "text": reword("A thought.")}])
         return _image(image) if part.get("type") == "input_image" else None
 
     return chat.reworded(body, reword, mend)
@@ -212,6 +214,7 @@ SPEC = ApiSpec(
     lacks=frozenset({"n", "seed", "regex", "choice", "grammar"}),
     has_stops=False,
     reasoning_fields=("content", "summary"),
+    seals_reasoning=True,
     least_limit=_LEAST_LIMIT,
     previous_field=_PREVIOUS,
 )

@@ -40,6 +40,7 @@ class Item(Struct, gc=False):
     status: str | None = None
     content: list[Part] | None = None
     summary: list[Part] | None = None
+    encrypted_content: Any = None
     call_id: str | None = None
     name: str | None = None
     arguments: Any = None
@@ -122,6 +123,13 @@ class ResponsesDecoder(TypedEventsDecoder):
     def _take_whole_items(self, items: list[Item]) -> None:
         for item in items:
             self._fill(self._open_item(item), item)
+            self._keep_if_sealed(item)
+
+    def _keep_if_sealed(self, item: Item) -> None:
+        if item.type == "reasoning" and item.encrypted_content and not self.flooded:
+            summary = [{"type": "summary_text", "text": part.text} for part in item.summary or ()]
+            sealed = {"type": item.type, "id": item.id, "summary": summary, "encrypted_content": item.encrypted_content}
+            self._choice.sealed.append(sealed)
 
     def _open_item(self, item: Item) -> Piece:
         kind = _ITEMS.get(item.type, "")
@@ -284,6 +292,7 @@ class ResponsesDecoder(TypedEventsDecoder):
             return self._take_whole_items([item])
         piece, self._done[place] = self._pieces[place], item
         piece.is_open = False
+        self._keep_if_sealed(item)
         if piece.kind == "content" and place in self._open_parts:
             self._object("order", "an item is done while its content part is open")
         if call := piece.call:

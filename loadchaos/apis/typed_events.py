@@ -26,13 +26,15 @@ _decode_type = msgspec.json.Decoder(Typed).decode
 class Piece:
     """One block or item of the reply so far."""
 
-    __slots__ = ("call", "id", "is_open", "kind", "part_start", "parts", "text")
+    __slots__ = ("call", "id", "is_open", "kind", "part_start", "parts", "seal", "text")
 
     def __init__(self, kind: str, call: Call | None = None) -> None:
         self.kind, self.call = kind, call
         """The kind is `content`, `reasoning`, `refusal` or `call`, and empty for what holds no output of these."""
         self.text, self.is_open = bytearray(), True
         self.id, self.parts, self.part_start = "", 0, 0
+        self.seal = ""
+        """The signature of a block of reasoning, or the reasoning itself if it is encrypted."""
 
 
 class TypedEventsDecoder(Decoder):

@@ -73,6 +73,8 @@ class Dialect(Struct, frozen=True):
     """A lower token limit is refused; 0 when none is."""
     reasoning_field: str = ""
     """Where a past turn carries its reasoning; empty when it is not sent back."""
+    sealed: Literal["", "taken", "required"] = ""
+    """Set if only reasoning that the server signed or encrypted goes back. `required`: a call is refused without it."""
 
 
 _PLAIN = Dialect()

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from loadchaos.data.op import Op
+from loadchaos.data.units import Json
 from loadchaos.data.upstream import Attempt
 from loadchaos.data.vectors import Vector
 
@@ -109,6 +110,8 @@ class Choice(Struct):
     scores: Scores | None = None
     """None when no logprobs came, and in a run that was stored before format 3."""
     token_ids: list[int] = []
+    sealed: list[Json] = []
+    """The blocks or items of reasoning that the server signed or encrypted, in the form that it takes them back."""
 
     @property
     def reached_answer(self) -> bool:

@@ -37,7 +37,7 @@ def for_side(recipe: Recipe, own: Baseline, settings: Target) -> Recipe:
     """The recipe's requests, with one server's names. Its replies are held to its own baseline."""
     names = ("model", "models", "adapter_names", "limit_field", "constraint_style", "forced_token", "call_id_form")
     dialects = {
-        api: replace(dialect, reasoning_field=own.dialect_on(api).reasoning_field)
+        api: replace(dialect, reasoning_field=own.dialect_on(api).reasoning_field, sealed=own.dialect_on(api).sealed)
         for api, dialect in recipe.baseline.dialects.items()
     }
     addressed = replace(recipe.baseline, dialects=dialects, **{name: getattr(own, name) for name in names})

@@ -160,7 +160,7 @@ def tools(draft: Draft) -> None:
         task, depth = f"Call {name} twice, in parallel, for this ticket.", depth + 3
         draft.settings.append("parallel")
     history: list[Turn] = []
-    if rng.random() < 0.5:
+    if rng.random() < 0.5 and past_turns.may_make_up_calls(draft.baseline):
         # A small model calls a tool unforced only after seeing it done.
         call = past_turns.answered_call(draft.baseline, name, json.dumps(schemas.example(schema), ensure_ascii=False))
         history = [user(f"Call {name}."), *call, past_turns.said(draft.baseline, "Done.")]

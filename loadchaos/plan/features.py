@@ -137,8 +137,10 @@ def _ends_at_its_stop(exchange: Exchange) -> bool | None:
 
 
 def _tools_trial(attempt: Attempt) -> Op:
-    # A small model calls a tool unforced only after seeing it done.
     baseline = attempt.baseline
+    if not past_turns.may_make_up_calls(baseline):
+        return first_call_trial(baseline)
+    # A small model calls a tool unforced only after seeing it done.
     turns = [user("What time is it?"), *past_turns.answered_call(baseline, CLOCK.name, "{}")]
     turns += [past_turns.said(baseline, "It is noon."), user("What time is it now?")]
     return encoded(attempt.ask("", 40), baseline.api, turns=turns, tools=[CLOCK], tool_choice="auto")

@@ -29,7 +29,14 @@ def replied(baseline: Baseline, choice: Choice, calls: tuple[Call, ...] = ()) ->
         text = _NOTHING_SAID
     elif choice.reached_answer and not baseline.dialect.reasoning_field:
         text = choice.content_as_sent
+    if baseline.dialect.sealed and choice.sealed:
+        return Turn("assistant", text, calls, reasoning=choice.reasoning, sealed=tuple(choice.sealed))
     return said(baseline, text, calls, choice.reasoning)
+
+
+def may_make_up_calls(baseline: Baseline) -> bool:
+    """A made-up call has no reasoning that the server could verify."""
+    return baseline.dialect.sealed != "required"
 
 
 def made_up_call(baseline: Baseline, name: str, arguments: str, number: int = 1) -> Call:

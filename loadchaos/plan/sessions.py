@@ -178,7 +178,7 @@ class Session:
         baseline = self._draft.baseline
         # Some chat templates refuse a turn with several calls.
         call = next(iter(apis.whole_calls(choice)), None) if tools else None
-        if not call and tools and rng.random() < _SCRIPTED_CALL_SHARE:
+        if not call and tools and rng.random() < _SCRIPTED_CALL_SHARE and past_turns.may_make_up_calls(baseline):
             tool = rng.choice(tools)
             call = past_turns.made_up_call(baseline, tool.name, json.dumps(schemas.example(tool.parameters)), number)
         said = past_turns.replied(baseline, choice, (call,) if call else ())

@@ -111,7 +111,7 @@ class Transcript:
 
 
 def _cleared(said: Turn, answer: Turn) -> tuple[Turn, Turn]:
-    if said.reasoning:
+    if said.reasoning and not said.sealed:
         said = replace(said, reasoning=_CLEARED)
     return said, replace(answer, text=_CLEARED)
 
