@@ -59,11 +59,18 @@ def _mix(recipe: Recipe, index: int, salt: int) -> int:
     return x ^ x >> 31
 
 
+def _workload_draw(recipe: Recipe, index: int) -> float:
+    """From 0 to 1. Steps of the golden ratio spread any run of neighbours evenly over that range."""
+    if recipe.is_even:
+        return (_mix(recipe, 0, 0) / 2**64 + index * (5**0.5 - 1) / 2) % 1
+    return _mix(recipe, index, 0) / 2**64
+
+
 def _shape(recipe: Recipe, index: int) -> tuple[Workload, str]:
     """A group's workload, and the ingredient that gives it a second request, if any."""
     workload = recipe.workloads[0]
     if len(recipe.workloads) > 1:
-        draw = _mix(recipe, index, 0) / 2**64 * sum(each.weight for each in recipe.workloads)
+        draw = _workload_draw(recipe, index) * sum(each.weight for each in recipe.workloads)
         for workload in recipe.workloads:
             if (draw := draw - workload.weight) < 0:
                 break

@@ -43,12 +43,12 @@ class Recipe(Struct, frozen=True):
     """How long a gateway may take to pass a cancel on; 0 for the usual time."""
     forwarding_s: float = 0
     """How long a gateway may take to pass a request on. A client that leaves sooner tests no cancel."""
-    spaces_cancels: bool = False
-    """Cancels come at even intervals, so that chance makes no short round lighter than another."""
+    is_even: bool = False
+    """Workloads and cancels come at even intervals, so that even a short round holds the profile's mix."""
 
     def chaos_of(self, index: int) -> Chaos:
         """That of the group with this index."""
-        if not self.spaces_cancels:
+        if not self.is_even:
             return self.chaos
         place, share = index + self.scope, self.chaos.cancel
         is_due = int((place + 1) * share) > int(place * share)

@@ -30,6 +30,7 @@ def recipe(load: Recipe, sent: int, bytes_per_request: float) -> Recipe:
         label=LABEL,
         workloads=[_first_turns(workload) for workload in load.workloads],
         scripts=[],
+        is_even=True,
         load=replace(load.load, duration=None, requests=requests, stages=[]),
     )
 

@@ -94,5 +94,5 @@ class CapacityCampaign(Campaign):
 
     async def _stage(self, label: str, load: Load) -> None:
         if self._may_send:
-            recipe = replace(self._recipe, label=label, load=load, scripts=[], spaces_cancels=True)
+            recipe = replace(self._recipe, label=label, load=load, scripts=[], is_even=True)
             await self._round(self._next(recipe, load.duration or 0))

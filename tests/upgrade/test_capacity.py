@@ -164,9 +164,16 @@ def test_the_search_does_not_double_a_rate_that_is_near_the_saturated_one():
 
 @pytest.mark.parametrize("scope", range(3, 9))
 def test_each_stage_of_a_search_has_the_same_share_of_cancels(scope):
-    recipe = Recipe(1, scope, workloads=[Workload("chat")], chaos=Chaos(cancel=0.1), spaces_cancels=True)
+    recipe = Recipe(1, scope, workloads=[Workload("chat")], chaos=Chaos(cancel=0.1), is_even=True)
     leaves = [groups.group(recipe, index)[0].leave is not None for index in range(40)]
     assert [sum(leaves[start : start + 10]) for start in range(0, 40, 10)] == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("scope", range(3, 9))
+def test_each_stage_of_a_search_has_the_same_mix(scope):
+    workloads = [Workload("chat", name="chat", weight=8), Workload("structured", name="json", weight=2)]
+    recipe = Recipe(1, scope, workloads=workloads, is_even=True)
+    assert 7 <= sum(groups.group(recipe, index)[0].workload == "json" for index in range(40)) <= 9
 
 
 def test_a_threshold_that_the_search_cannot_measure_is_a_doubt():

@@ -19,6 +19,8 @@ _AS_FAST, _STOPPED = 0.75, 0.25
 """The growth for each repeated request, as a share of that in the trend. In between, it has slowed but not stopped."""
 _NOISE_BYTES = 10e6
 """An allocator moves the resident size by about this much by itself."""
+_LEAST_NOISE_BYTES, _SCATTERS = 2e6, 2
+"""Where the run showed that this one moves it less, growth counts from so many times the scatter of its readings."""
 _ANOTHER_RUN = "a longer run, or one with the server's caches made small, would settle it"
 
 
@@ -33,6 +35,13 @@ class _Repeated:
 
     def share_of(self, rise: Rise) -> float:
         return self.grown / max(1, self.requests) / rise.per_request
+
+
+def _noise_bytes(rise: Rise) -> float:
+    """The repeats are a tenth of a run, so a leak that is large over the run may be small in them."""
+    if not rise.is_large:
+        return _NOISE_BYTES
+    return min(_NOISE_BYTES, max(_LEAST_NOISE_BYTES, _SCATTERS * rise.scatter))
 
 
 class Memory:
@@ -74,11 +83,10 @@ class Memory:
         again = (
             f"by {repeated.grown / 1e6:+,.1f} MB over {repeated.requests:,} requests that the server had seen before"
         )
-        if share >= _AS_FAST and repeated.is_steady and repeated.grown >= _NOISE_BYTES:
+        if share >= _AS_FAST and repeated.is_steady and repeated.grown >= _noise_bytes(rise):
             if replace(rise, late=max(rise.late, self.readings[-1][1])).is_large:
-                return replace(
-                    symptom, seen=f"{symptom.seen}; and then {again}, which no cache of them explains"
-                ), False
+                seen = f"{symptom.seen}; and then {again}, which no cache of them explains"
+                return replace(symptom, seen=seen), False
             return warning(f"and then {again}; that is too little to call a leak, and {_ANOTHER_RUN}"), True
         if not rise.is_large:
             return None, False

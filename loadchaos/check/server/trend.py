@@ -1,7 +1,7 @@
 """Whether a series of readings shows slow decay or slow growth."""
 
 from collections.abc import Sequence
-from statistics import median
+from statistics import median, quantiles
 
 from msgspec import Struct
 
@@ -76,6 +76,8 @@ class Rise(Struct, frozen=True):
     """The medians of the first and the last quarter."""
     requests: float
     """Those of the whole load that ended between these two."""
+    scatter: float
+    """How far single readings stray: the width of a band along the trend that holds eight in ten of them."""
     began_early: bool
     goes_on: bool
     """Whether it was under way in the first half, and in the second. A cache that has filled levels off."""
@@ -178,6 +180,7 @@ def _rose(series: Sequence[Reading], name: str) -> bool:
 
 def rise(series: Sequence[Reading], name: str) -> Rise | None:
     """How a measure got worse after the warm-up, if it did."""
+    readings = [each for each in series if name in each.values]
     series = [each for each in _thinned(series) if name in each.values]
     if len(series) < MIN_POINTS:
         return None
@@ -190,7 +193,10 @@ def rise(series: Sequence[Reading], name: str) -> Rise | None:
         return None
     if stats.chance_of_rise([value for _, value in worsening]) > _CHANCE:
         return None
-    middle, least_slope = len(series) // 2, _LASTING * stats.slope(worsening)
+    slope = stats.slope(worsening)
+    strays = [sign * each.values[name] - slope * each.at for each in readings if each.at >= series[0].at]
+    deciles = quantiles(strays, n=10)
+    middle, least_slope = len(series) // 2, _LASTING * slope
     return Rise(
         name,
         series[0].at,
@@ -198,6 +204,7 @@ def rise(series: Sequence[Reading], name: str) -> Rise | None:
         early,
         late,
         last["requests"] - first["requests"],
+        scatter=deciles[-1] - deciles[0],
         began_early=stats.slope(worsening[: middle + 1]) > least_slope,
         goes_on=stats.slope(worsening[middle - 1 :]) > least_slope,
     )

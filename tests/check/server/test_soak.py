@@ -80,6 +80,13 @@ def test_a_short_night_follows_up_a_small_rise(growth, expected, is_open):
     assert (found(judge), bool(trend_doubts(judge))) == (expected, is_open)
 
 
+@pytest.mark.parametrize(("wander", "severity"), [(0, "error"), (3e6, "warning")])
+def test_a_small_leak_is_an_error_where_memory_is_otherwise_steady(wander, severity):
+    rng = Random(1)
+    judge = night(lambda share: (1000, 200e6 + 72e6 * share + rng.uniform(-wander, wander)))
+    assert found(repeated(judge, 272e6, [1.5e6] * 5)) == [(severity, "leak", "memory")]
+
+
 def test_a_leak_that_begins_late_is_found():
     judge = repeated(night(lambda share: (1000, 2e9 + 4e9 * max(0, share - 0.6))), 3.6e9, [80e6] * 5)
     assert found(judge) == [("error", "leak", "memory")]
