@@ -6,7 +6,8 @@ import trio
 from msgspec.structs import replace
 
 from loadchaos.check.server.gauges import shows_other_clients
-from loadchaos.check.server.release import KV_LEAK, KV_NOISE, can_watch, is_orphan_known
+from loadchaos.check.server.release import KV_LEAK, KV_NOISE, can_watch
+from loadchaos.check.server.suspicions import is_orphan_known
 from loadchaos.data.events import Held, IdleWatched, KvWatched, StrangersSeen
 from loadchaos.data.record import Gauges
 from loadchaos.experiments import repeat
@@ -20,6 +21,8 @@ _FIRST_POLL_S, _LAST_POLL_S = 0.05, 2.0
 """Polls thin out, because some servers notice a disconnect only in a second with no other request."""
 _SETTLED_POLL_S = 0.5
 """In the shorter polls at the start, our own last prompts may still be counted."""
+_LEASE_MARGIN_S = 2.0
+"""The lease of the last ping begins only when that is answered."""
 
 
 async def watch_after_load(target: Target, history: History) -> bool:
@@ -105,28 +108,43 @@ async def with_evidence(target: Target, history: History, held: Held) -> Held:
 
 async def _watch_kv(target: Target, history: History, release_s: float) -> None:
     """Only where the baseline saw the gauge go back, since elsewhere it counts the prefix cache too."""
-    state, baseline, monitor = history.state, target.baseline, target.monitor
+    state, monitor = history.state, target.monitor
     # The profile's own patience is a promise, and a leak that is already proven needs no second long wait.
     is_proven = KV_LEAK in state.ledger.cases and state.ledger.cases[KV_LEAK].severity == "error"
     lease_s = 0.0 if state.profile.patience.drain or is_proven else read_lease_s(*monitor.pages)
-    within_s, own = release_s + min(lease_s, LEASE_S), 0.0
+    within_s = release_s + min(lease_s, LEASE_S) + (_LEASE_MARGIN_S if lease_s else 0)
     began = idle_at = history.now()
+    own = 0.0
     while state.gauges_show("kv-empties") and (gauges := monitor.latest) and not state.gauges.stuck:
         in_use, waited_s = max(0, (gauges.kv or 0) - own), history.now() - began
-        if in_use - state.gauges.stuck_kv <= KV_NOISE or (waited_s > within_s and not gauges.busy):
+        is_back = in_use - state.gauges.stuck_kv <= KV_NOISE
+        if is_back or (waited_s > within_s and not gauges.busy):
+            if lease_s and not is_back:
+                # An engine may end its leases only when it next has work.
+                own = await _ping(target, gauges)
+                after = await monitor.scrape() or gauges
+                in_use = min(in_use, max(0, (after.kv or 0) - own))
             history.append(KvWatched(history.now(), in_use, waited_s, lease_s))
             return
         if not gauges.busy:
             idle_at = history.now()
         elif history.now() - idle_at > release_s:
             return  # Another client has come, and the blocks are its own.
-        ping = (await target.ask(probes.ping(baseline))).row
-        if gauges.lag_steps:
-            # A gauge that lags is written during the ping, and so goes on showing the ping's blocks or Mamba state.
-            tokens = ping.prompt_tokens + ping.tokens + baseline.block_tokens
-            own = max(monitor.kv_of_one_request, tokens / baseline.kv_tokens if baseline.kv_tokens else 0)
+        if waited_s < release_s:  # A ping refreshes a stale gauge, but its own blocks may be leased anew.
+            own = await _ping(target, gauges)
         await trio.sleep(min(1, 0.1 + history.now() - began))
         await monitor.scrape()
+
+
+async def _ping(target: Target, gauges: Gauges) -> float:
+    """Returns the share of the KV cache that the gauge may go on showing for this request."""
+    baseline = target.baseline
+    ping = (await target.ask(probes.ping(baseline))).row
+    if not gauges.lag_steps:
+        return 0.0
+    # A gauge that lags is written during the ping, and so goes on showing the ping's blocks or Mamba state.
+    tokens = ping.prompt_tokens + ping.tokens + baseline.block_tokens
+    return max(target.monitor.kv_of_one_request, tokens / baseline.kv_tokens if baseline.kv_tokens else 0)
 
 
 async def _wait_by_log(target: Target, history: History, within_s: float, *, others: float = 0) -> Held | None:

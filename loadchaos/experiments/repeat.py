@@ -1,20 +1,22 @@
 """Is the work that the server holds ours, or another client's?
 
 A gauge does not say whose requests it counts, and one long request of somebody else's looks just like an orphan. So
-the held work is given time to end, and then like requests are sent and left again. Only if the count rises with them,
-and stays up, is the server at fault.
+the held work is given time to end, and then like requests are sent and left again: first a few, and then, for a rare
+race, as many as fit in some seconds. The server is at fault if the count rises with them and stays up, or if the held
+work generates more than any client could have asked for.
 """
 
-from collections.abc import Sequence
-from itertools import cycle, islice
-from typing import Literal, Protocol
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+from typing import Literal, NamedTuple, Protocol
 
 import trio
 from msgspec.structs import replace
 
 from loadchaos.apis import promises_of
 from loadchaos.check.server.patience import SAFETY, Allowance
-from loadchaos.check.server.release import is_orphan_known
+from loadchaos.check.server.state import State
+from loadchaos.check.server.suspicions import ORPHAN, is_orphan_known
 from loadchaos.data.events import Held, IdleWatched
 from loadchaos.data.finding import SentOp
 from loadchaos.data.op import UNBOUNDED_TOKENS, Cue, Op
@@ -22,14 +24,21 @@ from loadchaos.experiments.controls import alone, uncached
 from loadchaos.store.history import History
 from loadchaos.target.target import Target
 
-_PROOF, _TRIES = 2, 2
-"""So many requests must be held, over so many tries. One may be another client's that came at the same moment."""
+_PROOF = 2
+"""So many more requests must be held. One may be another client's that came at the same moment."""
+_MOST_SUSPECTS = 32
+_BURST_S, _MOST_CLIENTS = 5.0, 64
+"""A burst is much shorter than the watch before it, in which another client's arrivals would have shown."""
+_BURST_REQUESTS, _BURST_CHARS = 500, 4_000_000
+"""Half of what the judge keeps of the traffic, so that the load's requests remain as the finding's evidence."""
 _FEWEST_AT_ONCE, _MOST_AT_ONCE = 3, 8
 """One more than the proof, since an earlier orphan may end meanwhile."""
 _LONGEST_DRAIN_S = 60.0
 """Held work is waited for while it shrinks, up to this long."""
 _QUIET_S, _BETWEEN_LOOKS_S = 1.5, 0.25
 """The count before a try is the highest in this long, since it dips between two requests of another client."""
+_LONG_QUIET_S = 20.0
+"""When work is held again, the silence is this long, so that a client with a regular pause is seen to arrive."""
 _TAKE_UP_S = 0.05
 """A server may need this long to count a request, beyond its prefill."""
 
@@ -42,6 +51,14 @@ class Watch(Protocol):
     ) -> Held | None: ...
 
 
+class _Wave(NamedTuple):
+    ops: Iterator[Op]
+    neighbour: Op | None
+    clients: int
+    lasts_s: float = 0.0
+    """Each client sends one request, and then more for this long."""
+
+
 async def with_repeat(
     target: Target, history: History, held: Held, watch: Watch, ops: Sequence[Op], neighbour: Op | None = None
 ) -> Held:
@@ -52,7 +69,10 @@ async def with_repeat(
     if is_nobodys or state.is_replay or is_orphan_known(state):
         return held
     target.status.phase = "checking whether the work that the server holds is another client's"
-    return replace(held, repeat=await _repeat(target, history, held, watch, ops, neighbour))
+    outcome = await _repeat(target, history, held, watch, ops, neighbour)
+    if outcome != "held" and await _outlives_any_request(target, history):
+        outcome = "held"
+    return replace(held, repeat=outcome)
 
 
 async def note_what_is_held(target: Target, history: History) -> bool:
@@ -79,7 +99,7 @@ def suspects_of_the_load(target: Target, history: History) -> list[Op]:
         return not row.probe and row.status in (0, 200) and row.left != "upload" and tokens_left(request) > 0
 
     suspects = filter(is_suspect, history.state.traffic.since(history.state.round.began.at))
-    likeliest = sorted(suspects, key=likelihood, reverse=True)[: _TRIES * _MOST_AT_ONCE]
+    likeliest = sorted(suspects, key=likelihood, reverse=True)[:_MOST_SUSPECTS]
     return [replace(alone(request.op), leave=_leave_again(target, request)) for request in likeliest]
 
 
@@ -98,35 +118,70 @@ async def _repeat(
     target: Target, history: History, held: Held, watch: Watch, ops: Sequence[Op], neighbour: Op | None
 ) -> Literal["held", "released", "unseen"]:
     state, within_s = history.state, Allowance(target.profile.patience, target.baseline).release_s
-    at_once, waiting = min(_MOST_AT_ONCE, max(_FEWEST_AT_ONCE, len(ops))), cycle(ops)
+    # A token counter cannot show more requests beside one that is already running.
+    only_by_counter = state.gauges_show("live-counter") and not state.gauges_show("live-gauge")
+    wave = _Wave(cycle(ops), neighbour, clients=min(_MOST_AT_ONCE, max(_FEWEST_AT_ONCE, len(ops))))
+    rest: Held | None = held
     proven = 0.0
-    for _ in range(_TRIES):
-        rest = await _drain(target, history, held, watch, 2 * within_s)
-        # A token counter cannot show more requests beside one that is already running.
-        only_by_counter = state.gauges_show("live-counter") and not state.gauges_show("live-gauge")
+    for is_first in True, False:
+        if is_first or proven:
+            rest = await _drain(target, history, held, watch, 2 * within_s)
         if state.baseline.shared or (rest and only_by_counter):
             return "unseen"
         if not ops:
             break
-        floor = max(rest.requests if rest else 0, await _highest_count(target, history))
-        wave = [uncached(op) for op in islice(waiting, at_once)]
-        stayed = await _count_those_that_stay(target, history, watch, wave, neighbour, floor, within_s)
-        if not stayed and len(ops) <= at_once:
-            break
-        proven += stayed
+        highest = await _highest_count(target, history, _quiet_s(state) if is_first else _QUIET_S)
+        floor = max(highest, rest.requests if rest else 0)
+        if not (is_first or state.gauges.occupancy.has_seen_an_arrival):
+            clients = min(_MOST_CLIENTS, max(wave.clients, state.round.began.clients))
+            wave = wave._replace(clients=clients, lasts_s=_BURST_S)
+        proven += await _count_those_that_stay(target, history, watch, wave, floor, within_s)
         if proven >= _PROOF:
             return "held"
     return "released"
 
 
-async def _drain(target: Target, history: History, held: Held, watch: Watch, step_s: float) -> Held | None:
+def _quiet_s(state: State) -> float:
+    has_come_again = ORPHAN in state.ledger.cases and not state.gauges.stuck
+    if has_come_again and state.gauges_show("live-gauge") and not state.gauges.occupancy.has_seen_an_arrival:
+        return _LONG_QUIET_S
+    return _QUIET_S
+
+
+async def _drain(
+    target: Target, history: History, held: Held, watch: Watch, step_s: float, *, others: float = 0
+) -> Held | None:
     """What is left of the held work once it no longer shrinks."""
     deadline = history.now() + _LONGEST_DRAIN_S
     while True:
-        rest = await watch(target, history, step_s)
+        rest = await watch(target, history, step_s, others=others)
         if rest is None or rest.requests >= held.requests or history.now() > deadline:
             return rest
         held = rest
+
+
+async def _outlives_any_request(target: Target, history: History) -> bool:
+    """Whether each held request generates a whole context of tokens, while no prompt comes and no request ends.
+
+    The watch is given up as soon as the speed shows that this would take too long.
+    """
+    state, context = history.state, target.baseline.context
+    if not (context and state.gauges_show("live-gauge") and state.gauges_show("live-counter")):
+        return False
+    await trio.sleep(_QUIET_S)  # Our own last prompt may be counted late.
+    first, began = await target.monitor.scrape(), history.now()
+    if not (first and first.running and first.prompted and (first.busy or 0) > state.gauges.stuck):
+        return False
+    while True:
+        await trio.sleep(_QUIET_S + target.monitor.lag_s)
+        latest = await target.monitor.scrape()
+        if latest is None or (latest.running, latest.prompted) != (first.running, first.prompted):
+            return False
+        share = ((latest.generated or 0) - (first.generated or 0)) / (first.running * context)
+        if share > 1:
+            return True
+        if share * _LONGEST_DRAIN_S < history.now() - began:
+            return False
 
 
 async def _count(target: Target, history: History) -> float | None:
@@ -135,8 +190,8 @@ async def _count(target: Target, history: History) -> float | None:
     return (gauges.busy or 0) - history.state.gauges.stuck if gauges else None
 
 
-async def _highest_count(target: Target, history: History) -> float:
-    highest, deadline = 0.0, history.now() + _QUIET_S
+async def _highest_count(target: Target, history: History, quiet_s: float) -> float:
+    highest, deadline = 0.0, history.now() + quiet_s
     while history.now() < deadline:
         await trio.sleep(_BETWEEN_LOOKS_S)
         highest = max(highest, await _count(target, history) or 0)
@@ -144,27 +199,49 @@ async def _highest_count(target: Target, history: History) -> float:
 
 
 async def _count_those_that_stay(
-    target: Target, history: History, watch: Watch, wave: list[Op], neighbour: Op | None, floor: float, within_s: float
+    target: Target, history: History, watch: Watch, wave: _Wave, floor: float, within_s: float
 ) -> float:
     """Send the wave, and count the requests that are there both when its clients have left and after the patience."""
     prober = target.prober
-    neighbours = [prober.start(neighbour, as_is=True)] if neighbour else []
+    neighbours = [prober.start(wave.neighbour, as_is=True)] if wave.neighbour else []
     with trio.move_on_after(target.allowance().first_token_s):
         for probe in neighbours:
             await probe.output.wait()
-    probes = [prober.start(op, as_is=True) for op in wave]
-    with trio.move_on_after(max(map(target.patience_s, wave))):
-        for probe in probes:
-            await probe.done.wait()
-    await prober.leave(*probes)
+    sent = await _send(target, history, wave)
     prefill_s = target.baseline.ttft_s + target.allowance().backlog_s / SAFETY
     await trio.sleep(_TAKE_UP_S + prefill_s + target.monitor.lag_s)
     others, at_first = floor + len(neighbours), await _count(target, history)
     at_last = await watch(target, history, within_s, others=others)
+    if at_last and wave.lasts_s:
+        # A server that notices a client's absence only at its first token needs long to work off a burst.
+        at_last = await _drain(target, history, at_last, watch, within_s, others=others)
     await prober.leave(*neighbours)
     if at_last is None:
         return 0
     if at_first is None:
         return at_last.requests
-    has_others_come = at_first - others > sum(promises_of(op).choices for op in wave)
-    return 0 if has_others_come else max(0, min(at_first - others, at_last.requests))
+    if at_first - others > sum(promises_of(op).choices for op in sent):
+        return 0  # More have come than we sent.
+    return max(0, min(at_first - others, at_last.requests))
+
+
+async def _send(target: Target, history: History, wave: _Wave) -> list[Op]:
+    """Returns what was sent."""
+    sent: list[Op] = []
+    deadline, chars = history.now() + wave.lasts_s, 0
+
+    async def run_a_client() -> None:
+        nonlocal chars
+        while True:
+            op = uncached(next(wave.ops))
+            sent.append(op)
+            chars += len(str(op.body))
+            await target.prober.ask(op, target.patience_s(op), as_is=True)
+            if history.now() >= deadline or len(sent) >= _BURST_REQUESTS or chars >= _BURST_CHARS:
+                return
+            await trio.sleep(_TAKE_UP_S)
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(wave.clients):
+            nursery.start_soon(run_a_client)
+    return sent

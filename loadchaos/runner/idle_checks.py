@@ -4,7 +4,8 @@ from math import inf
 
 from loadchaos.apis import promises_of
 from loadchaos.check.server.controls import LEAST_COUNT
-from loadchaos.check.server.release import ORPHAN, departures_of, is_orphan_known
+from loadchaos.check.server.release import departures_of
+from loadchaos.check.server.suspicions import ORPHAN, is_orphan_known
 from loadchaos.data import questions
 from loadchaos.data.events import Departure
 from loadchaos.experiments import cache, canaries, controls, freeze, idle, liveness, release

@@ -36,6 +36,7 @@ Rule = dict[str, list[Condition]]
 
 _RUNNING = list(GAUGE_NAMES["running"])
 _KV = list(GAUGE_NAMES["kv"])
+_OTHER_POOLS = list(GAUGE_NAMES["other_pools"])
 _KV_MARGIN = 0.0005
 """An idle server's KV gauge may differ from its earlier value by rounding."""
 _DYING_S = 1.0
@@ -59,7 +60,7 @@ def assertion_of(finding: Finding, steps: list[Op], baseline: Baseline, drain_s:
         case ("orphan", _) | ("leak", "slots"):
             return {"gauge": _RUNNING, "margin": 0, "for_s": drain_s}
         case "leak", "kv":
-            return {"gauge": _KV, "margin": _KV_MARGIN, "for_s": drain_s}
+            return {"gauge": _KV, "other_pools": _OTHER_POOLS, "margin": _KV_MARGIN, "for_s": drain_s}
         case "leak", "quota":
             return _afterwards(_rule([], ("status", "==", 429)), drain_s)
         case ("crash", _) | ("server-error", envelope.CONNECT):

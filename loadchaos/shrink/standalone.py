@@ -586,7 +586,16 @@ async def read_gauge() -> float | None:
 
 
 def gauge_on(page: str) -> float | None:
-    for name in CASE["assertion"]["gauge"]:
+    """Where a cache has several pools, the fullest counts."""
+    assertion = CASE["assertion"]
+    value = first_gauge(page, assertion["gauge"])
+    if value is None:
+        return None
+    return max([value, *(first_gauge(page, [name]) or 0 for name in assertion.get("other_pools", []))])
+
+
+def first_gauge(page: str, names: list[str]) -> float | None:
+    for name in names:
         series = re.findall(rf"(?m)^[\w:]*{re.escape(name)}(\{{.*\}})? +([-+.\deE]+)", page)
         engines: dict[str, float] = defaultdict(float)
         for labels, value in series:

@@ -16,15 +16,18 @@ import trio
 from loadchaos.check.server.traffic import Traffic
 from loadchaos.data.events import Logged
 from loadchaos.data.exchange import Reply
+from loadchaos.plan.known import COUNTING_TASK
 from loadchaos.store.history import History
 from loadchaos.target.log_reader import LogReader
-from loadchaos.target.quotes import ALARMING, NEARBY_LINES, Mention, Place, places_of
+from loadchaos.target.quotes import ALARMING, NEARBY_LINES, Mention, Place, places_of, words_of
 
 _WAIT_S, _TICK_S = 1.0, 0.1
 """Workers report ten times a second. The wait stays well under the time for which failures are held back."""
 _MOST_WAITING = 5000
 _MOST_PLACES = 2000
 """For each phrase, the latest places in which it was sent or generated."""
+_MOST_LEADS = 8
+"""A log has few ways to quote a prompt, unless its ids look like words."""
 _MASK = "[quoted]"
 
 
@@ -40,6 +43,8 @@ class LogQueue:
         self._waiting: deque[_Line] = deque()
         self._readers: dict[str, LogReader] = defaultdict(LogReader)
         self._earlier: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=NEARBY_LINES))
+        self._prompt_leads: set[str] = set()
+        """What the log wrote before the prompt of our first requests."""
 
     def add(self, label: str, text: str) -> None:
         line = _Line(self._history.now(), label, text)
@@ -79,11 +84,14 @@ class LogQueue:
         label = self._waiting[0].label
         later = (line.text for line in islice(self._waiting, 1, None) if line.label == label)
         mention = Mention(found, self._earlier[label], list(islice(later, NEARBY_LINES)))
-        if mention.is_in_a_text_field or any(map(mention.quotes, reversed(self._texts.places[found[0]]))):
+        places = reversed(self._texts.places[found[0]])
+        if mention.is_in_a_text_field or any(mention.quotes(place, self._prompt_leads) for place in places):
             return _MASK
         return found[0]
 
     def _read(self, line: _Line, own_words: str) -> None:
+        if line.text.endswith(COUNTING_TASK) and len(self._prompt_leads) < _MOST_LEADS:
+            self._prompt_leads.add(words_of(line.text.removesuffix(COUNTING_TASK)))
         if line.text.strip():
             self._earlier[line.label].append(line.text)
         if entry := self._readers[line.label].feed(own_words):

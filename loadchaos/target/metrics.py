@@ -48,6 +48,7 @@ _POOLS = ("kv", "window_pools", "mamba_pool")
 GAUGE_NAMES = {
     "running": (*_ENDINGS["running"], *_ENDINGS["routed"]),
     "kv": (*_ENDINGS["kv"], ":token_usage"),
+    "other_pools": (*_ENDINGS["window_pools"], *_ENDINGS["mamba_pool"]),
 }
 """The endings as an engine writes them, for a standalone script that reads the page itself."""
 _ALL_ENDINGS = tuple(ending for endings in _ENDINGS.values() for ending in endings)

@@ -3,11 +3,11 @@
 That a prompt holds the same words proves nothing, since the server may say them too. So the log is compared with what
 surrounds the phrase in the prompt: on its own line, and on the lines before and after it. Only letters and digits are
 compared, which makes raw and escaped text alike. Where the text itself reads like a line of a log, the start of the
-log's line decides.
+log's line decides, and the start that the log gave to a known prompt shows how it quotes.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -28,7 +28,8 @@ _TELLING_CHARS = 4
 _UNICODE_ESCAPE = re.compile(r"\\+u([0-9a-fA-F]{4})")
 _OTHER_ESCAPE = re.compile(r"\x1b\[[0-9;]*m|\\+(?:[nrt]|x[0-9a-f]{2}|U[0-9a-f]{8})")
 _LETTER, _NO_LETTER = re.compile(r"[^\W_]"), re.compile(r"[\W_]+")
-_ERROR = re.compile(r"(?i)\b(error|fatal|critical)\b|\w(Error|Exception):")
+_NO_WORD = re.compile(r"\b[^\W\d]*+\d\w*|\W")
+_ERROR = re.compile(r"(?i)\b(error|fatal|critical|failed|failure)\b|\w(Error|Exception):")
 _ONLY_AN_ERROR_LEVEL = re.compile(r"(ERROR|FATAL|CRITICAL)(?:\[[^\]]*\]|[\W\d])*+$")
 _STARTS_LIKE_A_LOG = re.compile(r"\s*($|\S*(Error|Exception)\b|ERROR|FATAL|CRITICAL|[\[(/]|\S+:\d|thread ')")
 _INTRODUCES_TEXT = re.compile(
@@ -91,7 +92,8 @@ class Mention:
         field = _TEXT_FIELD.search(self._left)
         return field is not None and not _ERROR.search(self._left, 0, field.start())
 
-    def quotes(self, place: Place) -> bool:
+    def quotes(self, place: Place, prompt_leads: Container[str]) -> bool:
+        """`prompt_leads` holds the `words_of` what the log is known to write before a prompt."""
         same_before = _shared_start(self._before[::-1], place.before[::-1])
         same_after = _shared_start(self._after, place.after)
         if max(same_before - place.before_on_line, same_after - place.after_on_line) >= _TELLING_CHARS:
@@ -109,10 +111,10 @@ class Mention:
             return is_telling and (is_introduced or is_cut)
         if place.has_own_words and not _ONLY_AN_ERROR_LEVEL.search(lead):
             return True
-        if place.previous_line and self._follows(place):
-            return True
         if place.previous_line:
-            return is_introduced and self._goes_on_with(place.next_line)
+            return self._follows(place) or (is_introduced and self._goes_on_with(place.next_line))
+        if words_of(lead) in prompt_leads and (not place.next_line or self._goes_on_with(place.next_line)):
+            return True
         is_under_a_heading = not lead.strip() and bool(self._earlier) and self._earlier[-1].rstrip().endswith(":")
         return is_introduced or (is_under_a_heading and self._goes_on_with(place.next_line))
 
@@ -128,6 +130,11 @@ class Mention:
 
     def _goes_on_with(self, next_line: str) -> bool:
         return bool(next_line) and any(next_line in _letters(line) for line in self._later)
+
+
+def words_of(lead: str) -> str:
+    """The start of a log's line, without what differs from one line to the next, such as the time."""
+    return _NO_WORD.sub("", _unescaped(lead))
 
 
 def _unescaped(text: str) -> str:

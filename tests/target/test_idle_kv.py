@@ -13,7 +13,7 @@ from loadchaos.experiments import idle
 from loadchaos.store.history import History
 
 
-def watched(gauges_at, page="", kv_of_one_request=0.0):
+def watched(gauges_at, page="", kv_of_one_request=0.0, pings=None):
     """The findings for a server whose gauges are this function of the time since the load."""
 
     async def watch():
@@ -27,6 +27,8 @@ def watched(gauges_at, page="", kv_of_one_request=0.0):
             return monitor.latest
 
         async def ask(op):
+            if pings is not None:
+                pings.append(history.now())
             return probe(history.now(), history.now())
 
         monitor.scrape = scrape
@@ -42,6 +44,16 @@ def watched(gauges_at, page="", kv_of_one_request=0.0):
 @pytest.mark.parametrize(("kept_s", "expected"), [(30, []), (3600, [("error", "leak", "kv")])])
 def test_a_prefill_workers_lease_is_waited_out(kept_s, expected):
     assert watched(lambda now: Gauges(running=0, kv=0.2 if now < kept_s else 0)) == expected
+
+
+def test_the_watchs_own_requests_take_a_lease_too():
+    pings = [0]
+    assert watched(lambda now: Gauges(running=0, kv=0.01 * sum(now - at < 30 for at in pings)), pings=pings) == []
+
+
+def test_a_lease_may_end_only_when_the_engine_next_works():
+    pings = [0]
+    assert watched(lambda now: Gauges(running=0, kv=0.2 if pings[-1] < 30 else 0), pings=pings) == []
 
 
 def test_a_lease_that_is_too_long_to_wait_for_makes_it_a_warning():

@@ -8,6 +8,7 @@ from check.server.histories import alive, feed, found, judge_of, request
 
 from loadchaos.data import events
 from loadchaos.data.redact import Redactor
+from loadchaos.plan.known import COUNTING_TASK
 from loadchaos.store.history import History
 from loadchaos.target.log import ServerLog
 
@@ -69,6 +70,8 @@ def test_a_quotation_is_no_entry_and_hides_none(text, style):
         ("What does CUDA error mean?", "INFO request 7 ended: CUDA error: device-side assert triggered"),
         ("Hello", "ERROR the worker failed, output: 'CUDA error: no'"),
         ("CUDA error", "INFO prompt: 'CUDA error'; ERROR CUDA error: no"),
+        ("CUDA out of memory", "INFO request 7 failed: CUDA out of memory"),
+        ("Hello", 'level=warn msg="runner failed" output="CUDA error: no"'),
     ],
 )
 def test_the_servers_own_line_counts(prompt, line):
@@ -84,6 +87,15 @@ def test_the_servers_own_line_counts(prompt, line):
 )
 def test_a_logged_reply_that_never_reached_us_is_no_entry(line):
     assert signatures(line) == []
+
+
+@pytest.mark.parametrize("lead", ["", "12:00:07 ERROR flagged: "])
+@pytest.mark.parametrize("text", [OOM, "CUDA out of memory", TRACEBACK], ids=range(3))
+def test_the_first_request_shows_how_the_log_quotes_a_prompt(lead, text):
+    log = f"{lead.replace('07', '01')}{COUNTING_TASK}\n{lead}{text}"
+    assert signatures(log, prompt=text) == []
+    assert signatures(f"{log}\n{OWN_TRACEBACK}", prompt=text) == ["KeyError in step"]
+    assert signatures(f"{log}\nERROR [core.py:1] {OOM}", prompt=text) == ["CUDA out of memory"]
 
 
 def test_a_quotation_does_not_name_the_cause_of_a_crash():

@@ -1,6 +1,7 @@
 """What the server's gauges show, and how far they can be trusted."""
 
 from collections.abc import Iterable, Sequence
+from math import inf
 
 from loadchaos.apis import promises_of
 from loadchaos.check.server.occupancy import Occupancy
@@ -58,8 +59,14 @@ class GaugeState:
         """The most requests that were open while the server answered a scrape."""
         self.processes, self.occupancy = Processes(), Occupancy()
         self.restart: Restart | None = None
+        self._least_busy = inf
         self.stuck = self.stuck_kv = 0.0
         """What the server is known to hold for nobody, so that only more of it is news."""
+
+    def end_baseline(self) -> None:
+        """Only requests that were there all along are the idle level. Any more may be orphans of the baseline's own."""
+        if self.last:
+            self.stuck, self.stuck_kv = self._least_busy, self.last.kv or 0
 
     def shows(self, habit: Habit, baseline: Baseline) -> bool:
         """Whether the gauges follow our traffic in this way, and ours alone."""
@@ -82,5 +89,6 @@ class GaugeState:
             self._counted_at = scrape.at
         self.last, self.last_at, self._looked_at = gauges, scrape.began, scrape.began
         self.of_router = gauges.of_router
+        self._least_busy = min(self._least_busy, gauges.busy or 0)
         self._answers_under = max(self._answers_under, in_flight)
         self.stuck, self.stuck_kv = min(self.stuck, gauges.busy or 0), min(self.stuck_kv, gauges.kv or 0)

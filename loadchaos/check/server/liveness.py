@@ -11,7 +11,7 @@ from loadchaos.check.server import logs
 from loadchaos.check.server.ledger import Occurrence
 from loadchaos.check.server.occupancy import sequences
 from loadchaos.check.server.patience import tries_to_reach_all
-from loadchaos.check.server.restarts import Restart, describe_return
+from loadchaos.check.server.restarts import Process, Restart, describe_return
 from loadchaos.check.server.rules import rule_for
 from loadchaos.check.server.state import ServerCheck, State, covered, excerpt
 from loadchaos.data import events
@@ -45,7 +45,7 @@ _SHORT_RETRY_AFTER_S, _DRAIN_MARGIN_S = 5.0, 4.0
 _LOG_LEAD_S = 2.0
 """A server may log its death this long before a client notices."""
 _RELOAD_S = 180.0
-"""While a replica's page is refused, failures are held back this long for it to return as a new process."""
+"""While a replica's page gives no answer, failures are held back this long for it to return as a new process."""
 _UNEXPLAINED = "replica gone unexplained"
 """The cause of a `crash` that may as well be a rollout, or a broken path to a metrics page."""
 _HOPELESS_FAILURES = 30
@@ -212,8 +212,8 @@ class Liveness(ServerCheck):
     def _release(self, before: float) -> None:
         """The other replicas go on serving while one is down, so a later reply does not show that it lived."""
         state = self.state
-        away_since = [process.seen_at for process in state.gauges.processes.missing]
-        state.ledger.release(before=min([before, *(at for at in away_since if state.now - at < _RELOAD_S)]))
+        last_seen = [process.seen_at for process in state.gauges.processes.replicas]
+        state.ledger.release(before=min([before, *(at for at in last_seen if state.now - at < _RELOAD_S)]))
 
     def _note_failures(self) -> None:
         """The traffic keeps only the latest requests, so they are looked at while the replica is still away."""
@@ -244,12 +244,29 @@ class Liveness(ServerCheck):
 
     def _file_missing_replicas(self) -> None:
         for process in self.state.gauges.processes.missing if not self.is_down else ():
-            down_at = process.down_at or 0
-            lasted_s = (process.refused_at or 0) - down_at
+            lasted_s = (process.refused_at or 0) - (process.down_at or 0)
             if lasted_s >= _FAILING_S:
-                title = f"The replica at {process.page.url} stopped answering"
-                seen = f"its metrics page was refused for {lasted_s:.1f} s, and had not come back when the run ended"
-                self.state.ledger.add(Occurrence(Symptom("crash", _UNEXPLAINED, title, _LIVES, seen, "hint"), down_at))
+                self._file_missing_replica(process, lasted_s)
+
+    def _file_missing_replica(self, process: Process, lasted_s: float) -> None:
+        """It has crashed if a new kind of failure, or a fatal line in the log, came just as its page went."""
+        ledger, down_at = self.state.ledger, process.down_at or 0
+        title = f"The replica at {process.page.url} stopped answering"
+        seen = f"its metrics page was refused for {lasted_s:.1f} s, and had not come back when the run ended"
+        crash = self._crash(seen, title=title, not_before=process.seen_at)
+        crash.at = min(crash.at, down_at)
+        failures = [
+            held
+            for held in ledger.held
+            if process.seen_at <= held.at <= down_at + HOLD_S
+            and held.symptom.confidence == "certain"
+            and (held.symptom.code, held.symptom.cause) not in ledger.cases
+        ]
+        if failures:
+            crash.traffic = failures[0].traffic
+            ledger.add_outage(crash).cause_is_logged |= bool(crash.log)
+        else:
+            ledger.add(Occurrence(Symptom("crash", _UNEXPLAINED, title, _LIVES, seen, "hint"), down_at))
 
     def _file_outage(self, log: events.LogLines) -> None:
         state = self.state

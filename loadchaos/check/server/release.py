@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from loadchaos.apis import APIS
 from loadchaos.check.server.ledger import Occurrence
-from loadchaos.check.server.occupancy import sequences
+from loadchaos.check.server.occupancy import Reading, sequences
 from loadchaos.check.server.state import ServerCheck, State, covered, excerpt
+from loadchaos.check.server.suspicions import ORPHAN, Suspicions
 from loadchaos.data import events
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.coverage import Check, Coverage
@@ -29,21 +30,12 @@ DEPARTURES = (
     Departure(streamed=True, early=True, beside_neighbour=True),
 )
 """Those that servers most often get wrong come first."""
-ORPHAN = "orphan", "idle"
 KV_LEAK = "leak", "kv"
 KV_NOISE = 0.0005
 """A KV gauge that is up by less than this share may only be rounded differently."""
 _KV_CERTAIN = 0.005
 """Below this share, a few blocks that the engine keeps for itself may explain it, so it is a warning."""
 _RELEASED = "A request is dropped when its client leaves, and its slot is freed."
-_SETTLES_IT = "so it may be another client's work; a run on a server that nobody else can reach would settle it"
-_NOT_RULED_OUT = {
-    "released": f"Repeating our requests left nothing more behind, {_SETTLES_IT}",
-    "unseen": f"It could not be tried again, {_SETTLES_IT}",
-}
-"""By the outcome of the repeat."""
-_ENDLESS_CODES = ("degenerate", "runaway", "poisoned")
-"""An engine with one of these errors has lost control of its sequences, and may strand one just once."""
 _NO_TIME = "the run ended before this was tried; it needs a run that lasts longer (--duration)"
 
 GOES_IDLE = Check("The server goes idle once its clients are gone", "orphan", "no load ran to its end")
@@ -79,26 +71,15 @@ def can_watch(state: State, *, beside_others: bool = False) -> bool:
     return state.gauges_show("live-gauge") or (state.gauges_show("live-counter") and not beside_others)
 
 
-def is_orphan_known(state: State) -> bool:
-    """A warning is only a suspicion, which further probes may yet prove."""
-    return ORPHAN in state.ledger.cases and state.ledger.cases[ORPHAN].severity == "error"
-
-
-def _allowing_for_others(symptom: Symptom, repeat: str) -> Symptom:
-    if repeat not in _NOT_RULED_OUT:
-        return symptom
-    return replace(symptom, seen=f"{symptom.seen}. {_NOT_RULED_OUT[repeat]}", confidence="hint")
-
-
 def _symptom(held: Held, title: str, when: str, promise: str = _RELEASED) -> Symptom:
     """An orphan if the server generates for nobody, and a leak if it only keeps the slot."""
     speed = f", generating {held.tokens_per_s:.0f} tokens/s" if held.tokens_per_s else ""
     seen = f"{when}; {held.requests:.0f} still running{speed} {held.waited_s:.0f} s later"
     if held.tokens_per_s != 0:
-        return _allowing_for_others(Symptom("orphan", ORPHAN[1], title, promise, seen), held.repeat)
+        return Symptom("orphan", ORPHAN[1], title, promise, seen)
     confidence: Confidence = "certain" if held.gauge_responds else "hint"
     title = "Slots stay taken with no client and no generation"
-    return _allowing_for_others(Symptom("leak", "slots", title, _RELEASED, seen, confidence), held.repeat)
+    return Symptom("leak", "slots", title, _RELEASED, seen, confidence)
 
 
 class Release(ServerCheck):
@@ -112,9 +93,7 @@ class Release(ServerCheck):
         self._judged: Counter[Check | Departure] = Counter()
         self._why_not: dict[Departure, str] = {}
         self._orphan_in_round = 0
-        self._has_open_suspicion = False
-        self._unproven: Held | None = None
-        """The work that was held after this round's load, if a repeat did not show it to be ours."""
+        self._suspicions = Suspicions(state)
 
     def take(self, event: Event) -> None:
         match event:
@@ -128,16 +107,15 @@ class Release(ServerCheck):
                 self._after_cancel(event)
             case events.CapacityCounted():
                 self._capacity(event)
-            case events.LoadCleared() | events.RoundEnded() if self._unproven:
-                self._weigh_with_the_rounds_errors(self._unproven)
-                self._unproven = None
+            case events.LoadCleared() | events.RoundEnded():
+                self._suspicions.end_round()
             case events.Scraped() if event.gauges:
                 self._account_for(event.gauges, event.began)
 
     def _account_for(self, gauges: Gauges, at: float) -> None:
         state = self.state
         lag_s = 2 * gauges.lag_steps * state.baseline.gap_s
-        state.gauges.occupancy.take((gauges.busy or 0) - state.gauges.stuck, at, state.traffic, lag_s)
+        state.gauges.occupancy.take(Reading(at, gauges, state.gauges.stuck), state.traffic, lag_s)
         if state.round.began.only_scripts:
             self._under_script(gauges, at)
 
@@ -154,21 +132,10 @@ class Release(ServerCheck):
         title, promise = "The server keeps generating after it has answered", "Generation ends with the reply."
         if state.round.outcomes["cancelled"]:
             title, promise = "The server keeps generating after its clients are gone", _RELEASED
-        symptom, at = _symptom(held, title, "no client is left", promise), self._load_end()
+        symptom = self._suspicions.weigh(_symptom(held, title, "no client is left", promise), held.repeat)
+        at = self._load_end()
         state.ledger.add(Occurrence(symptom, at, log=excerpt(held.log, at)))
         state.gauges.stuck += held.requests
-        self._has_open_suspicion |= held.repeat == "unseen"
-        if held.repeat in _NOT_RULED_OUT and symptom.code == "orphan":
-            self._unproven = held
-
-    def _weigh_with_the_rounds_errors(self, held: Held) -> None:
-        state, ledger = self.state, self.state.ledger
-        errors = [case.finding for case in ledger.cases.values() if case.severity == "error"]
-        codes = {error.code for error in errors if error.last_at >= state.round.began.at}.intersection(_ENDLESS_CODES)
-        if codes and ORPHAN in ledger.cases and not is_orphan_known(state):
-            case = ledger.cases[ORPHAN]
-            case.finding.seen = case.finding.seen.removesuffix(f". {_NOT_RULED_OUT[held.repeat]}")
-            ledger.rule(case, "error", f"It did not come again, but began in the round of a `{min(codes)}` error.")
 
     def _kv(self, event: events.KvWatched) -> None:
         gauges = self.state.gauges
@@ -191,9 +158,9 @@ class Release(ServerCheck):
         departure, row = event.departure, event.exchanges[0].row
         if event.held and row.left:
             self._judged[departure] += 1
-            self._has_open_suspicion |= event.held.repeat == "unseen"
             title = f"The server keeps working for a client that left ({describe(departure)})"
             symptom = _symptom(event.held, title, f"the client left {STAGE_WORDS[row.left]}")
+            symptom = self._suspicions.weigh(symptom, event.held.repeat)
             self._file(symptom, event.exchanges, excerpt(event.held.log, row.end or 0))
         elif not row.left:
             self._why_not[departure] = "the reply ended or failed before its client could leave"
@@ -217,7 +184,7 @@ class Release(ServerCheck):
             how = f"{'' if event.streamed else 'not '}streamed{_through(event.api)}"
             title = f"Capacity does not come back after clients leave ({how})"
             symptom = Symptom("orphan", ORPHAN[1], title, _RELEASED, seen)
-            self._file(_allowing_for_others(symptom, event.repeat), event.exchanges)
+            self._file(self._suspicions.weigh(symptom, event.repeat), event.exchanges)
 
     def _file(self, symptom: Symptom, exchanges: list[Exchange], log: str = "") -> None:
         traffic = sorted((SentOp(each.op, each.row) for each in exchanges), key=lambda request: request.row.sent)
@@ -247,7 +214,7 @@ class Release(ServerCheck):
             self._orphan_in_round = number
 
     def doubts(self) -> Iterator[str]:
-        if self._has_open_suspicion and not (self.state.baseline.shared or is_orphan_known(self.state)):
+        if self._suspicions.is_open:
             yield "the server went on working with no client of ours, and another client could not be ruled out"
 
     def coverage(self) -> Iterator[Coverage]:

@@ -38,9 +38,14 @@ class Processes:
         """Several processes take turns to answer one URL."""
 
     @property
+    def replicas(self) -> list[Process]:
+        """Empty where the server has only one page."""
+        return [process for url, process in self._by_url.items() if url]
+
+    @property
     def missing(self) -> list[Process]:
         """The replicas whose pages answered before, and are now refused."""
-        return [process for url, process in self._by_url.items() if url and process.refused_at is not None]
+        return [process for process in self.replicas if process.refused_at is not None]
 
     def take(self, scrape: Scraped, *, began_unix: float, failing: bool) -> Restart | None:
         restart = None

@@ -103,8 +103,7 @@ class State:
                 self.baseline = replace(self.baseline, shared=True)
             case events.BaselineEnded():
                 self.ledger.healthy_since, self._crowding_at_baseline = event.at, event.crowding
-                if idle := self.gauges.last:
-                    self.gauges.stuck, self.gauges.stuck_kv = idle.busy or 0, idle.kv or 0
+                self.gauges.end_baseline()
             case events.RoundBegan():
                 self.is_replay = self.is_replay and event.kind == "script"
                 self.round, self.ledger.round = RoundState(event), event.number

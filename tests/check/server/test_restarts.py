@@ -54,3 +54,17 @@ def test_a_replica_that_never_comes_back_is_no_pass():
 def test_failures_are_their_own_if_only_the_page_was_away():
     judge = away(request(1.5, 2, "one two", ending="cut"), new=OLD)
     assert found(feed(judge, events.Flowed(12, 12))) == [("error", "stream-cut", "cut")]
+
+
+def test_a_replica_that_cuts_its_clients_and_never_comes_back_has_crashed():
+    judge = away(request(1.5, 2, "one two", ending="cut"), new=None)
+    assert found(judge) == [("error", "crash", "gone")]
+    (crash,) = judge.findings()
+    assert ("http://b/metrics" in crash.title, crash.at, crash.casualties) == (True, 2, 1)
+
+
+def test_failures_wait_for_a_page_that_hangs_while_its_replica_is_down():
+    cut, served = request(1.5, 2, "one two", ending="cut"), [*request(6, 7), events.Flowed(7, 7)]
+    judge = judge_of(scraped(1, OLD), cut, served, scraped(8.5, NEW), events.LoadCleared(8.7), target=TARGET)
+    assert found(judge) == [("error", "crash", "restarted")]
+    assert "an outage of 6.5 s" in judge.findings()[0].seen
