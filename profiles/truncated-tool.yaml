@@ -9,7 +9,7 @@ workloads:
     stream: 50%
     sweep: {over: max_tokens, start: 1, stop: 97, step: 4}
     ingredients: {twin: 100%, n: 15%}         # each cut both ways, streamed and not
-    body:
+    body: &note
       messages: [{role: user, content: "请保存这条笔记 📝，然后说“好的”。"}]
       tool_choice: required
       tools:
@@ -26,6 +26,12 @@ workloads:
                   const: "灯塔 🌊 keeper's log: ветер north, 雨 at dawn 🌧, two boats home, one still out; 明天 we mend the nets 🧵 and count the oil, then rest."
               required: [text]
               additionalProperties: false
+  - kind: custom
+    name: cut-late                            # a model that thinks calls the tool only after the sweep's limits
+    weight: 2
+    stream: 50%
+    ingredients: {cut-answer: 100%, n: 15%}
+    body: *note
   - kind: tools
     name: history                             # twins whose past calls differ in size; prompt_tokens must follow
     weight: 2

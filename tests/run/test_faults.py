@@ -115,6 +115,8 @@ CASES = {
     "corrupt-vectors": [VECTORS],
     "zero-vectors": [VECTORS],
 }
+FOUNDING = ["bitmask", "bitmask-tool", "forced-tool", "stop-with-format", "long-context", "first-token-stop"]
+FOUNDING += ["truncated-call-dropped", "truncated-call-dropped-stream", "multibyte-panic"]
 ONLY_A_WARNING = {"history-arguments-dropped"}  # A chat template may drop them on purpose.
 # These break what is usual in a stream, and no promise of its specification.
 ONLY_A_WARNING |= {"thinking-in-text-block", "wrong-content-index", "item-ids-change", "cut-event-completed"}
@@ -134,6 +136,16 @@ def test_fault_is_found_under_its_own_code(name, tmp_path):
     assert fault.code in [finding.code for finding in found], summary.findings
     assert {finding.code for finding in errors(summary)} <= {fault.code, *fault.also}
     assert_judged_alike(tmp_path / "run")
+
+
+@pytest.mark.parametrize("thinking", ["reasoning", "always-thinks"])
+@pytest.mark.parametrize("name", FOUNDING)
+@pytest.mark.slow
+def test_a_founding_fault_is_found_when_the_model_thinks(name, thinking, tmp_path):
+    fault = FAULTS[name]
+    summary = run_on(tmp_path, ["--fault", name, "--variant", thinking, "--step-ms", "2"], *CASES[name])
+    assert fault.code in [finding.code for finding in errors(summary)], summary.findings
+    assert {finding.code for finding in errors(summary)} <= {fault.code, *fault.also}
 
 
 @pytest.mark.slow

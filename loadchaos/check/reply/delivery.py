@@ -2,7 +2,9 @@
 
 import re
 
+from loadchaos.apis.decoder import WORDS_PER_TOKEN
 from loadchaos.check.reply.case import Case, Checks, Result
+from loadchaos.check.reply.deviation import text_of
 from loadchaos.check.reply.isolation import is_forced_token
 from loadchaos.check.reply.tools import is_call_forced
 from loadchaos.check.reply.usage import (
@@ -15,6 +17,7 @@ from loadchaos.check.reply.usage import (
 )
 from loadchaos.data.exchange import clip
 from loadchaos.data.finding import Confidence, Symptom
+from loadchaos.data.json_values import count_pieces
 
 checks = Checks()
 
@@ -24,6 +27,8 @@ UNSEEN_AROUND_TEXT = 2 * UNSEEN_TOKENS
 """A reply that has text may have such tokens both before it and after it."""
 _CALL_OPENING_TOKENS = 32
 """A parser holds back a call until it has read the name. This is allowed if the baseline did not measure it."""
+_FIRST_ARGUMENT_TOKENS = 4
+"""A parser may still hold back a call while it reads the name of the first argument."""
 _LETTERS_PER_TOKEN = 2
 """Ordinary words take at least this many letters for each token, on average, in the vocabularies in use."""
 
@@ -48,7 +53,7 @@ def _all_delivered(case: Case) -> Result:
     if promises.ignore_eos or promises.logit_bias:
         return None
     if promises.tools and choice.finish == "length" and not choice.calls and (not text or is_call_forced(case)):
-        return _dropped_call(case, tokens_beyond_text(case)) or ([] if text else None)
+        return _dropped_call(case, tokens) or ([] if text else None)
     # A parser may take markup out. Under a format, llama.cpp allows blanks and a code fence around the JSON.
     may_be_stripped = promises.tools or promises.json
     if not text:
@@ -106,15 +111,35 @@ def _forced_tokens(case: Case, tokens: int, text: str) -> list[Symptom]:
     return []
 
 
+def _argument_tokens(case: Case, tokens: int) -> int:
+    """The least that a cut reply spent on arguments, given the whole reply that had the same text before its call.
+
+    Few servers state how long the reasoning was, and its text gives only a loose bound. Here it cancels out.
+    """
+    if case.twin is None or case.twin.row.estimated or len(case.twin.reply.choices) != 1:
+        return 0
+    cut, whole = case.choices[0], case.twin.reply.first
+    if not whole.calls or text_of(cut) != text_of(whole):
+        return 0
+    pieces = sum(count_pieces(call.arguments) for call in whole.calls)
+    return int(pieces / WORDS_PER_TOKEN) - (case.twin.row.tokens - tokens)
+
+
 def _dropped_call(case: Case, tokens: int) -> Result:
     """A parser may hold back the opening of a call that the limit cuts, but not its arguments."""
     is_measured = case.baseline.call_tokens > 0 and is_call_forced(case)
     name_tokens = max(len(tool.name) for tool in case.promises.tools) // _LETTERS_PER_TOKEN
-    if tokens <= (case.baseline.call_tokens + name_tokens if is_measured else _CALL_OPENING_TOKENS):
+    opening_tokens = case.baseline.call_tokens + name_tokens if is_measured else _CALL_OPENING_TOKENS
+    is_past_opening = tokens_beyond_text(case) > opening_tokens
+    if is_call_forced(case) and _argument_tokens(case, tokens) > _FIRST_ARGUMENT_TOKENS:
+        confidence: Confidence = "certain"
+    elif is_past_opening:
+        confidence = "certain" if is_measured else "hint"
+    else:
         return None
     how = "streamed" if case.promises.streamed else "not streamed"
     title = f"A call cut by max_tokens was dropped ({how})"
-    return [_lost(case, f"cut-call {how}", title, "certain" if is_measured else "hint")]
+    return [_lost(case, f"cut-call {how}", title, confidence)]
 
 
 def is_too_little(text: str, chunks: int, tokens: int) -> bool:

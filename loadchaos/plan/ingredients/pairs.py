@@ -142,7 +142,7 @@ def _cut_answer(pair: Pair) -> list[Op]:
     first = pair.first
     if apis.promises_of(first).choices == 1 and not first.expect.invalid:
         first = apis.changed(first, Request(temperature=0))
-    return [first, replace(after(first), follows="a")]
+    return [first, replace(after(first), follows="a", twin="a")]
 
 
 @entry(
