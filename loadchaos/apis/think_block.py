@@ -20,7 +20,7 @@ INLINE_HABITS: frozenset[Habit] = frozenset({"thinks-aloud", "thinks-from-prompt
 _TAG_NAME = r"(?:\w+[:|])?(?:think\w{0,7}|thought)"
 OPENER = re.compile(rf"\s*(?:<{_TAG_NAME}>|\[THINK\]|◁think▷|<\|START_THINKING\|>|<\|channel>thought)")
 CLOSER = re.compile(rf"(?:</{_TAG_NAME}>|\[/THINK\]|◁/think▷|<\|END_THINKING\|>|<channel\|>)\s*")
-_CUT_OPENER = re.compile(r"\s*[<\[◁][\w:|]{0,16}")
+CUT_OPENER = re.compile(r"\s*[<\[◁][\w:|]{0,16}")
 """In some vocabularies the opening tag is several tokens, so a limit may cut it."""
 
 
@@ -58,7 +58,7 @@ def _split(choice: Choice, promises: Promises, starts_inside: bool) -> Choice:
         return choice
     opener = OPENER.match(text)
     if opener is None and choice.finish in (None, "length") and not starts_inside:
-        opener = _CUT_OPENER.fullmatch(text) if text.strip() != "[" or not promises.json else None
+        opener = CUT_OPENER.fullmatch(text) if text.strip() != "[" or not promises.json else None
     if opener is None and not starts_inside:
         return choice
     start = opener.end() if opener else 0

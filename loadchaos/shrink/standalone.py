@@ -168,6 +168,9 @@ class Events:
 def split_reasoning(choice: dict[str, Any], think: dict[str, Any]) -> None:
     """Moves a leading think block from the content to the reasoning, for a server that has no parser for it."""
     text, opener = choice["content"], re.match(think["opener"], choice["content"])
+    may_start_json = think["json"] and text.strip() == "["
+    if not (opener or think["starts_inside"] or may_start_json) and choice["finish"] in ("", "length"):
+        opener = re.fullmatch(think["cut_opener"], text)
     if choice["reasoning"] or not (opener or think["starts_inside"]):
         return
     start = opener.end() if opener else 0
@@ -311,7 +314,9 @@ def shows_fault(reply: Reply, rule: dict[str, Any]) -> bool | None:
 
 def shifts(twin: Reply, reply: Reply) -> Iterator[float]:
     """At each position, the largest change among the top token and those with a chance of 5% or more."""
-    for (old, _, before), (new, _, after) in zip(twin.logprobs, reply.logprobs):  # noqa: B905
+    if not (lists_reasoning(twin) and lists_reasoning(reply)):
+        return
+    for (old, old_logprob, before), (new, new_logprob, after) in zip(twin.logprobs, reply.logprobs):  # noqa: B905
         if before and after:
             # A token that the other list lacks is at most as likely as that list's last.
             yield max(
@@ -321,8 +326,15 @@ def shifts(twin: Reply, reply: Reply) -> Iterator[float]:
                 if logprob > -3 or logprob == max(ours.values())
             )
         # From here on the two continue different texts, or may: parts of characters are all spelled alike.
-        if old != new or not old or "\ufffd" in old:
+        is_sure = before and after and min(old_logprob or 0, new_logprob or 0) > -0.05
+        if old != new or ((not old or "\ufffd" in old) and not is_sure):
             return
+
+
+def lists_reasoning(reply: Reply) -> bool:
+    """Logprobs of the answer alone cannot be lined up with another reply's."""
+    reasoning, content = reply.choices[0]["reasoning"], reply.choices[0]["content"]
+    return not reasoning or 2 * sum(len(token) for token, _, _ in reply.logprobs) >= len(reasoning + content)
 
 
 def is_greedy(reply: Reply) -> bool:
@@ -361,13 +373,16 @@ def deviates(twin: Reply, reply: Reply, same: str, within: float, prompt: str) -
         [twin.usage[1], reply.usage[1]],
         twin.choices[0]["finish"] == reply.choices[0]["finish"] == "length",
     )
+    has_answer = (
+        reply.choices[0]["content"] or not reply.choices[0]["reasoning"] or reply.choices[0]["finish"] != "length"
+    )
     can_tell, is_wrong = {
         "logprobs": (shift is not None, (shift or 0) > within),
         "sampling": (new and is_greedy(twin), not is_greedy(reply)),
         "penalties": (shift is not None, is_beyond_a_tie(twin, reply, shift or 0)),
         "detokenizer": (same_tokens, text_differs),
         "seed": (shift is not None and shift < 0.01, text_differs),
-        "facts": (recalled, any(each not in reply.choices[0]["content"] for each in recalled)),
+        "facts": (recalled and has_answer, any(each not in reply.choices[0]["content"] for each in recalled)),
         "length": (are_cut and None not in counts, abs((counts[0] or 0) - (counts[1] or 0)) > 2),
         "text": (any(essence(twin)), essence(twin) != essence(reply)),
     }[same]

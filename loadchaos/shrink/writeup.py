@@ -163,6 +163,7 @@ def _think_block(op: Op, baseline: Baseline) -> Json:
         return {}
     think = {
         "opener": think_block.OPENER.pattern,
+        "cut_opener": think_block.CUT_OPENER.pattern,
         "closer": think_block.CLOSER.pattern,
         "starts_inside": "thinks-from-prompt" in habits,
         "json": promises.json,

@@ -92,7 +92,9 @@ def test_both_read_the_same(name):
 
 @pytest.mark.parametrize("habit", ["thinks-aloud", "thinks-from-prompt", "counts-right"])
 @pytest.mark.parametrize("finish", ["stop", "length"])
-@pytest.mark.parametrize("content", ["<think>hm</think>\n{}", "[THINK]hm", "hm</think>a", "hm", "a <think>"])
+@pytest.mark.parametrize(
+    "content", ["<think>hm</think>\n{}", "[THINK]hm", "hm</think>a", "hm", "a <think>", "<th", "["]
+)
 def test_both_find_the_same_reasoning_in_the_content(content, finish, habit):
     baseline, op, data = replace(BASELINE, habits=[habit]), Op(STREAM), chunk(finish, content=content) + DONE
     script = as_the_script_reads("chat", data)
