@@ -17,6 +17,11 @@ from loadchaos.data.exchange import Call
 from loadchaos.data.units import Json
 
 _SHAPING = re.compile("response_format|tools|structured_outputs|grammar|regex|ebnf|min_tokens|guided_.*|.*_penalty")
+_KNOWN_FIELD = re.compile(
+    f"{_SHAPING.pattern}|messages|input|system|model|stop.*|bad_words|text|output_config|.*schema|structural_tag"
+    "|tool_choice|chat_template"
+)
+"""In these fields, a text with spaces may be part of a schema, a grammar or a stop, and so of the fault."""
 _REASONING_SWITCH = re.compile(".*(reasoning|think|chat_template_(kw)?args).*")
 _PROSE_KEYS = (
     "content", "text", "prompt", "description", "reasoning", "reasoning_content", "user", "title", "suffix", "system",
@@ -192,19 +197,25 @@ def anonymized(body: Json, reword: Callable[[str], str], image: str) -> Json:
 def reworded(body: Json, reword: Callable[[str], str], mend: Callable[[Json], Json | None]) -> Json:
     """The body of any API with its prose reworded. `mend` gives what takes the place of an object, if anything does."""
 
-    def walk(value: Any, key: str) -> Any:
+    def walk(value: Any, key: str, is_vendors: bool) -> Any:
         if isinstance(value, dict) and (mended := mend(value)):
             return mended
         if isinstance(value, dict):
             is_person = value.get("role") in ("user", "system")
-            return {name: walk(item, name) for name, item in value.items() if not (is_person and name == "name")}
+            return {
+                name: walk(item, name, is_vendors) for name, item in value.items() if not (is_person and name == "name")
+            }
         if isinstance(value, list):
-            return [walk(item, key) for item in value]
+            return [walk(item, key, is_vendors) for item in value]
         if isinstance(value, str) and key == "arguments":
             return _STRING_OR_KEY.sub(lambda found: found[0] if found[1] else '"river"', value)
-        return reword(value) if isinstance(value, str) and value and key in _PROSE_KEYS else value
+        if not isinstance(value, str) or not value:
+            return value
+        # A vendor's own field may hold prose under any name. Settings and names have no spaces, and are in ASCII.
+        is_prose = key in _PROSE_KEYS or (is_vendors and (" " in value or not value.isascii()))
+        return reword(value) if is_prose else value
 
-    return {key: walk(value, key) for key, value in body.items() if key != "metadata"}
+    return {key: walk(value, key, not _KNOWN_FIELD.fullmatch(key)) for key, value in body.items() if key != "metadata"}
 
 
 SPEC = ApiSpec(

@@ -51,9 +51,9 @@ def compare(
 
     from loadchaos.report import compare as comparing
     from loadchaos.report.files import as_json
-    from loadchaos.store.database import read_record
+    from loadchaos.store.older_secrets import read_to_show
 
-    comparison = comparing.compare(read_record(old), read_record(new))
+    comparison = comparing.compare(read_to_show(old), read_to_show(new))
     if json:
         typer.echo(as_json(comparison), nl=False)
     else:

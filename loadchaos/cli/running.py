@@ -75,6 +75,7 @@ def run(
 
         from loadchaos.profile.load import flag_options, load_profile
         from loadchaos.store.database import read_record, store_regressions
+        from loadchaos.store.older_secrets import read_to_show
 
         options = flag_options(
             url=url, model=model, duration=duration, requests=requests, concurrency=concurrency, rate=rate,
@@ -83,7 +84,7 @@ def run(
         loaded = load_profile(profile, sets or (), options, on_progress=_file_progress())
         if baseline and loaded.old:
             raise UsageError("give --baseline or an old server to run against, not both")
-        earlier = read_record(baseline) if baseline else None
+        earlier = read_to_show(baseline) if baseline else None
         if shrink and out:
             guard_earlier_reproductions(out)
         # Until here nothing has been sent or written, so a signal may end the process as usual.

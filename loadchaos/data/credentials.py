@@ -13,13 +13,20 @@ from urllib.parse import unquote, unquote_plus
 URL = re.compile(r"\b[a-z][a-z0-9+]{1,24}://[^\s'\"]+", re.IGNORECASE)
 
 _SECRET_WORD = re.compile(r"secret|passw(or)?d|passphrase|credential|authorization|cookie|signature|connection_?string")
-_SECRET_END = re.compile(r"(^|_|api|access|auth)(key|token)(_?\d+)?$|api_?keys$|(^|_)(auth|sig|pass|jwt|bearer)$")
+_SECRET_END = re.compile(r"(^|_|api|access|auth)(key|token)(_?\d+)?$|api_?keys$|(^|_)(auth|sig|pass|pwd|jwt|bearer)$")
 _HARMLESS = re.compile(
     r"_(file|path|dir|env|name|header|stdin)$|(^|_)(bos|eos|pad|unk|stop|start|end|first|per|max|cache|idempotency"
-    r"|routing|public|ssl|tls)_(key|token)$"
+    r"|routing|public|ssl|tls|type|sort|partition|image|video|audio|mask|sep|cls|think|special)_(key|token)$"
 )
 _SCHEME = re.compile(r"^(bearer|basic|token|api-?key)\s+", re.IGNORECASE)
 _USERINFO = re.compile(r"(?:://|^)(?P<value>[^\s/?#'\"]+)@")
+_URL_PASSWORD = re.compile(r"""://[^\s:/@\['"]*:(?!(?:\d+|\$[^/@]+)[/?#,'])(?P<value>(?:(?!://)[^\s"@])+)@""")
+"""People do not escape the `/`, `#` or `'` in a password. A port, or a variable for one, is no password's start."""
+_DSN_PASSWORD = re.compile(
+    r"""(?<![^\s='"])[\w.-]+:(?P<value>[^\s/@'"]+)@(?:(?:tcp|unix)\(|(?!sha\d+:)[\w.-]+(?::\d+\b|/))"""
+)
+"""A login with no scheme, such as `app:X@tcp(db:3306)/app`. An image's `name:tag@sha256:…` is none."""
+_ODBC_PASSWORD = re.compile(r"""(?<=\S;)PWD=(?P<value>[^\s;'"]+)""")
 _BEARER = re.compile(r"\b[Bb]earer +(?![a-z]{1,11}\b(?!-))(?P<value>[^\s'\"\\,;]+)")
 """A key after its scheme, under any header's name. In "a bearer token", the next word is none."""
 
@@ -59,6 +66,8 @@ _LOGIN = re.compile(rf"\bcurl{_OTHER_WORDS}(?:-[fiksvLNS]*[uU](?:{_GAP})?|--(?:p
 @lru_cache(maxsize=4096)
 def looks_secret(name: str) -> bool:
     """Whether the name of a header, variable, flag, query parameter or field suggests that its value is a secret."""
+    if name == "PWD":
+        return False  # It is the shell's working directory.
     words = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
     return not _HARMLESS.search(words) and bool(_SECRET_WORD.search(words) or _SECRET_END.search(words))
 
@@ -71,7 +80,8 @@ def without_scheme(value: str) -> str:
 def credential_spans(text: str) -> list[tuple[int, int]]:
     """The start and the end of each word that a flag, a header, an assignment or a URL takes as a credential."""
     logins = [match for pattern in (_LOGIN, _USERINFO) for match in pattern.finditer(text)]
-    spans = [match.span("value") for match in (*_passwords(text), *_KEY_LIST.finditer(text))]
+    others = [match for pattern in (_KEY_LIST, _URL_PASSWORD, _DSN_PASSWORD) for match in pattern.finditer(text)]
+    spans = [match.span("value") for match in (*_passwords(text), *others)]
     # The user's name is not a secret, unless it stands alone.
     return spans + [(match.start("value") + match["value"].find(":") + 1, match.end("value")) for match in logins]
 
@@ -80,6 +90,9 @@ def secrets_in_text(text: str) -> Iterator[str]:
     """The credentials in a command, a variable's value or a setting. They may still hold the shell's variables."""
     for url in URL.findall(text):
         yield from secrets_in_url(url)
+    for pattern in _URL_PASSWORD, _DSN_PASSWORD:
+        for password in pattern.findall(text):
+            yield from (password, unquote(password))
     for match in _passwords(text):
         yield without_scheme(_unquoted(match["value"]))
     for keys in _KEY_LIST.findall(text):
@@ -115,7 +128,7 @@ def secrets_in_header(value: str) -> Iterator[str]:
 def _passwords(text: str) -> Iterator[re.Match[str]]:
     for pattern in _NAMED_VALUES:
         yield from (match for match in pattern.finditer(text) if looks_secret(match["name"]))
-    for pattern in (*_SHORT_FLAGS, _PIPED, _BEARER):
+    for pattern in (*_SHORT_FLAGS, _PIPED, _BEARER, _ODBC_PASSWORD):
         yield from pattern.finditer(text)
 
 

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 LEAST_SECRET_NUMBER = 1_000_000
 """A smaller number in a field such as `token` is a token's id, or a count."""
-_PLACEHOLDER = re.compile(r"\$\{\w+\}")
+PLACEHOLDER = re.compile(r"\$\{\w+\}")
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -107,7 +107,7 @@ class Redactor:
 
     def restore(self, value: T) -> T:
         def fill(text: str, _: str) -> str:
-            return _PLACEHOLDER.sub(lambda found: self._secrets.get(found[0], found[0]), text)
+            return PLACEHOLDER.sub(lambda found: self._secrets.get(found[0], found[0]), text)
 
         changed: T = _map_texts(value, fill) if self.placeholders else value
         return changed

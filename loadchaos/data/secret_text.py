@@ -12,8 +12,10 @@ import html
 import json
 import re
 from base64 import b64encode
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import accumulate, chain
 from typing import AnyStr, Literal, NamedTuple
 from urllib.parse import quote, quote_plus
 
@@ -37,7 +39,9 @@ _CONTEXT_CHARS = 80
 _WORD = r"(?:[A-Z]?[a-z]+|[A-Z]+)"
 _ORDINARY = re.compile(rf"(?=.{{,15}}\Z)(?:[-_ /]?{_WORD}(?:[-_ /]{_WORD})*[-_ /]?|\d+)")
 """A number or a few plain words, such as `required` or `max_tokens`, which a text may hold by chance."""
-_UNBROKEN = re.compile(rf"[A-Za-z0-9]{{{_SURE_PIECE},}}")
+_UNBROKEN = re.compile(r"[A-Za-z0-9]+")
+_NAME = re.compile(rf"{_WORD}?\d*")
+"""A word, a number, or a word with its version, such as `llama3`."""
 _PROSE = re.compile(r"[a-z\W_]*")
 _NEEDS_NO_ESCAPE = re.compile(r"[\w.-]*", re.ASCII)
 _LETTERS_AND_DIGITS = re.compile(r"(?=.*[A-Za-z])(?=.*\d).{4,}")
@@ -50,6 +54,7 @@ _LABEL = re.compile(r"(?<![\w-])(?P<name>[\w-]+)(?: provided)?(?P<gap>(?:[\s:=,\
 _NAME_ENDINGS = ("earer", "oken", "key", "word", "ecret", r" -\w")
 """Of the names and flags that a credential follows after a mere space."""
 _MARGIN = r"[ \t\r│┃|\\]*"
+_WRAP = re.compile(rf"{_MARGIN}(?:\n|\\n){_MARGIN}")
 _CUTS_BEFORE = re.compile(rf"(?:(?P<dots>…|\.\.\.|\*\*\*) ?|(?:\A|\n|\\n){_MARGIN})\Z")
 _CUTS_AFTER = re.compile(rf" ?(?P<dots>…|\.\.\.|\*\*\*)|{_MARGIN}(?:\Z|\n|\\n)")
 
@@ -110,7 +115,10 @@ class SecretText:
             else:
                 self._add_anchors(spelling, every=ANCHOR if placeholder in thorough else len(spelling))
                 ends |= {spelling[:ANCHOR], spelling[-ANCHOR:]}
-        self._ends_in_json = {_in_json(end)[:ANCHOR] for end in ends}
+        # A server that wraps its lines may break both ends.
+        long_secrets = [secret for secret in list(placeholders)[:_THOROUGH_SECRETS] if len(secret) >= 3 * ANCHOR]
+        middles = {secret[len(secret) // 2 :][:ANCHOR] for secret in long_secrets if not URL.fullmatch(secret)}
+        self._signs_in_json = {_in_json(sign)[:ANCHOR] for sign in ends | middles}
         short.sort(key=len, reverse=True)
         self._short = re.compile(rf"(?:{'|'.join(map(re.escape, short))})(?![\w-])") if short else None
         self._short_in_json = re.compile("|".join(map(_outside_prose, short)).encode()) if short else None
@@ -124,10 +132,10 @@ class SecretText:
                 self._holders[anchor].append((spelling, offset))
 
     def may_be_in_json(self, encoded: bytes) -> bool:
-        """A quick test for the start or the end of any secret."""
+        """A quick test for the start, the middle or the end of any secret."""
         if self._short_in_json and self._short_in_json.search(encoded):
             return True
-        return any(_anchors_in(encoded, self._ends_in_json))
+        return any(_anchors_in(encoded, self._signs_in_json))
 
     def replaced(self, text: str, *, spare_words: bool = False) -> str:
         """With `spare_words`, a secret that is a plain word is replaced only as a credential, like a short one."""
@@ -142,21 +150,44 @@ class SecretText:
         return "".join(parts) + text[position:]
 
     def _long_secrets(self, text: str, spare_words: bool) -> Iterator[_Found]:
-        hits = [(anchor, at) for anchor in _anchors_in(text, self._shapes) for at in _places(anchor, text)]
-        is_replaced = bytearray(len(text) if hits else 0)
-        for anchor, at in hits:
-            for offset, length in self._shapes[anchor]:
-                start, end = at - offset, at - offset + length
-                placeholder = self._spellings.get(text[start:end]) if start >= 0 and end <= len(text) else None
-                if placeholder and 0 in is_replaced[start:end] and _is_whole_secret(text, start, end, spare_words):
-                    is_replaced[start:end] = b"\1" * length
-                    yield _Found(start, end, placeholder)
+        hits = self._hits(text)
+        if not hits:
+            return
+        is_replaced = bytearray(len(text))
+        for found in chain(self._whole_secrets(text, hits, spare_words), self._wrapped_secrets(text)):
+            is_replaced[found.start : found.end] = b"\1" * (found.end - found.start)
+            yield found
         for anchor, at in hits:
             for spelling, offset in self._holders.get(anchor, ()):
                 span = _piece(text, at, spelling, offset) if 0 in is_replaced[at : at + ANCHOR] else None
                 if span:
                     is_replaced[slice(*span)] = b"\1" * (span[1] - span[0])
                     yield _Found(*span, self._spellings[spelling])
+
+    def _hits(self, text: str) -> list[tuple[str, int]]:
+        return [(anchor, at) for anchor in _anchors_in(text, self._shapes) for at in _places(anchor, text)]
+
+    def _whole_secrets(self, text: str, hits: list[tuple[str, int]], spare_words: bool) -> Iterator[_Found]:
+        spans = {(at - offset, at - offset + length) for anchor, at in hits for offset, length in self._shapes[anchor]}
+        for start, end in spans:
+            placeholder = self._spellings.get(text[start:end]) if start >= 0 and end <= len(text) else None
+            if placeholder and _is_whole_secret(text, start, end, spare_words):
+                yield _Found(start, end, placeholder)
+
+    def _wrapped_secrets(self, text: str) -> Iterator[_Found]:
+        """Each line's part of a secret that is whole once the lines are joined. Such a part may be a single letter."""
+        if "\n" not in text and "\\n" not in text:
+            return
+        edges = [0, *(edge for wrap in _WRAP.finditer(text) for edge in wrap.span()), len(text)]
+        lines = list(zip(edges[::2], edges[1::2], strict=True))
+        joined = "".join(text[start:end] for start, end in lines)
+        offsets = list(accumulate((end - start for start, end in lines), initial=0))
+        for found in self._whole_secrets(joined, self._hits(joined), spare_words=True):
+            first, last = bisect_right(offsets, found.start) - 1, bisect_left(offsets, found.end)
+            for (start, end), offset in zip(lines[first:last], offsets[first:last], strict=True):
+                shift = start - offset
+                if start < end:
+                    yield _Found(max(start, found.start + shift), min(end, found.end + shift), found.placeholder)
 
     def _short_secrets(self, text: str) -> Iterator[_Found]:
         matches = self._short.finditer(text) if self._short else ()
@@ -276,14 +307,18 @@ def _side(spelling: str, position: int, cut: re.Match[str] | None, neighbour: st
     return "mid-word" if is_mid_word else "open"
 
 
+def _is_random(piece: str, least: int) -> bool:
+    """Whether it has so many letters and digits in a row that are no name."""
+    return any(len(run) >= least and not _NAME.fullmatch(run) for run in _UNBROKEN.findall(piece))
+
+
 def _was_cut(piece: str, sides: set[Side]) -> bool:
     if sides <= {"whole", "dots"}:
         return True
     if "open" in sides:
         # The text may go on in an escape that no spelling has.
-        is_random = any(not re.fullmatch(rf"{_WORD}|\d+", run) for run in _UNBROKEN.findall(piece))
-        return is_random or (len(piece) >= _LONG_PIECE and not _PROSE.fullmatch(piece))
+        return _is_random(piece, _SURE_PIECE) or (len(piece) >= _LONG_PIECE and not _PROSE.fullmatch(piece))
     if "mid-word" in sides:
-        return len(piece) >= _SURE_PIECE
+        return len(piece) >= _SURE_PIECE or _is_random(piece, ANCHOR)
     # Every line starts and ends somewhere, so one plain word there is not taken for a piece.
     return is_distinctive(piece) or (len(piece) >= _SURE_PIECE and not piece.strip("-_ /").isalnum())

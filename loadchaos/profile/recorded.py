@@ -1,7 +1,7 @@
 """The profile that a run recorded, read for what must stay out of any later output."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,14 +31,19 @@ def recorded_profile(profile_yaml: str) -> Conversion:
     return Conversion(parse_yaml(lenient, Place("the run's profile", Path.cwd(), line=1), mistakes), mistakes)
 
 
-def recorded_redactor(profile_yaml: str, checks: list[str] | None = None) -> Redactor:
+def recorded_redactor(
+    profile_yaml: str, checks: list[str] | None = None, bodies: Iterable[Json] | None = None
+) -> Redactor:
     """Hides what the run hid, as far as this environment and the requests files still hold it.
 
-    `checks` are those that will run now: like a command, they can read the whole environment.
+    `checks` are those that will run now: like a command, they can read the whole environment. `bodies` are searched in
+    place of the files.
     """
     conversion = recorded_profile(profile_yaml)
     profile = replace(conversion.profile, checks=checks or conversion.profile.checks)
-    in_files = (secret for body in _bodies_in_files(profile) for secret in secrets_in_body(body))
+    if bodies is None:
+        bodies = _bodies_in_files(profile)
+    in_files = (secret for body in bodies for secret in secrets_in_body(body))
     exported = {value: f"${{{name}}}" for name, value in os.environ.items() if name.startswith(SECRET_PREFIX)}
     redactor = Redactor(find_secrets(profile, conversion.templates, in_files, Known(exported, ())))
     outlet.register(redactor.output)

@@ -32,7 +32,10 @@ _SWITCHES = frozenset(("0", "1", "true", "false", "yes", "no", "on", "off", "non
 """What `--auth` or `USE_TOKEN` is set to when it turns something on or off."""
 _ALSO_TRAFFIC = re.compile(r"key|token|(thought_?)?signature|cookie", re.IGNORECASE)
 """Among a conversation's own fields these name a tool's argument, or the seal on a model's reasoning."""
+_OF_SECRETS = re.compile(r"(secrets|api_?keys|passwords)$", re.IGNORECASE)
+"""In an object with such a name each value is a secret, whatever its key."""
 _MAY_HOLD_WORDS = re.compile(r"[:=\s]")
+_OF_A_BARE_TURN = frozenset(("role", "content"))
 
 
 class Known(NamedTuple):
@@ -130,6 +133,8 @@ def _inherited(name: str, public: list[str]) -> list[str]:
 
 def secrets_in_body(body: Json) -> Iterator[str]:
     """The fields, at any depth, that are named like a secret, and the credentials of its URLs."""
+    if _is_plain(body):
+        return
     settings = settings_in(body)
     yield from _in_fields(settings, "", "", is_traffic=False)
     # Prompts and schemas are the traffic under test, and must be recorded as they are. Their texts are not searched.
@@ -138,12 +143,36 @@ def secrets_in_body(body: Json) -> Iterator[str]:
             yield from _in_fields(value, name, "", is_traffic=True)
 
 
+def _is_plain(body: Json) -> bool:
+    """A quick test that spares most of a large requests file the search: it has only small numbers and bare texts."""
+    for name, value in body.items():
+        if type(value) is list:
+            if _is_setting(name) or not all(map(_is_bare_turn, value)):
+                return False
+        elif type(value) is str:
+            if looks_secret(name) or (_is_setting(name) and _MAY_HOLD_WORDS.search(value)):
+                return False
+        elif isinstance(value, dict | tuple) or looks_secret(name):
+            return False
+    return True
+
+
+def _is_bare_turn(turn: Any) -> bool:
+    return type(turn) is dict and turn.keys() == _OF_A_BARE_TURN and type(turn["content"]) is str
+
+
+@lru_cache(maxsize=256)
+def _is_setting(field: str) -> bool:
+    return field in settings_in({field: None})
+
+
 def _in_fields(value: Any, name: str, parent: str, *, is_traffic: bool) -> Iterator[str]:
     if isinstance(value, dict):
         # A pair such as {"name": "Authorization", "value": ...} names its value as a key would.
         label = value["name"] if isinstance(value.get("name"), str) else name
+        holds_secrets = not is_traffic and _OF_SECRETS.search(name)
         for field, item in value.items():
-            yield from _in_fields(item, str(field), label, is_traffic=is_traffic)
+            yield from _in_fields(item, name if holds_secrets else str(field), label, is_traffic=is_traffic)
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _in_fields(item, name, parent, is_traffic=is_traffic)

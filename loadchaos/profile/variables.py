@@ -13,6 +13,10 @@ _IN_SHELL = re.compile(
     rf"""\\.|["']|\$(?P<bare>{NAME})|\$\{{(?P<name>{NAME})(?:(?P<colon>:?)(?P<how>[-+?=])(?P<word>(?:[^{{}}]|\{{[^{{}}]*\}})*))?\}}"""
 )
 """An escaped character, a quote, or one of the shell's references to a variable."""
+_NESTED_SHELL = re.compile(
+    r"(?:^|[;&|(\n])\s*(?:(?:exec|setsid|nohup)\s+)*(?:\S*/)?(?:ba|da|z)?sh\s+(?:-\w+\s+)*-\w*c\s+\Z"
+)
+"""What comes before a quoted command that runs in this same environment, and not in a container or over ssh."""
 
 
 def expand(text: str, context: Literal["setting", "body", "command"] = "setting") -> str:
@@ -54,14 +58,16 @@ def as_run(command: str) -> str:
 
     What only the shell can know stays as written: `$(...)`, and the variables that the command sets itself.
     """
-    quote = ""
+    quote, is_literal = "", False
 
     def fill(match: re.Match[str]) -> str:
-        nonlocal quote
+        nonlocal quote, is_literal
+        before = command[: match.start()]
         if match[0] in "'\"" and quote in ("", match[0]):
             quote = "" if quote else match[0]
+            is_literal = quote == "'" and not _NESTED_SHELL.search(before)
         name = match["bare"] or match["name"]
-        if not name or quote == "'" or _is_set_by(command[: match.start()], name):
+        if not name or is_literal or _is_set_by(before, name):
             return match[0]
         value = os.environ.get(name)
         is_set = bool(value) if match["colon"] else value is not None
@@ -76,7 +82,7 @@ def as_run(command: str) -> str:
 
 def _is_set_by(commands: str, name: str) -> bool:
     """An assignment counts once its command has ended: in `A=1 serve $A`, the shell fills in the old value."""
-    return bool(re.search(rf"(?:^|[\s;&(])(?:{name}=[^;&\n]*[;&\n]|(?:for|read) {name}\b)", commands))
+    return bool(re.search(rf"(?:^|[\s;&('])(?:{name}=[^;&\n]*[;&\n]|(?:for|read) {name}\b)", commands))
 
 
 def lacks_variable(command: str) -> bool:

@@ -16,6 +16,7 @@ import trio
 
 from loadchaos.data.address import parse_address
 from loadchaos.data.errors import InconclusiveError, UsageError
+from loadchaos.pool.spawn import redacted_stderr
 from loadchaos.profile.load import Loaded
 from loadchaos.ray.bridge import BridgeSettings, StartResult
 
@@ -121,11 +122,17 @@ def _bridge(settings: BridgeSettings, log: IO[bytes]) -> Iterator[socket.socket]
         del environment["RAY_ADDRESS"]  # Ray would use this value in place of `auto`.
     control, theirs = socket.socketpair()
     with control:
-        with theirs:
+        with theirs, redacted_stderr() as messages:
             # The bridge's stdout tells the user of a lost worker, and its stderr carries Ray's own logging.
             # Ray adds the working directory to the actors' import path, so it must not be the user's directory.
             process = subprocess.Popen(
-                command, stdin=theirs.fileno(), stdout=2, stderr=log, cwd="/", env=environment, start_new_session=True
+                command,
+                stdin=theirs.fileno(),
+                stdout=messages,
+                stderr=log,
+                cwd="/",
+                env=environment,
+                start_new_session=True,
             )
         with process:
             try:

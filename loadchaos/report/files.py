@@ -12,19 +12,20 @@ import msgspec
 from loadchaos.data.errors import LoadchaosError, WriteError
 from loadchaos.report import html, junit, markdown, upgrade
 from loadchaos.report.summary import Summary, summarize
-from loadchaos.store.database import FILE_NAME, read_record, store_regressions
+from loadchaos.store.database import FILE_NAME, store_regressions
 from loadchaos.store.folder import OLD_SIDE, is_live
+from loadchaos.store.older_secrets import read_to_show
 
 
 def write_reports(folder: Path) -> Summary:
     """Rebuild every report from run.db. The smallest go first, in case the disk is nearly full."""
     # Asked first, so that a run which ends between the two questions is not called cut short.
     live = folder.is_dir() and is_live(folder)
-    record = read_record(folder)
+    record = read_to_show(folder)
     if record.run.against and (folder / OLD_SIDE / FILE_NAME).is_file():
         write_reports(folder / OLD_SIDE)
         if record.run.against.doubts is None and record.run.state != "running":
-            compared = upgrade.judged(record, read_record(folder / OLD_SIDE), record.run.against)
+            compared = upgrade.judged(record, read_to_show(folder / OLD_SIDE), record.run.against)
             record.run.against, record.run.regressions = compared
             store_regressions(folder, record.run.regressions, record.run.against)
     summary = summarize(record, live=live)

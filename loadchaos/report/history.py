@@ -12,8 +12,9 @@ from loadchaos.report.files import write_atomically
 from loadchaos.report.summary import Figures, Summary, summarize
 from loadchaos.report.templates import template
 from loadchaos.report.text import milliseconds, number
-from loadchaos.store.database import FILE_NAME, read_record
+from loadchaos.store.database import FILE_NAME
 from loadchaos.store.folder import is_live
+from loadchaos.store.older_secrets import read_to_show
 
 _TREND_RUNS = 60
 _TRENDS: list[tuple[str, Callable[[Figures], float | None], Callable[[float], str]]] = [
@@ -77,7 +78,7 @@ def write_history(directory: Path, *, on_skip: Callable[[str], None] = lambda re
 
 def _entry(folder: Path) -> Entry:
     live = is_live(folder)
-    summary = summarize(read_record(folder), live=live)
+    summary = summarize(read_to_show(folder), live=live)
     link = f"./{quote(os.fsencode(folder.name))}/report.html" if (folder / "report.html").exists() else ""
     return Entry(folder.name, link, summary)
 

@@ -26,13 +26,14 @@ from loadchaos.data.record import Record, Run, Window
 from loadchaos.own_checks.process import CheckProcess, is_checkable, may_be_checkable
 from loadchaos.profile.load import load_profile
 from loadchaos.profile.recorded import recorded_redactor
+from loadchaos.store import older_secrets
 from loadchaos.store.database import FILE_NAME, LOST_WRITE_MARK, Database, check_history, read_history, read_record
 from loadchaos.store.folder import LOG_NAME, OLD_SIDE, is_live, new_folder, write_profile
 
 _SETTABLE = ("slo", "findings", "require", "checks")
 """Every other key shapes what was sent or waited for, which is over."""
 _RECENT_EXCHANGES = 1500
-_RECORD_FILES = (FILE_NAME, f"{FILE_NAME}-wal", LOST_WRITE_MARK)
+_RECORD_FILES = (FILE_NAME, f"{FILE_NAME}-wal", LOST_WRITE_MARK, LOG_NAME)
 
 
 @dataclass
@@ -64,9 +65,9 @@ def judge_folder(folder: Path, out: Path | None, sets: Sequence[str], *, allow_c
             if old_run.seed != run.seed:
                 raise UsageError(f"{folder / OLD_SIDE} has another seed, so it is not the other half of this run")
         # Nothing is written until both sides have been judged, so a refusal leaves no half of a run behind.
-        out = _write_out(folder, copy, run, out)
+        out = _write_out(copy, run, out)
         if run.against:
-            _write_out(folder / OLD_SIDE, old_copy, old_run, out / OLD_SIDE)
+            _write_out(old_copy, old_run, out / OLD_SIDE)
     return out
 
 
@@ -76,6 +77,7 @@ def _key_of(assignment: str) -> str:
 
 
 def _judge_in_place(copy: Path, sets: Sequence[str], *, allow_commands: bool) -> Run:
+    older_secrets.remove_from(copy)
     record, rejudged = read_record(copy), None
     run, errors = record.run, _errors(record)
     if run.judged_by:
@@ -114,11 +116,10 @@ def _judge_in_place(copy: Path, sets: Sequence[str], *, allow_commands: bool) ->
     return run
 
 
-def _write_out(folder: Path, copy: Path, run: Run, out: Path | None) -> Path:
-    out = new_folder(out, f"{run.profile_name}-judged", with_log=(folder / LOG_NAME).exists())
+def _write_out(copy: Path, run: Run, out: Path | None) -> Path:
+    out = new_folder(out, f"{run.profile_name}-judged", with_log=(copy / LOG_NAME).exists())
     write_profile(out, run.profile_yaml)
     _copy(copy, out, *_RECORD_FILES)
-    _copy(folder, out, LOG_NAME)
     return out
 
 

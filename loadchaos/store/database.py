@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 import msgspec
 
@@ -67,6 +67,18 @@ class Database:
         with self._writing():
             self._connection.executescript(f"{damage.SCHEMA} PRAGMA user_version = {FORMAT};")
 
+    def redact_again(self) -> None:
+        """Pass all that is stored through this redactor, and leave no trace of what it replaces."""
+        with self._writing():
+            for kind in get_args(Document):
+                query = "SELECT number, json FROM documents WHERE kind = ?"
+                for number, blob in self._connection.execute(query, (kind.__name__.lower(),)).fetchall():
+                    self.put(number, msgspec.json.decode(damage.unpack(blob), type=kind))
+            if self._connection.execute("PRAGMA user_version").fetchone()[0] > 1:
+                self._events.redact_again()
+            self._connection.commit()
+            self._connection.execute("VACUUM")
+
     def add_events(self, events: list[Event]) -> None:
         rows = [event.row for event in events if isinstance(event, Ended)]
         for row in rows:
@@ -80,6 +92,11 @@ class Database:
             self._connection.execute("DELETE FROM documents WHERE kind = 'finding'")
         for finding in findings:
             self.put(int(finding.id[1:]), finding)
+
+    def drop_findings(self, numbers: Iterable[int]) -> None:
+        with self._writing():
+            rows = ((number,) for number in numbers)
+            self._connection.executemany("DELETE FROM documents WHERE kind = 'finding' AND number = ?", rows)
 
     def update_rows(self, rows: list[Row]) -> None:
         """Enter what a new judge made of these requests."""
@@ -165,6 +182,11 @@ def _documents(connection: sqlite3.Connection, kind: type[T]) -> list[T]:
     query = "SELECT json FROM documents WHERE kind = ? ORDER BY number"
     found: Iterable[tuple[object]] = connection.execute(query, (kind.__name__.lower(),))
     return [msgspec.json.decode(damage.unpack(blob), type=kind) for (blob,) in found]
+
+
+def read_format(folder: Path) -> int:
+    with _reading(folder) as (_, version):
+        return version
 
 
 def read_record(folder: Path) -> Record:

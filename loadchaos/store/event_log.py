@@ -2,7 +2,7 @@
 
 import sqlite3
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, Union
@@ -44,6 +44,15 @@ class EventWriter:
     def write(self, events: list[Event]) -> None:
         for start in range(0, len(events), _CHUNK_EVENTS):
             self._write_chunk(events[start : start + _CHUNK_EVENTS])
+
+    def redact_again(self) -> None:
+        """Rewrite the stored events and parts, one at a time."""
+        tables = ("history", "events", _events_decoder()), ("parts", "json", msgspec.json.decode)
+        for table, column, decode in tables:
+            for (row,) in self._connection.execute(f"SELECT rowid FROM {table}").fetchall():
+                (blob,) = self._connection.execute(f"SELECT {column} FROM {table} WHERE rowid = ?", (row,)).fetchone()
+                safe = self._compress(decode(unpack(blob)))
+                self._connection.execute(f"UPDATE {table} SET {column} = ? WHERE rowid = ?", (safe, row))
 
     def _write_chunk(self, events: list[Event]) -> None:
         parts: dict[str, bytes] = {}
@@ -92,9 +101,13 @@ def _without_texts(event: Event) -> Event:
     return event
 
 
+def _events_decoder() -> Callable[[bytes], Any]:
+    return msgspec.json.Decoder(list[Union[*Event.__subclasses__()]]).decode  # type: ignore[misc]
+
+
 def read_events(connection: sqlite3.Connection) -> Iterator[Event]:
     """The whole history, a chunk at a time."""
-    decode = msgspec.json.Decoder(list[Union[*Event.__subclasses__()]]).decode  # type: ignore[misc]
+    decode = _events_decoder()
 
     @lru_cache(maxsize=256)
     def part(digest: str) -> Any:

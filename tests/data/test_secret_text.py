@@ -107,3 +107,17 @@ def test_finished_output_keeps_its_syntax(key):
         "completed": 123456,
         "launch": "serve --api-key ${KEY}",
     }
+
+
+@pytest.mark.parametrize("width", [14, 17, 24, 28])
+def test_a_wrapped_secret_leaves_no_letter(width):
+    secret = "Abcdefg8Kq7vWx2nJhtrPlainword"
+    for start in range(width):
+        lines = textwrap.wrap("." * start + secret + ".", width)
+        stored = json.loads(Redactor({secret: "${K}"}).encode("\n  ".join(lines)))
+        assert not stored.replace("${K}", "").strip(". \n"), stored
+
+
+@pytest.mark.parametrize("piece", ["KqvWxnJ", "dYcfgAb"])
+def test_a_few_random_letters_of_a_secret(piece):
+    assert Redactor({"KqvWxnJhtrPldYcfgAb": "${KEY}"}).text(f"bad key {piece} today") == "bad key ${KEY} today"

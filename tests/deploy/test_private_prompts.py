@@ -9,6 +9,9 @@ import pytest
 from cli.in_process import invoke
 from drive.servers import profile_for, run
 
+from loadchaos.data.op import Op
+from loadchaos.shrink.anonymize import without_prompts
+
 PRIVATE = "Marmalade Ötter has\na cold"
 BODY = {"messages": [{"role": "user", "content": PRIVATE}], "max_tokens": 31}
 WORKLOADS = [{"kind": "custom", "body": BODY}]
@@ -30,6 +33,13 @@ def failing(log, *, only_private=False):
         return request.refuse(500, f"cannot handle {prompt}")
 
     return gate
+
+
+def test_a_prompt_in_a_vendors_own_field_is_reworded():
+    fields = {"chat_template_kwargs": {"system_prompt": PRIVATE}, "documents": [PRIVATE], "query": PRIVATE}
+    reworded = without_prompts(Op(BODY | fields | {"stop": ["the end"], "reasoning_effort": "low"})).body
+    assert_private(json.dumps(reworded))
+    assert (reworded["stop"], reworded["reasoning_effort"]) == (["the end"], "low")
 
 
 def test_the_webhook_gets_no_prompt(serve, tmp_path):

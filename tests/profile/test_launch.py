@@ -35,3 +35,11 @@ def test_a_launch_with_variables_serves_only_its_own_port(launch, url, monkeypat
         return load_profile({"target": {"url": url, "launch": launch}}, [], {"target.url": given}).profile.target.launch
 
     assert (kept("other:81"), kept("other:82")) == (launch, "")
+
+
+def test_a_nested_shell_fills_in_its_own_variables(monkeypatch):
+    monkeypatch.setenv("FLAGS", "--tokens 3")
+    assert as_run("cd a && exec setsid /bin/bash -lc 'serve $FLAGS'").endswith("-lc 'serve --tokens 3'")
+    # These have another environment, or no shell.
+    for command in "docker run image sh -c 'serve $FLAGS'", "env -i sh -c 'serve $FLAGS'", "python -c 'a $FLAGS'":
+        assert as_run(command) == command

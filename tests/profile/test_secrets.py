@@ -242,3 +242,47 @@ def test_a_webhook_beside_the_server_leaves_the_servers_url_public(load, server,
     loaded = load(json.dumps({"target": {"url": server}, "notify": {"webhook": server + path}}))
     assert f"url: {quote(server)}\n" in loaded.yaml and SECRET not in loaded.yaml
     assert loaded.redactor.text(server) == server
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "Server=db;Uid=app;Pwd=@@;",
+        "app:@@@tcp(db:3306)/app",
+        "app:@@@db:5432/app",
+        "postgres://app:ab/@@@db/app",
+        "postgres://app:ab#@@@db/app",
+        "postgres://app:ab?@@@db/app",
+        "postgres://app:it's@@@db/app",
+        "amqp://app:first-one@a,amqp://app:@@@b",
+        "my-db.v2://app:@@@db",
+    ],
+)
+def test_a_password_in_any_connection_string(load, monkeypatch, value):
+    monkeypatch.setenv("DATABASE", value.replace("@@", SECRET, 1))
+    redactor = load("target: {launch: serve $DATABASE}").redactor
+    assert "s3cr3t" not in redactor.text("connecting to " + value.replace("@@", SECRET, 1))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--image-token image_pad --cache-type-key q8_0 --think-end-token THINK_END --mask-token <mask_1>",
+        "--hub http://mirror:8080/models/llama@main --notify https://h:443?to=ops@example.com",
+        "--image registry:5000/vllm@sha256:0a1b2c3d --base vllm:v0.26@sha256:0a1b2c3d --from me@host:/models/a",
+    ],
+)
+def test_flags_that_hold_no_secret_are_recorded(load, monkeypatch, flags):
+    monkeypatch.setenv("FLAGS", flags)
+    monkeypatch.setenv("PWD", "/no/longer/there-1")
+    text = f"{flags} /no/longer/there-1"
+    assert load("target: {launch: cd $PWD; serve $FLAGS}").redactor.text(text) == text
+
+
+@pytest.mark.parametrize(
+    "fields", [{"db_pwd": SECRET}, {"secrets": {"openai": SECRET}}, {"api_keys": {"team": [SECRET]}}]
+)
+def test_more_fields_that_hold_secrets(load, fields):
+    ordinary = {"credentials": {"type": "service_account", "region": "us-east-1"}}
+    loaded = load(json.dumps({"workloads": [{"kind": "custom", "body": ASK | fields | ordinary}]}))
+    assert SECRET not in loaded.yaml and "service_account" in loaded.yaml and "us-east-1" in loaded.yaml
