@@ -8,9 +8,11 @@ from email.utils import parsedate_to_datetime
 import msgspec
 
 from loadchaos.data.exchange import Refusal, clip
+from loadchaos.data.wording import ends
 
 DECODE_ERRORS = (ValueError, RecursionError, msgspec.MsgspecError)
-_MESSAGE_CHARS = 600
+_END_CHARS = 2000
+"""So much of each end of a message is kept. A traceback tells what went wrong in its last lines."""
 _NAMED_STATUSES = {"invalid_request_error": 400, "invalid_prompt": 400, "server_error": 500, "api_error": 500}
 """Inside a stream, the Messages and Responses APIs give one of these names in place of a status."""
 _NUMBER = re.compile(r"[0-9]{1,12}(\.[0-9]*)?")
@@ -25,15 +27,22 @@ def read_refusal(data: bytes, status: int = 0) -> Refusal:
     try:
         body = msgspec.json.decode(data)
     except DECODE_ERRORS:
-        return Refusal(" ".join(excerpt(data, _MESSAGE_CHARS).split()), status)
+        text = _text(data).strip()
+        if text.startswith("<"):
+            text = " ".join(text.split())  # The first line of a proxy's HTML page says nothing.
+        return Refusal(ends(text, _END_CHARS, _END_CHARS), status)
     error = body.get("error") or body if isinstance(body, dict) else body
     fields = error if isinstance(error, dict) else {"message": error}
     message = fields.get("message") or fields.get("detail")
     stated = fields.get("code") or fields.get("http_status_code")
     code = int(stated) if isinstance(stated, int | str) and re.fullmatch("[1-5][0-9][0-9]", str(stated)) else 0
     code = code or _NAMED_STATUSES.get(str(stated or fields.get("type")), 0)
-    text = clip(message, _MESSAGE_CHARS) if isinstance(message, str) else excerpt(data, _MESSAGE_CHARS)
-    return Refusal(text, status or code)
+    text = message if isinstance(message, str) else _text(data)
+    return Refusal(ends(text, _END_CHARS, _END_CHARS), status or code)
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")
 
 
 def retry_after_s(headers: Mapping[str, str], now: float) -> float:

@@ -5,9 +5,7 @@ compared so: those that say too little, those that hold free text, and those tha
 also tells when one cause has gained a second fault, since two bugs may give one message.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
-from itertools import takewhile
+from collections import Counter, defaultdict
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -15,8 +13,13 @@ from msgspec.structs import replace
 from loadchaos.apis import CONVERSING
 from loadchaos.check.reply.envelope import GATEWAY_TIMEOUT
 from loadchaos.check.same_corruption import corruption_likeness
+from loadchaos.check.server import free_text
+from loadchaos.check.server.free_text import RECURRING
+from loadchaos.data.codes import Code
+from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import API, OTHER_CAUSES, QUOTES, Finding
-from loadchaos.data.wording import failure_cause, gist
+from loadchaos.data.redact import PLACEHOLDER
+from loadchaos.data.wording import CLIPPED_CHARS, failure_cause, gist, is_clipped
 from loadchaos.plan.per_api import qualified
 
 Likeness = Literal["same", "unknown", "different"]
@@ -24,8 +27,7 @@ Likeness = Literal["same", "unknown", "different"]
 _UNEXPLAINED = {("crash", "gone"), ("crash", "restarted"), ("orphan", "idle")}
 """These causes say only that it happened, so any other cause of their code may be the same fault seen more closely."""
 _NOT_FROM_THE_MESSAGE = (GATEWAY_TIMEOUT, "too-long", "invalid")
-_RECURRING = 3
-"""A message that has come this often is fixed. So many that came only once and start alike hold free text."""
+_FORMAT_2_CAUSE_CHARS = 60
 _CHANCE_OF_SPREAD = 0.0005
 """The accepted chance of seeing a second fault under a cause that has only one."""
 
@@ -51,11 +53,13 @@ def likeness(one: Finding, other: Finding) -> Likeness:
     if OTHER_CAUSES in (one.cause, other.cause):
         # Only causes that stayed rare are forgotten.
         named = [finding for finding in (one, other) if finding.cause != OTHER_CAUSES]
-        return "different" if any(finding.count >= _RECURRING for finding in named) else "unknown"
+        return "different" if any(finding.count >= RECURRING for finding in named) else "unknown"
     if one.cause == other.cause or _names_workload(one, other) or _names_workload(other, one):
         return "same"
-    if _is_part_of(one, other):
+    if _is_part_of(one, other) or _differ_in_a_secret(one, other):
         return "same"
+    if _is_a_wording_of(one, other) or _is_a_wording_of(other, one):
+        return "unknown"
     if (one.code, one.cause) in _UNEXPLAINED or (other.code, other.cause) in _UNEXPLAINED:
         return "unknown"
     return "unknown" if one.cause_is_logged != other.cause_is_logged else "different"
@@ -79,7 +83,7 @@ def is_blind(finding: Finding) -> bool:
 
 
 def faults(findings: list[Finding]) -> list[Finding]:
-    """The findings, with one for each cause that a finding of other causes holds. These have that finding's id."""
+    """The findings, with one for each cause or wording that a finding holds. These have that finding's id."""
     found = []
     for finding in findings:
         if not finding.others:
@@ -87,7 +91,7 @@ def faults(findings: list[Finding]) -> list[Finding]:
         for other in finding.others:
             title = f"Among the rare causes: {other.cause}"
             fields = {"cause": other.cause, "severity": other.severity, "count": other.count, "title": title}
-            found.append(replace(finding, **fields, probes=0, others=[]))
+            found.append(replace(finding, **fields, probes=0, others=[], traits={}, trigger=[]))
     return found
 
 
@@ -108,18 +112,25 @@ def logged_faults(findings: list[Finding]) -> list[Finding]:
 def paired(new: list[Finding], old: list[Finding]) -> list[Pair]:
     """Each fault of the new run with its counterpart, and then those that only the old run has."""
     new_log, old_log = logged_faults(new), logged_faults(old)
-    new, old = faults(new), faults(old)
+    new_faults, old_faults = faults(new), faults(old)
     # The log of one server may not have been read.
     if new_log and old_log:
-        new, old = new + new_log, old + old_log
+        new_faults, old_faults = new_faults + new_log, old_faults + old_log
     # An error is preferred to a warning, and a frequent finding to a rare one.
-    candidates = sorted(old, key=lambda finding: (finding.severity != "error", -finding.count))
-    pairs = [_with_counterpart(finding, candidates) for finding in new]
-    matched = {id(pair.old) for pair in pairs if pair.is_certain}
-    pairs = _with_free_text_matched(pairs, [finding for finding in old if id(finding) not in matched])
-    matched = {id(pair.old) for pair in pairs}
-    left = [finding for finding in old if id(finding) not in matched]
-    return pairs + [Pair(None, finding) for finding in left if not _is_still_there(finding, pairs)]
+    candidates = sorted(old_faults, key=lambda finding: (finding.severity != "error", -finding.count))
+    pairs = [_with_counterpart(finding, candidates) for finding in new_faults]
+    settled = {id(side) for pair in pairs if pair.old and pair.is_certain for side in (pair.new, pair.old)}
+    free_text_pairs, in_families = [], set()
+    for code in free_text.CODES:
+        sides = [[fault for fault in side if fault.code == code] for side in (new_faults, old_faults)]
+        for family in free_text.families(_wording_counts([*sides[0], *sides[1]])):
+            new_members, old_members = (_members(family, side, settled) for side in sides)
+            in_families |= {id(member) for member in (*new_members, *old_members)}
+            free_text_pairs += _family_pairs(_by_finding(new_members, new), _by_finding(old_members, old))
+    pairs = [pair for pair in pairs if id(pair.new) not in in_families]
+    matched = in_families | {id(pair.old) for pair in pairs}
+    left = [finding for finding in old_faults if id(finding) not in matched]
+    return free_text_pairs + pairs + [Pair(None, finding) for finding in left if not _is_still_there(finding, pairs)]
 
 
 def second_fault(now: Finding, was: Finding) -> str:
@@ -167,35 +178,53 @@ def _is_still_there(old: Finding, pairs: list[Pair]) -> bool:
     return any(pair.new and likeness(old, pair.new) == "same" for pair in pairs)
 
 
-def _with_free_text_matched(pairs: list[Pair], unmatched: list[Finding]) -> list[Pair]:
-    """A message that holds the model's output never comes twice. If both runs have many such, they are one fault."""
-    families: dict[tuple[str, str], list[Finding]] = defaultdict(list)
-    for finding in unmatched:
-        if finding.count < _RECURRING:
-            families[finding.code, finding.cause.partition(" ")[0]].append(finding)
-    pairs = list(pairs)
-    for family in families.values():
-        places = list(_fitting(pairs, family)) if len(family) >= _RECURRING else []
-        if len(places) >= _RECURRING:
-            for number, place in enumerate(places):
-                pairs[place] = Pair(pairs[place].new, family[number % len(family)])
-    return pairs
+def _wordings(finding: Finding) -> set[str]:
+    """Its cause, or what today's causes of its examples would be."""
+    if finding.cause_is_whole or not _messages(finding):
+        return {finding.cause}
+    prefix = "refused " if finding.examples[0].symptom.cause.startswith("refused ") else ""
+    return {prefix + message for message in _messages(finding)}
 
 
-def _fitting(pairs: list[Pair], family: list[Finding]) -> Iterator[int]:
-    """The places of the new run's rare, unmatched causes that start and end as all of the family do."""
-    wordings = [finding.cause.split() for finding in family]
-    start, end = _common_start(wordings), _common_start([words[::-1] for words in wordings])
-    for place, (finding, old, is_certain) in enumerate(pairs):
-        if finding is None or (old and is_certain) or finding.code != family[0].code or finding.count >= _RECURRING:
-            continue
-        words = finding.cause.split()
-        if words[: len(start)] == start and words[::-1][: len(end)] == end:
-            yield place
+def _wording_counts(findings: list[Finding]) -> Counter[str]:
+    """Both runs are counted together, since a wording that is in each of them has come again."""
+    counts: Counter[str] = Counter()
+    for finding in findings:
+        wordings = _wordings(finding)
+        counts.update(dict.fromkeys(wordings, finding.count if len(wordings) == 1 else 1))
+    return counts
 
 
-def _common_start(wordings: list[list[str]]) -> list[str]:
-    return [words[0] for words in takewhile(lambda words: len(set(words)) == 1, zip(*wordings, strict=False))]
+def _members(family: free_text.Family, findings: list[Finding], settled: set[int]) -> list[Finding]:
+    wordings = set(family.wordings)
+    return [finding for finding in findings if id(finding) not in settled and _wordings(finding) <= wordings]
+
+
+def _by_finding(members: list[Finding], findings: list[Finding]) -> list[Finding]:
+    """One for each finding that holds some of the members. A finding of free text stands for itself, as a whole."""
+    whole = {(finding.id, finding.code): finding for finding in findings if finding.has_free_text}
+    held: dict[tuple[str, Code], list[Finding]] = defaultdict(list)
+    for member in members:
+        held[member.id, member.code].append(member)
+    return [whole.get(key) or free_text.summed(parts) for key, parts in held.items()]
+
+
+def _family_pairs(new: list[Finding], old: list[Finding]) -> list[Pair]:
+    """One or two wordings that fit the other run's free text may just as well be a fault of their own."""
+    if not (new and old):
+        return [Pair(finding, None) for finding in new] + [Pair(None, finding) for finding in old]
+    counterpart = free_text.summed(old)
+    is_certain = min(sum(finding.count for finding in new), counterpart.count) >= RECURRING
+    return [Pair(finding, counterpart, is_certain) for finding in new]
+
+
+def _differ_in_a_secret(one: Finding, other: Finding) -> bool:
+    """A key with no digit stays in a live run's cause, as its variable. Judging that run again leaves a gap there."""
+    return any(PLACEHOLDER.search(each.cause) for each in (one, other)) and gist(one.cause) == gist(other.cause)
+
+
+def _is_a_wording_of(finding: Finding, family: Finding) -> bool:
+    return family.has_free_text and free_text.fits(finding.cause, family.cause)
 
 
 def _names_workload(longer: Finding, shorter: Finding) -> bool:
@@ -219,9 +248,37 @@ def _across_releases(one: Finding, other: Finding) -> Likeness | None:
     if OTHER_CAUSES in (one.cause, other.cause):
         return "unknown"
     if _messages(one) and _messages(other):
-        return "different"
+        return _by_what_was_kept(older, newer)
     is_logged = older.code == "server-log" or older.cause_is_logged
     return "same" if is_logged and newer.cause.startswith(f"{older.cause}: ") else None
+
+
+def _by_what_was_kept(older: Finding, newer: Finding) -> Likeness:
+    """For messages that differ. The older finding kept only the start of each, and only three of them."""
+    old_errors, new_errors = _errors(older), _errors(newer)
+    has_lost_an_end = any(is_clipped(message) for message, _ in old_errors)
+    if has_lost_an_end and _messages(older) & {failure_cause(_clipped(failed)) for _, failed in new_errors}:
+        return "same"
+    old_starts, new_starts = ({_start(*error) for error in errors} for errors in (old_errors, new_errors))
+    may_hold_more = has_lost_an_end or len(_messages(older)) > 1
+    return "unknown" if may_hold_more and old_starts & new_starts else "different"
+
+
+def _errors(finding: Finding) -> list[tuple[str, Exchange]]:
+    exchanges = (example.exchange for example in finding.examples)
+    return [(exchange.reply.error.message, exchange) for exchange in exchanges if exchange.reply.error]
+
+
+def _start(message: str, exchange: Exchange) -> str:
+    """As much of a message as told two findings apart in formats 1 and 2."""
+    return gist(message.partition("\n")[0], exchange.op.body)[: _FORMAT_2_CAUSE_CHARS - 1]
+
+
+def _clipped(exchange: Exchange) -> Exchange:
+    error = exchange.reply.error
+    assert error is not None
+    error = replace(error, message=clip(error.message, CLIPPED_CHARS))
+    return replace(exchange, reply=replace(exchange.reply, error=error))
 
 
 def _messages(finding: Finding) -> set[str]:
@@ -230,5 +287,6 @@ def _messages(finding: Finding) -> set[str]:
         return set()
     if finding.code == "poisoned" and finding.seen.startswith("HTTP "):
         return {gist(finding.seen)}
-    exchanges = [example.exchange for example in finding.examples if finding.code == "server-error"]
-    return {failure_cause(exchange) for exchange in exchanges if exchange.reply.error}
+    if finding.code != "server-error":
+        return set()
+    return {failure_cause(exchange) for _, exchange in _errors(finding)}

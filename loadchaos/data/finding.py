@@ -132,7 +132,11 @@ class Finding(Struct):
     logged: dict[str, int] = {}
     """The causes of the errors in the server's log that came with these failures, each with its count."""
     others: list[OtherCause] = []
-    """What a finding of other causes holds, the most frequent first."""
+    """What a finding of other causes holds, or the wordings of one with free text. The most frequent come first."""
+
+    @property
+    def has_free_text(self) -> bool:
+        return bool(self.others) and self.cause != OTHER_CAUSES
 
     @property
     def in_load(self) -> int:

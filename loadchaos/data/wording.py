@@ -6,18 +6,24 @@ second, so that its result can be a finding's cause.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from hashlib import blake2s
 
 from loadchaos.data.exchange import Exchange, Refusal, clip
+from loadchaos.data.redact import PLACEHOLDER
 from loadchaos.data.units import Json
 
 GAP = "…"
 """Stands for a part that changes."""
 _CAUSE_CHARS = 160
 """A longer gist is cut here, and a digest stands for the rest."""
-_CLIPPED_WORDS = 40
-"""A message that was clipped when it was read ends at a place that moves with its numbers, so only its start counts."""
+_END_WORDS = 100
+"""A very long message loses its middle when it is read, at places that move with its numbers. So its ends count."""
+CLIPPED_CHARS, _CLIPPED_WORDS = 600, 40
+"""Formats 1 and 2 kept only so much of a message. Of one that they clipped, the first words count."""
+_BRIEF_END_CHARS = 300
+_QUOTED_START_CHARS, _QUOTED_CHARS = 12, 4000
+"""A log line quotes a prompt if it holds so much of its start. So much of that prompt is then looked for."""
 _USUAL_STATUSES = (0, 200, 400, 500)
 _ECHOED_WORDS, _OPENING_WORDS = 5, 3
 """So many words in a row were copied from a prompt that has them too; fewer will do if they are how it starts."""
@@ -45,9 +51,13 @@ _CHANGING = (
     r"\b[a-f]{7,}\b",
 )
 _PARTS = re.compile(f"(?P<telling>{'|'.join(_TELLING)})|{'|'.join(_CHANGING)}", re.MULTILINE)
+_FRAMES = re.compile(
+    r'Traceback \(most recent call last\):(?s:.*)File "[^"]*", line \d+, in (?P<function>\S+)(?:\n[ \t].*)*\s*'
+)
+"""The way to an exception differs between versions and between APIs. Only the function that raised it counts."""
 _GAPS = re.compile(rf"{GAP}(?:[^\w(){{}}\[\]]*{GAP})+")
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]|(?:(?<!\\)|(?![nrt]))[^\W{_UNSPACED}]+")
+UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{UNSPACED}]|(?:(?<!\\)|(?![nrt]))[^\W{UNSPACED}]+")
 """In scripts that have no spaces, each character counts as a word. The letter of an escaped newline is part of none."""
 
 
@@ -55,16 +65,47 @@ def skeleton(message: str, request: Json | None = None) -> str:
     """The message with a gap for each part that changes. What is left stands in it letter for letter."""
     if request is not None:
         message = _without_echoes(message, request)
+    # In a stored message a variable stands for a key. Both must leave the same gap, and a key has digits.
+    message = PLACEHOLDER.sub("0", message)
     return _GAPS.sub(GAP, _PARTS.sub(lambda part: part["telling"] or GAP, message))
 
 
 def gist(message: str, request: Json | None = None) -> str:
     """The skeleton as one short line. Two skeletons that differ anywhere have different gists."""
-    words = skeleton(message, request).split()
-    text = " ".join(words[:_CLIPPED_WORDS] if message.endswith(GAP) else words)
+    if is_clipped(message):
+        words = skeleton(message, request).split()[:_CLIPPED_WORDS]
+    else:
+        words = skeleton(without_frames(message), request).split()
+        del words[_END_WORDS:-_END_WORDS]
+    text = " ".join(words)
     if len(text) <= _CAUSE_CHARS:
         return text
     return f"{clip(text, _CAUSE_CHARS)} #{digest(text)}"
+
+
+def ends(text: str, start_chars: int, end_chars: int) -> str:
+    """A long text without its middle."""
+    if len(text) <= start_chars + end_chars + len(GAP):
+        return text
+    return f"{text[:start_chars]}{GAP}{text[-end_chars:]}"
+
+
+def in_brief(message: str) -> str:
+    """As much of a message as a finding quotes. Its examples have the rest."""
+    return ends(message, _BRIEF_END_CHARS, _BRIEF_END_CHARS)
+
+
+def is_clipped(message: str) -> bool:
+    return message.endswith(GAP) and len(message) <= CLIPPED_CHARS
+
+
+def without_frames(message: str) -> str:
+    return _FRAMES.sub(r"Traceback in \g<function>: ", message)
+
+
+def headline(message: str) -> str:
+    """The first line, or the exception that ends a traceback."""
+    return without_frames(message).partition("\n")[0]
 
 
 def failure_cause(exchange: Exchange) -> str:
@@ -75,12 +116,19 @@ def failure_cause(exchange: Exchange) -> str:
     return said if error.code in _USUAL_STATUSES and said else f"HTTP {error.code or 500}: {said}".removesuffix(": ")
 
 
-def logged_cause(signature: str, line: str) -> str:
-    """The cause of a log entry: its signature, and what the line says after the exception or the fatal phrase."""
+def logged_cause(signature: str, line: str, requests: Iterable[Json] = ()) -> str:
+    """The cause of a log entry: its signature, and what the line says after the exception or the fatal phrase.
+
+    The line may quote the prompt of any of the requests.
+    """
     if re.search(r": +\S", signature):
         return signature  # It holds its message already, without the values that follow.
     name = signature.partition(" in ")[0]
     _, is_named, rest = line.partition(name)
+    prompts = (prompt for request in requests for prompt in _prompts_in(request))
+    quoted = [prompt[:_QUOTED_CHARS] for prompt in prompts if _starts_a_quote(prompt, rest)]
+    if quoted:
+        rest = _without_echoes(rest, {"prompt": quoted})
     # What follows the first sentence is advice, or an account of memory that has other parts each time.
     said = gist(rest.partition(". ")[0].strip(": ."))
     return f"{signature}: {said}" if is_named and re.search(r"[^\W\d]", said) else signature
@@ -96,6 +144,12 @@ def quotations(message: str, request: Json) -> str:
 
 def digest(text: str) -> str:
     return blake2s(text.encode(errors="replace"), digest_size=4).hexdigest()
+
+
+def _starts_a_quote(prompt: str, line: str) -> bool:
+    """A logger may escape the prompt's line breaks, so only its first line is looked for."""
+    start = prompt[:_QUOTED_START_CHARS].strip().partition("\n")[0]
+    return bool(start) and start in line
 
 
 def _without_echoes(message: str, request: Json) -> str:

@@ -18,6 +18,7 @@ class Recorder:
         self._history, self._figures, self._database = history, figures, database
         self._counts: Counter[type] = Counter()
         self._verdict_at = 0.0
+        self._finding_numbers: set[int] = set()
 
     @property
     def keeps_replies(self) -> bool:
@@ -50,6 +51,10 @@ class Recorder:
         findings, changed = judge.findings(), judge.state.ledger.take_changed()
         for finding in findings if everything else changed:
             database.put(int(finding.id[1:]), finding)
+        # Findings that turn out to be wordings of one message are joined, and their other ids fall away.
+        numbers = {int(finding.id[1:]) for finding in findings}
+        database.drop_findings(self._finding_numbers - numbers)
+        self._finding_numbers = numbers
         run.pairs = sorted(self._figures.pairs.overlapped)
         judge.enter_in(run)
         database.put(0, run)

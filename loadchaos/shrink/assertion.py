@@ -26,7 +26,7 @@ from loadchaos.data.finding import Example, Finding
 from loadchaos.data.json_values import leading_value
 from loadchaos.data.op import Op
 from loadchaos.data.units import Json
-from loadchaos.data.wording import GAP, skeleton
+from loadchaos.data.wording import GAP, skeleton, without_frames
 from loadchaos.plan.marker import markers_in
 from loadchaos.shrink import standalone
 from loadchaos.target.metrics import GAUGE_NAMES
@@ -192,9 +192,15 @@ def _error_rule(example: Example) -> Rule:
     if example.symptom.cause in (envelope.GATEWAY_TIMEOUT, "invalid"):
         return _rule([("status", ">", 0)], status, ("error", "!=", ""))
     # The parts of the message that stay the same from one request to the next.
-    steady = skeleton(error.message.split("\n")[0], exchange.op.body)
+    steady = skeleton(_telling_line(error.message), exchange.op.body)
     pattern = ".*".join(re.escape(part.strip()) for part in steady.split(GAP))
     return _rule([("status", ">", 0)], status, ("error", "!=", ""), ("error", "matches", pattern))
+
+
+def _telling_line(message: str) -> str:
+    """The first line, or the last of a traceback, whose first line is the same for every fault."""
+    lines = message.strip().split("\n")
+    return lines[0] if without_frames(message) == message else lines[-1]
 
 
 def _text_rule(example: Example, step: Op, steps: list[Op], baseline: Baseline) -> Rule | None:
@@ -375,5 +381,6 @@ def _count_rule(example: Example, step: Op, baseline: Baseline) -> Rule | None:
         # With a smaller limit than the example's, a parser may rightly hold back all that there is of the call.
         case "lost-output", "cut-call" if is_plain and promises.tools:
             long_enough: Condition = ("tokens", ">", example.exchange.row.tokens - 1)
-            return _rule([*at_limit, long_enough], ("all text", "==", ""), ("call", "==", None))
+            said = "content" if example.exchange.reply.first.reasoning else "all text"
+            return _rule([*at_limit, long_enough], (said, "==", ""), ("call", "==", None))
     return None

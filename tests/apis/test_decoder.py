@@ -281,9 +281,9 @@ def test_error_bodies(body):
     assert read([json.dumps(body).encode()], status=422).reply.error == Refusal("no", 422)
 
 
-def test_an_error_page_is_one_short_line():
+def test_an_error_page_is_one_line_of_bounded_length():
     message = read([b"<html>\r\n<h1>502 Bad Gateway</h1>\r\n" + BLOCK], status=502).reply.error.message
-    assert message.startswith("<html> <h1>502 Bad Gateway</h1>") and len(message) <= 600
+    assert message.startswith("<html> <h1>502 Bad Gateway</h1>") and len(message) <= 4001
 
 
 @pytest.mark.parametrize(

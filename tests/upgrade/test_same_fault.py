@@ -114,7 +114,7 @@ def test_no_number_of_old_causes_hides_a_new_one(causes):
     assert (new.title, new.new_count) == (f"A valid request failed: {CUDA}", 12)
     assert len(comparison(before, after).regressions) == 1
     assert len(after) <= 18 and sum(finding.count for finding in after) == causes + 12
-    assert [finding.id for finding in after] == [f"F{number + 1}" for number in range(len(after))]
+    assert len({finding.id for finding in after}) == len(after)
 
 
 def test_a_new_cause_that_shows_once_among_many_is_seen():

@@ -10,7 +10,7 @@ from loadchaos.data.codes import Code
 from loadchaos.data.exchange import Exchange, Flaw, Outcome, Refusal, clip
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.json_values import leading_value
-from loadchaos.data.wording import failure_cause
+from loadchaos.data.wording import failure_cause, headline, in_brief, without_frames
 from loadchaos.plan.features import is_deliberate
 
 checks = Checks()
@@ -152,13 +152,14 @@ def _error(cause: str, title: str, seen: str, confidence: Confidence = "certain"
 
 
 def _error_seen(exchange: Exchange, error: Refusal) -> str:
-    status = exchange.row.status
-    return f"HTTP {status}: {error.message}" if status != 200 else f"HTTP 200, then an error: {error.message}"
+    status, message = exchange.row.status, in_brief(error.message)
+    return f"HTTP {status}: {message}" if status != 200 else f"HTTP 200, then an error: {message}"
 
 
 def _refused(exchange: Exchange, error: Refusal, promises: Promises) -> tuple[Outcome, Symptom | None]:
     op, status, has_output = exchange.op, exchange.row.status, exchange.row.chunks > 0
-    if not has_output and (error.code in _SHED_STATUSES or _OVERLOAD.search(error.message)):
+    said = without_frames(error.message)
+    if not has_output and (error.code in _SHED_STATUSES or _OVERLOAD.search(said)):
         return "shed", None
     if status in KEY_STATUSES or error.code == NO_CREDIT:
         return "failed", None
@@ -168,11 +169,11 @@ def _refused(exchange: Exchange, error: Refusal, promises: Promises) -> tuple[Ou
     is_refusal = 400 <= error.code < 500 and error.code not in _NOT_REFUSALS and not has_output
     if is_refusal and (op.may_refuse == "any" or promises.may_be_refused):
         return "completed", None
-    if is_refusal and _TOO_LONG.search(error.message):
+    if is_refusal and _TOO_LONG.search(said):
         if op.may_refuse == "too-long":
             return "completed", None
         return "failed", _error("too-long", "Requests did not fit the context", seen, "hint")
-    summary = clip(error.message.split("\n")[0], 100) or f"HTTP {status}"
+    summary = clip(headline(error.message), 100) or f"HTTP {status}"
     if is_refusal or 300 <= status < 400:
         # Some servers report their own exceptions as a 400. The same request, sent alone, tells which this is.
         return "failed", _error(f"refused {failure_cause(exchange)}", f"Refused: {summary}", seen, "control")

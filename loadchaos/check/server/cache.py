@@ -4,6 +4,7 @@ Eviction, replicas, checkpoints and templates all cause misses in a healthy serv
 a question, and the idle server's answer decides.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from loadchaos.check.server.cache_figures import CacheFigures
 from loadchaos.check.server.cache_reuse import Reuse, Reuses
 from loadchaos.check.server.cache_trials import SOME_SHARE, hit, reuses_all
 from loadchaos.check.server.ledger import Occurrence
+from loadchaos.check.server.rates import Kind, kind_of
 from loadchaos.check.server.state import ServerCheck, State, covered
 from loadchaos.data import events
 from loadchaos.data.baseline import PrefixCache
@@ -52,6 +54,8 @@ class _Misses:
     count: int = 0
     first: Occurrence | None = None
     with_room: list[Occurrence] = field(default_factory=list)
+    unkept: Counter[Kind] = field(default_factory=Counter)
+    """Further misses with room, which are only counted."""
     suspect: Reuse | None = None
     """The one to send again: the longest that is affordable, and one that had room if there is any."""
     suspect_rank: tuple[bool, int] = (False, 0)
@@ -125,6 +129,8 @@ class Cache(ServerCheck):
             misses.first = misses.first or miss
         if had_room and len(misses.with_room) < _MOST_KEPT:
             misses.with_room.append(miss)
+        elif had_room:
+            misses.unkept[kind_of(reuse.request)] += 1
         affordable = max(_LEAST_PREFILL_S, _TIME_SHARE * miss.at) / self.state.baseline.prefill_s
         rank = had_room, row.prompt_tokens
         if reuse.rivals is not None and row.prompt_tokens <= affordable and rank > misses.suspect_rank:
@@ -177,6 +183,8 @@ class Cache(ServerCheck):
             blamed = misses.with_room if reuses_all(turn, source, slack) else []
             for miss in blamed[: None if source == "usage" else 1]:
                 self.state.ledger.add(miss)
+            if blamed and source == "usage":
+                self.state.ledger.add_count(blamed[0].symptom, misses.unkept)
 
     def _file_idle(self, cause: str, first: Occurrence, what: str, trial: PrefixTrial) -> None:
         last = trial.sends[-1]

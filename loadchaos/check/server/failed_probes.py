@@ -15,6 +15,7 @@ from loadchaos.data.events import FeatureTried
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Symptom
 from loadchaos.data.op import Op
+from loadchaos.data.wording import headline
 from loadchaos.plan.features import FEATURES, features_of
 from loadchaos.plan.per_api import baseline_on, unqualified
 
@@ -56,8 +57,7 @@ class FailedProbes:
     def _excuse(self, symptom: Symptom, exchange: Exchange, name: str) -> None:
         ledger, error = self._state.ledger, exchange.reply.error
         assert error is not None
-        first_line = error.message.partition("\n")[0]
-        title = f"The probe of {name} is refused with a server error: {clip(first_line, 100)}"
+        title = f"The probe of {name} is refused with a server error: {clip(headline(error.message), 100)}"
         promised = "A feature that the server lacks is refused with a 4xx."
         self._excused[symptom.cause] += 1
         for held in ledger.held:

@@ -1,16 +1,16 @@
 """Symptoms, grouped into findings: one cause, one finding."""
 
-from collections import Counter, deque
-from collections.abc import Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
 from msgspec.structs import replace
 
 from loadchaos.check.reply.envelope import GATEWAY_TIMEOUT
-from loadchaos.check.server import overflow
+from loadchaos.check.server import free_text, overflow
 from loadchaos.check.server.rates import Denominators, Kind, Triggers, kind_of
-from loadchaos.check.server.rules import ruling
+from loadchaos.check.server.rules import rules_left, ruling
 from loadchaos.check.server.traffic import KEPT_REQUESTS, Traffic
 from loadchaos.data.codes import Code
 from loadchaos.data.exchange import Call, Choice, Exchange, clip
@@ -20,13 +20,14 @@ from loadchaos.data.finding import (
     WORKLOAD,
     Example,
     Finding,
+    OtherCause,
     Reference,
     SentOp,
     Severity,
     Symptom,
 )
 from loadchaos.data.profile import Rule
-from loadchaos.data.wording import digest, quotations
+from loadchaos.data.wording import digest, ends, quotations, without_frames
 
 Key = tuple[str, str]
 """A finding's code and cause."""
@@ -37,6 +38,8 @@ _FEW_CAUSES = ("slo", "altered", "corruption")
 """The causes of these codes come from the profile or from a fixed list, so each keeps its own finding."""
 _EXAMPLES, _EXAMPLE_CHARS, _MOST_TRAITS, _MOST_HELD = 3, 12_000, 200, 20_000
 _UNLISTED_LOG_CHARS = 1000
+_TRIGGER_WORDINGS = 50
+"""The trigger of a finding with free text is proven on so many of its wordings, and then held against all of them."""
 _SAME_EVENT_S = 2.0
 """A log entry this close to a failed request is taken to describe it. Servers flush their logs late."""
 _EVIDENCE_S = 90.0
@@ -86,6 +89,8 @@ class Case:
     """The finding's count when its controls last ran."""
     checks: set[str] = field(default_factory=set)
     triggers: Triggers = field(default_factory=Triggers)
+    first_failure: tuple[Kind, Sequence[Kind]] | None = None
+    """With its neighbours. It says nothing of a trigger alone, but does among other wordings of the same fault."""
     replicas: Counter[str] = field(default_factory=Counter)
     in_load: int = 0
     """How many of its occurrences were requests of the load."""
@@ -107,6 +112,8 @@ class Ledger:
         self._traffic, self._rules = traffic, rules
         self._listed: Counter[Code] = Counter()
         self._overflows: dict[Code, overflow.Overflow] = {}
+        self._families: dict[Code, list[free_text.Family]] = {}
+        """A code's entry is dropped whenever its counts change."""
         self._changed: set[Key] = set()
         self._held_keys: set[Key] = set()
         self._described: dict[str, Key] = {}
@@ -114,12 +121,26 @@ class Ledger:
 
     @property
     def findings(self) -> list[Finding]:
-        listed = [case.finding for case in self.cases.values() if case.finding.id]
-        return sorted(listed + [others.finding for others in self._overflows.values()], key=lambda f: int(f.id[1:]))
+        """The wordings of one fault with free text are one finding, under the id of one of them."""
+        findings: list[Finding] = []
+        joined: dict[Code, dict[str, Finding]] = defaultdict(dict)
+        for cause, cases in self._free_text():
+            findings.append(self._join(cause, cases))
+            joined[findings[-1].code] |= {case.finding.cause: findings[-1] for case in cases}
+        listed = (case.finding for case in self.cases.values() if case.finding.id)
+        findings += [finding for finding in listed if finding.cause not in joined[finding.code]]
+        for code, others in self._overflows.items():
+            shared = others.sum_up(elsewhere=joined[code])
+            if shared:
+                findings.append(shared)
+            else:
+                # All the rare causes are free text, so those that were forgotten were too.
+                joined[code][next(iter(others.members))].count += others.forgotten.total()
+        return sorted(findings, key=lambda finding: int(finding.id[1:]))
 
     def clear(self) -> None:
         """Put the findings so far aside."""
-        self.cases, self._listed, self._overflows = {}, Counter(), {}
+        self.cases, self._listed, self._overflows, self._families = {}, Counter(), {}, {}
 
     def add(self, occurrence: Occurrence) -> None:
         symptom, key = occurrence.symptom, _key(occurrence.symptom)
@@ -133,6 +154,16 @@ class Ledger:
             self._held_keys.add(key)
         else:
             self._file(occurrence)
+
+    def add_count(self, symptom: Symptom, kinds: Counter[Kind]) -> None:
+        """Count further requests of the load for a symptom that has been filed. Only their kinds were kept."""
+        case = self.cases[_key(symptom)]
+        case.finding.count += kinds.total()
+        case.in_load += kinds.total()
+        for kind, count in kinds.items():
+            case.replicas[kind.replica] += count
+            for trait in set(kind.traits):
+                case.finding.traits[trait] = case.finding.traits.get(trait, 0) + count
 
     def evidence(self, at: float, culprit: str = "", *, with_kin: bool = True) -> list[SentOp]:
         """The kin of a probe are the earlier probes that shared its cache."""
@@ -210,18 +241,68 @@ class Ledger:
                 finding.boundary = self.denominators.boundary_of(finding, spreads=spreads)
             severity = _gateway_timeout_severity(case) if finding.cause == GATEWAY_TIMEOUT else case.severity
             finding.severity, finding.muted = ruling(finding, severity, self._rules)
-        for others in self._overflows.values():
-            others.sum_up()
+        for code, others in self._overflows.items():
+            self._rule_together([self.cases[code, cause] for cause in others.members])
+        for _, cases in self._free_text():
+            self._rule_together(cases)
         return self.findings
 
     def take_changed(self) -> list[Finding]:
         """The findings that have a new occurrence or control since the last call."""
         changed, self._changed = self._changed, set()
-        return [finding for finding in self.findings if (finding.code, finding.cause) in changed]
+        codes = {code for code, _ in changed}
+        return [
+            finding
+            for finding in self.findings
+            if (finding.code, finding.cause) in changed or (finding.others and finding.code in codes)
+        ]
+
+    def _rule_together(self, cases: list[Case]) -> None:
+        rules = rules_left([case.finding for case in cases], self._rules)
+        for case in cases:
+            if case.finding.cause != GATEWAY_TIMEOUT:
+                case.finding.severity, case.finding.muted = ruling(case.finding, case.severity, rules)
+
+    def _free_text(self) -> Iterator[tuple[str, list[Case]]]:
+        """Each family's cause and cases. One that has no listed case has no evidence, and stays among the others."""
+        for code in free_text.CODES:
+            if code not in self._families:
+                counts = {cause: case.finding.count for (own, cause), case in self.cases.items() if own == code}
+                self._families[code] = free_text.families(counts)
+            for family in self._families[code]:
+                cases = [self.cases[code, wording] for wording in family.wordings]
+                if any(case.finding.id for case in cases):
+                    yield family.cause, cases
+
+    def _join(self, cause: str, cases: list[Case]) -> Finding:
+        """It is described by the first of its listed errors, or else of its warnings."""
+        parts = [case.finding for case in cases]
+        parts.sort(key=lambda part: (not part.id, part.severity != "error"))
+        whole = Case(free_text.summed(parts), cases[0].severity)
+        finding = whole.finding
+        finding.cause = cause
+        finding.examples = [example for part in parts for example in part.examples][:_EXAMPLES]
+        finding.others = [OtherCause(part.cause, part.severity, part.count) for part in parts]
+        finding.others.sort(key=lambda other: -other.count)
+        if any(part.severity == "error" for part in parts):
+            finding.severity, finding.muted = "error", ""
+        for case in cases:
+            whole.checks |= case.checks
+            whole.replicas.update(case.replicas)
+        for case in cases[:_TRIGGER_WORDINGS]:
+            if case.first_failure:
+                whole.triggers.add(*case.first_failure)
+        if finding.in_load:
+            self._enter_rates(whole)
+        return finding
 
     def _enter_rates(self, case: Case) -> None:
         finding, could_fail = case.finding, self.denominators
-        triggers = case.triggers.proven()
+        triggers = [
+            trigger
+            for trigger in case.triggers.proven()
+            if sum(finding.traits.get(trait, 0) for trait in trigger) >= finding.in_load
+        ]
         if finding.cause.startswith("expect."):
             # Each workload has its own `expect`, and its own finding for it.
             triggers = [[WORKLOAD + name for name in case.triggers.workloads]]
@@ -258,6 +339,7 @@ class Ledger:
         if finding.id:
             _add_example(finding, occurrence)
         self._changed.add(key)
+        self._families.pop(symptom.code, None)
         return case
 
     def _count(self, case: Case, occurrence: Occurrence, request: SentOp) -> None:
@@ -273,6 +355,7 @@ class Ledger:
         case.keys.append(row.key)
         case.checks.add(occurrence.symptom.check)
         case.triggers.add(kind, occurrence.neighbours)
+        case.first_failure = case.first_failure or (kind, occurrence.neighbours)
         case.replicas[row.replica if row.replica in self.denominators.replicas else ""] += 1
         finding.check = finding.check or occurrence.symptom.check
         for trait in sorted({*kind.traits, *_quotation(occurrence, request)}):
@@ -325,7 +408,9 @@ class Ledger:
     def _describe(self, finding: Finding, occurrence: Occurrence) -> None:
         symptom = occurrence.symptom
         finding.title, finding.promised, finding.seen = symptom.title, symptom.promised, symptom.seen
-        finding.at, finding.round, finding.log, finding.control = occurrence.at, self.round, occurrence.log, ""
+        finding.at, finding.log, finding.control = occurrence.at, occurrence.log, ""
+        # A failure is held back for a moment, in which the next round may begin.
+        finding.round = occurrence.request.row.round if occurrence.request else self.round
         finding.traffic, finding.examples = occurrence.traffic or finding.traffic, []
 
 
@@ -335,9 +420,10 @@ def _key(symptom: Symptom) -> Key:
 
 def _quotation(occurrence: Occurrence, request: SentOp) -> list[str]:
     """A trait for what an error's message quotes. It is left out of the cause, since it may be the model's output."""
-    if occurrence.symptom.code != "server-error":
+    error = occurrence.exchange.reply.error if occurrence.exchange else None
+    if occurrence.symptom.code != "server-error" or error is None:
         return []
-    quoted = quotations(occurrence.symptom.seen, request.op.body)
+    quoted = quotations(without_frames(error.message), request.op.body)
     return [QUOTES + digest(quoted)] if quoted else []
 
 
@@ -360,13 +446,12 @@ def _add_example(finding: Finding, occurrence: Occurrence) -> None:
 def _trimmed(exchange: Exchange) -> Exchange:
     """A copy that is small enough to show."""
 
-    def ends(text: str) -> str:
-        half = _EXAMPLE_CHARS // 2
-        return text if len(text) <= _EXAMPLE_CHARS else f"{text[:half]}…{text[1 - half :]}"
+    def short(text: str) -> str:
+        return ends(text, _EXAMPLE_CHARS // 2, _EXAMPLE_CHARS // 2 - 1)
 
     def trim(choice: Choice) -> Choice:
-        calls = [Call(call.id, call.name, ends(call.arguments)) for call in choice.calls[:16]]
-        return replace(choice, content=ends(choice.content), reasoning=ends(choice.reasoning), calls=calls)
+        calls = [Call(call.id, call.name, short(call.arguments)) for call in choice.calls[:16]]
+        return replace(choice, content=short(choice.content), reasoning=short(choice.reasoning), calls=calls)
 
     choices = {index: trim(choice) for index, choice in list(exchange.reply.choices.items())[:8]}
     return replace(exchange, reply=replace(exchange.reply, id=clip(exchange.reply.id, 200), choices=choices))

@@ -21,7 +21,7 @@ from loadchaos.data.events import Event, Examined, Pinged
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Symptom
 from loadchaos.data.questions import EndLoad, IsItAlive, Question
-from loadchaos.data.wording import gist, logged_cause
+from loadchaos.data.wording import gist
 
 STAYS_UP = Check("The server stays up under the load", "crash", "no load was sent")
 ANSWERS_WHEN_IDLE = Check("The server answers a small request after the load", "hang", "no load ran to its end")
@@ -382,10 +382,10 @@ class Liveness(ServerCheck):
         at, log = self._onset(not_before), ""
         earliest = min(at, not_before or at, self.state.round.last_output)
         if account := logs.account_of_death(self.state, earliest - _LOG_LEAD_S):
-            logged_at, entry = account
-            at, log = min(at, logged_at), clip(entry.text, logs.EXCERPT_CHARS)
-            cause = logged_cause(entry.signature, entry.line)
-            title = f"The server crashed: {clip(entry.line.strip(), 140)}"
+            logged_at, logged = account
+            at, log = min(at, logged_at), clip(logged.entry.text, logs.EXCERPT_CHARS)
+            cause = logs.cause_of(logged, self.state)
+            title = f"The server crashed: {clip(logged.entry.line.strip(), 140)}"
         return Occurrence(Symptom("crash", cause, title, _LIVES, seen), at, log=log)
 
 

@@ -45,6 +45,7 @@ _SURVIVED = "Failed to advance FSM"
 _NO_DEATH = (_SURVIVED, "grammar rejected tokens")
 """These are about one request, so they are never the cause of a crash."""
 EXCERPT_CHARS = 12_000
+_QUOTES_WITHIN_S = 2.0
 _DEAD_ENGINE = re.compile(r"(?i)\b(engine|worker|backend)\b.{0,30}\b(dead|died|crashed)")
 _CAUSED_BY_CANCELS = ("CancelledError", "ClientDisconnect", "ConnectionResetError", "BrokenPipeError", "GeneratorExit")
 _BUGS = (
@@ -60,10 +61,15 @@ def sounds_fatal(message: str) -> bool:
     return is_fatal or bool(_DEAD_ENGINE.search(message))
 
 
-def symptom_of(entry: LogEntry, *, provoked: bool) -> Symptom | None:
+def cause_of(logged: Logged, state: State) -> str:
+    """The entry may quote the prompt of any request that was open about then."""
+    bodies = (request.op.body for request in state.traffic.since(logged.at - _QUOTES_WITHIN_S))
+    return logged_cause(logged.entry.signature, logged.entry.line, bodies)
+
+
+def symptom_of(entry: LogEntry, cause: str, *, provoked: bool) -> Symptom | None:
     """`provoked` says that invalid requests are being sent, for which servers log tracebacks."""
     promise, seen = "The log holds no fatal line and no new traceback.", clip(entry.line, 300)
-    cause = logged_cause(entry.signature, entry.line)
     if entry.signature == _SURVIVED:
         return Symptom("server-log", cause, f"The log says: {cause}", promise, seen, "hint")
     if entry.kind == "fatal":
@@ -79,13 +85,14 @@ def symptom_of(entry: LogEntry, *, provoked: bool) -> Symptom | None:
     return Symptom("server-log", cause, title, promise, seen, confidence)
 
 
-def account_of_death(state: State, since: float) -> tuple[float, LogEntry] | None:
+def account_of_death(state: State, since: float) -> tuple[float, Logged] | None:
     """When the log first told of a death, and its most telling entry."""
     recent = [each for each in state.log if each.at >= since and each.entry.signature not in _NO_DEATH]
     for first in recent:
-        if (symptom := symptom_of(first.entry, provoked=False)) and symptom.confidence == "certain":
-            tracebacks = (each.entry for each in recent if each.at >= first.at and each.entry.kind == "traceback")
-            return first.at, next(tracebacks, first.entry)
+        symptom = symptom_of(first.entry, first.entry.signature, provoked=False)
+        if symptom and symptom.confidence == "certain":
+            tracebacks = (each for each in recent if each.at >= first.at and each.entry.kind == "traceback")
+            return first.at, next(tracebacks, first)
     return None
 
 
@@ -117,7 +124,8 @@ class Logs(ServerCheck):
         self.state.log.append(logged)
         if logged.from_command and round.number == 0:
             return  # A command such as `docker logs -f` begins by printing old lines.
-        if symptom := symptom_of(logged.entry, provoked=round.sends_invalid or bool(self.state.profile.upstream.port)):
+        provoked = round.sends_invalid or bool(self.state.profile.upstream.port)
+        if symptom := symptom_of(logged.entry, cause_of(logged, self.state), provoked=provoked):
             self.state.ledger.add(Occurrence(symptom, logged.at, log=clip(logged.entry.text, EXCERPT_CHARS)))
 
     def coverage(self) -> Iterator[Coverage]:

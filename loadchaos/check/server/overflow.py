@@ -6,6 +6,7 @@ The rest share one finding, which still names and counts each of them, so that t
 """
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from loadchaos.data.finding import OTHER_CAUSES, Finding, OtherCause, Severity
@@ -31,9 +32,16 @@ class Overflow:
     """By cause; the one that showed last comes last."""
     forgotten: Counter[Severity] = field(default_factory=Counter)
 
-    def sum_up(self) -> None:
-        """The profile's rules have been applied to each member, so that a rule for one of them mutes no other."""
-        finding, members = self.finding, sorted(self.members.values(), key=lambda member: -member.count)
+    def sum_up(self, elsewhere: Container[str]) -> Finding | None:
+        """The finding for the causes that are not shown elsewhere; None if there are none.
+
+        The profile's rules have been applied to each member, so that a rule for one of them mutes no other.
+        """
+        members = [member for cause, member in self.members.items() if cause not in elsewhere]
+        if not members:
+            return None
+        members.sort(key=lambda member: -member.count)
+        finding = self.finding
         finding.others = [OtherCause(member.cause, member.severity, member.count) for member in members]
         finding.others += [OtherCause(OTHER_CAUSES, severity, count) for severity, count in self.forgotten.items()]
         finding.count = sum(other.count for other in finding.others)
@@ -48,3 +56,4 @@ class Overflow:
         if len(members) == 1:
             finding.title = members[0].title
         finding.seen = "; ".join(member.title for member in (errors or members)[:_QUOTED])
+        return finding

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from loadchaos.data.finding import Finding, Severity
 from loadchaos.data.profile import Rule
 
@@ -15,6 +17,18 @@ def rule_for(finding: Finding, rules: Sequence[Rule]) -> Rule | None:
 
 def _tolerates(rule: Rule, finding: Finding) -> bool:
     return rule.tolerate is not None and finding.out_of > 0 and finding.in_load / finding.out_of <= rule.tolerate
+
+
+def rules_left(parts: Sequence[Finding], rules: Sequence[Rule]) -> list[Rule]:
+    """For the parts of one finding. A tolerance does not apply if those that it would excuse exceed it together."""
+    left = list(rules)
+    for rule in rules:
+        if rule.tolerate is None or rule.mute:
+            continue
+        excused = [part for part in parts if rule_for(part, left) is rule and _tolerates(rule, part)]
+        if sum(part.in_load / part.out_of for part in excused) > rule.tolerate:
+            left[left.index(rule)] = replace(rule, tolerate=None)
+    return left
 
 
 def ruling(finding: Finding, severity: Severity, rules: Sequence[Rule]) -> tuple[Severity, str]:

@@ -234,3 +234,15 @@ def test_the_sessions_of_a_round_take_no_memory_in_the_next():
     assert kept() == (5, 5)
     feed(judge, [events.RoundBegan(20, 2)])
     assert kept() == (0, 0)
+
+
+def test_every_miss_counts_though_only_the_first_are_kept(monkeypatch):
+    def count_and_base():
+        history = [event for group in range(4) for event in session(MISSES, group)]
+        judge = judge_of(sorted(history, key=lambda event: event.at), ALL_WELL, baseline=PAGED)
+        assert misses(judge)
+        return [(finding.count, finding.out_of) for finding in judge.findings()]
+
+    whole = count_and_base()
+    monkeypatch.setattr("loadchaos.check.server.cache._MOST_KEPT", 3)
+    assert count_and_base() == whole and whole[0][0] > 3

@@ -16,7 +16,7 @@ from loadchaos.data.exchange import Exchange, Outcome
 from loadchaos.data.finding import Judgement, Symptom
 from loadchaos.data.op import Op
 from loadchaos.data.upstream import UNSCRIPTED_TEXT, Answer, Transit
-from loadchaos.data.wording import failure_cause
+from loadchaos.data.wording import failure_cause, in_brief
 from loadchaos.plan.marker import markers_in
 
 _UNREACHED = "no such request reached the upstream"
@@ -115,7 +115,7 @@ def _ending(exchange: Exchange, answer: Answer, promises: Promises) -> tuple[Out
 
 
 def _spoilt(exchange: Exchange) -> Symptom:
-    message = exchange.reply.error.message if exchange.reply.error else ""
+    message = in_brief(exchange.reply.error.message) if exchange.reply.error else ""
     title, promise = "A request failed although the upstream answered it", "A reply of the upstream reaches the client."
     seen = f"HTTP {exchange.row.status}: {message}"
     return Symptom("server-error", f"answered {failure_cause(exchange)}", title, promise, seen)
