@@ -55,6 +55,7 @@ _FRAMES = re.compile(
     r'Traceback \(most recent call last\):(?s:.*)File "[^"]*", line \d+, in (?P<function>\S+)(?:\n[ \t].*)*\s*'
 )
 """The way to an exception differs between versions and between APIs. Only the function that raised it counts."""
+_FIRST_WORD, _LAST_WORD = re.compile(r"\A[!-~]{1,200}(?![!-~])"), re.compile(r"(?<![!-~])[!-~]{1,200}\Z")
 _GAPS = re.compile(rf"{GAP}(?:[^\w(){{}}\[\]]*{GAP})+")
 UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{UNSPACED}]|(?:(?<!\\)|(?![nrt]))[^\W{UNSPACED}]+")
@@ -84,10 +85,11 @@ def gist(message: str, request: Json | None = None) -> str:
 
 
 def ends(text: str, start_chars: int, end_chars: int) -> str:
-    """A long text without its middle."""
+    """A long text without its middle. No word is split, since a few letters of a key could not be recognised."""
     if len(text) <= start_chars + end_chars + len(GAP):
         return text
-    return f"{text[:start_chars]}{GAP}{text[-end_chars:]}"
+    start, end = text[:start_chars], text[-end_chars:]
+    return f"{_LAST_WORD.sub('', start)}{GAP}{_FIRST_WORD.sub('', end)}"
 
 
 def in_brief(message: str) -> str:

@@ -47,3 +47,9 @@ def test_format_2_kept_only_the_start_of_a_message():
     assert comparison(stored, failing(read(message))).verdict == "pass"
     assert comparison(stored, failing(read(traceback("KeyError: 'tools'", WORDS[20:32])))).verdict == "inconclusive"
     assert comparison(stored, failing(CUDA)).verdict == "fail"
+
+
+@pytest.mark.parametrize("shift", range(12))
+def test_the_cut_splits_no_word(shift):
+    message = read("x" * shift + " Kq7vWx2nJht" * 1000 + " " + "x" * shift)
+    assert set(message.split()) - {"x" * shift} == {"Kq7vWx2nJht", "…"}
