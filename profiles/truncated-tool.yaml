@@ -28,7 +28,7 @@ workloads:
               additionalProperties: false
   - kind: custom
     name: cut-late                            # a model that thinks calls the tool only after the sweep's limits
-    weight: 2
+    weight: 3
     stream: 50%
     ingredients: {cut-answer: 100%, n: 15%}
     body: *note

@@ -109,11 +109,3 @@ def _validator(schema: bytes) -> Any:
         return jsonschema_rs.validator_for(msgspec.json.decode(schema), retriever=refuse)
     except (ValueError, jsonschema_rs.ReferencingError):
         return None
-
-
-def count_pieces(text: str) -> int:
-    """The words and runs of signs in a JSON text, each of which takes a model at least a token.
-
-    An escape counts as a letter, since the server may have written it for one.
-    """
-    return len(re.findall(r"\w+|[^\w\s]+", text.replace("\\u", "u")))

@@ -13,7 +13,6 @@ from loadchaos.check.reply.verdict import judge
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.events import FeatureTried, Probed
 from loadchaos.data.exchange import Exchange
-from loadchaos.data.json_values import count_pieces
 from loadchaos.data.op import Op
 from loadchaos.experiments import liveness, recovery
 from loadchaos.experiments.learner import Learner
@@ -257,9 +256,9 @@ def _without_arguments(exchange: Exchange, baseline: Baseline) -> int:
         if choice.reasoning or "thinks-unseen" in baseline.habits:
             return 0
         tokens += MARKUP_TOKENS  # It did not think this time. When it does, the tags come on top.
-    # A model may give arguments to a tool that has none.
-    pieces = count_pieces(choice.calls[0].arguments)
-    return max(1, tokens - max(0, pieces - 1)) if tokens > 0 else 0
+    # A model may give arguments to a tool that has none. Each word or run of signs in them is at least a token.
+    pieces = re.findall(r"\w+|[^\w\s]+", choice.calls[0].arguments)
+    return max(1, tokens - max(0, len(pieces) - 1)) if tokens > 0 else 0
 
 
 async def _learn_constraint_style(trials: Trials) -> Feature:

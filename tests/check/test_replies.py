@@ -76,9 +76,9 @@ def thought(tokens):
     return said("", "length", body=REQUIRED, reasoning=PROSE * 2, usage=Usage(9, 100, 109, tokens))
 
 
-def cut_after_thinking(whole_tokens, reasoning=PROSE * 10):
+def cut_after_thinking(whole_tokens, reasoning=PROSE * 10, text="word " * 24):
     """A forced call that met its limit of 100 tokens, after the uncut reply. Usage does not state the reasoning."""
-    call = Call("1", "f", '{"text": "' + "word " * 24 + '"}')
+    call = Call("1", "f", '{"text": "' + text + '"}')
     whole = said("", "tool_calls", body=REQUIRED, reasoning=PROSE * 10, calls=[call], tokens=whole_tokens)
     return after(whole, said("", "length", body=REQUIRED, reasoning=reasoning))
 
@@ -370,6 +370,7 @@ TABLE = {
         (thought(95), PASSED),
         (cut_after_thinking(104), "lost-output cut-call not streamed certain"),
         (cut_after_thinking(118), PASSED),
+        (cut_after_thinking(104, text="a-b-" * 24), PASSED),
         (cut_after_thinking(104, reasoning=PROSE * 11), PASSED),
         *((said(body=body, choices=DECLINED, tokens=28), PASSED) for body in ({}, FORMAT, REQUIRED, REGEX)),
         (said("Hi.", reasoning="A summary.", usage=Usage(9, 90, 99, reasoning_tokens=88)), PASSED),

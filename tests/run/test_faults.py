@@ -88,8 +88,8 @@ CASES = {
         mix(tools(parallel=1, stream=1, tool_choice="required", no_parameters=0), requests=30)
     ],
     "markup-leak": [mix(chat(), requests=120)],
-    "truncated-call-dropped": ["truncated-tool", "load.requests=100"],
-    "truncated-call-dropped-stream": ["truncated-tool", "load.requests=100"],
+    "truncated-call-dropped": ["truncated-tool"],
+    "truncated-call-dropped-stream": ["truncated-tool"],
     "lost-tokens": [mix(chat(ingredients={"logit-bias": 0.3}))],
     "split-utf8": [mix(chat(languages="chinese", stream=1), requests=120)],
     "grammar-cache": [mix(STRUCTURED, requests=40)],

@@ -17,7 +17,6 @@ from loadchaos.check.reply.usage import (
 )
 from loadchaos.data.exchange import clip
 from loadchaos.data.finding import Confidence, Symptom
-from loadchaos.data.json_values import count_pieces
 
 checks = Checks()
 
@@ -121,8 +120,8 @@ def _argument_tokens(case: Case, tokens: int) -> int:
     cut, whole = case.choices[0], case.twin.reply.first
     if not whole.calls or text_of(cut) != text_of(whole):
         return 0
-    pieces = sum(count_pieces(call.arguments) for call in whole.calls)
-    return int(pieces / WORDS_PER_TOKEN) - (case.twin.row.tokens - tokens)
+    words = sum(len(call.arguments.split()) for call in whole.calls)
+    return int(words / WORDS_PER_TOKEN) - (case.twin.row.tokens - tokens)
 
 
 def _dropped_call(case: Case, tokens: int) -> Result:
