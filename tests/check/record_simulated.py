@@ -96,6 +96,7 @@ RUNS = {
     ),
     "embeddings-only": with_flags("--variant embeddings-only", "hunt", "hunt.max_concurrency=1", duration="2s"),
     "wrong-block": with_flags("--fault wrong-block --step-ms 2", mix(chat(), requests=1000)),
+    "wrong-block-hunt": with_flags("--fault wrong-block", "hunt", "hunt.max_concurrency=6", duration="14s"),
     "killed-engine": with_process_fault("--variant engine-process", "kill", "patience.token_gap=5s"),
     "green-over-dead": with_process_fault("--fault green-over-dead", "kill", "patience.token_gap=5s"),
     "paused-engine": with_process_fault("--variant engine-process", "pause", "patience.token_gap=2s"),

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from loadchaos.data import events
 from loadchaos.runner.rejudge import judge_folder
-from loadchaos.store.database import read_record
+from loadchaos.store.database import read_history, read_record
 
 FOLDER = Path(__file__).with_name("recorded")
 ERRORS = {
@@ -38,6 +39,7 @@ ERRORS = {
     "sim-paused-tester": set(),
     "sim-shutdown-cuts-streams": {"stream-cut"},
     "sim-wrong-block": {"corruption"},
+    "sim-wrong-block-hunt": {"corruption"},
 }
 INCONCLUSIVE = {"sim-paused-tester"}
 
@@ -54,6 +56,12 @@ def judged(name, folder):
 def test_every_recording_is_judged_and_they_stay_small():
     assert {path.name.removesuffix(".db.xz") for path in FOLDER.iterdir()} == ERRORS.keys()
     assert sum(path.stat().st_size for path in FOLDER.iterdir()) < 7_000_000
+
+
+def test_the_recordings_hold_every_kind_of_event_that_a_run_stores(tmp_path):
+    recorded = {type(event) for name in ERRORS for event in read_history(unpacked(name, tmp_path))}
+    kinds = {kind for kind in events.Event.__subclasses__() if kind.__module__ == events.__name__}
+    assert kinds - recorded == {events.Snapshot, events.TrialBegan}
 
 
 @pytest.mark.parametrize("name", ERRORS)
