@@ -2,6 +2,8 @@
 
 import re
 
+from msgspec.structs import replace
+
 from loadchaos.apis.decoder import WORDS_PER_TOKEN
 from loadchaos.check.reply.case import Case, Checks, Result
 from loadchaos.check.reply.deviation import text_of
@@ -126,19 +128,20 @@ def _argument_tokens(case: Case, tokens: int) -> int:
 
 def _dropped_call(case: Case, tokens: int) -> Result:
     """A parser may hold back the opening of a call that the limit cuts, but not its arguments."""
+    how = "streamed" if case.promises.streamed else "not streamed"
     is_measured = case.baseline.call_tokens > 0 and is_call_forced(case)
+    title = f"A call cut by max_tokens was dropped ({how})"
+    dropped = _lost(case, f"cut-call {how}", title, "certain" if is_measured else "hint")
+    if case.twin and is_call_forced(case) and _argument_tokens(case, tokens) > _FIRST_ARGUMENT_TOKENS:
+        arguments = clip(case.twin.reply.first.calls[-1].arguments, 100)
+        seen = (
+            f"{tokens} tokens counted, finish_reason `length`, and no call; uncut, the same reply has "
+            f"{case.twin.row.tokens} tokens and ends in the arguments {arguments!r}"
+        )
+        return [replace(dropped, seen=seen, confidence="certain")]
     name_tokens = max(len(tool.name) for tool in case.promises.tools) // _LETTERS_PER_TOKEN
     opening_tokens = case.baseline.call_tokens + name_tokens if is_measured else _CALL_OPENING_TOKENS
-    is_past_opening = tokens_beyond_text(case) > opening_tokens
-    if is_call_forced(case) and _argument_tokens(case, tokens) > _FIRST_ARGUMENT_TOKENS:
-        confidence: Confidence = "certain"
-    elif is_past_opening:
-        confidence = "certain" if is_measured else "hint"
-    else:
-        return None
-    how = "streamed" if case.promises.streamed else "not streamed"
-    title = f"A call cut by max_tokens was dropped ({how})"
-    return [_lost(case, f"cut-call {how}", title, confidence)]
+    return [dropped] if tokens_beyond_text(case) > opening_tokens else None
 
 
 def is_too_little(text: str, chunks: int, tokens: int) -> bool:
