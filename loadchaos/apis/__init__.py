@@ -129,6 +129,13 @@ def with_limit(op: Op, max_tokens: int | None) -> Op:
     return with_limit_field(changed(op, Request(max_tokens=max_tokens or 0)), field)
 
 
+def is_greedy_repeat(op: Op, earlier: Op) -> bool:
+    """Whether both ask for the same tokens at temperature 0. They may differ in their limit and their streaming."""
+    spec = APIS[op.api]
+    aside = dict.fromkeys((*spec.limit_fields, *spec.stream_fields))
+    return op.api == earlier.api and op.body.get("temperature") == 0 and op.body | aside == earlier.body | aside
+
+
 def other_limit_fields(api: Api) -> tuple[str, ...]:
     """The fields that a server may want in place of the one that `encode` writes the token limit to."""
     return APIS[api].limit_fields[1:]

@@ -4,7 +4,7 @@ import pytest
 from check.server.histories import STREAM, exchange, feed, found, judge_of
 from check.server.histories import ended as ended_event
 from check.server.histories import sent as sent_event
-from check.test_replies import BASELINE, FORCED, FORMAT, MARKER, asking, said
+from check.test_replies import BASELINE, FORCED, FORMAT, MARKER, after, asking, said
 
 from loadchaos.check.reply.verdict import judge
 from loadchaos.data import events
@@ -38,6 +38,34 @@ def with_scores(scores):
 )
 def test_one_reply_is_an_error_only_if_no_model_could_have_written_it(made, confidence):
     assert [(each.cause, each.confidence) for each in judge(made, BASELINE).symptoms] == [("bangs", confidence)]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "start", "temperature", "confidence"),
+    [
+        ("Once upon a time there was", "Once", 0, "certain"),
+        ("Once upon a time there was", "Once", 1, "control"),
+        ("Long ago there was a king", "Once", 0, "control"),
+        ("Wow! That is a long story", "Wow", 0, "control"),
+        ("Once upon a time there was a king", "Once upon a time", 0, "control"),
+    ],
+)
+def test_the_same_greedy_request_is_a_control(earlier, start, temperature, confidence):
+    body = STORY | {"temperature": temperature}
+    pair = after(said(earlier, body=body), said(start + RUN, "length", body=body | {"max_tokens": 34}))
+    assert [(each.cause, each.confidence) for each in judge(*pair).symptoms] == [("bangs", confidence)]
+
+
+@pytest.mark.parametrize(("bad", "expected"), [(range(0, 30, 5), "error"), (range(0, 300, 50), "warning")])
+def test_runs_that_come_only_beside_one_kind_of_request_are_an_error(bad, expected):
+    run = judge_of()
+    neighbour = exchange(0, 30, PROSE, op=Op(STREAM, name="a", workload="json", tags=("json-schema",)))
+    feed(run, sent_event(neighbour), ended_event(neighbour))
+    for number in range(300):
+        op = Op(STREAM, name="a", workload="chat", tags=("plain",))
+        made = exchange(number, number + 0.5, YAHOO if number in bad else PROSE, op=op)
+        feed(run, sent_event(made), ended_event(made))
+    assert found(feed(run, events.LoadEnded(300))) == [(expected, "degenerate", "bangs")]
 
 
 def severity_after(replies, kind="chat"):

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from loadchaos.apis import texts_of
+from loadchaos.apis import is_greedy_repeat, texts_of
 from loadchaos.apis.think_block import INLINE_HABITS
 from loadchaos.check.reply.case import NO_TEXT, Case, Checks, Result, around
 from loadchaos.check.reply.isolation import NAN_RUN, is_forced_token
@@ -24,6 +24,8 @@ _BANGS_ALONE = 8
 """A shorter run is enough when the reply holds nothing else."""
 _BANGS_ASKED = 4
 """A request that holds a run of this length may lead the model to go on with it."""
+_OPENING_WORDS = 3
+"""Later in a reply, the noise of batching may have led two greedy replies apart."""
 _LOOP_TIMES, _LOOP_CHARS = 10, 120
 """A loop repeats its unit this often and over this many characters, which a list or a table's rule rarely does."""
 SHORT_LOOP_TIMES = 48
@@ -201,9 +203,23 @@ def _no_model_wrote(case: Case, where: str, text: str, choice: Choice) -> bool:
     if where == "content" and is_json_enforced(case):
         # A grammar allows `!` only inside a string.
         return first_flaw(before.lstrip()) is None and first_flaw(text.lstrip()) is not None
+    if _twin_went_on(case, where, before):
+        return True
     # Our own prompts ask for something else, and a model starts its answer before it can drift.
     prompt = " ".join(texts_of(case.exchange.op))
     return not before and (COUNTING_TASK in prompt or bool(markers_in(prompt)))
+
+
+def _twin_went_on(case: Case, where: str, before: str) -> bool:
+    """The control of one reply: the same greedy request began with the same few words, and went on in words."""
+    twin = case.twin
+    if twin is None or case.baseline.why_not_greedy or not is_greedy_repeat(case.exchange.op, twin.op):
+        return False
+    other = twin.reply.first.reasoning if where == "reasoning" else twin.reply.first.content
+    if len(before.split()) > _OPENING_WORDS or not other.startswith(before):
+        return False
+    rest = other[len(before) :]
+    return not rest.lstrip().startswith("!") and not _has_bangs(rest) and len(rest.split()) >= _OPENING_WORDS
 
 
 def _bangs(text: str, where: str, cause: str, confidence: Confidence) -> Symptom:
