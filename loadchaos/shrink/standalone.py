@@ -679,6 +679,10 @@ def went_wrong(request: Request) -> bool:
     return not (reply.is_complete or (request.has_left and not reply.error) or (step["may_fail"] and reply.error))
 
 
+# A sampled reply may end by itself before the place of the fault, so such an attempt is made again.
+TOO_SHORT, SPARE_ATTEMPTS = "no reply got far enough to show the fault", 4
+
+
 async def attempt(idle: float | None) -> tuple[str, str]:
     """Sends the steps once. Returns how the fault showed, or else why this attempt could not have shown it."""
     assertion, began = CASE["assertion"], time.monotonic()
@@ -705,7 +709,7 @@ async def attempt(idle: float | None) -> tuple[str, str]:
     if wrong := next(filter(went_wrong, requests.values()), None):
         return "", f"a step failed in another way ({wrong})"
     if verdicts and all(verdict is None for verdict in verdicts.values()):
-        return "", "no reply got far enough to show the fault"
+        return "", TOO_SHORT
     return "", ""
 
 
@@ -719,8 +723,12 @@ async def reproduce() -> str:
     if "gauge" in assertion and (idle is None or idle >= 1):
         where = " and ".join(CASE["metrics_urls"]) or "/metrics (or the page that --metrics-url names)"
         raise CannotTellError(f"{where} must show an idle server by one of {assertion['gauge']}, and it shows {idle}")
+    spare = SPARE_ATTEMPTS
     for count in range(1, CASE["repeat"] + 1):
         seen, doubt = await attempt(idle)
+        while doubt == TOO_SHORT and spare:
+            spare -= 1
+            seen, doubt = await attempt(idle)
         shown += bool(seen)
         if shown == CASE["needed"]:
             return seen if shown == 1 else f"in {shown} of {count} attempts, last as {seen}"
