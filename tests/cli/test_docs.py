@@ -36,7 +36,9 @@ def test_the_readmes_demo(tmp_path):
     (folder,) = (tmp_path / "reports").iterdir()
     assert done.returncode == 0, done.stderr
     assert f"{folder.name}/report.html" in done.stdout
-    assert {finding["code"] for finding in read_summary(folder)["findings"]} == {"crash", "cross-talk", "bad-tool-call"}
+    # The swapped text also moves the logprobs of any witness that it hits, which may be too short to show a marker.
+    codes = {finding["code"] for finding in read_summary(folder)["findings"]}
+    assert codes - {"corruption"} == {"crash", "cross-talk", "bad-tool-call"}
 
 
 @pytest.mark.slow
