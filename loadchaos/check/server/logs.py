@@ -67,30 +67,33 @@ def cause_of(logged: Logged, state: State) -> str:
     return logged_cause(logged.entry.signature, logged.entry.line, bodies)
 
 
-def symptom_of(entry: LogEntry, cause: str, *, provoked: bool) -> Symptom | None:
-    """`provoked` says that invalid requests are being sent, for which servers log tracebacks."""
-    promise, seen = "The log holds no fatal line and no new traceback.", clip(entry.line, 300)
+def _confidence(entry: LogEntry, *, provoked: bool) -> Confidence | None:
+    """None if it is no symptom. `provoked`: invalid requests are being sent, for which servers log tracebacks."""
     if entry.signature == _SURVIVED:
-        return Symptom("server-log", cause, f"The log says: {cause}", promise, seen, "hint")
+        return "hint"
     if entry.kind == "fatal":
-        return Symptom("server-log", cause, f"The log says: {cause}", promise, seen)
+        return "certain"
     if any(name in entry.signature for name in _CAUSED_BY_CANCELS):
         return None
     if provoked and not entry.signature.startswith(_BUGS) and not sounds_fatal(entry.text):
         return None
     # A parser logs its exception and carries on when a model's call is malformed.
     is_bug = entry.signature.startswith(_BUGS) and not provoked and not any("parser" in file for file in entry.files)
-    confidence: Confidence = "certain" if is_bug or sounds_fatal(entry.text) else "hint"
-    title = f"The log has a traceback: {entry.signature}"
-    return Symptom("server-log", cause, title, promise, seen, confidence)
+    return "certain" if is_bug or sounds_fatal(entry.text) else "hint"
+
+
+def _symptom(entry: LogEntry, cause: str, confidence: Confidence) -> Symptom:
+    is_phrase = entry.kind == "fatal" or entry.signature == _SURVIVED
+    title = f"The log says: {cause}" if is_phrase else f"The log has a traceback: {entry.signature}"
+    promise = "The log holds no fatal line and no new traceback."
+    return Symptom("server-log", cause, title, promise, clip(entry.line, 300), confidence)
 
 
 def account_of_death(state: State, since: float) -> tuple[float, Logged] | None:
     """When the log first told of a death, and its most telling entry."""
     recent = [each for each in state.log if each.at >= since and each.entry.signature not in _NO_DEATH]
     for first in recent:
-        symptom = symptom_of(first.entry, first.entry.signature, provoked=False)
-        if symptom and symptom.confidence == "certain":
+        if _confidence(first.entry, provoked=False) == "certain":
             tracebacks = (each for each in recent if each.at >= first.at and each.entry.kind == "traceback")
             return first.at, next(tracebacks, first)
     return None
@@ -125,7 +128,8 @@ class Logs(ServerCheck):
         if logged.from_command and round.number == 0:
             return  # A command such as `docker logs -f` begins by printing old lines.
         provoked = round.sends_invalid or bool(self.state.profile.upstream.port)
-        if symptom := symptom_of(logged.entry, cause_of(logged, self.state), provoked=provoked):
+        if confidence := _confidence(logged.entry, provoked=provoked):
+            symptom = _symptom(logged.entry, cause_of(logged, self.state), confidence)
             self.state.ledger.add(Occurrence(symptom, logged.at, log=clip(logged.entry.text, EXCERPT_CHARS)))
 
     def coverage(self) -> Iterator[Coverage]:
