@@ -10,6 +10,7 @@ from typing import Any
 
 import trio
 
+from loadchaos.campaigns import supervisor
 from loadchaos.data.errors import LoadchaosError, UsageError
 from loadchaos.data.redact import Redactor
 from loadchaos.profile.load import Loaded, flag_options, load_profile
@@ -17,7 +18,6 @@ from loadchaos.profile.recorded import own_bodies
 from loadchaos.report.files import write_reports
 from loadchaos.report.summary import Summary
 from loadchaos.report.webhook import notify, without_prompts
-from loadchaos.runner import supervisor
 from loadchaos.store.folder import has_log, new_folder
 
 __all__ = ["LoadchaosError", "Summary", "UsageError", "run"]

@@ -15,7 +15,7 @@ import pytest
 from msgspec.structs import replace
 
 import loadchaos
-from loadchaos.runner.rejudge import judge_folder
+from loadchaos.campaigns.rejudge import judge_folder
 from loadchaos.store.database import read_record
 
 COMMAND = [sys.executable, "-m", "loadchaos"]

@@ -46,10 +46,10 @@ def init(
     Example: loadchaos init bug.yaml --from-curl report.txt
     """
     from loadchaos.data.errors import UsageError
-    from loadchaos.inputs.text import decode_text, read_text
     from loadchaos.profile.starter import starter_from_bundled, starter_from_curl
     from loadchaos.profile.variables import names_in
     from loadchaos.report.text import plain
+    from loadchaos.traffic.inputs.text import decode_text, read_text
 
     if bundled and from_curl:
         raise UsageError("give --from or --from-curl, not both")

@@ -14,9 +14,9 @@ from loadchaos.cli.signals import interruption
 from loadchaos.data.errors import LoadchaosError, UsageError
 
 if TYPE_CHECKING:
+    from loadchaos.campaigns.supervisor import Interrupted
     from loadchaos.profile.load import Loaded
     from loadchaos.report.summary import Summary
-    from loadchaos.runner.supervisor import Interrupted
 
 Profile = Annotated[str, typer.Argument(metavar="PROFILE", help="A profile file, or a bundled name (see: profiles).")]
 Url = Annotated[str | None, typer.Option(help="The server: host:port, or a URL with or without /v1.", metavar="URL")]
@@ -68,7 +68,7 @@ def run(
     loadchaos run mixed --url NEW_SERVER:8000 --against OLD_SERVER:8000
     loadchaos run nightly.yaml --baseline reports/yesterday
     """
-    from loadchaos.pool.spawn import spawned_early
+    from loadchaos.drive.pool.spawn import spawned_early
 
     with spawned_early(1 if ray else 2), ExitStack() as stack:
         from rich.console import Console
@@ -128,7 +128,7 @@ def judge(
 
     Example: loadchaos judge reports/last-night --set 'slo={ttft: {p99: 2s}}'
     """
-    from loadchaos.runner.rejudge import judge_folder
+    from loadchaos.campaigns.rejudge import judge_folder
 
     folder = judge_folder(run, out, sets or (), allow_commands=allow_commands)
     present(summary := _write_reports(folder), folder, quiet=quiet, json=json)
@@ -144,8 +144,8 @@ def record(
     import trio
     from rich.console import Console
 
+    from loadchaos.campaigns import supervisor
     from loadchaos.report.live import display
-    from loadchaos.runner import supervisor
     from loadchaos.store.folder import has_log, new_folder
 
     folder = new_folder(out, loaded.name, with_log=has_log(loaded.profile.target))
@@ -226,9 +226,9 @@ def validate(
     """
     import msgspec
 
-    from loadchaos.plan.preview import preview
     from loadchaos.profile.load import flag_options, load_profile
     from loadchaos.report.text import plain
+    from loadchaos.traffic.preview import preview
 
     options = flag_options(
         url=url, model=model, duration=duration, requests=requests, concurrency=concurrency, rate=rate, seed=seed,

@@ -12,10 +12,10 @@ from loadchaos.cli.signals import interruption
 from loadchaos.data.errors import Exit, InconclusiveError, LoadchaosError
 
 if TYPE_CHECKING:
+    from loadchaos.campaigns.supervisor import Interrupted
     from loadchaos.data.finding import Finding
     from loadchaos.profile.load import Loaded
     from loadchaos.report.summary import Summary
-    from loadchaos.runner.supervisor import Interrupted
 
 FindingId = Annotated[str, typer.Option(help="The finding, such as F1.", metavar="ID")]
 Url = Annotated[str | None, typer.Option(help="The server; the default is the run's.", metavar="URL")]

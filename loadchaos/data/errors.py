@@ -33,3 +33,7 @@ class InconclusiveError(LoadchaosError):
     """The run cannot go on, and the server is not shown to be at fault."""
 
     status = Exit.INCONCLUSIVE
+
+
+class ServerDownError(Exception):
+    """The judge has found that the server can no longer be tested as it is."""

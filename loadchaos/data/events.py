@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from loadchaos.data.action import Terms
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.codes import Code
 from loadchaos.data.exchange import Ending, Exchange, Reply, Row
@@ -231,6 +232,37 @@ class Measured(Event):
     log_lines: int = 0
     held_s: float = 0.0
     """How long the workers, added up, started no request because the supervisor was behind."""
+
+
+# Actions.
+
+
+class ActionBegan(Event):
+    """An action is about to be done, and its window opens."""
+
+    key: str
+    """`round.group.name`, like a request's."""
+    op: Op
+    terms: Terms = Terms()
+    text: str = ""
+    """What is done, in words."""
+    undo_owed: str = ""
+    """What must be done to put the server back, in words that a user can act on; empty if nothing must."""
+
+
+class ActionEnded(Event):
+    """Its window closes. If the undo was due, that has been done, and a server that it restarted generates again."""
+
+    key: str
+    took_effect: bool = True
+    trouble: str = ""
+    """Why it failed."""
+
+
+class ActionUndone(Event):
+    key: str
+    trouble: str = ""
+    """Why the undo failed, so that it is still owed."""
 
 
 # The server's own account of itself.

@@ -195,3 +195,19 @@ class Exchange(Struct):
 
 def clip(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def answered(exchange: Exchange) -> bool:
+    """Whether an engine worked on the request, whatever the reply was worth."""
+    return exchange.row.chunks > 0 or (exchange.row.outcome == "completed" and exchange.row.status == 200)
+
+
+def timed_out(probe: Exchange) -> bool:
+    """A probe's client leaves only when its patience is over."""
+    return probe.ending == "left"
+
+
+def describe_failure(exchange: Exchange) -> str:
+    if error := exchange.reply.error:
+        return f"HTTP {error.code or exchange.row.status}: {clip(error.message, 300)}"
+    return exchange.trouble or clip(exchange.raw, 200) or "no output"

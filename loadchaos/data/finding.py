@@ -53,6 +53,15 @@ class SentOp(Struct):
     """Of the body, in bytes."""
 
 
+class DoneAction(Struct):
+    """An op with an action, and when its window was open."""
+
+    op: Op
+    key: str
+    start: float
+    end: float | None = None
+
+
 class Reference(Struct):
     """The reply that another one should have matched."""
 
@@ -113,6 +122,8 @@ class Finding(Struct):
     examples: list[Example] = []
     traffic: list[SentOp] = []
     """The requests that led up to `at`, oldest first."""
+    actions: list[DoneAction] = []
+    """Those that were done in the time of `traffic`, oldest first."""
     reproduction: Reproduction | None = None
     cause_is_logged: bool = False
     """The cause of this crash is the signature of a log entry, and so tells it from other crashes."""

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from loadchaos.data import action
 from loadchaos.data.baseline import Baseline, CacheSource
 from loadchaos.data.coverage import Coverage
 from loadchaos.data.finding import Finding
@@ -213,6 +214,9 @@ class Run(Struct):
     tester: TesterHealth = field(default_factory=TesterHealth)
     cache: CacheUse = field(default_factory=CacheUse)
     gateway: GatewayUse | None = None
+    windows: list[action.Window] = []
+    excused: dict[str, int] = {}
+    """For each rule of blame, how many symptoms it excused."""
 
 
 class Record(Struct):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from loadchaos.apis.think_block import with_reasoning_split
-from loadchaos.check.reply.verdict import judge
+from loadchaos.checks.reply.verdict import judge
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.events import Headway
 from loadchaos.data.exchange import Exchange, Outcome, Row
@@ -13,11 +13,11 @@ from loadchaos.data.op import Cue, Op
 from loadchaos.drive.http import Client
 from loadchaos.drive.meter import Meter
 from loadchaos.drive.request import OpenRequest
-from loadchaos.plan.gateway import with_fresh_marker
-from loadchaos.plan.groups import chained, continued
+from loadchaos.gateway.plan import with_fresh_marker
+from loadchaos.traffic.groups import chained, continued
 
 if TYPE_CHECKING:
-    from loadchaos.drive.upstream import Upstream
+    from loadchaos.gateway.upstream import Upstream
 
 _AT_ONCE = Cue()
 

@@ -14,9 +14,9 @@ from loadchaos.data.op import Op
 from loadchaos.data.profile import Workload
 from loadchaos.drive.group import Group, OpenRequests
 from loadchaos.drive.messages import Begin
-from loadchaos.plan import schedule
-from loadchaos.plan.groups import allotment, arrivals_of, group, scripted, session
-from loadchaos.plan.sessions import Steps
+from loadchaos.traffic import schedule
+from loadchaos.traffic.groups import allotment, arrivals_of, group, scripted, session
+from loadchaos.traffic.sessions import Steps
 
 _RAMP_STEP_S = 0.05
 _TIMER_S = 0.001

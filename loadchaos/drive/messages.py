@@ -13,8 +13,8 @@ from loadchaos.data.histogram import Histogram
 from loadchaos.data.op import Op
 from loadchaos.data.tally import Tally
 from loadchaos.drive.deltas import Bodies, Delta
-from loadchaos.inputs.spans import Fingerprint
-from loadchaos.plan.recipe import Recipe
+from loadchaos.traffic.inputs.spans import Fingerprint
+from loadchaos.traffic.recipe import Recipe
 
 
 class Endpoint(Struct, frozen=True):

@@ -3,7 +3,6 @@
 import time
 from collections import Counter, defaultdict
 
-from loadchaos.check.reply.gateway.verdict import transit
 from loadchaos.data import histogram
 from loadchaos.data.events import Ended, Headway, Response, Sent
 from loadchaos.data.exchange import Exchange, Row
@@ -12,6 +11,7 @@ from loadchaos.data.op import Op
 from loadchaos.data.tally import Tally
 from loadchaos.drive.deltas import Bodies
 from loadchaos.drive.messages import Batch
+from loadchaos.gateway.verdict import transit
 
 _EXAMPLES, _SAMPLES = 4, 3
 """Raw bytes are reported for so many replies with each symptom in a round, and for so many healthy ones in all."""

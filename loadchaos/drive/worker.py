@@ -21,7 +21,7 @@ from loadchaos.drive.limits import raise_descriptor_limit, reserve_descriptors
 from loadchaos.drive.load import Sender
 from loadchaos.drive.meter import Meter
 from loadchaos.drive.request import OpenRequest
-from loadchaos.inputs.in_use import use_files
+from loadchaos.traffic.inputs.in_use import use_files
 
 _TICK_S = 0.05
 _TICKS_PER_BATCH, _TICKS_PER_SNAPSHOT = 2, 10
@@ -108,7 +108,7 @@ class Worker:
         self._say(messages.Answer(id, [each.exchange or _unsent(each) for each in group.requests.values()]))
 
     async def _serve(self, settings: messages.Serve) -> None:
-        from loadchaos.drive.upstream import Upstream  # Only a gateway's test pays for aiohttp's server.
+        from loadchaos.gateway.upstream import Upstream  # Only a gateway's test pays for aiohttp's server.
 
         self._open_requests.upstream = Upstream(settings, self._open_requests.meter)
         self._say(messages.Listening(await self._open_requests.upstream.listen()))

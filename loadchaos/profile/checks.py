@@ -16,11 +16,11 @@ from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Cue, Expect, Op
 from loadchaos.data.profile import Limits, Load, Patience, Profile, Rule, Script, Stage, Target, Workload
 from loadchaos.data.units import NAME, Json
-from loadchaos.inputs.requests_file import Checked, RequestsFile
 from loadchaos.profile.convert import Conversion
 from loadchaos.profile.keys import default_of, fields_of, form_of
 from loadchaos.profile.mistakes import Key, suggest
 from loadchaos.profile.secrets import secrets_in_body
+from loadchaos.traffic.inputs.requests_file import Checked, RequestsFile
 
 OnProgress = Callable[[str, float], None]
 """It is told the path of a requests file, and the share of it that has been checked."""

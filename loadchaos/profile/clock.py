@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from loadchaos.data.profile import Load, Profile
-from loadchaos.inputs.requests_file import Checked
 from loadchaos.profile.convert import Conversion
+from loadchaos.traffic.inputs.requests_file import Checked
 
 _SHORTEST_SPAN_S = 0.001
 

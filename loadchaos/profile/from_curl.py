@@ -14,11 +14,11 @@ from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Cue, Op
 from loadchaos.data.profile import Chaos, Load, Profile, Script, Target, Workload
 from loadchaos.data.redact import Redactor
-from loadchaos.inputs.curl import body_of, options_of
-from loadchaos.inputs.timeline import Command, Moment, find_commands, with_timeout
-from loadchaos.inputs.words import SUBSTITUTION
 from loadchaos.profile.secrets import find_secrets
 from loadchaos.profile.write import dump_profile
+from loadchaos.traffic.inputs.curl import body_of, options_of
+from loadchaos.traffic.inputs.timeline import Command, Moment, find_commands, with_timeout
+from loadchaos.traffic.inputs.words import SUBSTITUTION
 
 _DATA = ("data", "data-raw", "data-binary", "data-ascii", "json")
 _AS_HEADER = {"cookie": "Cookie", "user-agent": "User-Agent"}

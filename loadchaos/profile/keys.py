@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from msgspec import NODEFAULT, Struct, structs
 
 from loadchaos.data.units import Json
-from loadchaos.plan.features import FEATURES
-from loadchaos.plan.gateway import OUTAGE
-from loadchaos.plan.gateway_cases import CASES, Family
-from loadchaos.plan.ingredients import INGREDIENTS
+from loadchaos.gateway.cases import CASES, Family
+from loadchaos.gateway.plan import OUTAGE
+from loadchaos.traffic.features import FEATURES
+from loadchaos.traffic.ingredients import INGREDIENTS
 
 NAMES: dict[str, Collection[str]] = {
     "feature": sorted(FEATURES),

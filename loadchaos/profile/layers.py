@@ -8,7 +8,6 @@ from typing import Any
 
 from loadchaos.data.errors import UsageError
 from loadchaos.data.profile import Profile
-from loadchaos.inputs.text import read_text
 from loadchaos.profile.catalog import bundled_profiles, find_profile
 from loadchaos.profile.convert import long_form
 from loadchaos.profile.keys import form_of, member_of
@@ -16,6 +15,7 @@ from loadchaos.profile.mistakes import Mistakes, Place
 from loadchaos.profile.spelling import read_duration
 from loadchaos.profile.tree import MAX_DEPTH, Node, from_data, parse_yaml
 from loadchaos.profile.variables import expand
+from loadchaos.traffic.inputs.text import read_text
 
 MAX_EXTENDS = 16
 DEFAULT_WORKLOADS = [{"kind": "chat", "weight": 6}, {"kind": "structured", "weight": 2}, {"kind": "tools", "weight": 2}]

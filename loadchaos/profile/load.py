@@ -16,7 +16,6 @@ from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Notify, Profile, Script, Target, Workload
 from loadchaos.data.redact import Redactor
-from loadchaos.inputs.spans import Fingerprint
 from loadchaos.profile.catalog import find_profile
 from loadchaos.profile.checks import OnProgress, check_profile
 from loadchaos.profile.clock import with_trace_timing
@@ -27,6 +26,7 @@ from loadchaos.profile.secrets import NOTHING_KNOWN, Known, find_secrets
 from loadchaos.profile.tree import Node, from_data
 from loadchaos.profile.variables import REFERENCE, SECRET_PREFIX, as_run, expand, lacks_variable, names_in
 from loadchaos.profile.write import dump_profile
+from loadchaos.traffic.inputs.spans import Fingerprint
 
 Named = TypeVar("Named", Workload, Script, Op)
 

@@ -12,12 +12,12 @@ from loadchaos.data.errors import UsageError
 from loadchaos.data.profile import Profile
 from loadchaos.data.redact import Redactor
 from loadchaos.data.units import Json
-from loadchaos.inputs.requests_file import RequestsFile
 from loadchaos.profile.convert import Conversion
 from loadchaos.profile.mistakes import Mistakes, Place
 from loadchaos.profile.secrets import Known, find_secrets, secrets_in_body
 from loadchaos.profile.tree import parse_yaml
 from loadchaos.profile.variables import REFERENCE, SECRET_PREFIX
+from loadchaos.traffic.inputs.requests_file import RequestsFile
 
 
 def recorded_profile(profile_yaml: str) -> Conversion:

@@ -7,12 +7,12 @@ from loadchaos.data.address import parse_address
 from loadchaos.data.errors import UsageError
 from loadchaos.data.profile import Profile, Target
 from loadchaos.data.redact import Redactor
-from loadchaos.inputs.text import read_text
 from loadchaos.profile.catalog import bundled_profiles
 from loadchaos.profile.mistakes import suggest
 from loadchaos.profile.secrets import find_secrets
 from loadchaos.profile.variables import escape
 from loadchaos.profile.write import quote
+from loadchaos.traffic.inputs.text import read_text
 
 _HEAD = """\
 # A loadchaos profile. Check it with `loadchaos validate FILE`, and run it with `loadchaos run FILE`.

@@ -6,14 +6,14 @@ from msgspec import Struct
 from rich.console import Console
 from rich.text import Text
 
-from loadchaos.check.same_fault import is_blind, paired, second_fault
-from loadchaos.check.upgrade import LEAST_RISE
+from loadchaos.compare.upgrade import LEAST_RISE
 from loadchaos.data.baseline import SUPPORT_RANK, Feature, Support
 from loadchaos.data.codes import Code
 from loadchaos.data.finding import WORKLOAD, Finding, Severity
 from loadchaos.data.histogram import percentile_s
 from loadchaos.data.record import Record, Regression, RoundKind, Verdict
 from loadchaos.data.upgrade import Change
+from loadchaos.judge.identity import is_blind, paired, second_fault
 from loadchaos.report import ship, words
 from loadchaos.report.performance import changes, periods, steady_windows
 from loadchaos.report.summary import Rate, Summary, rate, rate_of, summarize, worst_first

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from loadchaos.data.baseline import Support
-from loadchaos.plan.features import FEATURES
-from loadchaos.plan.ingredients import INGREDIENTS
-from loadchaos.plan.per_api import unqualified
 from loadchaos.report.summary import Summary
 from loadchaos.report.text import counted
+from loadchaos.traffic.features import FEATURES
+from loadchaos.traffic.ingredients import INGREDIENTS
+from loadchaos.traffic.per_api import unqualified
 
 TESTED_NOTE = "Each number is how often the check could have failed; what did fail is a finding."
 _SUPPORT: dict[Support, str] = {

@@ -5,7 +5,7 @@ import json
 from loadchaos.apis.chat_upstream import said
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.upstream import Attempt, Failure
-from loadchaos.plan.gateway_cases import FAILURE_WORDS
+from loadchaos.gateway.cases import FAILURE_WORDS
 from loadchaos.report.summary import Gateway
 from loadchaos.report.text import counted, milliseconds
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from loadchaos.check.reply.deviation import deviation, shifts, text_of
 from loadchaos.data.exchange import Exchange, Logprob, clip
 from loadchaos.data.finding import Reference
+from loadchaos.judge.deviation import deviation, shifts, text_of
 from loadchaos.report.evidence import Excerpt, without_middle
 from loadchaos.report.text import plain
 

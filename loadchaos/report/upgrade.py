@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from loadchaos.check.upgrade import shares_by_check, side_by_side
+from loadchaos.compare.upgrade import shares_by_check, side_by_side
 from loadchaos.data.record import Record, Regression
 from loadchaos.data.tally import total
 from loadchaos.data.upgrade import Sides, Upgrade

@@ -4,8 +4,8 @@ import re
 import shlex
 from pathlib import Path
 
-from loadchaos.check.server.logs import FATAL_LINE
 from loadchaos.data.exchange import STAGE_WORDS, clip
+from loadchaos.data.fatal_lines import FATAL_LINE
 from loadchaos.data.finding import API, WORKLOAD
 from loadchaos.report import cache, coverage, gateway, ship, stages
 from loadchaos.report.summary import Figures, FindingSummary, Nearby, Rate, Summary

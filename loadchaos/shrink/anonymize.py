@@ -14,9 +14,9 @@ from loadchaos.data.prompt_quotes import quotes_of
 from loadchaos.data.redact import map_strings
 from loadchaos.data.units import Json
 from loadchaos.data.wording import GAP
-from loadchaos.plan import text
-from loadchaos.plan.known import image_url
-from loadchaos.plan.marker import markers_in
+from loadchaos.traffic import text
+from loadchaos.traffic.known import image_url
+from loadchaos.traffic.marker import markers_in
 
 PLACEHOLDER_URL = "http://127.0.0.1:8000"
 _ADDRESS = re.compile(r"(?<=://)[^/\s'\"]+|\b\d{1,3}(?:\.\d{1,3}){3}\b")

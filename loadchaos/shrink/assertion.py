@@ -11,14 +11,14 @@ from typing import Any
 
 from loadchaos.apis import promises_of, prompt_tokens, script_readers, texts_of
 from loadchaos.apis.decoder import WORDS_PER_TOKEN
-from loadchaos.check.reply import across, envelope, tools, vectors
-from loadchaos.check.reply.delivery import UNSEEN_AROUND_TEXT, UNSEEN_TOKENS
-from loadchaos.check.reply.endings import HIDDEN_CUT
-from loadchaos.check.reply.stops import STOP_OVERHANG
-from loadchaos.check.reply.structure import TRAILING_BLANKS
-from loadchaos.check.reply.text import BANGS, SHORT_LOOP_TIMES
-from loadchaos.check.reply.usage import LIMIT_SLACK, MARKUP_TOKENS, SPARE_WORDS
-from loadchaos.check.server.freeze import FREEZE_S
+from loadchaos.checks.performance.freeze import FREEZE_S
+from loadchaos.checks.reply import across, envelope, tools, vectors
+from loadchaos.checks.reply.delivery import UNSEEN_AROUND_TEXT, UNSEEN_TOKENS
+from loadchaos.checks.reply.endings import HIDDEN_CUT
+from loadchaos.checks.reply.stops import STOP_OVERHANG
+from loadchaos.checks.reply.structure import TRAILING_BLANKS
+from loadchaos.checks.reply.text import BANGS, SHORT_LOOP_TIMES
+from loadchaos.checks.reply.usage import LIMIT_SLACK, MARKUP_TOKENS, SPARE_WORDS
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.codes import CODES
 from loadchaos.data.exchange import EARLY_FINISHES, Exchange
@@ -27,9 +27,9 @@ from loadchaos.data.json_values import leading_value
 from loadchaos.data.op import Op
 from loadchaos.data.units import Json
 from loadchaos.data.wording import GAP, skeleton, without_frames
-from loadchaos.plan.marker import markers_in
 from loadchaos.shrink import standalone
 from loadchaos.target.metrics import GAUGE_NAMES
+from loadchaos.traffic.marker import markers_in
 
 Condition = tuple[str, str, Any]
 Rule = dict[str, list[Condition]]

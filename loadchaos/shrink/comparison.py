@@ -8,13 +8,14 @@ from typing import cast, get_args
 from msgspec.structs import replace
 
 from loadchaos import apis
-from loadchaos.check.reply.deviation import deviation
-from loadchaos.check.server import noise, witness_signs
+from loadchaos.checks.computation import witness_signs
 from loadchaos.data.errors import UsageError
 from loadchaos.data.finding import Finding, SentOp
 from loadchaos.data.op import Cue, Expect, Op, Same
-from loadchaos.plan import script
+from loadchaos.judge import noise
+from loadchaos.judge.deviation import deviation
 from loadchaos.shrink.anonymize import without_prompts
+from loadchaos.traffic import script
 
 REFERENCE = "reference"
 _COPIES = 4

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from loadchaos.apis import chat_upstream, encode, promises_of
 from loadchaos.apis.meaning import fields_for
 from loadchaos.apis.request import Request
-from loadchaos.check.reply.gateway import reply, request, work
-from loadchaos.check.server.liveness import BREAKER, BREAKER_S
+from loadchaos.checks.liveness.alive import BREAKER, BREAKER_S
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.finding import Finding
@@ -17,13 +16,14 @@ from loadchaos.data.op import Cue, Op
 from loadchaos.data.profile import Upstream
 from loadchaos.data.units import Json
 from loadchaos.data.upstream import UNSCRIPTED, Answer
-from loadchaos.plan import per_api
-from loadchaos.plan.gateway import with_fresh_marker, with_marker
-from loadchaos.plan.gateway_cases import FAILURE_WORDS
-from loadchaos.plan.marker import marker, markers_in
+from loadchaos.gateway import reply, request, work
+from loadchaos.gateway.cases import FAILURE_WORDS
+from loadchaos.gateway.plan import with_fresh_marker, with_marker
 from loadchaos.shrink import assertion
 from loadchaos.shrink.assertion import Condition, Rule
 from loadchaos.shrink.script_upstream import without_ids
+from loadchaos.traffic import per_api
+from loadchaos.traffic.marker import marker, markers_in
 
 _EVERY_TRY = 10_000
 _REACHED: list[Condition] = [("tries", ">", 0)]

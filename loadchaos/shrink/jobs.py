@@ -6,21 +6,21 @@ from itertools import cycle, islice
 
 from msgspec.structs import replace
 
-from loadchaos.check.reply import vectors
+from loadchaos.campaigns.supervisor import Interrupted, until
+from loadchaos.campaigns.wiring import Show
+from loadchaos.checks.reply import vectors
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.finding import Finding
 from loadchaos.data.op import Op
-from loadchaos.plan import script
 from loadchaos.profile.load import Loaded
 from loadchaos.report.text import counted
-from loadchaos.runner.supervisor import Interrupted, until
-from loadchaos.runner.wiring import Show
 from loadchaos.shrink import odds
 from loadchaos.shrink.anonymize import reworded_twin, without_prompts
 from loadchaos.shrink.comparison import Comparison
 from loadchaos.shrink.search import Candidate, Search
 from loadchaos.shrink.trials import CannotRestartError, ComparingTrials, Trials, open_trials
 from loadchaos.shrink.writeup import Smallest
+from loadchaos.traffic import script
 
 _FIRST_TRIES, _CONFIRMATIONS = 6, (3, 10)
 _SURE_AFTER = 5

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from loadchaos import apis
 from loadchaos.apis import parts
 from loadchaos.data.op import Cue, Op
-from loadchaos.plan.marker import markers_in
-from loadchaos.plan.script import closed_up, staying
+from loadchaos.traffic.marker import markers_in
+from loadchaos.traffic.script import closed_up, staying
 
 T = TypeVar("T")
 

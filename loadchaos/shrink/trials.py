@@ -8,24 +8,25 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
-from loadchaos.check.reply import sameness
-from loadchaos.check.same_fault import in_any_workload, may_be_same
-from loadchaos.check.server.liveness import answered
-from loadchaos.check.server.release import can_watch
-from loadchaos.data.errors import InconclusiveError
+from loadchaos.baseline import learn
+from loadchaos.campaigns.rounds import Rounds
+from loadchaos.campaigns.wiring import Show, open_rounds
+from loadchaos.checks.liveness.release import can_watch
+from loadchaos.checks.reply import sameness
+from loadchaos.data.errors import InconclusiveError, ServerDownError
 from loadchaos.data.events import TrialBegan
+from loadchaos.data.exchange import answered
 from loadchaos.data.finding import Finding, SentOp
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Chaos, Load, Script
 from loadchaos.data.progress import Progress
-from loadchaos.experiments import baseline, liveness, recovery
-from loadchaos.plan.recipe import first_recipe
-from loadchaos.plan.script import culprit_of
+from loadchaos.judge.identity import in_any_workload, may_be_same
 from loadchaos.profile.load import Loaded
-from loadchaos.runner.rounds import Rounds
-from loadchaos.runner.wiring import Show, open_rounds
 from loadchaos.shrink import odds
 from loadchaos.shrink.comparison import Comparison
+from loadchaos.target import recovery
+from loadchaos.traffic.recipe import first_recipe
+from loadchaos.traffic.script import culprit_of
 
 _NEEDS_RESTART = (
     "give it --set target.launch=COMMAND or --set target.restart=COMMAND, or --allow-commands if the run recorded one"
@@ -72,8 +73,8 @@ class Trials:
             await self._rounds.play(replace(recipe, scripts=[script]), recover=False)
         if limit.cancelled_caught:
             await recovery.leave_everything(self.target, self._rounds.pool)
-            with suppress(liveness.ServerDownError):
-                await liveness.confirm_alive(self.target, self.history)
+            with suppress(ServerDownError):
+                await self.target.confirm_alive()
             return None
         return next(filter(self.is_wanted, self.history.judge.findings()), None)
 
@@ -82,8 +83,8 @@ class Trials:
 
     def refusal(self) -> str:
         """Why the last trial says nothing about the finding; empty if the server took its requests."""
-        state = self.history.state
-        sent = [each for each in state.traffic.ended if each.row.round == state.round.began.number]
+        view = self.history.view
+        sent = [each for each in view.traffic.ended if each.row.round == view.round.began.number]
         answered = [each for each in sent if not each.row.probe and each.row.status]
         if not answered and any(not each.row.probe and each.row.outcome == "failed" for each in sent):
             return "no request got a response"
@@ -95,19 +96,19 @@ class Trials:
         return f"the server refused {len(refused)} of {len(answered)} requests (HTTP {statuses})"
 
     async def _make_healthy(self) -> None:
-        target, state, verdict = self.target, self.history.state, self.history.judge.liveness
-        has_leaked = state.gauges.stuck or any(code == "leak" for code, _ in state.ledger.cases)
+        target, view, verdict = self.target, self.history.view, self.history.judge.liveness
+        has_leaked = view.gauges.stuck or any(code == "leak" for code, _ in view.ledger.cases)
         if verdict.is_down or (target.process.can_restart and has_leaked):
             if not (verdict.came_back_by_itself or target.process.can_restart or await self._answers_again()):
                 raise CannotRestartError(f"the server is down, and the next trial needs it restarted: {_NEEDS_RESTART}")
             by_itself = verdict.came_back_by_itself or not target.process.can_restart
             await recovery.restart(target, self.history, by_itself=by_itself)
-        elif state.gauges.stuck and can_watch(state):
+        elif view.gauges.stuck and can_watch(view):
             # Each scrape lowers what is known to be stuck, as the orphans of the last trial run to their end.
             with trio.move_on_after(_ORPHANS_END_S):
-                while await target.monitor.scrape() and state.gauges.stuck:
+                while await target.monitor.scrape() and view.gauges.stuck:
                     await trio.sleep(_QUIET_S)
-                    await liveness.ping(target)
+                    await target.ping()
 
     async def _answers_again(self) -> bool:
         """Something else may restart it, such as a container's restart policy."""
@@ -116,7 +117,7 @@ class Trials:
         with trio.move_on_after(5):
             while not await self.target.monitor.is_ready():
                 await trio.sleep(0.25)
-            return answered(await liveness.ping(self.target))
+            return answered(await self.target.ping())
         return False
 
 
@@ -191,10 +192,10 @@ async def open_trials(
     async with open_rounds(replace(loaded, profile=profile), show_search) as rounds:
         target, history = rounds.target, rounds.history
         try:
-            await baseline.learn(target, history, rounds.pool)
-        except liveness.ServerDownError:
+            await learn.learn(target, history, rounds.pool)
+        except ServerDownError:
             await recovery.clear_outage(target, history, rounds.pool)
-            seen = history.state.outage.symptom.seen if history.state.outage else "it is down"
+            seen = history.view.outage.symptom.seen if history.view.outage else "it is down"
             seen = loaded.redactor.text(seen)
             raise InconclusiveError(f"the server is not healthy ({seen}): {_NEEDS_RESTART}") from None
         except InconclusiveError as error:

@@ -34,7 +34,6 @@ from loadchaos.data.op import Cue, Op
 from loadchaos.data.profile import Profile, Rule, Script, Target
 from loadchaos.data.redact import Redactor
 from loadchaos.data.units import Json
-from loadchaos.plan.known import adapted
 from loadchaos.profile.write import dump_profile
 from loadchaos.report import tokens
 from loadchaos.report.evidence import without_middle
@@ -46,6 +45,7 @@ from loadchaos.shrink.anonymize import PLACEHOLDER_URL, without_hosts, without_p
 from loadchaos.shrink.assertion import assertion_of
 from loadchaos.shrink.odds import Odds, repeats_to_see
 from loadchaos.target.monitor import METRICS_PATHS
+from loadchaos.traffic.known import adapted
 
 _CASE_LINE = "CASE: dict[str, Any] = {}\n"
 _READERS_LINE = "from loadchaos.apis.script_readers import READERS\n"

@@ -14,7 +14,7 @@ from loadchaos.data.events import LogLines
 from loadchaos.data.exchange import clip
 from loadchaos.data.record import Gauges
 from loadchaos.data.redact import Redactor
-from loadchaos.store.history import History
+from loadchaos.judge.history import History
 from loadchaos.target import shell
 from loadchaos.target.log_queue import LogQueue
 from loadchaos.target.log_reader import read_cache_bytes, read_counts
@@ -75,7 +75,7 @@ class ServerLog:
         self._tail: deque[tuple[float, str]] = deque(maxlen=_TAIL_LINES)
 
     def add(self, label: str, line: str) -> None:
-        line, now, state = self._redactor.text(line), self._history.now(), self._history.state
+        line, now, view = self._redactor.text(line), self._history.now(), self._history.view
         self._tail.append((now, clip(labelled := f"[{label}] {line}" if label else line, 400)))
         self.lines += 1
         if self._kept:
@@ -84,7 +84,7 @@ class ServerLog:
             if self.counts and self.counts[1].busy:
                 self.period_s = min(self.period_s, max(0.5, 1.5 * (now - self.counts[0])))
             self.counts = now, counts
-            in_baseline = state.is_serving and state.round.began.number == 0
+            in_baseline = view.is_serving and view.round.began.number == 0
             self.shows_strangers |= in_baseline and (counts.busy or 0) > _BASELINE_SEQUENCES
         self.cache_bytes = read_cache_bytes(line) or self.cache_bytes
         self.queue.add(label, line)

@@ -13,13 +13,13 @@ from typing import NamedTuple
 import msgspec
 import trio
 
-from loadchaos.check.server.traffic import Traffic
 from loadchaos.data.events import Logged
 from loadchaos.data.exchange import Reply
-from loadchaos.plan.known import COUNTING_TASK
-from loadchaos.store.history import History
+from loadchaos.judge.history import History
+from loadchaos.judge.traffic import Traffic
 from loadchaos.target.log_reader import LogReader
 from loadchaos.target.quotes import ALARMING, NEARBY_LINES, Mention, Place, places_of, words_of
+from loadchaos.traffic.known import COUNTING_TASK
 
 _WAIT_S, _TICK_S = 1.0, 0.1
 """Workers report ten times a second. The wait stays well under the time for which failures are held back."""
@@ -39,7 +39,7 @@ class _Line(NamedTuple):
 
 class LogQueue:
     def __init__(self, history: History) -> None:
-        self._history, self._texts = history, _Texts(history.state.traffic)
+        self._history, self._texts = history, _Texts(history.view.traffic)
         self._waiting: deque[_Line] = deque()
         self._readers: dict[str, LogReader] = defaultdict(LogReader)
         self._earlier: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=NEARBY_LINES))
@@ -53,7 +53,7 @@ class LogQueue:
             return
         self._waiting.append(line)
         # What is logged while the server starts or stops must be judged before it serves again.
-        if not self._history.state.is_serving or len(self._waiting) > _MOST_WAITING:
+        if not self._history.view.is_serving or len(self._waiting) > _MOST_WAITING:
             self.settle(everything=True)
 
     def can_skip(self, text: str) -> bool:
@@ -63,7 +63,7 @@ class LogQueue:
     async def keep_settling(self) -> None:
         while True:
             await trio.sleep(_TICK_S)
-            self.settle(everything=not self._history.state.is_serving)
+            self.settle(everything=not self._history.view.is_serving)
 
     def settle(self, *, everything: bool) -> None:
         searched: set[str] = set()

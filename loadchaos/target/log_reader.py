@@ -3,8 +3,8 @@
 import re
 from collections import deque
 
-from loadchaos.check.server.logs import FATAL_LINE, FATAL_PHRASES
 from loadchaos.data.events import LogEntry
+from loadchaos.data.fatal_lines import FATAL_LINE, FATAL_PHRASES
 from loadchaos.data.record import Gauges
 
 _TRACEBACK = "Traceback (most recent call last):"

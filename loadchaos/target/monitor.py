@@ -8,11 +8,11 @@ from loadchaos.data.events import ReplicaPage, Scraped
 from loadchaos.data.profile import Target
 from loadchaos.data.record import Gauges
 from loadchaos.drive.messages import Page
-from loadchaos.plan import probes
-from loadchaos.store.history import History
+from loadchaos.judge.history import History
 from loadchaos.target import identity
 from loadchaos.target.metrics import read_metrics
 from loadchaos.target.prober import Prober
+from loadchaos.traffic import probes
 
 METRICS_PATHS = ("/metrics", "/prometheus/metrics", "/engine_metrics")
 """The last is where SGLang's router shows its workers' pages."""
@@ -43,7 +43,7 @@ class Monitor:
     @property
     def lag_s(self) -> float:
         """How old the gauges of a busy server may be. A batch is allowed steps twice as slow as a lone request's."""
-        return 2 * self._history.state.baseline.gap_s * (self.latest.lag_steps if self.latest else 0)
+        return 2 * self._history.view.baseline.gap_s * (self.latest.lag_steps if self.latest else 0)
 
     def crowding(self) -> float:
         """How many tasks wait for each core of a machine that the server shares with us; at least 1."""
@@ -84,14 +84,14 @@ class Monitor:
         """A router's health page says 200 while its workers load, so a request must get through as well."""
         if not 0 < await self.health() < 500:
             return False
-        page, state = await self._models(), self._history.state
+        page, view = await self._models(), self._history.view
         if not page.status or page.status in _NO_WORKER_STATUSES:
             return False
         listed = identity.read_models(page.text)
-        if not (model := state.baseline.model or self._target.model or next(iter(listed), "")):
+        if not (model := view.baseline.model or self._target.model or next(iter(listed), "")):
             return page.status != 200  # A refusal will not pass with time, and the baseline explains it.
-        within_s = state.profile.patience.first_token or _COLD_START_S
-        error = (await self._prober.ask(apis.with_model(probes.ping(state.baseline), model), within_s)).reply.error
+        within_s = view.profile.patience.first_token or _COLD_START_S
+        error = (await self._prober.ask(apis.with_model(probes.ping(view.baseline), model), within_s)).reply.error
         # Dynamo lists no model, and says 404, until a worker has registered.
         is_unregistered = error and error.code == 404 and page.status == 200 and not listed
         return not (is_unregistered or (error and error.code in _NO_WORKER_STATUSES))

@@ -11,9 +11,9 @@ from loadchaos import apis
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Op
 from loadchaos.drive import messages
-from loadchaos.plan.known import adapted
-from loadchaos.pool.link import Link
-from loadchaos.store.history import History
+from loadchaos.drive.pool.link import Link
+from loadchaos.judge.history import History
+from loadchaos.traffic.known import adapted
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Probe:
 
 class Prober:
     def __init__(self, link: Link, history: History, on_batch: Callable[[messages.Batch], None]) -> None:
-        self.link, self._state, self._on_batch = link, history.state, on_batch
+        self.link, self._view, self._on_batch = link, history.view, on_batch
         link.on_report = self._heard
         self._ids = itertools.count()
         self._probes: dict[str, Probe] = {}
@@ -49,7 +49,7 @@ class Prober:
             for exchange in report.exchanges:
                 probe = self._probes.pop(exchange.row.key)
                 probe.answer = exchange
-                self._state.traffic.replies.append(exchange.reply)
+                self._view.traffic.replies.append(exchange.reply)
                 probe.output.set()
                 probe.done.set()
         elif isinstance(report, messages.Page) and (channel := self._pages.pop(report.id, None)):
@@ -57,10 +57,10 @@ class Prober:
 
     def start(self, op: Op, *, as_is: bool = False) -> Probe:
         """`as_is`: the op comes from the load, and already has the model and the profile's extra fields."""
-        number, round, baseline = next(self._ids), self._state.round.began.number, self._state.baseline
+        number, round, baseline = next(self._ids), self._view.round.began.number, self._view.baseline
         if not as_is:
             own = baseline.of(apis.promises_of(op).model)
-            op, extra = apis.converted(op, own.api), self._state.profile.target.extra
+            op, extra = apis.converted(op, own.api), self._view.profile.target.extra
             switch = own.reasoning_switches.get(op.api)
             if switch and switch == apis.reasoning_switch(op.body):
                 extra = apis.merged(extra, switch)  # It is a workload's, and so overrules the target's.

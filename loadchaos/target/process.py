@@ -12,7 +12,7 @@ from loadchaos import keeper
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.events import Exited
 from loadchaos.data.profile import Target
-from loadchaos.store.history import History
+from loadchaos.judge.history import History
 from loadchaos.target import shell
 from loadchaos.target.log import ServerLog
 

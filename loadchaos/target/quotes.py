@@ -11,7 +11,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from loadchaos.check.server.logs import FATAL_PHRASES
+from loadchaos.data.fatal_lines import FATAL_PHRASES
 
 _WORDS_OF_DEATH = ("dead", "died", "crashed", "Dead", "Died", "Crashed")
 ALARMING = re.compile(

@@ -13,7 +13,7 @@ import trio
 
 from loadchaos import keeper
 from loadchaos.data.errors import InconclusiveError
-from loadchaos.pool.pipes import read_to_end
+from loadchaos.drive.pool.pipes import read_to_end
 
 _SHELLS = ("sh", "dash", "bash", "zsh", "ksh", "ash", "fish", "busybox")
 _MAX_LINE_BYTES = 16_000

@@ -1,13 +1,12 @@
 """The server under test, with every way in which loadchaos reaches it."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, TextIO
 
 import trio
 from msgspec.structs import replace
 
 from loadchaos.apis import promises_of
-from loadchaos.check.server.patience import Allowance
 from loadchaos.data.address import parse_address
 from loadchaos.data.baseline import Baseline, Feature, Habit
 from loadchaos.data.events import Learned
@@ -17,14 +16,17 @@ from loadchaos.data.progress import Status
 from loadchaos.data.record import Gauges
 from loadchaos.data.redact import Redactor
 from loadchaos.drive.messages import Batch
-from loadchaos.pool.link import Link
-from loadchaos.store.history import History
+from loadchaos.drive.pool.link import Link
+from loadchaos.judge.history import History
+from loadchaos.judge.patience import Allowance
 from loadchaos.target.log import ServerLog
 from loadchaos.target.monitor import Monitor
 from loadchaos.target.prober import Prober
 from loadchaos.target.process import ServerProcess
+from loadchaos.traffic import probes
 
 _LOG_FRESH_S = 12.0
+_QUICK_LOOK_S = 3.0
 
 
 class Target:
@@ -37,8 +39,10 @@ class Target:
         status: Status,
         redactor: Redactor,
         log_file: TextIO | None,
+        confirm_alive: Callable[["Target", History], Awaitable[None]],
     ) -> None:
-        self._history, self.status, self.profile = history, status, history.state.profile
+        self._confirm_alive = confirm_alive
+        self._history, self.status, self.profile = history, status, history.view.profile
         settings = self.profile.target
         self.address = parse_address(settings.url, settings.api_path)
         self.prober = Prober(probe_worker, history, on_probes)
@@ -56,7 +60,7 @@ class Target:
 
     @property
     def baseline(self) -> Baseline:
-        return self._history.state.baseline
+        return self._history.view.baseline
 
     def learn(self, *habits: Habit, **fields: Any) -> None:
         """Add to the baseline."""
@@ -75,11 +79,19 @@ class Target:
         self.learn(features=self.baseline.features | {name: feature})
 
     def allowance(self) -> Allowance:
-        return self._history.state.allowance(self._history.now())
+        return self._history.view.allowance(self._history.now())
 
     async def ask(self, op: Op, *, as_is: bool = False) -> Exchange:
         """Send one probe, with the patience that a request like it deserves."""
         return await self.prober.ask(op, self.patience_s(op), as_is=as_is)
+
+    async def ping(self) -> Exchange:
+        """One small request, with a short patience and no retry."""
+        return await self.prober.ask(probes.ping(self.baseline), max(_QUICK_LOOK_S, 10 * self.baseline.ttft_s))
+
+    async def confirm_alive(self) -> None:
+        """With the load stopped, ping until the judge knows. Raises ServerDownError if the server is down."""
+        await self._confirm_alive(self, self._history)
 
     def patience_s(self, op: Op) -> float:
         """How long to wait for a probe to end, at the speed of its own model."""

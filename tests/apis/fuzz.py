@@ -16,12 +16,12 @@ if __name__ == "__main__":
     import atheris
 
     with atheris.instrument_imports(include=["loadchaos"]):
-        import loadchaos.check.reply.verdict  # noqa: F401
+        import loadchaos.checks.reply.verdict  # noqa: F401
 
 from apis import streams
 from apis.replies import read
 
-from loadchaos.check.reply.verdict import judge
+from loadchaos.checks.reply.verdict import judge
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange
 

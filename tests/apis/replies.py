@@ -9,7 +9,7 @@ from loadchaos.apis import decoder_for, promises_of
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.op import Op
 
-CAPTURES = Path(__file__).parent.parent / "check" / "captures"
+CAPTURES = Path(__file__).parent.parent / "checks/reply/captures"
 STREAMED = Op({"messages": [], "stream": True, "max_tokens": 100})
 WHOLE = Op({"messages": [], "max_tokens": 100})
 DONE = b"data: [DONE]\n\n"

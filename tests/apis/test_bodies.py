@@ -13,7 +13,7 @@ from loadchaos.apis.sse import Framer
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Choice, Logprob
 from loadchaos.data.op import Op
-from loadchaos.plan.past_turns import next_turn
+from loadchaos.traffic.past_turns import next_turn
 
 ODD_MESSAGES = [7, {"role": "user", "content": [{"type": "text", "text": "a"}]}, {"content": "b", "name": "c"}]
 

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from loadchaos.apis import promises_of
 from loadchaos.apis.chat_reply import decode_frame
 from loadchaos.apis.decoder import MAX_HELD_BYTES
-from loadchaos.check.reply.verdict import judge
+from loadchaos.checks.reply.verdict import judge
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.exchange import Call, Choice, Exchange, Refusal, Usage
 from loadchaos.data.op import Op
-from loadchaos.plan import schemas
+from loadchaos.traffic import schemas
 
 patient = settings(deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck))
 

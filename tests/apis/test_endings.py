@@ -5,7 +5,7 @@ import json
 import pytest
 from apis.replies import read
 
-from loadchaos.check.reply.verdict import judge
+from loadchaos.checks.reply.verdict import judge
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.op import Op
 

@@ -8,7 +8,7 @@ from apis import streams
 from apis.replies import CAPTURES, read
 
 from loadchaos.apis.script_readers import FLAWS
-from loadchaos.check.reply.verdict import judge
+from loadchaos.checks.reply.verdict import judge
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.exchange import Call, Usage
 from loadchaos.data.op import Op

@@ -2,7 +2,7 @@ from math import inf
 
 import pytest
 
-from loadchaos.experiments.budget import IdleBudget
+from loadchaos.checks.budget import IdleBudget
 
 
 def test_routine_time_comes_as_the_hunt_goes_on_and_a_likely_error_may_overdraw():

@@ -10,9 +10,10 @@ from harness import assert_judged_alike
 from msgspec import convert
 
 from loadchaos.apis import APIS
+from loadchaos.baseline import learn as baseline
+from loadchaos.checks import budget
 from loadchaos.data import events
 from loadchaos.data.profile import Profile
-from loadchaos.experiments import baseline, budget
 from loadchaos.store.database import read_history, read_record
 
 PROSE = ("The sea is wide and the sea is deep, and every wave goes home. " * 3).split(" ")[:30]

@@ -7,7 +7,7 @@ from apis.replies import DONE, chunk, event
 from baseline.test_learning import CALL, REQUIRED, generate, limit_of
 from harness import errors
 
-from loadchaos.plan.known import KNOWN
+from loadchaos.traffic.known import KNOWN
 
 
 def asked(request):

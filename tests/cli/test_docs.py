@@ -10,8 +10,8 @@ from cli.in_process import invoke
 from harness import cli, read_summary, simulator
 
 from loadchaos.data.codes import Code
-from loadchaos.plan.ingredients import INGREDIENTS
 from loadchaos.profile.load import load_profile
+from loadchaos.traffic.ingredients import INGREDIENTS
 
 ROOT = Path(__file__).parents[2]
 PATHS = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}

@@ -22,8 +22,8 @@ from loadchaos import __version__
 from loadchaos.data.address import parse_address
 from loadchaos.data.errors import UsageError
 from loadchaos.drive import messages
+from loadchaos.drive.ray import actor, bridge, cluster
 from loadchaos.profile.load import load_profile
-from loadchaos.ray import actor, bridge, cluster
 
 # When the first process of a PID namespace ends, the kernel ends all the others.
 ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
@@ -50,7 +50,7 @@ async def test_a_missing_extra_is_named(no_ray):
 
 
 def test_the_supervisor_does_not_import_ray():
-    code = "import sys, loadchaos.ray.cluster; sys.exit('ray' in sys.modules)"
+    code = "import sys, loadchaos.drive.ray.cluster; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

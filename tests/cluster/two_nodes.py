@@ -23,8 +23,8 @@ import trustme
 from loadchaos.data.address import Address
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.drive import messages
+from loadchaos.drive.ray.cluster import ray_workers
 from loadchaos.profile.load import load_profile
-from loadchaos.ray.cluster import ray_workers
 
 HOME = Path.home()
 if [name for _, name in socket.if_nameindex()] != ["lo"] or not (HOME / "ray_bootstrap_config.yaml").exists():
@@ -141,7 +141,7 @@ def start_run(server, folder, *options, **settings):
 @pytest.fixture(autouse=True)
 def nothing_is_left():
     yield
-    wait_for(lambda: not (workers() or running("loadchaos.ray.bridge") or running("ray::LoadchaosWorker")))
+    wait_for(lambda: not (workers() or running("loadchaos.drive.ray.bridge") or running("ray::LoadchaosWorker")))
 
 
 def test_one_seed_sends_the_same_requests_as_a_local_run(nodes, tmp_path):

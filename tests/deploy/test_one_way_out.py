@@ -28,7 +28,7 @@ from drive.servers import CHAT, STREAM, profile_for
 from harness import COMMAND
 
 import loadchaos
-from loadchaos.runner import supervisor
+from loadchaos.campaigns import supervisor
 
 TELLING = 9
 """So many letters of a secret in a row are a leak. Random ones cannot turn up by chance."""
@@ -289,7 +289,7 @@ def written_secrets(bench):
 BROKEN = """
 import sys
 from loadchaos import cli
-from loadchaos.runner import supervisor
+from loadchaos.campaigns import supervisor
 
 async def fail(loaded, *rest):
     raise ExceptionGroup("failed", [KeyError(loaded.profile.target.headers), ValueError(loaded.api_key)])

@@ -7,11 +7,11 @@ from threading import Event
 import pytest
 from drive.servers import CHAT, run
 
-from loadchaos.check.same_fault import likeness
+from loadchaos.campaigns.rejudge import judge_folder
 from loadchaos.data import outlet
-from loadchaos.ray import cluster
-from loadchaos.ray.bridge import BridgeSettings
-from loadchaos.runner.rejudge import judge_folder
+from loadchaos.drive.ray import cluster
+from loadchaos.drive.ray.bridge import BridgeSettings
+from loadchaos.judge.identity import likeness
 from loadchaos.store.database import read_record
 
 

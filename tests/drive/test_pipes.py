@@ -2,7 +2,7 @@
 
 import trio
 
-from loadchaos.pool.pipes import read_to_end
+from loadchaos.drive.pool.pipes import read_to_end
 
 
 def test_reads_grow_with_a_flood_and_shrink_after_it_and_lose_nothing():

@@ -17,7 +17,7 @@ from loadchaos.data.tally import Tally
 from loadchaos.drive import messages
 from loadchaos.drive.load import Sender
 from loadchaos.drive.worker import Worker
-from loadchaos.plan.recipe import Recipe
+from loadchaos.traffic.recipe import Recipe
 
 ROUND_TRIP_S = 0.4
 

@@ -7,8 +7,7 @@ from msgspec.structs import replace
 from loadchaos import apis
 from loadchaos.apis import chat_upstream
 from loadchaos.apis.chat_upstream import said
-from loadchaos.check.reply.gateway.request import differences
-from loadchaos.check.reply.verdict import judge
+from loadchaos.checks.reply.verdict import judge
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.errors import UsageError
 from loadchaos.data.exchange import Choice, Exchange, Refusal, Reply, Row
@@ -16,12 +15,13 @@ from loadchaos.data.op import Op
 from loadchaos.data.profile import Profile, Script
 from loadchaos.data.redact import Redactor
 from loadchaos.data.upstream import Answer, Attempt, Delta, Failure
-from loadchaos.plan import gateway
-from loadchaos.plan.gateway_cases import CASES
-from loadchaos.plan.marker import PLACEHOLDER, markers_in
-from loadchaos.plan.recipe import first_recipe
+from loadchaos.gateway import plan
+from loadchaos.gateway.cases import CASES
+from loadchaos.gateway.request import differences
 from loadchaos.profile.load import load_profile
 from loadchaos.profile.write import dump_profile
+from loadchaos.traffic.marker import PLACEHOLDER, markers_in
+from loadchaos.traffic.recipe import first_recipe
 
 PROFILE = convert({"mode": "gateway", "upstream": {"port": 9100}}, Profile)
 BASELINE = Baseline(model="m", features={api: Feature("enforced") for api in apis.CONVERSING})
@@ -31,12 +31,12 @@ ANSWER = Answer([Delta("One"), Delta(" two")])
 
 
 def planned(*entries):
-    round = gateway.Planned("cases", list(entries), PROFILE.load)
-    recipe = gateway.recipe_of(first_recipe(PROFILE, BASELINE), round, 1)
-    return [gateway.op(recipe, index) for index in range(len(entries))]
+    round = plan.Planned("cases", list(entries), PROFILE.load)
+    recipe = plan.recipe_of(first_recipe(PROFILE, BASELINE), round, 1)
+    return [plan.op(recipe, index) for index in range(len(entries))]
 
 
-EVERY_CASE = gateway.sweep(PROFILE, BASELINE, "request", "reply", "cancel", "failure")
+EVERY_CASE = plan.sweep(PROFILE, BASELINE, "request", "reply", "cancel", "failure")
 
 
 def test_a_request_means_the_same_in_each_api_as_in_chat():
@@ -79,7 +79,7 @@ def test_every_case_can_be_written_as_a_script_and_read_back(tmp_path):
 
 def test_each_send_has_a_new_marker_even_if_the_prompt_had_none():
     op = Op({"messages": [{"role": "user", "content": "Hello."}]}, upstream=Answer([Delta(PLACEHOLDER)]))
-    (one, first), (_, second) = gateway.with_fresh_marker(op), gateway.with_fresh_marker(op)
+    (one, first), (_, second) = plan.with_fresh_marker(op), plan.with_fresh_marker(op)
     assert first != second
     assert markers_in(str(one.body)) == [first] == [one.upstream.deltas[0].content]
 

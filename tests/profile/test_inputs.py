@@ -10,11 +10,11 @@ from loadchaos import apis
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Cue
-from loadchaos.plan.groups import arrivals_of, group
-from loadchaos.plan.models import models_notes
-from loadchaos.plan.preview import willing_server
-from loadchaos.plan.recipe import first_recipe
 from loadchaos.profile.starter import starter_from_curl
+from loadchaos.traffic.groups import arrivals_of, group
+from loadchaos.traffic.models import models_notes
+from loadchaos.traffic.preview import willing_server
+from loadchaos.traffic.recipe import first_recipe
 
 INPUTS = Path(__file__).with_name("inputs")
 BIRD = [{"role": "user", "content": "Name a bird."}]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from loadchaos.inputs.requests_file import RequestsFile
+from loadchaos.traffic.inputs.requests_file import RequestsFile
 
 PROMPTS = ["café \u2028 one", "[INST] 二 😀"]
 BODIES = [{"messages": [{"role": "user", "content": prompt}]} for prompt in PROMPTS]

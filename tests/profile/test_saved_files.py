@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from loadchaos.data.errors import LoadchaosError
-from loadchaos.inputs.requests_file import RequestsFile
+from loadchaos.traffic.inputs.requests_file import RequestsFile
 
 RIVER = {"messages": [{"role": "user", "content": "Name a river"}], "max_tokens": 12}
 GREETING = {"messages": [{"role": "user", "content": "Greet me, briefly"}], "max_tokens": 60}

@@ -1,4 +1,4 @@
-"""Store a run under tests/check/recorded, without the paths of the machine that it ran on.
+"""Store a run under tests/judge/recorded, without the paths of the machine that it ran on.
 
 python tests/real/keep_run.py RUN NAME
 """
@@ -28,7 +28,7 @@ def keep(run, name):
                 database.execute(f"UPDATE {table} SET {column} = clean({column})")
             database.commit()
             database.execute("VACUUM")
-        kept = Path(__file__).parents[1] / "check" / "recorded" / f"{name}.db.xz"
+        kept = Path(__file__).parents[1] / "judge" / "recorded" / f"{name}.db.xz"
         kept.write_bytes(lzma.compress(copy.read_bytes()))
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from harness import COMMAND, cli, free_port, read_summary, requests_recorded, wait_until
 
-from loadchaos.plan.ingredients import INGREDIENTS
 from loadchaos.profile.load import load_profile
+from loadchaos.traffic.ingredients import INGREDIENTS
 
 SERVE = Path(__file__).with_name("serve")
 

@@ -14,8 +14,8 @@ from loadchaos.data.op import Op
 from loadchaos.data.record import Gauges, Incident, Record, Round, Run, Window
 from loadchaos.data.redact import Redactor
 from loadchaos.data.tally import Tally
-from loadchaos.plan.ingredients import INGREDIENTS
 from loadchaos.store.database import Database
+from loadchaos.traffic.ingredients import INGREDIENTS
 
 HOSTILE = (
     "</script><script>window.pwned=1</script><img src=x onerror='window.pwned=1'> [bold red]rich[/nope] "

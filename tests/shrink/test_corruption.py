@@ -5,17 +5,17 @@ import sys
 from random import Random
 
 import pytest
-from check.test_replies import PASSED, TABLE, UNTESTED
+from checks.reply.test_replies import PASSED, TABLE, UNTESTED
 from cli.in_process import invoke
 from harness import errors, simulator
 from msgspec.structs import replace
 
 import loadchaos
-from loadchaos.check.reply import sameness
-from loadchaos.check.server.traffic import Traffic
+from loadchaos.checks.reply import sameness
 from loadchaos.data.exchange import Choice, Exchange, Logprob, Reply, Row
 from loadchaos.data.finding import Example, Finding, Reference, SentOp, Symptom
 from loadchaos.data.op import Cue, Op
+from loadchaos.judge.traffic import Traffic
 from loadchaos.profile.load import load_profile
 from loadchaos.shrink import assertion, odds, standalone
 from loadchaos.shrink.comparison import Comparison

@@ -1,6 +1,6 @@
 """The standalone script reads the KV cache as loadchaos does."""
 
-from check.server.histories import BASELINE
+from judge.histories import BASELINE
 
 from loadchaos.data.finding import Finding
 from loadchaos.shrink import standalone

@@ -6,8 +6,8 @@ import trio
 from cli.in_process import invoke
 from drive.servers import CHAT, Server, run
 
+from loadchaos.baseline import learn
 from loadchaos.data.errors import InconclusiveError
-from loadchaos.experiments import baseline
 from loadchaos.shrink import jobs
 from loadchaos.shrink.recorded import open_finding
 
@@ -46,7 +46,7 @@ def test_a_typed_command_does_not_let_the_recorded_ones_run(failed):
 def test_a_replay_does_not_print_a_key_that_the_server_quotes(failed, serve, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-quoted-0123456789")
     server = serve()
-    monkeypatch.setattr(baseline, "learn", Mock(side_effect=InconclusiveError("refused: sk-quoted-0123456789")))
+    monkeypatch.setattr(learn, "learn", Mock(side_effect=InconclusiveError("refused: sk-quoted-0123456789")))
     loaded, finding, model = open_finding(failed, "F1", server.url, [], allow_commands=False)
     with pytest.raises(InconclusiveError, match=r"refused: \$\{OPENAI_API_KEY\}"):
         trio.run(jobs.replay, loaded, finding, model, 1, lambda progress: None, trio.sleep_forever)

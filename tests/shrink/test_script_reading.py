@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from shrink.test_standalone import BASELINE, finding, run, seen
 
 from loadchaos.apis.think_block import with_reasoning_split
-from loadchaos.check.reply.verdict import judge
+from loadchaos.checks.reply.verdict import judge
 from loadchaos.data.exchange import EARLY_FINISHES, Choice
 from loadchaos.data.finding import Example
 from loadchaos.data.op import Op

@@ -6,10 +6,10 @@ from apis.bodies import schema_format
 from msgspec.structs import replace
 
 from loadchaos.data.op import Cue, Op
-from loadchaos.plan.marker import marker
-from loadchaos.plan.schemas import constant, record
 from loadchaos.shrink.anonymize import without_hosts, without_prompts
 from loadchaos.shrink.search import Search
+from loadchaos.traffic.marker import marker
+from loadchaos.traffic.schemas import constant, record
 
 
 def step(number, leave=None, text="word " * 40, **fields):

@@ -13,7 +13,7 @@ import pytest
 from harness import free_port, simulator
 from msgspec.structs import replace
 
-from loadchaos.check.reply.verdict import judge
+from loadchaos.checks.reply.verdict import judge
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.codes import CODES
 from loadchaos.data.exchange import Call, Choice, Exchange, Refusal, Reply, Row, Usage
@@ -21,10 +21,10 @@ from loadchaos.data.finding import Example, Finding
 from loadchaos.data.op import Cue, Expect, Op
 from loadchaos.data.profile import Patience, Profile, Target
 from loadchaos.data.redact import Redactor
-from loadchaos.plan.marker import marker
 from loadchaos.shrink import standalone
 from loadchaos.shrink.assertion import assertion_of
 from loadchaos.shrink.writeup import Smallest, write_up
+from loadchaos.traffic.marker import marker
 
 BASELINE = Baseline(
     model="sim",

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import pytest
 import trio
 import trio.testing
-from check.server.histories import BASELINE, found, judge_of, probe
+from judge.histories import BASELINE, found, judge_of, probe
 
+from loadchaos.checks.liveness import idle_trials
 from loadchaos.data.events import Scraped
 from loadchaos.data.record import Gauges
-from loadchaos.experiments import idle
-from loadchaos.store.history import History
+from loadchaos.judge.history import History
 
 
 def watched(gauges_at, page="", kv_of_one_request=0.0, pings=None):
@@ -33,9 +33,9 @@ def watched(gauges_at, page="", kv_of_one_request=0.0, pings=None):
 
         monitor.scrape = scrape
         log = SimpleNamespace(catch_up=trio.lowlevel.checkpoint)
-        allowance = history.state.allowance(0)
+        allowance = history.view.allowance(0)
         target = SimpleNamespace(baseline=BASELINE, monitor=monitor, log=log, ask=ask, allowance=lambda: allowance)
-        await idle.watch_after_load(target, history)
+        await idle_trials.watch_after_load(target, history)
         return found(history.judge)
 
     return trio.run(watch, clock=trio.testing.MockClock(autojump_threshold=0))

@@ -4,10 +4,10 @@ import io
 
 import trio
 import trio.testing
-from check.server.histories import judge_of
+from judge.histories import judge_of
 
 from loadchaos.data.redact import Redactor
-from loadchaos.store.history import History
+from loadchaos.judge.history import History
 from loadchaos.target import log
 
 NOISE = "INFO: 127.0.0.1 - POST /v1/chat/completions 200 OK\n"
@@ -32,7 +32,7 @@ def test_a_flood_is_read_to_its_end(tmp_path):
             nursery.cancel_scope.cancel()
 
     trio.run(flood)
-    assert [each.entry.signature for each in history.state.log] == ["KeyError in step"] * 3 + ["CUDA error"]
+    assert [each.entry.signature for each in history.view.log] == ["KeyError in step"] * 3 + ["CUDA error"]
     assert followed.lines == path.read_text().count("\n")
 
 

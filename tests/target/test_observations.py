@@ -7,7 +7,7 @@ from apis.replies import captured_log, captures
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from loadchaos.check.server.logs import sounds_fatal
+from loadchaos.data.fatal_lines import sounds_fatal
 from loadchaos.data.record import Gauges
 from loadchaos.target import identity
 from loadchaos.target.log_reader import LogReader, read_cache_bytes, read_counts

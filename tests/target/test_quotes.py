@@ -4,13 +4,13 @@ import json
 
 import pytest
 import trio
-from check.server.histories import alive, feed, found, judge_of, request
+from judge.histories import alive, feed, found, judge_of, request
 
 from loadchaos.data import events
 from loadchaos.data.redact import Redactor
-from loadchaos.plan.known import COUNTING_TASK
-from loadchaos.store.history import History
+from loadchaos.judge.history import History
 from loadchaos.target.log import ServerLog
+from loadchaos.traffic.known import COUNTING_TASK
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
 TRACEBACK = 'Traceback (most recent call last):\n  File "app.py", line 3, in main\n    rows[9]\nIndexError: no'
@@ -48,7 +48,7 @@ def judged(log, prompt="Hello", reply="Hi"):
 
 
 def signatures(*arguments, **texts):
-    return [logged.entry.signature for logged in judged(*arguments, **texts).state.log]
+    return [logged.entry.signature for logged in judged(*arguments, **texts).view.log]
 
 
 @pytest.mark.parametrize("style", STYLES)

@@ -1,0 +1,1 @@
+"""Learning the server: its features, sizes, speed and habits."""

@@ -1,0 +1,177 @@
+"""One round: the load, with the judge's questions answered as they come, and then the probes of the idle server."""
+
+from dataclasses import dataclass
+from math import inf
+
+import trio
+
+from loadchaos.campaigns.figures import Figures
+from loadchaos.campaigns.recorder import Recorder
+from loadchaos.checks.after_load import IdleChecks
+from loadchaos.checks.liveness import alive_trials, canary_trials, silence_trials
+from loadchaos.data import events, questions
+from loadchaos.data.errors import ServerDownError
+from loadchaos.data.record import Round
+from loadchaos.drive.messages import Abort, Steer
+from loadchaos.drive.pool.pool import WorkerPool
+from loadchaos.judge.history import History
+from loadchaos.judge.ledger import Occurrence
+from loadchaos.target import recovery
+from loadchaos.target.target import Target
+from loadchaos.traffic import schedule
+from loadchaos.traffic.recipe import Recipe
+
+_TICK_S, _SCRAPE_EVERY_S = 0.1, 1.0
+_GRACE_S, _LONGEST_GRACE_S = 30.0, 1800.0
+_OVERTIME_SHARE = 0.3
+"""The last replies of a hunt may go on for this share of its duration after that is over."""
+
+
+@dataclass
+class Played:
+    outage: Occurrence | None = None
+    recovered: bool = False
+
+    @property
+    def can_go_on(self) -> bool:
+        return self.outage is None or self.recovered
+
+
+class Rounds:
+    def __init__(
+        self, target: Target, history: History, pool: WorkerPool, figures: Figures, recorder: Recorder
+    ) -> None:
+        self.target, self.history, self.pool, self.figures, self.recorder = target, history, pool, figures, recorder
+        self.idle = IdleChecks(target, history, pool)
+
+    async def play(self, recipe: Recipe, *, probes_cancels: bool = False, recover: bool = True) -> Played:
+        """`probes_cancels`: cancel probes may follow the load."""
+        target, history, now = self.target, self.history, self.history.now()
+        number = history.view.round.began.number + 1
+        self.figures.begin_round(round := Round(number, recipe.kind, recipe.label, now, now, now, recipe.ingredients))
+        history.append(
+            events.RoundBegan(
+                now, number, recipe.kind, recipe.sends_invalid, not recipe.workloads, self._grace_s(recipe),
+                recipe.label, recipe.load.concurrency or 0, self._stages(recipe), schedule.is_open(recipe.load),
+            )
+        )  # fmt: skip
+        target.status.phase = (
+            recipe.label if recipe.kind == "load" and number == 1 else f"round {number}: {recipe.label}"
+        )
+        try:
+            await self._load(recipe, number)
+            await self.idle.after_load(round.load_end - round.start, probes_cancels=probes_cancels)
+            if recipe.kind == "recheck":
+                await target.monitor.scrape()  # The round is judged by the memory that it leaves behind.
+        except ServerDownError:
+            self._end_sending()
+            await recovery.clear_outage(target, history, self.pool)
+        self.end_round()
+        self.idle.late.publish()
+        outage = history.view.outage
+        return Played(outage, recover and outage is not None and await recovery.recover(target, history))
+
+    async def check_once_more(self) -> bool:
+        """After a hunt's last round. Returns whether the server is still up, or up again."""
+        try:
+            await self.idle.after_the_last_round()
+        except ServerDownError:
+            await recovery.clear_outage(self.target, self.history, self.pool)
+            return await recovery.recover(self.target, self.history)
+        return True
+
+    def observe_server(self) -> None:
+        """Put the server's latest gauges and the length of its log into the figures."""
+        self.figures.gauges, self.figures.log_lines = self.target.gauges(), self.target.log.lines
+
+    def end_round(self) -> None:
+        figures = self.figures
+        if round := figures.round:
+            self._end_sending()
+            self.observe_server()
+            figures.close_window()
+            seconds = round.load_end - round.start
+            ended = events.RoundEnded(self.history.now(), seconds, figures.busiest_worker(seconds), figures.gauges)
+            self.history.append(ended)
+            self.recorder.write(everything=True)
+            figures.round = None
+
+    def _stages(self, recipe: Recipe) -> list[tuple[float, float]]:
+        is_staged = recipe.kind == "load" and (recipe.load.stages or self.target.profile.mode == "capacity")
+        return [(seconds, level) for seconds, _, level in schedule.stretches(recipe.load)] if is_staged else []
+
+    def _grace_s(self, recipe: Recipe) -> float:
+        profile = self.target.profile
+        if recipe.kind == "hunt" and profile.chaos.cancel:
+            baseline, seconds = self.target.baseline, schedule.duration_s(recipe.load)
+            # A model thinks for at most half of its budget, and a reply that is left before its answer tells little.
+            usual_s = seconds / 2 + 10 * baseline.ttft_s + baseline.reasoning_tokens / 2 * baseline.gap_s
+            overtime_s = _OVERTIME_SHARE * (profile.load.duration or inf)
+            return min(max(usual_s, recipe.drain_s), self.idle.budget.run_left_s - seconds + overtime_s)
+        if recipe.load.requests or not profile.chaos.cancel or recipe.scripts:
+            return _LONGEST_GRACE_S
+        return profile.patience.drain or _GRACE_S
+
+    async def _load(self, recipe: Recipe, number: int) -> None:
+        keeps_replies = self.recorder.keeps_replies or self.figures.own_checks is not None
+        self.pool.begin(recipe, number, self.history.now(), keeps_replies=keeps_replies)
+        # The few slots that this round leaves free are for witnesses, which are to be preempted in them.
+        self.idle.late.hold("overfill-cache" in recipe.ingredients)
+        is_down, witnesses = False, self.idle.witnesses
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._scrape_gauges)
+            if recipe.kind == "load" and self.target.profile.probes:
+                nursery.start_soon(canary_trials.ask_under_load, self.target, self.history)
+            if recipe.kind in ("load", "hunt"):
+                nursery.start_soon(witnesses.ride, recipe, self.figures.total, self.figures.run.probes)
+            try:
+                await self._watch_load()
+                await witnesses.wait_for_riders()
+            except ServerDownError:
+                is_down = True  # It is raised outside the nursery, so that it is not wrapped in a group.
+            nursery.cancel_scope.cancel()
+        if is_down:
+            raise ServerDownError
+        self.history.append(events.LoadEnded(self.history.now()))
+
+    async def _scrape_gauges(self) -> None:
+        """Only during the load. Some servers notice a disconnect only while nobody asks them anything."""
+        while True:
+            await self.target.monitor.scrape()
+            await trio.sleep(_SCRAPE_EVERY_S)
+
+    async def _watch_load(self) -> None:
+        while self.pool.playing:
+            with trio.move_on_after(_TICK_S):
+                await self.pool.finished.wait()
+            alive_trials.raise_if_down(self.history)
+            if not self.pool.sending:
+                self._end_sending()
+            await self._answer_questions()
+
+    def _end_sending(self) -> None:
+        if self.history.view.round.sending_ended is None:
+            self.target.status.phase = "waiting for the last replies"
+            self.figures.close_window()
+            if self.figures.round:
+                self.figures.round.sent_until = self.history.now()
+            self.history.append(events.SendingEnded(self.history.now()))
+
+    async def _answer_questions(self) -> None:
+        target, history, pool = self.target, self.history, self.pool
+        for question in history.judge.questions(history.now):
+            match question:
+                case questions.IsItAlive():
+                    await alive_trials.confirm_alive_under_load(target, history, pool)
+                case questions.IsItPoisoned():
+                    with pool.paused():
+                        await canary_trials.ask_alone(target, history)
+                case questions.DoTheyMove():
+                    silence_trials.pause_for(history, pool, question.silences)
+                case questions.AreTheyLost():
+                    await silence_trials.ping_beside_silence(target, history, pool, all_silent=question.all_silent)
+                case questions.ResumeLoad():
+                    silence_trials.resume(history, pool)
+                case questions.EndLoad():
+                    pool.tell(Steer("stop"))
+                    pool.tell(Abort(question.leave))

@@ -1,1 +1,0 @@
-"""Exchanges and observations, judged into symptoms and findings. No I/O."""

@@ -1,1 +1,0 @@
-"""Checks of one exchange through a gateway, whose both sides are known."""

@@ -1,0 +1,1 @@
+"""One folder for each topic. A topic keeps its pure checks beside the trials that act for them."""

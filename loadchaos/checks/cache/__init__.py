@@ -1,0 +1,1 @@
+"""Does the prefix cache reuse what it has room to keep?"""

@@ -1,0 +1,114 @@
+"""The hit rate of the prefix cache, from the best source that the server offers."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from loadchaos.checks.cache.reuse import Reuse
+from loadchaos.data import histogram
+from loadchaos.data.baseline import CacheSource
+from loadchaos.data.exchange import Row
+from loadchaos.data.histogram import Histogram
+from loadchaos.data.record import CacheUse, Gauges
+from loadchaos.judge.view import View
+
+_WHOLE_SHARE = 0.9
+"""Counters that saw less than this share of our prompts are those of one replica among several."""
+
+
+@dataclass(slots=True)
+class Tokens:
+    prompt: int = 0
+    cached: int = 0
+
+    def add(self, prompt: int, cached: int) -> None:
+        self.prompt += prompt
+        self.cached += min(cached, prompt)
+
+    @property
+    def rate(self) -> float | None:
+        return self.cached / self.prompt if self.prompt else None
+
+
+class CacheFigures:
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._run: defaultdict[CacheSource, Tokens] = defaultdict(Tokens)
+        self._load: defaultdict[tuple[CacheSource, str], Tokens] = defaultdict(Tokens)
+        """By source and workload. The whole load has the empty name."""
+        self._hit_ttft: Histogram = {}
+        self._miss_ttft: Histogram = {}
+        self._reusable = self._reusable_uncounted = self._prompts_when_scraped = 0
+        self._last: Gauges | None = None
+        self._has_counts = self._has_uncounted = self._had_load = False
+
+    def count(self, row: Row, reuse: Reuse | None) -> None:
+        self._had_load |= not row.probe
+        self._has_counts |= row.cached_tokens is not None
+        reusable = reuse.reusable if reuse else 0
+        if reuse and reuse.is_hit is not None and row.first is not None:
+            histogram.record(self._hit_ttft if reuse.is_hit else self._miss_ttft, (row.first - row.sent,))
+        if not row.prompt_tokens:
+            self._has_uncounted |= row.status < 400 and not row.probe
+            self._reusable_uncounted += reusable
+            return
+        self._reusable += min(row.prompt_tokens, max(reusable, row.cached_tokens or 0))
+        self._add("usage", row, row.cached_tokens or 0)
+        if not (reuse and reuse.is_hit is None):
+            self._add("times", row, reusable if reuse and reuse.is_hit else 0)
+
+    def _add(self, source: CacheSource, row: Row, cached: int) -> None:
+        self._run[source].add(row.prompt_tokens, cached)
+        for name in () if row.probe else {"", row.workload}:
+            self._load[source, name].add(row.prompt_tokens, cached)
+
+    def scrape(self, gauges: Gauges) -> None:
+        last, self._last = self._last, gauges
+        if last and gauges.cache_queried is not None:
+            # SGLang's counter of hits appears with the first hit.
+            queried = gauges.cache_queried - ((last.prompted if last.cache_hit is None else last.cache_queried) or 0)
+            hit = (gauges.cache_hit or 0) - (last.cache_hit or 0)
+            if queried >= 0 and hit >= 0:  # A restart sets them back.
+                self._run["metrics"].add(int(queried), int(hit))
+                if self._had_load:
+                    self._load["metrics", ""].add(int(queried), int(hit))
+        self._had_load = self._view.traffic.in_flight > 0
+        self._prompts_when_scraped = self._load["usage", ""].prompt
+
+    @property
+    def counters_are_ours(self) -> bool:
+        """Whether the server's counters have counted all of our traffic, and nobody else's."""
+        view, queried = self._view, self._run["metrics"].prompt
+        is_whole = queried > 0 and queried >= _WHOLE_SHARE * self._prompts_when_scraped
+        return is_whole and view.gauges.sees_all and not view.baseline.shared
+
+    @property
+    def counted_hits(self) -> int:
+        """The tokens of the load that were hits by the server's counters."""
+        return self._load["metrics", ""].cached
+
+    def source(self, workload: str = "") -> CacheSource | None:
+        """A cancelled request has no usage, so only the counters can include it. They know no workloads."""
+        cache, has_hits = self._view.baseline.cache, self._run["usage"].cached > 0
+        if self.counters_are_ours and not workload and (self._has_uncounted or not has_hits):
+            return "metrics"
+        if has_hits or (self._has_counts and not cache):
+            return "usage"
+        return "times" if self._hit_ttft or self._miss_ttft else None
+
+    def load_hit_rate(self, workload: str = "") -> float | None:
+        source = self.source(workload)
+        return self._load[source, workload].rate if source else None
+
+    def result(self) -> CacheUse:
+        source = self.source()
+        tokens = self._run[source] if source else Tokens(self._run["usage"].prompt)
+        reusable = self._reusable + (self._reusable_uncounted if source == "metrics" else 0)
+        return CacheUse(
+            source=source,
+            prompt_tokens=tokens.prompt,
+            cacheable_tokens=min(tokens.prompt, max(reusable, tokens.cached)),
+            cached_tokens=tokens.cached,
+            load_hit_rate=self.load_hit_rate(),
+            hit_ttft=self._hit_ttft,
+            miss_ttft=self._miss_ttft,
+        )

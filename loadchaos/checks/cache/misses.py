@@ -1,0 +1,235 @@
+"""A prefix cache that stops reusing what it has room to keep.
+
+Eviction, replicas, checkpoints and templates all cause misses in a healthy server. So misses under load only raise
+a question, and the idle server's answer decides.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from loadchaos.checks.cache.figures import CacheFigures
+from loadchaos.checks.cache.hits import SOME_SHARE, hit, reuses_all
+from loadchaos.checks.cache.reuse import Reuse, Reuses
+from loadchaos.data import events
+from loadchaos.data.baseline import PrefixCache
+from loadchaos.data.coverage import Check, Coverage
+from loadchaos.data.events import Event, PrefixesResent, PrefixTrial
+from loadchaos.data.finding import Confidence, SentOp, Symptom
+from loadchaos.data.questions import DoesItStillCache, Question
+from loadchaos.judge.ledger import Occurrence
+from loadchaos.judge.rates import Kind, kind_of
+from loadchaos.judge.view import ServerCheck, View, covered
+
+REUSES = Check(
+    "The prefix cache reuses what it has room to keep",
+    "cache-miss",
+    "no request started like an earlier one; run the `agents` profile",
+)
+ONE_CACHE_TRIALS = 10
+"""With two or more replicas and no affinity, this many new prefixes all hit at once less than once in 1,000 times."""
+_REPEATED = 3
+"""Fewer misses than this raise no question."""
+_LEAST_SENDS, _SENDS_PER_USUAL = 4, 3
+"""A prefix must miss this often, and this many times as often as at the start, to count as never reused."""
+_ROOM_SHARE = 0.5
+"""A prefix had room if all the traffic since its last use fills at most this share of the stated cache."""
+_COUNTED_SHARE = 0.8
+"""By the counters, the load missed if all its hits are under this share of what the turns with room were owed."""
+_TIME_SHARE, _LEAST_PREFILL_S = 0.05, 5.0
+"""The experiments may take this share of the run, and a prompt that is prefilled this quickly is always affordable."""
+_MOST_KEPT = 200
+_PROMISE = "A prefix that was just computed is reused while the cache has room for it."
+_TITLES = {
+    "never": "The prefix cache has stopped working",
+    "repeat": "The prefix cache does not reuse some prompts, even when they are repeated",
+    "load": "The prefix cache loses prefixes under load, though it has room for them",
+}
+
+
+@dataclass
+class _Misses:
+    """Those since the last experiment."""
+
+    count: int = 0
+    first: Occurrence | None = None
+    with_room: list[Occurrence] = field(default_factory=list)
+    unkept: Counter[Kind] = field(default_factory=Counter)
+    """Further misses with room, which are only counted."""
+    suspect: Reuse | None = None
+    """The one to send again: the longest that is affordable, and one that had room if there is any."""
+    suspect_rank: tuple[bool, int] = (False, 0)
+
+
+class Cache(ServerCheck):
+    reads = (
+        events.Sent, events.Ended, events.Scraped, events.Serving, events.RoundBegan, events.TrialBegan, PrefixesResent,
+    )  # fmt: skip
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        self.figures, self._reuses, self._misses = CacheFigures(view), Reuses(view), _Misses()
+        self._judged = self._shared = self._owed_with_room = self._hits_before = 0
+        self._next_at = 0.0
+        self._replica = ""
+        self._has_several = False
+        self._workloads_with_hits: set[str] = set()
+
+    def take(self, event: Event) -> None:
+        match event:
+            case events.Sent():
+                self._reuses.start(event)
+            case events.Ended(row=row):
+                self._replica = self._replica or row.replica
+                self._has_several |= row.replica not in ("", self._replica)
+                self.figures.count(row, reuse := self._reuses.end(self.view.traffic.ended[-1]))
+                if reuse:
+                    self._note(reuse)
+            case events.Scraped(gauges=gauges) if gauges:
+                self.figures.scrape(gauges)
+                self._has_several |= gauges.of_router or max(gauges.caches, gauges.prompt_counters) > 1
+            case events.RoundBegan():
+                self._owed_with_room, self._hits_before = 0, self.figures.counted_hits
+                self._reuses.begin_round()
+            case events.Serving() | events.TrialBegan():
+                self._reuses.forget()
+                self._misses, self._next_at = _Misses(), 0.0
+            case PrefixesResent():
+                self._conclude(event)
+                self._judged += self._misses.count
+                self._misses, self._next_at = _Misses(), event.at + (event.at - event.began) / _TIME_SHARE
+
+    @property
+    def _cache(self) -> PrefixCache | None:
+        """The cache, if its hits were regular enough at the start to hold the server to them."""
+        cache = self.view.baseline.cache
+        return cache if cache and cache.misses_first else None
+
+    def _note(self, reuse: Reuse) -> None:
+        self._shared += 1
+        cache, misses, row = self._cache, self._misses, reuse.request.row
+        if not cache or not reuse.owed or row.outcome != "completed":
+            return
+        had_room = self._had_room(reuse, cache)
+        self._owed_with_room += reuse.owed * had_room
+        if had_room:
+            self.view.ledger.denominators.count_for(REUSES.name, reuse.request)
+        if reuse.is_hit:
+            self._judged += 1
+            self._workloads_with_hits.add(row.workload)
+            return
+        if reuse.is_hit is None and cache.source == "usage":
+            return
+        misses.count += 1
+        miss = Occurrence(
+            self._symptom("load", _describe(reuse, cache)), row.end or row.sent, reuse.request, traffic=[]
+        )
+        if misses.first is None or (had_room and not misses.with_room):
+            miss.traffic = self.view.ledger.evidence(miss.at, row.key)
+            misses.first = misses.first or miss
+        if had_room and len(misses.with_room) < _MOST_KEPT:
+            misses.with_room.append(miss)
+        elif had_room:
+            misses.unkept[kind_of(reuse.request)] += 1
+        affordable = max(_LEAST_PREFILL_S, _TIME_SHARE * miss.at) / self.view.baseline.prefill_s
+        rank = had_room, row.prompt_tokens
+        if reuse.rivals is not None and row.prompt_tokens <= affordable and rank > misses.suspect_rank:
+            misses.suspect, misses.suspect_rank = reuse, rank
+
+    def _had_room(self, reuse: Reuse, cache: PrefixCache) -> bool:
+        """Only one paged cache of a stated size can be known to have room. llama.cpp keeps a prompt for each slot."""
+        baseline = self.view.baseline
+        is_one = not self._has_several and self.view.gauges.sees_all and self.view.profile.target.replicas == 1
+        is_known = is_one and baseline.block_tokens > 0 and not baseline.shared and cache.misses_first == 1
+        return is_known and reuse.rivals is not None and reuse.rivals <= _ROOM_SHARE * baseline.kv_tokens
+
+    def _missed_with_room(self, cache: PrefixCache) -> bool:
+        if len(self._misses.with_room) < _REPEATED or not self._misses.suspect_rank[0] or self._has_several:
+            return False
+        if self.view.gauges.last and self.view.gauges.last.cache_queried and not self.figures.counters_are_ours:
+            return False
+        hits = self.figures.counted_hits - self._hits_before
+        return cache.source == "usage" or (cache.source == "metrics" and hits < _COUNTED_SHARE * self._owed_with_room)
+
+    def _least_sends(self, cache: PrefixCache) -> int:
+        return max(_LEAST_SENDS, 1 + max(_SENDS_PER_USUAL, self.view.profile.target.replicas) * cache.misses_first)
+
+    def questions(self, now: float) -> Iterator[Question]:
+        cache, misses, view = self._cache, self._misses, self.view
+        if not cache or not view.round.load_ended or misses.count < _REPEATED or now < self._next_at:
+            return
+        if any(code == "cache-miss" for code, _ in view.ledger.cases):
+            return
+        op = misses.suspect.request.op if misses.suspect else None
+        # A workload that has never had a hit may have turned the cache off with a field of its own.
+        if op and cache.source == "usage" and op.workload not in self._workloads_with_hits:
+            op = None
+        yield DoesItStillCache(op, self._reuses.slack, self._least_sends(cache), self._missed_with_room(cache))
+
+    def _conclude(self, answer: PrefixesResent) -> None:
+        cache, misses, slack = self._cache, self._misses, self._reuses.slack
+        if not cache or not misses.first or not answer.new:
+            return
+        source, turn, least = cache.source, answer.turn, self._least_sends(cache)
+        at_once = [bool(hit(trial, source)) and len(trial.sends) == 2 for trial in answer.new]
+        if hit(answer.new[0], source, SOME_SHARE) is False and len(answer.new[0].sends) >= least:
+            self._file_idle("never", misses.first, "a new prefix", answer.new[0])
+        elif turn and reuses_all(turn, source, slack) is False and len(turn.sends) > least:
+            self._file_idle("repeat", misses.first, "such a prompt", turn)
+        elif not all(at_once):
+            self._has_several |= any(hit(trial, source) and len(trial.sends) > 2 for trial in answer.new)
+        elif len(at_once) >= ONE_CACHE_TRIALS and turn and len(turn.sends) == 2 and self._missed_with_room(cache):
+            # The same two turns hit when alone, so neither the template nor a checkpoint explains their miss.
+            blamed = misses.with_room if reuses_all(turn, source, slack) else []
+            for miss in blamed[: None if source == "usage" else 1]:
+                self.view.ledger.add(miss)
+            if blamed and source == "usage":
+                self.view.ledger.add_count(blamed[0].symptom, misses.unkept)
+
+    def _file_idle(self, cause: str, first: Occurrence, what: str, trial: PrefixTrial) -> None:
+        last = trial.sends[-1]
+        cached = last.row.cached_tokens or last.counted
+        size = f" of {last.row.prompt_tokens:,} tokens" if last.row.prompt_tokens else ""
+        seen = (
+            f"{self._misses.count:,} requests were not seen to reuse their prefix; then {what}{size} was sent "
+            f"{len(trial.sends)} times to the idle server, which "
+            + (f"reused only {cached:,} of them" if cached else "computed it anew each time")
+        )
+        traffic: list[SentOp] = self.view.ledger.evidence(self.view.round.sending_ended or first.at)
+        occurrence = Occurrence(self._symptom(cause, seen), first.at, traffic=_joined(first.traffic or [], traffic))
+        self.view.ledger.add(occurrence)
+
+    def _symptom(self, cause: str, seen: str) -> Symptom:
+        is_demanded = any(slo.min_cache_hit_rate for slo in self.view.profile.slo)
+        confidence: Confidence = "certain" if is_demanded else "hint"
+        return Symptom("cache-miss", cause, _TITLES[cause], _PROMISE, seen, confidence, check=REUSES.name)
+
+    def coverage(self) -> Iterator[Coverage]:
+        why_not = ""
+        if not self.view.profile.probes:
+            why_not = "the profile has probes: false"
+        elif self.view.baseline.cache and not self._cache:
+            why_not = "hits came irregularly at the start, as they do with replicas that have no affinity"
+        elif self._shared and not self._cache:
+            why_not = "no prefix was seen to be reused at the start, by token counts, metrics or first-token times"
+        elif self._shared:
+            why_not = "too few requests that shared a long enough prefix were completed"
+        yield covered(REUSES, self._judged, why_not)
+
+
+def _joined(earlier: list[SentOp], later: list[SentOp]) -> list[SentOp]:
+    """The traffic before the first miss holds the cause, and a replay needs the misses that followed as well."""
+    round = earlier[-1].row.round if earlier else None
+    requests = {each.row.key: each for each in (*earlier, *later) if round in (None, each.row.round)}
+    return sorted(requests.values(), key=lambda each: each.row.sent)
+
+
+def _describe(reuse: Reuse, cache: PrefixCache) -> str:
+    row = reuse.request.row
+    reused = "the server's counters show far fewer hits than such turns were due"
+    if cache.source == "usage":
+        reused = f"only {row.cached_tokens or 0:,} came from the cache"
+    return (
+        f"a turn repeated the {reuse.reusable:,} tokens of the one before, with at most {reuse.rivals or 0:,} tokens "
+        f"of traffic in between, and {reused}; with no other load, the same two turns hit"
+    )

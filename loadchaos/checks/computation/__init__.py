@@ -1,0 +1,1 @@
+"""Does the server compute the same under load as alone?"""

@@ -1,0 +1,182 @@
+"""What do witnesses give on the idle server, and how far does gentle load move them?"""
+
+import random
+from itertools import count, cycle, islice
+
+import trio
+from msgspec.structs import replace
+
+from loadchaos import apis
+from loadchaos.checks.computation import streaming
+from loadchaos.data.events import Company, Manner, Probed, Referenced, Response, SentBothWays, Witness, Witnessed
+from loadchaos.data.exchange import Exchange, Row
+from loadchaos.data.op import Op
+from loadchaos.judge.history import History
+from loadchaos.judge.noise import MOST_LIMIT
+from loadchaos.target.target import Target
+from loadchaos.traffic.probes import PREFILL_TOKENS
+from loadchaos.traffic.witnesses import FAMILIES, Family, Options, Reasoning, cache_fields
+
+_LEAST_GENTLE, _MOST_GENTLE, _GENTLE_CLIENTS = 8, 24, 4
+_MOST_SALTS = 1000
+"""Past this, the salts of the families that are sent only once are forgotten."""
+_SALT_LIFE = 8
+"""A family's salt changes after about this many uses, so that its members meet in a cold cache again and again."""
+_BOTH_WAYS_TOKENS, _MOST_REASONING = 12, 512
+_IDLE_PROMPTS, _IDLE_REPEATS = 4, 24
+"""These make 20 pairs of repeats. With two unlike replicas, fewer than two pairs differ once in 50,000 runs."""
+_FIRST_REASONING_FAMILY = 10**6 * FAMILIES
+"""These are numbered apart, so that the other families keep their turns."""
+_PATIENCE_UNDER_LOAD = 6
+"""The witnesses that wait longest are those that were preempted, and they are the ones not to give up."""
+
+
+def new_salt() -> str:
+    return f"{random.getrandbits(64):016x}"
+
+
+class References:
+    """Makes witnesses and sends them. Their prompts are new in each run, so that no cache holds them."""
+
+    def __init__(self, target: Target, history: History) -> None:
+        self._target, self._history, self.rng = target, history, random.Random()
+        self.options = Options()
+        self._families, self._salts = count(), dict[int, str]()
+        self._reasoning_families, self._unreferenced = count(_FIRST_REASONING_FAMILY, FAMILIES), count(-1, -1)
+        self._last_warm: dict[int, Op] = {}
+        """For each witness with a reference, the last request that left its prompt in the cache for later ones."""
+
+    def new_family(self, number: int | None = None, *, must_hit: bool = False) -> Family:
+        """Without a number, it is one whose members get no reference."""
+        number = next(self._unreferenced) if number is None else number
+        return Family(number, self.rng, self._target.baseline, self._target.profile.hunt, must_hit=must_hit)
+
+    def op_of(self, witness: Witness, manner: Manner) -> Op:
+        family = witness.id // Family.MEMBERS
+        if witness.id < 0 and len(self._salts) > _MOST_SALTS:
+            self._salts = {kept: salt for kept, salt in self._salts.items() if kept >= 0 or kept == family}
+        if manner == "warm" and (family not in self._salts or self.rng.randrange(_SALT_LIFE) == 0):
+            self._salts[family] = new_salt()
+        salt = self._salts[family] if manner == "warm" else new_salt()
+        return apis.with_extra(witness.op, cache_fields(self.options, salt, cold=manner == "cold"))
+
+    async def send(
+        self, witness: Witness, op: Op, manner: Manner, company: Company, *, as_is: bool = False
+    ) -> Exchange:
+        within_s = self._target.patience_s(op) * (_PATIENCE_UNDER_LOAD if company == "load" else 1)
+        is_repeat = company == "load" and self._is_repeat(witness, op, manner)
+        exchange, history = await self._target.prober.ask(op, within_s, as_is=as_is), self._history
+        if manner == "warm" and witness.id >= 0:
+            self._last_warm[witness.id] = op
+        if not self.file_if_faulty(exchange):
+            bare, response = replace(witness, op=Op({})), Response.of(exchange, raw=False)
+            history.append(Witnessed(history.now(), bare, manner, company, exchange.row.key, response, is_repeat))
+        return exchange
+
+    def _is_repeat(self, witness: Witness, op: Op, manner: Manner) -> bool:
+        """Whether the cache that this request reads has been sent its prompt before."""
+        if manner == "retry" or (witness.id >= 0 and not self.options.cold_field):
+            return True
+        earlier = self._last_warm.get(witness.id)
+        return manner == "warm" and earlier is not None and apis.share_a_cache(earlier, op)
+
+    def file_if_faulty(self, exchange: Exchange) -> bool:
+        """A reply that a check of single replies objects to is that check's finding."""
+        history = self._history
+        if is_faulty := any(each.confidence == "certain" for each in history.view.symptoms_of(exchange)):
+            history.append(Probed(history.now(), exchange))
+        return is_faulty
+
+    async def add_family(self, deadline: float) -> None:
+        await self._add(self.new_family(next(self._families)), deadline, None)
+
+    async def add_reasoning_family(self, reasoning: Reasoning, deadline: float) -> None:
+        """Witnesses that think as the load does, where the others turn that off or end inside it."""
+        await self._add(self.new_family(next(self._reasoning_families)), deadline, reasoning)
+
+    async def _add(self, family: Family, deadline: float, reasoning: Reasoning | None) -> None:
+        prompt_tokens, history = 0, self._history
+        for index in range(Family.MEMBERS):
+            if history.now() > deadline:
+                return
+            witness = family.member(index, self.options, prompt_tokens, plain=bool(reasoning), reasoning=reasoning)
+            exchange = await self._target.ask(self.op_of(witness, "cold"))
+            if exchange.row.outcome == "completed" and not exchange.reply.error:
+                prompt_tokens = prompt_tokens or exchange.row.prompt_tokens
+                history.append(Referenced(history.now(), witness, replace(exchange, raw="")))
+                if witness.is_large and index == 0:
+                    self._learn_attention(exchange.row)
+                if witness.kind == "seeded":
+                    # Some servers take a seed and ignore it, as SGLang does under speculation.
+                    await self.send(witness, self.op_of(witness, "cold"), "cold", "idle")
+
+    def _learn_attention(self, row: Row) -> None:
+        """A large witness is the one long prompt that is sent alone and uncached before a hunt sizes its rounds."""
+        baseline = self._target.baseline
+        if row.prompt_tokens > 2 * PREFILL_TOKENS:
+            waited_s = (row.first or (row.end or 0) - row.tokens * baseline.gap_s) - row.sent - baseline.ttft_s
+            self._target.learn(
+                attention_s=max(0, waited_s / row.prompt_tokens - baseline.prefill_s) / row.prompt_tokens
+            )
+
+    async def measure_noise(self, deadline: float, overtime_s: float) -> None:
+        """Batches, warm and cold, with no cancels and no pressure on the cache. Repeats alone show no noise."""
+        witnesses = self._history.judge.corruption.usable()
+        self.rng.shuffle(witnesses)
+        # The large ones go last, since on a slow server one of them takes all the time there is.
+        witnesses.sort(key=lambda each: each.is_large)
+        # Those that think more than the usual ones go first, so that the short ones run beside them.
+        usual = [each for each in witnesses if each.reasoning == self.options.usual_reasoning]
+        longer = [each for each in witnesses if each.reasoning != self.options.usual_reasoning]
+        queue = enumerate([*longer, *islice(cycle(usual), _MOST_GENTLE)])
+        # Each witness has a salt of its own here. Relatives that met in a faulty cache would raise the noise floor.
+        salts = {witness.id: new_salt() for witness in witnesses}
+
+        async def client(delay_s: float) -> None:
+            await trio.sleep(delay_s)
+            for number, witness in queue:
+                if self._history.now() > deadline + (overtime_s if number < len(longer) + _LEAST_GENTLE else 0):
+                    return
+                op = apis.with_extra(
+                    witness.op, cache_fields(self.options, salts[witness.id], cold=number < len(witnesses))
+                )
+                await self.send(witness, op, "cold" if number < len(witnesses) else "warm", "gentle")
+
+        async with trio.open_nursery() as nursery:
+            for number in range(min(_GENTLE_CLIENTS, self._target.profile.hunt.max_concurrency)):
+                nursery.start_soon(client, 3 * number * self._target.baseline.gap_s)
+
+    async def repeat_if_noisy(self, deadline: float) -> None:
+        """Noise that caps the limit may be a fault, unless the server varies as much with no load at all."""
+        judge = self._history.judge.corruption
+        if judge.floor.limit < MOST_LIMIT:
+            return
+        cheap = [each for each in judge.usable() if each.kind != "seeded" and not each.is_large]
+        cheap.sort(key=lambda each: each.reasoning == "whole")
+        for number, witness in enumerate(islice(cycle(cheap[:_IDLE_PROMPTS]), _IDLE_REPEATS)):
+            if self._history.now() > deadline and number >= _IDLE_REPEATS // 2:
+                return
+            await self.send(witness, self.op_of(witness, "cold"), "cold", "idle")
+
+    async def send_both_ways(self) -> None:
+        """A second prompt is tried only if the first differs."""
+        baseline, reasoning = (
+            self._target.baseline,
+            next(iter(self.options.other_reasoning), self.options.usual_reasoning),
+        )
+        usable = self._history.judge.corruption.usable()
+        plain = [each for each in usable if each.kind == "facts" and each.reasoning == reasoning]
+        for witness in plain[: streaming.PROMPTS]:
+            op = self.op_of(witness, "retry")
+            if reasoning != "whole":
+                tokens = _BOTH_WAYS_TOKENS + min(baseline.reasoning_tokens, _MOST_REASONING)
+                op = apis.with_limit(op, min(tokens, self._target.profile.hunt.max_tokens or tokens))
+            op, ways = replace(op, all_logprobs=False), {False: list[Exchange](), True: list[Exchange]()}
+            await self._target.ask(apis.with_limit(op, 1))  # From here on, all four meet the same cache.
+            for streamed in self.rng.sample([False, False, True, True], 4):
+                ways[streamed].append(
+                    await self._target.ask(apis.with_streaming(op, streamed, wants_usage=not baseline.refuses("usage")))
+                )
+            self._history.append(sent := SentBothWays(self._history.now(), ways[False], ways[True]))
+            if not streaming.differs(sent):
+                return

@@ -1,0 +1,71 @@
+"""Where a server repeats itself exactly, a streamed reply must be the same as the whole one."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from loadchaos.checks.computation.witness_named import first_new
+from loadchaos.checks.reply.sameness import essence
+from loadchaos.data.coverage import Check, Coverage
+from loadchaos.data.events import Event, SentBothWays
+from loadchaos.data.exchange import clip
+from loadchaos.data.finding import Reference, SentOp, Symptom
+from loadchaos.judge.deviation import text_of
+from loadchaos.judge.ledger import Occurrence
+from loadchaos.judge.view import ServerCheck, View, covered
+
+SAME_BOTH_WAYS = Check(
+    "A streamed reply is the same as the whole one, reasoning included",
+    "corruption",
+    "the server does not repeat its replies exactly, or no load ran for long enough",
+)
+PROMPTS = 2
+"""So many prompts must differ. With two unlike replicas, four replies to one prompt pair up by chance once in eight."""
+
+
+def differs(sent: SentBothWays) -> bool | None:
+    """None if the server does not repeat itself, so that nothing can be told."""
+    exchanges = [*sent.whole, *sent.streamed]
+    whole, streamed = ({essence(each) for each in some} for some in (sent.whole, sent.streamed))
+    if any(each.row.outcome != "completed" for each in exchanges) or len(whole) > 1 or len(streamed) > 1:
+        return None
+    return whole != streamed
+
+
+class Streaming(ServerCheck):
+    reads = (SentBothWays,)
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        self._compared = self._differing = self._answered = 0
+
+    def take(self, event: Event) -> None:
+        if not isinstance(event, SentBothWays) or (verdict := differs(event)) is None:
+            return
+        whole, streamed = event.whole[0], event.streamed[0]
+        self._compared, self._differing = self._compared + 1, self._differing + verdict
+        self._answered += verdict or whole.reply.first.reached_answer
+        if not (verdict and self._differing == self._compared == PROMPTS):
+            return
+        # Where a check of single replies has a name for the difference, the other way is the control that proves it.
+        for right, wrong in (whole, streamed), (streamed, whole):
+            named = first_new(self.view.symptoms_of(right), self.view.symptoms_of(wrong))
+            if named and named.confidence != "hint":
+                self.view.ledger.add(Occurrence.of(replace(named, confidence="certain"), wrong))
+                return
+        texts = [clip(repr(text_of(each.reply.first)), 200) for each in (streamed, whole)]
+        title, promise = "A streamed reply differs from the whole one", "Streaming changes only how a reply is sent."
+        seen = f"reasoning and content are {texts[0]} streamed, and {texts[1]} whole, each time"
+        occurrence = Occurrence.of(Symptom("corruption", "stream", title, promise, seen, where="content"), streamed)
+        occurrence.traffic, occurrence.reference = [SentOp(streamed.op, streamed.row)], Reference(whole, 0)
+        self.view.ledger.add(occurrence)
+
+    def coverage(self) -> Iterator[Coverage]:
+        why_not = ""
+        if not self.view.profile.probes:
+            why_not = "the profile has probes: false"
+        elif self.view.baseline.why_not_greedy:
+            why_not = f"replies can be compared only under greedy decoding, and {self.view.baseline.why_not_greedy}"
+        elif self._compared:
+            why_not = "the two agreed in their reasoning, but there was no time to reach an answer"
+        yield covered(SAME_BOTH_WAYS, self._answered, why_not)

@@ -1,0 +1,392 @@
+"""Is the server alive? If not, what became of it?"""
+
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec.structs import replace
+
+from loadchaos.checks.liveness import logs
+from loadchaos.checks.reply.envelope import CONNECT, KEY_STATUSES, NO_CREDIT
+from loadchaos.data import events
+from loadchaos.data.codes import Code
+from loadchaos.data.coverage import Check, Coverage
+from loadchaos.data.events import Event, Examined, Pinged
+from loadchaos.data.exchange import Exchange, answered, clip, describe_failure, timed_out
+from loadchaos.data.fatal_lines import sounds_fatal
+from loadchaos.data.finding import Symptom
+from loadchaos.data.questions import EndLoad, IsItAlive, Question
+from loadchaos.data.wording import gist
+from loadchaos.judge.ledger import Occurrence
+from loadchaos.judge.occupancy import sequences
+from loadchaos.judge.patience import tries_to_reach_all
+from loadchaos.judge.restarts import Process, Restart, describe_return
+from loadchaos.judge.rules import rule_for
+from loadchaos.judge.view import ServerCheck, View, covered, excerpt
+
+STAYS_UP = Check("The server stays up under the load", "crash", "no load was sent")
+ANSWERS_WHEN_IDLE = Check("The server answers a small request after the load", "hang", "no load ran to its end")
+
+HOLD_S = 3.0
+"""A failure is filed once the server has served a later request and lived this long. A crash can take seconds."""
+UNANSWERED_S = 0.7
+"""After a failure, the server is pinged if it has then had no output for this long."""
+_FAILED_PINGS, _FAILING_S = 6, 2.5
+"""So many pings in a row, over so long, must fail. A router takes a few tries to drop one bad replica."""
+_SILENT_PINGS = 3
+"""Behind a balancer, up to this many pings may time out before the whole server is called hung."""
+HANG_S = 30.0
+"""A whole server is silent for this long before it is blamed. A gateway that is short of CPU recovers from 20 s."""
+_RATE_WINDOW_S = 70.0
+"""A 429 is waited out for this long, since rate limits are counted by the minute."""
+BREAKER = "breaker"
+BREAKER_S = 15.0
+"""A gateway may spare a failed upstream for this long and call itself healthy. nginx does for 10 s, LiteLLM for 5 s."""
+_SHORT_RETRY_AFTER_S, _DRAIN_MARGIN_S = 5.0, 4.0
+_LOG_LEAD_S = 2.0
+"""A server may log its death this long before a client notices."""
+_RELOAD_S = 180.0
+"""While a replica's page gives no answer, failures are held back this long for it to return as a new process."""
+_UNEXPLAINED = "replica gone unexplained"
+"""The cause of a `crash` that may as well be a rollout, or a broken path to a metrics page."""
+_HOPELESS_FAILURES = 30
+"""A load that has this many failures and no output at all is stopped."""
+_TOO_MANY_AT_ONCE = re.compile(r"(?i)concurren|parallel|in.flight|simultaneous|overload|queue|slot|busy")
+_ALLOTMENT = re.compile(r"(?i)billing|budget|credit|per (hour|day)|hourly|daily|insufficient")
+_LIVES = "The server lives through valid requests and clients that leave."
+_HANGS = "The server accepts requests and finishes none"
+
+
+def _may_be_a_rate_limit(refusal: Exchange) -> bool:
+    if refusal.retry_after > _SHORT_RETRY_AFTER_S:
+        return True
+    error = refusal.reply.error
+    return error is not None and error.code == 429 and not _TOO_MANY_AT_ONCE.search(error.message)
+
+
+def _generates(seen: Examined) -> bool:
+    before, after = seen.before, seen.after
+    return bool(before and after and after.running and (after.generated or 0) > (before.generated or 0))
+
+
+class Liveness(ServerCheck):
+    reads = (
+        events.Flowed, Pinged, Examined, events.Exited, events.NeverAnswered, events.LoadCleared, events.Serving,
+        events.RoundBegan, events.Scraped, events.Finished,
+    )  # fmt: skip
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        self.obstacle = ""
+        """Why the run cannot go on, where the server is not to blame."""
+        self.waits_for_breaker = False
+        """The last ping failed at a gateway that does not claim to be healthy, and that may yet let requests in."""
+        self._exit: events.Exited | None = None
+        self._ping: Pinged | None = None
+        self._was_refused = self._is_filed = False
+        self._asked_at = 0.0
+        self._turned_away_at = 0.0
+        """When a request last failed or got a 503, while a replica was away."""
+        self._rounds = self._idle_pings = 0
+
+    @property
+    def is_down(self) -> bool:
+        return bool(self.view.outage or self._exit or self.view.gauges.restart)
+
+    @property
+    def came_back_by_itself(self) -> bool:
+        return self.view.gauges.restart is not None and self._exit is None
+
+    def take(self, event: Event) -> None:
+        view = self.view
+        match event:
+            case events.Flowed() if view.ledger.held and not self.is_down:
+                self._release(before=min(view.traffic.newest_served, event.at - HOLD_S))
+            case events.Scraped() if event.replicas:
+                self._note_failures()
+            case Pinged():
+                self._take_ping(event)
+            case Examined() if self._ping:
+                judge = self._silent if timed_out(self._ping.exchange) else self._failing
+                view.outage = judge(self._ping, event)
+            case events.Exited() if view.is_serving:
+                self._exit = event
+            case events.NeverAnswered():
+                view.outage = _never_answered(event, view)
+            case events.LoadCleared():
+                self._file_outage(event.log)
+            case events.Serving():
+                self._exit, self._is_filed = None, False
+            case events.RoundBegan():
+                self._rounds += 1
+            case events.Finished():
+                # An interrupted run's server may have had the same signal, so an exit alone is not a crash.
+                if view.outage or view.ledger.held:
+                    self._file_outage([])
+                self._file_missing_replicas()
+                view.ledger.release(before=float("inf"))
+
+    def questions(self, now: float) -> Iterator[Question]:
+        round = self.view.round
+        if round.load_ended:
+            return
+        only_fails = round.outcomes["failed"] >= _HOPELESS_FAILURES and round.last_output == round.began.at
+        if only_fails and round.began.kind == "load" and round.sending_ended is None:
+            yield EndLoad(leave=[])
+        since = round.unanswered_since
+        if since is not None and now - max(since, round.last_output) > UNANSWERED_S and now - self._asked_at > HOLD_S:
+            self._asked_at = now
+            yield IsItAlive()
+
+    def coverage(self) -> Iterator[Coverage]:
+        yield covered(STAYS_UP, self._rounds)
+        yield covered(ANSWERS_WHEN_IDLE, self._idle_pings)
+
+    def doubts(self) -> Iterator[str]:
+        for finding in self.view.ledger.findings:
+            if finding.cause == _UNEXPLAINED and not rule_for(finding, self.view.profile.findings):
+                yield f"{finding.id} may be a crash; the replica's log or exit status would tell"
+
+    def next_step(self, ping: Pinged) -> Literal["done", "retry", "examine"]:
+        """What the experiment is to do after this ping."""
+        exchange, tries = ping.exchange, tries_to_reach_all(self.view.profile.target.replicas)
+        if answered(exchange):
+            return "done"
+        if self.view.traffic.in_flight and (timed_out(exchange) or exchange.row.outcome == "shed"):
+            return "done"  # Our own open requests may fill the server. Their silence is judged by itself.
+        if timed_out(exchange):
+            return "examine" if ping.attempt >= min(_SILENT_PINGS, tries) and self._is_hung(ping) else "retry"
+        enough = ping.attempt >= _FAILED_PINGS * tries and ping.at - ping.since > self._failing_patience_s(exchange)
+        return "examine" if enough else "retry"
+
+    def _is_hung(self, ping: Pinged) -> bool:
+        view = self.view
+        if view.resumed_at > ping.exchange.row.sent:
+            return False
+        silent_s = ping.at - (ping.since if view.round.load_ended else min(ping.since, view.round.last_output))
+        return bool(view.profile.patience.first_token) or silent_s >= HANG_S
+
+    def _failing_patience_s(self, exchange: Exchange) -> float:
+        """A refusal for overload may be right for a while, as the server drains or a rate limit's window passes."""
+        if self._may_be_a_breaker(exchange):
+            return self.view.profile.patience.drain or BREAKER_S
+        if exchange.row.outcome != "shed":
+            return _FAILING_S
+        draining_s = self.view.allowance(self.view.now).release_s + _DRAIN_MARGIN_S
+        return self.view.profile.patience.drain or (_RATE_WINDOW_S if _may_be_a_rate_limit(exchange) else draining_s)
+
+    def _take_ping(self, ping: Pinged) -> None:
+        view, exchange = self.view, ping.exchange
+        self._ping, self._was_refused = ping, exchange.ending == "refused" or (self._was_refused and ping.attempt > 1)
+        self.waits_for_breaker = False
+        self._idle_pings += ping.attempt == 1 and view.round.load_ended and view.round.began.number > 0
+        if exchange.row.status in KEY_STATUSES:
+            self.obstacle = f"the server began to refuse the key during the run ({describe_failure(exchange)})"
+        if exchange.row.status == NO_CREDIT:
+            self.obstacle = f"the key's credit has run out ({describe_failure(exchange)})"
+        if not answered(exchange):
+            return
+        symptoms = [each.symptom for each in view.ledger.held]
+        refused = self._was_refused or any(each.cause == CONNECT for each in symptoms)
+        if refused and any(each.code == "stream-cut" for each in symptoms) and view.profile.target.replicas == 1:
+            sign = "it cut its clients off, refused others, and came back"
+            view.gauges.restart = view.gauges.restart or Restart(sign, back_at=ping.at)
+        if not self.is_down:
+            self._release(before=exchange.row.sent)
+
+    def _release(self, before: float) -> None:
+        """The other replicas go on serving while one is down, so a later reply does not show that it lived."""
+        view = self.view
+        last_seen = [process.seen_at for process in view.gauges.processes.replicas]
+        view.ledger.release(before=min([before, *(at for at in last_seen if view.now - at < _RELOAD_S)]))
+
+    def _note_failures(self) -> None:
+        """The traffic keeps only the latest requests, so they are looked at while the replica is still away."""
+        gauges = self.view.gauges
+        away_since = [process.seen_at for process in gauges.processes.missing]
+        if gauges.restart:
+            away_since.append(gauges.restart.last_seen)
+        if away_since:
+            rows = [request.row for request in self.view.traffic.since(min(away_since)) if not request.row.probe]
+            ends = [row.end or 0 for row in rows if row.outcome == "failed" or row.status == 503]
+            self._turned_away_at = max([self._turned_away_at, *ends])
+
+    def _restarted(self, restart: Restart) -> Occurrence:
+        title = f"The replica at {restart.replica} restarted" if restart.replica else "The server restarted"
+        outage = self._crash("", "restarted", title, restart.last_seen)
+        outage.at = min(outage.at, restart.down_at or outage.at)
+        seen = f"it restarted: {restart.sign}. {describe_return(restart, outage.at)}"
+        outage.symptom = replace(outage.symptom, seen=seen)
+        failures = [held for held in self.view.ledger.held if held.at >= restart.last_seen]
+        if restart.down_at and failures:
+            # After a long outage, the requests that led up to it are kept only with its first casualty.
+            outage.traffic = failures[0].traffic
+        is_harmless = not (failures or outage.log or self._turned_away_at > restart.last_seen)
+        if restart.replica and is_harmless:
+            seen += ". No request failed, so a rollout may explain it; target.logs or its exit status would tell"
+            outage.symptom = replace(outage.symptom, cause=_UNEXPLAINED, seen=seen, confidence="hint")
+        return outage
+
+    def _file_missing_replicas(self) -> None:
+        for process in self.view.gauges.processes.missing if not self.is_down else ():
+            lasted_s = (process.refused_at or 0) - (process.down_at or 0)
+            if lasted_s >= _FAILING_S:
+                self._file_missing_replica(process, lasted_s)
+
+    def _file_missing_replica(self, process: Process, lasted_s: float) -> None:
+        """It has crashed if a new kind of failure, or a fatal line in the log, came just as its page went."""
+        ledger, down_at = self.view.ledger, process.down_at or 0
+        title = f"The replica at {process.page.url} stopped answering"
+        seen = f"its metrics page was refused for {lasted_s:.1f} s, and had not come back when the run ended"
+        crash = self._crash(seen, title=title, not_before=process.seen_at)
+        crash.at = min(crash.at, down_at)
+        failures = [
+            held
+            for held in ledger.held
+            if process.seen_at <= held.at <= down_at + HOLD_S
+            and held.symptom.confidence == "certain"
+            and (held.symptom.code, held.symptom.cause) not in ledger.cases
+        ]
+        if failures:
+            crash.traffic = failures[0].traffic
+            ledger.add_outage(crash).cause_is_logged |= bool(crash.log)
+        else:
+            ledger.add(Occurrence(Symptom("crash", _UNEXPLAINED, title, _LIVES, seen, "hint"), down_at))
+
+    def _file_outage(self, log: events.LogLines) -> None:
+        view = self.view
+        if self._is_filed or not self.is_down:
+            return
+        if view.outage is None and self._exit:
+            how = self._exit.how
+            view.outage = self._crash(f"the process {how}", how, f"The server {how}")
+        elif view.outage is None and view.gauges.restart:
+            view.outage = self._restarted(view.gauges.restart)
+        if (outage := view.outage) is not None:
+            is_logged = bool(outage.log) and outage.symptom.code == "crash"
+            outage.log = outage.log or excerpt(log, outage.at - _LOG_LEAD_S)
+            view.ledger.add_outage(outage).cause_is_logged |= is_logged
+            self._is_filed = True
+
+    def _failing(self, ping: Pinged, seen: Examined) -> Occurrence | None:
+        view, exchange, words = self.view, ping.exchange, describe_failure(ping.exchange)
+        code = exchange.reply.error.code if exchange.reply.error else 0
+        lasted = f"{words}, {ping.at - ping.since:.0f} s after the load stopped"
+        if exchange.ending == "local":
+            self.obstacle = f"the tester cannot connect: {words}"
+        elif not exchange.row.status:
+            return self._crash(f"it stopped answering: {words}")
+        elif self._may_be_a_breaker(exchange) and seen.health == 200:
+            title = "The gateway refuses everyone after upstream failures, while its health page says 200"
+            promise = "Once the upstream is well again, the gateway serves, or its health page says that it cannot."
+            load = [each for each in view.traffic.since(view.round.began.at) if not each.row.probe]
+            return Occurrence(Symptom("poisoned", BREAKER, title, promise, lasted), ping.since, traffic=load[-300:])
+        elif self._may_be_a_breaker(exchange) and ping.at - ping.since < _RATE_WINDOW_S:
+            self.waits_for_breaker = True
+        elif exchange.row.outcome == "shed" and (view.baseline.shared or self._works_for_others(seen)):
+            self.obstacle = f"other clients keep the server too busy to answer ({words})"
+        elif code == 429 and (_ALLOTMENT.search(words) or exchange.retry_after > _RATE_WINDOW_S):
+            self.obstacle = f"the key's allotment is used up ({words})"
+        elif code == 429 and _may_be_a_rate_limit(exchange) and not view.profile.patience.drain:
+            self.obstacle = (
+                f"the server still refuses ({lasted}), which may be a rate limit with a longer window or a leak; "
+                "set patience.drain above the limit's window to tell them apart"
+            )
+        elif code == 429:
+            title, promise = "An idle server still refuses for overload", "An idle server has room for one request."
+            return self._outage("leak", "quota", title, promise, lasted)
+        elif code == 502 or sounds_fatal(words) or self._shows_death(seen):
+            return self._crash(f"every request fails ({words}); /health {_health_words(seen.health)}")
+        else:
+            title = "An outage: the idle server refuses every request"
+            title = title if code == 503 else "Every request now fails, even a small one"
+            return self._outage(
+                "poisoned", gist(words), title, "A request that worked at the start still works.", lasted
+            )
+        return None
+
+    def _works_for_others(self, seen: Examined) -> bool:
+        """Whether it generates for more requests than we left with it, or has done so in this round."""
+        view, occupancy = self.view, self.view.gauges.occupancy
+        if not (seen.after and _generates(seen)):
+            return False
+        # The pings that timed out never got to run.
+        left = [request for request in occupancy.abandoned(view.traffic) if request.op.leave or not request.row.probe]
+        running = (seen.after.running or 0) - view.gauges.stuck
+        return running > sequences(left) or occupancy.others_at >= view.round.began.at
+
+    def _may_be_a_breaker(self, ping: Exchange) -> bool:
+        """The scripted upstream answers every ping, so an error comes from the gateway itself."""
+        return bool(self.view.profile.upstream.port) and ping.row.status >= 500
+
+    def _shows_death(self, seen: Examined) -> bool:
+        view, onset = self.view, self._onset()
+        broke_streams = any(each.request and each.request.row.chunks for each in view.ledger.held if each.at >= onset)
+        unhealthy = view.baseline.enforces("health") and seen.health != 200
+        logged = logs.account_of_death(view, onset - _LOG_LEAD_S) is not None
+        return broke_streams or unhealthy or seen.lost_a_process or logged
+
+    def _silent(self, ping: Pinged, seen: Examined) -> Occurrence | None:
+        view, after, health = self.view, seen.after, _health_words(seen.health)
+        if seen.lost_a_process or logs.account_of_death(view, view.round.last_output - _LOG_LEAD_S):
+            return self._crash(f"its engine is gone, and /health {health}")
+        words = f"no output for {ping.at - ping.since:.0f} s with the load stopped; /health {health}"
+        words += f"; it reports {after.running:.0f} running" if after and after.running is not None else ""
+        if _generates(seen):
+            if view.baseline.shared or self._works_for_others(seen):
+                self.obstacle = f"other clients keep the server too busy to answer ({words})"
+                return None
+            title = "The server is so busy for clients that left that it serves nobody"
+            return self._outage("orphan", "idle", title, "A cancel frees its slot.", f"{words}, and keeps generating")
+        orphans = view.ledger.cases.get(("orphan", "idle"))
+        if orphans and orphans.severity == "error" and orphans.finding.last_at > view.ledger.healthy_since:
+            # The orphans that were just found have taken every slot, so this has the same cause.
+            return self._outage("orphan", "idle", orphans.finding.title, orphans.finding.promised, words)
+        symptom = Symptom("hang", "hang", _HANGS, "An idle server answers a small request.", words)
+        # Requests that fell silent with nothing served since are its casualties, even if the load went on after them.
+        served = view.traffic.newest_served
+        stalls = [each.at for each in view.ledger.held if each.symptom.code == "stalled" and each.at >= served]
+        return Occurrence(symptom, min([view.round.last_output or self._onset(), *stalls]))
+
+    def _onset(self, not_before: float = 0.0) -> float:
+        """When the failures began after which nothing has been served."""
+        view = self.view
+        failures = [each.at for each in view.ledger.held if each.request and each.at >= not_before]
+        served = not_before or view.traffic.newest_served
+        moments = [at for at in failures if at >= served] or ([] if self._exit else failures)
+        if not moments and view.round.unanswered_since is not None:
+            moments = [view.round.unanswered_since]
+        return min([*moments, *([self._exit.at] if self._exit else [])], default=view.now)
+
+    def _outage(self, code: Code, cause: str, title: str, promise: str, seen: str) -> Occurrence:
+        return Occurrence(Symptom(code, cause, title, promise, seen), self._onset())
+
+    def _crash(
+        self, seen: str, cause: str = "gone", title: str = "The server or its engine died", not_before: float = 0.0
+    ) -> Occurrence:
+        at, log = self._onset(not_before), ""
+        earliest = min(at, not_before or at, self.view.round.last_output)
+        if account := logs.account_of_death(self.view, earliest - _LOG_LEAD_S):
+            logged_at, logged = account
+            at, log = min(at, logged_at), clip(logged.entry.text, logs.EXCERPT_CHARS)
+            cause = logs.cause_of(logged, self.view)
+            title = f"The server crashed: {clip(logged.entry.line.strip(), 140)}"
+        return Occurrence(Symptom("crash", cause, title, _LIVES, seen), at, log=log)
+
+
+def _health_words(status: int) -> str:
+    return f"says {status}" if status else "does not answer"
+
+
+def _never_answered(event: events.NeverAnswered, view: View) -> Occurrence:
+    exchange, words = event.exchange, describe_failure(event.exchange)
+    outage = Symptom(
+        "server-error", "outage", f"Every request fails: {clip(words, 100)}", "A valid request is answered.", words
+    )
+    symptom = next(iter(view.symptoms_of(exchange)), outage)
+    if timed_out(exchange):
+        seen = f"no output for {(exchange.row.end or 0) - exchange.row.sent:.0f} s to the first request"
+        symptom = Symptom("hang", "hang", _HANGS, "A request is answered.", seen)
+    occurrence = Occurrence.of(symptom, exchange, log=excerpt(event.log, 0))
+    occurrence.traffic = [occurrence.request] if occurrence.request else []
+    return occurrence

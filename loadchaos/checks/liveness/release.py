@@ -1,0 +1,254 @@
+"""Does the server let go of requests that nobody waits for?"""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from loadchaos.apis import APIS
+from loadchaos.checks.liveness.suspicions import ORPHAN, Suspicions
+from loadchaos.data import events
+from loadchaos.data.baseline import Baseline
+from loadchaos.data.coverage import Check, Coverage
+from loadchaos.data.events import Departure, Event, Held
+from loadchaos.data.exchange import STAGE_WORDS, Exchange
+from loadchaos.data.finding import Confidence, SentOp, Symptom
+from loadchaos.data.op import Api
+from loadchaos.data.record import Gauges
+from loadchaos.judge.ledger import Occurrence
+from loadchaos.judge.occupancy import Reading, sequences
+from loadchaos.judge.view import ServerCheck, View, covered, excerpt
+from loadchaos.traffic.per_api import conversing
+
+DEPARTURES = (
+    Departure(streamed=True, early=False, beside_neighbour=False),
+    Departure(streamed=False, early=False, beside_neighbour=True),
+    Departure(streamed=True, early=True, beside_neighbour=False),
+    Departure(streamed=False, early=False, beside_neighbour=False),
+    Departure(streamed=True, early=False, beside_neighbour=True),
+    Departure(streamed=False, early=True, beside_neighbour=False),
+    Departure(streamed=True, early=True, beside_neighbour=True),
+)
+"""Those that servers most often get wrong come first."""
+KV_LEAK = "leak", "kv"
+KV_NOISE = 0.0005
+"""A KV gauge that is up by less than this share may only be rounded differently."""
+_KV_CERTAIN = 0.005
+"""Below this share, a few blocks that the engine keeps for itself may explain it, so it is a warning."""
+_RELEASED = "A request is dropped when its client leaves, and its slot is freed."
+_NO_TIME = "the run ended before this was tried; it needs a run that lasts longer (--duration)"
+
+GOES_IDLE = Check("The server goes idle once its clients are gone", "orphan", "no load ran to its end")
+KV_RETURNS = Check(
+    "The KV cache is given back when the server is idle",
+    "leak",
+    "the server has no KV gauge that returns to its idle level, so a leak would not show",
+)
+CAPACITY_RETURNS = Check("As many streams can start after a wave of cancels as before", "orphan", _NO_TIME)
+
+
+def departures_of(baseline: Baseline) -> tuple[Departure, ...]:
+    """Each API has handlers of its own that must notice a client leave. The stage and the company are the engine's."""
+    further = [api for api in conversing(baseline) if api != baseline.api]
+    plain = [each for each in DEPARTURES if not (each.early or each.beside_neighbour)]
+    return (*DEPARTURES, *(replace(each, api=api) for each in plain for api in further))
+
+
+def _through(api: Api | None) -> str:
+    return f", through {APIS[api].title}" if api else ""
+
+
+def describe(departure: Departure) -> str:
+    stage = "in prefill" if departure.early else "in decode"
+    company = "beside a neighbour" if departure.beside_neighbour else "alone"
+    return f"{'streamed' if departure.streamed else 'not streamed'}, {stage}, {company}{_through(departure.api)}"
+
+
+def can_watch(view: View, *, beside_others: bool = False) -> bool:
+    """Whether the gauges tell when the server lets go. A token counter cannot while other requests generate."""
+    if view.gauges.of_router:
+        return False
+    return view.gauges_show("live-gauge") or (view.gauges_show("live-counter") and not beside_others)
+
+
+def _symptom(held: Held, title: str, when: str, promise: str = _RELEASED) -> Symptom:
+    """An orphan if the server generates for nobody, and a leak if it only keeps the slot."""
+    speed = f", generating {held.tokens_per_s:.0f} tokens/s" if held.tokens_per_s else ""
+    seen = f"{when}; {held.requests:.0f} still running{speed} {held.waited_s:.0f} s later"
+    if held.tokens_per_s != 0:
+        return Symptom("orphan", ORPHAN[1], title, promise, seen)
+    confidence: Confidence = "certain" if held.gauge_responds else "hint"
+    title = "Slots stay taken with no client and no generation"
+    return Symptom("leak", "slots", title, _RELEASED, seen, confidence)
+
+
+class Release(ServerCheck):
+    reads = (
+        events.IdleWatched, events.KvWatched, events.CancelWatched, events.CapacityCounted, events.Scraped,
+        events.LoadCleared, events.RoundEnded,
+    )  # fmt: skip
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        self._judged: Counter[Check | Departure] = Counter()
+        self._why_not: dict[Departure, str] = {}
+        self._orphan_in_round = 0
+        self._suspicions = Suspicions(view)
+
+    def take(self, event: Event) -> None:
+        match event:
+            case events.IdleWatched() if event.after_load:
+                self._after_load(event.held)
+            case events.IdleWatched():
+                self.view.gauges.stuck += event.held.requests if event.held else 0
+            case events.KvWatched():
+                self._kv(event)
+            case events.CancelWatched():
+                self._after_cancel(event)
+            case events.CapacityCounted():
+                self._capacity(event)
+            case events.LoadCleared() | events.RoundEnded():
+                self._suspicions.end_round()
+            case events.Scraped() if event.gauges:
+                self._account_for(event.gauges, event.began)
+
+    def _account_for(self, gauges: Gauges, at: float) -> None:
+        view = self.view
+        lag_s = 2 * gauges.lag_steps * view.baseline.gap_s
+        view.gauges.occupancy.take(Reading(at, gauges, view.gauges.stuck), view.traffic, lag_s)
+        if view.round.began.only_scripts:
+            self._under_script(gauges, at)
+
+    def _load_end(self) -> float:
+        ends = (request.row.end or 0 for request in self.view.traffic.ended if not request.row.probe)
+        return max(ends, default=self.view.round.last_output)
+
+    def _after_load(self, held: Held | None) -> None:
+        view = self.view
+        # A router that holds a request is at fault, but one that holds none may have left it with an engine.
+        self._judged[GOES_IDLE] += held is not None or not view.gauges.of_router
+        if held is None:
+            return
+        title, promise = "The server keeps generating after it has answered", "Generation ends with the reply."
+        if view.round.outcomes["cancelled"]:
+            title, promise = "The server keeps generating after its clients are gone", _RELEASED
+        symptom = self._suspicions.weigh(_symptom(held, title, "no client is left", promise), held.repeat)
+        at = self._load_end()
+        view.ledger.add(Occurrence(symptom, at, log=excerpt(held.log, at)))
+        view.gauges.stuck += held.requests
+
+    def _kv(self, event: events.KvWatched) -> None:
+        gauges = self.view.gauges
+        self._judged[KV_RETURNS] += 1
+        if event.in_use - gauges.stuck_kv <= KV_NOISE:
+            return
+        seen = (
+            f"{event.in_use:.2%} in use {event.waited_s:.0f} s after the last request, "
+            f"against {gauges.stuck_kv:.2%} before"
+        )
+        title, promise = "The KV cache is not given back", "An idle server holds no KV blocks, as at the start."
+        confidence: Confidence = "certain" if event.in_use >= _KV_CERTAIN else "hint"
+        if event.waited_s < event.lease_s:
+            seen += f". A prefill worker may keep blocks for {event.lease_s:.0f} s; a longer patience.drain would tell"
+            confidence = "hint"
+        self.view.ledger.add(Occurrence(Symptom("leak", "kv", title, promise, seen, confidence), self._load_end()))
+        gauges.stuck_kv = event.in_use
+
+    def _after_cancel(self, event: events.CancelWatched) -> None:
+        departure, row = event.departure, event.exchanges[0].row
+        if event.held and row.left:
+            self._judged[departure] += 1
+            title = f"The server keeps working for a client that left ({describe(departure)})"
+            symptom = _symptom(event.held, title, f"the client left {STAGE_WORDS[row.left]}")
+            symptom = self._suspicions.weigh(symptom, event.held.repeat)
+            self._file(symptom, event.exchanges, excerpt(event.held.log, row.end or 0))
+        elif not row.left:
+            self._why_not[departure] = "the reply ended or failed before its client could leave"
+        elif departure.early and row.chunks:
+            self._why_not[departure] = "the server's prefill is too quick for a client to leave during it"
+        elif not event.outlasts_patience:
+            self._why_not[departure] = (
+                "no generation is sure to run for longer than the server may take to notice; "
+                "that needs ignore_eos and a long enough context, or a shorter patience.drain"
+            )
+        else:
+            self._judged[departure] += 1
+
+    def _capacity(self, event: events.CapacityCounted) -> None:
+        self._judged[CAPACITY_RETURNS] += 1
+        if event.after < event.before:
+            seen = (
+                f"{event.before} streams started at once; "
+                f"{event.waited_s:.0f} s after {len(event.exchanges)} clients had left, {event.after} did"
+            )
+            how = f"{'' if event.streamed else 'not '}streamed{_through(event.api)}"
+            title = f"Capacity does not come back after clients leave ({how})"
+            symptom = Symptom("orphan", ORPHAN[1], title, _RELEASED, seen)
+            self._file(self._suspicions.weigh(symptom, event.repeat), event.exchanges)
+
+    def _file(self, symptom: Symptom, exchanges: list[Exchange], log: str = "") -> None:
+        traffic = sorted((SentOp(each.op, each.row) for each in exchanges), key=lambda request: request.row.sent)
+        self.view.ledger.add(Occurrence.of(symptom, exchanges[0], traffic, log))
+
+    def _under_script(self, gauges: Gauges, at: float) -> None:
+        """A script has few clients, so the server's count can be held against ours while it runs."""
+        view, number = self.view, self.view.ledger.round
+        # A gauge is fresh only while the engine steps, and a probe of ours would be counted in it.
+        is_fresh = at - view.round.last_output < 1 and len(view.traffic.open) == view.traffic.in_flight
+        if (
+            view.round.load_ended
+            or self._orphan_in_round == number
+            or not (is_fresh and view.gauges_show("live-gauge"))
+        ):
+            return
+        allowance, busy = view.allowance(at), gauges.busy or 0
+        within_s = allowance.release_s + gauges.lag_steps * allowance.pace_s
+        clients = sequences(each for each in view.traffic.since(at - within_s) if not each.row.probe)
+        occupancy, excess = view.gauges.occupancy, busy - view.gauges.stuck - clients
+        leavers = [each for each in occupancy.abandoned(view.traffic) if each.row.left and each.row.round == number]
+        if 0 < excess <= sequences(leavers) and occupancy.others_at < view.round.began.at:
+            left = leavers[0]
+            seen = f"{excess:.0f} more running than there were clients in the last {within_s:.0f} s"
+            symptom = Symptom("orphan", ORPHAN[1], "The server keeps working for a client that left", _RELEASED, seen)
+            view.ledger.add(Occurrence(symptom, left.row.end or 0, left))
+            self._orphan_in_round = number
+
+    def doubts(self) -> Iterator[str]:
+        if self._suspicions.is_open:
+            yield "the server went on working with no client of ours, and another client could not be ruled out"
+
+    def coverage(self) -> Iterator[Coverage]:
+        view, blind = self.view, self._why_blind()
+        yield covered(GOES_IDLE, self._judged[GOES_IDLE], blind)
+        held_slots = "the server held requests for clients that had left" if view.gauges.stuck else ""
+        no_load = GOES_IDLE.why_not if view.gauges_show("kv-empties") else ""
+        yield covered(KV_RETURNS, self._judged[KV_RETURNS], blind or held_slots or no_load)
+        off = "" if view.profile.chaos.cancel else "the profile has chaos.cancel: 0"
+        off = off if APIS[view.baseline.api].generates else "the model generates no text"
+        clouded = (
+            "an orphan was found first, and its request would distort this check" if ORPHAN in view.ledger.cases else ""
+        )
+        scripted = "" if view.profile.workloads or view.profile.mode != "load" else "the profile has only scripts"
+        for departure in departures_of(view.baseline):
+            needs_gauge = departure.beside_neighbour and not can_watch(view, beside_others=True)
+            no_gauge = "the server has no gauge of running requests" if needs_gauge else ""
+            why = off or blind or scripted or no_gauge or self._why_not.get(departure) or clouded
+            check = Check(f"A cancel frees its slot ({describe(departure)})", "orphan", _NO_TIME)
+            yield covered(check, self._judged[departure], why)
+        if self._judged[CAPACITY_RETURNS] or (blind and view.profile.probes and not view.baseline.shared):
+            yield covered(CAPACITY_RETURNS, self._judged[CAPACITY_RETURNS], off or scripted)
+
+    def _why_blind(self) -> str:
+        """Why the server's gauges cannot show what it holds; empty if they can."""
+        view, gauges = self.view, self.view.baseline.features.get("gauges")
+        if not view.profile.probes:
+            return "the profile has probes: false"
+        if view.baseline.shared:
+            return "other clients use the server, so its gauges are not ours alone; test one that has no other traffic"
+        if not view.gauges.sees_all:
+            return "the gauges show one replica of several; list each replica's page in target.metrics_url"
+        if view.gauges.of_router:
+            return "the gauges are a router's own; list its workers' pages in target.metrics_url"
+        if gauges is None or can_watch(view):
+            return ""
+        return f"the server has no usable gauges ({gauges.why}); turn on its metrics, or set target.metrics_url"

@@ -1,0 +1,220 @@
+"""Requests that make no progress. Silence is judged against the neighbours, so a moving queue is not a stall."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from loadchaos.apis import promises_of
+from loadchaos.checks.liveness.alive import HANG_S
+from loadchaos.checks.performance.freeze import FREEZE_S
+from loadchaos.data import events
+from loadchaos.data.coverage import Check, Coverage
+from loadchaos.data.events import Event, Silence
+from loadchaos.data.exchange import Exchange, answered
+from loadchaos.data.finding import Confidence, SentOp, Symptom
+from loadchaos.data.questions import AreTheyLost, DoTheyMove, EndLoad, Question, ResumeLoad
+from loadchaos.judge.ledger import Occurrence
+from loadchaos.judge.patience import Allowance
+from loadchaos.judge.view import ServerCheck, View, covered
+
+KEEPS_MOVING = Check("Every request makes progress", "stalled", "no request was waited for to its end")
+SNAPSHOT_S = 0.5
+"""Workers report their open streams this often, so what is known of a stream is up to this old."""
+_MORE_THAN_PINGS = 256
+"""A count of prompt tokens that the pings after a silence cannot explain."""
+
+
+@dataclass(frozen=True)
+class _Open:
+    """An open request of the load, as it stands."""
+
+    request: SentOp
+    silence: Silence
+
+    @property
+    def overdue(self) -> bool:
+        return self.silence.lasted_s > self.silence.allowed_s
+
+    @property
+    def shows_each_token(self) -> bool:
+        return self.silence.chunks > 0 and not self.silence.may_be_held_back
+
+
+def _stalled(silence: Silence, confidence: Confidence = "certain") -> Symptom:
+    where = f"after chunk {silence.chunks}" if silence.chunks else "before any output"
+    promise, seen = f"Progress within {silence.allowed_s:.1f} s.", f"none for {silence.lasted_s:.1f} s {where}"
+    title = "A request made no progress" + (" while others were served" if silence.overtaken else "")
+    return Symptom("stalled", "silent", title, promise, seen, confidence, where)
+
+
+class Silences(ServerCheck):
+    reads = (
+        events.RoundBegan, events.RoundEnded, events.FellSilent, events.MovedAgain, events.StayedSilent,
+        events.LoadResumed, events.Scraped,
+    )  # fmt: skip
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        self.suspects: dict[str, tuple[Silence, Occurrence]] = {}
+        """While there are any, the load is paused."""
+        self._lenience = 1.0
+        self._looked_at = 0.0
+        self._watched = 0
+        self._prompted: float | None = None
+        """The server's count of prompt tokens, when all of it stayed silent before the suspects' first tokens."""
+
+    def take(self, event: Event) -> None:
+        match event:
+            case events.RoundBegan():
+                self._lenience = 1.0
+            case events.RoundEnded():
+                self._watched += self.view.round.outcomes["completed"]
+                self.suspects.clear()
+            case events.FellSilent():
+                for silence in event.silences:
+                    self._suspect(silence, event.at)
+            case events.MovedAgain():
+                self._moved_again()
+            case events.StayedSilent():
+                self._stayed_silent(event)
+            case events.Scraped() if event.gauges:
+                self._excuse_a_long_prefill(event.gauges.prompted or 0)
+            case events.LoadResumed():
+                self.suspects.clear()
+                self._prompted = None
+
+    def _suspect(self, silence: Silence, at: float) -> None:
+        ledger, request = self.view.ledger, self.view.traffic.open[silence.key]
+        traffic = None if self.suspects else ledger.evidence(at - silence.lasted_s + 0.05, silence.key)
+        self.suspects[silence.key] = silence, Occurrence(_stalled(silence), at, request, traffic=traffic)
+
+    def _moved_again(self) -> None:
+        """The suspects were starved, and not lost. Waiting in a queue before the first token is no fault."""
+        # The profile's own limit is a promise, while a derived one only raises a suspicion.
+        confidence: Confidence = "certain" if self.view.profile.patience.token_gap else "hint"
+        for silence, occurrence in self.suspects.values():
+            if silence.chunks:
+                title = (
+                    f"A stream stood still{' while others were served' if silence.overtaken else ''}, and then went on"
+                )
+                occurrence.symptom = replace(_stalled(silence, confidence), cause="starved", title=title)
+                self.view.ledger.add(occurrence)
+        self._lenience *= 2
+        self.suspects.clear()
+
+    def _stayed_silent(self, event: events.StayedSilent) -> None:
+        view = self.view
+        # If the ping got no reply and there is no token counter, the server may only be full, so this is a warning.
+        mid_stream = any(each.chunks and not each.may_be_held_back for each in event.silences)
+        proven = event.ping_answered or view.gauges.idle_s(view.baseline) or mid_stream
+        is_before_output = not (event.ping_answered or any(each.chunks for each in event.silences))
+        self._prompted = view.gauges.last.prompted if is_before_output and view.gauges.last else None
+        for silence in event.silences:
+            _, occurrence = self.suspects[silence.key]
+            occurrence.symptom = _stalled(
+                replace(silence, overtaken=silence.overtaken or event.ping_answered), "certain" if proven else "hint"
+            )
+            self._watched += 1
+            if occurrence.request:
+                view.ledger.denominators.count(occurrence.request, [occurrence.symptom])
+            if proven:
+                view.ledger.add(occurrence)
+            else:
+                # This warning is held back like an error, since the whole server may turn out to hang.
+                view.ledger.held.append(occurrence)
+
+    def _excuse_a_long_prefill(self, prompted: float) -> None:
+        """An engine counts prompts when their step ends, so one slow step looks like a stall until then."""
+        if self._prompted is not None and prompted - self._prompted > _MORE_THAN_PINGS:
+            for _, occurrence in self.suspects.values():
+                title = "The server was silent through a prefill that took far longer than its idle speed explains"
+                occurrence.symptom = replace(occurrence.symptom, cause="prefill", title=title, confidence="hint")
+
+    def coverage(self) -> Iterator[Coverage]:
+        round = self.view.round
+        yield covered(KEEPS_MOVING, self._watched + (0 if round.load_ended else round.outcomes["completed"]))
+
+    def questions(self, now: float) -> Iterator[Question]:
+        round = self.view.round
+        if round.load_ended or now - self._looked_at < SNAPSHOT_S or self._is_out_of_date(now):
+            return
+        self._looked_at, allowance = now, self.view.allowance(now)
+        requests = self._open_requests(allowance, now)
+        overdue = [each for each in requests if each.overdue]
+        telling = [each.silence.allowed_s for each in requests if each.shows_each_token]
+        patience_s = min(telling) if telling else max((each.silence.allowed_s for each in requests), default=0)
+        quiet_s = now - round.last_output
+        all_silent = bool(overdue) and quiet_s > patience_s
+        nothing_else = len(overdue) == len(requests) and (bool(self.suspects) or round.sending_ended is not None)
+        new = [each for each in overdue if each.silence.key not in self.suspects]
+        if silences := [each.silence for each in new if each.silence.overtaken or all_silent or nothing_else]:
+            yield DoTheyMove(silences)
+        # A scheduler may let newer requests go first. Those it passed over get the time to be prefilled afterwards.
+        had_their_turn = any(each.silence.chunks for each in overdue) or quiet_s > allowance.backlog_s + SNAPSHOT_S
+        if overdue and (all_silent or (nothing_else and had_their_turn)):
+            yield AreTheyLost(all_silent)
+        elif self.suspects and not any(self._is_still_suspect(each, now) for each in requests):
+            yield ResumeLoad()
+        if round.sending_ended is not None and now - round.sending_ended > round.began.grace_s:
+            yield from self._end_of_grace(requests, allowance, quiet_s)
+
+    def still_silent(self, ping: Exchange, now: float, *, all_silent: bool) -> list[Silence]:
+        """The suspects that a ping has shown to be lost, or to be waiting on a server that does nothing."""
+        row, allowance = ping.row, self.view.allowance(now)
+        last_output, patience = self.view.round.last_output, allowance.patience
+        is_hung = all_silent and last_output < row.sent
+        is_hung &= bool(patience.token_gap or patience.first_token) or now - last_output >= HANG_S
+        if self._is_out_of_date(now) or not (answered(ping) or is_hung):
+            return []
+        # The ping shows how fast the server is now, and a server that has merely slowed down loses nothing.
+        gap_s = ((row.end or 0) - row.first) / max(1, row.chunks) if row.first else 0
+        requests = self._open_requests(replace(allowance, gap_s=max(gap_s, allowance.gap_s)), now)
+        return [each.silence for each in requests if each.overdue and each.silence.key in self.suspects]
+
+    def _is_out_of_date(self, now: float) -> bool:
+        """While a worker or the supervisor is paused, streams go on that nobody reports."""
+        return any(now - at > events.PAUSE_S for at in self.view.round.reported_at.values())
+
+    def _open_requests(self, allowance: Allowance, now: float) -> list[_Open]:
+        traffic, found = self.view.traffic, []
+        # No request can be overdue sooner, and reading the bodies of ten thousand requests twice a second is dear.
+        soonest_s = min(allowance.first_token_s, allowance.token_gap_s, 1)
+        for key, request in traffic.open.items():
+            if request.row.probe:
+                continue
+            headway = self.view.round.headway(key)
+            allowed_s = allowance.token_gap_s if headway else allowance.first_token_s
+            since = allowance.last_progress(headway) if headway else request.row.sent
+            unseen_s = allowance.unseen_generation_s(request.op) if now - since > soonest_s / 2 else 0
+            since = headway.last if headway and unseen_s else since
+            allowed_s += unseen_s if allowance.idle_s < allowed_s else 0
+            is_the_profiles = allowance.patience.token_gap if headway else allowance.patience.first_token
+            allowed_s = allowed_s * (1 if is_the_profiles else self._lenience) + (SNAPSHOT_S if headway else 0)
+            since = max(since, self.view.resumed_at)
+            overtaken = traffic.newest_served > since + SNAPSHOT_S
+            silence = Silence(key, now - since, allowed_s, headway.chunks if headway else 0, bool(unseen_s), overtaken)
+            found.append(_Open(request, silence))
+        return found
+
+    def _is_still_suspect(self, each: _Open, now: float) -> bool:
+        """Only progress clears a suspect. Patience that has grown since does not."""
+        suspect = self.suspects.get(each.silence.key)
+        return suspect is not None and (each.overdue or each.silence.lasted_s > now - suspect[1].at)
+
+    def _end_of_grace(self, requests: list[_Open], allowance: Allowance, quiet_s: float) -> Iterator[Question]:
+        """Only a silence that is about to tell something is worth more waiting."""
+        if quiet_s > SNAPSHOT_S + 10 * self.view.baseline.gap_s and any(
+            each.shows_each_token or (quiet_s < 3 * FREEZE_S and promises_of(each.request.op).streamed)
+            for each in requests
+        ):
+            return  # It will turn out to be a prefill, a freeze or a hang.
+
+        def is_telling(each: _Open) -> bool:
+            left_s = each.silence.allowed_s - each.silence.lasted_s
+            return each.overdue or (
+                each.silence.overtaken and each.silence.lasted_s > 1 and left_s < 2 * allowance.first_token_s
+            )
+
+        others = [each.silence.key for each in requests if not is_telling(each)]
+        yield EndLoad(others if len(others) < len(requests) else None)

@@ -1,0 +1,1 @@
+"""Did the load test what it was meant to, and did the tester keep up?"""

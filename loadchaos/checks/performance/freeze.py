@@ -1,0 +1,94 @@
+"""One request that makes all the others stand still."""
+
+from collections.abc import Iterator
+
+from loadchaos.apis import promises_of
+from loadchaos.data import events
+from loadchaos.data.coverage import Check, Coverage
+from loadchaos.data.events import Event, SentBeside
+from loadchaos.data.finding import SentOp, Symptom
+from loadchaos.data.questions import DoesItFreezeOthers, Question
+from loadchaos.judge.ledger import Occurrence
+from loadchaos.judge.patience import SAFETY, prefill_s
+from loadchaos.judge.view import ServerCheck, View, covered
+
+NO_FREEZE = Check("No request makes all streams stand still", "slowdown", "no streamed request had output")
+FREEZE_S, _FREEZE_GAPS = 2.0, 20
+"""A standstill counts when it outlasts the prefill by this long, plus so many usual gaps between tokens."""
+CONFIRMATIONS = 2
+"""The request must do it again this often, since a busy machine stops everything now and then."""
+_PREFILL_LIKE = 0.2, 0.75
+"""Half a prompt takes between these shares of the whole one's prefill, whether that grows linearly or by the square."""
+_SLACK_S = 0.5
+"""A standstill's start and end are known only to within a few of the workers' reports."""
+_MOST_KEPT, _MOST_EXAMINED = 1000, 20
+
+
+class Freezes(ServerCheck):
+    reads = (events.RoundBegan, events.Flowed, events.LoadResumed, SentBeside)
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        self._standstills: list[tuple[float, float]] = []
+        self._last_output = 0.0
+        self._confirmed = 0
+        self._rounds_with_streams: set[int] = set()
+
+    def take(self, event: Event) -> None:
+        match event:
+            case events.RoundBegan():
+                self._standstills, self._last_output, self._confirmed = [], event.at, 0
+            case events.LoadResumed():
+                self._last_output = event.at
+            case events.Flowed():
+                if event.last_output - self._last_output > FREEZE_S and len(self._standstills) < _MOST_KEPT:
+                    self._standstills.append((self._last_output, event.last_output))
+                self._last_output = max(self._last_output, event.last_output)
+                if event.newest_served:
+                    self._rounds_with_streams.add(self.view.ledger.round)
+            case SentBeside() if self.froze(event):
+                self._confirmed += 1
+                if self._confirmed == CONFIRMATIONS:
+                    self._file(event)
+
+    def froze(self, trial: SentBeside) -> bool:
+        suspect = SentOp(trial.suspect.op, trial.suspect.row, trial.size)
+        gap_s, (low, high) = trial.bystander.longest_gap, _PREFILL_LIKE
+        # The baseline's short prompt may understate the cost of a long one, so a pause that scales like prefill is one.
+        is_prefill = trial.half_gap_s is not None and low * gap_s <= trial.half_gap_s <= high * gap_s
+        return gap_s > self._explained_s([suspect]) and not is_prefill
+
+    def _file(self, trial: SentBeside) -> None:
+        seen = (
+            f"every stream stood still for {trial.standstill_s:.1f} s after a request of {trial.size:,} bytes; "
+            f"sent again beside one stream, it stopped that twice more, last for {trial.bystander.longest_gap:.1f} s"
+        )
+        promise = "A request delays the others by no more than its prefill."
+        symptom = Symptom("slowdown", "freeze", "One request freezes all the others", promise, seen)
+        suspect = SentOp(trial.suspect.op, trial.suspect.row, trial.size)
+        traffic = [SentOp(trial.bystander.op, trial.bystander.row), suspect]
+        self.view.ledger.add(Occurrence(symptom, suspect.row.sent, suspect, trial.suspect, traffic))
+
+    def coverage(self) -> Iterator[Coverage]:
+        probes = self.view.profile.probes
+        yield covered(
+            NO_FREEZE, len(self._rounds_with_streams) * probes, "" if probes else "the profile has probes: false"
+        )
+
+    def questions(self, now: float) -> Iterator[Question]:
+        """About the longest standstill that no prefill explains, and the largest request that came just before it."""
+        if not self.view.round.load_ended or ("slowdown", "freeze") in self.view.ledger.cases:
+            return
+        for start, end in sorted(self._standstills, key=lambda span: span[0] - span[1])[:_MOST_EXAMINED]:
+            around = [each for each in self.view.traffic.since(start - _SLACK_S) if each.row.sent < start + _SLACK_S]
+            waiting = (each for each in around if (each.row.end or end) > end - _SLACK_S)
+            newcomers = [each for each in around if (each.row.first or end) > start]
+            is_unexplained = newcomers and end - start > self._explained_s(newcomers)
+            if is_unexplained and any(promises_of(each.op).streamed for each in waiting):
+                yield DoesItFreezeOthers(max(newcomers, key=lambda each: each.size), end - start)
+                return
+
+    def _explained_s(self, requests: list[SentOp]) -> float:
+        baseline = self.view.baseline
+        prefilled = [each.size for each in requests if not 400 <= each.row.status < 500]
+        return FREEZE_S + _FREEZE_GAPS * baseline.gap_s + prefill_s(prefilled, baseline) / SAFETY

@@ -1,0 +1,176 @@
+"""What the profile demands: its thresholds, and the features that it requires."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from loadchaos.checks.cache.figures import CacheFigures
+from loadchaos.checks.load.tester import BUSY_CORE, LAG_WARNS_S, is_overloaded
+from loadchaos.data import events, histogram
+from loadchaos.data.coverage import Check, Coverage
+from loadchaos.data.events import Event
+from loadchaos.data.finding import Confidence, Symptom
+from loadchaos.data.profile import Limits, Slo
+from loadchaos.data.tally import Tally, total
+from loadchaos.judge.ledger import Occurrence
+from loadchaos.judge.view import ServerCheck, View, covered
+
+
+@dataclass(frozen=True)
+class Threshold:
+    name: str
+    limit: float
+    value: float | None
+    """None when no request measured it."""
+    form: str
+    is_floor: bool = False
+    percent: float = 0
+    """For a latency: its percentile, and the median of the same requests."""
+    median: float | None = None
+
+    @property
+    def is_missed(self) -> bool:
+        return self.value is not None and (self.value < self.limit if self.is_floor else self.value > self.limit)
+
+    @property
+    def words(self) -> str:
+        return f"{self.name} is {self.form.format(self.value)}, against a threshold of {self.form.format(self.limit)}"
+
+    def symptom(self, confidence: Confidence) -> Symptom:
+        promise = f"At {'least' if self.is_floor else 'most'} {self.form.format(self.limit)}."
+        return Symptom("slo", self.name, self.words, promise, self.form.format(self.value), confidence)
+
+
+def thresholds(slo: Slo, tally: Tally, seconds: float) -> Iterator[Threshold]:
+    """Each threshold that is set, with the figure that it is held against."""
+    scope = f" of {slo.workload}" if slo.workload else ""
+    for name in ("ttft", "itl", "tpot", "e2e"):
+        for percentile in Limits.__struct_fields__:
+            if (limit := getattr(getattr(slo, name), percentile)) is not None:
+                times, percent = getattr(tally, name), float(percentile[1:])
+                value, median = histogram.percentile_s(times, percent), histogram.percentile_s(times, 50)
+                yield Threshold(f"{name} {percentile}{scope}", limit, value, "{:.4g} s", False, percent, median)
+    for name, limit, part, whole, form, is_floor in (
+        ("tokens/s", slo.min_tokens_per_s, tally.tokens, seconds, "{:,.1f}", True),
+        ("requests/s", slo.min_requests_per_s, tally.completed, seconds, "{:,.2f}", True),
+        ("error rate", slo.max_error_rate, tally.failed, tally.sent, "{:.2%}", False),
+        ("shed rate", slo.max_shed_rate, tally.shed, tally.sent, "{:.2%}", False),
+    ):
+        if limit is not None:
+            yield Threshold(name + scope, limit, part / whole if whole else None, form, is_floor)
+
+
+class Demands(ServerCheck):
+    reads = (
+        events.BaselineEnded,
+        events.Learned,
+        events.RoundBegan,
+        events.Measured,
+        events.RoundEnded,
+        events.Finished,
+    )
+
+    def __init__(self, view: View, cache: CacheFigures) -> None:
+        super().__init__(view)
+        self._cache = cache
+        self._by_workload: defaultdict[str, Tally] = defaultdict(Tally)
+        self._load_seconds = self._held_s = 0.0
+        self._final: list[Threshold] | None = None
+        """The figures as the load left them. Requests that are then sent again for a trial would change them."""
+        self._has_baseline = False
+        self._unprobed = list(dict.fromkeys(view.profile.require))
+        """The required features of which nothing is known yet. A hunt may probe one long after the baseline."""
+
+    def take(self, event: Event) -> None:
+        view = self.view
+        match event:
+            case events.BaselineEnded():
+                self._has_baseline = True
+                self._check_features(event.at)
+            case events.Learned() if self._has_baseline:
+                self._check_features(event.at)
+            case events.RoundBegan(kind="recheck") if self._final is None:
+                self._final = list(self._thresholds())
+            case events.Measured():
+                self._held_s += event.held_s
+                for name, tally in event.window.tallies.items():
+                    self._by_workload[name].add(tally)
+            case events.RoundEnded():
+                self._load_seconds += event.load_seconds
+            case events.Finished() if event.complete:
+                for threshold in self._thresholds():
+                    if threshold.is_missed:
+                        confidence: Confidence = "hint" if self._own_cause(threshold) else "certain"
+                        view.ledger.add(Occurrence(threshold.symptom(confidence), event.at, traffic=[]))
+
+    def _own_cause(self, missed: Threshold) -> str:
+        """What of the tester's own doing may explain a miss; empty if nothing does."""
+        tester, value = self.view.tester, missed.value or 0
+        if self.view.paused_s:
+            return "pause"
+        if is_overloaded(tester):
+            return "lag"
+        if missed.percent:
+            lag_s = histogram.percentile_s(tester.loop_lag, missed.percent) or 0
+            usual_lag_s = histogram.percentile_s(tester.loop_lag, 50) or 0
+            is_usually_met = (missed.median or 0) - usual_lag_s <= missed.limit
+            if lag_s > LAG_WARNS_S and is_usually_met and value - lag_s <= missed.limit:
+                return "lag"
+        elif missed.name.startswith(("tokens/s", "requests/s")):
+            held_share = self._held_s / max(1, tester.workers) / max(1, self._load_seconds)
+            if tester.cpu > BUSY_CORE or value >= missed.limit * (1 - held_share):
+                return "lack of CPU"
+        return ""
+
+    def _check_features(self, at: float) -> None:
+        baseline = self.view.baseline
+        probed = [name for name in self._unprobed if name in baseline.features or name == baseline.api]
+        for name in probed:
+            self._unprobed.remove(name)
+            if name != baseline.api and not baseline.enforces(name):
+                found = baseline.features[name]
+                title, seen = f"The required feature {name} is missing", f"{found.support}: {found.why}"
+                symptom = Symptom("slo", f"require {name}", title, f"{name} is enforced.", seen)
+                self.view.ledger.add(Occurrence(symptom, at, traffic=[]))
+
+    def _thresholds(self) -> Iterator[Threshold]:
+        if self._final is not None:
+            yield from self._final
+            return
+        for slo in self.view.profile.slo:
+            # A search for capacity is meant to miss these, and holds each of its stages against them instead.
+            if self.view.profile.mode != "capacity":
+                tally = self._by_workload[slo.workload] if slo.workload else total(self._by_workload.values())
+                yield from thresholds(slo, tally, self._load_seconds)
+            if slo.min_cache_hit_rate is not None:
+                name = "cache hit rate" + (f" of {slo.workload}" if slo.workload else "")
+                rate = self._cache.load_hit_rate(slo.workload)
+                # First-token times can only prove hits, so an estimate below the threshold shows nothing.
+                if self._cache.source(slo.workload) == "times" and (rate or 0) < slo.min_cache_hit_rate:
+                    rate = None
+                yield Threshold(name, slo.min_cache_hit_rate, rate, "{:.1%}", is_floor=True)
+
+    @property
+    def _is_complete(self) -> bool:
+        return self.view.finished is not None and self.view.finished.complete
+
+    def coverage(self) -> Iterator[Coverage]:
+        for name in dict.fromkeys(self.view.profile.require):
+            why = "the run did not probe it" if self._has_baseline else "the baseline did not reach its end"
+            yield covered(Check(f"The required feature {name} works", "slo", why), int(name not in self._unprobed))
+        why_not = "no request measured it" if self._is_complete else "the run did not reach its end"
+        for name, value in {threshold.name: threshold.value for threshold in self._thresholds()}.items():
+            yield covered(
+                Check(f"The threshold on {name} holds", "slo", why_not), int(self._is_complete and value is not None)
+            )
+
+    def doubts(self) -> Iterator[str]:
+        if self._has_baseline:
+            for name in self._unprobed:
+                yield f"the required feature {name} was never probed; that takes a run whose `require` names it"
+        for threshold in self._thresholds() if self._is_complete else ():
+            if threshold.value is None:
+                yield f"the threshold on {threshold.name} could not be checked: no request measured it"
+            elif threshold.is_missed and self._own_cause(threshold):
+                cause = f"loadchaos's own {self._own_cause(threshold)}"
+                yield f"the threshold on {threshold.name} was missed, but {cause} may be the cause"

@@ -1,0 +1,214 @@
+"""Which stretches of a run are steady enough to show a trend, and what may excuse one."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from loadchaos.checks.load.tester import BUSY_CORE
+from loadchaos.checks.performance import trend
+from loadchaos.checks.performance.memory import Memory
+from loadchaos.data import events
+from loadchaos.data.coverage import Check, Coverage
+from loadchaos.data.events import Event
+from loadchaos.data.exchange import Outcome
+from loadchaos.data.finding import Symptom
+from loadchaos.judge.ledger import Occurrence
+from loadchaos.judge.view import ServerCheck, View, covered
+from loadchaos.traffic import repeats
+
+_LEAST_WINDOWS, _LEAST_REQUESTS = 20, 100
+"""One round of load is judged by itself only with this many windows and completed requests."""
+_MOST_LOST = 0.1
+"""A round that lost more than this share of its requests did not put the usual load on the server."""
+_OTHERS = "other clients use the server"
+_QUEUE_GREW = "the queue kept growing, so the load was not steady; lower the rate"
+_NO_GAUGE = "the server's metrics do not give it; use target.launch"
+_NO_TOKENS = "the load's replies held no tokens to count"
+_TOO_SHORT = (
+    f"it needs an even load of {_LEAST_WINDOWS} s and {_LEAST_REQUESTS} requests, "
+    f"or {trend.MIN_POINTS} reference rounds of the nightly profile between restarts"
+)
+_CHECKS = {
+    "throughput": Check("Speed holds under a steady load", "slowdown", _TOO_SHORT),
+    "memory": Check("Memory does not keep growing", "leak", _TOO_SHORT),
+    "descriptors": Check("Open file descriptors do not keep growing", "leak", _TOO_SHORT),
+}
+_MISSED_IF_BLIND = {"throughput": "a slowdown", "memory": "a memory leak", "descriptors": "a leak of file descriptors"}
+
+
+class Soak(ServerCheck):
+    reads = (events.RoundBegan, events.Measured, events.RoundEnded, events.Serving, events.Finished)
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        self._round: list[trend.Reading] = []
+        self._references: list[trend.Reading] = []
+        self._requests = self._most_references = self._spoilt_references = 0
+        self._memory = Memory()
+        self._judged: Counter[str] = Counter()
+        self._series = 0
+        """How many stretches were long and steady enough to be judged."""
+        self._queue_grew = False
+        self._doubts: list[str] = []
+
+    @property
+    def _is_night(self) -> bool:
+        return self.view.profile.mode == "nightly"
+
+    def memory_in_question(self) -> trend.Rise | None:
+        """The growth that repeated requests are to explain, if there is one. Other clients would spoil that trial."""
+        if self.view.baseline.shared:
+            return None
+        return self._memory_rise(self._references) or next(reversed(self._memory.rises), None)
+
+    def take(self, event: Event) -> None:
+        match event:
+            case events.RoundBegan():
+                self._round = []
+            case events.Measured():
+                self._requests += sum(tally.sent for tally in event.window.tallies.values())
+                if event.steady:
+                    self._round.append(trend.reading(event.window, self._requests, self.view.crowding))
+            case events.RoundEnded():
+                self._end_round(event)
+            case events.Serving():
+                # A new process starts afresh, so its memory and speed do not continue the old one's.
+                self._judge(self._references)
+                self._references, self._memory.readings = [], []
+            case events.Finished():
+                self._judge(self._references)
+                self._references = []
+                for symptom, at in self._memory.symptoms():
+                    self.view.ledger.add(Occurrence(symptom, at, traffic=[]))
+
+    def _end_round(self, event: events.RoundEnded) -> None:
+        view, profile = self.view, self.view.profile
+        if view.round.began.label == repeats.LABEL and view.round.began.kind == "recheck":
+            # A request that was turned away had no chance to leak.
+            if event.gauges and event.gauges.memory and self._was_served("failed", "shed"):
+                self._memory.readings.append((self._requests, event.gauges.memory))
+        elif view.round.began.kind == "reference":
+            self._add_reference(event)
+        elif profile.mode == "load":
+            varies = any(workload.sweep or workload.file for workload in profile.workloads)
+            uneven = profile.load.stages or profile.scripts or varies
+            is_long = view.round.outcomes["completed"] >= _LEAST_REQUESTS and len(self._round) >= _LEAST_WINDOWS
+            if is_long and not uneven:
+                self._judge(self._round)
+
+    def _was_served(self, *losses: Outcome) -> bool:
+        outcomes = self.view.round.outcomes
+        return sum(outcomes[name] for name in losses) <= _MOST_LOST * outcomes.total()
+
+    def _add_reference(self, event: events.RoundEnded) -> None:
+        if not self._round or not self._was_served("failed"):
+            self._spoilt_references += 1
+            return
+        reading = trend.pooled(self._round)
+        if event.gauges and event.gauges.kv is not None and self.view.gauges_show("kv-empties"):
+            reading.values["kv"] = event.gauges.kv
+        self._references.append(reading)
+        self._most_references = max(self._most_references, len(self._references))
+
+    def _judge(self, series: list[trend.Reading]) -> None:
+        if len(series) < trend.MIN_POINTS:
+            return
+        if trend.queue_grew(series):
+            self._queue_grew = True
+            return
+        self._series += 1
+        self._judged.update(name for name in _CHECKS if trend.is_measured(series, name))
+        self._judge_speed(series)
+        self._judge_resources(series)
+        memory = self._memory_rise(series)
+        if memory:
+            self._memory.rises.append(memory)
+
+    def _memory_rise(self, series: list[trend.Reading]) -> trend.Rise | None:
+        """A night follows up a small rise too, since a short night gives a leak little time."""
+        rise = trend.rise(series, "memory")
+        return rise if rise and rise.goes_on and (rise.is_large or self._is_night) else None
+
+    def _judge_resources(self, series: list[trend.Reading]) -> None:
+        for name in "descriptors", "kv":
+            rise = trend.rise(series, name)
+            if rise and rise.is_large and rise.goes_on:
+                symptom = rise.symptom()
+                if self.view.baseline.shared or trend.others_grew(series):
+                    symptom = _excused(symptom, _OTHERS)
+                elif not rise.began_early:
+                    symptom = _excused(symptom, "it began late, and may yet level off; a longer run would tell")
+                self.view.ledger.add(Occurrence(symptom, rise.until, traffic=[]))
+
+    def _judge_speed(self, series: list[trend.Reading]) -> None:
+        """At most one finding, as the three speeds share their causes."""
+        rises = [rise for name in trend.SPEEDS if (rise := trend.rise(series, name)) and rise.is_large]
+        if not rises:
+            return
+        lasting = [rise for rise in rises if rise.began_early and rise.goes_on]
+        symptom = (lasting or rises)[0].symptom()
+        blur, cause = self._blur(series), self._other_cause(series)
+        if blur or cause:
+            symptom = _excused(symptom, blur or cause)
+        elif not lasting:
+            symptom = _excused(symptom, "in only one half of the run")
+        # A night is run for its trends. Any other run is in doubt only if nothing that it saw explains the slowdown.
+        if lasting and (blur or cause) and (self._is_night or not cause):
+            self._doubts.append(f"the server slowed down, but {blur or cause}; run it again without that")
+        self.view.ledger.add(Occurrence(symptom, series[-1].at, traffic=[]))
+
+    def _blur(self, series: list[trend.Reading]) -> str:
+        """What kept the run from measuring the server's speed."""
+        view = self.view
+        if view.tester.cpu > BUSY_CORE:
+            return "the tester was at its limit"
+        if view.resumed_at > series[0].at and view.paused_s > series[-1].seconds:
+            return "the tester was paused"
+        if trend.grew_crowded(series):
+            return "its machine grew crowded"
+        return ""
+
+    def _other_cause(self, series: list[trend.Reading]) -> str:
+        """What slows a healthy server down."""
+        if self.view.baseline.shared or trend.others_grew(series):
+            return _OTHERS
+        if trend.prompts_grew(series):
+            return "the prompts grew longer"
+        if trend.shedding_grew(series):
+            return "it refused ever more requests as overloaded, as a rate limit does"
+        return ""
+
+    def _why_unjudged(self, name: str) -> str:
+        if self._series:
+            return _NO_TOKENS if name == "throughput" else _NO_GAUGE
+        return _QUEUE_GREW if self._queue_grew else ""
+
+    def coverage(self) -> Iterator[Coverage]:
+        for name, check in _CHECKS.items():
+            yield covered(check, self._judged[name], self._why_unjudged(name))
+
+    def doubts(self) -> Iterator[str]:
+        yield from dict.fromkeys(self._doubts)
+        finished = self.view.finished
+        if not (finished and finished.complete):
+            return
+        yield from self._memory.doubts()
+        if self._is_night and not (self._judged["throughput"] or self._judged["memory"]):
+            yield f"the night showed no trend of speed or memory: {self._why_unjudged('throughput') or self._too_few()}"
+
+    def _too_few(self) -> str:
+        words = f"it takes {trend.MIN_POINTS} reference rounds between restarts, and had {self._most_references}"
+        if self._spoilt_references:
+            return f"{words}; in {self._spoilt_references} more, the requests failed"
+        return f"{words}; give a longer --duration"
+
+    def caveats(self) -> Iterator[str]:
+        if self._is_night and (self._judged["throughput"] or self._judged["memory"]):
+            for name, missed in _MISSED_IF_BLIND.items():
+                if not self._judged[name]:
+                    yield f"This night could not have found {missed}: {self._why_unjudged(name)}."
+
+
+def _excused(symptom: Symptom, why: str) -> Symptom:
+    return replace(symptom, seen=f"{symptom.seen}; but {why}", confidence="hint")

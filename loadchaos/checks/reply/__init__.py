@@ -1,0 +1,1 @@
+"""Is each reply what its request was promised?"""

@@ -1,0 +1,39 @@
+"""Does it happen with no other load?"""
+
+import random
+from itertools import cycle
+
+from msgspec.structs import replace
+
+from loadchaos import apis
+from loadchaos.apis.request import Request
+from loadchaos.data.events import ControlsBegan, ControlsEnded, SentAlone
+from loadchaos.data.op import Cue, Op
+from loadchaos.data.questions import DoesItHappenAlone
+from loadchaos.judge.history import History
+from loadchaos.target.target import Target
+
+
+def alone(op: Op) -> Op:
+    return replace(op, start=Cue(), leave=None, read="promptly", follows="", twin="")
+
+
+def uncached(op: Op) -> Op:
+    """The op with a new number before its first text, so that no prefix cache holds any block of it."""
+    turns = apis.turns_of(op)
+    if (first := next((at for at, turn in enumerate(turns) if turn.text), None)) is None:
+        return op
+    turns[first] = replace(turns[first], text=f"{random.randrange(10**6)}. {turns[first].text}")
+    return apis.changed(op, Request(turns=turns))
+
+
+async def send_controls(target: Target, history: History, question: DoesItHappenAlone, deadline: float) -> None:
+    began = history.now()
+    history.append(ControlsBegan(began, question.code, question.cause, question.count, question.peers))
+    for sent, op in enumerate(cycle(question.ops)):
+        (needed, all_or_none), now = history.judge.controls.still_needed(), history.now()
+        if not needed or now >= deadline or (sent and now + all_or_none * needed * (now - began) / sent > deadline):
+            break
+        exchange = await target.ask(alone(uncached(op) if question.is_fresh else op), as_is=True)
+        history.append(SentAlone(history.now(), exchange))
+    history.append(ControlsEnded(history.now()))

@@ -1,0 +1,91 @@
+"""A probe of an optional feature that always fails is a refusal, whatever its status and its words.
+
+That is known only when the feature's trials are over. Until then each failure is filed like any other, so that it
+counts as a casualty if the server dies, and so that the log's account of it is matched. It is then made a warning.
+"""
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from loadchaos import apis
+from loadchaos.data.baseline import Baseline
+from loadchaos.data.events import FeatureTried
+from loadchaos.data.exchange import Exchange, clip
+from loadchaos.data.finding import Symptom
+from loadchaos.data.op import Op
+from loadchaos.data.wording import headline
+from loadchaos.judge.view import View
+from loadchaos.traffic.features import FEATURES, features_of
+from loadchaos.traffic.per_api import baseline_on, unqualified
+
+_MOST_KEPT = 200
+"""A feature has a few dozen trials at most, and its failures are the latest when they end."""
+
+
+class FailedProbes:
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._failures: list[Exchange] = []
+        self._excused: Counter[str] = Counter()
+        """How many failures with each cause were refusals. Two features may be refused in the same words."""
+
+    def note(self, exchange: Exchange) -> None:
+        if exchange.reply.error and exchange.row.outcome == "failed":
+            self._failures = [*self._failures[-_MOST_KEPT:], exchange]
+
+    def settle(self, tried: FeatureTried) -> None:
+        name, api = unqualified(tried.name)
+        if not FEATURES[name].is_optional:
+            return
+        baseline = self._view.baseline.of(tried.model)
+        served_styles = {_style(exchange.op) for exchange in tried.exchanges}
+        refusals = [
+            exchange
+            for exchange in self._failures
+            if exchange.op.api == (api or baseline.api)
+            and self._view.baseline.of(apis.promises_of(exchange.op).model) is baseline
+            and _probes_for(exchange.op, name, baseline_on(baseline, exchange.op.api))
+            and _style(exchange.op) not in served_styles
+        ]
+        self._failures = [exchange for exchange in self._failures if exchange not in refusals]
+        for exchange in refusals:
+            for symptom in self._view.symptoms_of(exchange):
+                if symptom.code == "server-error":
+                    self._excuse(symptom, exchange, tried.name)
+
+    def _excuse(self, symptom: Symptom, exchange: Exchange, name: str) -> None:
+        ledger, error = self._view.ledger, exchange.reply.error
+        assert error is not None
+        title = f"The probe of {name} is refused with a server error: {clip(headline(error.message), 100)}"
+        promised = "A feature that the server lacks is refused with a 4xx."
+        self._excused[symptom.cause] += 1
+        for held in ledger.held:
+            if held.exchange and held.exchange.row.key == exchange.row.key:
+                held.symptom = replace(held.symptom, title=title, promised=promised, confidence="hint")
+        case = ledger.cases.get((symptom.code, symptom.cause))
+        # If other requests failed in the same words, the finding stays what it is.
+        if case and not case.in_load and case.finding.count <= self._excused[symptom.cause]:
+            case.finding.title, case.finding.promised = title, promised
+            control = (
+                f"Every trial of {name} failed, while requests without it were served. "
+                "If the server should have it, name it in `require`."
+            )
+            ledger.rule(case, "warning", control)
+
+
+def _probes_for(op: Op, name: str, baseline: Baseline) -> bool:
+    """Whether the feature's being refused would explain the failure of this request."""
+    if name == "stop_token_ids" and apis.promises_of(op).logit_bias and baseline.enforces("logit_bias"):
+        return False  # The field was taken without the bias. What fails here is the stop itself.
+    if name == "images":
+        return any(turn.image for turn in apis.APIS[op.api].conversation(op.body))
+    if name == "logprobs":
+        return apis.promises_of(op).logprobs
+    return name in features_of(op)
+
+
+def _style(op: Op) -> str:
+    """A constraint is tried in each vendor's fields, and each of those is taken or refused by itself."""
+    constraint = apis.promises_of(op).constraint
+    return constraint.style if constraint else ""

@@ -1,0 +1,195 @@
+"""The verdict on one exchange. It is pure, and is the same during a run and on the stored exchange."""
+
+from msgspec.structs import replace
+
+from loadchaos.apis import promises_of
+from loadchaos.apis.promises import Promises
+from loadchaos.apis.think_block import with_reasoning_split
+from loadchaos.checks.reply import (
+    across,
+    delivery,
+    endings,
+    envelope,
+    expectation,
+    isolation,
+    logprobs,
+    sameness,
+    stops,
+    structure,
+    text,
+    tools,
+    usage,
+    vectors,
+)
+from loadchaos.checks.reply import twin as twins
+from loadchaos.checks.reply.case import Case, Needs, ReplyCheck
+from loadchaos.checks.reply.causes import independent
+from loadchaos.data.baseline import Baseline
+from loadchaos.data.coverage import Check
+from loadchaos.data.exchange import EARLY_FINISHES, Choice, Exchange, clip
+from loadchaos.data.finding import Judgement, Symptom
+from loadchaos.data.json_values import leading_value
+from loadchaos.gateway import verdict as gateway
+from loadchaos.traffic.ingredients import INGREDIENTS
+from loadchaos.traffic.per_api import baseline_on
+
+_MODULES = (envelope, isolation, text, stops, structure, tools, expectation, usage, delivery, endings, sameness)
+"""Causes come before their effects, because the first of them is the one reported."""
+
+_SINGLE: list[ReplyCheck] = [each for module in _MODULES for each in module.checks]
+_RUNNABLE: dict[Needs, list[ReplyCheck]] = {
+    "nothing": [each for each in _SINGLE if each.needs == "nothing"],
+    "part": [each for each in _SINGLE if each.needs != "whole"],
+    "whole": _SINGLE,
+}
+_FOR_VECTORS = [*envelope.checks, *expectation.checks, *vectors.checks]
+_OWNERS = {each.check.code: each.check.name for each in _SINGLE if each.owns_failures}
+_INVALID_INGREDIENTS = {name for name, each in INGREDIENTS.items() if each.invalid}
+
+CHECKS: list[Check] = [
+    each.check for each in (*_SINGLE, *logprobs.checks, *twins.checks, *across.checks, *vectors.checks)
+]
+
+
+def judge(exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) -> Judgement:
+    """`twin` is the exchange that `op.twin` names, with its own verdict already in its row."""
+    if exchange.op.upstream:
+        return gateway.judge(exchange, exchange.op.upstream)
+    # A worker has done this already, but not for a reply that came before the baseline knew the server's habit.
+    exchange = with_reasoning_split(exchange, baseline)
+    twin = twin and with_reasoning_split(twin, baseline)
+    promises, of_server = promises_of(exchange.op), baseline
+    baseline = baseline_on(_baseline_of(promises.model, baseline), exchange.op.api)
+    if not promises.switches_reasoning:
+        baseline = baseline.unasked()
+    exchange = _as_meant(exchange, promises, baseline)
+    expect, reply = exchange.op.expect, exchange.reply
+    outcome, failure = envelope.outcome(exchange, promises)
+    if failure:
+        choices = [] if expect.invalid else list(reply.choices.values())
+        return _broken_off(Case(exchange, promises, baseline, outcome, choices, _texts(choices)), failure)
+    has_status = expect.status in (None, exchange.row.status) or outcome == "cancelled"
+    is_readable = outcome in ("completed", "cancelled") and has_status and not expect.invalid and not reply.error
+    choices = list(reply.choices.values()) if is_readable else []
+    case = Case(exchange, promises, baseline, outcome, choices, _texts(choices), twin)
+
+    symptoms = list(map(_with_owner, envelope.flaws(exchange, promises))) if is_readable and reply.flaws else []
+    owners = [symptom.check for symptom in symptoms] if symptoms else []
+    has: Needs = "nothing" if not choices else "whole" if outcome == "completed" else "part"
+    has_vectors = is_readable and outcome == "completed" and bool(reply.vectors)
+    checked = _run(_FOR_VECTORS if has_vectors else _RUNNABLE[has], case, symptoms)
+    if has == "whole" and _may_compare(symptoms):
+        checked += _run(logprobs.checks, case, symptoms)
+    if twin and has == "whole" and _may_compare(symptoms) and _is_comparable(twin, of_server):
+        checked += _run(twins.checks if twins.is_repeat(case) else across.checks, case, symptoms)
+    if owners:
+        checked = list(dict.fromkeys(checked + owners))
+
+    judged = outcome == "completed" and has_status and (has_vectors or _is_judged(case))
+    return Judgement(outcome, independent(symptoms), judged, tuple(checked))
+
+
+def _as_meant(exchange: Exchange, promises: Promises, baseline: Baseline) -> Exchange:
+    """The exchange with the signs of a cut that its API or its server leaves out, and usage in its usual form."""
+    exchange = usage.with_reasoning_counted(exchange, promises, baseline)
+    exchange = endings.with_cut_marked(exchange, baseline)
+    if not promises.parses_arguments:
+        return exchange
+    choice = exchange.reply.first
+    if choice.calls and choice.calls[-1].arguments == "{}" and (promises.stops or choice.finish == "length"):
+        calls = [*choice.calls[:-1], replace(choice.calls[-1], arguments="")]
+        return replace(exchange, reply=replace(exchange.reply, choices={0: replace(choice, calls=calls)}))
+    return exchange
+
+
+def _baseline_of(model: str, baseline: Baseline) -> Baseline:
+    """A listed model that was never probed is not held to another model's features."""
+    if model == baseline.model:
+        return baseline
+    own = baseline.of(model)
+    if own is baseline and model in baseline.models and model not in baseline.adapters:
+        return replace(baseline, features={}, forced_text="", call_tokens=0, context=0, vectors=None)
+    return own
+
+
+def _with_owner(symptom: Symptom) -> Symptom:
+    return replace(symptom, check=_OWNERS[symptom.code])
+
+
+def _broken_off(case: Case, failure: Symptom) -> Judgement:
+    """What came before a failure is checked like what a client had read when it left."""
+    symptoms = [_with_owner(failure)]
+    # A refusal alone may only warn, while one that the user's `expect.status` rules out must fail the run.
+    without_text = expectation.checks if failure.confidence != "certain" else []
+    checked = _run(_RUNNABLE["part"] if case.texts else without_text, case, symptoms)
+    return Judgement(
+        case.outcome, independent(symptoms), checked=tuple(dict.fromkeys([_OWNERS[failure.code], *checked]))
+    )
+
+
+def _run(checks: list[ReplyCheck], case: Case, symptoms: list[Symptom]) -> list[str]:
+    """Adds the checks' symptoms to the list, and returns the names of those that could have failed."""
+    checked = []
+    for each in checks:
+        if (found := each.function(case)) is not None:
+            checked.append(each.check.name)
+            for symptom in found:
+                symptoms.append(replace(symptom, check=each.check.name))
+    return checked
+
+
+def _texts(choices: list[Choice]) -> list[tuple[str, str, Choice]]:
+    texts = []
+    for choice in choices:
+        if choice.content:
+            texts.append(("content", choice.content, choice))
+        if choice.reasoning:
+            texts.append(("reasoning", choice.reasoning, choice))
+        if choice.refusal:
+            texts.append(("refusal", choice.refusal, choice))
+        for call in choice.calls:
+            if call.arguments:
+                texts.append((f"the arguments of {clip(call.name, 40)}", call.arguments, choice))
+    return texts
+
+
+def _may_compare(symptoms: list[Symptom]) -> bool:
+    """A symptom would explain why a text differs from its logprobs or from its twin.
+
+    A stray U+FFFD and a missing answer are exceptions, since the twin may prove them. So is an oddity of the wire
+    format, which some servers have in every reply.
+    """
+    harmless = ("bad-encoding", "control"), ("protocol", "hint")
+    return all((symptom.code, symptom.confidence) in harmless or symptom.cause == "no-answer" for symptom in symptoms)
+
+
+def _is_comparable(twin: Exchange, baseline: Baseline) -> bool:
+    if twin.row.outcome != "completed" or not twin.reply.choices:
+        return False
+    return not twin.row.flagged or _may_compare(judge(twin, baseline).symptoms)
+
+
+def _is_judged(case: Case) -> bool:
+    """A refusal counts only if the user's `expect` asks for it, and not if it answers an ingredient of ours."""
+    op = case.exchange.op
+    if case.choices:
+        return _got_far_enough(case)
+    return (op.expect.invalid or op.expect.status is not None) and _INVALID_INGREDIENTS.isdisjoint(op.tags)
+
+
+def _got_far_enough(case: Case) -> bool:
+    """Whether any choice got to what its request was sent to test, before the limit cut it."""
+    for choice in case.choices:
+        if choice.refusal and (case.promises.json or case.promises.tools or case.promises.constraint):
+            continue
+        if case.exchange.op.sweep == "max_tokens":
+            return True
+        is_stopped_early = case.has_stops and case.ended_in_reasoning(choice)
+        if choice.finish != "length" and choice.finish not in EARLY_FINISHES and not is_stopped_early:
+            return True
+        if tools.is_call_forced(case) or structure.is_json_enforced(case):
+            if leading_value(choice.calls[0].arguments if choice.calls else choice.content):
+                return True
+        elif choice.reached_answer or (choice.content and not case.may_think) or case.promises.logit_bias:
+            return True
+    return False

@@ -1,0 +1,1 @@
+"""Two runs, or two servers, side by side."""

@@ -1,0 +1,70 @@
+"""Something that is done to the server, and what that means to the judge."""
+
+from typing import Annotated, Literal
+
+from msgspec import Struct, field
+
+from loadchaos.data.units import Command, Json, Seconds, about
+
+Allowed = Literal["refused", "cut", "silence"]
+"""A request fails before any output; it fails after some; or it makes no progress."""
+Changed = Literal["cache", "weights"]
+
+
+class Action(Struct, frozen=True, omit_defaults=True):
+    """One of `do`, `run` and `post`, with when it is done and what it excuses."""
+
+    do: Annotated[str, about("A built-in action.")] = ""
+    run: Annotated[Command, about("A shell command, under the rules for `target.launch`.")] = ""
+    post: Annotated[str, about("A path of the server to call.")] = ""
+    body: Annotated[Json | None, about("The body of the `post`.")] = None
+    undo: Annotated[str, about("For `run`, another command; for `post`, another path.")] = ""
+    at: Annotated[Seconds | None, about("When it is done, from the start of the load.")] = None
+    every: Annotated[Seconds | None, about("The mean time from one to the next.")] = None
+    duration: Annotated[Seconds | None, about("How long until the undo.")] = field(default=None, name="for")
+    allows: Annotated[list[Allowed] | None, about("What requests may meet inside its window.")] = None
+    changes: Annotated[list[Changed] | None, about("What it makes stale.")] = None
+    recover_within: Annotated[Seconds | None, about("How long after its window the server may still be unwell.")] = None
+
+    @property
+    def name(self) -> str:
+        if self.do:
+            return self.do
+        return "run" if self.run else "post"
+
+
+class Terms(Struct, frozen=True, omit_defaults=True):
+    """What a window means to the judge."""
+
+    allows: tuple[Allowed, ...] = ()
+    changes: tuple[Changed, ...] = ()
+    recover_within: float = 0.0
+    """How long after the window's end all that it allows still holds."""
+    server: str = ""
+    """The one server that it concerns; empty for the whole target."""
+
+
+class Window(Struct):
+    """A stretch of the run in which something was done to the server, or the tester stood still."""
+
+    kind: Literal["action", "restart", "outage", "tester paused"]
+    name: str
+    """An action's `do`, or `run` or `post`; for the others, the kind."""
+    start: float
+    terms: Terms = Terms()
+    end: float | None = None
+    """None while it is open."""
+    key: str = ""
+    """That of its action."""
+    text: str = ""
+    """What was done, in words."""
+    took_effect: bool = False
+    trouble: str = ""
+    """Why the action, or its undo, failed."""
+    undo_owed: str = ""
+    """What is still to be done to put the server back, in words that a user can act on."""
+    refused: int = 0
+    cut: int = 0
+    """The requests of the load that met it and failed, before any output and after some."""
+    recovered_s: float | None = None
+    """From its end until the server had served a request and failed no later one; None if it served none."""

@@ -1,0 +1,226 @@
+"""Where the model may explain a symptom, such requests are sent alone. It is a fault if it is rarer that way."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from loadchaos import apis
+from loadchaos.checks.reply.verdict import judge
+from loadchaos.data import events
+from loadchaos.data.events import Event
+from loadchaos.data.exchange import Exchange
+from loadchaos.data.finding import SentOp
+from loadchaos.data.op import Op
+from loadchaos.data.questions import DoesItHappenAlone, Question
+from loadchaos.data.stats import at_least, wilson
+from loadchaos.judge.ledger import Case, Key
+from loadchaos.judge.rates import ANY_CHECK
+from loadchaos.judge.view import ServerCheck, View
+
+_CHANCE = 0.001
+"""The accepted chance of blaming the server for something that the model does as often alone."""
+LEAST_COUNT = 3
+"""Fewer cases under load give no rate to hold the controls against."""
+_TELLING_COUNT = 8
+"""With fewer cases, the ingredients that they share may be shared by chance."""
+_HIGHEST_RATE = 0.5
+"""A higher rate under load is taken as this one, so that there are always at least ten controls."""
+_MOST_CONTROLS = 300
+_MOST_BLIND = 10
+"""Controls end once so many of them, and more than half, have been replies on which the check could not fail."""
+
+
+def _controls_needed(rate: float, recurrences: int) -> int | None:
+    """So many controls, with this many recurrences, are too clean for that rate; None if that is too many to send."""
+    for sent in range(recurrences + 1, _MOST_CONTROLS + 1):
+        if at_least(sent - recurrences, sent, 1 - rate) <= _CHANCE:
+            return sent
+    return None
+
+
+def _kind_of(case: Case) -> frozenset[str]:
+    """The ingredients that a request must have for it to be one that could have shown the case."""
+    return frozenset(case.finding.ingredients if case.finding.count >= _TELLING_COUNT else ())
+
+
+def _is_refusal(case: Case) -> bool:
+    """Its controls ask whether the same request is valid, not how often the symptom comes."""
+    return case.finding.code == "server-error"
+
+
+def _wording(op: Op) -> int:
+    """The same for prompts that differ only in how often a word is repeated, since a model treats those alike."""
+    return hash(frozenset(word for text in apis.texts_of(op) for word in text.split()))
+
+
+@dataclass
+class _Trial:
+    """The controls of one case. They add up over a run, since a slow server has time for few after each round."""
+
+    case: Case
+    began: events.ControlsBegan
+    round: int
+    first_count: int
+    """The finding's count when the first of them was sent."""
+    kind: frozenset[str]
+    sent: int = 0
+    recurrences: int = 0
+    blind: int = 0
+    is_broken_off: bool = False
+
+    @property
+    def rate(self) -> float:
+        """The least that the rate under load is likely to be."""
+        return min(wilson(self.began.count, self.began.peers)[0], _HIGHEST_RATE)
+
+    @property
+    def happens_alone(self) -> bool:
+        if _is_refusal(self.case) or self.needed is None:
+            return self.recurrences > 0
+        return self.recurrences > 1 and self.recurrences >= self.rate / 2 * self.sent
+
+    @property
+    def needed(self) -> int | None:
+        """How many controls prove the server at fault, if no more of them recur; None if no number would."""
+        if _is_refusal(self.case):
+            # Whether a request is valid is not a matter of chance.
+            return None if self.recurrences else 2 * len(self.case.finding.examples) or None
+        return _controls_needed(self.rate, self.recurrences) if self.began.count >= LEAST_COUNT else None
+
+
+class Controls(ServerCheck):
+    reads = (events.ControlsBegan, events.SentAlone, events.ControlsEnded)
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        self._trial: _Trial | None = None
+        self._earlier: dict[Key, _Trial] = {}
+        self._unplaced: events.ControlsBegan | None = None
+        """The start of stored controls that name their finding as an earlier release did."""
+
+    def waiting(self) -> list[Case]:
+        """Controls run again only when the evidence has doubled, so that a model's habit costs a night little."""
+        listed = (case for case in self.view.ledger.cases.values() if case.finding.id)
+        cases = (case for case in listed if case.needs_control and case.severity == "warning")
+        return [case for case in cases if case.finding.count >= 2 * case.controlled_at or self._is_unfinished(case)]
+
+    def _is_unfinished(self, case: Case) -> bool:
+        """Whether its controls of an earlier round ran out of time on their way to a proof."""
+        trial = self._carried_over(case)
+        if trial is None or trial.recurrences or trial.round == self.view.ledger.round:
+            return False
+        return case.in_load > 0 and trial.sent < (trial.needed or 0)
+
+    def questions(self, now: float) -> Iterator[Question]:
+        for case in self.waiting() if self.view.round.load_ended else ():
+            yield self._question(case)
+
+    def _question(self, case: Case) -> DoesItHappenAlone:
+        finding, keys, peers = case.finding, set(case.keys), self._peers(case)
+        ops = [example.exchange.op for example in finding.examples] if case.in_load else []
+        count, out_of, is_fresh = sum(request.row.key in keys for request in peers), len(peers), False
+        if ops and not _is_refusal(case):
+            # The failing requests would be a biased sample: at temperature 0, other prompts fail alone in their stead.
+            ops += [request.op for request in peers if apis.promises_of(request.op).max_tokens]
+            prompts = {request.row.key: _wording(request.op) for request in peers}
+            failing = {prompt for key, prompt in prompts.items() if key in keys}
+            # A prompt that was sent before would hit the cache, and a poisoned cache would clear itself of blame.
+            # With only one or two prompts at fault, a new prompt would hide what the model does with just those.
+            if is_fresh := len(failing) >= LEAST_COUNT:
+                count, out_of = len(failing), len(set(prompts.values()))
+        if ops and (earlier := self._carried_over(case)):
+            # They go on where they stopped, so that the same few requests are not counted again and again.
+            ops = ops[earlier.sent % len(ops) :] + ops[: earlier.sent % len(ops)]
+        return DoesItHappenAlone(finding.code, finding.cause, count, out_of, ops, is_fresh)
+
+    def _peers(self, case: Case) -> list[SentOp]:
+        """The recent requests that could have shown it."""
+        common = _kind_of(case)
+        return [
+            request
+            for request in self.view.traffic.ended
+            if request.row.workload in case.triggers.workloads
+            and self.view.ledger.denominators.could_fail(request, case.checks)
+            and (request.row.outcome == "completed" or request.row.flagged)
+            and common.issubset(request.op.tags)
+            and not request.op.expect.invalid
+        ]
+
+    def still_needed(self) -> tuple[int, bool]:
+        """How many more controls to send, and whether they can prove anything only if all of them are sent."""
+        if (trial := self._trial) is None or trial.happens_alone or trial.is_broken_off:
+            return 0, False
+        few = len(trial.case.finding.examples)
+        return max(0, (trial.needed or few) - trial.sent), trial.sent >= few
+
+    def take(self, event: Event) -> None:
+        match event:
+            case events.ControlsBegan():
+                case = self.view.ledger.cases.get((event.code, event.cause))
+                self._trial = self._begin(case, event) if case and case.severity == "warning" else None
+                self._unplaced = None if case else event
+            case events.SentAlone():
+                if self._unplaced:
+                    self._trial, self._unplaced = self._begin_by_request(self._unplaced, event.exchange), None
+                if self._trial:
+                    self._count(self._trial, event.exchange)
+            case events.ControlsEnded() if self._trial:
+                self._rule(self._trial)
+                self._trial = None
+
+    def _count(self, trial: _Trial, control: Exchange) -> None:
+        case, judgement = trial.case, judge(control, self.view.baseline)
+        key = case.finding.code, case.finding.cause
+        recurs = any((symptom.code, symptom.cause) == key for symptom in judgement.symptoms)
+        # A request that may be refused counts as completed when it is, yet it shows nothing.
+        is_answered = control.row.outcome == "completed" and not control.reply.error
+        could_recur = ANY_CHECK in case.checks or not case.checks.isdisjoint(judgement.checked)
+        if recurs or (is_answered and could_recur):
+            trial.sent += 1
+            trial.recurrences += recurs
+        elif is_answered:
+            trial.blind += 1
+            trial.is_broken_off = trial.blind >= _MOST_BLIND and trial.blind > trial.sent
+        else:
+            trial.is_broken_off = True
+
+    def _begin_by_request(self, began: events.ControlsBegan, control: Exchange) -> _Trial | None:
+        """The first control of a refusal is its first example, sent again."""
+        for case in self.waiting():
+            is_example = any(example.exchange.op.body == control.op.body for example in case.finding.examples)
+            if case.finding.code == began.code and is_example:
+                return self._begin(case, began)
+        return None
+
+    def _carried_over(self, case: Case) -> _Trial | None:
+        """The earlier controls that still count. Clean ones lapse when many new cases come, which may differ."""
+        earlier = self._earlier.get((case.finding.code, case.finding.cause))
+        if earlier is None or earlier.happens_alone or earlier.is_broken_off:
+            return None
+        if not _kind_of(case) <= earlier.kind:
+            return None  # Most of them were of other kinds, and say nothing of the kind that fails.
+        return earlier if earlier.recurrences or case.finding.count < 2 * earlier.first_count else None
+
+    def _begin(self, case: Case, event: events.ControlsBegan) -> _Trial:
+        trial = _Trial(case, event, self.view.ledger.round, case.finding.count, _kind_of(case))
+        if earlier := self._carried_over(case):
+            trial.first_count, trial.sent, trial.recurrences = earlier.first_count, earlier.sent, earlier.recurrences
+        self._earlier[case.finding.code, case.finding.cause] = trial
+        return trial
+
+    def _rule(self, trial: _Trial) -> None:
+        case, ledger = trial.case, self.view.ledger
+        counts = f"{trial.began.count} of {trial.began.peers} such requests under load, "
+        counts += f"{trial.recurrences} of {trial.sent} with no other load"
+        case.happens_alone = trial.happens_alone or not case.in_load
+        if not case.in_load:
+            ledger.rule(case, "warning", "It happened to a request that was sent with no other load.")
+        elif case.happens_alone:
+            ledger.rule(case, "warning", f"{counts}: the model or a setting may explain it.")
+        elif trial.needed is not None and trial.sent >= trial.needed:
+            # The few controls of a refusal show that the request is valid, not that the refusal needs load.
+            if _is_refusal(case):
+                ledger.rule(case, "error", f"{counts}: the server took the same request, so it is valid.")
+            else:
+                ledger.rule(case, "error", f"{counts}: it happens only under load.")
+        else:
+            ledger.rule(case, "warning", f"{counts}: too few to tell the server from the model.")

@@ -1,0 +1,292 @@
+"""Is this the same fault? The one answer, for `compare`, `--baseline`, `--against`, `replay` and `shrink`.
+
+A finding is known by its code and its cause, as in the ledger. The rest of this file is for causes that cannot be
+compared so: those that say too little, those that hold free text, and those that an earlier release cut short. It
+also tells when one cause has gained a second fault, since two bugs may give one message.
+"""
+
+from collections import Counter, defaultdict
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from loadchaos.apis import CONVERSING
+from loadchaos.checks.reply.envelope import GATEWAY_TIMEOUT
+from loadchaos.data.codes import Code
+from loadchaos.data.exchange import Exchange, clip
+from loadchaos.data.finding import API, OTHER_CAUSES, QUOTES, Finding
+from loadchaos.data.redact import PLACEHOLDER
+from loadchaos.data.wording import CLIPPED_CHARS, failure_cause, gist, is_clipped
+from loadchaos.judge import free_text
+from loadchaos.judge.free_text import RECURRING
+from loadchaos.judge.same_corruption import corruption_likeness
+from loadchaos.traffic.per_api import qualified
+
+Likeness = Literal["same", "unknown", "different"]
+
+_UNEXPLAINED = {("crash", "gone"), ("crash", "restarted"), ("orphan", "idle")}
+"""These causes say only that it happened, so any other cause of their code may be the same fault seen more closely."""
+_NOT_FROM_THE_MESSAGE = (GATEWAY_TIMEOUT, "too-long", "invalid")
+_FORMAT_2_CAUSE_CHARS = 60
+_CHANCE_OF_SPREAD = 0.0005
+"""The accepted chance of seeing a second fault under a cause that has only one."""
+
+
+class Pair(NamedTuple):
+    """One fault in two runs. A side is None if that run does not have it."""
+
+    new: Finding | None
+    old: Finding | None
+    is_certain: bool = True
+    """False if the two may just as well be different faults."""
+
+
+def likeness(one: Finding, other: Finding) -> Likeness:
+    if one.code != other.code:
+        return "different"
+    if one.code == "corruption" and (by_needs := corruption_likeness(one, other)):
+        return by_needs
+    if not (one.cause_is_whole and other.cause_is_whole):
+        answer = _across_releases(one, other)
+        if answer:
+            return answer
+    if OTHER_CAUSES in (one.cause, other.cause):
+        # Only causes that stayed rare are forgotten.
+        named = [finding for finding in (one, other) if finding.cause != OTHER_CAUSES]
+        return "different" if any(finding.count >= RECURRING for finding in named) else "unknown"
+    if one.cause == other.cause or _names_workload(one, other) or _names_workload(other, one):
+        return "same"
+    if _is_part_of(one, other) or _differ_in_a_secret(one, other):
+        return "same"
+    if _is_a_wording_of(one, other) or _is_a_wording_of(other, one):
+        return "unknown"
+    if (one.code, one.cause) in _UNEXPLAINED or (other.code, other.cause) in _UNEXPLAINED:
+        return "unknown"
+    return "unknown" if one.cause_is_logged != other.cause_is_logged else "different"
+
+
+def may_be_same(one: Finding, other: Finding) -> bool:
+    """For a finding whose own traffic was sent again. That traffic speaks for it where the cause cannot."""
+    return likeness(one, other) != "different"
+
+
+def in_any_workload(finding: Finding) -> Finding:
+    """A missed `expect` without the name of its workload, for a replay, whose steps are in none."""
+    if finding.code == "slo" and finding.cause.startswith("expect."):
+        return replace(finding, cause=finding.cause.partition(" (")[0])
+    return finding
+
+
+def is_blind(finding: Finding) -> bool:
+    """Whether two different faults would get this very cause."""
+    return finding.code == "hang" or (finding.code == "crash" and not finding.cause_is_logged)
+
+
+def faults(findings: list[Finding]) -> list[Finding]:
+    """The findings, with one for each cause or wording that a finding holds. These have that finding's id."""
+    found = []
+    for finding in findings:
+        if not finding.others:
+            found.append(finding)
+        for other in finding.others:
+            title = f"Among the rare causes: {other.cause}"
+            fields = {"cause": other.cause, "severity": other.severity, "count": other.count, "title": title}
+            found.append(replace(finding, **fields, probes=0, others=[], traits={}, trigger=[]))
+    return found
+
+
+def logged_faults(findings: list[Finding]) -> list[Finding]:
+    """The errors in the log that are evidence for a failure. They tell two bugs with one message apart."""
+    found: dict[str, Finding] = {}
+    for finding in findings:
+        for cause, count in finding.logged.items():
+            if cause not in found:
+                found[cause] = Finding(
+                    finding.id, "server-log", cause, finding.severity, f"{finding.title}; the log says: {cause}", "",
+                    "", finding.at, finding.round, count=0, traffic=finding.traffic, cause_is_whole=True,
+                )  # fmt: skip
+            found[cause].count += count
+    return list(found.values())
+
+
+def paired(new: list[Finding], old: list[Finding]) -> list[Pair]:
+    """Each fault of the new run with its counterpart, and then those that only the old run has."""
+    new_log, old_log = logged_faults(new), logged_faults(old)
+    new_faults, old_faults = faults(new), faults(old)
+    # The log of one server may not have been read.
+    if new_log and old_log:
+        new_faults, old_faults = new_faults + new_log, old_faults + old_log
+    # An error is preferred to a warning, and a frequent finding to a rare one.
+    candidates = sorted(old_faults, key=lambda finding: (finding.severity != "error", -finding.count))
+    pairs = [_with_counterpart(finding, candidates) for finding in new_faults]
+    settled = {id(side) for pair in pairs if pair.old and pair.is_certain for side in (pair.new, pair.old)}
+    free_text_pairs, in_families = [], set()
+    for code in free_text.CODES:
+        sides = [[fault for fault in side if fault.code == code] for side in (new_faults, old_faults)]
+        for family in free_text.families(_wording_counts([*sides[0], *sides[1]])):
+            new_members, old_members = (_members(family, side, settled) for side in sides)
+            in_families |= {id(member) for member in (*new_members, *old_members)}
+            free_text_pairs += _family_pairs(_by_finding(new_members, new), _by_finding(old_members, old))
+    pairs = [pair for pair in pairs if id(pair.new) not in in_families]
+    matched = in_families | {id(pair.old) for pair in pairs}
+    left = [finding for finding in old_faults if id(finding) not in matched]
+    return free_text_pairs + pairs + [Pair(None, finding) for finding in left if not _is_still_there(finding, pairs)]
+
+
+def second_fault(now: Finding, was: Finding) -> str:
+    """What shows that a cause of both runs has another fault behind it in the new one; empty if nothing does."""
+    if was.trigger and _has_left(was.trigger, now, was):
+        return "it now hits a kind of request that it spared"
+    quoted = [trait for trait in was.traits if trait.startswith(QUOTES)]
+    if len(quoted) == 1 and was.traits[quoted[0]] == was.in_load and _has_left(quoted, now, was):
+        return "its message quotes something else now"
+    return ""
+
+
+def _has_left(traits: list[str], now: Finding, was: Finding) -> bool:
+    """Every old failure had one of these traits. Do more of the new ones lack them than chance explains?"""
+    if not now.traits:
+        return False
+    lacking = now.in_load - sum(now.traits.get(trait, 0) for trait in traits)
+    return lacking > 0 and _chance_all_new(lacking, now.in_load, was.in_load) < _CHANCE_OF_SPREAD
+
+
+def _chance_all_new(lacking: int, new_count: int, old_count: int) -> float:
+    """Fisher's exact test: how often all the failures that lack a trait would fall into the new run."""
+    chance = 1.0
+    for drawn in range(lacking):
+        chance *= (new_count - drawn) / (new_count + old_count - drawn)
+    return chance
+
+
+def _with_counterpart(finding: Finding, others: list[Finding]) -> Pair:
+    for other in others:
+        if other.cause == finding.cause and likeness(finding, other) == "same":
+            return Pair(finding, other)
+    alike: dict[Likeness, list[Finding]] = defaultdict(list)
+    for other in others:
+        alike[likeness(finding, other)].append(other)
+    if alike["same"]:
+        return Pair(finding, alike["same"][0])
+    # The old run explained its faults of this code when it could, so its unexplained one is no cover for another.
+    explained = any(other.code == finding.code and other.cause != OTHER_CAUSES for other in alike["different"])
+    covers = [other for other in alike["unknown"] if not explained or (other.code, other.cause) not in _UNEXPLAINED]
+    return Pair(finding, covers[0], is_certain=False) if covers else Pair(finding, None)
+
+
+def _is_still_there(old: Finding, pairs: list[Pair]) -> bool:
+    return any(pair.new and likeness(old, pair.new) == "same" for pair in pairs)
+
+
+def _wordings(finding: Finding) -> set[str]:
+    """Its cause, or what today's causes of its examples would be."""
+    if finding.cause_is_whole or not _messages(finding):
+        return {finding.cause}
+    prefix = "refused " if finding.examples[0].symptom.cause.startswith("refused ") else ""
+    return {prefix + message for message in _messages(finding)}
+
+
+def _wording_counts(findings: list[Finding]) -> Counter[str]:
+    """Both runs are counted together, since a wording that is in each of them has come again."""
+    counts: Counter[str] = Counter()
+    for finding in findings:
+        wordings = _wordings(finding)
+        counts.update(dict.fromkeys(wordings, finding.count if len(wordings) == 1 else 1))
+    return counts
+
+
+def _members(family: free_text.Family, findings: list[Finding], settled: set[int]) -> list[Finding]:
+    wordings = set(family.wordings)
+    return [finding for finding in findings if id(finding) not in settled and _wordings(finding) <= wordings]
+
+
+def _by_finding(members: list[Finding], findings: list[Finding]) -> list[Finding]:
+    """One for each finding that holds some of the members. A finding of free text stands for itself, as a whole."""
+    whole = {(finding.id, finding.code): finding for finding in findings if finding.has_free_text}
+    held: dict[tuple[str, Code], list[Finding]] = defaultdict(list)
+    for member in members:
+        held[member.id, member.code].append(member)
+    return [whole.get(key) or free_text.summed(parts) for key, parts in held.items()]
+
+
+def _family_pairs(new: list[Finding], old: list[Finding]) -> list[Pair]:
+    """One or two wordings that fit the other run's free text may just as well be a fault of their own."""
+    if not (new and old):
+        return [Pair(finding, None) for finding in new] + [Pair(None, finding) for finding in old]
+    counterpart = free_text.summed(old)
+    is_certain = min(sum(finding.count for finding in new), counterpart.count) >= RECURRING
+    return [Pair(finding, counterpart, is_certain) for finding in new]
+
+
+def _differ_in_a_secret(one: Finding, other: Finding) -> bool:
+    """A key with no digit stays in a live run's cause, as its variable. Judging that run again leaves a gap there."""
+    return any(PLACEHOLDER.search(each.cause) for each in (one, other)) and gist(one.cause) == gist(other.cause)
+
+
+def _is_a_wording_of(finding: Finding, family: Finding) -> bool:
+    return family.has_free_text and free_text.fits(finding.cause, family.cause)
+
+
+def _names_workload(longer: Finding, shorter: Finding) -> bool:
+    """A missed `expect` names its workload after its key. One that names none, as in format 1, stands for any."""
+    return shorter.cause.startswith("expect.") and longer.cause.startswith(f"{shorter.cause} (")
+
+
+def _is_part_of(part: Finding, whole: Finding) -> bool:
+    """A gateway's fault is named for a translated API only until it shows on chat, so one run may have both names."""
+    return any(
+        part.cause == qualified(whole.cause, api) and (API + api in whole.traits or not whole.cause_is_whole)
+        for api in CONVERSING
+    )
+
+
+def _across_releases(one: Finding, other: Finding) -> Likeness | None:
+    """An earlier release kept less in a cause, so the messages are compared. None if the causes will do."""
+    older, newer = (other, one) if one.cause_is_whole else (one, other)
+    if _messages(one) & _messages(other):
+        return "same"
+    if OTHER_CAUSES in (one.cause, other.cause):
+        return "unknown"
+    if _messages(one) and _messages(other):
+        return _by_what_was_kept(older, newer)
+    is_logged = older.code == "server-log" or older.cause_is_logged
+    return "same" if is_logged and newer.cause.startswith(f"{older.cause}: ") else None
+
+
+def _by_what_was_kept(older: Finding, newer: Finding) -> Likeness:
+    """For messages that differ. The older finding kept only the start of each, and only three of them."""
+    old_errors, new_errors = _errors(older), _errors(newer)
+    has_lost_an_end = any(is_clipped(message) for message, _ in old_errors)
+    if has_lost_an_end and _messages(older) & {failure_cause(_clipped(failed)) for _, failed in new_errors}:
+        return "same"
+    old_starts, new_starts = ({_start(*error) for error in errors} for errors in (old_errors, new_errors))
+    may_hold_more = has_lost_an_end or len(_messages(older)) > 1
+    return "unknown" if may_hold_more and old_starts & new_starts else "different"
+
+
+def _errors(finding: Finding) -> list[tuple[str, Exchange]]:
+    exchanges = (example.exchange for example in finding.examples)
+    return [(exchange.reply.error.message, exchange) for exchange in exchanges if exchange.reply.error]
+
+
+def _start(message: str, exchange: Exchange) -> str:
+    """As much of a message as told two findings apart in formats 1 and 2."""
+    return gist(message.partition("\n")[0], exchange.op.body)[: _FORMAT_2_CAUSE_CHARS - 1]
+
+
+def _clipped(exchange: Exchange) -> Exchange:
+    error = exchange.reply.error
+    assert error is not None
+    error = replace(error, message=clip(error.message, CLIPPED_CHARS))
+    return replace(exchange, reply=replace(exchange.reply, error=error))
+
+
+def _messages(finding: Finding) -> set[str]:
+    """The gists of the error responses that a finding quotes, where its cause is made from them."""
+    if finding.cause in _NOT_FROM_THE_MESSAGE or (finding.cause_is_whole and finding.cause == OTHER_CAUSES):
+        return set()
+    if finding.code == "poisoned" and finding.seen.startswith("HTTP "):
+        return {gist(finding.seen)}
+    if finding.code != "server-error":
+        return set()
+    return {failure_cause(exchange) for _, exchange in _errors(finding)}

@@ -1,1 +1,0 @@
-"""Rounds, and the wiring of the target, the workers, the history and the judge."""

@@ -1,0 +1,393 @@
+"""Swarm testing: each round has its own few ingredients, steered toward pairs that have not met."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import repeat
+from math import inf
+from random import Random
+
+from msgspec.structs import replace
+
+from loadchaos.data.baseline import Baseline
+from loadchaos.data.profile import Chaos, Hunt, Load, Profile, Workload
+from loadchaos.traffic import deep_rounds
+from loadchaos.traffic.deep_rounds import Deep, Means
+from loadchaos.traffic.ingredients import CLIENTS, INGREDIENTS, KINDS, MODIFIERS, PAIRS, TOOL_SHAPES, obstacle
+from loadchaos.traffic.ingredients.conditions import NOT_STREAMED, SATURATE, STREAMED
+from loadchaos.traffic.meetings import Coverage, Pair, pair_of, pairs
+from loadchaos.traffic.pace import Pace
+from loadchaos.traffic.recipe import Recipe
+from loadchaos.traffic.sizes import Sizes, context_of, room_of, sizes_for
+
+__all__ = ["Coverage", "Hunter", "available", "omissions", "round_seconds"]
+
+_CANDIDATES, _KEPT_LEADS = 24, 2
+_WELL_MET = 4
+"""A pair that acted in this many requests has had about one fair try."""
+_RATIONED_TOKENS = 1_000_000
+"""The most that one context-filling ingredient sends in a round, which bounds a worker's memory."""
+_USUAL_BLOCKS = (16, 64, 256, 2048)
+"""One is drawn for each round where the server does not state its block size."""
+_PREFIX_BLOCKS, _LEAST_PREFIX = 3.5, 64
+_ENDING_EARLY = {name for name, each in INGREDIENTS.items() if each.ends_early}
+_STREAMING = (STREAMED.name, NOT_STREAMED.name)
+_COSTLY = {name for name, each in INGREDIENTS.items() if each.most_per_round and not each.invalid} | {
+    SATURATE.name,
+    "image",
+    "shared-prefix",
+}
+"""A slow server gets none of these while the hunt goes broad."""
+_BROAD_SHARE = 0.35
+"""The most of a run that its broad rounds send for."""
+_MOST_OFFERS = 3
+"""A pair that has not acted in this many rounds perhaps cannot, as with `not-strict` on a request without tools."""
+_UNTRIED_SHARE = 0.7
+"""A slow server gets only two or three requests of a kind in a round, so most must hold what the kind has not met."""
+_DEEP_SHARE = 0.4
+"""The share of the load's time that deep rounds get, once each has had a turn."""
+_PURSUED_SHARE = 0.75
+"""The same, while a suspicion from a deep round needs more evidence."""
+_FREE_LEADS, _LEAD_SHARE = 1, 0.25
+"""Rounds that pursue a suspicion, beyond the first, get at most this share. A poor model raises many false ones."""
+_EARLY_ROUNDS, _EARLY_SHORT_SHARE, _SHORT_SHARE, _SHORT_REPLY = 20, 0.8, 0.4, 80
+"""A fault that takes a rare mix of ingredients needs many requests, so most early rounds have only short ones."""
+_FEW_SLOTS = 8
+_ANSWER_TOKENS = 96
+"""About the limit of a structured reply or a call."""
+
+
+def round_seconds(baseline: Baseline, duration_s: float) -> float:
+    """Long enough for replies to finish on this server, and short enough for many rounds."""
+    fitting_s = max(400 * baseline.gap_s, 1500 * baseline.prefill_s)
+    return max(
+        1.5, 10 * baseline.ttft_s, min(fitting_s, duration_s / 20, 30), min(duration_s / 40, 10), duration_s / 600
+    )
+
+
+def omissions(profile: Profile, baseline: Baseline, round_s: float) -> dict[str, str]:
+    """The ingredients that a hunt cannot use here, each with the reason."""
+    omitted = {}
+    for name, ingredient in INGREDIENTS.items():
+        why = (
+            ("excluded by the profile" if name in profile.hunt.exclude else "")
+            or obstacle(name, baseline, profile.target.stop_token_ids)
+            or ("chaos.cancel is 0" if ingredient.leaves and not profile.chaos.cancel else "")
+            or ingredient.hunt_obstacle(profile, baseline, round_s)
+        )
+        if why:
+            omitted[name] = why
+    usable = frozenset(INGREDIENTS).difference(omitted)
+    for name in deep_rounds.ROUNDS:
+        if name in usable and (why := deep_rounds.obstacle(name, profile, Pace(baseline), usable)):
+            omitted[name] = why
+    return omitted
+
+
+def available(profile: Profile, baseline: Baseline, round_s: float) -> tuple[list[str], list[str]]:
+    """The ingredients that a hunt can use here, and a line on each that it cannot."""
+    omitted = omissions(profile, baseline, round_s)
+    return [name for name in INGREDIENTS if name not in omitted], [f"{name}: {why}" for name, why in omitted.items()]
+
+
+class Hunter:
+    def __init__(self, base: Recipe, profile: Profile, usable: list[str], coverage: Coverage, round_s: float) -> None:
+        self._base, self._profile, self._limits, self._coverage = base, profile, profile.hunt, coverage
+        self.allow(usable)
+        self._pace = Pace(base.baseline)
+        self._is_slow = self._pace.is_slow
+        self._deep_s = self._usual_s = 0.0
+        self._since_deep = self._last_clients = 0
+        self.round_s, self._rng = round_s, Random(base.seed)
+        self._blame: Counter[Pair] = Counter()
+        self._cleared: set[Pair] = set()
+        self._uses: Counter[str] = Counter()
+        self._offered: Counter[Pair] = Counter()
+        """The rounds that had both."""
+        self._leads: list[list[str]] = []
+        self._rounds = self._lead_rounds = 0
+        self._deep_leads: list[str] = []
+        self._most_clients = max(3, int(round_s / (150 * base.baseline.prefill_s)))
+        """As many as could all be prefilled within a round."""
+
+    def allow(self, usable: list[str]) -> None:
+        """Go on with these ingredients. There are more of them once more is known of the server's features."""
+        self._usable = [name for name in usable if name not in deep_rounds.ROUNDS]
+        self._deep = [name for name in deep_rounds.ROUNDS if name in usable]
+
+    def next(self, scope: int, seconds: float) -> Recipe:
+        """The next round, given that the hunt has this many seconds left."""
+        if (gap_s := self._coverage.take_gap_s()) and self._last_clients:
+            self._pace = self._pace.after(self._last_clients, gap_s)
+        is_broad, lead = self._is_broad(), self._take_lead()
+        deep = None if lead or is_broad else self._deep_round(seconds)
+        recipe = deep or self._usual_round(seconds, lead, is_broad=is_broad)
+        self._last_clients = recipe.load.concurrency or 0
+        return replace(recipe, scope=scope, kind="hunt", label="hunt")
+
+    def _take_lead(self) -> list[str]:
+        """The ingredients of the latest suspicion, if it is the turn of one."""
+        self._rounds += 1
+        if not self._leads or self._lead_rounds >= _FREE_LEADS + int(_LEAD_SHARE * self._rounds):
+            return []
+        self._lead_rounds += 1
+        return self._leads.pop()
+
+    def _is_broad(self) -> bool:
+        """A slow server first gets short requests, until each kind has been tried with each cheap modifier."""
+        if not self._is_slow or self._usual_s >= _BROAD_SHARE * deep_rounds.run_seconds(self._profile):
+            return False
+        kinds, modifiers = self._cheap(KINDS), self._cheap(MODIFIERS)
+        return any(self._is_owed(pair_of(kind, name)) for kind in kinds for name in modifiers)
+
+    def _is_owed(self, pair: Pair) -> bool:
+        return not self._coverage.tried[pair] and self._offered[pair] < _MOST_OFFERS
+
+    def _cheap(self, family: Iterable[str]) -> list[str]:
+        return [name for name in family if name in self._usable and name not in _COSTLY]
+
+    def _deep_round(self, seconds: float) -> Recipe | None:
+        """A deep round, if one is due and fits. Each ingredient has its least size at first, and then grows."""
+        share = _PURSUED_SHARE if self._deep_leads else _DEEP_SHARE
+        has_share = self._deep_s < share * (self._deep_s + self._usual_s)
+        has_share &= self._is_past_early_rounds or self._is_slow or bool(self._deep_leads)
+        leads, self._deep_leads = self._deep_leads, []
+        if not leads and self._since_deep < (1 if self._is_slow else 2):
+            return None
+        longest_s = deep_rounds.longest_round_s(self._profile)
+        # A night's turns at hunting are short, and its next cycle makes up for a round that runs over.
+        left_s = inf if self._profile.mode == "nightly" else seconds
+        for name in leads or sorted(self._deep, key=lambda name: self._uses[name] + 3 * self._blame[name, name]):
+            aim_s = min(self.round_s * 2 ** (1 + (0 if leads else self._uses[name] % 4)), longest_s, seconds / 2)
+            plan, usable = deep_rounds.ROUNDS[name], frozenset(self._usable)
+            deep = plan(Means(self._pace, self._limits, usable, aim_s, longest_s))
+            if isinstance(deep, str):  # A larger round may pass a cap that the least one keeps.
+                deep = plan(Means(self._pace, self._limits, usable, 0, longest_s))
+            if isinstance(deep, Deep) and deep.seconds <= left_s and (has_share or not self._uses[name]):
+                self._uses[name] += 1
+                self._deep_s, self._since_deep = self._deep_s + deep.seconds, 0
+                return self._deep_recipe(name, deep, seconds)
+        return None
+
+    def _deep_recipe(self, name: str, deep: Deep, seconds: float) -> Recipe:
+        held = [each for workload in deep.workloads for each in workload.ingredients]
+        return replace(
+            self._base,
+            workloads=deep.workloads,
+            chaos=Chaos(cancel=deep.cancel, reset=self._base.chaos.reset),
+            # Sending ends early in the last wave, so that no further one begins.
+            load=Load(duration=min(seconds, deep.seconds - 0.75 * deep.wave_s), concurrency=deep.clients),
+            # A long context and a preemption both slow a reply more than the pace predicts.
+            drain_s=min(4 * deep.wave_s, deep.wave_s + deep_rounds.longest_round_s(self._profile)),
+            sizes=Sizes(deep.long_prompt, deep.long_output, self._limits.max_tokens, self._limits.max_prompt_tokens),
+            ingredients=list(dict.fromkeys([name, *held])),
+        )
+
+    def _usual_round(self, seconds: float, lead: list[str], *, is_broad: bool) -> Recipe:
+        candidate = self._broad_candidate if is_broad else self._candidate
+        chosen = lead or max((candidate() for _ in range(_CANDIDATES)), key=self._score)
+        self._uses.update(chosen)
+        self._offered.update(pairs(chosen))
+        self._usual_s, self._since_deep = self._usual_s + self.round_s, self._since_deep + 1
+        baseline, limits, clients = self._base.baseline, self._limits, self._clients(chosen)
+        sizes = sizes_for(baseline, self.round_s / 2)
+        sizes = Sizes(
+            long_prompt=min(sizes.long_prompt, limits.max_prompt_tokens or sizes.long_prompt),
+            long_output=max(64, min(sizes.long_output, int(self.round_s / 2 / self._pace.gap_s(clients)))),
+            max_tokens=limits.max_tokens,
+            max_prompt_tokens=limits.max_prompt_tokens,
+        )
+        prompt, reply = (8, 24) if is_broad else self._usual_sizes(clients, sizes)
+        wave_s = self._pace.wave_s(clients, 150 + prompt / 2, max(reply, _ANSWER_TOKENS) + baseline.reasoning_tokens)
+        requests = clients * self.round_s / self._pace.wave_s(clients, 150 + prompt / 2, 60)
+        prefix = self._prefix_tokens(sizes.long_prompt)
+        workloads = [self._workload(kind, chosen, prompt, reply, requests) for kind in KINDS if kind in chosen]
+        return replace(
+            self._base,
+            workloads=[
+                replace(each, prefix_tokens=prefix, depth=(1, 1) if is_broad else each.depth) for each in workloads
+            ],
+            load=Load(duration=min(seconds, self.round_s), concurrency=clients),
+            chaos=Chaos(cancel=0, reset=self._base.chaos.reset),
+            drain_s=min(1.5 * wave_s, 2 * self.round_s),
+            sizes=sizes,
+            ingredients=chosen,
+            rationed={name: self._ration(name, clients) for name in chosen if INGREDIENTS[name].fills_context},
+        )
+
+    def _usual_sizes(self, clients: int, sizes: Sizes) -> tuple[int, int]:
+        """The most tokens of filler and of a free reply. Rounds of many short requests alternate with longer ones."""
+        baseline = self._base.baseline
+        in_cache = (baseline.kv_tokens or inf) / clients / 2
+        longest = min(self.round_s / 3 / (clients * baseline.prefill_s), room_of(baseline) / 4, in_cache, 8192)
+        reply = max(32, min(512, sizes.long_output * 3 // 4))
+        if self._is_slow:
+            return 24, reply
+        if self._rng.random() < (_SHORT_SHARE if self._is_past_early_rounds else _EARLY_SHORT_SHARE):
+            return 24, min(reply, _SHORT_REPLY)
+        return max(24, int(longest * self._rng.uniform(0.4, 1))), reply
+
+    @property
+    def _is_past_early_rounds(self) -> bool:
+        return self._usual_s >= _EARLY_ROUNDS * self.round_s
+
+    def _clients(self, chosen: list[str]) -> int:
+        most, slots = self._most_clients, self._base.baseline.slots
+        if SATURATE.name in chosen:
+            # A quarter more than the slots keeps a queue standing, so that no slot is free for long.
+            clients = max(min(most, Hunt().max_concurrency), slots + slots // 4 + 2) if slots else self._guess_crowd()
+        else:
+            clients = min(self._rng.choice((4, 8, 12, 16)), max(3, most // 2))
+        open_per_client = 2 if any(INGREDIENTS[name].overlaps for name in chosen) else 1
+        return max(1, min(clients, self._limits.max_concurrency // open_per_client))
+
+    def _guess_crowd(self) -> int:
+        """Where the slots are unknown: as many as a few slots serve in a round at first, and then twice as many."""
+        served = _FEW_SLOTS * self.round_s / (_ANSWER_TOKENS * self._pace.gap_s(_FEW_SLOTS))
+        return int(min(self._most_clients, max(2 * _FEW_SLOTS, served) * 2 ** min(self._uses[SATURATE.name] - 1, 16)))
+
+    def _prefix_tokens(self, long_prompt: int) -> int:
+        """A cache shares only whole blocks. The prefix spans several, and ends inside one."""
+        baseline = self._base.baseline
+        block = baseline.hit_tokens or self._rng.choice(_USUAL_BLOCKS)
+        # A known block size is worth a slow prefill, which the cache should then save.
+        affordable = (self._limits.max_prompt_tokens or inf) if baseline.hit_tokens else long_prompt
+        return int(max(_LEAST_PREFIX, min(_PREFIX_BLOCKS * block, room_of(baseline) // 8, affordable)))
+
+    def _ration(self, name: str, clients: int) -> list[int]:
+        """The groups that get an ingredient which fills the context. They come early, so the round reaches them."""
+        ingredient, baseline = INGREDIENTS[name], self._base.baseline
+        affordable = inf if ingredient.invalid else self.round_s / self._pace.prefill_s(context_of(baseline))
+        count = max(1, int(min(ingredient.most_per_round or 1, _RATIONED_TOKENS / context_of(baseline), affordable)))
+        return sorted(self._rng.sample(range(2 * max(clients, count)), count))
+
+    def learn(self, recipe: Recipe, suspects: list[list[str]]) -> None:
+        """`suspects` holds, for each error of the round, the ingredients of the requests around it."""
+        if not suspects:
+            self._cleared |= pairs(recipe.ingredients)
+        # A deep round that failed would fail again, and costs much, so the others go first.
+        self._blame.update((name, name) for name in recipe.ingredients if suspects and name in self._deep)
+        for names in suspects:
+            around = pairs(names) or pairs([*names, *recipe.ingredients])
+            fresh = around - self._cleared or around
+            self._blame.update(dict.fromkeys(fresh, 1 + 12 // max(1, len(fresh))))
+
+    def pursue(self, names: list[str]) -> None:
+        """Give a round to a suspicion that needs more evidence."""
+        if deep := [name for name in names if name in self._deep]:
+            self._deep_leads += deep[:1]
+            return
+        lead = [name for name in names if name in self._usable and name not in CLIENTS]
+        lead = lead if any(name in KINDS for name in lead) else [*self._pick(KINDS, 3), *lead]
+        self._leads = [*(each for each in self._leads[-_KEPT_LEADS:] if each != lead), lead]
+
+    def _pick(self, family: Iterable[str], count: int) -> list[str]:
+        """A weighted sample, in which the little used come first."""
+        weights = {name: INGREDIENTS[name].weight / (1 + self._uses[name]) for name in family if name in self._usable}
+        return sorted(weights, key=lambda name: self._rng.expovariate(weights[name]))[:count]
+
+    def _unused(self, family: Iterable[str], count: int) -> list[str]:
+        return self._pick([name for name in family if not self._uses[name]], count)
+
+    def _unused_first(self, family: Iterable[str], unused: int, count: int) -> list[str]:
+        """A sample of `count`, or of more, that starts with up to `unused` ingredients which no round has had."""
+        first = self._unused(family, unused)
+        return first + self._pick([name for name in family if name not in first], max(0, count - len(first)))
+
+    def _least_met(self, name: str) -> list[str]:
+        """The weightiest modifier that has seldom acted together with this ingredient; none if none is usable."""
+
+        def need(other: str) -> float:
+            pair = pair_of(name, other)
+            # Rounds count too, because some pairs can never act together.
+            met = 1 + self._offered[pair] + self._coverage.joined[pair] / _WELL_MET + self._blame[pair]
+            return INGREDIENTS[other].weight / met * self._rng.uniform(0.6, 1)
+
+        others = [other for other in MODIFIERS if other in self._usable and other != name]
+        return [max(others, key=need)] if others else []
+
+    def _broad_candidate(self) -> list[str]:
+        """Half of the kinds, with the cheap modifiers that they have met least."""
+        chosen = self._unused_first(self._cheap(KINDS), 5, 5)
+
+        def need(name: str) -> float:
+            owed = sum(self._is_owed(pair) / (1 + self._offered[pair]) for pair in map(pair_of, chosen, repeat(name)))
+            return (owed + self._rng.random()) * INGREDIENTS[name].weight
+
+        # Those with a least share hit a fault only now and then, so one try with each kind is too few.
+        always = [name for name in self._cheap(MODIFIERS) if INGREDIENTS[name].least_share]
+        chosen += always + sorted((name for name in self._cheap(MODIFIERS) if name not in always), key=need)[-7:]
+        chosen += self._tool_shapes(chosen) + self._unused_first(self._cheap(CLIENTS), 1, 1)
+        return chosen + self._unused_first(self._cheap(PAIRS), 1, 1) + self._pick(_STREAMING, 2)
+
+    def _tool_shapes(self, chosen: list[str]) -> list[str]:
+        has_tools = any(KINDS[name].workload.kind == "tools" for name in chosen if name in KINDS)
+        return self._unused_first(TOOL_SHAPES, 2, self._rng.randint(0, 2)) if has_tools else []
+
+    def _candidate(self) -> list[str]:
+        # A round of a few requests cannot try many ingredients.
+        rng, more = self._rng, 2 * (self._most_clients >= 16)
+        chosen = self._unused_first(KINDS, 2, rng.randint(2, 3 + more))
+        chosen += self._tool_shapes(chosen)
+        # Each kind brings the modifier that it has met least, and the first of those brings one in its turn.
+        modifiers = [name for kind in chosen if kind in KINDS for name in self._least_met(kind)]
+        modifiers += self._least_met(modifiers[0]) if modifiers else []
+        count = rng.randint(3 + more, 5 + more)
+        modifiers = self._unused(MODIFIERS, 2 + more) + modifiers[-count + 1 :] + self._pick(MODIFIERS, count)
+        chosen += list(dict.fromkeys(modifiers))[:count]
+        chosen += self._unused_first(CLIENTS, 1, rng.randint(0, 3))
+        chosen += self._unused_first([SATURATE.name], self._usual_s >= 5 * self.round_s, rng.random() < 0.25)
+        # Clients with two requests each are halved in number, and might then not fill the slots.
+        is_tight = SATURATE.name in chosen and 2 * self._base.baseline.slots > self._limits.max_concurrency
+        roomy = [name for name in PAIRS if not (is_tight and PAIRS[name].overlaps)]
+        chosen += self._unused_first(roomy, 1, rng.random() < 0.7)
+        # Several checks can judge only twins, so those come beside the round's other pair too.
+        chosen += self._pick({"twin"}.difference(chosen), rng.random() < 0.5)
+        companions = sorted({INGREDIENTS[name].goes_with for name in chosen}.difference(chosen))
+        chosen += [name for name in companions if name in self._usable]
+        return chosen + self._pick(_STREAMING, 1 if rng.random() < 0.1 else 2)
+
+    def _score(self, chosen: list[str]) -> float:
+        """The share of its pairs that are new, less the blame on them. An average, so that small rounds win too."""
+        joined, overlapped, all_pairs = self._coverage.joined, self._coverage.overlapped, pairs(chosen)
+        asked = [pair_of(a, b) for a in chosen if a in KINDS for b in chosen if b not in KINDS]
+        worth = [INGREDIENTS[a].weight ** 0.5 * INGREDIENTS[b].weight ** 0.5 / (1 + joined[a, b]) for a, b in asked]
+        novelty = sum(worth) / max(1, len(asked)) + len(all_pairs - overlapped) / max(1, len(all_pairs))
+        novelty += 2 * sum(1 / (1 + self._uses[name]) ** 2 for name in chosen) / len(chosen)
+        return novelty * self._rng.uniform(0.7, 1) - sum(self._blame[pair] for pair in all_pairs) / 8
+
+    def _workload(self, kind: str, chosen: list[str], prompt: int, reply: int, requests: float) -> Workload:
+        """`requests` is how many the round will have, about."""
+        chosen = [name for name in chosen if not INGREDIENTS[name].fills_context]
+        clients, modifiers = ([name for name in chosen if name in family] for family in (CLIENTS, MODIFIERS))
+        share = min(0.8, 1.8 / max(1, len(modifiers)))
+        shares = {name: share / 2 if name in _ENDING_EARLY else share for name in modifiers}
+        shares |= {name: max(share, least) for name in modifiers if (least := INGREDIENTS[name].least_share)}
+        for name in self._cheap(modifiers) if self._is_slow else ():
+            if not (INGREDIENTS[name].may_hide_others or INGREDIENTS[name].least_share):
+                shares[name] = max(shares[name], _UNTRIED_SHARE / (1 + self._coverage.tried[pair_of(kind, name)]))
+        shares |= {name: 0.3 / len(clients) for name in clients}
+        shares |= {name: 0.3 for name in chosen if name in PAIRS}
+        for name in shares:
+            if most := INGREDIENTS[name].most_per_round:
+                shares[name] = min(shares[name], most / requests)
+        ways = [name == STREAMED.name for name in chosen if name in _STREAMING] or [True]
+        workload = KINDS[kind].workload
+        if workload.kind == "chat" and self._may_lengthen_replies():
+            shares.setdefault("ignore-eos", 0.4)
+        return replace(
+            workload,
+            name=kind,
+            # A kind whose replies this model seldom takes far enough to be checked gets fewer requests.
+            weight=max(0.1, self._coverage.judged_share(kind) ** 2),
+            stream=0.65 if len(ways) == 2 else float(ways[0]),
+            max_tokens=(reply // 4, reply) if workload.kind == "chat" else None,
+            prompt_tokens=(4, prompt),
+            ingredients=shares,
+            **{shape.setting: shape.share * (name in chosen) for name, shape in TOOL_SHAPES.items()},
+        )
+
+    def _may_lengthen_replies(self) -> bool:
+        """A model may end a free reply after a few words. `ignore-eos` prevents that, unless it is under suspicion."""
+        return (
+            "ignore-eos" in self._usable and not self._is_slow and not any("ignore-eos" in pair for pair in self._blame)
+        )

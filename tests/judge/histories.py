@@ -1,0 +1,98 @@
+"""Short literal histories for the judge. Nothing here starts a process or sleeps."""
+
+import itertools
+
+from msgspec import convert
+from msgspec.structs import replace
+
+from loadchaos.checks.reply.verdict import judge as judge_reply
+from loadchaos.data import events
+from loadchaos.data.baseline import Baseline, Feature
+from loadchaos.data.exchange import Choice, Exchange, Refusal, Reply, Row
+from loadchaos.data.op import Op
+from loadchaos.data.profile import Profile
+from loadchaos.judge.judge import Judge
+from loadchaos.traffic.known import COUNTING_TASK
+
+STREAM = {"messages": [{"role": "user", "content": COUNTING_TASK}], "max_tokens": 16, "stream": True}
+BASELINE = Baseline(
+    model="m",
+    context=4096,
+    features={name: Feature("enforced") for name in ("health", "gauges", "ignore_eos")},
+    habits={"live-gauge", "live-counter", "kv-empties"},
+)
+_numbers = itertools.count()
+
+
+def exchange(sent, end, text="1, 2, 3", *, status=200, ending="whole", probe=False, body=STREAM, op=None, **row):
+    """A request and its reply. With a status other than 200, the text is the error's message."""
+    op = op or Op(body, name="a", workload="chat")
+    reply = Reply(choices={0: Choice(text, finish="stop" if ending == "whole" else None)} if text else {})
+    if status not in (0, 200):
+        reply = Reply(error=Refusal(text, status))
+    chunks = len(text.split()) if status == 200 else 0
+    fields = {"end": end, "status": status, "chunks": chunks, "tokens": chunks, "probe": probe}
+    fields |= {"first": sent + 0.01 if chunks else None, "left": "stream" if ending == "left" else ""}
+    made = Exchange(op, Row(f"1.{next(_numbers)}.a", 1, op.workload, sent, sent, **fields | row), reply, ending)
+    judgement = judge_reply(made, BASELINE)
+    made.row.outcome, made.row.judged, made.row.flagged = judgement.outcome, judgement.judged, bool(judgement.symptoms)
+    return made
+
+
+def probe(sent, end, text="1, 2, 3", **options):
+    return exchange(sent, end, text, probe=True, **options)
+
+
+def sent(made, size=100):
+    return events.Sent(made.row.sent, made.op, replace(made.row, end=None, first=None, outcome="open"), size)
+
+
+def ended(made):
+    judgement = judge_reply(made, BASELINE)
+    response = events.Response.of(made, raw=True)
+    return events.Ended(made.row.end, made.row, response, tuple(judgement.symptoms), judgement.checked)
+
+
+def request(*arguments, **options):
+    made = exchange(*arguments, **options)
+    return [sent(made), ended(made)]
+
+
+def requests(count, *arguments, start=1, **options):
+    """One after another, a hundredth of a second each."""
+    moments = (start + number / 100 for number in range(count))
+    return [event for at in moments for event in request(at, at + 0.009, *arguments, **options)]
+
+
+def alive(at):
+    return events.Pinged(at, probe(at - 0.05, at), 1, at - 0.05)
+
+
+def judge_of(*history, baseline=BASELINE, kind="load", **profile):
+    """The judge after a baseline, the start of a round, and these events or lists of events."""
+    judge = Judge(convert({"workloads": [{"name": "chat"}]} | profile, Profile))
+    start = [events.Learned(0, baseline), events.Serving(0), events.BaselineEnded(0), events.RoundBegan(0, 1, kind)]
+    return feed(judge, start, *history)
+
+
+def feed(judge, *history):
+    for part in history:
+        for event in part if isinstance(part, list) else [part]:
+            judge.take(event)
+    return judge
+
+
+def found(judge):
+    """The findings once the run is over."""
+    if not judge.view.finished:
+        feed(judge, events.Finished(judge.view.now))
+    return [(each.severity, each.code, each.cause) for each in judge.findings()]
+
+
+def asked(judge, now):
+    return list(judge.questions(lambda: now))
+
+
+def coverage(judge, words):
+    (entry,) = (each for each in judge.coverage() if words in each.check)
+    return entry
