@@ -100,7 +100,10 @@ def main() -> None:
     # A service manager may signal every process at once, and the keeper has to be the last to go.
     for number in signal.SIGTERM, signal.SIGHUP, signal.SIGINT:
         signal.signal(number, lambda *_: None)
-    shell = _start(json.loads(sys.stdin.readline()))
+    line = sys.stdin.readline()
+    if not line.endswith("\n"):
+        return  # It was started ahead of need, and the need never came.
+    shell = _start(json.loads(line))
     # The supervisor reads the command's output to its end, which a copy held here would put off.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     for descriptor in sys.argv[1:]:

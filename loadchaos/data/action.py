@@ -3,8 +3,9 @@
 from typing import Annotated, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
-from loadchaos.data.units import Command, Json, Seconds, about
+from loadchaos.data.units import Command, Json, Seconds, about, unit
 
 Allowed = Literal["refused", "cut", "silence"]
 """A request fails before any output; it fails after some; or it makes no progress."""
@@ -14,11 +15,11 @@ Changed = Literal["cache", "weights"]
 class Action(Struct, frozen=True, omit_defaults=True):
     """One of `do`, `run` and `post`, with when it is done and what it excuses."""
 
-    do: Annotated[str, about("A built-in action.")] = ""
+    do: Annotated[str, unit("action"), about("A built-in action.")] = ""
     run: Annotated[Command, about("A shell command, under the rules for `target.launch`.")] = ""
     post: Annotated[str, about("A path of the server to call.")] = ""
     body: Annotated[Json | None, about("The body of the `post`.")] = None
-    undo: Annotated[str, about("For `run`, another command; for `post`, another path.")] = ""
+    undo: Annotated[Command, about("For `run`, another command; for `post`, another path.")] = ""
     at: Annotated[Seconds | None, about("When it is done, from the start of the load.")] = None
     every: Annotated[Seconds | None, about("The mean time from one to the next.")] = None
     duration: Annotated[Seconds | None, about("How long until the undo.")] = field(default=None, name="for")
@@ -31,6 +32,18 @@ class Action(Struct, frozen=True, omit_defaults=True):
         if self.do:
             return self.do
         return "run" if self.run else "post"
+
+    @property
+    def commands(self) -> dict[str, str]:
+        """The shell commands that it holds, by their keys."""
+        if not self.run:
+            return {}
+        return {"run": self.run, "undo": self.undo} if self.undo else {"run": self.run}
+
+    def without_texts(self) -> "Action":
+        """The same kind of action, without what may hold a secret."""
+        texts = {name: "…" for name in ("run", "post", "undo") if getattr(self, name)}
+        return replace(self, body=None, **texts)
 
 
 class Terms(Struct, frozen=True, omit_defaults=True):

@@ -1,9 +1,10 @@
-"""One request as plain data. Run, replay and shrink share this type, and a script is a list of them."""
+"""One request or action as plain data. Run, replay and shrink share this type, and a script is a list of them."""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from loadchaos.data.action import Action
 from loadchaos.data.units import Count, Json, Seconds, Share
 from loadchaos.data.upstream import Answer
 
@@ -57,7 +58,7 @@ class Expect(Struct, frozen=True, omit_defaults=True):
 
 
 class Op(Struct, frozen=True, omit_defaults=True):
-    """A request, when it starts, and how its client behaves."""
+    """A request, when it starts, and how its client behaves; or an action, and when it is done."""
 
     body: Json
     name: str = ""
@@ -91,6 +92,8 @@ class Op(Struct, frozen=True, omit_defaults=True):
     """The logprobs of a long reply are kept past its first tokens, so that an answer after reasoning is compared."""
     upstream: Answer | None = None
     """What the scripted upstream behind a gateway does with it."""
+    action: Action | None = None
+    """What is done to the server in place of a request. The body is then empty, and only `name` and `start` count."""
 
     @property
     def compared_with(self) -> str:

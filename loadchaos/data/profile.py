@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from loadchaos.data.action import Action
 from loadchaos.data.codes import Code
 from loadchaos.data.finding import Severity
 from loadchaos.data.op import Api, Expect, Op
@@ -196,10 +197,11 @@ class Chaos(Struct, frozen=True):
         list[Literal["kill", "pause", "terminate"]],
         about("Faults to inject into the launched server, once each, after the load."),
     ] = []
+    actions: Annotated[list[Action], about("What is done to the server while the load runs.")] = []
 
 
 class Script(Struct, frozen=True):
-    """Named requests, sent and killed at set times or on each other's events."""
+    """Named requests and actions, started and ended at set times or on each other's events."""
 
     steps: list[Op]
     name: str = ""
@@ -207,6 +209,10 @@ class Script(Struct, frozen=True):
     fresh_salts: Annotated[
         bool, about("Each repeat adds a new suffix to every cache_salt, and so starts uncached.")
     ] = False
+
+    @property
+    def requests(self) -> list[Op]:
+        return [step for step in self.steps if not step.action]
 
 
 class Hunt(Struct, frozen=True):
@@ -306,6 +312,12 @@ class Profile(Struct, frozen=True):
     workers: Annotated[Count | None, about("The default is as many as the load needs and the cores allow.")] = None
     notify: Notify = Notify()
     record: Recording = Recording()
+
+    @property
+    def actions(self) -> list[Action]:
+        """Those of `chaos.actions`, and those of the scripts."""
+        steps = [step for script in self.scripts for step in script.steps]
+        return [*self.chaos.actions, *(step.action for step in steps if step.action)]
 
     @property
     def hunts(self) -> bool:

@@ -10,6 +10,7 @@ from loadchaos.data.baseline import Baseline
 from loadchaos.data.events import Headway
 from loadchaos.data.exchange import Exchange, Outcome, Row
 from loadchaos.data.op import Cue, Op
+from loadchaos.drive.action_step import ActionStep
 from loadchaos.drive.http import Client
 from loadchaos.drive.meter import Meter
 from loadchaos.drive.request import OpenRequest
@@ -25,8 +26,10 @@ _AT_ONCE = Cue()
 class OpenRequests:
     """What all the groups on one worker share."""
 
-    def __init__(self, client: Client, meter: Meter) -> None:
-        self.client, self.meter = client, meter
+    def __init__(self, client: Client, meter: Meter, ask_to_act: Callable[[ActionStep], None]) -> None:
+        self.client, self.meter, self.ask_to_act = client, meter, ask_to_act
+        self.actions: dict[str, ActionStep] = {}
+        """The actions of scripts that the supervisor is doing."""
         self.groups: set[Group] = set()
         self.requests: dict[str, OpenRequest] = {}
         self.cut: dict[str, Outcome] = {}
@@ -87,16 +90,18 @@ class Group:
                 baseline,
             )
             for op in ops
+            if not op.action
         }
+        self._actions = {op.name: ActionStep(f"{round}.{label}.{op.name}", op) for op in ops if op.action}
         # It is registered before it runs, so that an abort which comes straight after still finds it.
         open_requests.groups.add(self)
 
     async def run(self) -> list[Exchange]:
         try:
-            if len(self.requests) == 1:
+            if len(self.requests) == 1 and not self._actions:
                 await self._step(*self.requests.values())
             else:
-                await asyncio.gather(*map(self._step, self.requests.values()))
+                await asyncio.gather(*map(self._step, self.requests.values()), *map(self._act, self._actions.values()))
         finally:
             self._open_requests.groups.discard(self)
         return [request.exchange for request in self.requests.values() if request.exchange]
@@ -129,6 +134,17 @@ class Group:
         self._judge(exchange)
         request.announce_end(exchange)
 
+    async def _act(self, step: ActionStep) -> None:
+        """The group lasts until the action's window has closed, unless it is aborted."""
+        if step.op.start != _AT_ONCE:
+            await self._wait_for(step.op.start, step)
+        if self.is_cancelled:
+            return
+        self._open_requests.actions[step.key] = step
+        self._open_requests.ask_to_act(step)
+        await self._wait_for(Cue("end"), step)
+        del self._open_requests.actions[step.key]
+
     def _judge(self, exchange: Exchange) -> None:
         open_requests, row = self._open_requests, exchange.row
         earlier = self.requests.get(exchange.op.compared_with)
@@ -143,19 +159,21 @@ class Group:
         open_requests.learn(exchange)
         open_requests.meter.end(exchange, judgement, twin)
 
-    async def _wait_for(self, cue: Cue, request: OpenRequest) -> None:
+    async def _wait_for(self, cue: Cue, step: OpenRequest | ActionStep) -> None:
         if not self.is_cancelled:
             self._gates.append(gate := asyncio.Event())
-            self._at(cue, request, gate.set)
+            self._at(cue, step, gate.set)
             await gate.wait()
 
-    def _at(self, cue: Cue, own: OpenRequest, callback: Callable[[], object]) -> None:
+    def _at(self, cue: Cue, own: OpenRequest | ActionStep, callback: Callable[[], object]) -> None:
         """Call back on cue; it may be called more than once."""
         loop, now = asyncio.get_running_loop(), self._open_requests.meter.now()
-        subject = self.requests.get(cue.of, own)
+        subject = self.requests.get(cue.of) or self._actions.get(cue.of) or own
 
         def after_event() -> None:
-            delay = cue.delay + cue.share * self._open_requests.usual_wait_s(subject, self._baseline)
+            delay = cue.delay
+            if isinstance(subject, OpenRequest):
+                delay += cue.share * self._open_requests.usual_wait_s(subject, self._baseline)
             if not delay:
                 loop.call_soon(callback)
                 return

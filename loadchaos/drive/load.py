@@ -162,7 +162,7 @@ class Sender:
                 if not self._stopped:
                     # The suffix does not come from the seed, since the server may have cached an earlier run's.
                     suffix = f"-{token_hex(4)}" if script.fresh_salts else ""
-                    ops = [with_salt_suffix(op, suffix) for op in scripted(self._recipe, script)]
+                    ops = [op if op.action else with_salt_suffix(op, suffix) for op in scripted(self._recipe, script)]
                     job = Job(f"s{number}-{repeat}", ops)
                     await self._run(job, self._open_requests.meter.now())
         self._senders -= 1

@@ -90,6 +90,20 @@ class Send(Struct, tag=True):
     baseline: Baseline
 
 
+class Act(Struct, tag=True):
+    """The cue of a script's action has come, and the supervisor is to do it."""
+
+    key: str
+    op: Op
+
+
+class Acted(Struct, tag=True):
+    """That action has been set off, or its window has closed."""
+
+    key: str
+    event: Literal["sent", "end"]
+
+
 class Get(Struct, tag=True):
     id: int
     url: str
@@ -175,5 +189,5 @@ class Page(Struct, tag=True):
     timed_out: bool = False
 
 
-Command = Setup | Align | Begin | Steer | Abort | Send | Get | Serve
-Report = Hello | GaveUp | Batch | Output | Answer | Page | Listening
+Command = Setup | Align | Begin | Steer | Abort | Send | Get | Serve | Acted
+Report = Hello | GaveUp | Batch | Output | Answer | Page | Listening | Act

@@ -15,6 +15,7 @@ from loadchaos.data.errors import UsageError
 from loadchaos.data.events import PAUSE_S, Paused
 from loadchaos.data.exchange import Exchange, Reply
 from loadchaos.drive import messages
+from loadchaos.drive.action_step import ActionStep
 from loadchaos.drive.group import Group, OpenRequests
 from loadchaos.drive.http import Client
 from loadchaos.drive.limits import raise_descriptor_limit, reserve_descriptors
@@ -34,7 +35,7 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 class Worker:
     def __init__(self, setup: messages.Setup, output: asyncio.WriteTransport, tasks: asyncio.TaskGroup) -> None:
         self._output, self._tasks = output, tasks
-        self._open_requests = OpenRequests(Client(setup.endpoint), Meter(setup.origin))
+        self._open_requests = OpenRequests(Client(setup.endpoint), Meter(setup.origin), self._ask_to_act)
         self._load: Sender | None = None
         self._busy = asyncio.Event()
         tasks.create_task(self._tick())
@@ -57,6 +58,8 @@ class Worker:
                     self._open_requests, command.ops, command.baseline, round=command.round, label=label, planned=now
                 )
                 self._tasks.create_task(self._probe(command.id, group))
+            case messages.Acted(key, event) if key in self._open_requests.actions:
+                self._open_requests.actions[key].mark(event)
             case messages.Get():
                 self._tasks.create_task(self._get(command))
             case messages.Serve():
@@ -64,6 +67,10 @@ class Worker:
 
     def _say(self, report: messages.Report) -> None:
         self._output.write(_encode_lines([report]))
+
+    def _ask_to_act(self, step: ActionStep) -> None:
+        self._flush()  # The history must have the requests that the action was cued on before it has the action.
+        self._say(messages.Act(step.key, step.op))
 
     def _flush(self, *, snapshot: bool = False, done: bool = False) -> None:
         batch = self._open_requests.meter.take(self._open_requests.moving() if snapshot else None)

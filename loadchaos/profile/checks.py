@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -16,6 +16,7 @@ from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Cue, Expect, Op
 from loadchaos.data.profile import Limits, Load, Patience, Profile, Rule, Script, Stage, Target, Workload
 from loadchaos.data.units import NAME, Json
+from loadchaos.profile.action_checks import Problems, action_problems
 from loadchaos.profile.convert import Conversion
 from loadchaos.profile.keys import default_of, fields_of, form_of
 from loadchaos.profile.mistakes import Key, suggest
@@ -24,7 +25,6 @@ from loadchaos.traffic.inputs.requests_file import Checked, RequestsFile
 
 OnProgress = Callable[[str, float], None]
 """It is told the path of a requests file, and the share of it that has been checked."""
-Problems = Iterator[tuple[Key, str]]
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
@@ -66,7 +66,7 @@ def _problems(key: Key, value: Any) -> Problems:
             yield from check(key, value)
         yield from _headers((*key, "headers"), getattr(value, "headers", {}))
         for name, field in fields_of(value.__class__).items():
-            item = getattr(value, name)
+            item = getattr(value, field.name)
             if item == 0 and form_of(field.type) == "duration" and isinstance(value, _NO_ZERO_DURATIONS):
                 yield (*key, name), "must be longer than 0; write a duration such as 30s, or leave it out"
             yield from _problems((*key, name), item)
@@ -80,6 +80,7 @@ def _profile(key: Key, profile: Profile) -> Problems:
     if profile.chaos.processes and not profile.target.launch:
         yield ("chaos", "processes"), "only a server that loadchaos starts can be killed or paused; set target.launch"
     yield from _gateway(profile)
+    yield from action_problems(profile)
     if profile.against and (profile.mode in ("gateway", "capacity") or profile.upstream.port):
         yield ("against",), "this profile tests one server at a time; run it on each, and use `loadchaos compare`"
     if profile.against and same_server.is_same_address(profile.target, profile.against):

@@ -7,10 +7,11 @@ from typing import Any, get_args, get_origin
 import msgspec
 from msgspec.structs import replace
 
-from loadchaos.data.op import Cue
+from loadchaos.data.action import Action
+from loadchaos.data.op import Cue, Op
 from loadchaos.data.profile import Profile
 from loadchaos.profile import python_spelling
-from loadchaos.profile.keys import bare, choices_of, fields_of, form_of, member_of, sections
+from loadchaos.profile.keys import bare, choices_of, fields_of, form_of, member_of, sections, type_of
 from loadchaos.profile.mistakes import Key, Mistakes, Place, closest, dotted, suggest
 from loadchaos.profile.spelling import READERS, read_choice, read_unquoted
 from loadchaos.profile.tree import Node
@@ -33,6 +34,8 @@ def long_form(node: Node, annotation: Any) -> Node:
         return Node({"delay": node}, node.place)
     if bare(annotation) is Cue and "of" in node.members and node.members["of"].value:
         return Node({"event": Node("end", node.place)} | node.members, node.place)
+    if bare(annotation) is Op and "action" in node.members and not node.members["action"].null:
+        return Node({"body": Node({}, node.place)} | node.members, node.place)
     if form == "shares":
         shares: dict[str, Node] = {}
         for item in node.items:
@@ -82,6 +85,8 @@ class Conversion:
         match form_of(annotation), node.value:
             case "section", dict():
                 return self._section(node, bare(annotation), key)
+            case "section", "auto" if bare(annotation) is Action:
+                raise ValueError("loadchaos does not choose actions itself; list them, as in [{do: kill, at: 20s}]")
             case "section", _:
                 raise ValueError(f"needs keys under it, as `key: value`, out of {', '.join(fields_of(annotation))}")
             case "json", dict():
@@ -115,14 +120,14 @@ class Conversion:
                 if key or name != "$schema":
                     self.mistakes.add(item.place, (*key, name), f"unknown key; {_unknown_key_fix(name, section, key)}")
             elif fields[name].required or not item.null:
-                value = self._value(item, fields[name].type, (*key, name))
+                value = self._value(item, type_of(section, name, node.members), (*key, name))
                 if fields[name].required or (*key, name) not in self.failed:
                     values[name] = value
         for name, field in fields.items():
             if field.required and name not in values:
                 self._fail(node.place, (*key, name), "is missing; add it")
                 values[name] = _blank(field.type)
-        return section(**values)
+        return section(**{fields[name].name: value for name, value in values.items()})
 
     def _mapping(self, node: Node, annotation: Any, key: Key) -> dict[str, Any]:
         choices, values = choices_of(get_args(bare(annotation))[0]), {}
@@ -174,6 +179,8 @@ class Conversion:
             fix = re.sub(
                 r"^Expected `\w+` ([<>]=?) (.+?)(?:\.0)?$", lambda m: f"it must be {_BOUNDS[m[1]]} {m[2]}", str(error)
             )
+            if form == "action":
+                fix += "; for one of the server's own control calls, write its path under `post`"
             # A long value may be an API key that was pasted in the wrong place, so it is not repeated.
             shown = written if re.fullmatch(r"[^\n]{1,12}|[a-z_ -]{1,20}|\$\{\w+\}", written) else "this value"
             raise ValueError(f"cannot use {shown}: {fix}") from None
@@ -192,6 +199,8 @@ def _unknown_key_fix(name: str, section: Any, key: Key) -> str:
         return "write `key: value`, with a space after the colon"
     if name.lower().replace("-", "_") in ("api_key", "apikey", "key", "token"):
         return "keys stay out of profiles; export OPENAI_API_KEY, or name another variable in target.api_key_env"
+    if section is Action and name == "server":
+        return "an action goes to the whole target; to reach one replica, use `run` with a command that does"
     if name == "extends":
         return "it belongs at the top of a profile's file"
     if "." in name:
@@ -201,6 +210,6 @@ def _unknown_key_fix(name: str, section: Any, key: Key) -> str:
     homes = sorted((path for path, other in sections(Profile) if name in fields_of(other)), key=len)
     if homes and not (key and misspelt):
         return f"it belongs {'under ' + '.'.join(homes[0]) if homes[0] else 'at the top level'}"
-    if "body" in fields and not misspelt:
+    if "body" in fields and section is not Action and not misspelt:
         return f"a request's own fields go under {'extra or ' if 'extra' in fields else ''}body; or {fix}"
     return fix

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from msgspec import NODEFAULT, Struct, structs
 
+from loadchaos.actions.plan import BUILT_INS
+from loadchaos.data.action import Action
 from loadchaos.data.units import Json
 from loadchaos.gateway.cases import CASES, Family
 from loadchaos.gateway.plan import OUTAGE
@@ -14,6 +16,7 @@ from loadchaos.traffic.features import FEATURES
 from loadchaos.traffic.ingredients import INGREDIENTS
 
 NAMES: dict[str, Collection[str]] = {
+    "action": BUILT_INS,
     "feature": sorted(FEATURES),
     "ingredient": INGREDIENTS,
     "gateway-case": [*CASES, *get_args(Family), OUTAGE],
@@ -53,7 +56,16 @@ def choices_of(annotation: Any) -> Collection[str]:
 @cache
 def fields_of(annotation: Any) -> dict[str, structs.FieldInfo]:
     """The keys of a section, or none for any other value."""
-    return {field.name: field for field in structs.fields(bare(annotation))} if form_of(annotation) == "section" else {}
+    if form_of(annotation) != "section":
+        return {}
+    return {field.encode_name: field for field in structs.fields(bare(annotation))}
+
+
+def type_of(section: Any, name: str, given: Collection[str]) -> Any:
+    """The annotation of a section's key, beside the keys that are `given`. The undo of a `post` is no command."""
+    if bare(section) is Action and name == "undo" and "post" in given:
+        return str
+    return fields_of(section)[name].type
 
 
 def member_of(annotation: Any, name: str = "") -> Any:

@@ -16,6 +16,7 @@ from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Notify, Profile, Script, Target, Workload
 from loadchaos.data.redact import Redactor
+from loadchaos.profile.action_checks import actions_by_key
 from loadchaos.profile.catalog import find_profile
 from loadchaos.profile.checks import OnProgress, check_profile
 from loadchaos.profile.clock import with_trace_timing
@@ -79,7 +80,9 @@ def load_profile(
     """
     mistakes = Mistakes()
     name, tree = _read(source, mistakes)
+    is_elsewhere = False
     if url := options.get("target.url"):
+        is_elsewhere = _names_another_server(tree, "target", url)
         left_out = _commands_left_out(tree, "target", url, sets, mistakes)
         sets = [*left_out, *_commands_that_cannot_run(tree, sets, mistakes), *sets]
     if url := options.get("against.url"):
@@ -88,6 +91,10 @@ def load_profile(
     resolved = _with_defaults(conversion.profile)
     profile = _with_names(resolved)
     files, in_files = check_profile(conversion, profile, need_url=need_url, on_progress=on_progress)
+    for key, action in actions_by_key(profile):
+        if is_elsewhere and action.run and conversion.place((*key, "run")).source != "--set":
+            advice = "if the command suits that server too, name it with --set target.url=URL"
+            conversion.refuse((*key, "run"), f"--url names another server than this was written for; {advice}")
     profile = replace(profile, load=with_trace_timing(conversion, profile, files))
     redactor = Redactor(find_secrets(profile, conversion.templates, in_files, known))
     outlet.register(redactor.output)
@@ -129,20 +136,26 @@ def _old_side(loaded: Loaded, old: Target, resolved: Profile, templates: Mapping
 
 def _commands_left_out(tree: Node, side: str, url: str, sets: Sequence[str], mistakes: Mistakes) -> list[str]:
     """A profile's launch and restart commands serve its own port, and are left out when a flag names another."""
-    written = {key: str(node.value) for key, node in section_of(tree, side).items()}
-    try:
-        # A variable that is not set is a password or a host here, unless it leaves the port unreadable.
-        own_url = REFERENCE.sub(lambda found: found["name"] or "", as_run(written.get("url", "")))
-        elsewhere = _port(expand(url)) != _port(own_url)
-    except ValueError:
+    if not _names_another_server(tree, side, url):
         return []
-    keys = [key for key in ("launch", "restart") if elsewhere and written.get(key) and key not in _given(sets, side)]
+    written = {key: str(node.value) for key, node in section_of(tree, side).items()}
+    keys = [key for key in ("launch", "restart") if written.get(key) and key not in _given(sets, side)]
     if keys:
         flag = "--url" if side == "target" else "--against"
         mistakes.warnings.append(
             f"{flag} names another server than the profile, so its {' and '.join(keys)} will not run"
         )
     return [f"{side}.{key}=" for key in keys]
+
+
+def _names_another_server(tree: Node, side: str, url: str) -> bool:
+    written = section_of(tree, side).get("url")
+    try:
+        # A variable that is not set is a password or a host here, unless it leaves the port unreadable.
+        own_url = REFERENCE.sub(lambda found: found["name"] or "", as_run(str(written.value) if written else ""))
+        return _port(expand(url)) != _port(own_url)
+    except ValueError:
+        return False
 
 
 def _port(url: str) -> int:

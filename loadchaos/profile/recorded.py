@@ -56,7 +56,7 @@ def own_bodies(profile: Profile) -> Iterator[Json]:
     for workload in profile.workloads:
         yield from (workload.body or {}, workload.extra)
     for script in profile.scripts:
-        yield from (step.body for step in script.steps)
+        yield from (step.body for step in script.requests)
     yield from _bodies_in_files(profile)
 
 

@@ -27,6 +27,8 @@ def profile_schema() -> Json:
             notes = {word: schema.pop(word) for word in ("description", "default") if word in schema}
             null = [] if name in section["required"] else [{"type": "null"}]
             section["properties"][name] = notes | {"anyOf": _forms(schema) + null}
+    del sections["Op"]["required"]
+    sections["Op"]["anyOf"] = [{"required": ["body"]}, {"required": ["action"]}]
     root = sections.pop("Profile")
     root["properties"] |= {
         "$schema": {"type": "string"},

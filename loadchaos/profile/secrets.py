@@ -58,6 +58,7 @@ def find_secrets(
     """
     targets = [profile.target, *filter(None, [profile.against])]
     commands = [command for target in targets for command in (target.launch, target.restart, *target.logs.values())]
+    commands += [command for action in profile.actions for command in action.commands.values()]
     notes = [note for target in targets for note in target.notes.items()]
     key_variables = [target.api_key_env for target in targets]
     used = [name for template in templates.values() for name in names_in(template)]
@@ -77,6 +78,11 @@ def find_secrets(
     for text in [*commands, *(text for _, text in notes)]:
         found += _in_command(text)
     found += [secret for command in commands for secret in _in_command(as_run(command))]
+    for action in profile.actions:
+        for path in (action.post, action.undo) if action.post else ():
+            found += secrets_in_url(f"http://host{path}")
+        # This body is no request to a model, so no part of it is spared as traffic.
+        found += _in_fields(action.body, "", "", is_traffic=False)
     found += [value for label, value in notes if looks_secret(label)]
     found += [secret for secrets in in_variables.values() for secret in secrets]
     defaults = [match for text in templates.values() for match in REFERENCE.finditer(text) if match["default"]]

@@ -8,11 +8,11 @@ from typing import Any, Literal, get_origin
 
 from msgspec import Struct
 
-from loadchaos.data.op import Cue
+from loadchaos.data.op import Cue, Op
 from loadchaos.data.profile import Profile, Workload
 from loadchaos.data.redact import Redactor
 from loadchaos.data.units import NAME
-from loadchaos.profile.keys import default_of, fields_of, form_of, member_of
+from loadchaos.profile.keys import default_of, fields_of, form_of, member_of, type_of
 from loadchaos.profile.mistakes import Key
 from loadchaos.profile.spelling import TRUTHS, write_duration
 from loadchaos.profile.variables import REFERENCE
@@ -91,7 +91,7 @@ class _Writer:
         names = [
             name
             for name, field in fields.items()
-            if getattr(value, name) != default_of(field)
+            if getattr(value, field.name) != default_of(field)
             or self._templated((*key, name))
             or (isinstance(value, Workload) and name == "kind")
             # Beside `of`, a missing event would be read as `end`.
@@ -99,8 +99,13 @@ class _Writer:
         ]
         if isinstance(value, Cue) and names in ([], ["delay"]):
             return self.value(value.delay, fields["delay"].type, (*key, "delay"))
+        if isinstance(value, Op) and value.action:
+            names.remove("body")
         names.sort(key=lambda name: {"name": -1, "body": 1, "steps": 1}.get(name, 0))
-        return {name: self.value(getattr(value, name), fields[name].type, (*key, name)) for name in names}
+        return {
+            name: self.value(getattr(value, fields[name].name), type_of(annotation, name, names), (*key, name))
+            for name in names
+        }
 
     def _templated(self, key: Key) -> bool:
         return any(inner[: len(key)] == key for inner in self._templates)

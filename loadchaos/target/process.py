@@ -33,6 +33,7 @@ class ServerProcess:
         self.exit = ""
         """How the launched process ended, once it has."""
         self._pid = self._status = 0
+        self._command: shell.Command | None = None
         self._members: list[psutil.Process] = []
         self._background: list[psutil.Process] = []
         """What the launch command left running when it exited with status 0."""
@@ -47,6 +48,19 @@ class ServerProcess:
             return []
         roots = [each.pid for each in self._background if keeper.is_alive(each)] or [self._pid]
         return list({member for pid in roots for member in keeper.family(pid)})
+
+    def everything(self) -> list[psutil.Process]:
+        """All that the launch command started, also what has left its family."""
+        return sorted(self._command.left_behind(), key=lambda process: process.pid) if self._command else []
+
+    def engine(self) -> psutil.Process | None:
+        """The hardest-working process that has no child of its own, leaving out Python's helpers."""
+        candidates = []
+        for process in self.family():
+            with suppress(psutil.Error):
+                if not process.children() and "resource_tracker" not in " ".join(process.cmdline()):
+                    candidates.append((sum(process.cpu_times()[:2]), process.pid, process))
+        return max(candidates)[2] if candidates else None
 
     def top(self) -> psutil.Process | None:
         """The server's own top process: the highest that is no shell, above the one that has worked the hardest."""
@@ -82,15 +96,20 @@ class ServerProcess:
             await self._run_restart_command()
             await self._wait_until_ready("restart")
         else:
-            self._scope.cancel()
-            await self._gone.wait()
+            await self.stop()
             await self.launch()
+
+    async def stop(self) -> None:
+        """End all that the launch command started."""
+        self._scope.cancel()
+        await self._gone.wait()
+        self.exit = self.exit or "was stopped by loadchaos"
 
     async def _keep(self, task_status: trio.TaskStatus[None]) -> None:
         try:
             with self._scope:
                 async with shell.running(self._target.launch) as process, trio.open_nursery() as nursery:
-                    self._pid, self._background = process.pid, []
+                    self._command, self._pid, self._background = process, process.pid, []
                     nursery.start_soon(shell.Lines(partial(self._log.add, "")).drain, process)
                     task_status.started()
                     self._status = status = await process.wait()
@@ -101,6 +120,7 @@ class ServerProcess:
                     self._history.append(Exited(exited_at, self.exit))
                     await trio.sleep_forever()
         finally:
+            self._command = None
             self._gone.set()
 
     async def _follow_background(self, command: shell.Command) -> str:

@@ -57,6 +57,11 @@ async def restart(target: Target, history: History, *, by_itself: bool = False) 
     history.append(Disturbed(history.now()))
     if not by_itself:
         await target.process.restart()
+    await wait_until_generating(target)
+    history.append(Serving(history.now()))
+
+
+async def wait_until_generating(target: Target) -> None:
     within_s = target.profile.target.ready_timeout
     with trio.move_on_after(within_s) as waiting:
         while not answered(await target.prober.ask(probes.ping(target.baseline), within_s)):
@@ -65,4 +70,3 @@ async def restart(target: Target, history: History, *, by_itself: bool = False) 
             await trio.sleep(_RETRY_S)
     if waiting.cancelled_caught:
         raise InconclusiveError(f"the restarted server did not generate within {within_s:g} s")
-    history.append(Serving(history.now()))

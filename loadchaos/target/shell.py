@@ -53,6 +53,14 @@ class Command:
 @asynccontextmanager
 async def running(command: str) -> AsyncIterator[Command]:
     """Run a shell command, with its output on `stdout`. On leaving, it and all that it started are ended."""
+    async with kept() as started:
+        await started.start(command)
+        yield started
+
+
+@asynccontextmanager
+async def kept() -> AsyncIterator[Command]:
+    """A keeper that waits for its command."""
     # The command is not among the keeper's arguments, where a restart command's `pkill -f` would match it.
     with trio.CancelScope(shield=True):
         process = await trio.lowlevel.open_process(
@@ -65,7 +73,6 @@ async def running(command: str) -> AsyncIterator[Command]:
     assert process.stdin and process.stdout and process.stderr
     started = Command(process)
     try:
-        await started.start(command)
         yield started
     finally:
         with trio.CancelScope(shield=True):

@@ -193,7 +193,7 @@ def in_process(url, work, **endpoint):
     async def main():
         client = Client(Endpoint(parse_address(url), **endpoint))
         async with client.session, asyncio.timeout(WAIT_S):
-            return await work(OpenRequests(client, Meter(time.monotonic())))
+            return await work(OpenRequests(client, Meter(time.monotonic()), lambda step: None))
 
     return uvloop.run(main())
 

@@ -1,17 +1,14 @@
 """How does the server behave when its engine's process is killed or paused?"""
 
-import signal
-from contextlib import suppress
-
-import psutil
 import trio
 
+from loadchaos.actions.actions import Actions
+from loadchaos.actions.open_action import OpenAction
 from loadchaos.checks.liveness import shutdown_trials
-from loadchaos.data.events import Disturbed, FaultWatched
+from loadchaos.data.events import FaultWatched
 from loadchaos.data.exchange import answered, timed_out
 from loadchaos.data.record import Incident
 from loadchaos.judge.history import History
-from loadchaos.target import recovery
 from loadchaos.target.prober import Probe
 from loadchaos.target.target import Target
 from loadchaos.traffic import probes
@@ -20,38 +17,25 @@ from loadchaos.traffic.sizes import context_of
 _CLIENTS = 2
 
 
-def _engine(target: Target) -> psutil.Process | None:
-    """The hardest-working process that has no child of its own, leaving out Python's helpers."""
-    candidates = []
-    for process in target.process.family():
-        with suppress(psutil.Error):
-            if not process.children() and "resource_tracker" not in " ".join(process.cmdline()):
-                candidates.append((sum(process.cpu_times()[:2]), process.pid, process))
-    return max(candidates)[2] if candidates else None
-
-
-async def inject(target: Target, history: History, fault: str) -> None:
+async def inject(target: Target, history: History, actions: Actions, fault: str) -> None:
     target.status.phase = f"process fault: {fault}"
     if fault == "terminate":
-        await shutdown_trials.terminate(target, history)
+        await shutdown_trials.terminate(target, history, actions)
         return
     allowance, baseline = target.allowance(), target.baseline
     op = probes.long_generation(baseline, min(2000, context_of(baseline) // 2))
     clients = [target.prober.start(op) for _ in range(_CLIENTS)]
     with trio.move_on_after(allowance.first_token_s):
         await clients[0].output.wait()
-    if (engine := _engine(target)) is None:
+    if target.process.engine() is None:
         await target.prober.leave(*clients)
         return
-    text = f"loadchaos {'killed' if fault == 'kill' else 'paused'} process {engine.pid} ({engine.name()})"
-    history.note(Incident(history.now(), "fault", text))
-    target.status.messages.append(text)
-    history.append(Disturbed(history.now()))
-    history.append(
-        await (_kill if fault == "kill" else _pause)(target, history, engine, clients, allowance.token_gap_s)
-    )
-    await target.prober.leave(*clients)
-    await recovery.restart(target, history)
+    async with actions.injected("kill" if fault == "kill" else "freeze", to="engine") as action:
+        if fault == "kill":
+            history.append(await _after_kill(target, history, clients, allowance.token_gap_s))
+        else:
+            history.append(await _after_pause(target, history, action, clients, allowance.token_gap_s))
+        await target.prober.leave(*clients)
     history.note(Incident(history.now(), "restart", "Restarted after the injected fault"))
 
 
@@ -66,12 +50,8 @@ async def _watch(
     return FaultWatched(history.now(), fault, history.now() - began, ended, healthy, serves, log=target.log.tail())
 
 
-async def _kill(
-    target: Target, history: History, engine: psutil.Process, clients: list[Probe], within_s: float
-) -> FaultWatched:
+async def _after_kill(target: Target, history: History, clients: list[Probe], within_s: float) -> FaultWatched:
     began = history.now()
-    with suppress(psutil.Error):
-        engine.kill()
     while True:
         seen = await _watch(target, history, "kill", clients, began, within_s)
         # The health page gets the whole patience to notice.
@@ -80,15 +60,11 @@ async def _kill(
         await trio.sleep(0.5)
 
 
-async def _pause(
-    target: Target, history: History, engine: psutil.Process, clients: list[Probe], within_s: float
+async def _after_pause(
+    target: Target, history: History, freeze: OpenAction, clients: list[Probe], within_s: float
 ) -> FaultWatched:
-    try:
-        engine.send_signal(signal.SIGSTOP)
-        seen = await _watch(target, history, "pause", clients, history.now(), within_s)
-    finally:
-        with suppress(psutil.Error):
-            engine.send_signal(signal.SIGCONT)
+    seen = await _watch(target, history, "pause", clients, history.now(), within_s)
+    await freeze.undo()
     await target.prober.leave(*clients)
     is_silent = timed_out(await target.ask(probes.ping(target.baseline)))
     seen.hangs_after_resume = is_silent and await target.monitor.health() == 200

@@ -1,16 +1,13 @@
 """What becomes of open streams when the server is told to shut down?"""
 
-from contextlib import suppress
-
-import psutil
 import trio
 
+from loadchaos.actions.actions import Actions
 from loadchaos.checks.liveness.process_faults import ended_early
-from loadchaos.data.events import Disturbed, ShutdownWatched
+from loadchaos.data.events import ShutdownWatched
 from loadchaos.data.op import Op
 from loadchaos.data.record import Incident
 from loadchaos.judge.history import History
-from loadchaos.target import recovery
 from loadchaos.target.target import Target
 from loadchaos.traffic import probes
 from loadchaos.traffic.sizes import context_of
@@ -27,8 +24,8 @@ def _stream(target: Target, seconds: float) -> Op:
     return probes.long_generation(baseline, min(most, max(16, int(seconds / baseline.gap_s))))
 
 
-async def terminate(target: Target, history: History) -> None:
-    if (server := target.process.top()) is None:
+async def terminate(target: Target, history: History, actions: Actions) -> None:
+    if target.process.top() is None:
         return
     starting_s = 0.3 + 2 * _PAIRS * target.baseline.ttft_s
     short, long = (_stream(target, starting_s + seconds) for seconds in (_SHORT_S, _LONG_S))
@@ -38,21 +35,18 @@ async def terminate(target: Target, history: History) -> None:
     with trio.move_on_after(starting_s):  # A server with few slots keeps the others in its queue.
         for client in clients:
             await client.output.wait()
-    history.append(Disturbed(signalled_at := history.now()))
-    with suppress(psutil.Error):
-        text = f"loadchaos sent SIGTERM to process {server.pid} ({server.name()})"
-        server.terminate()
-        history.note(Incident(signalled_at, "fault", text))
-        target.status.messages.append(text)
-    with trio.move_on_after(_PAIRS * target.patience_s(long)):
-        for client in clients:
-            await client.done.wait()
-    seen = ShutdownWatched(history.now(), signalled_at, await target.prober.leave(*clients), log=target.log.tail())
+    signalled_at, seen = history.now(), None
     try:
-        await recovery.restart(target, history)
+        async with actions.injected("terminate", to="top"):
+            with trio.move_on_after(_PAIRS * target.patience_s(long)):
+                for client in clients:
+                    await client.done.wait()
+            exchanges = await target.prober.leave(*clients)
+            seen = ShutdownWatched(history.now(), signalled_at, exchanges, log=target.log.tail())
         history.note(Incident(history.now(), "restart", "Restarted after the injected fault"))
         if any(map(ended_early, seen.exchanges)):
             seen.control = await target.ask(long)
     finally:
-        seen.at = history.now()
-        history.append(seen)
+        if seen:
+            seen.at = history.now()
+            history.append(seen)

@@ -32,6 +32,8 @@ class WorkerPool:
     ) -> None:
         """`on_batch` gets each batch with the name of its worker."""
         self._nursery, self._source, self._setup, self._on_batch = nursery, source, setup, on_batch
+        self.endpoint = setup.endpoint
+        self.on_act: Callable[[Link, messages.Act], None] = lambda link, step: None
         self.links: list[Link] = []
         self.playing: set[Link] = set()
         self._sending: set[Link] = set()
@@ -102,6 +104,8 @@ class WorkerPool:
     def _heard(self, link: Link, batch: messages.Report) -> None:
         if isinstance(batch, messages.Listening):
             self._listening[0].send_nowait(batch)
+        if isinstance(batch, messages.Act):
+            self.on_act(link, batch)
         if not isinstance(batch, messages.Batch):
             return
         self._on_batch(batch, link.name)

@@ -1,0 +1,1 @@
+"""Doing things to the server while the load runs, and undoing them."""

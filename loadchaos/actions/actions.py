@@ -1,0 +1,234 @@
+"""All the actions on one server: those of the profile's timetable, the steps of scripts, and the process faults.
+
+Each action is a task that outlives its round, because its undo may be held until the run ends. A round runs `follow`
+beside its load, calls `close_windows` when the load has ended, and `after_round` when the idle server has been judged.
+"""
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from itertools import count
+from math import inf
+from typing import Literal
+
+import trio
+from msgspec.structs import replace
+
+from loadchaos.actions.commands import Commands
+from loadchaos.actions.guard import Guard
+from loadchaos.actions.open_action import OpenAction, Shared
+from loadchaos.actions.plan import BUILT_INS, Plan, Signal, plan_of
+from loadchaos.actions.signals import Signals
+from loadchaos.actions.timetable import due_times
+from loadchaos.data.action import Action
+from loadchaos.data.errors import InconclusiveError
+from loadchaos.data.exchange import answered
+from loadchaos.data.op import Op
+from loadchaos.drive.messages import Act, Acted
+from loadchaos.drive.pool.link import Link
+from loadchaos.drive.pool.pool import WorkerPool
+from loadchaos.judge.history import History
+from loadchaos.target.target import Target
+from loadchaos.traffic.recipe import Recipe
+
+_POLL_S, _PING_EVERY_S = 0.02, 0.25
+_LEAD_IN_S = 0.2
+"""An action that became due between two rounds waits this long into the next, so that it meets some requests."""
+_UNDISTURBED_ROUNDS = ("reference", "recheck")
+"""These rounds are compared with one another, so the timetable waits for the next one of another kind."""
+
+
+@dataclass
+class _Entry:
+    """One of `chaos.actions`, with how far it has got."""
+
+    action: Action
+    times: Iterator[float]
+    due: float
+    latest: OpenAction | None = None
+
+
+class Actions:
+    def __init__(
+        self, target: Target, history: History, pool: WorkerPool, nursery: trio.Nursery, save: Callable[[], None]
+    ) -> None:
+        """`save` writes the history to disk."""
+        self._target, self._history, self._pool, self._nursery = target, history, pool, nursery
+        profile, endpoint = target.profile, pool.endpoint
+        guard = Guard(endpoint, profile.target.ready_timeout)
+        self._shared = Shared(target, history, endpoint, save, Signals(target, history), Commands(nursery), guard)
+        self._timetable = []
+        for place, action in enumerate(profile.chaos.actions):
+            times = due_times(action, profile.seed or 0, place)
+            self._timetable.append(_Entry(action, times, next(times)))
+        self._numbers = count()
+        self._open: list[OpenAction] = []
+        self._of_scripts: set[OpenAction] = set()
+        self._recovering_until = 0.0
+        self._load_began: float | None = None
+        self._is_loading = False
+        self._failure: InconclusiveError | None = None
+        self._has_failed = trio.Event()
+        pool.on_act = self._take_step
+        nursery.start_soon(self._keep_guard)
+        if any(action.run for action in profile.actions):
+            nursery.start_soon(self._shared.commands.prepare)
+
+    async def follow(self, recipe: Recipe) -> None:
+        """Do each action when it is due, until cancelled. Raises if one of them leaves the run unable to go on."""
+        if self._load_began is None:
+            self._load_began, not_before = self._history.now(), 0.0
+        else:
+            not_before = self._load_clock() + (_LEAD_IN_S if recipe.workloads else 0)
+        self._is_loading = True
+        try:
+            async with trio.open_nursery() as nursery:
+                if recipe.kind not in _UNDISTURBED_ROUNDS:
+                    for entry in self._timetable:
+                        nursery.start_soon(self._follow_entry, entry, recipe, not_before)
+                await self._has_failed.wait()
+                nursery.cancel_scope.cancel()
+        finally:
+            self._is_loading = False
+        self._raise_failure()
+
+    async def close_windows(self) -> None:
+        """The load has ended. Return when no window is open, and the server has recovered or had its time for that."""
+        self._is_loading = False
+        for action in self._open:
+            action.undo_early()
+        for action in list(self._open):
+            await action.ended.wait()
+            self._note_recovery(action)
+        self._raise_failure()
+        if (left_s := self._recovering_until - self._history.now()) > 0:
+            with trio.move_on_after(left_s):
+                while not answered(await self._target.ping()):
+                    await trio.sleep(_PING_EVERY_S)
+
+    async def after_round(self) -> None:
+        """A script's load is over with its round. After an outage everything is undone, as a restart comes next."""
+        if self._history.judge.is_down:
+            await self.undo_all()
+        else:
+            await self._undo([action for action in self._open if action in self._of_scripts])
+
+    async def undo_all(self) -> None:
+        await self._undo(self._open)
+
+    async def finish(self) -> None:
+        """The run is ending, perhaps early."""
+        await self.undo_all()
+        for place, entry in enumerate(self._timetable):
+            if entry.latest is None and self._load_began is not None:
+                self._shared.say_once(f"warning: the load ended before chaos.actions.{place} ({entry.action.name})")
+
+    @asynccontextmanager
+    async def injected(self, name: str, to: Literal["top", "engine"]) -> AsyncIterator[OpenAction]:
+        """A built-in signal to one process, for a trial that watches what follows. The server is restarted after it.
+
+        The window allows everything, because the trial's own check judges the server's conduct.
+        """
+        plan = BUILT_INS[name]
+        assert isinstance(plan.do, Signal)
+        terms = replace(plan.terms, allows=("refused", "cut", "silence"), changes=("cache",), recover_within=0)
+        plan = Plan(replace(plan.do, to=to), plan.undo, terms)
+        action = OpenAction(self._new_key(name), Op({}, name, action=Action(do=name)), plan, self._shared)
+        try:
+            action.begin()
+            yield action
+            if isinstance(plan.undo, Signal):
+                await action.undo()
+            self._target.status.phase = "restarting the server"
+            await self._shared.signals.start_again()
+        finally:
+            await action.finish()
+
+    def _load_clock(self) -> float:
+        return self._history.now() - (self._load_began or 0)
+
+    def _new_key(self, name: str) -> str:
+        return f"{self._history.view.round.began.number}.a{next(self._numbers)}.{name}"
+
+    def _may_act(self, recipe: Recipe) -> bool:
+        """While the load is paused, a trial is asking whether the server is alive, and an action would spoil that."""
+        pool = self._pool
+        # A load that ends by a count may send all its requests at once, so it lasts until they have ended.
+        is_running = pool.sending or (bool(pool.playing) and recipe.load.requests and not recipe.load.duration)
+        return bool(is_running) and self._is_loading and not pool.is_paused and not self._history.judge.is_down
+
+    async def _follow_entry(self, entry: _Entry, recipe: Recipe, not_before: float) -> None:
+        while entry.due < inf:
+            await trio.sleep(max(0, max(entry.due, not_before) - self._load_clock()))
+            if entry.latest is None or entry.latest.finished.is_set():
+                while not self._may_act(recipe):
+                    await trio.sleep(_POLL_S)
+                name = entry.action.name
+                entry.latest = self._start(self._new_key(name), Op({}, name, action=entry.action))
+            # An action does not overlap itself, and the turns that it has missed are not made up for.
+            entry.due = next((due for due in entry.times if due > self._load_clock()), inf)
+
+    def _take_step(self, link: Link, step: Act) -> None:
+        """A worker says that the cue of a script's action has come."""
+        if not self._is_loading or self._history.judge.is_down:
+            link.send(Acted(step.key, "end"))
+            return
+        action = self._start(step.key, step.op)
+        self._of_scripts.add(action)
+        self._nursery.start_soon(_tell_worker, action, link)
+
+    def _start(self, key: str, op: Op) -> OpenAction:
+        assert op.action
+        action = OpenAction(key, op, plan_of(op.action), self._shared)
+        self._open.append(action)
+        self._nursery.start_soon(self._run, action)
+        return action
+
+    async def _run(self, action: OpenAction) -> None:
+        try:
+            await action.run()
+        except InconclusiveError as error:
+            self._failure = InconclusiveError(f"after the action {action.key.rpartition('.')[2]}, {error}")
+            self._has_failed.set()
+        finally:
+            self._note_recovery(action)
+            self._open.remove(action)
+            self._of_scripts.discard(action)
+
+    def _note_recovery(self, action: OpenAction) -> None:
+        terms = action.plan.terms
+        if terms.allows and action.ended_at is not None:
+            self._recovering_until = max(self._recovering_until, action.ended_at + terms.recover_within)
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    async def _undo(self, actions: list[OpenAction]) -> None:
+        """The latest goes first. Signals go before all else, since a stopped server answers no call."""
+        latest_first = actions[::-1]
+        for action in sorted(latest_first, key=lambda action: not action.plan.needs_launch):
+            action.release()
+            await action.finished.wait()
+
+    async def _keep_guard(self) -> None:
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True):
+                await self.undo_all()
+            self._shared.guard.dismiss()
+
+
+async def _tell_worker(action: OpenAction, link: Link) -> None:
+    """Other steps of the script may be cued on these two moments."""
+
+    async def tell_of_start() -> None:
+        await action.begun.wait()
+        link.send(Acted(action.key, "sent"))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(tell_of_start)
+        await action.ended.wait()
+        nursery.cancel_scope.cancel()
+    link.send(Acted(action.key, "end"))

@@ -1,0 +1,90 @@
+"""What each action is, as plain data: how it is done, how it is undone, and the terms of its window.
+
+A new built-in action is one more entry in BUILT_INS. The profile's legal names and its schema are read from there.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from loadchaos.data.action import Action, Terms
+from loadchaos.data.units import Json
+
+RECOVER_WITHIN_S = 1.0
+"""Enough for a server that is well again to catch up with the requests that waited for it."""
+
+
+class Signal(Struct, frozen=True, tag=True):
+    """A signal to the launched server."""
+
+    name: str
+    to: Literal["all", "top", "engine"] = "all"
+    """All that the launch command started, the server's own top process, or the one that works the hardest."""
+    ends_server: bool = False
+    """It is done only when the server is gone."""
+
+
+class Post(Struct, frozen=True, tag=True):
+    path: str
+    body: Json = {}
+
+
+class Shell(Struct, frozen=True, tag=True):
+    command: str
+
+
+class Start(Struct, frozen=True, tag=True):
+    """Start the server again, and wait until it generates."""
+
+
+class Plan(Struct, frozen=True):
+    do: Signal | Post | Shell
+    undo: Signal | Post | Shell | Start | None = None
+    """A signal here goes to the processes that got the first one."""
+    terms: Terms = Terms(recover_within=RECOVER_WITHIN_S)
+
+    @property
+    def needs_launch(self) -> bool:
+        return isinstance(self.do, Signal) or isinstance(self.undo, Start)
+
+
+_GONE = Terms(allows=("refused", "cut"), changes=("cache",), recover_within=RECOVER_WITHIN_S)
+_SILENT = Terms(allows=("silence",), recover_within=RECOVER_WITHIN_S)
+
+BUILT_INS: dict[str, Plan] = {
+    "kill": Plan(Signal("SIGKILL", ends_server=True), Start(), _GONE),
+    "terminate": Plan(Signal("SIGTERM", to="top", ends_server=True), Start(), _GONE),
+    "freeze": Plan(Signal("SIGSTOP"), Signal("SIGCONT"), _SILENT),
+}
+
+
+def plan_of(action: Action) -> Plan:
+    """Each of the terms that the profile gives replaces the built-in's."""
+    if action.do:
+        plan = BUILT_INS[action.do]
+    elif action.run:
+        plan = Plan(Shell(action.run), Shell(action.undo) if action.undo else None)
+    else:
+        plan = Plan(Post(action.post, action.body or {}), Post(action.undo) if action.undo else None)
+    terms = plan.terms
+    if action.allows is not None:
+        terms = replace(terms, allows=tuple(action.allows))
+    if action.changes is not None:
+        terms = replace(terms, changes=tuple(action.changes))
+    if action.recover_within is not None:
+        terms = replace(terms, recover_within=action.recover_within)
+    return replace(plan, terms=terms)
+
+
+def describe(step: Signal | Post | Shell | Start, processes: str = "the server") -> str:
+    """The step as an instruction. `processes` are the words for those that a signal goes to."""
+    match step:
+        case Signal():
+            return f"send {step.name} to {processes}"
+        case Post():
+            return f"POST {step.path}"
+        case Shell():
+            return f"run `{step.command}`"
+        case Start():
+            return "start the server again"
