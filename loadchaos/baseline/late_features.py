@@ -35,6 +35,8 @@ _UNTRIED = Feature("absent", "there was no time to try the feature that it needs
 
 def may_try_beside_load(profile: Profile) -> bool:
     """Only a hunt can start without features: if it may send plain requests, and its cap leaves room for trials."""
+    if profile.chaos.actions:
+        return False  # A trial that an action cuts would be taken for a feature that the server cannot serve.
     has_plain = any(not kind.needs and name not in profile.hunt.exclude for name, kind in KINDS.items())
     return profile.mode == "hunt" and has_plain and profile.hunt.max_concurrency >= 2 * MOST_AT_ONCE
 

@@ -27,6 +27,7 @@ _NOT_NEEDED = (
     "scripts=[]",
     "slo=[]",
     "chaos.processes=[]",
+    "chaos.actions=[]",
     "notify.webhook=",
     "against=null",
     "checks=[]",

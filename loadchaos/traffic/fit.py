@@ -141,7 +141,7 @@ def reasoning_switches(profile: Profile, model: str, main: str, api: Api) -> lis
 
 
 def _steps(profile: Profile) -> list[Op]:
-    return [step for script in profile.scripts for step in script.steps]
+    return [step for script in profile.scripts for step in script.requests]
 
 
 def _own_requests(workload: Workload) -> list[Op]:
@@ -206,7 +206,7 @@ def fit_scripts(profile: Profile, baseline: Baseline) -> tuple[list[Script], lis
     """The scripts whose every step the server takes, and a line on each that it does not."""
     fitted, omitted = [], []
     for script in profile.scripts:
-        steps = [(step, baseline.of(promises_of(step).model)) for step in script.steps if not step.expect.invalid]
+        steps = [(step, baseline.of(promises_of(step).model)) for step in script.requests if not step.expect.invalid]
         refused = [why for step, own in steps if step.expect.status in (None, 200) and (why := _absence(own, step.api))]
         used = [(name, per_api.baseline_on(own, step.api)) for step, own in steps for name in sorted(features_of(step))]
         refused += [f"{name} is refused: {own.features[name].why}" for name, own in used if own.refuses(name)]

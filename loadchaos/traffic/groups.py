@@ -343,6 +343,9 @@ def scripted(recipe: Recipe, script: Script) -> list[Op]:
     """A script's steps as written, with the model and the profile's extra fields where a step has none."""
     ops = []
     for step in script.steps:
+        if step.action:
+            ops.append(step)
+            continue
         op = replace(
             apis.with_defaults(step, recipe.baseline.model, recipe.extra), workload=step.workload or script.name
         )

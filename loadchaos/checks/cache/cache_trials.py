@@ -33,7 +33,7 @@ _OURS = 0.5, 2.5
 
 
 def shares_prefixes(profile: Profile) -> bool:
-    steps = (step for script in profile.scripts for step in script.steps)
+    steps = (step for script in profile.scripts for step in script.requests)
     return (
         profile.hunts
         or any(each.kind == "session" or SHARED_PREFIX in each.ingredients for each in profile.workloads)

@@ -86,7 +86,7 @@ class Earned(ServerCheck):
     def coverage(self) -> Iterator[Coverage]:
         profile = self.view.profile
         workloads = profile.workloads if profile.mode != "hunt" else []
-        steps = [step.workload or script.name for script in profile.scripts for step in script.steps]
+        steps = [step.workload or script.name for script in profile.scripts for step in script.requests]
         for name in sorted({*(each.name for each in workloads), *steps, *self._workloads}):
             why = "none of its requests was sent; run for longer, or raise its weight"
             if name in self._workloads:
