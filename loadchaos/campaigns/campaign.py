@@ -39,7 +39,7 @@ class Campaign:
         scripts, omitted_scripts = fit_scripts(profile, self._baseline)
         self._omitted = [*omitted, *omitted_scripts]
         names = [each.name for each in workloads] + [
-            step.workload or each.name for each in scripts for step in each.steps
+            step.workload or each.name for each in scripts for step in each.requests
         ]
         self._planned = Planned(self._now(), self._omitted, workloads=names)
         self._history.append(self._planned)

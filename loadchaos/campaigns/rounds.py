@@ -5,6 +5,7 @@ from math import inf
 
 import trio
 
+from loadchaos.actions.actions import Actions
 from loadchaos.campaigns.figures import Figures
 from loadchaos.campaigns.recorder import Recorder
 from loadchaos.checks.after_load import IdleChecks
@@ -39,10 +40,10 @@ class Played:
 
 class Rounds:
     def __init__(
-        self, target: Target, history: History, pool: WorkerPool, figures: Figures, recorder: Recorder
+        self, target: Target, history: History, pool: WorkerPool, figures: Figures, recorder: Recorder, actions: Actions
     ) -> None:
         self.target, self.history, self.pool, self.figures, self.recorder = target, history, pool, figures, recorder
-        self.idle = IdleChecks(target, history, pool)
+        self.actions, self.idle = actions, IdleChecks(target, history, pool)
 
     async def play(self, recipe: Recipe, *, probes_cancels: bool = False, recover: bool = True) -> Played:
         """`probes_cancels`: cancel probes may follow the load."""
@@ -66,6 +67,7 @@ class Rounds:
         except ServerDownError:
             self._end_sending()
             await recovery.clear_outage(target, history, self.pool)
+        await self.actions.after_round()
         self.end_round()
         self.idle.late.publish()
         outage = history.view.outage
@@ -77,6 +79,7 @@ class Rounds:
             await self.idle.after_the_last_round()
         except ServerDownError:
             await recovery.clear_outage(self.target, self.history, self.pool)
+            await self.actions.undo_all()
             return await recovery.recover(self.target, self.history)
         return True
 
@@ -120,12 +123,14 @@ class Rounds:
         is_down, witnesses = False, self.idle.witnesses
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._scrape_gauges)
+            nursery.start_soon(self.actions.follow, recipe)
             if recipe.kind == "load" and self.target.profile.probes:
                 nursery.start_soon(canary_trials.ask_under_load, self.target, self.history)
             if recipe.kind in ("load", "hunt"):
                 nursery.start_soon(witnesses.ride, recipe, self.figures.total, self.figures.run.probes)
             try:
                 await self._watch_load()
+                await self.actions.close_windows()
                 await witnesses.wait_for_riders()
             except ServerDownError:
                 is_down = True  # It is raised outside the nursery, so that it is not wrapped in a group.

@@ -183,8 +183,9 @@ async def _test(sides: Sides) -> list[bool]:
     are_up = [campaign.is_up(each) if isinstance(campaign, PairedCampaign) else campaign.alive for each in sides.rounds]
     for rounds in sides.rounds if all(are_up) else ():
         sides.take_turn(rounds)
+        await rounds.actions.undo_all()
         for fault in rounds.target.profile.chaos.processes:
-            await process_fault_trials.inject(rounds.target, rounds.history, fault)
+            await process_fault_trials.inject(rounds.target, rounds.history, rounds.actions, fault)
     return are_up
 
 
@@ -221,6 +222,7 @@ async def _finish(
         reason = lost[0]
     else:
         await recovery.leave_everything(target, rounds.pool)
+    await rounds.actions.finish()
     figures.abandon_open_requests()
     if figures.own_checks:
         await figures.own_checks.finish(interrupted)

@@ -11,6 +11,7 @@ import trio
 from msgspec.structs import replace
 
 from loadchaos import __version__
+from loadchaos.actions.actions import Actions
 from loadchaos.campaigns.figures import Figures
 from loadchaos.campaigns.recorder import Recorder
 from loadchaos.campaigns.rounds import Rounds
@@ -20,6 +21,7 @@ from loadchaos.data import profile as settings
 from loadchaos.data.address import parse_address
 from loadchaos.data.errors import UsageError
 from loadchaos.data.events import Began
+from loadchaos.data.op import Op
 from loadchaos.data.progress import Progress, Status
 from loadchaos.data.record import Run
 from loadchaos.data.redact import Redactor
@@ -64,6 +66,8 @@ async def open_rounds(
     status.messages += [
         f"This profile runs a command ({key}): {command}" for key, command in commands.items() if command
     ]
+    for action in profile.actions:
+        status.messages += [f"This profile runs a command ({key}): {text}" for key, text in action.commands.items()]
     status.messages += [f"This profile runs code (checks): {source}" for source in profile.checks]
     status.messages += loaded.warnings
     async with AsyncExitStack() as stack:
@@ -82,7 +86,8 @@ async def open_rounds(
         probe_worker = await start_link(nursery, "the probe worker", THIS_MACHINE, setup)
         target = Target(history, nursery, probe_worker, figures.take_probes, status, redactor, log_file, confirm_alive)
         await (pool := WorkerPool(nursery, source, setup, figures.take_load)).grow_to(1)
-        rounds = Rounds(target, history, pool, figures, recorder)
+        actions = Actions(target, history, pool, nursery, lambda: recorder.write(everything=True))
+        rounds = Rounds(target, history, pool, figures, recorder, actions)
         nursery.start_soon(_keep_up_to_date, rounds, show, redactor)
         if figures.own_checks:
             nursery.start_soon(figures.own_checks.keep_up)
@@ -123,12 +128,15 @@ def _for_the_judge(profile: settings.Profile) -> settings.Profile:
             launch="…" if server.launch or server.logs else "",
         ),
         workloads=[replace(each, body=None, extra={}, headers={}) for each in profile.workloads],
-        scripts=[
-            replace(each, steps=[replace(step, body={}, headers={}) for step in each.steps]) for each in profile.scripts
-        ],
+        scripts=[replace(script, steps=list(map(_without_texts, script.steps))) for script in profile.scripts],
+        chaos=replace(profile.chaos, actions=[action.without_texts() for action in profile.chaos.actions]),
         notify=settings.Notify(),
         against=None,
     )
+
+
+def _without_texts(step: Op) -> Op:
+    return replace(step, body={}, headers={}, action=step.action and step.action.without_texts())
 
 
 def _endpoint(loaded: Loaded) -> messages.Endpoint:
