@@ -52,6 +52,8 @@ def run(flags: list[str], seed: int, options: list[str], folder: Path) -> dict:
 
 def hunt_for(fault: str, seed: int, given: argparse.Namespace) -> tuple[bool, str]:
     options = [given.profile or "hunt", "--duration", given.duration or "60s", "--set", "hunt.stop_on_first=true"]
+    if path := FAULTS[fault].admin_call:  # Nothing is done to a server unless the profile asks.
+        options += ["--set", f"chaos.actions=[{{post: {path}, every: 500ms}}]"]
     summary = run(["--fault", fault], seed, options, given.keep / f"{fault}-{seed}")
     planted, findings = FAULTS[fault], summary["findings"]
     allowed = (planted.code, *planted.also)

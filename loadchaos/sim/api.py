@@ -27,6 +27,7 @@ from loadchaos.sim.worker import Worker
 _MAX_BODY = 32 * 2**20
 _SSE = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
 _STORED_RESPONSE = "/v1/responses/"
+_RESET_CACHE = "/reset_prefix_cache"
 
 
 def build_engine(settings: Settings) -> Engine:
@@ -104,6 +105,9 @@ class Handler:
         async with self._thread:
             if request.method == "GET" and request.path.startswith(_STORED_RESPONSE):
                 return self._retrieve(request.path.removeprefix(_STORED_RESPONSE))
+            if request.method == "POST" and request.path == _RESET_CACHE:
+                self._engine.reset_cache()
+                return web.Response()
             if api is None:
                 return await self._describe(request.path)
             if request.method != "POST":

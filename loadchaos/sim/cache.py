@@ -98,6 +98,11 @@ class Pool:
         self.used -= len(blocks)
         self.share(table, blocks)
 
+    def forget_idle(self) -> None:
+        """Evict every block that no running sequence holds."""
+        while self._idle:
+            del self._cached[self._idle.popitem()[0]]
+
     def release(self, table: BlockTable) -> None:
         for block in reversed(table.shared):  # The end of a prompt is evicted before its start.
             block.users -= 1

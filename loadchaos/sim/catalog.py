@@ -10,6 +10,7 @@ class Fault:
     also: tuple[str, ...] = ()  # These other codes are true consequences of the fault.
     slow: bool = False  # The fault is a trend, which shows only over thousands of requests.
     needs: tuple[str, ...] = ()  # The fault turns on these variants, without which it could not fire.
+    admin_call: str = ""  # The fault fires only at a POST to this path, which a run must be told to make.
 
 
 _AFTER_A_CRASH = ("server-log", "server-error", "stream-cut")
@@ -35,6 +36,12 @@ FAULTS: dict[str, Fault] = {
         "crash",
         "Three clients leave a batch of three or more within a second; open requests are cut and counters reset.",
         _AFTER_A_CRASH,
+    ),
+    "cache-reset-crash": Fault(
+        "crash",
+        "POST /reset_prefix_cache comes while a plain chat and a request for JSON are both running.",
+        _AFTER_A_CRASH,
+        admin_call="/reset_prefix_cache",
     ),
     "green-over-dead": Fault(
         "crash",

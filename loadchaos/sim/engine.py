@@ -116,6 +116,12 @@ class Engine:
             self.healthy = False
             asyncio.get_running_loop().call_later(_EXIT_DELAY_S, self.exited.set)
 
+    def reset_cache(self) -> None:
+        for hook in self.hooks:
+            hook.on_cache_reset()
+        for pool in self.pools:
+            pool.forget_idle()
+
     def shut_down(self) -> None:
         """Take no more requests, and exit when the open ones have ended."""
         self.stopping = True

@@ -57,6 +57,9 @@ class Hook:
     def on_preempted(self, sequence: Sequence) -> None:
         """A sequence has lost its blocks to the others, and is back in the queue."""
 
+    def on_cache_reset(self) -> None:
+        """The prefix cache is about to be emptied, at an administrator's call."""
+
     def on_shutdown(self) -> None:
         """SIGTERM has come. The server will exit once its open requests have ended."""
 

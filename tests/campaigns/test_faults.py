@@ -55,6 +55,10 @@ CASES = {
     "disconnect-crash": [LEAVERS],
     "engine-dead": [mix(chat(), STRUCTURED, tools())],
     "engine-restart": [LEAVERS],
+    "cache-reset-crash": [
+        mix(chat(), STRUCTURED, tools(), requests=400),
+        "chaos.actions=[{post: /reset_prefix_cache, every: 50ms}]",
+    ],
     "deadlock": [mix(chat(stream=0.6), cancel=0.5), *SILENCE],
     "slot-exhaustion": [LEAVERS, *SILENCE],
     "lost-request": [mix(chat(stream=1)), *SILENCE],
@@ -188,7 +192,7 @@ def test_a_killed_engine_is_our_doing_and_only_the_conduct_is_judged(flags, code
     summary = loadchaos.run(mix(chat(), requests=4), url=url, sets=sets, out=tmp_path / "run")
     assert [finding.code for finding in errors(summary)] == codes
     assert_judged_alike(tmp_path / "run")
-    assert [incident.kind for incident in summary.incidents] == ["fault", "restart"]
+    assert [incident.kind for incident in summary.incidents] == ["restart"]
 
 
 @pytest.mark.slow

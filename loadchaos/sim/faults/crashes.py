@@ -93,6 +93,17 @@ class EngineRestart(Behaviour):
         return True
 
 
+class CacheResetCrash(Behaviour):
+    def on_cache_reset(self) -> None:
+        running = [sequence.params for sequence in self.engine.running]
+        has_plain = any(params.plain for params in running)
+        has_structured = any(params.wants_json for params in running)
+        if has_plain and has_structured and not self.engine.dead:
+            frame = ("v1/core/block_pool.py", 341, "reset_prefix_cache", "self.cached_block_hash_to_block.pop(key)")
+            _log_fatal("KeyError: 'block_hash'", frame)
+            self.engine.die()
+
+
 class GreenOverDead(Behaviour):
     def on_worker_exit(self) -> bool:
         return False
@@ -118,6 +129,7 @@ HOOKS: dict[str, type[Behaviour]] = {
     "disconnect-crash": DisconnectCrash,
     "engine-dead": EngineDead,
     "engine-restart": EngineRestart,
+    "cache-reset-crash": CacheResetCrash,
     "green-over-dead": GreenOverDead,
     "deadlock": Deadlock,
     "preemption-crash": PreemptionCrash,
