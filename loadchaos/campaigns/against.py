@@ -91,7 +91,9 @@ class PairedCampaign(Campaign):
             is_last &= bool(left) or self._result.pairs + 1 >= _LEAST_PAIRS
             is_last |= self._seconds_left < -seconds
             part = common.slice_of(load, share, slice_s, requests)
-            await self._round(replace(self._recipe, scope=self._ledger.round + 1, load=part), probes_cancels=is_last)
+            await self._round(
+                replace(self._recipe, scope=self._history.view.round.number + 1, load=part), probes_cancels=is_last
+            )
             if is_last or self._now() == began:
                 return
 

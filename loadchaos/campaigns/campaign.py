@@ -13,6 +13,7 @@ from loadchaos.data.baseline import Baseline
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.events import Planned, WitnessesLeftOut
 from loadchaos.data.profile import Chaos, Load, Workload
+from loadchaos.data.questions import DoesItNeedThisRound, IsItALeak
 from loadchaos.traffic import hunt, repeats, schedule
 from loadchaos.traffic.deep_rounds import DEFAULT_S
 from loadchaos.traffic.fit import fit_scripts, fit_workloads
@@ -32,7 +33,7 @@ _REFERENCE_SCOPE = 26**5
 
 class Campaign:
     def __init__(self, rounds: Rounds) -> None:
-        self._rounds, self._history, self._ledger = rounds, rounds.history, rounds.history.view.ledger
+        self._rounds, self._history, self._judge = rounds, rounds.history, rounds.history.judge
         profile = self._profile = rounds.history.view.profile
         self._baseline, self._now = self._baseline_to_plan_by(), rounds.history.now
         workloads, omitted = fit_workloads(profile, self._baseline)
@@ -112,7 +113,7 @@ class Campaign:
         return requests and max(0, requests - self._rounds.figures.total.sent)
 
     def _goes_on(self) -> bool:
-        found = self._profile.hunt.stop_on_first and any(each.severity == "error" for each in self._ledger.findings)
+        found = self._profile.hunt.stop_on_first and any(each.severity == "error" for each in self._judge.findings())
         return self.alive and self._seconds_left > 0.2 and self._requests_left != 0 and not found
 
     def _done_share(self) -> tuple[float | None, float | None]:
@@ -131,7 +132,7 @@ class Campaign:
     def _next(self, recipe: Recipe, seconds: float) -> Recipe:
         """The recipe with requests of its own, for at most this long."""
         load = replace(recipe.load, duration=seconds if isfinite(seconds) else None, requests=self._requests_left)
-        return replace(recipe, scope=self._ledger.round + 1, load=load)
+        return replace(recipe, scope=self._history.view.round.number + 1, load=load)
 
     async def _load(self) -> None:
         recipe = self._recipe
@@ -166,27 +167,20 @@ class Campaign:
             # A round too short for any reply to end would judge nothing.
             seconds = min(max(left_s, self._hunter.round_s / 2), self._seconds_left)
             self._plan_ingredients()
-            recipe = self._beside_trials(self._hunter.next(self._ledger.round + 1, seconds))
-            counts = {finding.id: finding.count for finding in self._ledger.findings}
-            corruption = self._history.judge.corruption
-            leads = corruption.leads
+            recipe = self._beside_trials(self._hunter.next(self._history.view.round.number + 1, seconds))
+            counts = {finding.id: finding.count for finding in self._judge.findings()}
             played = await self._round(self._next(recipe, schedule.duration_s(recipe.load)), probes_cancels=True)
-            if leads < corruption.leads and self._repeated < _REPEATED_FOR_WITNESSES and not self._has("corruption"):
-                # What made a witness deviate may be rare outside this kind of round.
+            may_repeat = self._repeated < _REPEATED_FOR_WITNESSES and not self._has("corruption")
+            if may_repeat and self._judge.question(DoesItNeedThisRound):
                 self._repeated += 1
                 self._hunter.pursue(recipe.ingredients)
             self._hunter.learn(recipe, self._suspects(counts, played))
-            for case in self._ledger.cases.values():
-                undecided = case.controlled_at and case.severity == "warning" and not case.happens_alone
-                if (
-                    undecided
-                    and case.finding.count > counts.get(case.finding.id, 0)
-                    and case.finding.count < _PURSUED_UP_TO
-                ):
-                    self._hunter.pursue(case.finding.ingredients)
+            for finding in self._judge.blame.controls.undecided():
+                if counts.get(finding.id, 0) < finding.count < _PURSUED_UP_TO:
+                    self._hunter.pursue(finding.ingredients)
 
     def _has(self, code: str) -> bool:
-        return any(each.code == code and each.severity == "error" for each in self._ledger.findings)
+        return any(each.code == code and each.severity == "error" for each in self._judge.findings())
 
     @property
     def _round_s(self) -> float:
@@ -217,7 +211,7 @@ class Campaign:
     def _suspects(self, counts: dict[str, int], played: Played) -> list[list[str]]:
         """For each error of the last round, the ingredients that it may be owed to."""
         errors = [
-            each for each in self._ledger.findings if each.severity == "error" and each.count > counts.get(each.id, 0)
+            each for each in self._judge.findings() if each.severity == "error" and each.count > counts.get(each.id, 0)
         ]
         suspects = [finding.ingredients for finding in errors if finding.out_of and finding.ingredients]
         if played.outage and played.outage.traffic:
@@ -231,13 +225,13 @@ class Campaign:
         seconds = self._seconds if isfinite(self._seconds) else DEFAULT_S["nightly"]
         shortest_s = max(_CYCLE_S, 4 * hunt.round_seconds(self._baseline, seconds))
         cycle_s = seconds / min(max(seconds // shortest_s, _CYCLES[0]), _CYCLES[1])
-        cycles, soak = 0, self._history.judge.soak
+        cycles = 0
         while self._goes_on():
             await self._round(self._reference(cycle_s * _REFERENCE_SHARE))
             cycles += 1
             # The end of the night goes to the repeats that explain a growth of memory.
             is_late = self._now() - self._began > (1 - repeats.SHARE_OF_RUN) * seconds
-            if is_late and soak.memory_in_question():
+            if is_late and self._judge.question(IsItALeak):
                 return
             end = self._began + cycles * cycle_s
             # Short cycles have room for only one of the two.
@@ -252,11 +246,11 @@ class Campaign:
 
     async def _explain_memory(self) -> None:
         """If memory has kept growing, see whether it goes on under requests that the server has seen before."""
-        rise = self._history.judge.soak.memory_in_question()
-        if rise is None:
+        question = self._judge.question(IsItALeak)
+        if question is None:
             return
         load = self._recipe if self._recipe.workloads else self._reference(0)
-        recipe = repeats.recipe(load, self._rounds.figures.total.sent, rise.per_request)
+        recipe = repeats.recipe(load, self._rounds.figures.total.sent, question.bytes_per_request)
         for _ in range(repeats.ROUNDS):
             left = self._requests_left
             if not self.alive or (left is not None and left < (recipe.load.requests or 0)):

@@ -32,7 +32,7 @@ class CapacityCampaign(Campaign):
         await self._stage(plan.IDLE, Load(self._usual_s, concurrency=1))
         await self._saturate(clients)
         await self._search()
-        found = self._history.judge.stages.capacity
+        found = self._judge.measurements().capacity
         if found and found.rate:
             await self._overload(found.rate)
         self.alive = self.alive and await self._rounds.check_once_more()
@@ -42,7 +42,7 @@ class CapacityCampaign(Campaign):
         load = self._profile.load
         most = min(load.concurrency or _MOST_CLIENTS, load.max_in_flight)
         for _ in range(_MOST_CROWDS):
-            if not self._may_send or clients >= most or plan.is_saturated(self._history.judge.stages.stages):
+            if not self._may_send or clients >= most or plan.is_saturated(self._judge.measurements().stages):
                 return
             clients = min(_MORE_CLIENTS * clients, most)
             await self._stage(plan.SATURATED, Load(self._usual_s / 2, concurrency=clients))
@@ -50,7 +50,7 @@ class CapacityCampaign(Campaign):
     async def _search(self) -> None:
         steps = 0
         while self._may_send:
-            stages = self._history.judge.stages.stages
+            stages = self._judge.measurements().stages
             rate = plan.next_rate(stages)
             if rate is None:
                 return
@@ -68,7 +68,7 @@ class CapacityCampaign(Campaign):
         await self._stage(plan.OVERLOAD, self._open_loop(plan.OVERLOAD, _OVERLOAD * capacity))
         for _ in range(2):
             await self._stage(plan.RECOVERY, self._open_loop(plan.RECOVERY, _RECOVERY * capacity))
-            if self._history.judge.stages.stages[-1].missed == []:
+            if self._judge.measurements().stages[-1].missed == []:
                 return
 
     @property
@@ -87,7 +87,7 @@ class CapacityCampaign(Campaign):
 
     def _open_loop(self, label: str, rate: float) -> Load:
         """A stage that is long enough to have a verdict."""
-        least_s = plan.least_seconds(self._history.judge.stages.stages, rate, self._profile.load, label)
+        least_s = plan.least_seconds(self._judge.measurements().stages, rate, self._profile.load, label)
         usual_s = self._usual_s / _OVERLOAD if label == plan.OVERLOAD else self._usual_s
         seconds = max(usual_s, _MARGIN * least_s)
         return replace(self._profile.load, duration=seconds, rate=rate, concurrency=None, stages=[])

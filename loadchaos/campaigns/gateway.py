@@ -4,11 +4,12 @@ import trio
 from msgspec.structs import replace
 
 from loadchaos.campaigns.rounds import Rounds
-from loadchaos.checks.liveness.alive import BREAKER
 from loadchaos.data.events import Serving
 from loadchaos.data.exchange import answered
 from loadchaos.gateway import plan
 from loadchaos.gateway.baseline import wait_for_route
+from loadchaos.gateway.whole_run import Gateway
+from loadchaos.judge.causes import BREAKER
 from loadchaos.traffic.recipe import Sweep, first_recipe
 
 _DEFAULT_S = 120.0
@@ -25,7 +26,7 @@ class GatewayCampaign:
     """Each case is sent once, however short the duration. Random mixes of them fill the rest."""
 
     def __init__(self, rounds: Rounds) -> None:
-        self._rounds, self._history, self._check = rounds, rounds.history, rounds.history.judge.gateway
+        self._rounds, self._history, self._check = rounds, rounds.history, rounds.history.judge.check(Gateway)
         self._profile, self._baseline = rounds.target.profile, rounds.target.baseline
         self._seconds, self._began = self._profile.load.duration or _DEFAULT_S, rounds.history.now()
         self.alive = True
@@ -78,7 +79,7 @@ class GatewayCampaign:
         ):
             return
         planned = planned._replace(load=replace(load, requests=min(filter(None, (load.requests, left)), default=None)))
-        base, scope = first_recipe(self._profile, self._baseline), history.view.ledger.round + 1
+        base, scope = first_recipe(self._profile, self._baseline), history.view.round.number + 1
         recipe = plan.recipe_of(base, planned, scope, plan.forwarding_s(self._check.figures.added.values()))
         played = await self._rounds.play(recipe, recover=planned.label != plan.OUTAGE)
         self.alive = played.can_go_on

@@ -48,7 +48,7 @@ class Recorder:
 
     def _write_verdict(self, database: Database, *, everything: bool) -> None:
         run, judge = self._figures.run, self._history.judge
-        findings, changed = judge.findings(), judge.view.ledger.take_changed()
+        findings, changed = judge.findings(), judge.blame.ledger.take_changed()
         for finding in findings if everything else changed:
             database.put(int(finding.id[1:]), finding)
         # Findings that turn out to be wordings of one message are joined, and their other ids fall away.

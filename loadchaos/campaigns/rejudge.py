@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from ruamel.yaml import YAML
 
 from loadchaos.apis import promises_of
+from loadchaos.campaigns.judging import judge_for
 from loadchaos.checks.own.process import CheckProcess, is_checkable, may_be_checkable
 from loadchaos.checks.reply.verdict import judge as judge_reply
 from loadchaos.data import events
@@ -227,7 +228,7 @@ def _with_sets(profile: Profile, profile_yaml: str, sets: Sequence[str]) -> tupl
 
 def judge_again(profile: Profile, history: Iterator[events.Event], stored: Sequence[Finding] = ()) -> Rejudged:
     """`stored` findings supply the evidence that was kept after `record.exchanges` was spent."""
-    result = Rejudged(judge := Judge(profile))
+    result = Rejudged(judge := judge_for(profile))
     examples = {each.exchange.row.key: each.exchange for finding in stored for each in finding.examples}
     ops = {each.row.key: each.op for finding in stored for each in finding.traffic}
     ops |= {key: exchange.op for key, exchange in examples.items()}
@@ -264,6 +265,7 @@ def _check_reply(ended: events.Ended, exchange: Exchange, judge: Judge, recent: 
     twin = recent.get(row.key.removesuffix(op.name) + op.compared_with) if op.compared_with else None
     judgement = judge_reply(exchange, judge.view.baseline, twin)
     ended.symptoms, ended.checked = tuple(judgement.symptoms), judgement.checked
+    ended.excused, ended.bugs = judgement.excused, judgement.bugs
     ended.twin = twin if op.expect.same else None
     row.judged, row.flagged = judgement.judged, bool(judgement.symptoms)
     recent[row.key] = exchange
@@ -280,9 +282,9 @@ def _enter(rejudged: Rejudged, record: Record) -> None:
         finding.traffic = [request for request in finding.traffic if request.op.name]
     judge.enter_in(run)
     run.not_judged_again = [
-        f"{case.finding.id} stays a warning: only a live server can tell whether it also happens with no other load."
-        for case in judge.controls.waiting()
-        if not case.controlled_at
+        f"{entry.finding.id} stays a warning: only a live server can tell whether it also happens with no other load."
+        for entry in judge.blame.controls.waiting()
+        if not entry.controlled_at
     ]
     if rejudged.not_whole:
         run.not_judged_again.append(

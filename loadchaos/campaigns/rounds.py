@@ -8,15 +8,14 @@ import trio
 from loadchaos.actions.actions import Actions
 from loadchaos.campaigns.figures import Figures
 from loadchaos.campaigns.recorder import Recorder
+from loadchaos.checks import during_load
 from loadchaos.checks.after_load import IdleChecks
-from loadchaos.checks.liveness import alive_trials, canary_trials, silence_trials
-from loadchaos.data import events, questions
+from loadchaos.data import events
 from loadchaos.data.errors import ServerDownError
 from loadchaos.data.record import Round
-from loadchaos.drive.messages import Abort, Steer
 from loadchaos.drive.pool.pool import WorkerPool
+from loadchaos.judge.check import Occurrence
 from loadchaos.judge.history import History
-from loadchaos.judge.ledger import Occurrence
 from loadchaos.target import recovery
 from loadchaos.target.target import Target
 from loadchaos.traffic import schedule
@@ -70,7 +69,7 @@ class Rounds:
         await self.actions.after_round()
         self.end_round()
         self.idle.late.publish()
-        outage = history.view.outage
+        outage = history.judge.outage
         return Played(outage, recover and outage is not None and await recovery.recover(target, history))
 
     async def check_once_more(self) -> bool:
@@ -95,6 +94,7 @@ class Rounds:
             figures.close_window()
             seconds = round.load_end - round.start
             ended = events.RoundEnded(self.history.now(), seconds, figures.busiest_worker(seconds), figures.gauges)
+            ended.workers = len(self.pool.links)
             self.history.append(ended)
             self.recorder.write(everything=True)
             figures.round = None
@@ -124,8 +124,7 @@ class Rounds:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._scrape_gauges)
             nursery.start_soon(self.actions.follow, recipe)
-            if recipe.kind == "load" and self.target.profile.probes:
-                nursery.start_soon(canary_trials.ask_under_load, self.target, self.history)
+            during_load.start_trials(nursery, self.target, self.history, recipe)
             if recipe.kind in ("load", "hunt"):
                 nursery.start_soon(witnesses.ride, recipe, self.figures.total, self.figures.run.probes)
             try:
@@ -149,10 +148,9 @@ class Rounds:
         while self.pool.playing:
             with trio.move_on_after(_TICK_S):
                 await self.pool.finished.wait()
-            alive_trials.raise_if_down(self.history)
             if not self.pool.sending:
                 self._end_sending()
-            await self._answer_questions()
+            await during_load.answer_questions(self.target, self.history, self.pool)
 
     def _end_sending(self) -> None:
         if self.history.view.round.sending_ended is None:
@@ -161,22 +159,3 @@ class Rounds:
             if self.figures.round:
                 self.figures.round.sent_until = self.history.now()
             self.history.append(events.SendingEnded(self.history.now()))
-
-    async def _answer_questions(self) -> None:
-        target, history, pool = self.target, self.history, self.pool
-        for question in history.judge.questions(history.now):
-            match question:
-                case questions.IsItAlive():
-                    await alive_trials.confirm_alive_under_load(target, history, pool)
-                case questions.IsItPoisoned():
-                    with pool.paused():
-                        await canary_trials.ask_alone(target, history)
-                case questions.DoTheyMove():
-                    silence_trials.pause_for(history, pool, question.silences)
-                case questions.AreTheyLost():
-                    await silence_trials.ping_beside_silence(target, history, pool, all_silent=question.all_silent)
-                case questions.ResumeLoad():
-                    silence_trials.resume(history, pool)
-                case questions.EndLoad():
-                    pool.tell(Steer("stop"))
-                    pool.tell(Abort(question.leave))

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from loadchaos import __version__
 from loadchaos.actions.actions import Actions
 from loadchaos.campaigns.figures import Figures
+from loadchaos.campaigns.judging import judge_for
 from loadchaos.campaigns.recorder import Recorder
 from loadchaos.campaigns.rounds import Rounds
 from loadchaos.checks.liveness.alive_trials import confirm_alive
@@ -30,7 +31,6 @@ from loadchaos.drive import messages
 from loadchaos.drive.pool.link import THIS_MACHINE, WorkerSource, start_link
 from loadchaos.drive.pool.pool import WorkerPool
 from loadchaos.judge.history import History
-from loadchaos.judge.judge import Judge
 from loadchaos.profile.load import Loaded
 from loadchaos.profile.variables import as_run
 from loadchaos.store.database import Database
@@ -49,7 +49,7 @@ async def open_rounds(
     """Without a folder nothing is written. Errors of the background tasks come out in an ExceptionGroup."""
     profile, redactor, server = loaded.profile, loaded.redactor, loaded.profile.target
     began, setup = trio.current_time(), messages.Setup(_endpoint(loaded), origin=time.monotonic(), files=loaded.files)
-    history = History(Judge(profile), lambda: trio.current_time() - began)
+    history = History(judge_for(profile), lambda: trio.current_time() - began)
     history.append(Began(0, time.time()))
     started, url = datetime.now(UTC).isoformat(timespec="seconds"), parse_address(server.url).root
     run = Run(

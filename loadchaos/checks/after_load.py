@@ -9,7 +9,7 @@ from loadchaos.checks.cache import cache_trials
 from loadchaos.checks.computation.witness_trials import Witnesses
 from loadchaos.checks.liveness import alive_trials, canary_trials, cancel_trials, idle_trials
 from loadchaos.checks.liveness.release import departures_of
-from loadchaos.checks.liveness.suspicions import ORPHAN, is_orphan_known
+from loadchaos.checks.liveness.suspicions import ORPHAN
 from loadchaos.checks.performance import freeze_trials
 from loadchaos.checks.reply import control_trials
 from loadchaos.data import questions
@@ -54,7 +54,7 @@ class IdleChecks:
             self._owes_a_check = not (is_called_for or self.budget.routine_s > self.late.quiet_in_s)
             if not self._owes_a_check:
                 await self._check(load_s, probes_cancels, is_thorough=is_called_for)
-            elif self._view.ledger.held or self._view.round.outcomes["failed"]:
+            elif self._history.judge.has_held_failures or self._view.round.outcomes["failed"]:
                 await alive_trials.confirm_alive(self._target, self._history)
             else:
                 alive_trials.raise_if_down(self._history)
@@ -83,7 +83,7 @@ class IdleChecks:
         return (
             budget.routine_s == inf
             or budget.run_left_s <= LAST_ROUND_S
-            or len(view.ledger.cases) > self._findings
+            or len(self._history.judge.causes) > self._findings
             or any(map(_is_frequent, asked))
             or (is_pressing and budget.urgent_s > self.late.quiet_in_s)
             or await self._holds_too_much()
@@ -115,12 +115,12 @@ class IdleChecks:
             await self.witnesses.replenish(min(budget.routine_s / 2, _WITNESSES_S))
         if probes_cancels and is_idle:
             await self._probe_cancels()
-        has_left_requests = probed < self._cancel_probes or ORPHAN in self._view.ledger.cases
-        if has_left_requests or self._view.ledger.held or history.judge.is_down:
+        has_left_requests = probed < self._cancel_probes or ORPHAN in history.judge.causes
+        if has_left_requests or self._history.judge.has_held_failures or history.judge.is_down:
             await alive_trials.confirm_alive(target, history)
         while self.late.has_doubts and (left_s := min(budget.routine_s, budget.run_left_s)) > LAST_ROUND_S:
             await self.late.settle_a_doubt(history.now() + left_s)
-        self._findings = len(self._view.ledger.cases)
+        self._findings = len(history.judge.causes)
 
     async def _answer_questions(self, deadline: float) -> None:
         target, history, budget = self._target, self._history, self.budget
@@ -155,9 +155,13 @@ class IdleChecks:
         """The next way of leaving: each once, and then one now and then. A known orphan would distort them all."""
         view, departures = self._view, departures_of(self._view.baseline)
         is_due = self._cancel_probes < len(departures)
-        is_due |= view.ledger.round >= self._probed_in_round + _ROUNDS_BETWEEN_CANCEL_PROBES
+        is_due |= view.round.number >= self._probed_in_round + _ROUNDS_BETWEEN_CANCEL_PROBES
         # Without ignore_eos, a reply may end by itself before the probe could tell anything.
-        if not is_due or is_orphan_known(view) or (self.late.is_running and "ignore_eos" in self.late.untried):
+        if (
+            not is_due
+            or self._history.judge.is_proven(ORPHAN)
+            or (self.late.is_running and "ignore_eos" in self.late.untried)
+        ):
             return None
         return departures[self._cancel_probes % len(departures)]
 
@@ -168,7 +172,7 @@ class IdleChecks:
             await cancel_trials.probe_cancels(self._target, self._history, departures)
             return
         while (departure := self._next_departure()) and (self.budget.routine_s > 0 or not self._cancel_probes):
-            self._cancel_probes, self._probed_in_round = self._cancel_probes + 1, self._view.ledger.round
+            self._cancel_probes, self._probed_in_round = self._cancel_probes + 1, self._view.round.number
             if not await cancel_trials.probe_cancels(self._target, self._history, (departure,)):
                 return
             if self._view.profile.mode != "hunt":

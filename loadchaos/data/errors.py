@@ -1,6 +1,8 @@
 """The errors that a user can mend, and the exit statuses."""
 
+import traceback
 from enum import IntEnum
+from pathlib import PurePath
 
 
 class Exit(IntEnum):
@@ -37,3 +39,9 @@ class InconclusiveError(LoadchaosError):
 
 class ServerDownError(Exception):
     """The judge has found that the server can no longer be tested as it is."""
+
+
+def describe_bug(error: Exception) -> str:
+    """Its message is left out, since it may quote a prompt."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {PurePath(place.filename).name}:{place.lineno}"

@@ -8,6 +8,7 @@ from loadchaos.data.action import Terms
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.codes import Code
 from loadchaos.data.exchange import Ending, Exchange, Reply, Row
+from loadchaos.data.excuses import Excuse
 from loadchaos.data.finding import Symptom
 from loadchaos.data.histogram import Histogram
 from loadchaos.data.op import Api, Op
@@ -89,6 +90,7 @@ class RoundEnded(Event):
     cpu: float = 0.0
     """The share of one core that the busiest worker used."""
     gauges: Gauges | None = None
+    workers: int = 0
 
 
 class TrialBegan(Event):
@@ -150,6 +152,8 @@ class Ended(Event):
     twin: Exchange | None = None
     """The exchange that `expect.same` held this one to, where this one is evidence."""
     transit: Transit | None = None
+    excused: tuple[Excuse, ...] = ()
+    bugs: dict[str, str] | None = None
 
 
 class OwnFailure(Struct):

@@ -6,12 +6,18 @@ from msgspec import Struct, field
 
 from loadchaos.data.codes import Code
 from loadchaos.data.exchange import Exchange, Outcome, Row
+from loadchaos.data.excuses import Excuse
 from loadchaos.data.op import Op
 
 Severity = Literal["error", "warning"]
 Confidence = Literal["certain", "control", "hint"]
 """`certain`: no model can excuse it. `control`: an error only if it does not happen alone. `hint`: a warning."""
 
+Key = tuple[str, str]
+"""A finding's code and cause."""
+
+FAILURE_CODES = ("server-error", "stream-cut", "stalled", "server-log")
+"""A dying server causes these."""
 RECENT_CANCEL_S = 5.0
 OTHER_CAUSES = "other causes"
 """The cause of the finding that holds a code's rare causes, once it has too many to list."""
@@ -35,6 +41,11 @@ class Symptom(Struct, frozen=True):
     """The name of the check that objects. The finding's rate is over the requests on which it could have failed."""
 
 
+def may_be_a_casualty(symptom: Symptom) -> bool:
+    """Whether a death of the server would explain it. Of the hints, only a failed request is grave enough."""
+    return symptom.code in FAILURE_CODES and (symptom.confidence != "hint" or symptom.code == "server-error")
+
+
 class Judgement(Struct, frozen=True):
     outcome: Outcome
     symptoms: list[Symptom] = []
@@ -42,6 +53,10 @@ class Judgement(Struct, frozen=True):
     """The reply got far enough for its workload's promise to be checked."""
     checked: tuple[str, ...] = ()
     """The names of the checks that could have failed on this exchange."""
+    excused: tuple[Excuse, ...] = ()
+    """For each symptom that was left out, the rule."""
+    bugs: dict[str, str] | None = None
+    """The checks that threw, each with what it threw."""
 
 
 class SentOp(Struct):

@@ -84,3 +84,13 @@ class IsItRepeatable(Question, frozen=True):
     """So many are worth sending even if time does not allow for all."""
     new_prompts: int = 0
     """So many witnesses with new facts are to be sent too, to see how often the model itself gets one wrong."""
+
+
+class DoesItNeedThisRound(Question, frozen=True):
+    """A witness deviated in the last round. What made it do so may be rare outside that kind of round."""
+
+
+class IsItALeak(Question, frozen=True):
+    """Memory has kept growing. Does it go on under requests that the server has seen before?"""
+
+    bytes_per_request: float

@@ -76,6 +76,7 @@ class Meter:
         if row.probe:
             return
         ended.symptoms, ended.checked, is_evidence = tuple(judgement.symptoms), judgement.checked, False
+        ended.excused, ended.bugs = judgement.excused, judgement.bugs
         if exchange.op.upstream:
             ended.transit = transit(exchange, exchange.op.upstream)
         if ended.symptoms and len(self._examples) > _MOST_CAUSES:

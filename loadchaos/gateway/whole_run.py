@@ -15,9 +15,8 @@ from loadchaos.data.upstream import Transit
 from loadchaos.gateway import plan
 from loadchaos.gateway.cases import CASES, Family
 from loadchaos.gateway.reply import REPLACED
-from loadchaos.judge.ledger import Occurrence
-from loadchaos.judge.rules import rule_for
-from loadchaos.judge.view import ServerCheck, View, covered
+from loadchaos.judge.check import Measurements, Occurrence, Said, ServerCheck, Standing, covered
+from loadchaos.judge.view import View
 from loadchaos.traffic import per_api
 
 QUOTA = Check("The gateway serves as many at once as at the start", "leak", "the run ended before it was counted again")
@@ -52,17 +51,18 @@ class Gateway(ServerCheck):
         self._most_connections = 0
         self._growth: list[tuple[int, int]] = []
         """For each ordinary round: the connections beyond any earlier count, and the most requests open at once."""
+        self._leaks_connections = False
         self._outages = self._bypassed = 0
 
-    def take(self, event: Event) -> None:
+    def take(self, event: Event) -> Iterator[Said]:
         label = self.view.round.began.label
         match event:
             case events.Ended() if event.transit:
                 self._count(event.transit, is_checked=bool(event.checked))
             case events.UpstreamCounted():
-                self._count_connections(event, is_ordinary=label not in (plan.CROWD, plan.LATENCY))
-            case events.RoundEnded() if label == plan.CROWD and not self.view.outage:
-                self._count_crowd(event.at)
+                yield from self._count_connections(event, is_ordinary=label not in (plan.CROWD, plan.LATENCY))
+            case events.RoundEnded() if label == plan.CROWD and not self.view.round.went_down:
+                yield from self._count_crowd(event.at)
             case events.RoundEnded():
                 self._outages += label == plan.OUTAGE
 
@@ -87,7 +87,7 @@ class Gateway(ServerCheck):
             for into, seconds in zip((added.first, added.gap, added.longest_gap), transit.added_s, strict=True):
                 histogram.record(into, (seconds,))
 
-    def _count_crowd(self, at: float) -> None:
+    def _count_crowd(self, at: float) -> Iterator[Said]:
         served, waited_s = self._beside, self.recount_in_s
         self._crowds.append(served)
         self.recount_in_s = 0
@@ -100,14 +100,14 @@ class Gateway(ServerCheck):
                 f"and {served} after the cancels and failures, even after {waited_s:.0f} s of rest"
             )
             title, promise = "The gateway loses capacity", "A request that has ended gives its place back."
-            self.view.ledger.add(Occurrence(Symptom("leak", "capacity", title, promise, seen), at, traffic=[]))
+            yield (Occurrence(Symptom("leak", "capacity", title, promise, seen), at, traffic=[]))
         self._beside, self._is_rate_limited = 0, False
 
-    def _count_connections(self, event: events.UpstreamCounted, *, is_ordinary: bool) -> None:
+    def _count_connections(self, event: events.UpstreamCounted, *, is_ordinary: bool) -> Iterator[Said]:
         """A pool that fills grows ever more slowly, and a leak does not."""
         gained = max(0, event.connections - self._most_connections)
         self._most_connections += gained
-        if not is_ordinary or ("leak", "connections") in self.view.ledger.cases:
+        if not is_ordinary or self._leaks_connections:
             return
         self._growth.append((gained, event.most_open))
         gains, peak = [each for each, _ in self._growth], max(most for _, most in self._growth)
@@ -120,7 +120,11 @@ class Gateway(ServerCheck):
                 f"over {len(gains)} rounds that had at most {peak} requests open at once"
             )
             title, promise = "The gateway leaks connections to the upstream", "A connection is reused or closed."
-            self.view.ledger.add(Occurrence(Symptom("leak", "connections", title, promise, seen), event.at, traffic=[]))
+            self._leaks_connections = True
+            yield (Occurrence(Symptom("leak", "connections", title, promise, seen), event.at, traffic=[]))
+
+    def measure(self, into: Measurements) -> None:
+        into.gateway = self.figures
 
     def coverage(self) -> Iterator[Coverage]:
         profile, baseline = self.view.profile, self.view.baseline
@@ -137,7 +141,7 @@ class Gateway(ServerCheck):
             check = Check(f"{case.description[0].upper()}{case.description[1:]} ({name})", _CODES[case.family], why)
             yield covered(check, self._cases[name])
 
-    def doubts(self) -> Iterator[str]:
+    def doubts(self, standing: Standing) -> Iterator[str]:
         finished = self.view.finished
         if finished and finished.complete and not self.figures.forwarded:
             yield "no request of the load reached the scripted upstream"
@@ -145,11 +149,11 @@ class Gateway(ServerCheck):
             yield f"{self._bypass_words}; have the gateway send this model nowhere else, and turn its cache off"
         if self.view.baseline.refuses(plan.GATEWAY):
             yield f"no gateway was tested: {self.view.baseline.features[plan.GATEWAY].why}"
-        for (code, cause), case in self.view.ledger.cases.items():
-            is_replaced = (code, per_api.unqualified(cause)[0]) == ("altered", REPLACED)
-            if is_replaced and not rule_for(case.finding, self.view.profile.findings):
+        for finding in standing.findings:
+            is_replaced = (finding.code, per_api.unqualified(finding.cause)[0]) == ("altered", REPLACED)
+            if is_replaced and (finding.code, finding.cause) not in standing.accepted:
                 yield (
-                    f"the replies of {case.finding.id} may be a fallback's answers or hidden failures; "
+                    f"the replies of {finding.id} may be a fallback's answers or hidden failures; "
                     "turn fallbacks off, or point them at the scripted upstream"
                 )
 

@@ -1,20 +1,23 @@
-"""Where the model may explain a symptom, such requests are sent alone. It is a fault if it is rarer that way."""
+"""Where the model may explain a symptom, such requests are sent alone. It is a fault if it is rarer that way.
+
+Such a symptom is filed as a warning. After the load, a question asks for requests like those that showed it to be sent
+one at a time. It becomes an error once so many of them were clean that its rate under load cannot be the model's.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from loadchaos import apis
-from loadchaos.checks.reply.verdict import judge
 from loadchaos.data import events
 from loadchaos.data.events import Event
 from loadchaos.data.exchange import Exchange
-from loadchaos.data.finding import SentOp
+from loadchaos.data.finding import Finding, Key, SentOp
 from loadchaos.data.op import Op
 from loadchaos.data.questions import DoesItHappenAlone, Question
 from loadchaos.data.stats import at_least, wilson
-from loadchaos.judge.ledger import Case, Key
+from loadchaos.judge.ledger import Entry, Ledger
 from loadchaos.judge.rates import ANY_CHECK
-from loadchaos.judge.view import ServerCheck, View
+from loadchaos.judge.view import View
 
 _CHANCE = 0.001
 """The accepted chance of blaming the server for something that the model does as often alone."""
@@ -37,14 +40,14 @@ def _controls_needed(rate: float, recurrences: int) -> int | None:
     return None
 
 
-def _kind_of(case: Case) -> frozenset[str]:
-    """The ingredients that a request must have for it to be one that could have shown the case."""
-    return frozenset(case.finding.ingredients if case.finding.count >= _TELLING_COUNT else ())
+def _kind_of(entry: Entry) -> frozenset[str]:
+    """The ingredients that a request must have for it to be one that could have shown the entry."""
+    return frozenset(entry.finding.ingredients if entry.finding.count >= _TELLING_COUNT else ())
 
 
-def _is_refusal(case: Case) -> bool:
+def _is_refusal(entry: Entry) -> bool:
     """Its controls ask whether the same request is valid, not how often the symptom comes."""
-    return case.finding.code == "server-error"
+    return entry.finding.code == "server-error"
 
 
 def _wording(op: Op) -> int:
@@ -54,9 +57,9 @@ def _wording(op: Op) -> int:
 
 @dataclass
 class _Trial:
-    """The controls of one case. They add up over a run, since a slow server has time for few after each round."""
+    """The controls of one entry. They add up over a run, since a slow server has time for few after each round."""
 
-    case: Case
+    entry: Entry
     began: events.ControlsBegan
     round: int
     first_count: int
@@ -74,51 +77,60 @@ class _Trial:
 
     @property
     def happens_alone(self) -> bool:
-        if _is_refusal(self.case) or self.needed is None:
+        if _is_refusal(self.entry) or self.needed is None:
             return self.recurrences > 0
         return self.recurrences > 1 and self.recurrences >= self.rate / 2 * self.sent
 
     @property
     def needed(self) -> int | None:
         """How many controls prove the server at fault, if no more of them recur; None if no number would."""
-        if _is_refusal(self.case):
+        if _is_refusal(self.entry):
             # Whether a request is valid is not a matter of chance.
-            return None if self.recurrences else 2 * len(self.case.finding.examples) or None
+            return None if self.recurrences else 2 * len(self.entry.finding.examples) or None
         return _controls_needed(self.rate, self.recurrences) if self.began.count >= LEAST_COUNT else None
 
 
-class Controls(ServerCheck):
-    reads = (events.ControlsBegan, events.SentAlone, events.ControlsEnded)
-
-    def __init__(self, view: View) -> None:
-        super().__init__(view)
+class Controls:
+    def __init__(self, view: View, ledger: Ledger) -> None:
+        self.view, self._ledger = view, ledger
         self._trial: _Trial | None = None
         self._earlier: dict[Key, _Trial] = {}
         self._unplaced: events.ControlsBegan | None = None
         """The start of stored controls that name their finding as an earlier release did."""
 
-    def waiting(self) -> list[Case]:
+    def waiting(self) -> list[Entry]:
         """Controls run again only when the evidence has doubled, so that a model's habit costs a night little."""
-        listed = (case for case in self.view.ledger.cases.values() if case.finding.id)
-        cases = (case for case in listed if case.needs_control and case.severity == "warning")
-        return [case for case in cases if case.finding.count >= 2 * case.controlled_at or self._is_unfinished(case)]
+        listed = (entry for entry in self._ledger.entries.values() if entry.finding.id)
+        entries = (entry for entry in listed if entry.needs_control and entry.severity == "warning")
+        return [
+            entry for entry in entries if entry.finding.count >= 2 * entry.controlled_at or self._is_unfinished(entry)
+        ]
 
-    def _is_unfinished(self, case: Case) -> bool:
+    def undecided(self) -> list[Finding]:
+        """The warnings whose controls neither proved nor excused them. More occurrences would help."""
+        entries = self._ledger.entries.values()
+        return [
+            entry.finding
+            for entry in entries
+            if entry.controlled_at and entry.severity == "warning" and not entry.happens_alone
+        ]
+
+    def _is_unfinished(self, entry: Entry) -> bool:
         """Whether its controls of an earlier round ran out of time on their way to a proof."""
-        trial = self._carried_over(case)
-        if trial is None or trial.recurrences or trial.round == self.view.ledger.round:
+        trial = self._carried_over(entry)
+        if trial is None or trial.recurrences or trial.round == self.view.round.number:
             return False
-        return case.in_load > 0 and trial.sent < (trial.needed or 0)
+        return entry.in_load > 0 and trial.sent < (trial.needed or 0)
 
-    def questions(self, now: float) -> Iterator[Question]:
-        for case in self.waiting() if self.view.round.load_ended else ():
-            yield self._question(case)
+    def questions(self) -> Iterator[Question]:
+        for entry in self.waiting() if self.view.round.load_ended else ():
+            yield self._question(entry)
 
-    def _question(self, case: Case) -> DoesItHappenAlone:
-        finding, keys, peers = case.finding, set(case.keys), self._peers(case)
-        ops = [example.exchange.op for example in finding.examples] if case.in_load else []
+    def _question(self, entry: Entry) -> DoesItHappenAlone:
+        finding, keys, peers = entry.finding, set(entry.keys), self._peers(entry)
+        ops = [example.exchange.op for example in finding.examples] if entry.in_load else []
         count, out_of, is_fresh = sum(request.row.key in keys for request in peers), len(peers), False
-        if ops and not _is_refusal(case):
+        if ops and not _is_refusal(entry):
             # The failing requests would be a biased sample: at temperature 0, other prompts fail alone in their stead.
             ops += [request.op for request in peers if apis.promises_of(request.op).max_tokens]
             prompts = {request.row.key: _wording(request.op) for request in peers}
@@ -127,19 +139,19 @@ class Controls(ServerCheck):
             # With only one or two prompts at fault, a new prompt would hide what the model does with just those.
             if is_fresh := len(failing) >= LEAST_COUNT:
                 count, out_of = len(failing), len(set(prompts.values()))
-        if ops and (earlier := self._carried_over(case)):
+        if ops and (earlier := self._carried_over(entry)):
             # They go on where they stopped, so that the same few requests are not counted again and again.
             ops = ops[earlier.sent % len(ops) :] + ops[: earlier.sent % len(ops)]
         return DoesItHappenAlone(finding.code, finding.cause, count, out_of, ops, is_fresh)
 
-    def _peers(self, case: Case) -> list[SentOp]:
+    def _peers(self, entry: Entry) -> list[SentOp]:
         """The recent requests that could have shown it."""
-        common = _kind_of(case)
+        common = _kind_of(entry)
         return [
             request
             for request in self.view.traffic.ended
-            if request.row.workload in case.triggers.workloads
-            and self.view.ledger.denominators.could_fail(request, case.checks)
+            if request.row.workload in entry.triggers.workloads
+            and self._ledger.denominators.could_fail(request, entry.checks)
             and (request.row.outcome == "completed" or request.row.flagged)
             and common.issubset(request.op.tags)
             and not request.op.expect.invalid
@@ -149,15 +161,15 @@ class Controls(ServerCheck):
         """How many more controls to send, and whether they can prove anything only if all of them are sent."""
         if (trial := self._trial) is None or trial.happens_alone or trial.is_broken_off:
             return 0, False
-        few = len(trial.case.finding.examples)
+        few = len(trial.entry.finding.examples)
         return max(0, (trial.needed or few) - trial.sent), trial.sent >= few
 
     def take(self, event: Event) -> None:
         match event:
             case events.ControlsBegan():
-                case = self.view.ledger.cases.get((event.code, event.cause))
-                self._trial = self._begin(case, event) if case and case.severity == "warning" else None
-                self._unplaced = None if case else event
+                entry = self._ledger.entries.get((event.code, event.cause))
+                self._trial = self._begin(entry, event) if entry and entry.severity == "warning" else None
+                self._unplaced = None if entry else event
             case events.SentAlone():
                 if self._unplaced:
                     self._trial, self._unplaced = self._begin_by_request(self._unplaced, event.exchange), None
@@ -168,12 +180,12 @@ class Controls(ServerCheck):
                 self._trial = None
 
     def _count(self, trial: _Trial, control: Exchange) -> None:
-        case, judgement = trial.case, judge(control, self.view.baseline)
-        key = case.finding.code, case.finding.cause
+        entry, judgement = trial.entry, self.view.judge_reply(control, self.view.baseline)
+        key = entry.finding.code, entry.finding.cause
         recurs = any((symptom.code, symptom.cause) == key for symptom in judgement.symptoms)
         # A request that may be refused counts as completed when it is, yet it shows nothing.
         is_answered = control.row.outcome == "completed" and not control.reply.error
-        could_recur = ANY_CHECK in case.checks or not case.checks.isdisjoint(judgement.checked)
+        could_recur = ANY_CHECK in entry.checks or not entry.checks.isdisjoint(judgement.checked)
         if recurs or (is_answered and could_recur):
             trial.sent += 1
             trial.recurrences += recurs
@@ -185,42 +197,42 @@ class Controls(ServerCheck):
 
     def _begin_by_request(self, began: events.ControlsBegan, control: Exchange) -> _Trial | None:
         """The first control of a refusal is its first example, sent again."""
-        for case in self.waiting():
-            is_example = any(example.exchange.op.body == control.op.body for example in case.finding.examples)
-            if case.finding.code == began.code and is_example:
-                return self._begin(case, began)
+        for entry in self.waiting():
+            is_example = any(example.exchange.op.body == control.op.body for example in entry.finding.examples)
+            if entry.finding.code == began.code and is_example:
+                return self._begin(entry, began)
         return None
 
-    def _carried_over(self, case: Case) -> _Trial | None:
+    def _carried_over(self, entry: Entry) -> _Trial | None:
         """The earlier controls that still count. Clean ones lapse when many new cases come, which may differ."""
-        earlier = self._earlier.get((case.finding.code, case.finding.cause))
+        earlier = self._earlier.get((entry.finding.code, entry.finding.cause))
         if earlier is None or earlier.happens_alone or earlier.is_broken_off:
             return None
-        if not _kind_of(case) <= earlier.kind:
+        if not _kind_of(entry) <= earlier.kind:
             return None  # Most of them were of other kinds, and say nothing of the kind that fails.
-        return earlier if earlier.recurrences or case.finding.count < 2 * earlier.first_count else None
+        return earlier if earlier.recurrences or entry.finding.count < 2 * earlier.first_count else None
 
-    def _begin(self, case: Case, event: events.ControlsBegan) -> _Trial:
-        trial = _Trial(case, event, self.view.ledger.round, case.finding.count, _kind_of(case))
-        if earlier := self._carried_over(case):
+    def _begin(self, entry: Entry, event: events.ControlsBegan) -> _Trial:
+        trial = _Trial(entry, event, self.view.round.number, entry.finding.count, _kind_of(entry))
+        if earlier := self._carried_over(entry):
             trial.first_count, trial.sent, trial.recurrences = earlier.first_count, earlier.sent, earlier.recurrences
-        self._earlier[case.finding.code, case.finding.cause] = trial
+        self._earlier[entry.finding.code, entry.finding.cause] = trial
         return trial
 
     def _rule(self, trial: _Trial) -> None:
-        case, ledger = trial.case, self.view.ledger
+        entry, ledger = trial.entry, self._ledger
         counts = f"{trial.began.count} of {trial.began.peers} such requests under load, "
         counts += f"{trial.recurrences} of {trial.sent} with no other load"
-        case.happens_alone = trial.happens_alone or not case.in_load
-        if not case.in_load:
-            ledger.rule(case, "warning", "It happened to a request that was sent with no other load.")
-        elif case.happens_alone:
-            ledger.rule(case, "warning", f"{counts}: the model or a setting may explain it.")
+        entry.happens_alone = trial.happens_alone or not entry.in_load
+        if not entry.in_load:
+            ledger.settle(entry, "warning", "It happened to a request that was sent with no other load.")
+        elif entry.happens_alone:
+            ledger.settle(entry, "warning", f"{counts}: the model or a setting may explain it.")
         elif trial.needed is not None and trial.sent >= trial.needed:
             # The few controls of a refusal show that the request is valid, not that the refusal needs load.
-            if _is_refusal(case):
-                ledger.rule(case, "error", f"{counts}: the server took the same request, so it is valid.")
+            if _is_refusal(entry):
+                ledger.settle(entry, "error", f"{counts}: the server took the same request, so it is valid.")
             else:
-                ledger.rule(case, "error", f"{counts}: it happens only under load.")
+                ledger.settle(entry, "error", f"{counts}: it happens only under load.")
         else:
-            ledger.rule(case, "warning", f"{counts}: too few to tell the server from the model.")
+            ledger.settle(entry, "warning", f"{counts}: too few to tell the server from the model.")

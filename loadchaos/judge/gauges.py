@@ -12,6 +12,8 @@ from loadchaos.data.record import Gauges
 from loadchaos.judge.occupancy import Occupancy
 from loadchaos.judge.restarts import Processes, Restart
 
+KV_NOISE = 0.0005
+"""A KV gauge that is up by less than this share may only be rounded differently."""
 _OTHERS_SHARE, _OTHERS_TOKENS = 0.3, 50
 """The prompt counter may exceed our own count by this much, for retries and for health checks."""
 _BYTES_PER_TOKEN = 4
@@ -62,11 +64,18 @@ class GaugeState:
         self._least_busy = inf
         self.stuck = self.stuck_kv = 0.0
         """What the server is known to hold for nobody, so that only more of it is news."""
+        self.kv_before = 0.0
+        """`stuck_kv` as it was before the latest look at the idle server."""
 
     def end_baseline(self) -> None:
         """Only requests that were there all along are the idle level. Any more may be orphans of the baseline's own."""
         if self.last:
             self.stuck, self.stuck_kv = self._least_busy, self.last.kv or 0
+
+    def take_idle_kv(self, in_use: float) -> None:
+        self.kv_before = self.stuck_kv
+        if in_use - self.stuck_kv > KV_NOISE:
+            self.stuck_kv = in_use
 
     def shows(self, habit: Habit, baseline: Baseline) -> bool:
         """Whether the gauges follow our traffic in this way, and ours alone."""

@@ -110,16 +110,16 @@ class Denominators:
             if len(steps) < _MOST_SWEEP_STEPS:
                 steps.append(boundary.Step(op.level, frozenset((each.code, each.cause) for each in symptoms)))
 
-    def count_for(self, check: str, request: SentOp) -> None:
-        """Count a request for a check that spans the history, and so is not among those of its reply."""
-        self._pending[kind_of(request, (check,), replica=self._replica_of(request))] += 1
-
-    def add(self, check: str, requests: int) -> None:
-        """Count requests of which only the number is known."""
-        self._totals[check, "", ""] += requests
+    def add(self, check: str, requests: SentOp | int) -> None:
+        """Count for a check that spans the history: one request, or some of which only the number is known."""
+        if isinstance(requests, int):
+            self._totals[check, "", ""] += requests
+        else:
+            checks = () if check == ANY_CHECK else (check,)
+            self._pending[kind_of(requests, checks, check == ANY_CHECK, self._replica_of(requests))] += 1
 
     def discount(self, request: SentOp, check: str) -> None:
-        """A request that a dead server failed could not have shown any other fault."""
+        """A request that was lost to an outage or an action could not have shown any other fault."""
         checks = () if check == ANY_CHECK else (check,)
         self._pending[kind_of(request, checks, True, self._replica_of(request))] -= 1
 

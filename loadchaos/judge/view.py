@@ -1,25 +1,36 @@
-"""What all server checks need to know of the run so far, and the form that each of them has."""
+"""The view: what the history has shown so far, in the form in which checks need it.
+
+It is made from the events alone, and holds no verdict. Every check reads the same view, and none may change it.
+"""
 
 from collections import Counter, deque
-from collections.abc import Iterable
-from typing import ClassVar
+from dataclasses import dataclass
+from typing import Protocol
 
-from loadchaos.checks.reply.verdict import judge
-from loadchaos.data import events
-from loadchaos.data.baseline import Habit
-from loadchaos.data.coverage import Check, Coverage
+from loadchaos.data import events, histogram
+from loadchaos.data.baseline import Baseline, Habit
 from loadchaos.data.events import Event
-from loadchaos.data.exchange import Exchange, Row
-from loadchaos.data.finding import SentOp, Symptom
+from loadchaos.data.exchange import Exchange, Row, answered
+from loadchaos.data.finding import Judgement, SentOp, Symptom, may_be_a_casualty
 from loadchaos.data.profile import Profile
-from loadchaos.data.questions import Question
 from loadchaos.data.record import TesterHealth
+from loadchaos.judge.causes import CONNECT
 from loadchaos.judge.gauges import GaugeState
 from loadchaos.judge.learned import Knowledge
-from loadchaos.judge.ledger import Ledger, Occurrence
+from loadchaos.judge.occupancy import Reading
 from loadchaos.judge.patience import Allowance, prefill_s
+from loadchaos.judge.restarts import Restart
 from loadchaos.judge.traffic import Traffic
+from loadchaos.judge.windows import Windows
 
+HOLD_S = 3.0
+"""The server has outlived a failure once it has served a later request and lived this long. A crash takes seconds."""
+EVIDENCE_S = 90.0
+"""How far back a finding's traffic goes, and so about the longest that a replay takes."""
+MOST_FAILURES = 20_000
+"""This bounds the memory of the failures that the server has not yet outlived."""
+_RELOAD_S = 180.0
+"""While a replica's page gives no answer, it has this long to return as a new process."""
 _BACKLOG_WINDOW_S = 60.0
 _MOST_CROWDING = 3
 """A machine that has grown crowded stretches the allowance for prefill by at most this factor."""
@@ -27,13 +38,33 @@ _TOKENS_TO_TIME = 16
 """The time of a shorter reply is mostly that of its prompt, and says little of what a token costs."""
 
 
+class ReplyJudge(Protocol):
+    """All the checks of one reply, as one pure function."""
+
+    def __call__(self, exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) -> Judgement: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """A request that the server failed, and that no window excuses."""
+
+    at: float
+    row: Row
+    code: str
+    cause: str
+    is_certain: bool = True
+
+
 class RoundState:
     def __init__(self, began: events.RoundBegan) -> None:
         self.began = began
         self.outcomes: Counter[str] = Counter()
+        """A loss that a window allows counts as `allowed`."""
         self.last_output = began.at
         self.sending_ended: float | None = None
         self.load_ended = began.number == 0
+        self.went_down = False
+        """Its load was given up, because the server could no longer be tested."""
         self.unanswered_since: float | None = None
         """The first failure or refusal after which no request has been served."""
         self.moving: dict[str, dict[str, events.Headway]] = {}
@@ -42,111 +73,233 @@ class RoundState:
         """When each worker that still has load last told of its streams."""
         self.gap_s = self.token_cost_s = 0.0
 
+    @property
+    def number(self) -> int:
+        return self.began.number
+
     def headway(self, key: str) -> events.Headway | None:
         return next((streams[key] for streams in self.moving.values() if key in streams), None)
 
 
 class View:
-    def __init__(self, profile: Profile) -> None:
-        self.profile = profile
+    def __init__(self, profile: Profile, judge_reply: ReplyJudge) -> None:
+        self.profile, self.judge_reply = profile, judge_reply
         self._knowledge = Knowledge()
         self.baseline = self._knowledge.baseline
         self.now = 0.0
         self.traffic = Traffic()
-        self.ledger = Ledger(self.traffic, profile.findings)
+        self.windows = Windows()
         self.gauges = GaugeState(profile.target)
         self.round = RoundState(events.RoundBegan(0, 0))
         self.is_serving = False
-        """False while loadchaos starts, stops or signals the server."""
+        """False before the server's first answer, while loadchaos restarts it after an outage, and after the run."""
+        self.healthy_since = 0.0
+        """No traffic from before this moment is needed to explain a symptom."""
+        self.lived_until = 0.0
+        """The server is known to have outlived whatever failed before this moment."""
+        self.failures: list[Failure] = []
+        """Those since `lived_until`. A death may yet explain them."""
+        self.exit: events.Exited | None = None
+        """The end of the launched process, unless it was our doing."""
         self.log: deque[events.Logged] = deque(maxlen=200)
-        """The entries since the server was last known to be healthy."""
-        self.outage: Occurrence | None = None
-        """Set when the server can no longer be tested as it is. It is filed once every client has left."""
+        """The entries since the server was last known to be healthy, without those that it also logs at its start."""
         self.tester = TesterHealth()
-        self.paused_s = self.resumed_at = 0.0
-        """How long the tester has been paused in all, and when its last pause ended."""
         self.finished: events.Finished | None = None
         self.is_replay = False
         """The requests are those of a known finding, sent again."""
         self.crowding = self._crowding_at_baseline = 1.0
+        self._crowding_under_load: histogram.Histogram = {}
+        self._has_served = self._ping_was_refused = False
+        self._logged_at_start: set[str] = set()
 
     def take(self, event: Event) -> None:
         if event.at > self.now:
             self.now = event.at
+        # These two come for every request, so they are tried first.
+        if type(event) is events.Sent:
+            self.traffic.start(SentOp(event.op, event.row, event.size))
+            return
+        if type(event) is events.Ended:
+            self._take_end(event)
+            return
         if type(event) in self._knowledge.reads:
             self._knowledge.take(event)
             self.baseline = self._knowledge.baseline
-        match event:
-            case events.Sent():
-                self.traffic.start(SentOp(event.op, event.row, event.size))
-            case events.Ended():
-                self._end(event.row)
-            case events.Flowed():
-                self.round.last_output = max(self.round.last_output, event.last_output)
-                self.traffic.newest_served = max(self.traffic.newest_served, event.newest_served)
-                if self.traffic.newest_served > (self.round.unanswered_since or 0):
-                    self.round.unanswered_since = None
-            case events.Snapshot():
-                self.round.moving[event.worker] = {headway.key: headway for headway in event.moving}
-                self.round.gap_s, self.round.reported_at[event.worker] = event.gap_s, event.at
-                if event.is_last:
-                    del self.round.reported_at[event.worker]
-            case events.Paused():
-                self.paused_s += event.at - max(event.since, min(self.resumed_at, event.at))
-                self.resumed_at = max(self.resumed_at, event.at)
-                self.round.last_output = max(self.round.last_output, event.at)
-            case events.Scraped():
-                self.crowding = event.crowding
-                self.gauges.take(event, in_flight=self.traffic.in_flight, failing=bool(self.ledger.held))
-            case events.Began():
-                self.gauges.began_unix = event.unix_time
-            case events.BaselineEnded():
-                self.ledger.healthy_since, self._crowding_at_baseline = event.at, event.crowding
-                self.gauges.end_baseline()
-            case events.RoundBegan():
-                self.is_replay = self.is_replay and event.kind == "script"
-                self.round, self.ledger.round = RoundState(event), event.number
-                self.traffic.begin_round()
-            case events.SendingEnded():
-                self.round.sending_ended = event.at
-            case events.LoadEnded() | events.LoadCleared():
-                self.round.load_ended = True
-            case events.LoadResumed():
-                self.round.last_output = event.at
-            case events.Disturbed():
-                self.is_serving = False
-            case events.Serving():
-                self.is_serving, self.outage, self.ledger.healthy_since = True, None, event.at
-                self.gauges.reset(event.at)
-                self.ledger.drop_held()
-                self.log.clear()
-            case events.TrialBegan():
-                self.ledger.healthy_since, self.is_replay = event.at, True
-                self.ledger.clear()
-                self.log.clear()
-            case events.Finished():
-                self.finished, self.is_serving = event, False
+        if type(event) in self.windows.reads:
+            self.windows.take(event)
+        self._take_progress(event)
+        self._take_signs_of_life(event)
+        self._take_course(event)
 
-    def _end(self, row: Row) -> None:
+    def _take_end(self, event: events.Ended) -> None:
+        row, round = event.row, self.round
         self.traffic.end(row)
+        if event.response:
+            self.traffic.replies.append(event.response.reply)
         if row.probe:
             return
-        round, end = self.round, row.end or row.sent
+        self.windows.count(row)
+        end, is_lost = row.end or row.sent, row.outcome in ("failed", "shed")
+        if is_lost and self.windows.allowing_failure(row):
+            round.outcomes["allowed"] += 1
+            return
         round.outcomes[row.outcome] += 1
-        if row.outcome in ("failed", "shed") and round.unanswered_since is None:
+        if is_lost and round.unanswered_since is None:
             round.unanswered_since = end
         elif row.outcome == "completed" and row.tokens >= _TOKENS_TO_TIME:
             round.token_cost_s = max(0.99 * round.token_cost_s, (end - row.sent) / row.tokens)
+        for symptom in event.symptoms:
+            self._note_failure(event.at, row, symptom)
+
+    def _note_failure(self, at: float, row: Row, symptom: Symptom) -> None:
+        if may_be_a_casualty(symptom) and len(self.failures) < MOST_FAILURES:
+            self.failures.append(Failure(at, row, symptom.code, symptom.cause, symptom.confidence == "certain"))
+
+    def _take_progress(self, event: Event) -> None:
+        """How the load and the tester are getting on."""
+        round, traffic = self.round, self.traffic
+        match event:
+            case events.Flowed():
+                round.last_output = max(round.last_output, event.last_output)
+                traffic.newest_served = max(traffic.newest_served, event.newest_served)
+                if traffic.newest_served > (round.unanswered_since or 0):
+                    round.unanswered_since = None
+                self._lived(min(traffic.newest_served, event.at - HOLD_S))
+            case events.Snapshot():
+                round.moving[event.worker] = {headway.key: headway for headway in event.moving}
+                round.gap_s, round.reported_at[event.worker] = event.gap_s, event.at
+                if event.is_last:
+                    del round.reported_at[event.worker]
+            case events.Paused() | events.LoadResumed():
+                round.last_output = max(round.last_output, event.at)
+            case events.Measured():
+                histogram.merge(self.tester.loop_lag, event.loop_lag)
+                self.tester.local_errors += sum(event.troubles.values())
+            case events.RoundEnded():
+                self.tester.cpu, self.tester.workers = max(self.tester.cpu, event.cpu), event.workers
+
+    def _take_signs_of_life(self, event: Event) -> None:
+        """What the server's process, gauges, log and probes show."""
+        match event:
+            case events.Scraped():
+                self._take_scrape(event)
+            case events.IdleWatched() if event.held:
+                self.gauges.stuck += event.held.requests
+            case events.KvWatched():
+                self.gauges.take_idle_kv(event.in_use)
+            case events.Logged() if not self._has_served and event.entry.kind == "traceback":
+                self._logged_at_start.add(event.entry.signature)
+            case events.Logged() if self.is_serving and event.entry.signature not in self._logged_at_start:
+                self.log.append(event)
+            case events.Exited() if self.is_serving and not self.windows.allowing("cut", event.at, event.at):
+                self.exit = event
+            case events.Probed() if not self.windows.allowing_failure(event.exchange.row):
+                for symptom in self.symptoms_of(event.exchange):
+                    self._note_failure(event.exchange.row.end or 0, event.exchange.row, symptom)
+            case events.StayedSilent():
+                for silence in event.silences:
+                    overdue_at = event.at - silence.lasted_s + silence.allowed_s
+                    if request := self.traffic.open.get(silence.key):
+                        self.failures.append(Failure(overdue_at, request.row, "stalled", "silent"))
+            case events.Pinged():
+                self._take_ping(event)
+
+    def _take_course(self, event: Event) -> None:
+        """The course of the run."""
+        match event:
+            case events.Began():
+                self.gauges.began_unix = event.unix_time
+            case events.BaselineEnded():
+                self.healthy_since, self._crowding_at_baseline = event.at, event.crowding
+                self.gauges.end_baseline()
+            case events.RoundBegan():
+                self.is_replay = self.is_replay and event.kind == "script"
+                self.round = RoundState(event)
+                self.traffic.begin_round()
+            case events.SendingEnded():
+                self.round.sending_ended = event.at
+            case events.LoadEnded():
+                self.round.load_ended = True
+            case events.LoadCleared():
+                self.round.load_ended = self.round.went_down = True
+            case events.Disturbed():
+                self.is_serving = False
+            case events.Serving():
+                self.is_serving = self._has_served = True
+                self.exit = None
+                self.gauges.reset(event.at)
+                self._start_afresh(event.at)
+            case events.TrialBegan():
+                self.is_replay = True
+                self._start_afresh(event.at)
+            case events.Finished():
+                self.finished, self.is_serving = event, False
+
+    def _start_afresh(self, at: float) -> None:
+        self.healthy_since, self.failures = at, []
+        self.log.clear()
+
+    def _take_scrape(self, scrape: events.Scraped) -> None:
+        gauges, self.crowding = self.gauges, scrape.crowding
+        if not self.round.load_ended:
+            histogram.record(self._crowding_under_load, [scrape.crowding])
+            self.tester.crowding = round(histogram.percentile_s(self._crowding_under_load, 50) or 1, 1)
+        may_be_down = self.windows.allowing("cut", gauges.last_at, scrape.at) is not None
+        gauges.take(scrape, in_flight=self.traffic.in_flight, failing=bool(self.failures) or may_be_down)
+        if gauges.restart and self.is_serving and self.windows.allowing("cut", gauges.restart.last_seen, scrape.at):
+            gauges.reset(scrape.at)  # An action that may cut requests may also have restarted the server.
+        elif scrape.gauges:
+            lag_s = 2 * scrape.gauges.lag_steps * self.baseline.gap_s
+            gauges.occupancy.take(Reading(scrape.began, scrape.gauges, gauges.stuck), self.traffic, lag_s)
+
+    def _take_ping(self, ping: events.Pinged) -> None:
+        was_refused_before = self._ping_was_refused and ping.attempt > 1
+        self._ping_was_refused = was_refused_before or ping.exchange.ending == "refused"
+        if not answered(ping.exchange):
+            return
+        refused = self._ping_was_refused or any(failure.cause == CONNECT for failure in self.failures)
+        cut = any(failure.code == "stream-cut" for failure in self.failures)
+        if refused and cut and self.profile.target.replicas == 1 and not self.gauges.restart:
+            self.gauges.restart = Restart("it cut its clients off, refused others, and came back", back_at=ping.at)
+        self._lived(ping.exchange.row.sent)
+
+    def _lived(self, until: float) -> None:
+        """The other replicas go on serving while one is down, so a later reply does not show that it lived."""
+        if self.has_died:
+            return
+        for process in self.gauges.processes.replicas:
+            if self.now - process.seen_at < _RELOAD_S:
+                until = min(until, process.seen_at)
+        self.lived_until = until
+        self.failures = [failure for failure in self.failures if failure.at >= until]
+
+    @property
+    def has_died(self) -> bool:
+        """Whether the server's process has exited, or was seen to have restarted, by no doing of ours."""
+        return self.exit is not None or self.gauges.restart is not None
+
+    @property
+    def came_back_by_itself(self) -> bool:
+        return self.gauges.restart is not None and self.exit is None
+
+    def quiet_since(self, now: float) -> float:
+        """Since when the load has had no output, and no window has allowed that."""
+        return max(self.round.last_output, self.windows.silence_counts_from(now))
+
+    def evidence(self, at: float, culprit: str = "", *, with_kin: bool = True) -> list[SentOp]:
+        """The requests that led up to a moment. The kin of a probe are the earlier probes that shared its cache."""
+        since = max(self.healthy_since, at - EVIDENCE_S)
+        return self.traffic.leading_to(at, since=since, culprit=culprit, with_kin=with_kin)
 
     def gauges_show(self, habit: Habit) -> bool:
         return self.gauges.shows(habit, self.baseline)
 
     def symptoms_of(self, exchange: Exchange) -> list[Symptom]:
-        return judge(exchange, self.baseline).symptoms
+        return self.judge_reply(exchange, self.baseline).symptoms
 
     def objects_to(self, exchange: Exchange) -> bool:
         """Whether it has a symptom that is more than a hint."""
-        return any(each.confidence != "hint" for each in self.symptoms_of(exchange))
+        return any(symptom.confidence != "hint" for symptom in self.symptoms_of(exchange))
 
     def allowance(self, now: float) -> Allowance:
         """How patient to be at this moment, given what the server has been asked to do."""
@@ -170,38 +323,6 @@ class View:
             return self.round.headway(row.key) is None
         # A prompt is prefilled to its end even when its client has left.
         return bool(row.left) and now - row.end < prefill_s([request.size] * 4, self.baseline)
-
-
-class ServerCheck:
-    """A fold over some kinds of event. It files symptoms in the ledger, asks questions and tells its coverage."""
-
-    reads: ClassVar[tuple[type[Event], ...]] = ()
-
-    def __init__(self, view: View) -> None:
-        self.view = view
-
-    def take(self, event: Event) -> None:
-        """Called for each event of a kind in `reads`, after the state has taken it."""
-
-    def questions(self, now: float) -> Iterable[Question]:
-        """Called often during a load, and once after it. It must change nothing that a finding depends on."""
-        return ()
-
-    def coverage(self) -> Iterable[Coverage]:
-        return ()
-
-    def doubts(self) -> Iterable[str]:
-        """The reasons why the run cannot pass, even with no error."""
-        return ()
-
-    def caveats(self) -> Iterable[str]:
-        """What limits the worth of a pass, without standing in its way."""
-        return ()
-
-
-def covered(check: Check, judged: int, why_not: str = "") -> Coverage:
-    """`why_not` takes the place of the check's usual reason."""
-    return Coverage(check.name, check.code, judged, "" if judged else why_not or check.why_not)
 
 
 def excerpt(lines: events.LogLines, since: float) -> str:

@@ -96,12 +96,12 @@ class Trials:
         return f"the server refused {len(refused)} of {len(answered)} requests (HTTP {statuses})"
 
     async def _make_healthy(self) -> None:
-        target, view, verdict = self.target, self.history.view, self.history.judge.liveness
-        has_leaked = view.gauges.stuck or any(code == "leak" for code, _ in view.ledger.cases)
-        if verdict.is_down or (target.process.can_restart and has_leaked):
-            if not (verdict.came_back_by_itself or target.process.can_restart or await self._answers_again()):
+        target, view, judge = self.target, self.history.view, self.history.judge
+        has_leaked = view.gauges.stuck or any(code == "leak" for code, _ in judge.causes)
+        if judge.is_down or (target.process.can_restart and has_leaked):
+            if not (view.came_back_by_itself or target.process.can_restart or await self._answers_again()):
                 raise CannotRestartError(f"the server is down, and the next trial needs it restarted: {_NEEDS_RESTART}")
-            by_itself = verdict.came_back_by_itself or not target.process.can_restart
+            by_itself = view.came_back_by_itself or not target.process.can_restart
             await recovery.restart(target, self.history, by_itself=by_itself)
         elif view.gauges.stuck and can_watch(view):
             # Each scrape lowers what is known to be stuck, as the orphans of the last trial run to their end.
@@ -195,7 +195,7 @@ async def open_trials(
             await learn.learn(target, history, rounds.pool)
         except ServerDownError:
             await recovery.clear_outage(target, history, rounds.pool)
-            seen = history.view.outage.symptom.seen if history.view.outage else "it is down"
+            seen = history.judge.outage.symptom.seen if history.judge.outage else "it is down"
             seen = loaded.redactor.text(seen)
             raise InconclusiveError(f"the server is not healthy ({seen}): {_NEEDS_RESTART}") from None
         except InconclusiveError as error:

@@ -34,7 +34,7 @@ async def clear_outage(target: Target, history: History, pool: WorkerPool) -> No
 
 async def recover(target: Target, history: History) -> bool:
     """Bring the server back after an outage, if that is possible and allowed."""
-    outage, came_back = history.view.outage, history.judge.liveness.came_back_by_itself
+    outage, came_back = history.judge.outage, history.view.came_back_by_itself
     may_restart = target.restarts < target.profile.target.max_restarts
     if not (outage and may_restart and (came_back or target.process.can_restart)):
         return False

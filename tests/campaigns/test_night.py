@@ -8,6 +8,7 @@ import trio
 
 from loadchaos.campaigns.campaign import Campaign
 from loadchaos.campaigns.figures import Figures
+from loadchaos.campaigns.judging import judge_for
 from loadchaos.campaigns.rounds import Played
 from loadchaos.checks.after_load import IdleChecks
 from loadchaos.data import events
@@ -16,7 +17,6 @@ from loadchaos.data.progress import Status
 from loadchaos.data.record import Gauges, Run, Window
 from loadchaos.data.tally import Tally
 from loadchaos.judge.history import History
-from loadchaos.judge.judge import Judge
 from loadchaos.profile.load import load_profile
 from loadchaos.traffic import schedule
 
@@ -26,7 +26,7 @@ async def played(duration, overhead_s=0.5, memory=lambda at: None):
     loaded = load_profile(
         "nightly", ["probes=false"], {"target.url": "127.0.0.1:1", "load.duration": duration, "seed": 1}
     )
-    history, recipes = History(Judge(loaded.profile), trio.current_time), []
+    history, recipes = History(judge_for(loaded.profile), trio.current_time), []
     history.append(events.Learned(0, Baseline(model="m", context=4096)))
 
     async def play(recipe, probes_cancels):

@@ -5,13 +5,13 @@ import itertools
 from msgspec import convert
 from msgspec.structs import replace
 
+from loadchaos.campaigns.judging import judge_for
 from loadchaos.checks.reply.verdict import judge as judge_reply
 from loadchaos.data import events
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.exchange import Choice, Exchange, Refusal, Reply, Row
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Profile
-from loadchaos.judge.judge import Judge
 from loadchaos.traffic.known import COUNTING_TASK
 
 STREAM = {"messages": [{"role": "user", "content": COUNTING_TASK}], "max_tokens": 16, "stream": True}
@@ -50,7 +50,9 @@ def sent(made, size=100):
 def ended(made):
     judgement = judge_reply(made, BASELINE)
     response = events.Response.of(made, raw=True)
-    return events.Ended(made.row.end, made.row, response, tuple(judgement.symptoms), judgement.checked)
+    return events.Ended(
+        made.row.end, made.row, response, tuple(judgement.symptoms), judgement.checked, bugs=judgement.bugs
+    )
 
 
 def request(*arguments, **options):
@@ -70,7 +72,7 @@ def alive(at):
 
 def judge_of(*history, baseline=BASELINE, kind="load", **profile):
     """The judge after a baseline, the start of a round, and these events or lists of events."""
-    judge = Judge(convert({"workloads": [{"name": "chat"}]} | profile, Profile))
+    judge = judge_for(convert({"workloads": [{"name": "chat"}]} | profile, Profile))
     start = [events.Learned(0, baseline), events.Serving(0), events.BaselineEnded(0), events.RoundBegan(0, 1, kind)]
     return feed(judge, start, *history)
 

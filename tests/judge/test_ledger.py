@@ -1,16 +1,25 @@
+from judge.histories import judge_of
+
+from loadchaos.data import events
 from loadchaos.data.exchange import Refusal
 from loadchaos.data.finding import Symptom
-from loadchaos.judge.ledger import Ledger, Occurrence
-from loadchaos.judge.traffic import Traffic
+from loadchaos.judge.check import Occurrence
 from loadchaos.traffic.features import is_unsupported
 
 
+def released(*occurrences):
+    blame = judge_of().blame
+    blame.take(events.LoadEnded(10), occurrences)
+    blame.take(events.Finished(10), [])
+    return blame.ledger.refresh()
+
+
 def filed(*hits):
-    ledger = Ledger(Traffic(), [])
-    for code, confidence, log in hits:
-        ledger.add(Occurrence(Symptom(code, "cause", "title", "promised", "seen", confidence), at=1, log=log))
-    ledger.release(before=2)
-    return [(finding.code, finding.severity, finding.log) for finding in ledger.refresh()]
+    symptoms = [
+        (Symptom(code, "cause", "title", "promised", "seen", confidence), log) for code, confidence, log in hits
+    ]
+    findings = released(*(Occurrence(symptom, at=1, log=log) for symptom, log in symptoms))
+    return [(finding.code, finding.severity, finding.log) for finding in findings]
 
 
 def test_the_logs_account_of_a_failure_is_its_evidence():
@@ -24,16 +33,11 @@ def test_a_fatal_line_does_not_vanish_into_a_warning():
 
 
 def test_the_same_account_with_no_failure_seen_is_no_second_finding():
-    ledger = Ledger(Traffic(), [])
-    for at, code, cause in [
-        (1, "server-log", "a"),
-        (1, "server-error", "500"),
-        (9, "server-log", "a"),
-        (9, "server-log", "b"),
-    ]:
-        ledger.add(Occurrence(Symptom(code, cause, "title", "promised", "seen"), at))
-    ledger.release(before=10)
-    assert list(ledger.cases) == [("server-error", "500"), ("server-log", "b")]
+    hits = [(1, "server-log", "a"), (1, "server-error", "500"), (9, "server-log", "a"), (9, "server-log", "b")]
+    findings = released(
+        *(Occurrence(Symptom(code, cause, "title", "promised", "seen"), at) for at, code, cause in hits)
+    )
+    assert [(finding.code, finding.cause) for finding in findings] == [("server-error", "500"), ("server-log", "b")]
 
 
 def test_an_exception_is_not_a_missing_feature():

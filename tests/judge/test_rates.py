@@ -100,6 +100,6 @@ def test_a_control_on_which_the_check_could_not_fail_is_not_a_clean_one():
     (question,) = (each for each in asked(judge, 4) if each.code == "markup-leak")
     feed(judge, events.ControlsBegan(4, question.code, question.cause, question.count, question.peers))
     ignoring_eos = STREAM | {"ignore_eos": True}
-    while judge.controls.still_needed()[0]:
+    while judge.blame.controls.still_needed()[0]:
         feed(judge, events.SentAlone(5, probe(4, 5, "fine", body=ignoring_eos)))
     assert ("warning", "markup-leak", "content") in found(feed(judge, events.ControlsEnded(6)))

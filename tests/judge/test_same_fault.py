@@ -135,7 +135,7 @@ def test_a_refusal_past_the_eighth_cause_can_recur_alone():
     judge = judge_of(requests(50), *refusals, alive(2.9), events.LoadEnded(3))
     for question, word in zip(asked(judge, 4), WORDS, strict=False):
         feed(judge, events.ControlsBegan(4, question.code, question.cause, question.count, question.peers))
-        while judge.controls.still_needed()[0]:
+        while judge.blame.controls.still_needed()[0]:
             feed(judge, events.SentAlone(5, probe(4, 5, f"The {word} is wrong", status=400)))
         feed(judge, events.ControlsEnded(6))
     assert [severity for severity, _, _ in found(judge)] == ["warning"] * 20

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from loadchaos.checks.cache.reuse import Reuse
-from loadchaos.data import histogram
+from loadchaos.checks.cache.reuse import Reuse, Reuses
+from loadchaos.data import events, histogram
 from loadchaos.data.baseline import CacheSource
+from loadchaos.data.events import Event
 from loadchaos.data.exchange import Row
 from loadchaos.data.histogram import Histogram
 from loadchaos.data.record import CacheUse, Gauges
@@ -13,6 +14,12 @@ from loadchaos.judge.view import View
 
 _WHOLE_SHARE = 0.9
 """Counters that saw less than this share of our prompts are those of one replica among several."""
+
+
+def empties_the_cache(event: Event, view: View) -> bool:
+    if isinstance(event, events.ActionBegan | events.ActionEnded):
+        return bool(view.windows.changes_of(event.key))
+    return isinstance(event, events.Serving | events.TrialBegan)
 
 
 @dataclass(slots=True)
@@ -30,8 +37,14 @@ class Tokens:
 
 
 class CacheFigures:
+    reads: tuple[type[Event], ...] = (
+        events.Sent, events.Ended, events.Scraped, events.RoundBegan, events.Serving, events.TrialBegan,
+        events.ActionBegan, events.ActionEnded,
+    )  # fmt: skip
+
     def __init__(self, view: View) -> None:
         self._view = view
+        self.reuses = Reuses(view)
         self._run: defaultdict[CacheSource, Tokens] = defaultdict(Tokens)
         self._load: defaultdict[tuple[CacheSource, str], Tokens] = defaultdict(Tokens)
         """By source and workload. The whole load has the empty name."""
@@ -41,7 +54,24 @@ class CacheFigures:
         self._last: Gauges | None = None
         self._has_counts = self._has_uncounted = self._had_load = False
 
-    def count(self, row: Row, reuse: Reuse | None) -> None:
+    def take(self, event: Event) -> Reuse | None:
+        """Returns what a request that has just ended could have reused."""
+        match event:
+            case events.Sent():
+                self.reuses.start(event)
+            case events.Ended():
+                reuse = self.reuses.end(self._view.traffic.ended[-1])
+                self._count(event.row, reuse)
+                return reuse
+            case events.Scraped() if event.gauges:
+                self._scrape(event.gauges)
+            case events.RoundBegan():
+                self.reuses.begin_round()
+            case _ if empties_the_cache(event, self._view):
+                self.reuses.forget()
+        return None
+
+    def _count(self, row: Row, reuse: Reuse | None) -> None:
         self._had_load |= not row.probe
         self._has_counts |= row.cached_tokens is not None
         reusable = reuse.reusable if reuse else 0
@@ -61,7 +91,7 @@ class CacheFigures:
         for name in () if row.probe else {"", row.workload}:
             self._load[source, name].add(row.prompt_tokens, cached)
 
-    def scrape(self, gauges: Gauges) -> None:
+    def _scrape(self, gauges: Gauges) -> None:
         last, self._last = self._last, gauges
         if last and gauges.cache_queried is not None:
             # SGLang's counter of hits appears with the first hit.

@@ -5,21 +5,28 @@ a question, and the idle server's answer decides.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from loadchaos.checks.cache.figures import CacheFigures
+from loadchaos.checks.cache.figures import CacheFigures, empties_the_cache
 from loadchaos.checks.cache.hits import SOME_SHARE, hit, reuses_all
-from loadchaos.checks.cache.reuse import Reuse, Reuses
+from loadchaos.checks.cache.reuse import Reuse
 from loadchaos.data import events
 from loadchaos.data.baseline import PrefixCache
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, PrefixesResent, PrefixTrial
 from loadchaos.data.finding import Confidence, SentOp, Symptom
 from loadchaos.data.questions import DoesItStillCache, Question
-from loadchaos.judge.ledger import Occurrence
+from loadchaos.judge.check import (
+    Chance,
+    Measurements,
+    Occurrence,
+    Said,
+    ServerCheck,
+    covered,
+)
 from loadchaos.judge.rates import Kind, kind_of
-from loadchaos.judge.view import ServerCheck, View, covered
+from loadchaos.judge.view import View
 
 REUSES = Check(
     "The prefix cache reuses what it has room to keep",
@@ -62,42 +69,45 @@ class _Misses:
 
 
 class Cache(ServerCheck):
-    reads = (
-        events.Sent, events.Ended, events.Scraped, events.Serving, events.RoundBegan, events.TrialBegan, PrefixesResent,
-    )  # fmt: skip
+    reads = (*CacheFigures.reads, PrefixesResent)
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
-        self.figures, self._reuses, self._misses = CacheFigures(view), Reuses(view), _Misses()
+        self.figures, self._misses = CacheFigures(view), _Misses()
+        self._has_blamed = False
         self._judged = self._shared = self._owed_with_room = self._hits_before = 0
         self._next_at = 0.0
         self._replica = ""
         self._has_several = False
         self._workloads_with_hits: set[str] = set()
 
-    def take(self, event: Event) -> None:
+    def take(self, event: Event) -> Iterable[Said]:
+        reuse = self.figures.take(event)
         match event:
             case events.Sent():
-                self._reuses.start(event)
+                pass
             case events.Ended(row=row):
                 self._replica = self._replica or row.replica
                 self._has_several |= row.replica not in ("", self._replica)
-                self.figures.count(row, reuse := self._reuses.end(self.view.traffic.ended[-1]))
                 if reuse:
-                    self._note(reuse)
+                    return self._note(reuse)
             case events.Scraped(gauges=gauges) if gauges:
-                self.figures.scrape(gauges)
                 self._has_several |= gauges.of_router or max(gauges.caches, gauges.prompt_counters) > 1
             case events.RoundBegan():
                 self._owed_with_room, self._hits_before = 0, self.figures.counted_hits
-                self._reuses.begin_round()
-            case events.Serving() | events.TrialBegan():
-                self._reuses.forget()
-                self._misses, self._next_at = _Misses(), 0.0
             case PrefixesResent():
-                self._conclude(event)
+                blamed = self._conclude(event)
+                self._has_blamed |= bool(blamed)
                 self._judged += self._misses.count
                 self._misses, self._next_at = _Misses(), event.at + (event.at - event.began) / _TIME_SHARE
+                return blamed
+            case _ if empties_the_cache(event, self.view):
+                self._misses, self._next_at = _Misses(), 0.0
+                self._has_blamed &= not isinstance(event, events.TrialBegan)
+        return ()
+
+    def measure(self, into: Measurements) -> None:
+        into.cache = self.figures.result()
 
     @property
     def _cache(self) -> PrefixCache | None:
@@ -105,7 +115,7 @@ class Cache(ServerCheck):
         cache = self.view.baseline.cache
         return cache if cache and cache.misses_first else None
 
-    def _note(self, reuse: Reuse) -> None:
+    def _note(self, reuse: Reuse) -> Iterator[Said]:
         self._shared += 1
         cache, misses, row = self._cache, self._misses, reuse.request.row
         if not cache or not reuse.owed or row.outcome != "completed":
@@ -113,7 +123,7 @@ class Cache(ServerCheck):
         had_room = self._had_room(reuse, cache)
         self._owed_with_room += reuse.owed * had_room
         if had_room:
-            self.view.ledger.denominators.count_for(REUSES.name, reuse.request)
+            yield Chance(REUSES.name, reuse.request)
         if reuse.is_hit:
             self._judged += 1
             self._workloads_with_hits.add(row.workload)
@@ -125,7 +135,7 @@ class Cache(ServerCheck):
             self._symptom("load", _describe(reuse, cache)), row.end or row.sent, reuse.request, traffic=[]
         )
         if misses.first is None or (had_room and not misses.with_room):
-            miss.traffic = self.view.ledger.evidence(miss.at, row.key)
+            miss.traffic = self.view.evidence(miss.at, row.key)
             misses.first = misses.first or miss
         if had_room and len(misses.with_room) < _MOST_KEPT:
             misses.with_room.append(miss)
@@ -158,35 +168,37 @@ class Cache(ServerCheck):
         cache, misses, view = self._cache, self._misses, self.view
         if not cache or not view.round.load_ended or misses.count < _REPEATED or now < self._next_at:
             return
-        if any(code == "cache-miss" for code, _ in view.ledger.cases):
+        if self._has_blamed:
             return
         op = misses.suspect.request.op if misses.suspect else None
         # A workload that has never had a hit may have turned the cache off with a field of its own.
         if op and cache.source == "usage" and op.workload not in self._workloads_with_hits:
             op = None
-        yield DoesItStillCache(op, self._reuses.slack, self._least_sends(cache), self._missed_with_room(cache))
+        yield DoesItStillCache(op, self.figures.reuses.slack, self._least_sends(cache), self._missed_with_room(cache))
 
-    def _conclude(self, answer: PrefixesResent) -> None:
-        cache, misses, slack = self._cache, self._misses, self._reuses.slack
+    def _conclude(self, answer: PrefixesResent) -> list[Occurrence]:
+        cache, misses, slack = self._cache, self._misses, self.figures.reuses.slack
         if not cache or not misses.first or not answer.new:
-            return
+            return []
         source, turn, least = cache.source, answer.turn, self._least_sends(cache)
         at_once = [bool(hit(trial, source)) and len(trial.sends) == 2 for trial in answer.new]
         if hit(answer.new[0], source, SOME_SHARE) is False and len(answer.new[0].sends) >= least:
-            self._file_idle("never", misses.first, "a new prefix", answer.new[0])
-        elif turn and reuses_all(turn, source, slack) is False and len(turn.sends) > least:
-            self._file_idle("repeat", misses.first, "such a prompt", turn)
-        elif not all(at_once):
+            return [self._missed_idle("never", misses.first, "a new prefix", answer.new[0])]
+        if turn and reuses_all(turn, source, slack) is False and len(turn.sends) > least:
+            return [self._missed_idle("repeat", misses.first, "such a prompt", turn)]
+        if not all(at_once):
             self._has_several |= any(hit(trial, source) and len(trial.sends) > 2 for trial in answer.new)
         elif len(at_once) >= ONE_CACHE_TRIALS and turn and len(turn.sends) == 2 and self._missed_with_room(cache):
             # The same two turns hit when alone, so neither the template nor a checkpoint explains their miss.
-            blamed = misses.with_room if reuses_all(turn, source, slack) else []
-            for miss in blamed[: None if source == "usage" else 1]:
-                self.view.ledger.add(miss)
-            if blamed and source == "usage":
-                self.view.ledger.add_count(blamed[0].symptom, misses.unkept)
+            if not reuses_all(turn, source, slack):
+                return []
+            if source != "usage":
+                return misses.with_room[:1]  # The counters do not tell which of the requests missed.
+            misses.with_room[-1].more = misses.unkept
+            return misses.with_room
+        return []
 
-    def _file_idle(self, cause: str, first: Occurrence, what: str, trial: PrefixTrial) -> None:
+    def _missed_idle(self, cause: str, first: Occurrence, what: str, trial: PrefixTrial) -> Occurrence:
         last = trial.sends[-1]
         cached = last.row.cached_tokens or last.counted
         size = f" of {last.row.prompt_tokens:,} tokens" if last.row.prompt_tokens else ""
@@ -195,9 +207,8 @@ class Cache(ServerCheck):
             f"{len(trial.sends)} times to the idle server, which "
             + (f"reused only {cached:,} of them" if cached else "computed it anew each time")
         )
-        traffic: list[SentOp] = self.view.ledger.evidence(self.view.round.sending_ended or first.at)
-        occurrence = Occurrence(self._symptom(cause, seen), first.at, traffic=_joined(first.traffic or [], traffic))
-        self.view.ledger.add(occurrence)
+        traffic: list[SentOp] = self.view.evidence(self.view.round.sending_ended or first.at)
+        return Occurrence(self._symptom(cause, seen), first.at, traffic=_joined(first.traffic or [], traffic))
 
     def _symptom(self, cause: str, seen: str) -> Symptom:
         is_demanded = any(slo.min_cache_hit_rate for slo in self.view.profile.slo)

@@ -41,14 +41,21 @@ from loadchaos.data import events
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, Witness, Witnessed
 from loadchaos.data.exchange import Exchange
-from loadchaos.data.finding import Confidence, Reference, SentOp, Symptom
-from loadchaos.data.questions import IsItRepeatable, Question, SendMoreWitnesses
+from loadchaos.data.finding import Confidence, Key, Reference, SentOp, Symptom
+from loadchaos.data.questions import DoesItNeedThisRound, IsItRepeatable, Question, SendMoreWitnesses
 from loadchaos.data.stats import wilson
 from loadchaos.judge import noise
+from loadchaos.judge.check import (
+    Control,
+    Excused,
+    Occurrence,
+    Said,
+    ServerCheck,
+    Standing,
+    covered,
+)
 from loadchaos.judge.deviation import deviation, first_not_greedy, words_in_common
-from loadchaos.judge.ledger import Occurrence
-from loadchaos.judge.rules import rule_for
-from loadchaos.judge.view import ServerCheck, View, covered
+from loadchaos.judge.view import View
 
 MATCHES = Check(
     "Replies under load match those computed with no other load", "corruption", "no load ran for long enough"
@@ -66,6 +73,8 @@ _BLINDING_SHARE, _BLINDING_SHARE_OF_LONG = 0.1, 0.3
 
 The second holds where all witnesses reason to the end, since each token is another chance of a rare jump.
 """
+_MOST_NAMED_KINDS, _NAMED_EXAMPLES = 200, 3
+"""These bound the memory of the symptoms that may account for a deviation."""
 _NOISE = "noise"
 """The cause of the warning for that."""
 
@@ -73,7 +82,7 @@ _NOISE = "noise"
 class Corruption(ServerCheck):
     reads = (
         events.Referenced, Witnessed, events.WitnessResent, events.FollowUpEnded, events.RepeatsEnded,
-        events.WitnessesLeftOut, events.Scraped, events.Finished,
+        events.WitnessesLeftOut, events.Scraped, events.Finished, events.Ended, events.ActionBegan, events.ActionEnded,
     )  # fmt: skip
 
     def __init__(self, view: View) -> None:
@@ -97,6 +106,9 @@ class Corruption(ServerCheck):
         self._varies_alone = False
         self._doubts: dict[str, str] = {}
         """By the cause of a warning, why it keeps the run from passing."""
+        self._named: dict[Key, list[Symptom]] = {}
+        """The first few symptoms of each kind that the checks of single replies have had."""
+        self._lead_round = 0
         self._left_out = ""
         self._follow_ups = 0
         self.is_suspicious = False
@@ -130,18 +142,24 @@ class Corruption(ServerCheck):
     def has_suspicion(self) -> bool:
         return bool(self._suspicions)
 
-    def take(self, event: Event) -> None:
+    def take(self, event: Event) -> Iterator[Said]:
         match event:
+            case events.Ended():
+                for symptom in event.symptoms:
+                    self._note_named(symptom)
+            case events.ActionBegan() | events.ActionEnded() if "weights" in self.view.windows.changes_of(event.key):
+                self._references.clear()
+                self._idle.clear()
             case events.Referenced():
                 self._add_reference(event.witness, event.exchange)
             case Witnessed():
-                self._take_witness(event)
+                yield from self._take_witness(event)
             case events.WitnessResent():
                 self._conditions.learn_cache(event.trials)
             case events.RepeatsEnded() if suspicion := self._repeating or self._next_to_repeat():
                 suspicion.asked_at_count = len(suspicion.deviants)
                 self._repeating, self.is_suspicious = None, False
-                self._conclude(suspicion)
+                yield from self._conclude(suspicion)
             case events.FollowUpEnded():
                 self._follow_ups, self.is_suspicious = self._follow_ups + 1, False
             case events.WitnessesLeftOut():
@@ -149,7 +167,14 @@ class Corruption(ServerCheck):
             case events.Scraped():
                 self._conditions.read_counters(event)
             case events.Finished():
-                self._finish(event.at)
+                yield from self._finish(event.at)
+
+    def _note_named(self, symptom: Symptom) -> None:
+        key = symptom.code, symptom.cause
+        if key in self._named or len(self._named) < _MOST_NAMED_KINDS:
+            examples = self._named.setdefault(key, [])
+            if len(examples) < _NAMED_EXAMPLES:
+                examples.append(symptom)
 
     def _add_reference(self, witness: Witness, exchange: Exchange) -> None:
         self._references[witness.id] = witness, exchange
@@ -166,7 +191,7 @@ class Corruption(ServerCheck):
             recalls=len(self._recalled) >= _LEAST_REFERENCES and all(self._recalled) and LOST_FACT not in self._excused,
         )
 
-    def _take_witness(self, event: Witnessed) -> None:
+    def _take_witness(self, event: Witnessed) -> Iterator[Said]:
         request = next((each for each in reversed(self.view.traffic.ended) if each.row.key == event.key), None)
         if request is None or request.row.outcome != "completed":
             return
@@ -174,6 +199,8 @@ class Corruption(ServerCheck):
         reference = self._references[witness.id][1] if witness.id in self._references else None
         if reference and reference.row.replica != exchange.row.replica:
             return  # Replicas may differ in their hardware or their version.
+        if self.view.windows.changed_weights(since=(reference or exchange).row.sent):
+            return  # It may have been computed with other weights than its reference, or with two.
         spread = spread_of(witness, reference)
         limit = self.floor.limits[spread]
         found = compare(witness, reference, exchange, self._habits, limit)
@@ -186,7 +213,9 @@ class Corruption(ServerCheck):
         elif event.company == "alone":
             self._take_repeat(event, exchange, found, limit)
         elif event.company == "load":
-            self._take_under_load(event, request, exchange, Reference(reference, limit) if reference else None, found)
+            yield from self._take_under_load(
+                event, request, exchange, Reference(reference, limit) if reference else None, found
+            )
 
     def _take_idle(self, witness: Witness, reference: Exchange, exchange: Exchange) -> None:
         """What varies before any load is not held against the load."""
@@ -207,15 +236,18 @@ class Corruption(ServerCheck):
 
     def _take_under_load(
         self, event: Witnessed, request: SentOp, exchange: Exchange, reference: Reference | None, found: Comparison
-    ) -> None:
+    ) -> Iterator[Said]:
         witness = event.witness
         dropped = {sign for sign in found.signs if self._deviations[witness.id, sign] >= _DEVIATIONS_PER_PROMPT}
+        if any(words for sign, words in found.signs.items() if sign in self._excused):
+            yield Excused("varies-alone")
         signs = {sign: words for sign, words in found.signs.items() if sign not in self._excused | dropped}
         if not signs or dropped - {CHANGED}:
             return
         deviant = next((sign for sign, words in signs.items() if words), None)
         named = self._name(reference.exchange if reference else None, exchange) if deviant else None
-        if named and any(finding.code == named.code for finding in self.view.ledger.findings):
+        if named and any(code == named.code for code, _ in self._named):
+            yield Excused("effect-of-another")
             return
         conditions = self._conditions.note(event, exchange, frozenset(found.of_answer - dropped))
         shown = {sign: bool(words) for sign, words in signs.items()}
@@ -229,32 +261,33 @@ class Corruption(ServerCheck):
             seen.occurrence = Occurrence(symptom, exchange.row.end or 0, request, exchange, reference=reference)
             seen.named = named
             seen.words_in_common = words_in_common(reference.exchange, exchange) if reference else 0
-            self._deviates(seen, seen.occurrence, deviant)
+            yield from self._deviates(seen, seen.occurrence, deviant)
 
     def _name(self, reference: Exchange | None, exchange: Exchange) -> Symptom | None:
         """The symptom by which a check of single replies accounts for a deviation."""
-        known = [example.symptom for finding in self.view.ledger.findings for example in finding.examples]
+        known = [symptom for examples in self._named.values() for symptom in examples]
         return new_symptom(self.view, reference, exchange) or same_mark(known, reference, exchange)
 
     def _proof_of(self, sign: Sign) -> Symptom | None:
         """A symptom of the finding that a witness with this sign belongs to."""
         return next((self._proven[each] for each in (sign, *EXPLAINED_BY.get(sign, ())) if each in self._proven), None)
 
-    def _deviates(self, seen: Seen, occurrence: Occurrence, sign: Sign) -> None:
+    def _deviates(self, seen: Seen, occurrence: Occurrence, sign: Sign) -> Iterator[Said]:
         proof = self._proof_of(sign)
         # Noise changes texts too, so under another sign's finding a changed text is no further occurrence.
         if proof and (sign is not CHANGED or CHANGED in self._proven):
             occurrence.symptom = replace(proof, seen=occurrence.symptom.seen)
-            self.view.ledger.add(occurrence)
-            self._enter_needs(sign, proof.cause)
+            yield (occurrence)
+            yield Control(occurrence.key, needs=proven_needs(sign, self._recent))
         if proof:
             return
         request = occurrence.request
-        occurrence.traffic = self.view.ledger.evidence(occurrence.at, request.row.key if request else "")
+        occurrence.traffic = self.view.evidence(occurrence.at, request.row.key if request else "")
         if seen.witness.id in self._references:
             self._deviations[seen.witness.id, sign] += 1
         if sign.tolerated is not None and (sign is not LOGPROBS or seen.ratio > 2):
             self.is_suspicious, self.leads, self.last_lead = True, self.leads + 1, seen.witness
+            self._lead_round = self.view.round.number
         if sign not in self._suspicions and (suspicion := self._weigh(sign)):
             self._suspicions[sign] = suspicion
 
@@ -274,6 +307,8 @@ class Corruption(ServerCheck):
     def questions(self, now: float) -> Iterator[Question]:
         if not self.view.round.load_ended:
             return
+        if self.leads and self._lead_round == self.view.round.number:
+            yield DoesItNeedThisRound()
         # Witnesses alone do not fill the KV cache, so they could not bring back what took a preemption.
         if (
             self.is_suspicious
@@ -328,7 +363,7 @@ class Corruption(ServerCheck):
             repeats_logprobs=self._habits.repeats_logprobs and sign is not LOGPROBS,
         )
 
-    def _conclude(self, suspicion: Suspicion) -> None:
+    def _conclude(self, suspicion: Suspicion) -> Iterator[Said]:
         sign, repeats = suspicion.sign, suspicion.repeats
         # Where the gauges show one engine, there is no rare replica for many repeats to find.
         is_one_engine = self.view.gauges_show("live-gauge") and self.view.profile.target.replicas == 1
@@ -338,6 +373,7 @@ class Corruption(ServerCheck):
             only_seeded = all(seen.witness.kind == "seeded" for seen in suspicion.deviants)
             self._excuse(LOST_SEED if only_seeded else sign)
             self._varies_alone |= not only_seeded and sign not in (LOST_FACT, CHANGED)
+            yield from [Excused("varies-alone")] * len(suspicion.deviants)
         elif has_enough and not suspicion.new_prompts_needed:
             agreed = (
                 f"With no other load, {repeats - suspicion.unrepeatable} of {repeats} repeats agreed with each other."
@@ -347,9 +383,9 @@ class Corruption(ServerCheck):
                     "greedy replies change more often under load than under gentle load, and without logprobs a fault "
                     "cannot be told from batching noise; a server that returns logprobs would settle it"
                 )
-                self._file(suspicion, "hint", f"{agreed} The texts part too late to rule out near ties.")
+                yield from self._file(suspicion, "hint", f"{agreed} The texts part too late to rule out near ties.")
             else:
-                self._file(suspicion, "certain", agreed)
+                yield from self._file(suspicion, "certain", agreed)
         else:
             return
         self._deviations.clear()
@@ -357,9 +393,10 @@ class Corruption(ServerCheck):
             other: still for other, still in self._suspicions.items() if other is not sign and not self._proof_of(other)
         }
 
-    def _file(self, suspicion: Suspicion, confidence: Confidence, control: str) -> None:
+    def _file(self, suspicion: Suspicion, confidence: Confidence, control: str) -> Iterator[Said]:
         sign, wrong = suspicion.sign, suspicion.wrong_alone
-        if self._file_named(suspicion, confidence):
+        yield from self._named_deviants(suspicion, confidence)
+        if any(not seen.signs for seen in suspicion.deviants):
             if (rest := self._weigh(sign)) is None:
                 self._doubts.pop(sign.cause, None)
                 return
@@ -372,44 +409,37 @@ class Corruption(ServerCheck):
         for seen in suspicion.deviants:
             if occurrence := seen.occurrence:
                 occurrence.symptom = replace(occurrence.symptom, title=title, confidence=confidence)
-                self.view.ledger.add(occurrence)
+                yield (occurrence)
                 self._proven[sign] = occurrence.symptom
         counts = f"{len(suspicion.deviants)} of {suspicion.out_of + suspicion.clean_since} test requests deviated."
-        case = self.view.ledger.cases["corruption", sign.cause]
-        self.view.ledger.rule(case, case.severity, f"{counts} {control}")
-        self._enter_needs(sign, sign.cause)
+        yield Control(("corruption", sign.cause), f"{counts} {control}", needs=proven_needs(sign, self._recent))
 
-    def _enter_needs(self, sign: Sign, cause: str) -> None:
-        finding = self.view.ledger.cases["corruption", cause].finding
-        finding.needs = proven_needs(sign, self._recent) or finding.needs
-
-    def _file_named(self, suspicion: Suspicion, confidence: Confidence) -> bool:
+    def _named_deviants(self, suspicion: Suspicion, confidence: Confidence) -> Iterator[Said]:
         """Deviants that a check of single replies names are its finding, for which the repeats were the control."""
         names = [seen.named for seen in suspicion.deviants if seen.named]
-        has_named = False
         for seen in suspicion.deviants:
             occurrence = seen.occurrence
             if occurrence is None or occurrence.exchange is None:
                 continue
             reference = occurrence.reference.exchange if occurrence.reference else None
             if seen.named:
-                self.view.ledger.add(with_fields(occurrence, symptom=replace(seen.named, confidence=confidence)))
+                self._note_named(seen.named)
+                yield (with_fields(occurrence, symptom=replace(seen.named, confidence=confidence)))
             elif not (same_mark(names, reference, occurrence.exchange) or self._name(reference, occurrence.exchange)):
                 continue
-            has_named, seen.signs = True, {}
-        return has_named
+            seen.signs = {}
 
-    def _finish(self, at: float) -> None:
+    def _finish(self, at: float) -> Iterator[Said]:
         for suspicion in self._suspicions.values():
             self._doubts[suspicion.sign.cause] = (
                 "test requests deviated under load, and too few could be repeated with no other load to confirm or "
                 "excuse that; a longer --duration would settle it"
             )
-            self._file(suspicion, "hint", "The run ended before it could be checked with no other load.")
+            yield from self._file(suspicion, "hint", "The run ended before it could be checked with no other load.")
         self._suspicions = {}
-        self._doubt_if_blind(at)
+        yield from self._doubt_if_blind(at)
 
-    def _doubt_if_blind(self, at: float) -> None:
+    def _doubt_if_blind(self, at: float) -> Iterator[Said]:
         compared = [seen for seen in self._recent if seen.shift is not None]
         short = [seen for seen in compared if seen.witness.reasoning != "whole"]
         shifts = [*self.floor.usual_shifts, *(seen.shift or 0 for seen in short or compared)]
@@ -423,9 +453,7 @@ class Corruption(ServerCheck):
             )
             title, promise = "Logprobs move a great deal even under gentle load", LOGPROBS.promise
             seen = f"a likely token's logprob moved by over {noise.LARGE:.2g} in {large} of {len(shifts)} test requests"
-            self.view.ledger.add(
-                Occurrence(Symptom("corruption", _NOISE, title, promise, seen, "hint"), at, traffic=[])
-            )
+            yield (Occurrence(Symptom("corruption", _NOISE, title, promise, seen, "hint"), at, traffic=[]))
 
     def _blind_signs(self) -> set[Sign]:
         """A text that gentle load already changes half of the time cannot show a fault."""
@@ -459,10 +487,9 @@ class Corruption(ServerCheck):
             check = Check(f"Replies are computed rightly after {name}", "corruption", why_not)
             yield covered(check, self._conditions.count(name, blind), "" if entry.judged else entry.why)
 
-    def doubts(self) -> Iterator[str]:
-        ledger, rules = self.view.ledger, self.view.profile.findings
+    def doubts(self, standing: Standing) -> Iterator[str]:
         for cause, doubt in self._doubts.items():
-            if not rule_for(ledger.cases["corruption", cause].finding, rules):
+            if ("corruption", cause) not in standing.accepted:
                 yield f"{doubt}. To accept that, add a rule for the `corruption` warning under `findings`"
 
     def caveats(self) -> Iterator[str]:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from loadchaos import apis
 from loadchaos.checks.computation import streaming
+from loadchaos.checks.computation.corruption import Corruption
 from loadchaos.data.events import Company, Manner, Probed, Referenced, Response, SentBothWays, Witness, Witnessed
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.op import Op
@@ -121,7 +122,7 @@ class References:
 
     async def measure_noise(self, deadline: float, overtime_s: float) -> None:
         """Batches, warm and cold, with no cancels and no pressure on the cache. Repeats alone show no noise."""
-        witnesses = self._history.judge.corruption.usable()
+        witnesses = self._history.judge.check(Corruption).usable()
         self.rng.shuffle(witnesses)
         # The large ones go last, since on a slow server one of them takes all the time there is.
         witnesses.sort(key=lambda each: each.is_large)
@@ -148,7 +149,7 @@ class References:
 
     async def repeat_if_noisy(self, deadline: float) -> None:
         """Noise that caps the limit may be a fault, unless the server varies as much with no load at all."""
-        judge = self._history.judge.corruption
+        judge = self._history.judge.check(Corruption)
         if judge.floor.limit < MOST_LIMIT:
             return
         cheap = [each for each in judge.usable() if each.kind != "seeded" and not each.is_large]
@@ -164,7 +165,7 @@ class References:
             self._target.baseline,
             next(iter(self.options.other_reasoning), self.options.usual_reasoning),
         )
-        usable = self._history.judge.corruption.usable()
+        usable = self._history.judge.check(Corruption).usable()
         plain = [each for each in usable if each.kind == "facts" and each.reasoning == reasoning]
         for witness in plain[: streaming.PROMPTS]:
             op = self.op_of(witness, "retry")

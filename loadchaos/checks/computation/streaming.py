@@ -10,9 +10,9 @@ from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, SentBothWays
 from loadchaos.data.exchange import clip
 from loadchaos.data.finding import Reference, SentOp, Symptom
+from loadchaos.judge.check import Occurrence, Said, ServerCheck, covered
 from loadchaos.judge.deviation import text_of
-from loadchaos.judge.ledger import Occurrence
-from loadchaos.judge.view import ServerCheck, View, covered
+from loadchaos.judge.view import View
 
 SAME_BOTH_WAYS = Check(
     "A streamed reply is the same as the whole one, reasoning included",
@@ -39,7 +39,7 @@ class Streaming(ServerCheck):
         super().__init__(view)
         self._compared = self._differing = self._answered = 0
 
-    def take(self, event: Event) -> None:
+    def take(self, event: Event) -> Iterator[Said]:
         if not isinstance(event, SentBothWays) or (verdict := differs(event)) is None:
             return
         whole, streamed = event.whole[0], event.streamed[0]
@@ -51,14 +51,14 @@ class Streaming(ServerCheck):
         for right, wrong in (whole, streamed), (streamed, whole):
             named = first_new(self.view.symptoms_of(right), self.view.symptoms_of(wrong))
             if named and named.confidence != "hint":
-                self.view.ledger.add(Occurrence.of(replace(named, confidence="certain"), wrong))
+                yield (Occurrence.of(replace(named, confidence="certain"), wrong))
                 return
         texts = [clip(repr(text_of(each.reply.first)), 200) for each in (streamed, whole)]
         title, promise = "A streamed reply differs from the whole one", "Streaming changes only how a reply is sent."
         seen = f"reasoning and content are {texts[0]} streamed, and {texts[1]} whole, each time"
         occurrence = Occurrence.of(Symptom("corruption", "stream", title, promise, seen, where="content"), streamed)
         occurrence.traffic, occurrence.reference = [SentOp(streamed.op, streamed.row)], Reference(whole, 0)
-        self.view.ledger.add(occurrence)
+        yield occurrence
 
     def coverage(self) -> Iterator[Coverage]:
         why_not = ""

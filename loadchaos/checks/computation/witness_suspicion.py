@@ -12,7 +12,7 @@ from loadchaos.data.exchange import Exchange
 from loadchaos.data.finding import Symptom
 from loadchaos.data.stats import at_least
 from loadchaos.judge import noise
-from loadchaos.judge.ledger import Occurrence
+from loadchaos.judge.check import Occurrence
 
 WINDOW = 400
 """Only so many of the latest witnesses are weighed, so that a fault which starts late in a night is not diluted."""

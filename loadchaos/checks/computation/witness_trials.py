@@ -8,6 +8,7 @@ import trio
 from msgspec.structs import replace
 
 from loadchaos import apis
+from loadchaos.checks.computation.corruption import Corruption
 from loadchaos.checks.computation.option_trials import THOUGHTS, learn_options
 from loadchaos.checks.computation.reference_trials import References, new_salt
 from loadchaos.data.events import FollowUpEnded, Manner, RepeatsEnded, Witness, WitnessesLeftOut
@@ -48,7 +49,7 @@ _RETRY_CHANCE, _NEIGHBOUR_CHANCE, _KNOWN_TEXT_CHANCE = 0.5, 0.15, 0.08
 class Witnesses:
     def __init__(self, target: Target, history: History, pool: WorkerPool) -> None:
         self._pool = pool
-        self._target, self._history, self._judge = target, history, history.judge.corruption
+        self._target, self._history, self._judge = target, history, history.judge.check(Corruption)
         self._references = References(target, history)
         self._rng = self._references.rng
         self._is_ready = self._affords_large = False

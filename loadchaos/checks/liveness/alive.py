@@ -1,34 +1,44 @@
-"""Is the server alive? If not, what became of it?"""
+"""Is the server alive? If not, what became of it?
+
+When requests fail and none is served, this check asks for pings, and says after each whether to try again. Once enough
+have failed, the server is examined, and the outage gets its name: a crash, a hang, a leak or poison. An exit of the
+process, or a restart that the metrics show, needs no ping. What the server is not to blame for is an `obstacle`.
+"""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from msgspec.structs import replace
 
 from loadchaos.checks.liveness import logs
-from loadchaos.checks.reply.envelope import CONNECT, KEY_STATUSES, NO_CREDIT
+from loadchaos.checks.reply.envelope import KEY_STATUSES, NO_CREDIT
 from loadchaos.data import events
 from loadchaos.data.codes import Code
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, Examined, Pinged
 from loadchaos.data.exchange import Exchange, answered, clip, describe_failure, timed_out
 from loadchaos.data.fatal_lines import sounds_fatal
-from loadchaos.data.finding import Symptom
+from loadchaos.data.finding import Key, SentOp, Symptom, may_be_a_casualty
 from loadchaos.data.questions import EndLoad, IsItAlive, Question
 from loadchaos.data.wording import gist
-from loadchaos.judge.ledger import Occurrence
+from loadchaos.judge.causes import BREAKER
+from loadchaos.judge.check import (
+    ErrorOf,
+    Occurrence,
+    Said,
+    ServerCheck,
+    Standing,
+    covered,
+)
 from loadchaos.judge.occupancy import sequences
 from loadchaos.judge.patience import tries_to_reach_all
 from loadchaos.judge.restarts import Process, Restart, describe_return
-from loadchaos.judge.rules import rule_for
-from loadchaos.judge.view import ServerCheck, View, covered, excerpt
+from loadchaos.judge.view import HOLD_S, Failure, View, excerpt
 
 STAYS_UP = Check("The server stays up under the load", "crash", "no load was sent")
 ANSWERS_WHEN_IDLE = Check("The server answers a small request after the load", "hang", "no load ran to its end")
 
-HOLD_S = 3.0
-"""A failure is filed once the server has served a later request and lived this long. A crash can take seconds."""
 UNANSWERED_S = 0.7
 """After a failure, the server is pinged if it has then had no output for this long."""
 _FAILED_PINGS, _FAILING_S = 6, 2.5
@@ -39,16 +49,15 @@ HANG_S = 30.0
 """A whole server is silent for this long before it is blamed. A gateway that is short of CPU recovers from 20 s."""
 _RATE_WINDOW_S = 70.0
 """A 429 is waited out for this long, since rate limits are counted by the minute."""
-BREAKER = "breaker"
 BREAKER_S = 15.0
 """A gateway may spare a failed upstream for this long and call itself healthy. nginx does for 10 s, LiteLLM for 5 s."""
 _SHORT_RETRY_AFTER_S, _DRAIN_MARGIN_S = 5.0, 4.0
 _LOG_LEAD_S = 2.0
 """A server may log its death this long before a client notices."""
-_RELOAD_S = 180.0
-"""While a replica's page gives no answer, failures are held back this long for it to return as a new process."""
 _UNEXPLAINED = "replica gone unexplained"
 """The cause of a `crash` that may as well be a rollout, or a broken path to a metrics page."""
+_MOST_KINDS_OF_FAILURE = 32
+"""This bounds the memory of the traffic that is kept for the first failure of each kind."""
 _HOPELESS_FAILURES = 30
 """A load that has this many failures and no output at all is stopped."""
 _TOO_MANY_AT_ONCE = re.compile(r"(?i)concurren|parallel|in.flight|simultaneous|overload|queue|slot|busy")
@@ -71,8 +80,8 @@ def _generates(seen: Examined) -> bool:
 
 class Liveness(ServerCheck):
     reads = (
-        events.Flowed, Pinged, Examined, events.Exited, events.NeverAnswered, events.LoadCleared, events.Serving,
-        events.RoundBegan, events.Scraped, events.Finished,
+        events.Ended, Pinged, Examined, events.NeverAnswered, events.LoadCleared, events.Serving, events.RoundBegan,
+        events.Scraped, events.Finished,
     )  # fmt: skip
 
     def __init__(self, view: View) -> None:
@@ -81,54 +90,79 @@ class Liveness(ServerCheck):
         """Why the run cannot go on, where the server is not to blame."""
         self.waits_for_breaker = False
         """The last ping failed at a gateway that does not claim to be healthy, and that may yet let requests in."""
-        self._exit: events.Exited | None = None
         self._ping: Pinged | None = None
-        self._was_refused = self._is_filed = False
+        self._has_found_an_outage = False
+        self._first_failures: dict[Key, tuple[float, list[SentOp]]] = {}
+        """When each kind of failure first came, with the requests before it. After a long outage they are gone."""
         self._asked_at = 0.0
         self._turned_away_at = 0.0
         """When a request last failed or got a 503, while a replica was away."""
         self._rounds = self._idle_pings = 0
 
-    @property
-    def is_down(self) -> bool:
-        return bool(self.view.outage or self._exit or self.view.gauges.restart)
-
-    @property
-    def came_back_by_itself(self) -> bool:
-        return self.view.gauges.restart is not None and self._exit is None
-
-    def take(self, event: Event) -> None:
-        view = self.view
+    def take(self, event: Event) -> Iterable[Said]:
         match event:
-            case events.Flowed() if view.ledger.held and not self.is_down:
-                self._release(before=min(view.traffic.newest_served, event.at - HOLD_S))
+            case events.Ended() if event.symptoms:
+                self._keep_first_failures(event)
             case events.Scraped() if event.replicas:
                 self._note_failures()
             case Pinged():
                 self._take_ping(event)
             case Examined() if self._ping:
                 judge = self._silent if timed_out(self._ping.exchange) else self._failing
-                view.outage = judge(self._ping, event)
-            case events.Exited() if view.is_serving:
-                self._exit = event
+                return self._as_outage(judge(self._ping, event))
             case events.NeverAnswered():
-                view.outage = _never_answered(event, view)
+                return self._as_outage(_never_answered(event, self.view))
             case events.LoadCleared():
-                self._file_outage(event.log)
+                return self._as_outage(self._death())
             case events.Serving():
-                self._exit, self._is_filed = None, False
+                self._has_found_an_outage = False
             case events.RoundBegan():
                 self._rounds += 1
             case events.Finished():
-                # An interrupted run's server may have had the same signal, so an exit alone is not a crash.
-                if view.outage or view.ledger.held:
-                    self._file_outage([])
-                self._file_missing_replicas()
-                view.ledger.release(before=float("inf"))
+                return self._at_the_end()
+        return ()
+
+    def _as_outage(self, outage: Occurrence | None) -> list[Occurrence]:
+        if outage is None or self._has_found_an_outage:
+            return []
+        outage.is_outage = self._has_found_an_outage = True
+        return [outage]
+
+    def _death(self) -> Occurrence | None:
+        view = self.view
+        if view.exit:
+            return self._crash(f"the process {view.exit.how}", view.exit.how, f"The server {view.exit.how}")
+        if view.gauges.restart:
+            return self._restarted(view.gauges.restart)
+        return None
+
+    def _at_the_end(self) -> list[Occurrence]:
+        view = self.view
+        if self._has_found_an_outage:
+            return []
+        if not view.has_died:
+            missing = map(self._missing_replica, view.gauges.processes.missing)
+            return [crash for crash in missing if crash]
+        # An interrupted run's server may have had the same signal, so an exit alone is not a crash.
+        if view.failures or logs.account_of_death(view, view.lived_until):
+            return self._as_outage(self._death())
+        return []
+
+    def _keep_first_failures(self, event: events.Ended) -> None:
+        for symptom in event.symptoms:
+            key = symptom.code, symptom.cause
+            is_new = key not in self._first_failures and len(self._first_failures) < _MOST_KINDS_OF_FAILURE
+            if is_new and may_be_a_casualty(symptom) and not self.view.windows.allowing_failure(event.row):
+                self._first_failures[key] = event.at, self.view.evidence(event.at, event.row.key, with_kin=False)
+
+    def _traffic_before(self, failure: Failure) -> list[SentOp] | None:
+        """None unless it was the first of its kind."""
+        at, traffic = self._first_failures.get((failure.code, failure.cause), (None, None))
+        return traffic if at == failure.at else None
 
     def questions(self, now: float) -> Iterator[Question]:
         round = self.view.round
-        if round.load_ended:
+        if round.load_ended or self.view.windows.disturbing(now, now):
             return
         only_fails = round.outcomes["failed"] >= _HOPELESS_FAILURES and round.last_output == round.began.at
         if only_fails and round.began.kind == "load" and round.sending_ended is None:
@@ -142,16 +176,18 @@ class Liveness(ServerCheck):
         yield covered(STAYS_UP, self._rounds)
         yield covered(ANSWERS_WHEN_IDLE, self._idle_pings)
 
-    def doubts(self) -> Iterator[str]:
-        for finding in self.view.ledger.findings:
-            if finding.cause == _UNEXPLAINED and not rule_for(finding, self.view.profile.findings):
+    def doubts(self, standing: Standing) -> Iterator[str]:
+        for finding in standing.findings:
+            if finding.cause == _UNEXPLAINED and (finding.code, finding.cause) not in standing.accepted:
                 yield f"{finding.id} may be a crash; the replica's log or exit status would tell"
 
-    def next_step(self, ping: Pinged) -> Literal["done", "retry", "examine"]:
-        """What the experiment is to do after this ping."""
+    def next_step(self, ping: Pinged) -> Literal["done", "retry", "start again", "examine"]:
+        """What the trial is to do after this ping."""
         exchange, tries = ping.exchange, tries_to_reach_all(self.view.profile.target.replicas)
         if answered(exchange):
             return "done"
+        if self.view.windows.disturbing(exchange.row.sent, ping.at):
+            return "start again"  # The server had leave to be unwell, so the pings so far do not count.
         if self.view.traffic.in_flight and (timed_out(exchange) or exchange.row.outcome == "shed"):
             return "done"  # Our own open requests may fill the server. Their silence is judged by itself.
         if timed_out(exchange):
@@ -161,9 +197,9 @@ class Liveness(ServerCheck):
 
     def _is_hung(self, ping: Pinged) -> bool:
         view = self.view
-        if view.resumed_at > ping.exchange.row.sent:
+        if view.windows.resumed_at > ping.exchange.row.sent:
             return False
-        silent_s = ping.at - (ping.since if view.round.load_ended else min(ping.since, view.round.last_output))
+        silent_s = ping.at - (ping.since if view.round.load_ended else min(ping.since, view.quiet_since(ping.at)))
         return bool(view.profile.patience.first_token) or silent_s >= HANG_S
 
     def _failing_patience_s(self, exchange: Exchange) -> float:
@@ -177,28 +213,12 @@ class Liveness(ServerCheck):
 
     def _take_ping(self, ping: Pinged) -> None:
         view, exchange = self.view, ping.exchange
-        self._ping, self._was_refused = ping, exchange.ending == "refused" or (self._was_refused and ping.attempt > 1)
-        self.waits_for_breaker = False
+        self._ping, self.waits_for_breaker = ping, False
         self._idle_pings += ping.attempt == 1 and view.round.load_ended and view.round.began.number > 0
         if exchange.row.status in KEY_STATUSES:
             self.obstacle = f"the server began to refuse the key during the run ({describe_failure(exchange)})"
         if exchange.row.status == NO_CREDIT:
             self.obstacle = f"the key's credit has run out ({describe_failure(exchange)})"
-        if not answered(exchange):
-            return
-        symptoms = [each.symptom for each in view.ledger.held]
-        refused = self._was_refused or any(each.cause == CONNECT for each in symptoms)
-        if refused and any(each.code == "stream-cut" for each in symptoms) and view.profile.target.replicas == 1:
-            sign = "it cut its clients off, refused others, and came back"
-            view.gauges.restart = view.gauges.restart or Restart(sign, back_at=ping.at)
-        if not self.is_down:
-            self._release(before=exchange.row.sent)
-
-    def _release(self, before: float) -> None:
-        """The other replicas go on serving while one is down, so a later reply does not show that it lived."""
-        view = self.view
-        last_seen = [process.seen_at for process in view.gauges.processes.replicas]
-        view.ledger.release(before=min([before, *(at for at in last_seen if view.now - at < _RELOAD_S)]))
 
     def _note_failures(self) -> None:
         """The traffic keeps only the latest requests, so they are looked at while the replica is still away."""
@@ -217,56 +237,33 @@ class Liveness(ServerCheck):
         outage.at = min(outage.at, restart.down_at or outage.at)
         seen = f"it restarted: {restart.sign}. {describe_return(restart, outage.at)}"
         outage.symptom = replace(outage.symptom, seen=seen)
-        failures = [held for held in self.view.ledger.held if held.at >= restart.last_seen]
+        failures = [failure for failure in self.view.failures if failure.at >= restart.last_seen]
         if restart.down_at and failures:
-            # After a long outage, the requests that led up to it are kept only with its first casualty.
-            outage.traffic = failures[0].traffic
+            outage.traffic = self._traffic_before(failures[0])
         is_harmless = not (failures or outage.log or self._turned_away_at > restart.last_seen)
         if restart.replica and is_harmless:
             seen += ". No request failed, so a rollout may explain it; target.logs or its exit status would tell"
             outage.symptom = replace(outage.symptom, cause=_UNEXPLAINED, seen=seen, confidence="hint")
         return outage
 
-    def _file_missing_replicas(self) -> None:
-        for process in self.view.gauges.processes.missing if not self.is_down else ():
-            lasted_s = (process.refused_at or 0) - (process.down_at or 0)
-            if lasted_s >= _FAILING_S:
-                self._file_missing_replica(process, lasted_s)
-
-    def _file_missing_replica(self, process: Process, lasted_s: float) -> None:
+    def _missing_replica(self, process: Process) -> Occurrence | None:
         """It has crashed if a new kind of failure, or a fatal line in the log, came just as its page went."""
-        ledger, down_at = self.view.ledger, process.down_at or 0
+        view, down_at = self.view, process.down_at or 0
+        lasted_s = (process.refused_at or 0) - down_at
+        if lasted_s < _FAILING_S or view.windows.allowing("cut", view.now, view.now):
+            return None
         title = f"The replica at {process.page.url} stopped answering"
         seen = f"its metrics page was refused for {lasted_s:.1f} s, and had not come back when the run ended"
         crash = self._crash(seen, title=title, not_before=process.seen_at)
         crash.at = min(crash.at, down_at)
-        failures = [
-            held
-            for held in ledger.held
-            if process.seen_at <= held.at <= down_at + HOLD_S
-            and held.symptom.confidence == "certain"
-            and (held.symptom.code, held.symptom.cause) not in ledger.cases
-        ]
-        if failures:
-            crash.traffic = failures[0].traffic
-            ledger.add_outage(crash).cause_is_logged |= bool(crash.log)
-        else:
-            ledger.add(Occurrence(Symptom("crash", _UNEXPLAINED, title, _LIVES, seen, "hint"), down_at))
-
-    def _file_outage(self, log: events.LogLines) -> None:
-        view = self.view
-        if self._is_filed or not self.is_down:
-            return
-        if view.outage is None and self._exit:
-            how = self._exit.how
-            view.outage = self._crash(f"the process {how}", how, f"The server {how}")
-        elif view.outage is None and view.gauges.restart:
-            view.outage = self._restarted(view.gauges.restart)
-        if (outage := view.outage) is not None:
-            is_logged = bool(outage.log) and outage.symptom.code == "crash"
-            outage.log = outage.log or excerpt(log, outage.at - _LOG_LEAD_S)
-            view.ledger.add_outage(outage).cause_is_logged |= is_logged
-            self._is_filed = True
+        for failure in view.failures:
+            if failure.is_certain and process.seen_at <= failure.at <= down_at + HOLD_S:
+                crash.traffic = crash.traffic or self._traffic_before(failure)
+        account = logs.account_of_death(view, process.seen_at)
+        if crash.traffic is None and not (account and account[0] <= down_at + HOLD_S):
+            return Occurrence(Symptom("crash", _UNEXPLAINED, title, _LIVES, seen, "hint"), down_at)
+        crash.is_outage = True
+        return crash
 
     def _failing(self, ping: Pinged, seen: Examined) -> Occurrence | None:
         view, exchange, words = self.view, ping.exchange, describe_failure(ping.exchange)
@@ -321,7 +318,7 @@ class Liveness(ServerCheck):
 
     def _shows_death(self, seen: Examined) -> bool:
         view, onset = self.view, self._onset()
-        broke_streams = any(each.request and each.request.row.chunks for each in view.ledger.held if each.at >= onset)
+        broke_streams = any(failure.row.chunks for failure in view.failures if failure.at >= onset)
         unhealthy = view.baseline.enforces("health") and seen.health != 200
         logged = logs.account_of_death(view, onset - _LOG_LEAD_S) is not None
         return broke_streams or unhealthy or seen.lost_a_process or logged
@@ -338,25 +335,28 @@ class Liveness(ServerCheck):
                 return None
             title = "The server is so busy for clients that left that it serves nobody"
             return self._outage("orphan", "idle", title, "A cancel frees its slot.", f"{words}, and keeps generating")
-        orphans = view.ledger.cases.get(("orphan", "idle"))
-        if orphans and orphans.severity == "error" and orphans.finding.last_at > view.ledger.healthy_since:
-            # The orphans that were just found have taken every slot, so this has the same cause.
-            return self._outage("orphan", "idle", orphans.finding.title, orphans.finding.promised, words)
         symptom = Symptom("hang", "hang", _HANGS, "An idle server answers a small request.", words)
         # Requests that fell silent with nothing served since are its casualties, even if the load went on after them.
         served = view.traffic.newest_served
-        stalls = [each.at for each in view.ledger.held if each.symptom.code == "stalled" and each.at >= served]
-        return Occurrence(symptom, min([view.round.last_output or self._onset(), *stalls]))
+        stalls = [failure.at for failure in view.failures if failure.code == "stalled" and failure.at >= served]
+        hang = Occurrence(symptom, min([view.round.last_output or self._onset(), *stalls]))
+        # Orphans that were found just before may have taken every slot.
+        hang.explained_by = ErrorOf(("orphan",), since=view.healthy_since, cause="idle")
+        return hang
 
     def _onset(self, not_before: float = 0.0) -> float:
         """When the failures began after which nothing has been served."""
         view = self.view
-        failures = [each.at for each in view.ledger.held if each.request and each.at >= not_before]
+        failures = [failure.at for failure in view.failures if failure.at >= not_before]
         served = not_before or view.traffic.newest_served
-        moments = [at for at in failures if at >= served] or ([] if self._exit else failures)
+        moments = [at for at in failures if at >= served]
+        if not moments and not view.exit:
+            moments = failures
         if not moments and view.round.unanswered_since is not None:
             moments = [view.round.unanswered_since]
-        return min([*moments, *([self._exit.at] if self._exit else [])], default=view.now)
+        if view.exit:
+            moments.append(view.exit.at)
+        return min(moments, default=view.now)
 
     def _outage(self, code: Code, cause: str, title: str, promise: str, seen: str) -> Occurrence:
         return Occurrence(Symptom(code, cause, title, promise, seen), self._onset())

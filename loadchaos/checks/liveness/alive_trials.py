@@ -1,16 +1,15 @@
 """Is the server alive?"""
 
-from itertools import count
-
 import trio
 
-from loadchaos.checks.liveness.alive import HOLD_S, UNANSWERED_S
+from loadchaos.checks.liveness.alive import UNANSWERED_S, Liveness
 from loadchaos.checks.liveness.silence import SNAPSHOT_S
 from loadchaos.data.errors import InconclusiveError, ServerDownError
 from loadchaos.data.events import Examined, Pinged
 from loadchaos.data.exchange import Exchange, answered, timed_out
 from loadchaos.drive.pool.pool import WorkerPool
 from loadchaos.judge.history import History
+from loadchaos.judge.view import HOLD_S
 from loadchaos.target.target import Target
 from loadchaos.traffic import probes
 
@@ -21,14 +20,14 @@ _QUICK_LOOK_S = 3.0
 def raise_if_down(history: History) -> None:
     if history.judge.is_down:
         raise ServerDownError
-    if obstacle := history.judge.liveness.obstacle:
+    if obstacle := history.judge.check(Liveness).obstacle:
         raise InconclusiveError(obstacle)
 
 
 async def confirm_alive(target: Target, history: History) -> None:
     """With the load stopped, ping until the judge knows. Raises ServerDownError if the server is down."""
-    since = history.now()
-    for attempt in count(1):
+    check, since, attempt = history.judge.check(Liveness), history.now(), 1
+    while True:
         raise_if_down(history)
         exchange = await target.ask(probes.ping(target.baseline))
         if answered(exchange):
@@ -36,16 +35,19 @@ async def confirm_alive(target: Target, history: History) -> None:
             if history.judge.has_held_failures:
                 await target.monitor.scrape()  # A server that answers now may have died and come back.
         history.append(pinged := Pinged(history.now(), exchange, attempt, since))
-        step = history.judge.liveness.next_step(pinged)
+        step = check.next_step(pinged)
         if step == "examine":
             history.append(await _examine(target, history, exchange))
         raise_if_down(history)
-        if step != "retry" and not history.judge.liveness.waits_for_breaker:
+        if step in ("done", "examine") and not check.waits_for_breaker:
             return
+        attempt += 1
+        if step == "start again":
+            since, attempt = history.now(), 1
         with trio.move_on_after(
             max(_RETRY_S, min(exchange.retry_after, _LONGEST_RETRY_S), (history.now() - since) / 8)
         ):
-            while not target.process.exit:
+            while not history.view.exit:
                 await trio.sleep(0.02)
 
 

@@ -10,8 +10,8 @@ from loadchaos.data.events import Event
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Symptom
 from loadchaos.data.questions import IsItPoisoned, Question
-from loadchaos.judge.ledger import Occurrence
-from loadchaos.judge.view import ServerCheck, View, covered
+from loadchaos.judge.check import Excused, Occurrence, Said, ServerCheck, covered
+from loadchaos.judge.view import View
 
 STILL_RIGHT = Check(
     "Small requests that were right at the start are still right",
@@ -34,8 +34,11 @@ class Canaries(ServerCheck):
         self._wrong_in_a_row = self._asked = 0
 
     def objection(self, exchange: Exchange, answer: str) -> Symptom | None:
-        if symptom := next((each for each in self.view.symptoms_of(exchange) if each.confidence != "hint"), None):
-            return symptom
+        for symptom in self.view.symptoms_of(exchange):
+            if symptom.confidence != "hint":
+                return symptom
+        if self.view.windows.changed_weights(since=0):
+            return None  # The answer was that of the first weights.
         choice = exchange.reply.first
         text = choice.content
         if promises_of(exchange.op).logit_bias:
@@ -45,18 +48,23 @@ class Canaries(ServerCheck):
             return Symptom("degenerate", "answer", "", "", f"{clip(text, 120)!r} lacks {answer!r}", "hint")
         return None
 
-    def take(self, event: Event) -> None:
+    def take(self, event: Event) -> Iterator[Said]:
         match event:
             case events.RoundBegan():
                 self._last_right, self._first_wrong, self._wrong_in_a_row = event.at, None, 0
+            case events.CanaryAsked() if self.view.windows.disturbing(event.exchange.row.sent, event.at):
+                if self.objection(event.exchange, event.answer):
+                    yield Excused("action-window")
             case events.CanaryAsked():
                 self._note(event.exchange, self.objection(event.exchange, event.answer))
             case events.CanaryRepeated() if self._first_wrong:
-                self._confirm(self._first_wrong, event)
+                yield from self._confirm(self._first_wrong, event)
             case events.CanariesEnded():
                 # One bad reply is that reply's own fault. Another answer to the same question is no fault at all.
                 if self._first_wrong and self._first_wrong.symptom.confidence != "hint":
-                    self.view.ledger.add(self._first_wrong)
+                    yield self._first_wrong
+                elif self._first_wrong:
+                    yield Excused("not-lasting")
                 self._first_wrong, self._wrong_in_a_row = None, 0
 
     def _note(self, exchange: Exchange, symptom: Symptom | None) -> None:
@@ -65,11 +73,11 @@ class Canaries(ServerCheck):
         if self._first_wrong:
             return
         if symptom:
-            self._first_wrong = Occurrence.of(symptom, exchange, self.view.ledger.evidence(exchange.row.end or 0))
+            self._first_wrong = Occurrence.of(symptom, exchange, self.view.evidence(exchange.row.end or 0))
         elif exchange.row.outcome == "completed":
             self._last_right = exchange.row.sent
 
-    def _confirm(self, first: Occurrence, event: events.CanaryRepeated) -> None:
+    def _confirm(self, first: Occurrence, event: events.CanaryRepeated) -> Iterator[Said]:
         wrong = [exchange for exchange in event.exchanges if self.objection(exchange, event.answer)]
         if not _is_lasting(event.exchanges, wrong, self.view.profile.target.replicas):
             return
@@ -82,7 +90,8 @@ class Canaries(ServerCheck):
         title = f"Small requests that were right at the start now come out wrong ({first.symptom.code})"
         promise = "A request that worked at the start still works."
         first.symptom = Symptom("poisoned", first.symptom.code, title, promise, seen, mark=first.symptom.mark)
-        self.view.outage, self._first_wrong = first, None
+        first.is_outage, self._first_wrong = True, None
+        yield first
 
     def questions(self, now: float) -> Iterator[Question]:
         if self._wrong_in_a_row >= _WRONG_UNDER_LOAD and not self.view.round.load_ended:

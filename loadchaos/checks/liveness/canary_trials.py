@@ -7,7 +7,7 @@ import trio
 
 from loadchaos.apis import promises_of
 from loadchaos.checks.liveness import alive_trials
-from loadchaos.checks.liveness.canaries import CONFIRMATIONS
+from loadchaos.checks.liveness.canaries import CONFIRMATIONS, Canaries
 from loadchaos.data.events import CanariesEnded, CanaryAsked, CanaryRepeated
 from loadchaos.data.exchange import Exchange, answered
 from loadchaos.data.op import Op
@@ -37,7 +37,7 @@ async def ask_alone(target: Target, history: History, within_s: float = inf) -> 
         for _ in range(tries_to_reach_all(target.profile.target.replicas)):
             exchange = await target.ask(op)
             history.append(CanaryAsked(history.now(), exchange, answer))
-            if history.judge.canaries.objection(exchange, answer):
+            if history.judge.check(Canaries).objection(exchange, answer):
                 await _repeat(target, history, op, answer)
                 break
     history.append(CanariesEnded(history.now()))
@@ -47,7 +47,7 @@ async def _repeat(target: Target, history: History, op: Op, answer: str) -> None
     replicas, exchanges = target.profile.target.replicas, list[Exchange]()
     while len(exchanges) < CONFIRMATIONS * replicas:
         exchanges.append(await target.ask(op))
-        if replicas == 1 and not history.judge.canaries.objection(exchanges[-1], answer):
+        if replicas == 1 and not history.judge.check(Canaries).objection(exchanges[-1], answer):
             break
     if not any(map(answered, exchanges)):
         await alive_trials.confirm_alive(target, history)

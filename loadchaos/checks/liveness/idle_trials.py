@@ -6,11 +6,11 @@ import trio
 from msgspec.structs import replace
 
 from loadchaos.checks.liveness import repeat_trials
-from loadchaos.checks.liveness.release import KV_LEAK, KV_NOISE, can_watch
-from loadchaos.checks.liveness.suspicions import is_orphan_known
+from loadchaos.checks.liveness.release import KV_LEAK, can_watch
+from loadchaos.checks.liveness.suspicions import ORPHAN
 from loadchaos.data.events import Held, IdleWatched, KvWatched, StrangersSeen
 from loadchaos.data.record import Gauges
-from loadchaos.judge.gauges import shows_other_clients
+from loadchaos.judge.gauges import KV_NOISE, shows_other_clients
 from loadchaos.judge.history import History
 from loadchaos.target.metrics import LEASE_S, read_lease_s
 from loadchaos.target.target import Target
@@ -44,7 +44,7 @@ async def watch_after_load(target: Target, history: History) -> bool:
     history.append(IdleWatched(history.now(), held))
     if held:
         is_idle_now = await repeat_trials.note_what_is_held(target, history)
-        return is_idle_now and not is_orphan_known(view)
+        return is_idle_now and not history.judge.is_proven(ORPHAN)
     await _watch_kv(target, history, within_s)
     return True
 
@@ -112,7 +112,7 @@ async def _watch_kv(target: Target, history: History, release_s: float) -> None:
     """Only where the baseline saw the gauge go back, since elsewhere it counts the prefix cache too."""
     view, monitor = history.view, target.monitor
     # The profile's own patience is a promise, and a leak that is already proven needs no second long wait.
-    is_proven = KV_LEAK in view.ledger.cases and view.ledger.cases[KV_LEAK].severity == "error"
+    is_proven = history.judge.is_proven(KV_LEAK)
     lease_s = 0.0 if view.profile.patience.drain or is_proven else read_lease_s(*monitor.pages)
     within_s = release_s + min(lease_s, LEASE_S) + (_LEASE_MARGIN_S if lease_s else 0)
     began = idle_at = history.now()

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from loadchaos.data.coverage import Check, Coverage
-from loadchaos.data.events import Ended, Event, LogEntry, Logged, Measured, Serving
+from loadchaos.data.events import Event, LogEntry, Logged, Measured
 from loadchaos.data.exchange import clip
 from loadchaos.data.fatal_lines import NO_DEATH, SURVIVED, sounds_fatal
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.wording import logged_cause
-from loadchaos.judge.ledger import Occurrence
-from loadchaos.judge.view import ServerCheck, View, covered
+from loadchaos.judge.check import Excused, Occurrence, Said, ServerCheck, covered
+from loadchaos.judge.view import View
 
 CLEAN_LOG = Check(
     "The server's log has no fatal line and no new traceback",
@@ -65,37 +65,32 @@ def account_of_death(view: View, since: float) -> tuple[float, Logged] | None:
 
 
 class Logs(ServerCheck):
-    reads = (Logged, Serving, Measured, Ended)
+    reads = (Logged, Measured)
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
-        self._from_start_up: set[str] = set()
-        self._has_served = False
         self._lines = 0
 
-    def take(self, event: Event) -> None:
-        match event:
-            case Ended() if event.response:
-                self.view.traffic.replies.append(event.response.reply)
-            case Serving():
-                self._has_served = True
-            case Measured():
-                self._lines += event.log_lines
-            case Logged() if not self._has_served and event.entry.kind == "traceback":
-                # The server lived through this traceback before it had any request, so the load does not cause it.
-                self._from_start_up.add(event.entry.signature)
-            case Logged() if self.view.is_serving and event.entry.signature not in self._from_start_up:
-                self._judge(event)
+    def take(self, event: Event) -> Iterator[Said]:
+        if isinstance(event, Measured):
+            self._lines += event.log_lines
+        elif isinstance(event, Logged):
+            yield self._judge(event)
 
-    def _judge(self, logged: Logged) -> None:
-        round = self.view.round.began
-        self.view.log.append(logged)
-        if logged.from_command and round.number == 0:
-            return  # A command such as `docker logs -f` begins by printing old lines.
-        provoked = round.sends_invalid or bool(self.view.profile.upstream.port)
-        if confidence := _confidence(logged.entry, provoked=provoked):
-            symptom = _symptom(logged.entry, cause_of(logged, self.view), confidence)
-            self.view.ledger.add(Occurrence(symptom, logged.at, log=clip(logged.entry.text, EXCERPT_CHARS)))
+    def _judge(self, logged: Logged) -> Occurrence | Excused:
+        view, round = self.view, self.view.round.began
+        if not view.is_serving and round.number:
+            return Excused("restart-window")
+        # The view leaves out what the server also logged before it had any request, since the load does not cause it.
+        # A command such as `docker logs -f` begins by printing old lines.
+        is_new = bool(view.log) and view.log[-1] is logged
+        if not is_new or (logged.from_command and round.number == 0):
+            return Excused("logged-at-start")
+        confidence = _confidence(logged.entry, provoked=round.sends_invalid or bool(view.profile.upstream.port))
+        if confidence is None:
+            return Excused("logged-for-our-doing")
+        symptom = _symptom(logged.entry, cause_of(logged, view), confidence)
+        return Occurrence(symptom, logged.at, log=clip(logged.entry.text, EXCERPT_CHARS))
 
     def coverage(self) -> Iterator[Coverage]:
         target = self.view.profile.target

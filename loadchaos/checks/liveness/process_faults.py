@@ -9,8 +9,8 @@ from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, FaultWatched, ShutdownWatched
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Confidence, Symptom
-from loadchaos.judge.ledger import Occurrence
-from loadchaos.judge.view import ServerCheck, View, covered, excerpt
+from loadchaos.judge.check import Occurrence, Said, ServerCheck, covered
+from loadchaos.judge.view import View, excerpt
 
 _NOT_INJECTED = "the run ended first, or the launched server had no process left"
 CHECKS = {
@@ -91,17 +91,17 @@ class ProcessFaults(ServerCheck):
         self._watched: Counter[str] = Counter()
         self._why_not: dict[str, str] = {}
 
-    def take(self, event: Event) -> None:
+    def take(self, event: Event) -> Iterator[Said]:
         if isinstance(event, FaultWatched):
             self._watched[event.fault] += 1
             for symptom in (_after_kill if event.fault == "kill" else _after_pause)(event):
                 log = excerpt(event.log, event.at - event.waited_s)
-                self.view.ledger.add(Occurrence(symptom, event.at, traffic=[], log=log))
+                yield (Occurrence(symptom, event.at, traffic=[], log=log, judges_an_action=True))
         elif isinstance(event, ShutdownWatched):
-            self._after_shutdown(event)
+            yield from self._after_shutdown(event)
 
-    def _after_shutdown(self, event: ShutdownWatched) -> None:
-        ledger, ignores_eos = self.view.ledger, self.view.baseline.enforces("ignore_eos")
+    def _after_shutdown(self, event: ShutdownWatched) -> Iterator[Said]:
+        ignores_eos = self.view.baseline.enforces("ignore_eos")
         self._why_not["terminate"] = _UNSURE_END
         for exchange in event.exchanges:
             # A request that is turned away before any output can be sent again elsewhere.
@@ -112,9 +112,9 @@ class ProcessFaults(ServerCheck):
                 continue
             self._watched["terminate"] += 1
             if is_early or exchange.row.outcome != "completed":
-                ledger.add(Occurrence.of(_cut(exchange), exchange, [], excerpt(event.log, event.signalled_at)))
-        # Cuts are held back in case a crash explains them, but this exit was our own doing.
-        ledger.release(before=event.at)
+                cut = Occurrence.of(_cut(exchange), exchange, [], excerpt(event.log, event.signalled_at))
+                cut.judges_an_action = True
+                yield cut
 
     def coverage(self) -> Iterator[Coverage]:
         for fault in dict.fromkeys(self.view.profile.chaos.processes):

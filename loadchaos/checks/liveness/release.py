@@ -15,9 +15,10 @@ from loadchaos.data.exchange import STAGE_WORDS, Exchange
 from loadchaos.data.finding import Confidence, SentOp, Symptom
 from loadchaos.data.op import Api
 from loadchaos.data.record import Gauges
-from loadchaos.judge.ledger import Occurrence
-from loadchaos.judge.occupancy import Reading, sequences
-from loadchaos.judge.view import ServerCheck, View, covered, excerpt
+from loadchaos.judge.check import Occurrence, Said, ServerCheck, Standing, covered
+from loadchaos.judge.gauges import KV_NOISE
+from loadchaos.judge.occupancy import sequences
+from loadchaos.judge.view import View, excerpt
 from loadchaos.traffic.per_api import conversing
 
 DEPARTURES = (
@@ -31,8 +32,6 @@ DEPARTURES = (
 )
 """Those that servers most often get wrong come first."""
 KV_LEAK = "leak", "kv"
-KV_NOISE = 0.0005
-"""A KV gauge that is up by less than this share may only be rounded differently."""
 _KV_CERTAIN = 0.005
 """Below this share, a few blocks that the engine keeps for itself may explain it, so it is a warning."""
 _RELEASED = "A request is dropped when its client leaves, and its slot is freed."
@@ -82,6 +81,11 @@ def _symptom(held: Held, title: str, when: str, promise: str = _RELEASED) -> Sym
     return Symptom("leak", "slots", title, _RELEASED, seen, confidence)
 
 
+def _of_probes(symptom: Symptom, exchanges: list[Exchange], log: str = "") -> Occurrence:
+    traffic = sorted((SentOp(probe.op, probe.row) for probe in exchanges), key=lambda request: request.row.sent)
+    return Occurrence.of(symptom, exchanges[0], traffic, log)
+
+
 class Release(ServerCheck):
     reads = (
         events.IdleWatched, events.KvWatched, events.CancelWatched, events.CapacityCounted, events.Scraped,
@@ -93,37 +97,29 @@ class Release(ServerCheck):
         self._judged: Counter[Check | Departure] = Counter()
         self._why_not: dict[Departure, str] = {}
         self._orphan_in_round = 0
+        self._has_seen_an_orphan = False
         self._suspicions = Suspicions(view)
 
-    def take(self, event: Event) -> None:
+    def take(self, event: Event) -> Iterator[Said]:
         match event:
             case events.IdleWatched() if event.after_load:
-                self._after_load(event.held)
-            case events.IdleWatched():
-                self.view.gauges.stuck += event.held.requests if event.held else 0
+                yield from self._after_load(event.held)
             case events.KvWatched():
-                self._kv(event)
+                yield from self._kv(event)
             case events.CancelWatched():
-                self._after_cancel(event)
+                yield from self._after_cancel(event)
             case events.CapacityCounted():
-                self._capacity(event)
+                yield from self._capacity(event)
             case events.LoadCleared() | events.RoundEnded():
-                self._suspicions.end_round()
-            case events.Scraped() if event.gauges:
-                self._account_for(event.gauges, event.began)
-
-    def _account_for(self, gauges: Gauges, at: float) -> None:
-        view = self.view
-        lag_s = 2 * gauges.lag_steps * view.baseline.gap_s
-        view.gauges.occupancy.take(Reading(at, gauges, view.gauges.stuck), view.traffic, lag_s)
-        if view.round.began.only_scripts:
-            self._under_script(gauges, at)
+                yield from self._suspicions.end_round()
+            case events.Scraped() if event.gauges and self.view.round.began.only_scripts:
+                yield from self._under_script(event.gauges, event.began)
 
     def _load_end(self) -> float:
         ends = (request.row.end or 0 for request in self.view.traffic.ended if not request.row.probe)
         return max(ends, default=self.view.round.last_output)
 
-    def _after_load(self, held: Held | None) -> None:
+    def _after_load(self, held: Held | None) -> Iterator[Said]:
         view = self.view
         # A router that holds a request is at fault, but one that holds none may have left it with an engine.
         self._judged[GOES_IDLE] += held is not None or not view.gauges.of_router
@@ -132,36 +128,31 @@ class Release(ServerCheck):
         title, promise = "The server keeps generating after it has answered", "Generation ends with the reply."
         if view.round.outcomes["cancelled"]:
             title, promise = "The server keeps generating after its clients are gone", _RELEASED
-        symptom = self._suspicions.weigh(_symptom(held, title, "no client is left", promise), held.repeat)
         at = self._load_end()
-        view.ledger.add(Occurrence(symptom, at, log=excerpt(held.log, at)))
-        view.gauges.stuck += held.requests
+        occurrence = Occurrence(_symptom(held, title, "no client is left", promise), at, log=excerpt(held.log, at))
+        yield self._weighed(occurrence, held.repeat, newly_held=held.requests)
 
-    def _kv(self, event: events.KvWatched) -> None:
-        gauges = self.view.gauges
+    def _kv(self, event: events.KvWatched) -> Iterator[Said]:
+        before = self.view.gauges.kv_before
         self._judged[KV_RETURNS] += 1
-        if event.in_use - gauges.stuck_kv <= KV_NOISE:
+        if event.in_use - before <= KV_NOISE:
             return
-        seen = (
-            f"{event.in_use:.2%} in use {event.waited_s:.0f} s after the last request, "
-            f"against {gauges.stuck_kv:.2%} before"
-        )
+        seen = f"{event.in_use:.2%} in use {event.waited_s:.0f} s after the last request, against {before:.2%} before"
         title, promise = "The KV cache is not given back", "An idle server holds no KV blocks, as at the start."
         confidence: Confidence = "certain" if event.in_use >= _KV_CERTAIN else "hint"
         if event.waited_s < event.lease_s:
             seen += f". A prefill worker may keep blocks for {event.lease_s:.0f} s; a longer patience.drain would tell"
             confidence = "hint"
-        self.view.ledger.add(Occurrence(Symptom("leak", "kv", title, promise, seen, confidence), self._load_end()))
-        gauges.stuck_kv = event.in_use
+        yield (Occurrence(Symptom("leak", "kv", title, promise, seen, confidence), self._load_end()))
 
-    def _after_cancel(self, event: events.CancelWatched) -> None:
+    def _after_cancel(self, event: events.CancelWatched) -> Iterator[Said]:
         departure, row = event.departure, event.exchanges[0].row
         if event.held and row.left:
             self._judged[departure] += 1
             title = f"The server keeps working for a client that left ({describe(departure)})"
             symptom = _symptom(event.held, title, f"the client left {STAGE_WORDS[row.left]}")
-            symptom = self._suspicions.weigh(symptom, event.held.repeat)
-            self._file(symptom, event.exchanges, excerpt(event.held.log, row.end or 0))
+            occurrence = _of_probes(symptom, event.exchanges, excerpt(event.held.log, row.end or 0))
+            yield self._weighed(occurrence, event.held.repeat)
         elif not row.left:
             self._why_not[departure] = "the reply ended or failed before its client could leave"
         elif departure.early and row.chunks:
@@ -174,7 +165,7 @@ class Release(ServerCheck):
         else:
             self._judged[departure] += 1
 
-    def _capacity(self, event: events.CapacityCounted) -> None:
+    def _capacity(self, event: events.CapacityCounted) -> Iterator[Said]:
         self._judged[CAPACITY_RETURNS] += 1
         if event.after < event.before:
             seen = (
@@ -184,15 +175,16 @@ class Release(ServerCheck):
             how = f"{'' if event.streamed else 'not '}streamed{_through(event.api)}"
             title = f"Capacity does not come back after clients leave ({how})"
             symptom = Symptom("orphan", ORPHAN[1], title, _RELEASED, seen)
-            self._file(self._suspicions.weigh(symptom, event.repeat), event.exchanges)
+            yield self._weighed(_of_probes(symptom, event.exchanges), event.repeat)
 
-    def _file(self, symptom: Symptom, exchanges: list[Exchange], log: str = "") -> None:
-        traffic = sorted((SentOp(each.op, each.row) for each in exchanges), key=lambda request: request.row.sent)
-        self.view.ledger.add(Occurrence.of(symptom, exchanges[0], traffic, log))
+    def _weighed(self, occurrence: Occurrence, repeat: str, newly_held: float = 0) -> Occurrence:
+        """The view has already added `newly_held` to what the server holds for nobody."""
+        self._has_seen_an_orphan |= occurrence.key == ORPHAN
+        return self._suspicions.weigh(occurrence, repeat, held_before=self.view.gauges.stuck - newly_held)
 
-    def _under_script(self, gauges: Gauges, at: float) -> None:
+    def _under_script(self, gauges: Gauges, at: float) -> Iterator[Said]:
         """A script has few clients, so the server's count can be held against ours while it runs."""
-        view, number = self.view, self.view.ledger.round
+        view, number = self.view, self.view.round.number
         # A gauge is fresh only while the engine steps, and a probe of ours would be counted in it.
         is_fresh = at - view.round.last_output < 1 and len(view.traffic.open) == view.traffic.in_flight
         if (
@@ -203,6 +195,8 @@ class Release(ServerCheck):
             return
         allowance, busy = view.allowance(at), gauges.busy or 0
         within_s = allowance.release_s + gauges.lag_steps * allowance.pace_s
+        if view.windows.disturbing(at - within_s, at):
+            return  # A server that was stopped has had no time to notice that a client left.
         clients = sequences(each for each in view.traffic.since(at - within_s) if not each.row.probe)
         occupancy, excess = view.gauges.occupancy, busy - view.gauges.stuck - clients
         leavers = [each for each in occupancy.abandoned(view.traffic) if each.row.left and each.row.round == number]
@@ -210,11 +204,11 @@ class Release(ServerCheck):
             left = leavers[0]
             seen = f"{excess:.0f} more running than there were clients in the last {within_s:.0f} s"
             symptom = Symptom("orphan", ORPHAN[1], "The server keeps working for a client that left", _RELEASED, seen)
-            view.ledger.add(Occurrence(symptom, left.row.end or 0, left))
-            self._orphan_in_round = number
+            yield (Occurrence(symptom, left.row.end or 0, left))
+            self._orphan_in_round, self._has_seen_an_orphan = number, True
 
-    def doubts(self) -> Iterator[str]:
-        if self._suspicions.is_open:
+    def doubts(self, standing: Standing) -> Iterator[str]:
+        if self._suspicions.is_open(standing):
             yield "the server went on working with no client of ours, and another client could not be ruled out"
 
     def coverage(self) -> Iterator[Coverage]:
@@ -226,7 +220,7 @@ class Release(ServerCheck):
         off = "" if view.profile.chaos.cancel else "the profile has chaos.cancel: 0"
         off = off if APIS[view.baseline.api].generates else "the model generates no text"
         clouded = (
-            "an orphan was found first, and its request would distort this check" if ORPHAN in view.ledger.cases else ""
+            "an orphan was found first, and its request would distort this check" if self._has_seen_an_orphan else ""
         )
         scripted = "" if view.profile.workloads or view.profile.mode != "load" else "the profile has only scripts"
         for departure in departures_of(view.baseline):

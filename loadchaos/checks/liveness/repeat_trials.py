@@ -14,14 +14,13 @@ import trio
 from msgspec.structs import replace
 
 from loadchaos.apis import promises_of
-from loadchaos.checks.liveness.suspicions import ORPHAN, is_orphan_known
+from loadchaos.checks.liveness.suspicions import ORPHAN
 from loadchaos.checks.reply.control_trials import alone, uncached
 from loadchaos.data.events import Held, IdleWatched
 from loadchaos.data.finding import SentOp
 from loadchaos.data.op import UNBOUNDED_TOKENS, Cue, Op
 from loadchaos.judge.history import History
 from loadchaos.judge.patience import SAFETY, Allowance
-from loadchaos.judge.view import View
 from loadchaos.target.target import Target
 
 _PROOF = 2
@@ -66,7 +65,7 @@ async def with_repeat(
     view = history.view
     # Another client's request would generate tokens.
     is_nobodys = held.tokens_per_s == 0 and view.gauges_show("live-counter")
-    if is_nobodys or view.is_replay or is_orphan_known(view):
+    if is_nobodys or view.is_replay or history.judge.is_proven(ORPHAN):
         return held
     target.status.phase = "checking whether the work that the server holds is another client's"
     outcome = await _repeat(target, history, held, watch, ops, neighbour)
@@ -130,7 +129,7 @@ async def _repeat(
             return "unseen"
         if not ops:
             break
-        highest = await _highest_count(target, history, _quiet_s(view) if is_first else _QUIET_S)
+        highest = await _highest_count(target, history, _quiet_s(history) if is_first else _QUIET_S)
         floor = max(highest, rest.requests if rest else 0)
         if not (is_first or view.gauges.occupancy.has_seen_an_arrival):
             clients = min(_MOST_CLIENTS, max(wave.clients, view.round.began.clients))
@@ -141,8 +140,9 @@ async def _repeat(
     return "released"
 
 
-def _quiet_s(view: View) -> float:
-    has_come_again = ORPHAN in view.ledger.cases and not view.gauges.stuck
+def _quiet_s(history: History) -> float:
+    view = history.view
+    has_come_again = ORPHAN in history.judge.causes and not view.gauges.stuck
     if has_come_again and view.gauges_show("live-gauge") and not view.gauges.occupancy.has_seen_an_arrival:
         return _LONG_QUIET_S
     return _QUIET_S

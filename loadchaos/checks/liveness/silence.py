@@ -14,9 +14,17 @@ from loadchaos.data.events import Event, Silence
 from loadchaos.data.exchange import Exchange, answered
 from loadchaos.data.finding import Confidence, SentOp, Symptom
 from loadchaos.data.questions import AreTheyLost, DoTheyMove, EndLoad, Question, ResumeLoad
-from loadchaos.judge.ledger import Occurrence
+from loadchaos.judge.check import (
+    Chance,
+    Excused,
+    Occurrence,
+    Said,
+    ServerCheck,
+    covered,
+)
 from loadchaos.judge.patience import Allowance
-from loadchaos.judge.view import ServerCheck, View, covered
+from loadchaos.judge.rates import ANY_CHECK
+from loadchaos.judge.view import View
 
 KEEPS_MOVING = Check("Every request makes progress", "stalled", "no request was waited for to its end")
 SNAPSHOT_S = 0.5
@@ -51,45 +59,51 @@ def _stalled(silence: Silence, confidence: Confidence = "certain") -> Symptom:
 class Silences(ServerCheck):
     reads = (
         events.RoundBegan, events.RoundEnded, events.FellSilent, events.MovedAgain, events.StayedSilent,
-        events.LoadResumed, events.Scraped,
+        events.LoadResumed, events.LoadCleared, events.Finished, events.Scraped,
     )  # fmt: skip
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
         self.suspects: dict[str, tuple[Silence, Occurrence]] = {}
         """While there are any, the load is paused."""
+        self._lost: list[Occurrence] = []
+        """The suspects that stayed silent. The next look at the gauges may still show a prefill to be the cause."""
         self._lenience = 1.0
         self._looked_at = 0.0
         self._watched = 0
         self._prompted: float | None = None
         """The server's count of prompt tokens, when all of it stayed silent before the suspects' first tokens."""
 
-    def take(self, event: Event) -> None:
+    def take(self, event: Event) -> Iterator[Said]:
         match event:
             case events.RoundBegan():
                 self._lenience = 1.0
             case events.RoundEnded():
                 self._watched += self.view.round.outcomes["completed"]
-                self.suspects.clear()
+                yield from self._give_up_suspects()
             case events.FellSilent():
                 for silence in event.silences:
                     self._suspect(silence, event.at)
             case events.MovedAgain():
-                self._moved_again()
+                yield from self._moved_again()
             case events.StayedSilent():
-                self._stayed_silent(event)
+                yield from self._stayed_silent(event)
             case events.Scraped() if event.gauges:
                 self._excuse_a_long_prefill(event.gauges.prompted or 0)
-            case events.LoadResumed():
-                self.suspects.clear()
-                self._prompted = None
+            case events.LoadResumed() | events.LoadCleared() | events.Finished():
+                yield from self._give_up_suspects()
+
+    def _give_up_suspects(self) -> list[Occurrence]:
+        lost, self._lost, self._prompted = self._lost, [], None
+        self.suspects.clear()
+        return lost
 
     def _suspect(self, silence: Silence, at: float) -> None:
-        ledger, request = self.view.ledger, self.view.traffic.open[silence.key]
-        traffic = None if self.suspects else ledger.evidence(at - silence.lasted_s + 0.05, silence.key)
+        request = self.view.traffic.open[silence.key]
+        traffic = None if self.suspects else self.view.evidence(at - silence.lasted_s + 0.05, silence.key)
         self.suspects[silence.key] = silence, Occurrence(_stalled(silence), at, request, traffic=traffic)
 
-    def _moved_again(self) -> None:
+    def _moved_again(self) -> Iterator[Said]:
         """The suspects were starved, and not lost. Waiting in a queue before the first token is no fault."""
         # The profile's own limit is a promise, while a derived one only raises a suspicion.
         confidence: Confidence = "certain" if self.view.profile.patience.token_gap else "hint"
@@ -99,11 +113,13 @@ class Silences(ServerCheck):
                     f"A stream stood still{' while others were served' if silence.overtaken else ''}, and then went on"
                 )
                 occurrence.symptom = replace(_stalled(silence, confidence), cause="starved", title=title)
-                self.view.ledger.add(occurrence)
+                yield occurrence
+            else:
+                yield Excused("waited-in-queue")
         self._lenience *= 2
         self.suspects.clear()
 
-    def _stayed_silent(self, event: events.StayedSilent) -> None:
+    def _stayed_silent(self, event: events.StayedSilent) -> Iterator[Said]:
         view = self.view
         # If the ping got no reply and there is no token counter, the server may only be full, so this is a warning.
         mid_stream = any(each.chunks and not each.may_be_held_back for each in event.silences)
@@ -112,24 +128,20 @@ class Silences(ServerCheck):
         self._prompted = view.gauges.last.prompted if is_before_output and view.gauges.last else None
         for silence in event.silences:
             _, occurrence = self.suspects[silence.key]
-            occurrence.symptom = _stalled(
-                replace(silence, overtaken=silence.overtaken or event.ping_answered), "certain" if proven else "hint"
-            )
+            occurrence.symptom = _stalled(replace(silence, overtaken=silence.overtaken or event.ping_answered))
+            occurrence.excuse = None if proven else "waited-in-queue"
+            self._lost.append(occurrence)
             self._watched += 1
             if occurrence.request:
-                view.ledger.denominators.count(occurrence.request, [occurrence.symptom])
-            if proven:
-                view.ledger.add(occurrence)
-            else:
-                # This warning is held back like an error, since the whole server may turn out to hang.
-                view.ledger.held.append(occurrence)
+                yield Chance(ANY_CHECK, occurrence.request)
 
     def _excuse_a_long_prefill(self, prompted: float) -> None:
         """An engine counts prompts when their step ends, so one slow step looks like a stall until then."""
         if self._prompted is not None and prompted - self._prompted > _MORE_THAN_PINGS:
-            for _, occurrence in self.suspects.values():
-                title = "The server was silent through a prefill that took far longer than its idle speed explains"
-                occurrence.symptom = replace(occurrence.symptom, cause="prefill", title=title, confidence="hint")
+            title = "The server was silent through a prefill that took far longer than its idle speed explains"
+            for occurrence in self._lost:
+                occurrence.symptom = replace(occurrence.symptom, cause="prefill", title=title)
+                occurrence.excuse = "long-prefill"
 
     def coverage(self) -> Iterator[Coverage]:
         round = self.view.round
@@ -144,7 +156,7 @@ class Silences(ServerCheck):
         overdue = [each for each in requests if each.overdue]
         telling = [each.silence.allowed_s for each in requests if each.shows_each_token]
         patience_s = min(telling) if telling else max((each.silence.allowed_s for each in requests), default=0)
-        quiet_s = now - round.last_output
+        quiet_s = now - self.view.quiet_since(now)
         all_silent = bool(overdue) and quiet_s > patience_s
         nothing_else = len(overdue) == len(requests) and (bool(self.suspects) or round.sending_ended is not None)
         new = [each for each in overdue if each.silence.key not in self.suspects]
@@ -162,7 +174,7 @@ class Silences(ServerCheck):
     def still_silent(self, ping: Exchange, now: float, *, all_silent: bool) -> list[Silence]:
         """The suspects that a ping has shown to be lost, or to be waiting on a server that does nothing."""
         row, allowance = ping.row, self.view.allowance(now)
-        last_output, patience = self.view.round.last_output, allowance.patience
+        last_output, patience = self.view.quiet_since(now), allowance.patience
         is_hung = all_silent and last_output < row.sent
         is_hung &= bool(patience.token_gap or patience.first_token) or now - last_output >= HANG_S
         if self._is_out_of_date(now) or not (answered(ping) or is_hung):
@@ -180,6 +192,7 @@ class Silences(ServerCheck):
         traffic, found = self.view.traffic, []
         # No request can be overdue sooner, and reading the bodies of ten thousand requests twice a second is dear.
         soonest_s = min(allowance.first_token_s, allowance.token_gap_s, 1)
+        counts_from = self.view.windows.silence_counts_from(now)
         for key, request in traffic.open.items():
             if request.row.probe:
                 continue
@@ -191,7 +204,7 @@ class Silences(ServerCheck):
             allowed_s += unseen_s if allowance.idle_s < allowed_s else 0
             is_the_profiles = allowance.patience.token_gap if headway else allowance.patience.first_token
             allowed_s = allowed_s * (1 if is_the_profiles else self._lenience) + (SNAPSHOT_S if headway else 0)
-            since = max(since, self.view.resumed_at)
+            since = max(since, counts_from)
             overtaken = traffic.newest_served > since + SNAPSHOT_S
             silence = Silence(key, now - since, allowed_s, headway.chunks if headway else 0, bool(unseen_s), overtaken)
             found.append(_Open(request, silence))
@@ -203,12 +216,16 @@ class Silences(ServerCheck):
         return suspect is not None and (each.overdue or each.silence.lasted_s > now - suspect[1].at)
 
     def _end_of_grace(self, requests: list[_Open], allowance: Allowance, quiet_s: float) -> Iterator[Question]:
-        """Only a silence that is about to tell something is worth more waiting."""
+        """The round's grace is over, so its clients leave, with two exceptions.
+
+        If all streams have just stopped, all stay until that turns out to be a prefill, a freeze or a hang. And a
+        request that others have overtaken stays if its patience will soon be over, since it may be lost.
+        """
         if quiet_s > SNAPSHOT_S + 10 * self.view.baseline.gap_s and any(
             each.shows_each_token or (quiet_s < 3 * FREEZE_S and promises_of(each.request.op).streamed)
             for each in requests
         ):
-            return  # It will turn out to be a prefill, a freeze or a hang.
+            return
 
         def is_telling(each: _Open) -> bool:
             left_s = each.silence.allowed_s - each.silence.lasted_s

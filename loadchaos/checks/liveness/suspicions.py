@@ -4,9 +4,15 @@ A race may be too rare to repeat. But it comes again, and always while we send. 
 any time, and so also while we send nothing.
 """
 
-from msgspec.structs import replace
+from collections.abc import Iterator
 
-from loadchaos.data.finding import Symptom
+from loadchaos.data.codes import Code
+from loadchaos.judge.check import (
+    Control,
+    ErrorOf,
+    Occurrence,
+    Standing,
+)
 from loadchaos.judge.view import View
 
 ORPHAN = "orphan", "idle"
@@ -18,13 +24,8 @@ _NOT_RULED_OUT = {
 """By the outcome of the repeat."""
 _TIMES_TO_RECUR = 3
 """The silence that would show a client with a regular pause is kept only from the second time on."""
-_ENDLESS_CODES = ("degenerate", "runaway", "poisoned")
+_ENDLESS_CODES: tuple[Code, ...] = ("degenerate", "runaway", "poisoned")
 """An engine with one of these errors has lost control of its sequences, and may strand one just once."""
-
-
-def is_orphan_known(view: View) -> bool:
-    """A warning is only a suspicion, which further probes may yet prove."""
-    return ORPHAN in view.ledger.cases and view.ledger.cases[ORPHAN].severity == "error"
 
 
 class Suspicions:
@@ -32,44 +33,38 @@ class Suspicions:
         self._view = view
         self._times = 0
         self._could_not_repeat = False
-        self._caveat_of_the_round = ""
+        self._has_one_in_this_round = False
 
-    @property
-    def is_open(self) -> bool:
-        return self._could_not_repeat and not (self._view.baseline.shared or is_orphan_known(self._view))
+    def is_open(self, standing: Standing) -> bool:
+        return self._could_not_repeat and not (self._view.baseline.shared or standing.is_proven(ORPHAN))
 
-    def weigh(self, symptom: Symptom, repeat: str) -> Symptom:
-        """The symptom, as certain as the outcome of its repeat and the earlier suspicions make it."""
+    def weigh(self, occurrence: Occurrence, repeat: str, *, held_before: float) -> Occurrence:
+        """The occurrence, as certain as the outcome of its repeat and the earlier suspicions make it."""
         if repeat not in _NOT_RULED_OUT:
-            return symptom
+            return occurrence
         self._times += 1
         self._could_not_repeat |= repeat == "unseen"
-        if recurrence := self._recurrence():
-            return replace(symptom, seen=f"{symptom.seen}. {recurrence}, and no request came while we sent none")
-        caveat = f". {_NOT_RULED_OUT[repeat]}"
-        if symptom.code == "orphan":
-            self._caveat_of_the_round = caveat
-        return replace(symptom, seen=symptom.seen + caveat, confidence="hint")
+        recurrence = self._recurrence(held_before)
+        if recurrence:
+            occurrence.control = f"{recurrence}, and no request came while we sent none."
+        else:
+            occurrence.control, occurrence.excuse = f"{_NOT_RULED_OUT[repeat]}.", "other-clients"
+            self._has_one_in_this_round |= occurrence.key == ORPHAN
+        return occurrence
 
-    def end_round(self) -> None:
-        view, ledger = self._view, self._view.ledger
-        caveat, self._caveat_of_the_round = self._caveat_of_the_round, ""
-        if not caveat or ORPHAN not in ledger.cases or is_orphan_known(view):
-            return
-        errors = [case.finding for case in ledger.cases.values() if case.severity == "error"]
-        codes = {error.code for error in errors if error.last_at >= view.round.began.at}.intersection(_ENDLESS_CODES)
-        if codes:
-            case = ledger.cases[ORPHAN]
-            case.finding.seen = case.finding.seen.removesuffix(caveat)
-            ledger.rule(case, "error", f"It did not come again, but began in the round of a `{min(codes)}` error.")
+    def end_round(self) -> Iterator[Control]:
+        if self._has_one_in_this_round:
+            self._has_one_in_this_round = False
+            words = "It did not come again, but began in the round of a `{code}` error."
+            yield Control(ORPHAN, words, "error", given=ErrorOf(_ENDLESS_CODES, since=self._view.round.began.at))
 
-    def _recurrence(self) -> str:
+    def _recurrence(self, held_before: float) -> str:
         """How the held work came again; empty unless that rules out another client."""
         view = self._view
         # Without a gauge of running requests, another client's arrivals would not show.
         if not view.gauges_show("live-gauge") or view.gauges.occupancy.has_seen_an_arrival:
             return ""
-        if self._times > 1 and view.gauges.stuck:
+        if self._times > 1 and held_before:
             return "It piles up on work that was held earlier in the run"
         if self._times >= _TIMES_TO_RECUR:
             return f"Work was held {self._times} times in this run"

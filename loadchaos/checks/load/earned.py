@@ -1,7 +1,7 @@
 """How much a pass would rest on: which traffic was really sent and checked, and whether that is enough."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from loadchaos.checks.load.reached import WHY_UNSEEN, Reached
@@ -11,8 +11,8 @@ from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event
 from loadchaos.data.exchange import STAGE_WORDS, Row
 from loadchaos.data.op import Op
-from loadchaos.judge.rules import rule_for
-from loadchaos.judge.view import ServerCheck, View, covered
+from loadchaos.judge.check import Measurements, Said, ServerCheck, Standing, covered
+from loadchaos.judge.view import View
 from loadchaos.traffic.ingredients import took_effect
 from loadchaos.traffic.models import without_unproven_adapters
 
@@ -41,11 +41,11 @@ class _Counts:
 
 
 class Earned(ServerCheck):
-    reads = (events.Ended, events.Planned)
+    reads = (events.Ended, events.Planned, events.Scraped, events.RoundEnded)
 
-    def __init__(self, view: View, reached: Reached) -> None:
+    def __init__(self, view: View) -> None:
         super().__init__(view)
-        self._reached = reached
+        self._reached = Reached(view)
         self._all = _Counts()
         self._workloads: defaultdict[str, _Counts] = defaultdict(_Counts)
         """Outside a hunt's rounds, whose workloads are its ingredients."""
@@ -58,7 +58,8 @@ class Earned(ServerCheck):
         self._fitted: list[str] | None = None
         self._load_began = 0.0
 
-    def take(self, event: Event) -> None:
+    def take(self, event: Event) -> Iterable[Said]:
+        self._reached.take(event)
         match event:
             case events.Ended() if not event.row.probe:
                 self._count(self.view.traffic.ended[-1].op, event.row)
@@ -66,6 +67,7 @@ class Earned(ServerCheck):
                 self._omitted |= dict(line.partition(": ")[::2] for line in event.omitted)
                 self._hunted, self._load_began = event.ingredients or self._hunted, self._load_began or event.at
                 self._fitted = self._fitted if event.workloads is None else event.workloads
+        return ()
 
     def _count(self, op: Op, row: Row) -> None:
         self._statuses[row.status] += op.expect.status != row.status  # A refusal that `expect` asks for is no doubt.
@@ -75,6 +77,8 @@ class Earned(ServerCheck):
             self._left[row.left] += 1
         # A refusal that the user's `expect` asks for is a checked reply. One that our own ingredient asked for is not.
         is_valid = row.judged or not (op.expect.invalid or (op.may_refuse and row.outcome == "completed"))
+        if row.outcome in ("failed", "shed") and self.view.windows.allowing_failure(row):
+            is_valid = False  # Its loss was our doing, like a cancel's.
         self._valid += is_valid
         self._failed += is_valid and row.outcome == "failed"
         in_hunt = self.view.round.began.kind in ("hunt", "gateway", "recheck")
@@ -106,6 +110,9 @@ class Earned(ServerCheck):
                 uses, why = self._reached.counts[name], WHY_UNSEEN[name]
             yield covered(Check(f"Requests with {name}", "server-error", why), uses)
 
+    def measure(self, into: Measurements) -> None:
+        into.unreached = self._reached.unseen
+
     def caveats(self) -> Iterator[str]:
         uses = [min(self._uses[name], _USES_IN_A_FULL_HUNT) for name in self._hunted]
         done, wanted = sum(uses), _USES_IN_A_FULL_HUNT * len(uses)
@@ -117,7 +124,7 @@ class Earned(ServerCheck):
                 f"{max(1, minutes * wanted / done):.0f} min or more."
             )
 
-    def doubts(self) -> Iterator[str]:
+    def doubts(self, standing: Standing) -> Iterator[str]:
         view, counts = self.view, self._all
         if refused := sum(self._statuses[status] for status in KEY_STATUSES):
             yield f"{refused:,} requests were refused for their key (401 or 403)"
@@ -125,7 +132,7 @@ class Earned(ServerCheck):
             yield f"{refused:,} requests were refused because the key's credit ran out ({NO_CREDIT})"
         if not (view.finished and view.finished.complete):
             return
-        if any(finding.severity == "error" for finding in view.ledger.refresh()):
+        if any(finding.severity == "error" for finding in standing.findings):
             return
         for name, each in sorted(self._workloads.items()):
             if each.uncancelled >= _ENOUGH_FOR_A_WORKLOAD and not each.judged:
@@ -140,8 +147,7 @@ class Earned(ServerCheck):
                 f"only {counts.judged:,} of {counts.uncancelled:,} valid requests that nobody cancelled got a reply "
                 f"that could be checked; a pass needs {_ENOUGH_REPLIES}, or half"
             )
-        ruled = (case for case in view.ledger.cases.values() if rule_for(case.finding, view.profile.findings))
-        if self._failed - sum(case.failed + case.finding.casualties for case in ruled) > _MOST_FAILED * self._valid:
+        if self._failed - standing.accepted_failures > _MOST_FAILED * self._valid:
             yield (
                 f"{self._failed:,} of {self._valid:,} valid requests failed, which is over a tenth; "
                 "if that is expected, add a rule for their finding under `findings`"

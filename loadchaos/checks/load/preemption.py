@@ -1,10 +1,11 @@
 """Whether the load ever made the server preempt. The replies of such a run are judged like any others."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, Scraped
-from loadchaos.judge.view import ServerCheck, View, covered
+from loadchaos.judge.check import Said, ServerCheck, covered
+from loadchaos.judge.view import View
 
 PREEMPTED = Check(
     "Requests are still served when the server preempts under pressure",
@@ -22,13 +23,14 @@ class Preemptions(ServerCheck):
         self._count = 0.0
         self._is_counted = self._was_scraped = False
 
-    def take(self, event: Event) -> None:
+    def take(self, event: Event) -> Iterable[Said]:
         if isinstance(event, Scraped) and event.gauges:
             now = event.gauges.preempted
             if self._was_scraped and self.view.round.began.number:
                 # SGLang's counter appears with the first preemption.
                 self._count += max(0, (now or 0) - (self._last or 0))
             self._last, self._was_scraped, self._is_counted = now, True, self._is_counted or now is not None
+        return ()
 
     def coverage(self) -> Iterator[Coverage]:
         if not self._is_counted:

@@ -15,7 +15,7 @@ from loadchaos.data.events import Event
 from loadchaos.data.exchange import Row
 from loadchaos.data.op import Op
 from loadchaos.data.record import Gauges
-from loadchaos.judge.view import ServerCheck, View
+from loadchaos.judge.view import View
 from loadchaos.traffic.ingredients import took_effect
 
 _SATURATE, _OVERFILL, _SHARED, _DURING = "saturate", "overfill-cache", "shared-prefix", "during-prefill"
@@ -42,11 +42,9 @@ _MOST_KEPT = 20_000
 """A long round is weighed in parts of this many requests, which bounds the memory."""
 
 
-class Reached(ServerCheck):
-    reads = (events.Ended, events.Scraped, events.RoundEnded)
-
+class Reached:
     def __init__(self, view: View) -> None:
-        super().__init__(view)
+        self.view = view
         self.counts: Counter[str] = Counter()
         """For each ingredient, the requests that met its state."""
         self._gauges: Gauges | None = None

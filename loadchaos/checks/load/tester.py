@@ -1,13 +1,14 @@
 """The tester's own health. Its faults make a run inconclusive, and never the server guilty."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from loadchaos.data import histogram
-from loadchaos.data.events import Event, Measured, RoundEnded, Scraped
+from loadchaos.data.events import Event, Measured
 from loadchaos.data.histogram import Histogram
 from loadchaos.data.record import TesterHealth
-from loadchaos.judge.view import ServerCheck, View
+from loadchaos.judge.check import Measurements, Said, ServerCheck, Standing
+from loadchaos.judge.view import View
 
 BUSY_CORE = 0.9
 """A worker that uses more of its core than this may be what limits the load."""
@@ -27,42 +28,36 @@ def is_overloaded(tester: TesterHealth) -> bool:
 
 
 class Tester(ServerCheck):
-    reads = (Measured, RoundEnded, Scraped)
+    reads = (Measured,)
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
         self._troubles: Counter[str] = Counter()
         self._lateness: Histogram = {}
-        self._crowding: Histogram = {}
         self._resent, self._held_s = 0, 0.0
 
-    def take(self, event: Event) -> None:
-        tester = self.view.tester
-        match event:
-            case Measured():
-                histogram.merge(tester.loop_lag, event.loop_lag)
-                for tally in event.window.tallies.values():
-                    histogram.merge(self._lateness, tally.lateness)
-                self._troubles.update(event.troubles)
-                self._resent += event.resent
-                self._held_s += event.held_s
-                tester.local_errors = self._troubles.total()
-            case Scraped() if not self.view.round.load_ended:
-                histogram.record(self._crowding, [event.crowding])
-                tester.crowding = round(histogram.percentile_s(self._crowding, 50) or 1, 1)
-            case RoundEnded():
-                tester.cpu = max(tester.cpu, event.cpu)
+    def take(self, event: Event) -> Iterable[Said]:
+        assert isinstance(event, Measured)
+        for tally in event.window.tallies.values():
+            histogram.merge(self._lateness, tally.lateness)
+        self._troubles.update(event.troubles)
+        self._resent += event.resent
+        self._held_s += event.held_s
+        return ()
 
-    def warnings(self) -> Iterator[str]:
-        tester = self.view.tester
+    def measure(self, into: Measurements) -> None:
+        into.tester_warnings = list(self._warnings())
+
+    def _warnings(self) -> Iterator[str]:
+        tester, paused_s = self.view.tester, self.view.windows.paused_s
         lag_s = histogram.percentile_s(tester.loop_lag, 99) or 0
         if tester.cpu > BUSY_CORE or lag_s > LAG_WARNS_S:
             figures = f"a worker used {tester.cpu:.0%} of a core; its timers were {lag_s * 1e3:.0f} ms late at p99"
             yield f"The tester may be the bottleneck ({figures}): {_ADVICE}."
         if (late_s := histogram.percentile_s(self._lateness, 90) or 0) > _LAG_SPOILS_S:
             yield f"One request in ten went out over {late_s:.2f} s late; add that to its latency."
-        if self.view.paused_s:
-            yield f"loadchaos itself was paused for {self.view.paused_s:.0f} s, and the slowest latencies include it."
+        if paused_s:
+            yield f"loadchaos itself was paused for {paused_s:.0f} s, and the slowest latencies include it."
         if (held_s := self._held_s / max(1, tester.workers)) >= 1:
             words = f"loadchaos could not record requests as fast as they ended, and started none for {held_s:.0f} s"
             yield f"{words}, so the server may be faster than it looks here. Give loadchaos a free core."
@@ -72,11 +67,11 @@ class Tester(ServerCheck):
         if self._troubles and not self._too_many_troubles():
             yield self._trouble_words()
 
-    def doubts(self) -> Iterator[str]:
+    def doubts(self, standing: Standing) -> Iterator[str]:
         if self._too_many_troubles():
             yield self._trouble_words()
-        if self.view.paused_s > _MOST_PAUSED * self.view.now:
-            yield f"loadchaos itself was paused for {self.view.paused_s:.0f} s of {self.view.now:.0f} s"
+        if self.view.windows.paused_s > _MOST_PAUSED * self.view.now:
+            yield f"loadchaos itself was paused for {self.view.windows.paused_s:.0f} s of {self.view.now:.0f} s"
         if is_overloaded(self.view.tester):
             lag_s = histogram.percentile_s(self.view.tester.loop_lag, 90)
             yield f"the tester was overloaded (its timers were {lag_s:.2f} s late at p90): {_ADVICE}"

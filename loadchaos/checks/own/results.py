@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, OwnChecksRan
 from loadchaos.data.finding import Symptom
-from loadchaos.judge.ledger import Occurrence
-from loadchaos.judge.view import ServerCheck, View, covered
+from loadchaos.judge.check import Chance, Occurrence, Said, ServerCheck, Standing, covered
+from loadchaos.judge.view import View
 
 _LEAST_SHARE = 0.5
 """A pass needs each check to have given a result on this share of the replies that it applies to."""
@@ -49,11 +49,11 @@ class Own(ServerCheck):
         super().__init__(view)
         self._checks: defaultdict[str, _Counts] = defaultdict(_Counts)
 
-    def take(self, event: Event) -> None:
+    def take(self, event: Event) -> Iterator[Said]:
         assert isinstance(event, OwnChecksRan)
         for name, judged in event.judged.items():
             self._checks[name].judged += judged
-            self.view.ledger.denominators.add(f"Your check {name}", judged)
+            yield Chance(f"Your check {name}", judged)
         for name, words in event.broken:
             counts = self._checks[name]
             counts.broken += 1
@@ -69,7 +69,7 @@ class Own(ServerCheck):
             title, promise = f"A reply failed your check {failure.check}", f"{failure.check} passes."
             symptom = Symptom("slo", f"check {failure.check}", title, promise, failure.words, check=name)
             # A replay runs none of a team's checks, so the finding has no traffic to send again.
-            self.view.ledger.add(Occurrence.of(symptom, failure.exchange, traffic=[]))
+            yield (Occurrence.of(symptom, failure.exchange, traffic=[]))
 
     def coverage(self) -> Iterator[Coverage]:
         for name, counts in self._checks.items():
@@ -81,7 +81,7 @@ class Own(ServerCheck):
                 words = _shortfall(name, counts)
                 yield f"{words[0].upper()}{words[1:]}."
 
-    def doubts(self) -> Iterator[str]:
+    def doubts(self, standing: Standing) -> Iterator[str]:
         if self.view.profile.checks and not self._checks:
             yield "your checks were not run; `loadchaos judge --allow-commands` runs them"
         for name, counts in self._checks.items():

@@ -4,12 +4,10 @@ A stage misses, holds or has no verdict. It holds only if it was long enough to 
 capacity is always a rate that the server was seen to serve. A search with no such stage is inconclusive.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from math import ceil
 from statistics import fmean
-
-from msgspec.structs import replace
 
 from loadchaos.checks.load.tester import is_overloaded
 from loadchaos.checks.performance.backlog import Backlog
@@ -23,8 +21,8 @@ from loadchaos.data.profile import Limits, Slo
 from loadchaos.data.record import Capacity, StageUse
 from loadchaos.data.stats import chance_of_split
 from loadchaos.data.tally import total
-from loadchaos.judge.ledger import Occurrence
-from loadchaos.judge.view import View, covered
+from loadchaos.judge.check import ErrorOf, Measurements, Occurrence, Said, Standing, covered
+from loadchaos.judge.view import View
 from loadchaos.traffic import capacity as plan
 
 FOUND = Check("Some load keeps to the thresholds", "slo", "no stage of the search was long enough for a verdict")
@@ -72,24 +70,34 @@ class CapacitySearch(Stages):
     def __init__(self, view: View) -> None:
         super().__init__(view)
         self._trials: list[_Trial] = []
-        self._fell_to: Symptom | None = None
-        """The outage in or after the overload, if there was one."""
+        self._fell_since: float | None = None
+        """If the server went down in the overload or after it, the start of that stage."""
 
     @property
     def capacity(self) -> Capacity:
-        return plan.found(self.stages, fell_under_overload=self._fell_to is not None)
+        return plan.found(self.stages, fell_under_overload=self._fell_since is not None)
 
-    def take(self, event: Event) -> None:
+    def measure(self, into: Measurements) -> None:
+        into.stages, into.capacity = self.stages, self.capacity
+
+    def take(self, event: Event) -> Iterable[Said]:
         super().take(event)
         match event:
             case events.RoundBegan() if self._open:
                 stage = self._open[0]
                 self._trials.append(_Trial(stage, Backlog(stage.start, stage.seconds)))
             case events.Finished():
-                for symptom in self._symptoms(is_complete=event.complete):
-                    if is_overloaded(self.view.tester):
-                        symptom = replace(symptom, confidence="hint")
-                    self.view.ledger.add(Occurrence(symptom, event.at, traffic=[]))
+                return [self._occurrence(symptom, event.at) for symptom in self._symptoms(is_complete=event.complete)]
+        return ()
+
+    def _occurrence(self, symptom: Symptom, at: float) -> Occurrence:
+        occurrence = Occurrence(symptom, at, traffic=[])
+        if is_overloaded(self.view.tester):
+            occurrence.excuse = "tester-overloaded"
+        if symptom.code == "slowdown" and self._fell_since is not None:
+            # A crash or a hang is a finding already, and says all that there is to say.
+            occurrence.explained_by = ErrorOf(("crash", "hang"), since=self._fell_since)
+        return occurrence
 
     def _count(self, event: events.Ended) -> None:
         super()._count(event)
@@ -100,13 +108,13 @@ class CapacitySearch(Stages):
         trial.most_open = max(trial.most_open, self.view.traffic.in_flight + 1)
 
     def _verdict(self, stage: StageUse) -> list[str] | None:
-        trial, outage = self._trials[-1], self.view.outage
+        trial, outage = self._trials[-1], self.view.round.went_down
         if stage.label == plan.IDLE:
             self._set_default_threshold(stage)
         trial.thresholds = list(self._thresholds(stage))
         if outage and stage.label in (plan.OVERLOAD, plan.RECOVERY):
-            self._fell_to = outage.symptom
-        if self.view.resumed_at > stage.start and not outage:
+            self._fell_since = stage.start
+        if self.view.windows.resumed_at > stage.start and not outage:
             return None  # The tester's own pause is in the stage's figures.
         missed = [*trial.missed_limits, *self._losses(trial)]
         if outage:
@@ -198,17 +206,15 @@ class CapacitySearch(Stages):
             yield Symptom("slo", "capacity", "No load keeps to the thresholds", "Some load is served in time.", seen)
         for threshold in self._thresholds_at_capacity() if is_complete else ():
             if threshold.is_missed and self._is_out_of_reach(threshold):
-                yield threshold.symptom("certain")
-        # A crash or a hang is a finding already, and says all that there is to say.
-        is_dead = self._fell_to is not None and self._fell_to.code in ("crash", "hang")
-        if self.capacity.recovered is False and not is_dead:
+                yield threshold.symptom()
+        if self.capacity.recovered is False:
             promise = "After an overload, the server holds a load that it held before."
             title = "The server does not recover from overload"
             yield Symptom("slowdown", "no recovery", title, promise, self._why_no_recovery())
 
     def _why_no_recovery(self) -> str:
-        if self._fell_to:
-            return f"it stopped serving: {self._fell_to.title}"
+        if self._fell_since is not None:
+            return "it stopped serving"
         last = self._decided(plan.RECOVERY)[-1]
         held = f"though it had held {self.capacity.rate:.3g}"
         return f"at {last.rate:.3g} requests a second, {held}: {'; '.join(last.stage.missed or [])}"
@@ -219,7 +225,7 @@ class CapacitySearch(Stages):
         why_not = "no stage after the overload had a verdict at about half of the capacity" if found.rate else ""
         yield covered(RECOVERS, int(found.recovered is not None), why_not)
 
-    def doubts(self) -> Iterator[str]:
+    def doubts(self, standing: Standing) -> Iterator[str]:
         finished, (low, high) = self.view.finished, self.capacity.interval
         if not (finished and finished.complete) or self._no_load_holds():
             return

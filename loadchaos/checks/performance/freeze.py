@@ -8,9 +8,9 @@ from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, SentBeside
 from loadchaos.data.finding import SentOp, Symptom
 from loadchaos.data.questions import DoesItFreezeOthers, Question
-from loadchaos.judge.ledger import Occurrence
+from loadchaos.judge.check import Excused, Occurrence, Said, ServerCheck, covered
 from loadchaos.judge.patience import SAFETY, prefill_s
-from loadchaos.judge.view import ServerCheck, View, covered
+from loadchaos.judge.view import View
 
 NO_FREEZE = Check("No request makes all streams stand still", "slowdown", "no streamed request had output")
 FREEZE_S, _FREEZE_GAPS = 2.0, 20
@@ -32,24 +32,32 @@ class Freezes(ServerCheck):
         self._standstills: list[tuple[float, float]] = []
         self._last_output = 0.0
         self._confirmed = 0
+        self._is_proven = False
         self._rounds_with_streams: set[int] = set()
 
-    def take(self, event: Event) -> None:
+    def take(self, event: Event) -> Iterator[Said]:
         match event:
             case events.RoundBegan():
                 self._standstills, self._last_output, self._confirmed = [], event.at, 0
             case events.LoadResumed():
                 self._last_output = event.at
             case events.Flowed():
-                if event.last_output - self._last_output > FREEZE_S and len(self._standstills) < _MOST_KEPT:
-                    self._standstills.append((self._last_output, event.last_output))
+                if event.last_output - self._last_output > FREEZE_S:
+                    yield from self._note_standstill(self._last_output, event.last_output)
                 self._last_output = max(self._last_output, event.last_output)
                 if event.newest_served:
-                    self._rounds_with_streams.add(self.view.ledger.round)
+                    self._rounds_with_streams.add(self.view.round.number)
             case SentBeside() if self.froze(event):
                 self._confirmed += 1
                 if self._confirmed == CONFIRMATIONS:
-                    self._file(event)
+                    self._is_proven = True
+                    yield from self._file(event)
+
+    def _note_standstill(self, start: float, end: float) -> Iterator[Said]:
+        if self.view.windows.disturbing(start, end):
+            yield Excused("action-window")
+        elif len(self._standstills) < _MOST_KEPT:
+            self._standstills.append((start, end))
 
     def froze(self, trial: SentBeside) -> bool:
         suspect = SentOp(trial.suspect.op, trial.suspect.row, trial.size)
@@ -58,7 +66,7 @@ class Freezes(ServerCheck):
         is_prefill = trial.half_gap_s is not None and low * gap_s <= trial.half_gap_s <= high * gap_s
         return gap_s > self._explained_s([suspect]) and not is_prefill
 
-    def _file(self, trial: SentBeside) -> None:
+    def _file(self, trial: SentBeside) -> Iterator[Said]:
         seen = (
             f"every stream stood still for {trial.standstill_s:.1f} s after a request of {trial.size:,} bytes; "
             f"sent again beside one stream, it stopped that twice more, last for {trial.bystander.longest_gap:.1f} s"
@@ -67,7 +75,7 @@ class Freezes(ServerCheck):
         symptom = Symptom("slowdown", "freeze", "One request freezes all the others", promise, seen)
         suspect = SentOp(trial.suspect.op, trial.suspect.row, trial.size)
         traffic = [SentOp(trial.bystander.op, trial.bystander.row), suspect]
-        self.view.ledger.add(Occurrence(symptom, suspect.row.sent, suspect, trial.suspect, traffic))
+        yield (Occurrence(symptom, suspect.row.sent, suspect, trial.suspect, traffic))
 
     def coverage(self) -> Iterator[Coverage]:
         probes = self.view.profile.probes
@@ -77,7 +85,7 @@ class Freezes(ServerCheck):
 
     def questions(self, now: float) -> Iterator[Question]:
         """About the longest standstill that no prefill explains, and the largest request that came just before it."""
-        if not self.view.round.load_ended or ("slowdown", "freeze") in self.view.ledger.cases:
+        if not self.view.round.load_ended or self._is_proven:
             return
         for start, end in sorted(self._standstills, key=lambda span: span[0] - span[1])[:_MOST_EXAMINED]:
             around = [each for each in self.view.traffic.since(start - _SLACK_S) if each.row.sent < start + _SLACK_S]

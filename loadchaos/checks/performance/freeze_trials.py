@@ -3,7 +3,7 @@
 import trio
 
 from loadchaos import apis
-from loadchaos.checks.performance.freeze import CONFIRMATIONS
+from loadchaos.checks.performance.freeze import CONFIRMATIONS, Freezes
 from loadchaos.checks.reply.control_trials import alone, uncached
 from loadchaos.data.events import SentBeside
 from loadchaos.data.exchange import Exchange
@@ -19,11 +19,11 @@ async def send_beside_a_stream(target: Target, history: History, question: DoesI
     for _ in range(CONFIRMATIONS):
         suspect, bystander = await _send(target, op, question.standstill_s)
         trial = SentBeside(history.now(), suspect, bystander, question.suspect.size, question.standstill_s, half_gap_s)
-        if half_gap_s is None and suspect.row.outcome == "completed" and history.judge.freezes.froze(trial):
+        if half_gap_s is None and suspect.row.outcome == "completed" and history.judge.check(Freezes).froze(trial):
             half = apis.map_texts(op, lambda text: text[: len(text) // 2 + 1])
             trial.half_gap_s = half_gap_s = (await _send(target, half, question.standstill_s))[1].longest_gap
         history.append(trial)
-        if not history.judge.freezes.froze(trial):
+        if not history.judge.check(Freezes).froze(trial):
             return
 
 

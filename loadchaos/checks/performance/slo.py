@@ -1,7 +1,7 @@
 """What the profile demands: its thresholds, and the features that it requires."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from loadchaos.checks.cache.figures import CacheFigures
@@ -9,11 +9,11 @@ from loadchaos.checks.load.tester import BUSY_CORE, LAG_WARNS_S, is_overloaded
 from loadchaos.data import events, histogram
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event
-from loadchaos.data.finding import Confidence, Symptom
+from loadchaos.data.finding import Symptom
 from loadchaos.data.profile import Limits, Slo
 from loadchaos.data.tally import Tally, total
-from loadchaos.judge.ledger import Occurrence
-from loadchaos.judge.view import ServerCheck, View, covered
+from loadchaos.judge.check import Occurrence, Said, ServerCheck, Standing, covered
+from loadchaos.judge.view import View
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class Threshold:
     def words(self) -> str:
         return f"{self.name} is {self.form.format(self.value)}, against a threshold of {self.form.format(self.limit)}"
 
-    def symptom(self, confidence: Confidence) -> Symptom:
+    def symptom(self) -> Symptom:
         promise = f"At {'least' if self.is_floor else 'most'} {self.form.format(self.limit)}."
-        return Symptom("slo", self.name, self.words, promise, self.form.format(self.value), confidence)
+        return Symptom("slo", self.name, self.words, promise, self.form.format(self.value))
 
 
 def thresholds(slo: Slo, tally: Tally, seconds: float) -> Iterator[Threshold]:
@@ -64,15 +64,16 @@ class Demands(ServerCheck):
     reads = (
         events.BaselineEnded,
         events.Learned,
-        events.RoundBegan,
         events.Measured,
         events.RoundEnded,
         events.Finished,
+        *CacheFigures.reads,
     )
 
-    def __init__(self, view: View, cache: CacheFigures) -> None:
+    def __init__(self, view: View) -> None:
         super().__init__(view)
-        self._cache = cache
+        self._cache = CacheFigures(view)
+        self._demands_cache_hits = any(slo.min_cache_hit_rate is not None for slo in view.profile.slo)
         self._by_workload: defaultdict[str, Tally] = defaultdict(Tally)
         self._load_seconds = self._held_s = 0.0
         self._final: list[Threshold] | None = None
@@ -81,14 +82,17 @@ class Demands(ServerCheck):
         self._unprobed = list(dict.fromkeys(view.profile.require))
         """The required features of which nothing is known yet. A hunt may probe one long after the baseline."""
 
-    def take(self, event: Event) -> None:
-        view = self.view
+    def take(self, event: Event) -> Iterable[Said]:
+        if self._demands_cache_hits:
+            self._cache.take(event)
         match event:
+            case events.Sent() | events.Ended():
+                pass
             case events.BaselineEnded():
                 self._has_baseline = True
-                self._check_features(event.at)
+                return self._check_features(event.at)
             case events.Learned() if self._has_baseline:
-                self._check_features(event.at)
+                return self._check_features(event.at)
             case events.RoundBegan(kind="recheck") if self._final is None:
                 self._final = list(self._thresholds())
             case events.Measured():
@@ -98,15 +102,31 @@ class Demands(ServerCheck):
             case events.RoundEnded():
                 self._load_seconds += event.load_seconds
             case events.Finished() if event.complete:
-                for threshold in self._thresholds():
-                    if threshold.is_missed:
-                        confidence: Confidence = "hint" if self._own_cause(threshold) else "certain"
-                        view.ledger.add(Occurrence(threshold.symptom(confidence), event.at, traffic=[]))
+                return [self._miss(threshold, event.at) for threshold in self._thresholds() if threshold.is_missed]
+        return ()
+
+    def _miss(self, threshold: Threshold, at: float) -> Occurrence:
+        miss, own_cause = Occurrence(threshold.symptom(), at, traffic=[]), self._own_cause(threshold)
+        if own_cause:
+            miss.excuse = "tester-paused" if own_cause == "pause" else "tester-overloaded"
+        return miss
+
+    def _tally(self, workload: str) -> Tally:
+        """The figures of one workload, or of all. The losses that a window allowed are left out of them."""
+        tally = total(tally for name, tally in self._by_workload.items() if workload in ("", name))
+        for (name, outcome), count in self.view.windows.allowed_failures.items():
+            if workload not in ("", name):
+                continue
+            if outcome == "failed":
+                tally.failed = max(0, tally.failed - count)
+            else:
+                tally.shed = max(0, tally.shed - count)
+        return tally
 
     def _own_cause(self, missed: Threshold) -> str:
         """What of the tester's own doing may explain a miss; empty if nothing does."""
         tester, value = self.view.tester, missed.value or 0
-        if self.view.paused_s:
+        if self.view.windows.paused_s:
             return "pause"
         if is_overloaded(tester):
             return "lag"
@@ -122,7 +142,7 @@ class Demands(ServerCheck):
                 return "lack of CPU"
         return ""
 
-    def _check_features(self, at: float) -> None:
+    def _check_features(self, at: float) -> Iterator[Said]:
         baseline = self.view.baseline
         probed = [name for name in self._unprobed if name in baseline.features or name == baseline.api]
         for name in probed:
@@ -131,7 +151,7 @@ class Demands(ServerCheck):
                 found = baseline.features[name]
                 title, seen = f"The required feature {name} is missing", f"{found.support}: {found.why}"
                 symptom = Symptom("slo", f"require {name}", title, f"{name} is enforced.", seen)
-                self.view.ledger.add(Occurrence(symptom, at, traffic=[]))
+                yield (Occurrence(symptom, at, traffic=[]))
 
     def _thresholds(self) -> Iterator[Threshold]:
         if self._final is not None:
@@ -140,8 +160,7 @@ class Demands(ServerCheck):
         for slo in self.view.profile.slo:
             # A search for capacity is meant to miss these, and holds each of its stages against them instead.
             if self.view.profile.mode != "capacity":
-                tally = self._by_workload[slo.workload] if slo.workload else total(self._by_workload.values())
-                yield from thresholds(slo, tally, self._load_seconds)
+                yield from thresholds(slo, self._tally(slo.workload), self._load_seconds)
             if slo.min_cache_hit_rate is not None:
                 name = "cache hit rate" + (f" of {slo.workload}" if slo.workload else "")
                 rate = self._cache.load_hit_rate(slo.workload)
@@ -164,7 +183,7 @@ class Demands(ServerCheck):
                 Check(f"The threshold on {name} holds", "slo", why_not), int(self._is_complete and value is not None)
             )
 
-    def doubts(self) -> Iterator[str]:
+    def doubts(self, standing: Standing) -> Iterator[str]:
         if self._has_baseline:
             for name in self._unprobed:
                 yield f"the required feature {name} was never probed; that takes a run whose `require` names it"

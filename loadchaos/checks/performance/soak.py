@@ -12,9 +12,16 @@ from loadchaos.data import events
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event
 from loadchaos.data.exchange import Outcome
-from loadchaos.data.finding import Symptom
-from loadchaos.judge.ledger import Occurrence
-from loadchaos.judge.view import ServerCheck, View, covered
+from loadchaos.data.excuses import Excuse
+from loadchaos.data.questions import IsItALeak, Question
+from loadchaos.judge.check import (
+    Occurrence,
+    Said,
+    ServerCheck,
+    Standing,
+    covered,
+)
+from loadchaos.judge.view import View
 from loadchaos.traffic import repeats
 
 _LEAST_WINDOWS, _LEAST_REQUESTS = 20, 100
@@ -22,6 +29,24 @@ _LEAST_WINDOWS, _LEAST_REQUESTS = 20, 100
 _MOST_LOST = 0.1
 """A round that lost more than this share of its requests did not put the usual load on the server."""
 _OTHERS = "other clients use the server"
+_AT_ITS_LIMIT = "the tester was at its limit"
+_PAUSED = "the tester was paused"
+_CROWDED = "its machine grew crowded"
+_LONGER_PROMPTS = "the prompts grew longer"
+_MORE_SHED = "it refused ever more requests as overloaded, as a rate limit does"
+_BEGAN_LATE = "it began late, and may yet level off; a longer run would tell"
+_IN_ONE_HALF = "in only one half of the run"
+_RULES: dict[str, Excuse] = {
+    _OTHERS: "other-clients",
+    _AT_ITS_LIMIT: "tester-overloaded",
+    _PAUSED: "tester-paused",
+    _CROWDED: "tester-overloaded",
+    _LONGER_PROMPTS: "load-changed",
+    _MORE_SHED: "load-changed",
+    _BEGAN_LATE: "not-lasting",
+    _IN_ONE_HALF: "not-lasting",
+}
+"""Each reason why a trend is only a warning, with the rule under which blame counts it."""
 _QUEUE_GREW = "the queue kept growing, so the load was not steady; lower the rate"
 _NO_GAUGE = "the server's metrics do not give it; use target.launch"
 _NO_TOKENS = "the load's replies held no tokens to count"
@@ -56,33 +81,34 @@ class Soak(ServerCheck):
     def _is_night(self) -> bool:
         return self.view.profile.mode == "nightly"
 
-    def memory_in_question(self) -> trend.Rise | None:
-        """The growth that repeated requests are to explain, if there is one. Other clients would spoil that trial."""
-        if self.view.baseline.shared:
-            return None
-        return self._memory_rise(self._references) or next(reversed(self._memory.rises), None)
+    def questions(self, now: float) -> Iterator[Question]:
+        """Repeated requests are to explain a growth of memory. Other clients would spoil that trial."""
+        if self.view.round.load_ended and not self.view.baseline.shared:
+            rise = self._memory_rise(self._references) or next(reversed(self._memory.rises), None)
+            if rise:
+                yield IsItALeak(rise.per_request)
 
-    def take(self, event: Event) -> None:
+    def take(self, event: Event) -> Iterator[Said]:
         match event:
             case events.RoundBegan():
                 self._round = []
             case events.Measured():
                 self._requests += sum(tally.sent for tally in event.window.tallies.values())
-                if event.steady:
+                if event.steady and not self.view.windows.disturbing(event.window.start, event.window.end):
                     self._round.append(trend.reading(event.window, self._requests, self.view.crowding))
             case events.RoundEnded():
-                self._end_round(event)
+                yield from self._end_round(event)
             case events.Serving():
                 # A new process starts afresh, so its memory and speed do not continue the old one's.
-                self._judge(self._references)
+                yield from self._judge(self._references)
                 self._references, self._memory.readings = [], []
             case events.Finished():
-                self._judge(self._references)
+                yield from self._judge(self._references)
                 self._references = []
                 for symptom, at in self._memory.symptoms():
-                    self.view.ledger.add(Occurrence(symptom, at, traffic=[]))
+                    yield (Occurrence(symptom, at, traffic=[]))
 
-    def _end_round(self, event: events.RoundEnded) -> None:
+    def _end_round(self, event: events.RoundEnded) -> Iterator[Said]:
         view, profile = self.view, self.view.profile
         if view.round.began.label == repeats.LABEL and view.round.began.kind == "recheck":
             # A request that was turned away had no chance to leak.
@@ -95,7 +121,7 @@ class Soak(ServerCheck):
             uneven = profile.load.stages or profile.scripts or varies
             is_long = view.round.outcomes["completed"] >= _LEAST_REQUESTS and len(self._round) >= _LEAST_WINDOWS
             if is_long and not uneven:
-                self._judge(self._round)
+                yield from self._judge(self._round)
 
     def _was_served(self, *losses: Outcome) -> bool:
         outcomes = self.view.round.outcomes
@@ -111,7 +137,7 @@ class Soak(ServerCheck):
         self._references.append(reading)
         self._most_references = max(self._most_references, len(self._references))
 
-    def _judge(self, series: list[trend.Reading]) -> None:
+    def _judge(self, series: list[trend.Reading]) -> Iterator[Said]:
         if len(series) < trend.MIN_POINTS:
             return
         if trend.queue_grew(series):
@@ -119,8 +145,8 @@ class Soak(ServerCheck):
             return
         self._series += 1
         self._judged.update(name for name in _CHECKS if trend.is_measured(series, name))
-        self._judge_speed(series)
-        self._judge_resources(series)
+        yield from self._judge_speed(series)
+        yield from self._judge_resources(series)
         memory = self._memory_rise(series)
         if memory:
             self._memory.rises.append(memory)
@@ -130,43 +156,43 @@ class Soak(ServerCheck):
         rise = trend.rise(series, "memory")
         return rise if rise and rise.goes_on and (rise.is_large or self._is_night) else None
 
-    def _judge_resources(self, series: list[trend.Reading]) -> None:
+    def _judge_resources(self, series: list[trend.Reading]) -> Iterator[Said]:
         for name in "descriptors", "kv":
             rise = trend.rise(series, name)
             if rise and rise.is_large and rise.goes_on:
-                symptom = rise.symptom()
+                growth = Occurrence(rise.symptom(), rise.until, traffic=[])
                 if self.view.baseline.shared or trend.others_grew(series):
-                    symptom = _excused(symptom, _OTHERS)
+                    _excuse(growth, _OTHERS)
                 elif not rise.began_early:
-                    symptom = _excused(symptom, "it began late, and may yet level off; a longer run would tell")
-                self.view.ledger.add(Occurrence(symptom, rise.until, traffic=[]))
+                    _excuse(growth, _BEGAN_LATE)
+                yield growth
 
-    def _judge_speed(self, series: list[trend.Reading]) -> None:
+    def _judge_speed(self, series: list[trend.Reading]) -> Iterator[Said]:
         """At most one finding, as the three speeds share their causes."""
         rises = [rise for name in trend.SPEEDS if (rise := trend.rise(series, name)) and rise.is_large]
         if not rises:
             return
         lasting = [rise for rise in rises if rise.began_early and rise.goes_on]
-        symptom = (lasting or rises)[0].symptom()
+        slowdown = Occurrence((lasting or rises)[0].symptom(), series[-1].at, traffic=[])
         blur, cause = self._blur(series), self._other_cause(series)
         if blur or cause:
-            symptom = _excused(symptom, blur or cause)
+            _excuse(slowdown, blur or cause)
         elif not lasting:
-            symptom = _excused(symptom, "in only one half of the run")
+            _excuse(slowdown, _IN_ONE_HALF)
         # A night is run for its trends. Any other run is in doubt only if nothing that it saw explains the slowdown.
         if lasting and (blur or cause) and (self._is_night or not cause):
             self._doubts.append(f"the server slowed down, but {blur or cause}; run it again without that")
-        self.view.ledger.add(Occurrence(symptom, series[-1].at, traffic=[]))
+        yield slowdown
 
     def _blur(self, series: list[trend.Reading]) -> str:
         """What kept the run from measuring the server's speed."""
         view = self.view
         if view.tester.cpu > BUSY_CORE:
-            return "the tester was at its limit"
-        if view.resumed_at > series[0].at and view.paused_s > series[-1].seconds:
-            return "the tester was paused"
+            return _AT_ITS_LIMIT
+        if view.windows.resumed_at > series[0].at and view.windows.paused_s > series[-1].seconds:
+            return _PAUSED
         if trend.grew_crowded(series):
-            return "its machine grew crowded"
+            return _CROWDED
         return ""
 
     def _other_cause(self, series: list[trend.Reading]) -> str:
@@ -174,9 +200,9 @@ class Soak(ServerCheck):
         if self.view.baseline.shared or trend.others_grew(series):
             return _OTHERS
         if trend.prompts_grew(series):
-            return "the prompts grew longer"
+            return _LONGER_PROMPTS
         if trend.shedding_grew(series):
-            return "it refused ever more requests as overloaded, as a rate limit does"
+            return _MORE_SHED
         return ""
 
     def _why_unjudged(self, name: str) -> str:
@@ -188,7 +214,7 @@ class Soak(ServerCheck):
         for name, check in _CHECKS.items():
             yield covered(check, self._judged[name], self._why_unjudged(name))
 
-    def doubts(self) -> Iterator[str]:
+    def doubts(self, standing: Standing) -> Iterator[str]:
         yield from dict.fromkeys(self._doubts)
         finished = self.view.finished
         if not (finished and finished.complete):
@@ -210,5 +236,6 @@ class Soak(ServerCheck):
                     yield f"This night could not have found {missed}: {self._why_unjudged(name)}."
 
 
-def _excused(symptom: Symptom, why: str) -> Symptom:
-    return replace(symptom, seen=f"{symptom.seen}; but {why}", confidence="hint")
+def _excuse(occurrence: Occurrence, why: str) -> None:
+    occurrence.symptom = replace(occurrence.symptom, seen=f"{occurrence.symptom.seen}; but {why}")
+    occurrence.excuse = _RULES[why]

@@ -1,15 +1,16 @@
 """The figures of each stage of a load, and whether the server held at that level."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from loadchaos.checks.performance.slo import Threshold, thresholds
 from loadchaos.data import events, histogram
 from loadchaos.data.events import Event
 from loadchaos.data.exchange import Row
 from loadchaos.data.profile import Limits, Slo
-from loadchaos.data.record import Capacity, StageUse
+from loadchaos.data.record import StageUse
 from loadchaos.data.tally import total
-from loadchaos.judge.view import ServerCheck, View
+from loadchaos.judge.check import Measurements, Said, ServerCheck
+from loadchaos.judge.view import View
 
 
 def is_good(row: Row, slos: list[Slo]) -> bool:
@@ -38,11 +39,10 @@ class Stages(ServerCheck):
         self._open: list[StageUse] = []
         """Those of the round under way."""
 
-    @property
-    def capacity(self) -> Capacity | None:
-        return None
+    def measure(self, into: Measurements) -> None:
+        into.stages = self.stages
 
-    def take(self, event: Event) -> None:
+    def take(self, event: Event) -> Iterable[Said]:
         match event:
             case events.RoundBegan():
                 self._open, start = [], event.at
@@ -60,6 +60,7 @@ class Stages(ServerCheck):
                     histogram.merge(stage.by_workload.setdefault(name, total(())).itl, tally.itl)
             case events.RoundEnded() if self._open:
                 self._conclude(event.at)
+        return ()
 
     def _at(self, moment: float) -> StageUse:
         return next((each for each in reversed(self._open) if each.start <= moment), self._open[0])

@@ -31,7 +31,7 @@ async def send_controls(target: Target, history: History, question: DoesItHappen
     began = history.now()
     history.append(ControlsBegan(began, question.code, question.cause, question.count, question.peers))
     for sent, op in enumerate(cycle(question.ops)):
-        (needed, all_or_none), now = history.judge.controls.still_needed(), history.now()
+        (needed, all_or_none), now = history.judge.blame.controls.still_needed(), history.now()
         if not needed or now >= deadline or (sent and now + all_or_none * needed * (now - began) / sent > deadline):
             break
         exchange = await target.ask(alone(uncached(op) if question.is_fresh else op), as_is=True)

@@ -1,10 +1,10 @@
 """A probe of an optional feature that always fails is a refusal, whatever its status and its words.
 
 That is known only when the feature's trials are over. Until then each failure is filed like any other, so that it
-counts as a casualty if the server dies, and so that the log's account of it is matched. It is then made a warning.
+counts as a casualty if the server dies, and so that the log's account of it is matched. Blame then makes it a warning.
 """
 
-from collections import Counter
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -15,6 +15,7 @@ from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Symptom
 from loadchaos.data.op import Op
 from loadchaos.data.wording import headline
+from loadchaos.judge.check import RefusedProbe
 from loadchaos.judge.view import View
 from loadchaos.traffic.features import FEATURES, features_of
 from loadchaos.traffic.per_api import baseline_on, unqualified
@@ -27,14 +28,12 @@ class FailedProbes:
     def __init__(self, view: View) -> None:
         self._view = view
         self._failures: list[Exchange] = []
-        self._excused: Counter[str] = Counter()
-        """How many failures with each cause were refusals. Two features may be refused in the same words."""
 
     def note(self, exchange: Exchange) -> None:
         if exchange.reply.error and exchange.row.outcome == "failed":
             self._failures = [*self._failures[-_MOST_KEPT:], exchange]
 
-    def settle(self, tried: FeatureTried) -> None:
+    def settle(self, tried: FeatureTried) -> Iterator[RefusedProbe]:
         name, api = unqualified(tried.name)
         if not FEATURES[name].is_optional:
             return
@@ -52,26 +51,19 @@ class FailedProbes:
         for exchange in refusals:
             for symptom in self._view.symptoms_of(exchange):
                 if symptom.code == "server-error":
-                    self._excuse(symptom, exchange, tried.name)
+                    yield _refusal(symptom, exchange, tried.name)
 
-    def _excuse(self, symptom: Symptom, exchange: Exchange, name: str) -> None:
-        ledger, error = self._view.ledger, exchange.reply.error
-        assert error is not None
-        title = f"The probe of {name} is refused with a server error: {clip(headline(error.message), 100)}"
-        promised = "A feature that the server lacks is refused with a 4xx."
-        self._excused[symptom.cause] += 1
-        for held in ledger.held:
-            if held.exchange and held.exchange.row.key == exchange.row.key:
-                held.symptom = replace(held.symptom, title=title, promised=promised, confidence="hint")
-        case = ledger.cases.get((symptom.code, symptom.cause))
-        # If other requests failed in the same words, the finding stays what it is.
-        if case and not case.in_load and case.finding.count <= self._excused[symptom.cause]:
-            case.finding.title, case.finding.promised = title, promised
-            control = (
-                f"Every trial of {name} failed, while requests without it were served. "
-                "If the server should have it, name it in `require`."
-            )
-            ledger.rule(case, "warning", control)
+
+def _refusal(symptom: Symptom, exchange: Exchange, name: str) -> RefusedProbe:
+    error = exchange.reply.error
+    assert error is not None
+    title = f"The probe of {name} is refused with a server error: {clip(headline(error.message), 100)}"
+    promised = "A feature that the server lacks is refused with a 4xx."
+    words = (
+        f"Every trial of {name} failed, while requests without it were served. "
+        "If the server should have it, name it in `require`."
+    )
+    return RefusedProbe(exchange.row.key, replace(symptom, title=title, promised=promised, confidence="hint"), words)
 
 
 def _probes_for(op: Op, name: str, baseline: Baseline) -> bool:

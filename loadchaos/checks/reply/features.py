@@ -13,8 +13,8 @@ from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, FeatureTried, Probed
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.finding import Confidence, Symptom
-from loadchaos.judge.ledger import Occurrence
-from loadchaos.judge.view import ServerCheck, View, covered
+from loadchaos.judge.check import Occurrence, Said, ServerCheck, covered
+from loadchaos.judge.view import View
 from loadchaos.traffic.features import FEATURES
 from loadchaos.traffic.per_api import unqualified
 
@@ -39,12 +39,12 @@ class Features(ServerCheck):
         self._coverage: list[Coverage] = []
         self._failed_probes = FailedProbes(view)
 
-    def take(self, event: Event) -> None:
+    def take(self, event: Event) -> Iterator[Said]:
         if isinstance(event, Probed):
             self._failed_probes.note(event.exchange)
             return
         assert isinstance(event, FeatureTried)
-        self._failed_probes.settle(event)
+        yield from self._failed_probes.settle(event)
         view, baseline = self.view, self.view.baseline.of(event.model)
         found, (name, api) = baseline.features.get(event.name), unqualified(event.name)
         of_model = "" if baseline is view.baseline else f" with the model {event.model}"
@@ -52,12 +52,12 @@ class Features(ServerCheck):
         self._coverage.append(_coverage(name, event, found, of_model))
         for exchange in event.refused:
             for symptom in view.symptoms_of(exchange):
-                view.ledger.add(Occurrence.of(_refused_in_one_shape(symptom, event, exchange), exchange))
+                yield (Occurrence.of(_refused_in_one_shape(symptom, event, exchange), exchange))
         if name == "stop" and APIS[api or baseline.api].has_stops and not baseline.enforces(event.name):
             confidence: Confidence = "certain" if "stop" in view.profile.require else "hint"
             for exchange in event.exchanges:
                 for symptom in _ignored_stops(exchange, confidence, of_model):
-                    view.ledger.add(Occurrence.of(symptom, exchange))
+                    yield (Occurrence.of(symptom, exchange))
 
     def coverage(self) -> list[Coverage]:
         return self._coverage

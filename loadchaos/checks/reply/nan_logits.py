@@ -9,7 +9,8 @@ so it is an error too if the runs fall on the requests that ran beside one kind 
 """
 
 from bisect import bisect_left
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Iterable
 from itertools import accumulate
 from math import inf
 
@@ -17,10 +18,16 @@ from loadchaos.apis import promises_of
 from loadchaos.checks.reply.text import BANGS, NAN_LIKE
 from loadchaos.data import events
 from loadchaos.data.events import Event
-from loadchaos.data.finding import SentOp
+from loadchaos.data.finding import SentOp, Symptom
 from loadchaos.data.stats import chance_of_split
+from loadchaos.judge.check import (
+    Control,
+    Said,
+    ServerCheck,
+)
 from loadchaos.judge.controls import LEAST_COUNT
-from loadchaos.judge.view import ServerCheck, View
+from loadchaos.judge.traffic import KEPT_REQUESTS
+from loadchaos.judge.view import View
 
 _LONG_PROMPT_TOKENS = 1024
 """A user's prompts may ask for such a run. Their length is taken to be the cause only from here on."""
@@ -29,31 +36,53 @@ _CHANCE = 0.001
 """The accepted chance that a model's own runs fall beside any one kind of request."""
 
 
+_KEY = "degenerate", NAN_LIKE
+
+
 class NanLogits(ServerCheck):
-    reads = (events.Measured, events.LoadEnded, events.LoadCleared)
+    reads = (events.Ended, events.SentAlone, events.Measured, events.LoadEnded, events.LoadCleared)
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
-        self._count_at_last_look = 0
+        self._failed_keys: deque[str] = deque(maxlen=KEPT_REQUESTS)
+        self._workloads: set[str] = set()
+        self._shared_tags: set[str] | None = None
+        self._has_news = self._came_alone = self._is_proven = False
 
-    def take(self, event: Event) -> None:
-        case = self.view.ledger.cases.get(("degenerate", NAN_LIKE))
-        if case is None or case.severity == "error" or case.finding.count == self._count_at_last_look:
-            return
-        self._count_at_last_look, failed_keys = case.finding.count, set(case.keys)
-        ledger, peers = self.view.ledger, self._peers(failed_keys)
+    def take(self, event: Event) -> Iterable[Said]:
+        match event:
+            case events.Ended():
+                if event.symptoms and _has_a_run(event.symptoms):
+                    self._note(self.view.traffic.ended[-1])
+            case events.SentAlone():
+                self._came_alone |= _has_a_run(self.view.symptoms_of(event.exchange))
+            case _ if self._has_news and not self._is_proven:
+                self._has_news, proof = False, self._proof()
+                if proof:
+                    self._is_proven = True
+                    return [Control(_KEY, proof, "error")]
+        return ()
+
+    def _note(self, request: SentOp) -> None:
+        tags = set(request.op.tags)
+        self._failed_keys.append(request.row.key)
+        self._workloads.add(request.row.workload)
+        self._shared_tags = tags if self._shared_tags is None else self._shared_tags & tags
+        self._has_news = True
+
+    def _proof(self) -> str:
+        """Why the model cannot have written the runs; empty if it may have."""
+        failed_keys = set(self._failed_keys)
+        peers = self._peers(failed_keys)
         for (kind, is_users), requests in self._by_kind(peers).items():
             if evidence := _evidence(requests, failed_keys, is_users=is_users):
-                ledger.rule(case, "error", f"Of the requests {kind}, {evidence}: no model does so by chance.")
-                return
-        alike = [
-            request
-            for request in peers
-            if request.row.workload in case.triggers.workloads and set(case.finding.ingredients) <= set(request.op.tags)
-        ]
+                return f"Of the requests {kind}, {evidence}: no model does so by chance."
+        if self._came_alone:
+            return ""
+        shared = self._shared_tags or set()
+        alike = [peer for peer in peers if peer.row.workload in self._workloads and shared.issubset(peer.op.tags)]
         evidence = _neighbour_evidence(alike, failed_keys, self.view.traffic.since(0))
-        if evidence and not case.happens_alone:
-            ledger.rule(case, "error", f"{evidence}: a model cannot see its neighbours.")
+        return f"{evidence}: a model cannot see its neighbours." if evidence else ""
 
     def _peers(self, failed_keys: set[str]) -> list[SentOp]:
         """The recent requests that could have shown it."""
@@ -76,6 +105,10 @@ class NanLogits(ServerCheck):
             for kind in (f"of {row.workload}", *(f"with {tag}" for tag in request.op.tags)):
                 kinds[kind, row.workload in users].append(request)
         return kinds
+
+
+def _has_a_run(symptoms: Iterable[Symptom]) -> bool:
+    return any((symptom.code, symptom.cause) == _KEY for symptom in symptoms)
 
 
 def _prompt_tokens(request: SentOp) -> int:

@@ -1,5 +1,6 @@
 """The verdict on one exchange. It is pure, and is the same during a run and on the stored exchange."""
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from loadchaos.apis import promises_of
@@ -26,7 +27,9 @@ from loadchaos.checks.reply.case import Case, Needs, ReplyCheck
 from loadchaos.checks.reply.causes import independent
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.coverage import Check
-from loadchaos.data.exchange import EARLY_FINISHES, Choice, Exchange, clip
+from loadchaos.data.errors import describe_bug
+from loadchaos.data.exchange import EARLY_FINISHES, Choice, Exchange, Outcome, clip
+from loadchaos.data.excuses import Excuse
 from loadchaos.data.finding import Judgement, Symptom
 from loadchaos.data.json_values import leading_value
 from loadchaos.gateway import verdict as gateway
@@ -45,6 +48,7 @@ _RUNNABLE: dict[Needs, list[ReplyCheck]] = {
 _FOR_VECTORS = [*envelope.checks, *expectation.checks, *vectors.checks]
 _OWNERS = {each.check.code: each.check.name for each in _SINGLE if each.owns_failures}
 _INVALID_INGREDIENTS = {name for name, each in INGREDIENTS.items() if each.invalid}
+_AN_EFFECT: tuple[Excuse, ...] = ("effect-of-another",)
 
 CHECKS: list[Check] = [
     each.check for each in (*_SINGLE, *logprobs.checks, *twins.checks, *across.checks, *vectors.checks)
@@ -73,20 +77,55 @@ def judge(exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) 
     choices = list(reply.choices.values()) if is_readable else []
     case = Case(exchange, promises, baseline, outcome, choices, _texts(choices), twin)
 
-    symptoms = list(map(_with_owner, envelope.flaws(exchange, promises))) if is_readable and reply.flaws else []
-    owners = [symptom.check for symptom in symptoms] if symptoms else []
-    has: Needs = "nothing" if not choices else "whole" if outcome == "completed" else "part"
+    results = _Results()
+    if is_readable and reply.flaws:
+        results.symptoms = list(map(_with_owner, envelope.flaws(exchange, promises)))
+    owners = [symptom.check for symptom in results.symptoms]
+    has = _how_much(case)
     has_vectors = is_readable and outcome == "completed" and bool(reply.vectors)
-    checked = _run(_FOR_VECTORS if has_vectors else _RUNNABLE[has], case, symptoms)
-    if has == "whole" and _may_compare(symptoms):
-        checked += _run(logprobs.checks, case, symptoms)
-    if twin and has == "whole" and _may_compare(symptoms) and _is_comparable(twin, of_server):
-        checked += _run(twins.checks if twins.is_repeat(case) else across.checks, case, symptoms)
+    results.run(_FOR_VECTORS if has_vectors else _RUNNABLE[has], case)
+    if has == "whole" and _may_compare(results.symptoms):
+        results.run(logprobs.checks, case)
+    if twin and has == "whole" and _may_compare(results.symptoms) and _is_comparable(twin, of_server):
+        results.run(twins.checks if twins.is_repeat(case) else across.checks, case)
     if owners:
-        checked = list(dict.fromkeys(checked + owners))
+        results.checked = list(dict.fromkeys(results.checked + owners))
 
     judged = outcome == "completed" and has_status and (has_vectors or _is_judged(case))
-    return Judgement(outcome, independent(symptoms), judged, tuple(checked))
+    return results.judgement(outcome, judged=judged)
+
+
+class _Results(Struct, gc=False):
+    """What the checks have made of one exchange so far."""
+
+    symptoms: list[Symptom] = []
+    checked: list[str] = []
+    """The names of the checks that could have failed."""
+    bugs: dict[str, str] | None = None
+
+    def run(self, checks: list[ReplyCheck], case: Case) -> None:
+        for entry in checks:
+            try:
+                found = entry.function(case)
+            except Exception as error:
+                # That is a fault of loadchaos, which must not cost the run its other checks or its worker.
+                self.bugs = (self.bugs or {}) | {entry.check.name: describe_bug(error)}
+                continue
+            if found is not None:
+                self.checked.append(entry.check.name)
+                for symptom in found:
+                    self.symptoms.append(replace(symptom, check=entry.check.name))
+
+    def judgement(self, outcome: Outcome, *, judged: bool) -> Judgement:
+        kept = independent(self.symptoms)
+        effects = _AN_EFFECT * (len(self.symptoms) - len(kept))
+        return Judgement(outcome, kept, judged, tuple(self.checked), effects, self.bugs)
+
+
+def _how_much(case: Case) -> Needs:
+    if not case.choices:
+        return "nothing"
+    return "whole" if case.outcome == "completed" else "part"
 
 
 def _as_meant(exchange: Exchange, promises: Promises, baseline: Baseline) -> Exchange:
@@ -118,24 +157,14 @@ def _with_owner(symptom: Symptom) -> Symptom:
 
 def _broken_off(case: Case, failure: Symptom) -> Judgement:
     """What came before a failure is checked like what a client had read when it left."""
-    symptoms = [_with_owner(failure)]
-    # A refusal alone may only warn, while one that the user's `expect.status` rules out must fail the run.
-    without_text = expectation.checks if failure.confidence != "certain" else []
-    checked = _run(_RUNNABLE["part"] if case.texts else without_text, case, symptoms)
-    return Judgement(
-        case.outcome, independent(symptoms), checked=tuple(dict.fromkeys([_OWNERS[failure.code], *checked]))
-    )
-
-
-def _run(checks: list[ReplyCheck], case: Case, symptoms: list[Symptom]) -> list[str]:
-    """Adds the checks' symptoms to the list, and returns the names of those that could have failed."""
-    checked = []
-    for each in checks:
-        if (found := each.function(case)) is not None:
-            checked.append(each.check.name)
-            for symptom in found:
-                symptoms.append(replace(symptom, check=each.check.name))
-    return checked
+    results = _Results([_with_owner(failure)], [_OWNERS[failure.code]])
+    if case.texts:
+        results.run(_RUNNABLE["part"], case)
+    elif failure.confidence != "certain":
+        # A refusal alone may only warn, while one that the user's `expect.status` rules out must fail the run.
+        results.run(expectation.checks, case)
+    results.checked = list(dict.fromkeys(results.checked))
+    return results.judgement(case.outcome, judged=False)
 
 
 def _texts(choices: list[Choice]) -> list[tuple[str, str, Choice]]:

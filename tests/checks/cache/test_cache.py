@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from loadchaos.checks.cache import reuse
 from loadchaos.checks.cache.hits import learned
+from loadchaos.checks.cache.misses import Cache
 from loadchaos.data import events
 from loadchaos.data.baseline import PrefixCache
 from loadchaos.data.events import PrefixesResent, PrefixSend, PrefixTrial
@@ -213,7 +214,7 @@ def test_only_so_many_prompts_are_remembered(monkeypatch):
     monkeypatch.setattr(reuse, "_REMEMBERED", 10)
     judge = judge_of(*(session(HITS, group) for group in range(20)), baseline=PAGED)
     assert coverage(judge, "prefix cache").judged >= 80
-    assert (len(judge._cache._reuses._prompts), judge._cache._reuses._open) == (10, {})
+    assert (len(judge.check(Cache).figures.reuses._prompts), judge.check(Cache).figures.reuses._open) == (10, {})
 
 
 @pytest.mark.parametrize(
@@ -229,7 +230,7 @@ def test_the_sessions_of_a_round_take_no_memory_in_the_next():
     judge = judge_of(session(HITS), baseline=PAGED)
 
     def kept():
-        return len(judge.view.traffic._sessions.turns("1.0")), len(judge._cache._reuses._prompts)
+        return len(judge.view.traffic._sessions.turns("1.0")), len(judge.check(Cache).figures.reuses._prompts)
 
     assert kept() == (5, 5)
     feed(judge, [events.RoundBegan(20, 2)])

@@ -7,6 +7,7 @@ import pytest
 from judge.histories import BASELINE, STREAM, asked, coverage, feed, found, judge_of, probe, sent
 from msgspec.structs import replace
 
+from loadchaos.checks.computation.corruption import Corruption
 from loadchaos.data import events, questions
 from loadchaos.data.events import Witness
 from loadchaos.data.exchange import Logprob, Usage
@@ -84,7 +85,7 @@ def test_replicas_that_answer_differently_are_not_blamed():
     rng = Random(1)
     judge = under_load(prepared(baseline=replace(BASELINE, habits=set())), race(2.8, lambda: 0.2, every=12))
     assert found(confirmed(judge, alone=lambda: reply(2.8 * (rng.random() < 1 / 12)))) == []
-    assert "vary even with no other load" in next(judge.corruption.caveats())
+    assert "vary even with no other load" in judge.caveats()[0]
 
 
 def test_one_prompt_that_is_always_noisy_proves_nothing():
@@ -186,11 +187,11 @@ def test_heavy_tailed_noise_is_no_error(seed, rounds):
     for _ in range(rounds):
         feed(judge, events.RoundBegan(1, 2))
         for _ in range(100):
-            number = rng.choice(judge.corruption.usable() or [witness(0)]).id
+            number = rng.choice(judge.check(Corruption).usable() or [witness(0)]).id
             level = levels.setdefault(number, rng.lognormvariate(0, 0.3))
             feed(judge, witnessed(number, reply(min(50, scale * level * draw(rng)), cached=rng.choice((0, 90)))))
         confirmed(judge)
-        while len(judge.corruption.usable()) < 6:
+        while len(judge.check(Corruption).usable()) < 6:
             feed(judge, events.Referenced(1, witness(made := made + 1), reply()))
     assert [each for each in found(judge) if each[0] == "error"] == []
 

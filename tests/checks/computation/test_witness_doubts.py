@@ -5,13 +5,14 @@ from checks.computation.test_corruption import PROMPTS, confirmed, prepared, rac
 from judge.histories import BASELINE, asked, coverage, feed, found, judge_of
 from msgspec.structs import replace
 
+from loadchaos.checks.computation.corruption import Corruption
 from loadchaos.data import events, questions
 from loadchaos.data.exchange import Logprob
 
 
 def own_doubts(judge):
     found(judge)
-    return list(judge.corruption.doubts())
+    return list(judge.check(Corruption).doubts(judge.blame.standing()))
 
 
 def test_a_fault_that_raises_the_limit_and_hides_under_it_is_no_pass():
@@ -74,14 +75,14 @@ def test_seeds_that_are_ignored_when_idle_raise_no_question():
     assert not [
         each for each in asked(feed(judge, events.LoadEnded(2)), 2) if isinstance(each, questions.IsItRepeatable)
     ]
-    assert judge.corruption.usable() == []
+    assert judge.check(Corruption).usable() == []
 
 
 def test_seeds_that_turn_out_to_be_ignored_do_not_make_the_server_look_unrepeatable():
     numbers = iter(range(1000))
     judge = under_load(prepared(lambda: 1e-4, "seeded", tokens=("a",)), map(sampled, range(12)), kind="seeded")
     assert found(confirmed(judge, lambda: sampled(next(numbers)), "seeded")) == []
-    assert list(judge.corruption.caveats()) == []
+    assert list(judge.caveats()) == []
 
 
 @pytest.mark.parametrize(

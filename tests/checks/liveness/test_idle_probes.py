@@ -40,7 +40,7 @@ def send_controls(judge, alone):
     (question,) = asked(judge, 4)
     feed(judge, events.ControlsBegan(4, question.code, question.cause, question.count, question.peers))
     for text in alone:
-        if judge.controls.still_needed()[0]:
+        if judge.blame.controls.still_needed()[0]:
             feed(judge, events.SentAlone(5, probe(4, 5, text)))
     return feed(judge, events.ControlsEnded(6)), question
 
@@ -63,7 +63,7 @@ def test_what_a_model_could_do_is_an_error_only_if_it_is_rarer_with_no_other_loa
 def test_a_refusal_that_does_not_recur_alone_is_an_error_but_is_not_put_down_to_load():
     judge = judge_of(*requests(10), request(1, 2, "not a dictionary", status=400), alive(2.9), events.LoadEnded(3))
     judge, _ = send_controls(judge, ["fine"] * 9)
-    (case,) = judge.view.ledger.cases.values()
+    (case,) = judge.blame.ledger.entries.values()
     assert case.severity == "error"
     assert case.finding.control.endswith("0 of 2 with no other load: the server took the same request, so it is valid.")
 

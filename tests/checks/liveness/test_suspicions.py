@@ -3,10 +3,10 @@
 import pytest
 from judge.histories import BASELINE, feed, found, judge_of, request
 
+from loadchaos.campaigns.judging import judge_for
 from loadchaos.data import events
 from loadchaos.data.events import Held
 from loadchaos.data.record import Gauges
-from loadchaos.judge.judge import Judge
 
 
 def scrapes(at, *counts, prompted=None):
@@ -52,6 +52,6 @@ def test_a_client_that_is_seen_to_arrive_may_explain_every_time(silence, expecte
 
 @pytest.mark.parametrize(("at_start", "stuck"), [(0, 0), (1, 1)])
 def test_work_that_the_baseline_leaves_behind_is_not_the_servers_idle_level(at_start, stuck):
-    judge = Judge(judge_of().view.profile)
+    judge = judge_for(judge_of().view.profile)
     feed(judge, events.Learned(0, BASELINE), events.Serving(0), scrapes(1, at_start, 1), events.BaselineEnded(3))
     assert judge.view.gauges.stuck == stuck

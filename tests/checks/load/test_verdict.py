@@ -22,6 +22,8 @@ from judge.histories import (
 )  # fmt: skip
 from msgspec.structs import replace
 
+from loadchaos.checks.liveness.alive import Liveness
+from loadchaos.checks.liveness.silence import Silences
 from loadchaos.data import events, questions
 from loadchaos.data.op import Expect, Op
 from loadchaos.data.record import Record, Run
@@ -177,7 +179,7 @@ def test_a_server_that_answers_nothing_for_20_s_and_recovers_gets_a_warning_that
     _, history = stream(last=2, at=14)
     judge = judge_of(history)
     feed(judge, events.FellSilent(14, asked(judge, 14)[0].silences), replace(history[2], at=18))
-    assert judge.silences.still_silent(probe(14, 17, "", status=0, ending="left"), 18, all_silent=True) == []
+    assert judge.check(Silences).still_silent(probe(14, 17, "", status=0, ending="left"), 18, all_silent=True) == []
     assert found(feed(judge, events.MovedAgain(22))) == [("warning", "stalled", "starved")]
     assert "others were served" not in judge.findings()[0].title
 
@@ -187,7 +189,7 @@ def test_one_silent_ping_does_not_call_an_idle_server_hung():
     pings = [
         events.Pinged(2 + 15.1 * n, probe(15 * n - 13, 2 + 15 * n, "", status=0, ending="left"), n, 2) for n in (1, 2)
     ]
-    assert [feed(judge, ping).liveness.next_step(ping) for ping in pings] == ["retry", "examine"]
+    assert [feed(judge, ping).check(Liveness).next_step(ping) for ping in pings] == ["retry", "examine"]
 
 
 def test_the_profiles_own_patience_is_never_doubled():

@@ -10,7 +10,7 @@ from judge.histories import STREAM, alive, coverage, ended, exchange, feed, foun
 from loadchaos.data import events
 from loadchaos.data.finding import Symptom
 from loadchaos.data.profile import Chaos, Workload
-from loadchaos.judge.ledger import Occurrence
+from loadchaos.judge.check import Occurrence
 from loadchaos.report.stages import capacity_words
 from loadchaos.traffic import capacity, groups
 from loadchaos.traffic.recipe import Recipe
@@ -41,7 +41,9 @@ def stage(judge, label, rate, served_per_s, seconds=10, *, faulty_every=0, slots
         history += [sent(made), ended(made)]
     feed(judge, sorted(history, key=lambda event: event.at))
     if "outage" in ends:
-        judge.view.outage = Occurrence(Symptom(ends["outage"], "cause", "It refuses everything", "", ""), at)
+        outage = Occurrence(Symptom(ends["outage"], "cause", "It refuses everything", "", ""), at, is_outage=True)
+        judge.blame.take(events.Examined(at), [outage])
+        feed(judge, events.LoadCleared(at))
     feed(judge, events.RoundEnded(max(free) + 0.1), alive(max(free) + 0.2))
 
 
@@ -54,7 +56,7 @@ def started(served_per_s, slo=(), slots=1, load=None, **server):
 
 def search(judge, served_per_s, faulty_every=lambda rate: 0, **server):
     for _ in range(20):
-        stages = judge.stages.stages
+        stages = judge.measurements().stages
         rate = capacity.next_rate(stages)
         if rate is None:
             return judge
@@ -73,24 +75,24 @@ def searched(served_per_s, slo=(), **server):
 @pytest.mark.parametrize("served_per_s", [3, 37])
 def test_the_search_finds_where_the_queue_starts_to_grow(served_per_s, first, slo):
     judge = searched(served_per_s, slo=slo, first=first)
-    assert judge.stages.capacity.rate == pytest.approx(served_per_s, rel=0.12)
+    assert judge.measurements().capacity.rate == pytest.approx(served_per_s, rel=0.12)
     assert (found(judge), judge.doubts()) == ([], [])
 
 
 def test_long_replies_of_many_lengths_give_the_true_rate():
     judge = searched(8, slots=24, first="never", spread=0.8)
-    assert judge.stages.capacity.rate == pytest.approx(8, rel=0.15)
+    assert judge.measurements().capacity.rate == pytest.approx(8, rel=0.15)
 
 
 def test_the_search_starts_just_below_the_saturated_rate():
-    assert 24 < capacity.next_rate(started(40, slots=8).stages.stages) < 40
+    assert 24 < capacity.next_rate(started(40, slots=8).measurements().stages) < 40
 
 
 @pytest.mark.parametrize(("clients", "expected"), [(8, False), (128, True)])
 def test_a_server_is_saturated_once_its_replies_slow_down(clients, expected):
     judge = started(40, slots=32)
     stage(judge, capacity.SATURATED, clients, 40, 2, slots=32)
-    assert capacity.is_saturated(judge.stages.stages) == expected
+    assert capacity.is_saturated(judge.measurements().stages) == expected
 
 
 @pytest.mark.parametrize(
@@ -101,14 +103,14 @@ def test_a_server_is_saturated_once_its_replies_slow_down(clients, expected):
 def test_a_stage_too_short_to_show_a_queue_gives_no_capacity(rate, seconds, server):
     judge = started(40, GENEROUS, server.get("slots", 1))
     stage(judge, capacity.SEARCH, rate, 40, seconds, **server)
-    assert (found(judge), judge.stages.capacity.rate, judge.stages.stages[-1].missed) == ([], 0, None)
+    assert (found(judge), judge.measurements().capacity.rate, judge.measurements().stages[-1].missed) == ([], 0, None)
     assert "no capacity was found" in judge.doubts()[0]
 
 
 def test_a_stage_that_reaches_the_limit_of_open_requests_has_missed():
     judge = started(40, GENEROUS, load={"max_in_flight": 50})
     stage(judge, capacity.SEARCH, 80, 40, count=100)
-    assert "load.max_in_flight held the others back" in judge.stages.stages[-1].missed[0]
+    assert "load.max_in_flight held the others back" in judge.measurements().stages[-1].missed[0]
 
 
 def test_a_run_without_a_search_says_what_it_lacked():
@@ -118,9 +120,9 @@ def test_a_run_without_a_search_says_what_it_lacked():
 
 
 def test_the_saturated_stage_is_held_to_the_default_threshold():
-    saturated, idle = started(40).stages.stages
+    saturated, idle = started(40).measurements().stages
     assert ("ttft p95" in saturated.missed[0], idle.missed) == (True, [])
-    assert started(40, first="never").stages.stages[0].missed is None
+    assert started(40, first="never").measurements().stages[0].missed is None
 
 
 @pytest.mark.parametrize(("faulty_every", "rate"), [(lambda rate: 30, 11), (lambda rate: 5 * (rate > 6), 6)])
@@ -128,14 +130,14 @@ def test_only_faults_that_come_with_load_set_the_capacity(faulty_every, rate):
     judge = started(11)
     stage(judge, capacity.IDLE, 1, 11, 10, faulty_every=faulty_every(1))
     search(judge, 11, faulty_every)
-    assert judge.stages.capacity.rate == pytest.approx(rate, rel=0.1)
+    assert judge.measurements().capacity.rate == pytest.approx(rate, rel=0.1)
     assert found(judge) == [("error", "degenerate", "bangs")]
 
 
 def test_a_threshold_that_no_load_meets_is_the_only_error():
     judge = searched(5, slo=[{"ttft": {"p95": 0.01}}])
     stage(judge, capacity.RECOVERY, 2.5, 5, 20)  # A stored run has it, if it was made with a looser threshold.
-    assert (found(judge), judge.stages.capacity.recovered) == ([("error", "slo", "capacity")], None)
+    assert (found(judge), judge.measurements().capacity.recovered) == ([("error", "slo", "capacity")], None)
 
 
 def test_a_search_that_ends_above_the_capacity_blames_nobody():
@@ -150,16 +152,19 @@ def test_an_overload_that_misses_closes_a_search_that_ran_out_of_time(served_per
     judge = started(served_per_s, GENEROUS)
     stage(judge, capacity.SEARCH, 8, served_per_s)
     stage(judge, capacity.OVERLOAD, 16, served_per_s)
-    assert (found(judge), judge.stages.capacity.interval) == ([], (8, high))
-    assert ("the queue kept growing" in judge.stages.capacity.limit, judge.doubts() == []) == (bool(high), bool(high))
-    assert any("between 8 and 16" in caveat for caveat in judge.stages.caveats()) == bool(high)
+    assert (found(judge), judge.measurements().capacity.interval) == ([], (8, high))
+    assert ("the queue kept growing" in judge.measurements().capacity.limit, judge.doubts() == []) == (
+        bool(high),
+        bool(high),
+    )
+    assert any("between 8 and 16" in caveat for caveat in judge.caveats()) == bool(high)
 
 
 def test_the_search_does_not_double_a_rate_that_is_near_the_saturated_one():
     judge = started(40, GENEROUS)
     for _ in range(2):
-        stage(judge, capacity.SEARCH, capacity.next_rate(judge.stages.stages), 50)
-    assert capacity.next_rate(judge.stages.stages) < 1.5 * 40
+        stage(judge, capacity.SEARCH, capacity.next_rate(judge.measurements().stages), 50)
+    assert capacity.next_rate(judge.measurements().stages) < 1.5 * 40
 
 
 @pytest.mark.parametrize("scope", range(3, 9))
@@ -194,7 +199,7 @@ def test_recovery(afterwards, expected):
     judge = searched(10)
     stage(judge, capacity.RECOVERY, 5, afterwards, seconds=4.4)
     assert found(judge) == expected
-    assert ("did not recover" in capacity_words(judge.stages.capacity)) == bool(expected)
+    assert ("did not recover" in capacity_words(judge.measurements().capacity)) == bool(expected)
 
 
 @pytest.mark.parametrize("label", [capacity.OVERLOAD, capacity.RECOVERY])
@@ -205,7 +210,7 @@ def test_a_server_that_stops_serving_has_not_recovered(label, code, expected):
     feed(judge, events.Finished(judge.view.now, complete=False))
     assert found(judge) == [("error", code, "cause"), *expected]
     assert coverage(judge, "recovers from overload").judged == 1
-    assert capacity_words(judge.stages.capacity).endswith("It did not recover from overload.")
+    assert capacity_words(judge.measurements().capacity).endswith("It did not recover from overload.")
 
 
 def test_each_stage_has_its_figures_and_its_goodput(tmp_path):

@@ -1,0 +1,17 @@
+"""The checks of a gateway. The others are of a model and its engine, and a scripted upstream has neither."""
+
+from loadchaos.checks.liveness.alive import Liveness
+from loadchaos.checks.liveness.logs import Logs
+from loadchaos.checks.liveness.process_faults import ProcessFaults
+from loadchaos.checks.liveness.silence import Silences
+from loadchaos.checks.load.earned import Earned
+from loadchaos.checks.load.tester import Tester
+from loadchaos.checks.own.results import Own
+from loadchaos.checks.performance.slo import Demands
+from loadchaos.gateway.replies import GatewayReplies
+from loadchaos.gateway.whole_run import Gateway
+from loadchaos.judge.check import ServerCheck
+
+CHECKS_OF_A_GATEWAY: list[type[ServerCheck]] = [
+    Tester, Liveness, Silences, GatewayReplies, Earned, Logs, ProcessFaults, Demands, Own, Gateway,
+]  # fmt: skip
