@@ -203,16 +203,16 @@ def turns_of(op: Op) -> list[Turn]:
 
 def texts_of(op: Op) -> list[str]:
     """The texts of the conversation."""
-    return [turn.text for turn in turns_of(op) if turn.text is not None]
+    return [text for turn in turns_of(op) for text in turn.texts]
 
 
 def map_texts(op: Op, change: Callable[[str], str]) -> Op:
-    turns = [turn if turn.text is None else replace(turn, text=change(turn.text)) for turn in turns_of(op)]
+    turns = [turn.map_texts(change) for turn in turns_of(op)]
     return changed(op, Request(turns=turns or None))
 
 
 def anonymized(op: Op, reword: Callable[[str], str], image: str) -> Op:
-    """The op with every text that a person wrote reworded, and every image replaced by this URL."""
+    """The op with every text that a person wrote reworded, and all its media replaced: images by this URL."""
     return replace(op, body=APIS[op.api].anonymized(op.body, reword, image))
 
 
@@ -233,7 +233,10 @@ def _is_object(arguments: str) -> bool:
 
 
 def prompt_tokens(op: Op) -> int:
-    """A generous guess at the size of the prompt, with its template and tools."""
+    """A generous guess at the room that the prompt's words, template and tools take in the context.
+
+    It sizes the prompts that we write, whose words are a token each. To know how long any request takes, use `cost_of`.
+    """
     body, spec = op.body, APIS[op.api]
     system = [body[spec.system_field]] if spec.system_field in body else []
     encoded = json.dumps([body.get(spec.input_field), body.get("tools"), *system], ensure_ascii=False)

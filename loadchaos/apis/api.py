@@ -24,7 +24,7 @@ class ApiSpec:
     turns: Callable[[Json], list[Turn]]
     """The conversation in a literal body. Encoding these turns over that body changes nothing."""
     anonymized: Callable[[Json, Callable[[str], str], str], Json]
-    """The body with each text that a person wrote mapped by a function, and each image replaced by a URL."""
+    """The body with each text that a person wrote mapped by a function, and its media replaced: images by a URL."""
     essential_fields: tuple[str, ...]
     """The shrinker never drops these."""
     limit_fields: tuple[str, ...]
@@ -36,14 +36,14 @@ class ApiSpec:
     schema_fields: tuple[str, ...]
     """These may hold JSON schemas, whose properties the shrinker may drop."""
     conversation: Callable[[Json], list[Turn]] = lambda body: []
-    """The conversation in a literal body with its calls, results and images, which `turns` leaves unread."""
+    """The conversation in a literal body as any API can write it, with the calls and results that `turns` skips."""
     system_field: str = ""
     """The field that holds the system prompt, if that is not among the turns."""
     own_fields: tuple[str, ...] = ()
     """These tell its bodies from those of an earlier API with the same `input_field`."""
     generates: bool = True
     templated: bool = True
-    """It takes a conversation with roles, tools and images, which the server puts through a chat template."""
+    """It takes a conversation with roles, tools and media, which the server puts through a chat template."""
     features_of: Api | None = None
     """The API whose features it is taken to share. Without one, its own are probed."""
     lacks: frozenset[str] = frozenset()

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from msgspec import UNSET
+from msgspec.structs import replace
 
+from loadchaos.apis import content
 from loadchaos.apis.api import ApiSpec
 from loadchaos.apis.chat_reply import ChatDecoder
 from loadchaos.apis.constraints import constraint_in
-from loadchaos.apis.fields import all_text, as_list, as_object, positive, put, put_sampling
+from loadchaos.apis.fields import as_list, as_object, positive, put, put_sampling
 from loadchaos.apis.promises import Promises, Tool
-from loadchaos.apis.request import Request, Turn
+from loadchaos.apis.request import Part, Request, Turn
 from loadchaos.data.exchange import Call
 from loadchaos.data.units import Json
 
@@ -33,6 +34,8 @@ _NEUTRAL_FIELDS = (
 )  # fmt: skip
 """`request_in` reads these. Any other field has the same name in every API that takes it."""
 _STRING_OR_KEY = re.compile(r'"(?:[^"\\]|\\.)*"(\s*:)?')
+_AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mp3": "mp3", "audio/mpeg": "mp3"}
+"""The API takes audio inline in these formats. Engines take any other as a URL."""
 
 
 def encode(request: Request, base: Json) -> Json:
@@ -68,12 +71,12 @@ def with_options(request: Request, body: Json) -> Json:
 
 
 def _message(turn: Turn) -> Any:
-    if turn.text is None:
+    if turn.content is None:
         return turn.original
-    content = [{"type": "text", "text": turn.text}, _image(turn.image)] if turn.image else turn.text
-    if turn.original is not UNSET:
-        return turn.original | {"content": content}
-    message: Json = {"role": turn.role, "content": content}
+    written = content.write(turn.content, write_part)
+    if isinstance(turn.original, dict):
+        return turn.original | {"content": written}
+    message: Json = {"role": turn.role, "content": written}
     if turn.result_of:
         message["tool_call_id"] = turn.result_of
     if turn.reasoning_field:
@@ -86,8 +89,26 @@ def _message(turn: Turn) -> Any:
     return message
 
 
-def _image(url: str) -> Json:
-    return {"type": "image_url", "image_url": {"url": url}}
+def write_part(part: Part) -> Json:
+    if part.kind == "text":
+        return {"type": "text", "text": part.value}
+    inline = content.inline_data(part.value)
+    if part.kind == "file" or part.file_id:
+        return {"type": "file", "file": file_fields(part)}
+    if inline and inline[0] in _AUDIO_FORMATS:
+        return {"type": "input_audio", "input_audio": {"data": inline[1], "format": _AUDIO_FORMATS[inline[0]]}}
+    location = {"url": part.value}
+    put(location, "detail", part.detail)
+    return {"type": f"{part.kind}_url", f"{part.kind}_url": location}
+
+
+def file_fields(part: Part) -> Json:
+    """The Responses API has the same fields for a file."""
+    if part.file_id:
+        return {"file_id": part.file_id}
+    if part.value.startswith("data:"):
+        return {"filename": part.name or "document.pdf", "file_data": part.value}
+    return {"file_url": part.value}
 
 
 def _offer(tool: Tool) -> Json:
@@ -102,8 +123,8 @@ def _offer(tool: Tool) -> Json:
 
 def turns(body: Json) -> list[Turn]:
     def turn(message: Any) -> Turn:
-        role, content = as_object(message).get("role"), as_object(message).get("content")
-        return Turn(str(role), content if isinstance(content, str) else None, original=message)
+        fields = as_object(message)
+        return Turn(str(fields.get("role")), content.read(fields.get("content")), original=message)
 
     return [turn(message) for message in as_list(body.get("messages"))]
 
@@ -160,7 +181,7 @@ def request_in(body: Json) -> Request:
     """A body as a request that any API can write."""
     promised = promises(body)
     return Request(
-        turns=conversation(body),
+        turns=[_simplified(turn) for turn in conversation(body)],
         model=promised.model,
         max_tokens=promised.max_tokens,
         streamed=promised.streamed,
@@ -175,30 +196,48 @@ def request_in(body: Json) -> Request:
     )
 
 
+def _simplified(turn: Turn) -> Turn:
+    """Texts alone are joined, since every role of every server takes one string."""
+    if all(part.kind == "text" for part in turn.parts):
+        return replace(turn, content=turn.text or "")
+    return turn
+
+
 def conversation(body: Json) -> list[Turn]:
     return [_neutral_turn(as_object(message)) for message in as_list(body.get("messages"))]
 
 
 def _neutral_turn(message: Json) -> Turn:
-    content, calls = message.get("content"), []
-    parts = [as_object(part) for part in as_list(content)]
-    text = all_text(content)
-    image = next((str(as_object(part["image_url"]).get("url")) for part in parts if "image_url" in part), "")
+    said, calls = content.read_portable(message.get("content")), []
     for call in map(as_object, as_list(message.get("tool_calls"))):
         function = as_object(call.get("function"))
         calls.append(Call(str(call.get("id")), str(function.get("name")), str(function.get("arguments"))))
-    return Turn(str(message.get("role")), text, tuple(calls), str(message.get("tool_call_id", "")), image)
+    return Turn(str(message.get("role")), said, tuple(calls), str(message.get("tool_call_id", "")))
 
 
 def anonymized(body: Json, reword: Callable[[str], str], image: str) -> Json:
-    return reworded(body, reword, lambda part: _image(image) if part.get("type") == "image_url" else None)
+    return reworded(body, reword, lambda block: stand_in(block, reword, image, write_part))
+
+
+def stand_in(block: Json, reword: Callable[[str], str], image: str, write: Callable[[Part], Json]) -> Json | None:
+    """What takes the place of a block of media in a body without the user's data; None for any other object."""
+    media_type = content.media_type_of(block)
+    if not media_type:
+        return None
+    kind = content.MEDIA_TYPES[media_type]
+    if kind == "image":
+        return write(Part("image", image))
+    if kind == "audio":
+        return write(Part("audio", content.silence_url()))
+    return write(Part("text", reword("A video." if kind == "video" else "A document.")))
 
 
 def reworded(body: Json, reword: Callable[[str], str], mend: Callable[[Json], Json | None]) -> Json:
     """The body of any API with its prose reworded. `mend` gives what takes the place of an object, if anything does."""
 
     def walk(value: Any, key: str, is_vendors: bool) -> Any:
-        if isinstance(value, dict) and (mended := mend(value)):
+        # A schema's properties can have any name, such as that of a kind of media.
+        if isinstance(value, dict) and key != "properties" and (mended := mend(value)):
             return mended
         if isinstance(value, dict):
             is_person = value.get("role") in ("user", "system")

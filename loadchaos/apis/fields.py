@@ -49,25 +49,3 @@ def put_format(body: Json, field: str, wanted: Json | None) -> None:
     """Sets or removes `format` in an object whose other members stay."""
     others = {key: value for key, value in as_object(body.get(field)).items() if key != "format"}
     put(body, field, others | ({"format": wanted} if wanted else {}))
-
-
-def only_text(content: Any) -> str | None:
-    """The text of a content that is one string, or a list of one block with a text or a tool's result."""
-    if isinstance(content, list) and len(content) == 1:
-        content = as_object(content[0]).get(_text_field(content[0]))
-    return content if isinstance(content, str) else None
-
-
-def all_text(content: Any) -> str:
-    """The text of a content that is one string, or a list of blocks."""
-    blocks = map(as_object, as_list(content))
-    return content if isinstance(content, str) else "\n".join(str(each["text"]) for each in blocks if "text" in each)
-
-
-def with_text(content: Any, text: str) -> Any:
-    """A content that `only_text` has read, with another text."""
-    return [content[0] | {_text_field(content[0]): text}] if isinstance(content, list) else text
-
-
-def _text_field(block: Any) -> str:
-    return "text" if "text" in as_object(block) else "content"

@@ -1,11 +1,13 @@
 """What a request means, whichever API it is written in. A gateway must carry all of it upstream."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from loadchaos.apis import APIS
 from loadchaos.apis.fields import as_object
+from loadchaos.apis.request import MediaKind, Part
 from loadchaos.data.json_values import leading_value
 from loadchaos.data.op import Op
 from loadchaos.data.units import Json
@@ -44,28 +46,39 @@ class Item(Struct, frozen=True):
     """One part of a conversation."""
 
     role: str
-    kind: Literal["text", "image", "call", "result"]
+    kind: Literal["text", "call", "result"] | MediaKind
     value: Any
-    """The text, the image's URL, or a call's name and arguments."""
+    """The text, the media's URL or id, or a call's name and arguments."""
     of_call: int | None = None
     """For a result, the place of its call among all calls. A gateway may give both a new id."""
 
 
 def conversation_of(op: Op) -> list[Item]:
-    items, call_ids = [], list[str]()
+    """Parts of unknown kinds are left out, since nothing says what they should become in another API."""
+    items: list[Item] = []
+    call_ids: list[str] = []
+    # Chat Completions has no media in a tool's result, so gateways move it to a user's message after the results.
+    results_media: list[Item] = []
     for turn in APIS[op.api].conversation(op.body):
         role = "system" if turn.role == "developer" else turn.role
         if role == "tool":
             place = call_ids.index(turn.result_of) if turn.result_of in call_ids else None
             items.append(Item(role, "result", turn.text or "", place))
-        elif turn.text:
-            items.append(Item(role, "text", turn.text))
-        items += [Item(role, "image", turn.image)] if turn.image else []
+            results_media += _items("user", turn.media)
+        else:
+            items += [*results_media, *_items(role, turn.parts)]
+            results_media = []
         for call in turn.calls:
             parsed = leading_value(call.arguments)
             items.append(Item(role, "call", [call.name, parsed[0] if parsed else call.arguments]))
             call_ids.append(call.id)
-    return items
+    return items + results_media
+
+
+def _items(role: str, parts: Iterable[Part]) -> Iterator[Item]:
+    for part in parts:
+        if part.kind != "other" and (part.value or part.file_id):
+            yield Item(role, part.kind, part.value or part.file_id)
 
 
 def settings_of(op: Op) -> Json:

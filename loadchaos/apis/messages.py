@@ -7,12 +7,12 @@ from typing import Any
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from loadchaos.apis import chat
+from loadchaos.apis import chat, content
 from loadchaos.apis.api import ApiSpec
-from loadchaos.apis.fields import all_text, as_list, as_object, only_text, put, put_format, put_sampling, with_text
+from loadchaos.apis.fields import as_list, as_object, put, put_format, put_sampling
 from loadchaos.apis.messages_reply import MessagesDecoder
 from loadchaos.apis.promises import Promises, Tool
-from loadchaos.apis.request import Request, Turn
+from loadchaos.apis.request import Part, Request, Turn
 from loadchaos.data.exchange import Call
 from loadchaos.data.json_values import leading_value
 from loadchaos.data.redact import map_strings
@@ -51,15 +51,20 @@ def _is_system(turn: Turn) -> bool:
 
 
 def _system(turns: list[Turn]) -> Any:
-    def content(turn: Turn) -> Any:
+    def written(turn: Turn) -> Any:
+        if turn.content is None:
+            return turn.original
         if turn.original is UNSET:
-            return [_text(turn.text or "")]
-        return turn.original if turn.text is None else with_text(turn.original, turn.text)
+            return content.write(turn.parts, _write_part)
+        return content.write(turn.content, _write_part, over=turn.original)
 
-    contents = [content(turn) for turn in turns]
+    contents = [written(turn) for turn in turns]
     if len(contents) == 1:
         return contents[0]
-    return [block for each in contents for block in (each if isinstance(each, list) else [_text(each)])]
+    blocks: list[Any] = []
+    for system in contents:
+        blocks += system if isinstance(system, list) else [_text(system)]
+    return blocks
 
 
 def _messages(turns: list[Turn]) -> list[Any]:
@@ -76,25 +81,27 @@ def _messages(turns: list[Turn]) -> list[Any]:
 
 
 def _message(turn: Turn) -> Any:
-    if turn.text is None:
+    if turn.content is None:
         return turn.original
-    if turn.image:
-        return {"role": "user", "content": [_text(turn.text), _image(turn.image)]}
-    if turn.original is not UNSET:
-        return turn.original | {"content": with_text(turn.original["content"], turn.text)}
+    if isinstance(turn.original, dict):
+        return turn.original | {"content": content.write(turn.content, _write_part, over=turn.original["content"])}
+    written = content.write(turn.content, _write_part)
     if turn.result_of:
-        result = {"type": "tool_result", "tool_use_id": turn.result_of, "content": turn.text}
+        result = {"type": "tool_result", "tool_use_id": turn.result_of, "content": written}
         return {"role": "user", "content": [result]}
     calls = [
         {"type": "tool_use", "id": call.id, "name": call.name, "input": _input(call.arguments)} for call in turn.calls
     ]
     # The API refuses a text block that is blank.
-    said = [_text(turn.text)] if turn.text.strip() else []
+    parts = tuple(part for part in turn.parts if part.kind != "text" or part.value.strip())
+    said = content.write(parts, _write_part)
     thought = list(turn.sealed)
     if turn.reasoning_field:
         # The engines do not read the signature. A server that does refuses this one, and gets only its own blocks.
         thought = [{"type": "thinking", "thinking": turn.reasoning, "signature": ""}]
-    return {"role": turn.role, "content": thought + said + calls if calls or thought else turn.text}
+    if isinstance(written, str) and not (calls or thought):
+        return {"role": turn.role, "content": written}
+    return {"role": turn.role, "content": thought + said + calls}
 
 
 def _input(arguments: str) -> Any:
@@ -106,11 +113,19 @@ def _text(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def _image(url: str) -> Json:
-    if not url.startswith("data:"):
-        return {"type": "image", "source": {"type": "url", "url": url}}
-    media_type, _, data = url.removeprefix("data:").partition(";base64,")
-    return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}
+def _write_part(part: Part) -> Json:
+    if part.kind not in ("image", "file"):
+        return chat.write_part(part)
+    inline = content.inline_data(part.value)
+    if part.file_id:
+        source = {"type": "file", "file_id": part.file_id}
+    elif inline:
+        source = {"type": "base64", "media_type": inline[0], "data": inline[1]}
+    else:
+        source = {"type": "url", "url": part.value}
+    block = {"type": "image" if part.kind == "image" else "document", "source": source}
+    put(block, "title", part.name)
+    return block
 
 
 def _offer(tool: Tool) -> Json:
@@ -119,30 +134,33 @@ def _offer(tool: Tool) -> Json:
 
 
 def turns(body: Json) -> list[Turn]:
-    def turn(message: Any) -> Turn:
-        role, content = as_object(message).get("role"), as_object(message).get("content")
-        is_result = any(as_object(block).get("type") == "tool_result" for block in as_list(content))
-        return Turn("tool" if is_result else str(role), only_text(content) if role else None, original=message)
-
-    system = [Turn("system", only_text(body["system"]), original=body["system"])] if body.get("system") else []
-    return system + [turn(message) for message in as_list(body.get("messages"))]
+    found = []
+    if body.get("system"):
+        found.append(Turn("system", content.read_simplified(body["system"]), original=body["system"]))
+    for message in as_list(body.get("messages")):
+        role, given = as_object(message).get("role"), as_object(message).get("content")
+        is_result = any(as_object(block).get("type") == "tool_result" for block in as_list(given))
+        said = content.read_simplified(given) if role else None
+        found.append(Turn("tool" if is_result else str(role), said, original=message))
+    return found
 
 
 def conversation(body: Json) -> list[Turn]:
-    found = [Turn("system", all_text(body.get("system")))]
+    """Each block is a turn, since one message may hold results, which have a role of their own, beside other parts."""
+    found = [Turn("system", content.read_portable(body.get("system")))]
     for message in map(as_object, as_list(body.get("messages"))):
-        role, content = str(message.get("role")), message.get("content")
-        found += [Turn(role, content)] if isinstance(content, str) else []
-        for block in map(as_object, as_list(content)):
-            source = as_object(block.get("source"))
+        role, given = str(message.get("role")), message.get("content")
+        if isinstance(given, str):
+            found.append(Turn(role, given))
+        for block in map(as_object, as_list(given)):
             if block.get("type") == "tool_use":
                 call = Call(str(block.get("id")), str(block.get("name")), json.dumps(block.get("input")))
                 found.append(Turn(role, "", (call,)))
             elif block.get("type") == "tool_result":
-                found.append(Turn("tool", all_text(block.get("content")), result_of=str(block.get("tool_use_id"))))
+                result = content.read_portable(block.get("content"))
+                found.append(Turn("tool", result, result_of=str(block.get("tool_use_id"))))
             else:
-                image = f"data:{source.get('media_type')};base64,{source['data']}" if "data" in source else ""
-                found.append(Turn(role, all_text([block]), image=image))
+                found.append(Turn(role, content.read_portable([block])))
     return found
 
 
@@ -174,15 +192,13 @@ def promises(body: Json) -> Promises:
 
 def anonymized(body: Json, reword: Callable[[str], str], image: str) -> Json:
     def mend(block: Json) -> Json | None:
-        if block.get("type") == "image":
-            return _image(image)
         if block.get("type") == "document":
             return _text(reword("A document."))
         if block.get("type") == "redacted_thinking" or (block.get("type") == "thinking" and block.get("signature")):
             return _text(reword("A thought."))  # The server can read the reasoning out of a signature.
         if block.get("type") == "tool_use":
             return block | {"input": map_strings(block.get("input"), lambda text: "river")}
-        return None
+        return chat.stand_in(block, reword, image, _write_part)
 
     return chat.reworded(body, reword, mend)
 

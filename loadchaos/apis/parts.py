@@ -4,7 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from loadchaos.apis import APIS
+from loadchaos.apis.request import Request
 from loadchaos.data.op import Op
 from loadchaos.data.units import Json
 
@@ -45,6 +48,31 @@ def list_items(op: Op, name: str) -> Parts:
         else:
             runs.append([item])
     return Parts(runs, lambda kept: op.body | {name: [item for run in kept for item in run]} if kept else None)
+
+
+def content_parts(op: Op) -> Parts:
+    """The texts and media of the messages that have several parts. Each message keeps at least one."""
+    spec = APIS[op.api]
+    turns = spec.turns(op.body)
+    places = [
+        (turn_at, part_at)
+        for turn_at, turn in enumerate(turns)
+        # A message of results must answer every call before it.
+        if len(turn.parts) > 1 and turn.role != "tool"
+        for part_at, part in enumerate(turn.parts)
+        if part.kind != "other"
+    ]
+
+    def keeping(kept: list[tuple[int, int]]) -> Json | None:
+        dropped, smaller = set(places).difference(kept), list(turns)
+        for turn_at in {turn_at for turn_at, _ in dropped}:
+            left = [part for part_at, part in enumerate(turns[turn_at].parts) if (turn_at, part_at) not in dropped]
+            if not left:
+                return None
+            smaller[turn_at] = replace(turns[turn_at], content=tuple(left))
+        return spec.encode(Request(turns=smaller or None), op.body)
+
+    return Parts(places, keeping)
 
 
 def schema_properties(op: Op) -> Parts:

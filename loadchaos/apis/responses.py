@@ -7,21 +7,11 @@ from zlib import crc32
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from loadchaos.apis import chat
+from loadchaos.apis import chat, content
 from loadchaos.apis.api import ApiSpec
-from loadchaos.apis.fields import (
-    all_text,
-    as_list,
-    as_object,
-    only_text,
-    positive,
-    put,
-    put_format,
-    put_sampling,
-    with_text,
-)
+from loadchaos.apis.fields import as_list, as_object, positive, put, put_format, put_sampling
 from loadchaos.apis.promises import Promises, Tool
-from loadchaos.apis.request import Request, Turn
+from loadchaos.apis.request import Part, Request, Turn
 from loadchaos.apis.responses_reply import ResponsesDecoder
 from loadchaos.data.exchange import Call
 from loadchaos.data.units import Json
@@ -67,30 +57,35 @@ def _put_turns(turns: list[Turn], body: Json) -> None:
     """A system message that a user's body has among its items stays there."""
     instructions, others = list[str](), list[Turn]()
     for turn in turns:
-        if turn.role == "system" and turn.text is not None and not isinstance(turn.original, dict):
-            instructions.append(turn.text)
+        if turn.role == "system" and isinstance(turn.content, str) and not isinstance(turn.original, dict):
+            instructions.append(turn.content)
         else:
             others.append(turn)
     if instructions or isinstance(body.get("instructions"), str):
         put(body, "instructions", "\n".join(instructions))
-    if len(others) == 1 and isinstance(others[0].original, str) and others[0].text is not None and not others[0].image:
-        body["input"] = others[0].text
+    if len(others) == 1 and isinstance(others[0].original, str) and isinstance(others[0].content, str):
+        body["input"] = others[0].content
     else:
         body["input"] = [item for turn in others for item in _items(turn)]
 
 
 def _items(turn: Turn) -> list[Any]:
-    if turn.text is None:
+    if turn.content is None:
         return [turn.original]
-    if turn.image:
-        return [_message("user", [{"type": "input_text", "text": turn.text}, _image(turn.image)])]
+    write_part = _write_output if turn.role == "assistant" else _write_input
     if isinstance(item := turn.original, dict):
-        return [item | {_text_field(item): with_text(item[_text_field(item)], turn.text)}]
+        field = _text_field(item)
+        written = content.write(turn.content, write_part, over=item[field])
+        if "role" in item and any(part.original is UNSET for part in turn.media):
+            # A message that we add media to is written in full, like our own.
+            item = _message(turn.role, written) | item
+        return [item | {field: written}]
+    written = content.write(turn.content, write_part)
     if turn.result_of:
-        return [{"type": "function_call_output", "call_id": turn.result_of, "output": turn.text}]
+        return [{"type": "function_call_output", "call_id": turn.result_of, "output": written}]
     if turn.role != "assistant":
-        return [_message(turn.role, turn.text)]
-    said = [_message(turn.role, [{"type": "output_text", "text": turn.text}])] if turn.text or not turn.calls else []
+        return [_message(turn.role, written)]
+    said = [_message(turn.role, content.write(turn.parts, write_part))] if turn.content or not turn.calls else []
     calls = [
         {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
         for call in turn.calls
@@ -106,12 +101,25 @@ def _reasoning(turn: Turn) -> Json:
     return item | {turn.reasoning_field: [{"type": part_type, "text": turn.reasoning}]}
 
 
-def _message(role: str, content: Any) -> Json:
-    return {"type": "message", "role": role, "content": content}
+def _message(role: str, written: Any) -> Json:
+    return {"type": "message", "role": role, "content": written}
 
 
-def _image(url: str) -> Json:
-    return {"type": "input_image", "image_url": url, "detail": "auto"}
+def _write_input(part: Part) -> Json:
+    if part.kind == "text":
+        return {"type": "input_text", "text": part.value}
+    if part.kind == "image":
+        location = {"file_id": part.file_id} if part.file_id else {"image_url": part.value}
+        return {"type": "input_image", **location, "detail": part.detail or "auto"}
+    if part.kind == "file":
+        return {"type": "input_file", **chat.file_fields(part)}
+    return chat.write_part(part)
+
+
+def _write_output(part: Part) -> Json:
+    if part.kind == "text":
+        return {"type": "output_text", "text": part.value}
+    return _write_input(part)
 
 
 def _text_field(item: Json) -> str:
@@ -128,7 +136,7 @@ def turns(body: Json) -> list[Turn]:
     def turn(original: Any) -> Turn:
         item = as_object(original)
         role = "tool" if "output" in item else str(item.get("role", "assistant"))
-        return Turn(role, only_text(item.get(_text_field(item))), original=original)
+        return Turn(role, content.read_simplified(item.get(_text_field(item))), original=original)
 
     instructions, given = body.get("instructions"), body.get("input", UNSET)
     system = [Turn("system", instructions)] if isinstance(instructions, str) and instructions else []
@@ -137,16 +145,17 @@ def turns(body: Json) -> list[Turn]:
 
 def conversation(body: Json) -> list[Turn]:
     given = body.get("input")
-    found = [Turn("system", all_text(body.get("instructions"))), Turn("user", given if isinstance(given, str) else "")]
+    found = [Turn("system", content.read_portable(body.get("instructions")))]
+    if isinstance(given, str):
+        found.append(Turn("user", given))
     for item in map(as_object, as_list(given)):
-        call_id, content = str(item.get("call_id")), item.get("content")
+        call_id = str(item.get("call_id"))
         if item.get("type") == "function_call":
             found.append(Turn("assistant", "", (Call(call_id, str(item.get("name")), str(item.get("arguments"))),)))
         elif "output" in item:
-            found.append(Turn("tool", all_text(item["output"]), result_of=call_id))
+            found.append(Turn("tool", content.read_portable(item["output"]), result_of=call_id))
         elif "role" in item:
-            images = (str(part["image_url"]) for part in map(as_object, as_list(content)) if "image_url" in part)
-            found.append(Turn(str(item["role"]), all_text(content), image=next(images, "")))
+            found.append(Turn(str(item["role"]), content.read_portable(item.get("content"))))
     return found
 
 
@@ -186,11 +195,11 @@ def _tools(offers: Any) -> list[Tool]:
 
 def anonymized(body: Json, reword: Callable[[str], str], image: str) -> Json:
     def mend(part: Json) -> Json | None:
-        if part.get("type") == "input_file":
-            return {"type": "input_text", "text": reword("A document.")}
+        if part.get("type") == "computer_screenshot":
+            return {"type": "computer_screenshot", "image_url": image}
         if part.get("encrypted_content"):
             return _message("assistant", [{"type": "output_text", "text": reword("A thought.")}])
-        return _image(image) if part.get("type") == "input_image" else None
+        return chat.stand_in(part, reword, image, _write_input)
 
     return chat.reworded(body, reword, mend)
 

@@ -309,10 +309,10 @@ def _draft(recipe: Recipe, workload: Workload, index: int, rng: Random, drawn: s
 
 
 def _may_outgrow_context(draft: Draft) -> bool:
-    """Our count of tokens is a guess, and a second request may add the reply. An image's size is not known at all."""
+    """Our count of tokens is a guess, and a second request may add the reply. The size of media is not known at all."""
     request = draft.request
     room = (room_of(draft.baseline) if draft.baseline.context else _LEAST_CONTEXT) // 2 - (request.max_tokens or 0)
-    if not request.max_tokens or any(turn.image for turn in request.turns or ()):
+    if not request.max_tokens or any(turn.media for turn in request.turns or ()):
         return True
     return draft.overruns_context or not (draft.is_surely_within(room) or draft.prompt_tokens() < room)
 

@@ -103,7 +103,7 @@ class Transcript:
         self.turns = [*opening, *(turn for pair in pairs for turn in pair)]
 
     def _reword(self, at: int, words: str) -> None:
-        before, self.turns[at] = self.turns[at], replace(self.turns[at], text=words)
+        before, self.turns[at] = self.turns[at], replace(self.turns[at], content=words)
         self._tokens += (_words(self.turns[at]) - _words(before)) * self._tokens_per_word
 
     def _size(self, said: Turn, answer: Turn) -> int:
@@ -113,7 +113,7 @@ class Transcript:
 def _cleared(said: Turn, answer: Turn) -> tuple[Turn, Turn]:
     if said.reasoning and not said.sealed:
         said = replace(said, reasoning=_CLEARED)
-    return said, replace(answer, text=_CLEARED)
+    return said, replace(answer, content=_CLEARED)
 
 
 def _reasoning_words(turn: Turn) -> int:

@@ -8,7 +8,7 @@ from apis.replies import WHOLE, event, read
 from loadchaos import apis
 from loadchaos.apis import messages_reply, script_readers
 from loadchaos.apis.logprobs import MAX_LOGPROBS
-from loadchaos.apis.request import Request, Turn, user
+from loadchaos.apis.request import Part, Request, user
 from loadchaos.apis.sse import Framer
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Choice, Logprob
@@ -70,7 +70,7 @@ def test_logprobs_are_bounded_and_storable(logprobs):
 
 
 def test_an_image_at_a_url_stays_one_on_messages():
-    op = apis.encode(Request(turns=[Turn("user", "What is it?", image="https://example.com/a.png")]), "messages")
+    op = apis.encode(Request(turns=[user("What is it?", Part("image", "https://example.com/a.png"))]), "messages")
     assert {"type": "url", "url": "https://example.com/a.png"} in [
         each.get("source") for each in op.body["messages"][0]["content"]
     ]

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from loadchaos.apis import APIS
 from loadchaos.apis.constraints import constrain
-from loadchaos.apis.request import Turn, user
+from loadchaos.apis.request import Part, Turn, user
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.profile import Profile
 from loadchaos.traffic import schemas, text
@@ -36,11 +37,16 @@ def modify(draft: Draft, name: str) -> None:
     draft.modifiers.append(name)
 
 
+def _may_add_to(turn: Turn) -> bool:
+    """A list of parts that the user put together is sent as it is."""
+    return turn.text is not None and all(part.original is UNSET for part in turn.parts)
+
+
 def lengthen(draft: Draft, tokens: int) -> bool:
-    if not (turns := draft.request.turns) or turns[-1].text is None:
+    if not (turns := draft.request.turns) or not _may_add_to(turns[-1]):
         return False
     notes = text.long_filler(draft.rng, max(1, tokens))
-    turns[-1] = replace(turns[-1], text=f"{turns[-1].text}\nMore notes: {notes}")
+    turns[-1] = turns[-1].with_suffix(f"\nMore notes: {notes}")
     return True
 
 
@@ -110,9 +116,10 @@ def _multibyte(draft: Draft) -> bool:
 
 @entry(MODIFIERS, Ingredient("image", "prompt", "The prompt holds a small image.", needs=("images",)))
 def _image(draft: Draft) -> bool:
-    if not (turns := draft.request.turns) or turns[-1].text is None or not APIS[draft.api].templated:
+    if not (turns := draft.request.turns) or not _may_add_to(turns[-1]) or not APIS[draft.api].templated:
         return False
-    turns[-1] = replace(turns[-1], image=image_url(draft.rng.randrange(256)))
+    picture = Part("image", image_url(draft.rng.randrange(256)))
+    turns[-1] = replace(turns[-1], content=(*turns[-1].parts, picture))
     return True
 
 
