@@ -10,7 +10,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from loadchaos.apis.promises import Tool
-from loadchaos.apis.request import Request, Turn, assistant, user
+from loadchaos.apis.request import Part, Request, Turn, assistant, user
 from loadchaos.data.exchange import Call
 from loadchaos.data.op import Cue
 from loadchaos.data.upstream import Answer, Delta, Failure, How
@@ -145,7 +145,7 @@ def _long_prompt(draft: Draft) -> None:
 
 @_case("image", "request", "an image", is_optional=True)
 def _image(draft: Draft) -> None:
-    draft.precede(Turn("user", "What is this?", image=image_url(40)), assistant("A square."))
+    draft.precede(user("What is this?", Part("image", image_url(40))), assistant("A square."))
 
 
 @_case("tool-results", "request", "earlier calls with their results")

@@ -169,9 +169,7 @@ def with_fresh_marker(op: Op) -> tuple[Op, str]:
     if not markers_in(str(op.body)):
         turns = apis.turns_of(op)
         last = max((at for at, turn in enumerate(turns) if turn.text is not None), default=None)
-        marked = [
-            replace(each, text=f"{each.text} {PLACEHOLDER}") if at == last else each for at, each in enumerate(turns)
-        ]
+        marked = [turn.with_suffix(f" {PLACEHOLDER}") if at == last else turn for at, turn in enumerate(turns)]
         op = apis.changed(op, Request(turns=marked if last is not None else [*turns, user(PLACEHOLDER)]))
     fresh = marker(randbelow(26**6), randbelow(26**8))
     return with_marker(op, fresh), fresh

@@ -18,7 +18,15 @@ _FLOAT32 = 1e-6
 _MAY_NOT_GROW = ("logit_bias", "chat_template_kwargs")
 """In these objects, a further member changes the output too."""
 _SHOWN_CHARS = 300
-_KINDS = {"text": "a message", "image": "an image", "call": "an earlier call", "result": "a tool's result"}
+_KINDS = {
+    "text": "a message",
+    "image": "an image",
+    "audio": "audio",
+    "video": "a video",
+    "file": "a file",
+    "call": "an earlier call",
+    "result": "a tool's result",
+}
 
 
 def differences(sent: Op, received: Op) -> Iterator[Symptom]:

@@ -112,6 +112,7 @@ class Search:
         )
         for name in parts.list_names(step):
             yield from self._drop_from_list(index, name)
+        yield from self._drop_from_body(index, parts.content_parts(self.best[index]))
         yield from self._drop_from_body(index, parts.schema_properties(self.best[index]))
 
     def _drop_from_body(self, index: int, found: parts.Parts) -> Pass:

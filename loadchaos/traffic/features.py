@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from loadchaos import apis
 from loadchaos.apis.constraints import constrain
 from loadchaos.apis.promises import Promises
-from loadchaos.apis.request import Request, Turn, user
+from loadchaos.apis.request import Part, Request, user
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.codes import Code
 from loadchaos.data.exchange import Choice, Exchange, Refusal
@@ -183,7 +183,8 @@ def _has_other_text(one: Exchange, other: Exchange) -> bool:
 
 
 def _image_trial(attempt: Attempt, image: str) -> Op:
-    return encoded(attempt.glance(), turns=[Turn("user", "Name the colour.", image=image)])
+    media = [Part("image", image)] if image else []
+    return encoded(attempt.glance(), turns=[user("Name the colour.", *media)])
 
 
 def _named_trial(attempt: Attempt, tokens: int, choice: str | None, named: str | None = None) -> Op:

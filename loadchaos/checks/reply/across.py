@@ -46,7 +46,8 @@ def _history_is_its_own(case: Case) -> Result:
     # Instructions and tools are not carried over, and what they take is not known.
     turns = [turn for each in (before.op, op) for turn in apis.turns_of(each)]
     has_tools = case.promises.tools or apis.promises_of(before.op).tools
-    if has_tools or before.row.estimated or any(turn.role == "system" or turn.text is None for turn in turns):
+    is_plain = all(turn.role != "system" and isinstance(turn.content, str) for turn in turns)
+    if has_tools or before.row.estimated or not is_plain:
         return None
     added = growth(before.reply.first.content, before.row.tokens, " ".join(apis.texts_of(op)))
     least, most = (before.row.prompt_tokens + tokens for tokens in added)

@@ -19,11 +19,11 @@ def alone(op: Op) -> Op:
 
 
 def uncached(op: Op) -> Op:
-    """The op with a new number before its first text, so that no prefix cache holds any block of it."""
+    """The op with a new number before its first text or media, so that no prefix cache holds any block of it."""
     turns = apis.turns_of(op)
-    if (first := next((at for at, turn in enumerate(turns) if turn.text), None)) is None:
+    if (first := next((at for at, turn in enumerate(turns) if turn.text or turn.media), None)) is None:
         return op
-    turns[first] = replace(turns[first], text=f"{random.randrange(10**6)}. {turns[first].text}")
+    turns[first] = turns[first].with_prefix(f"{random.randrange(10**6)}. ")
     return apis.changed(op, Request(turns=turns))
 
 

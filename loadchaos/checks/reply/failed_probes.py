@@ -71,7 +71,7 @@ def _probes_for(op: Op, name: str, baseline: Baseline) -> bool:
     if name == "stop_token_ids" and apis.promises_of(op).logit_bias and baseline.enforces("logit_bias"):
         return False  # The field was taken without the bias. What fails here is the stop itself.
     if name == "images":
-        return any(turn.image for turn in apis.APIS[op.api].conversation(op.body))
+        return any(part.kind == "image" for turn in apis.APIS[op.api].conversation(op.body) for part in turn.media)
     if name == "logprobs":
         return apis.promises_of(op).logprobs
     return name in features_of(op)
