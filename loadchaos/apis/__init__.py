@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from itertools import cycle
 
 from msgspec.structs import replace
 
@@ -208,6 +209,17 @@ def texts_of(op: Op) -> list[str]:
 
 def map_texts(op: Op, change: Callable[[str], str]) -> Op:
     turns = [turn.map_texts(change) for turn in turns_of(op)]
+    return changed(op, Request(turns=turns or None))
+
+
+def halved(op: Op) -> Op:
+    """The op with about half of its prompt: the first half of each text, and every other one of its media."""
+    turns, keeps_media = [], cycle((True, False))
+    for turn in turns_of(op):
+        if turn.media:
+            kept = tuple(part for part in turn.parts if not part.is_media or next(keeps_media))
+            turn = replace(turn, content=kept or turn.content)
+        turns.append(turn.map_texts(lambda text: text[: len(text) // 2 + 1]))
     return changed(op, Request(turns=turns or None))
 
 

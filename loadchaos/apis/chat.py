@@ -95,7 +95,7 @@ def write_part(part: Part) -> Json:
     inline = content.inline_data(part.value)
     if part.kind == "file" or part.file_id:
         return {"type": "file", "file": file_fields(part)}
-    if inline and inline[0] in _AUDIO_FORMATS:
+    if part.kind == "audio" and inline and inline[0] in _AUDIO_FORMATS:
         return {"type": "input_audio", "input_audio": {"data": inline[1], "format": _AUDIO_FORMATS[inline[0]]}}
     location = {"url": part.value}
     put(location, "detail", part.detail)

@@ -114,6 +114,8 @@ class Sent(Event):
     """Of the body, in bytes."""
     whole: bool = True
     """False once `record.exchanges` is spent: the body then keeps only its settings, without the prompt."""
+    cost: int = 0
+    """The tokens that its prompt is estimated to have, media included."""
 
 
 class Response(Struct, omit_defaults=True):

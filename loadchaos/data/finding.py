@@ -66,6 +66,13 @@ class SentOp(Struct):
     row: Row
     size: int = 0
     """Of the body, in bytes."""
+    cost: int = 0
+    """The tokens that its prompt was estimated to have when it was sent, media included."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        """What it takes to prefill: the server's own count once that is known, and until then the estimate."""
+        return self.row.prompt_tokens or self.cost
 
 
 class DoneAction(Struct):

@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict
 
+from loadchaos.apis.cost import cost_of
 from loadchaos.data import histogram
 from loadchaos.data.events import Ended, Headway, Response, Sent
 from loadchaos.data.exchange import Exchange, Row
@@ -55,7 +56,7 @@ class Meter:
         self.take(None)
 
     def start(self, op: Op, row: Row, size: int) -> None:
-        batch, sent = self.batch, Sent(row.sent, op, row, size)
+        batch, sent = self.batch, Sent(row.sent, op, row, size, cost=cost_of(op, size))
         if op.prefix and not row.probe:
             batch.deltas.append((len(batch.events) + len(batch.deltas), self._bodies.pack(sent)))
         else:

@@ -7,6 +7,7 @@ from math import ceil, log
 from msgspec import Struct
 
 from loadchaos.apis import promises_of
+from loadchaos.apis.cost import cost_of
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.events import Headway
 from loadchaos.data.op import UNBOUNDED_TOKENS, Op
@@ -14,7 +15,6 @@ from loadchaos.data.profile import Patience
 
 SAFETY = 3
 """Measured speeds are allowed to be this many times worse, since a batch slows each of its requests."""
-_BYTES_PER_TOKEN = 4
 _PREFILLS_AT_ONCE = 4
 """An engine takes up only a few prompts between two decode steps."""
 _FIRST_TOKEN_S, _FIRST_TOKEN_TIMES = 15.0, 30
@@ -28,9 +28,9 @@ _TRICKLE = 25
 _CHANCE_TO_MISS_A_REPLICA = 0.05
 
 
-def prefill_s(body_sizes: Iterable[int], baseline: Baseline) -> float:
+def prefill_s(prompt_tokens: Iterable[int], baseline: Baseline) -> float:
     """How long the largest of these prompts could keep an engine from decoding anything."""
-    return SAFETY * baseline.prefill_s * sum(heapq.nlargest(_PREFILLS_AT_ONCE, body_sizes)) / _BYTES_PER_TOKEN
+    return SAFETY * baseline.prefill_s * sum(heapq.nlargest(_PREFILLS_AT_ONCE, prompt_tokens))
 
 
 def tries_to_reach_all(replicas: int) -> int:
@@ -78,7 +78,7 @@ class Allowance(Struct, frozen=True):
     def whole_reply_s(self, op: Op) -> float:
         """How long to wait for a probe to end."""
         generating_s = SAFETY * self.pace_s * (min(promises_of(op).max_tokens or 2048, 8192) + self._unlimited_tokens)
-        return self.first_token_s + prefill_s([len(str(op.body))], self.baseline) + generating_s
+        return self.first_token_s + prefill_s([cost_of(op)], self.baseline) + generating_s
 
     def unseen_generation_s(self, op: Op) -> float:
         """How long a request may generate without sending anything; 0 for one that shows each token.
