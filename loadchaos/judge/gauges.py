@@ -16,7 +16,6 @@ KV_NOISE = 0.0005
 """A KV gauge that is up by less than this share may only be rounded differently."""
 _OTHERS_SHARE, _OTHERS_TOKENS = 0.3, 50
 """The prompt counter may exceed our own count by this much, for retries and for health checks."""
-_BYTES_PER_TOKEN = 4
 _SIGNS_OF_OTHER_CLIENTS = 2
 """One late step of a gauge may still be our own request."""
 
@@ -26,7 +25,7 @@ def counted_other_prompts(start: Gauges, end: Gauges, ours: Iterable[SentOp]) ->
     tokens = 0
     for request in ours:
         # A request that ended without usage was counted too, unless it was refused.
-        estimate = 0 if request.row.status >= 400 else request.size // _BYTES_PER_TOKEN
+        estimate = 0 if request.row.status >= 400 else request.cost
         tokens += (request.row.prompt_tokens or estimate) * promises_of(request.op).choices
     # With split prefill and decode, two workers count each prompt.
     allowed = (1 + _OTHERS_SHARE) * tokens * min(2, end.prompt_counters) + _OTHERS_TOKENS

@@ -117,7 +117,7 @@ class View:
             self.now = event.at
         # These two come for every request, so they are tried first.
         if type(event) is events.Sent:
-            self.traffic.start(SentOp(event.op, event.row, event.size))
+            self.traffic.start(SentOp(event.op, event.row, event.size, event.cost))
             return
         if type(event) is events.Ended:
             self._take_end(event)
@@ -304,12 +304,12 @@ class View:
     def allowance(self, now: float) -> Allowance:
         """How patient to be at this moment, given what the server has been asked to do."""
         recent = self.traffic.since(now - _BACKLOG_WINDOW_S)
-        sizes = [request.size for request in recent if self._may_be_in_prefill(request, now)]
+        prompts = [request.prompt_tokens for request in recent if self._may_be_in_prefill(request, now)]
         slowed = min(_MOST_CROWDING, max(1, self.crowding / self._crowding_at_baseline))
         return Allowance(
             self.profile.patience,
             self.baseline,
-            backlog_s=prefill_s(sizes, self.baseline) * slowed,
+            backlog_s=prefill_s(prompts, self.baseline) * slowed,
             gap_s=self.round.gap_s,
             token_cost_s=self.round.token_cost_s or self.baseline.gap_s * min(8, len(self.traffic.open)),
             idle_s=self.gauges.idle_s(self.baseline),
@@ -322,7 +322,7 @@ class View:
         if row.end is None:
             return self.round.headway(row.key) is None
         # A prompt is prefilled to its end even when its client has left.
-        return bool(row.left) and now - row.end < prefill_s([request.size] * 4, self.baseline)
+        return bool(row.left) and now - row.end < prefill_s([request.prompt_tokens] * 4, self.baseline)
 
 
 def excerpt(lines: events.LogLines, since: float) -> str:

@@ -5,6 +5,7 @@ import itertools
 from msgspec import convert
 from msgspec.structs import replace
 
+from loadchaos.apis.cost import cost_of
 from loadchaos.campaigns.judging import judge_for
 from loadchaos.checks.reply.verdict import judge as judge_reply
 from loadchaos.data import events
@@ -44,7 +45,8 @@ def probe(sent, end, text="1, 2, 3", **options):
 
 
 def sent(made, size=100):
-    return events.Sent(made.row.sent, made.op, replace(made.row, end=None, first=None, outcome="open"), size)
+    row = replace(made.row, end=None, first=None, outcome="open")
+    return events.Sent(row.sent, made.op, row, size, cost=cost_of(made.op, size))
 
 
 def ended(made):

@@ -16,8 +16,8 @@ from loadchaos.judge.view import View
 SHARED_PREFIX = "shared-prefix"
 _REMEMBERED = 20_000
 """This many prompts and prefixes are remembered, by their sizes alone."""
-_BYTES_PER_TOKEN = 3
-"""A generous guess at the tokens of a request whose usage has not come."""
+_COST_MARGIN = 4 / 3
+"""A prompt whose usage has not come may have this many times the tokens that it is estimated to have."""
 _NEAR_CONTEXT = 0.9
 """A server may cut a prompt that comes this near to its context, and the start is then a different one."""
 
@@ -101,7 +101,7 @@ class Reuses:
         if baseline.cache:
             promises = promises_of(op)
             output = (promises.max_tokens or baseline.context or baseline.kv_tokens) + baseline.block_tokens
-            most_tokens = sent.size // _BYTES_PER_TOKEN + output * promises.choices
+            most_tokens = int(sent.cost * _COST_MARGIN) + output * promises.choices
         elif not (op.extends or op.prefix):
             return
         extended = self._prompts.get(f"{sent.row.group}.{op.extends}") if op.extends else None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from loadchaos.apis import promises_of
+from loadchaos.apis.cost import cost_of
 from loadchaos.data import events
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, SentBeside
@@ -60,7 +61,7 @@ class Freezes(ServerCheck):
             self._standstills.append((start, end))
 
     def froze(self, trial: SentBeside) -> bool:
-        suspect = SentOp(trial.suspect.op, trial.suspect.row, trial.size)
+        suspect = SentOp(trial.suspect.op, trial.suspect.row, trial.size, cost_of(trial.suspect.op, trial.size))
         gap_s, (low, high) = trial.bystander.longest_gap, _PREFILL_LIKE
         # The baseline's short prompt may understate the cost of a long one, so a pause that scales like prefill is one.
         is_prefill = trial.half_gap_s is not None and low * gap_s <= trial.half_gap_s <= high * gap_s
@@ -93,10 +94,11 @@ class Freezes(ServerCheck):
             newcomers = [each for each in around if (each.row.first or end) > start]
             is_unexplained = newcomers and end - start > self._explained_s(newcomers)
             if is_unexplained and any(promises_of(each.op).streamed for each in waiting):
+                # Parsing and decoding a body take time by its bytes, however few tokens it comes to.
                 yield DoesItFreezeOthers(max(newcomers, key=lambda each: each.size), end - start)
                 return
 
     def _explained_s(self, requests: list[SentOp]) -> float:
         baseline = self.view.baseline
-        prefilled = [each.size for each in requests if not 400 <= each.row.status < 500]
+        prefilled = [request.prompt_tokens for request in requests if not 400 <= request.row.status < 500]
         return FREEZE_S + _FREEZE_GAPS * baseline.gap_s + prefill_s(prefilled, baseline) / SAFETY

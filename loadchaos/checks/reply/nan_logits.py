@@ -31,7 +31,6 @@ from loadchaos.judge.view import View
 
 _LONG_PROMPT_TOKENS = 1024
 """A user's prompts may ask for such a run. Their length is taken to be the cause only from here on."""
-_BYTES_PER_TOKEN = 4
 _CHANCE = 0.001
 """The accepted chance that a model's own runs fall beside any one kind of request."""
 
@@ -111,13 +110,9 @@ def _has_a_run(symptoms: Iterable[Symptom]) -> bool:
     return any((symptom.code, symptom.cause) == _KEY for symptom in symptoms)
 
 
-def _prompt_tokens(request: SentOp) -> int:
-    return request.row.prompt_tokens or request.size // _BYTES_PER_TOKEN
-
-
 def _evidence(requests: list[SentOp], failed_keys: set[str], *, is_users: bool) -> str:
     """Words for the least prompt length from which most of these requests failed; empty if there is none."""
-    outcomes = [(_prompt_tokens(request), request.row.key in failed_keys) for request in requests]
+    outcomes = [(request.prompt_tokens, request.row.key in failed_keys) for request in requests]
     for least in sorted({tokens for tokens, has_failed in outcomes if has_failed}):
         longer = [has_failed for tokens, has_failed in outcomes if tokens >= least]
         shorter = [has_failed for tokens, has_failed in outcomes if tokens < least]

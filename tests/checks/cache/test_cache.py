@@ -30,7 +30,7 @@ def session(cached, group=0, waits=None, **fields):
         row = Row(f"1.{group}.t{turn}", 1, "chat", at, at)
         done = replace(row, first=at + (waits[turn] if waits else 0.1), end=at + 2.5, outcome="completed", status=200)
         done = replace(done, tokens=8, prompt_tokens=tokens, cached_tokens=count)
-        history += [events.Sent(at, op, row, 4 * tokens), events.Ended(done.end, replace(done, **fields))]
+        history += [events.Sent(at, op, row, 4 * tokens, cost=tokens), events.Ended(done.end, replace(done, **fields))]
     return history
 
 
