@@ -1,4 +1,11 @@
-"""Groups of ops: a function of the recipe and an index, and so the same on any number of workers."""
+"""Groups of ops: a function of the recipe and an index, and so the same on any number of workers.
+
+A group is one request, a pair of requests, or a session. Its index decides, each by a hash of its own, its workload,
+whether it is a pair, the outline of a session, and the seed of all else. The first three are cheap to work out, so a
+worker can count the requests of other workers' groups without building them. A request is then built in steps: draw
+its ingredients, choose its model and API, let its workload's builder write a `Draft`, apply the modifiers, encode it,
+and give it a client that may misbehave.
+"""
 
 import itertools
 import sys
@@ -39,11 +46,11 @@ from loadchaos.traffic.models import listed_model
 from loadchaos.traffic.recipe import Recipe
 from loadchaos.traffic.sizes import room_of, sweep_levels
 
-_PAIR_MAKERS = {name: each.apply for name, each in PAIRS.items()} | {
+_PAIR_MAKERS = {name: pair.apply for name, pair in PAIRS.items()} | {
     name: shape.pair for name, shape in TOOL_SHAPES.items() if shape.pair
 }
-_MULTIBYTE = {name for name, each in INGREDIENTS.items() if each.multibyte}
-_INVALID = {name for name, each in MODIFIERS.items() if each.invalid}
+_MULTIBYTE = {name for name, ingredient in INGREDIENTS.items() if ingredient.multibyte}
+_INVALID = {name for name, modifier in MODIFIERS.items() if modifier.invalid}
 _BUILDERS = BUILDERS | {"session": sessions.open_session, "embeddings": embeddings.batch}
 _OTHER_MODEL = "other-model"
 _LEAST_CONTEXT = 1024
@@ -71,9 +78,10 @@ def _shape(recipe: Recipe, index: int) -> tuple[Workload, str]:
     """A group's workload, and the ingredient that gives it a second request, if any."""
     workload = recipe.workloads[0]
     if len(recipe.workloads) > 1:
-        draw = _workload_draw(recipe, index) * sum(each.weight for each in recipe.workloads)
+        draw = _workload_draw(recipe, index) * sum(candidate.weight for candidate in recipe.workloads)
         for workload in recipe.workloads:
-            if (draw := draw - workload.weight) < 0:
+            draw -= workload.weight
+            if draw < 0:
                 break
     if workload.kind == "session":
         return workload, ""
@@ -82,8 +90,13 @@ def _shape(recipe: Recipe, index: int) -> tuple[Workload, str]:
         shares = {name: share for name, share in shares.items() if name in WITHOUT_GENERATION}
     if workload.kind == "tools":
         shares |= {name: getattr(workload, shape.setting) for name, shape in TOOL_SHAPES.items() if shape.pair}
-    draw = _mix(recipe, index, 1) / 2**64 if shares else 1
-    return workload, next((name for name, share in shares.items() if (draw := draw - share) < 0), "")
+    if shares:
+        draw = _mix(recipe, index, 1) / 2**64
+        for name, share in shares.items():
+            draw -= share
+            if draw < 0:
+                return workload, name
+    return workload, ""
 
 
 def _outline(recipe: Recipe, workload: Workload, index: int) -> list[sessions.Move]:
@@ -105,7 +118,8 @@ def allotment(recipe: Recipe) -> Iterator[tuple[int, int]]:
         if not size:
             return
         yield index, size
-        left = left and left - size
+        if left is not None:
+            left -= size
 
 
 def arrivals_of(recipe: Recipe) -> Iterator[float]:
@@ -187,28 +201,28 @@ def _group(recipe: Recipe, index: int) -> list[Op]:
         return _op(recipe, _draft(recipe, workload, index, rng, drawn - omitted), pairing)
 
     def elsewhere() -> list[Op]:
-        held = [name for name in draft.modifiers if name not in MOVES]
-        baseline = recipe.baseline.of(draft.request.model or "")
-        others = [api for api in per_api.conversing(baseline) if api != draft.api and _may_move(draft.workload)]
-        if any(turn.role == "assistant" for turn in draft.request.turns or ()):
-            others = [api for api in others if past_turns.is_alike_on(baseline, draft.api, api)]
-        return [
-            _op(
-                recipe,
-                replace(
-                    draft,
-                    workload=replace(workload, api=api),
-                    request=past_turns.moved(draft.request, baseline, api),
-                    modifiers=[*held, *{api} & {*MOVES}],
-                ),
-                pairing,
-            )
-            for api in others
-            if all(_takes(recipe, baseline, api, name) for name in (*kinds.names_in(draft), *held))
-        ]
+        return [_op(recipe, moved, pairing) for moved in _on_other_apis(recipe, workload, draft)]
 
     extra = apis.merged(recipe.extra, workload.extra)
     return _PAIR_MAKERS[pairing](Pair(first, draft, recipe.chaos, client, another, elsewhere, extra))
+
+
+def _on_other_apis(recipe: Recipe, workload: Workload, draft: Draft) -> list[Draft]:
+    """The same request for each other API that takes all of its ingredients."""
+    if not _may_move(draft.workload):
+        return []
+    held = [name for name in draft.modifiers if name not in MOVES]
+    baseline = recipe.baseline.of(draft.request.model or "")
+    has_past = any(turn.role == "assistant" for turn in draft.request.turns or ())
+    drafts = []
+    for api in per_api.conversing(baseline):
+        if api == draft.api or (has_past and not past_turns.is_alike_on(baseline, draft.api, api)):
+            continue
+        if all(_takes(recipe, baseline, api, name) for name in (*kinds.names_in(draft), *held)):
+            request = past_turns.moved(draft.request, baseline, api)
+            modifiers = [*held, api] if api in MOVES else list(held)
+            drafts.append(replace(draft, workload=replace(workload, api=api), request=request, modifiers=modifiers))
+    return drafts
 
 
 def _may_move(workload: Workload) -> bool:
@@ -233,9 +247,10 @@ def _routed(
         return workload, drawn.difference(MOVES)
     # A hunt's own workloads name no API, and so take the one that the server has.
     api = baseline.api if recipe.kind == "hunt" and workload.api == apis.DEFAULT else workload.api
-    asked = [kinds.KIND_OF_VARIANT[each] for each in variants(workload)]
-    moves = [each for each in MOVES if each in drawn and baseline.enforces(each)]
-    if moves := [each for each in moves if all(_takes(recipe, baseline, each, name) for name in asked)]:
+    asked = [kinds.KIND_OF_VARIANT[variant] for variant in variants(workload)]
+    moves = [move for move in MOVES if move in drawn and baseline.enforces(move)]
+    moves = [move for move in moves if all(_takes(recipe, baseline, move, name) for name in asked)]
+    if moves:
         api = rng.choice(moves)
         drawn = {name for name in drawn if name not in MODIFIERS or _takes(recipe, baseline, api, name)}
     return replace(workload, api=api), drawn | {api}.intersection(MOVES)
@@ -250,7 +265,7 @@ def _swept(recipe: Recipe, workload: Workload, index: int) -> int:
 
 def _other_model(recipe: Recipe, workload: Workload, rng: Random, drawn: set[str]) -> str | None:
     """An adapter, or a model that the profile names and that takes everything which the request may hold."""
-    held = [*drawn - {_OTHER_MODEL}, *(kinds.KIND_OF_VARIANT[each] for each in variants(workload))]
+    held = [*drawn - {_OTHER_MODEL}, *(kinds.KIND_OF_VARIANT[variant] for variant in variants(workload))]
     able = [
         model
         for model, baseline in recipe.baseline.others.items()

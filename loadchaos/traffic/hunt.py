@@ -1,4 +1,16 @@
-"""Swarm testing: each round has its own few ingredients, steered toward pairs that have not met."""
+"""How a hunt chooses its rounds, by swarm testing.
+
+Many faults need two ingredients in one request or at one moment, and a load with all ingredients at once hides most of
+them. So each round has its own few. `Hunter.next` gives the first of these that is due:
+
+1. A lead: a round with the ingredients of a suspicion that needs more evidence.
+2. A broad round, on a slow server only: short requests that try each kind of request with each cheap modifier.
+3. A deep round: one costly ingredient, such as a full KV cache, sized in `deep_rounds`.
+4. A usual round: the best of some random candidates. A candidate scores higher the more of its pairs of ingredients
+   are untried, and lower for each pair that was near an earlier error, so that a known fault does not hide others.
+
+All choices come from one seeded generator, so the order of its draws is a part of what a seed means.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -11,7 +23,7 @@ from msgspec.structs import replace
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.profile import Chaos, Hunt, Load, Profile, Workload
 from loadchaos.traffic import deep_rounds
-from loadchaos.traffic.deep_rounds import Deep, Means
+from loadchaos.traffic.deep_rounds import Budget, DeepRound
 from loadchaos.traffic.ingredients import CLIENTS, INGREDIENTS, KINDS, MODIFIERS, PAIRS, TOOL_SHAPES, obstacle
 from loadchaos.traffic.ingredients.conditions import NOT_STREAMED, SATURATE, STREAMED
 from loadchaos.traffic.meetings import Coverage, Pair, pair_of, pairs
@@ -21,7 +33,10 @@ from loadchaos.traffic.sizes import Sizes, context_of, room_of, sizes_for
 
 __all__ = ["Coverage", "Hunter", "available", "omissions", "round_seconds"]
 
-_CANDIDATES, _KEPT_LEADS = 24, 2
+_CANDIDATES = 24
+"""A usual round is the best of this many random ones."""
+_KEPT_LEADS = 2
+"""This many earlier suspicions wait for a round behind the newest. Older ones are dropped."""
 _WELL_MET = 4
 """A pair that acted in this many requests has had about one fair try."""
 _RATIONED_TOKENS = 1_000_000
@@ -29,13 +44,10 @@ _RATIONED_TOKENS = 1_000_000
 _USUAL_BLOCKS = (16, 64, 256, 2048)
 """One is drawn for each round where the server does not state its block size."""
 _PREFIX_BLOCKS, _LEAST_PREFIX = 3.5, 64
-_ENDING_EARLY = {name for name, each in INGREDIENTS.items() if each.ends_early}
+_ENDING_EARLY = {name for name, ingredient in INGREDIENTS.items() if ingredient.ends_early}
 _STREAMING = (STREAMED.name, NOT_STREAMED.name)
-_COSTLY = {name for name, each in INGREDIENTS.items() if each.most_per_round and not each.invalid} | {
-    SATURATE.name,
-    "image",
-    "shared-prefix",
-}
+_RARE = {name for name, ingredient in INGREDIENTS.items() if ingredient.most_per_round and not ingredient.invalid}
+_COSTLY = _RARE | {SATURATE.name, "image", "shared-prefix"}
 """A slow server gets none of these while the hunt goes broad."""
 _BROAD_SHARE = 0.35
 """The most of a run that its broad rounds send for."""
@@ -51,6 +63,12 @@ _FREE_LEADS, _LEAD_SHARE = 1, 0.25
 """Rounds that pursue a suspicion, beyond the first, get at most this share. A poor model raises many false ones."""
 _EARLY_ROUNDS, _EARLY_SHORT_SHARE, _SHORT_SHARE, _SHORT_REPLY = 20, 0.8, 0.4, 80
 """A fault that takes a rare mix of ingredients needs many requests, so most early rounds have only short ones."""
+_ROUNDS_BEFORE_SATURATION = 5
+"""If chance has not saturated the server in this many rounds, the candidates from then on do."""
+_SATURATION_CHANCE, _PAIR_CHANCE, _TWIN_CHANCE, _ONE_WAY_CHANCE = 0.25, 0.7, 0.5, 0.1
+"""How often a candidate saturates, has a second request, has twins too, and is either all streamed or not at all."""
+_MANY_CLIENTS = 16
+"""A server that prefills this many prompts in a round gets more ingredients in each."""
 _FEW_SLOTS = 8
 _ANSWER_TOKENS = 96
 """About the limit of a structured reply or a call."""
@@ -68,12 +86,13 @@ def omissions(profile: Profile, baseline: Baseline, round_s: float) -> dict[str,
     """The ingredients that a hunt cannot use here, each with the reason."""
     omitted = {}
     for name, ingredient in INGREDIENTS.items():
-        why = (
-            ("excluded by the profile" if name in profile.hunt.exclude else "")
-            or obstacle(name, baseline, profile.target.stop_token_ids)
-            or ("chaos.cancel is 0" if ingredient.leaves and not profile.chaos.cancel else "")
-            or ingredient.hunt_obstacle(profile, baseline, round_s)
-        )
+        why = obstacle(name, baseline, profile.target.stop_token_ids)
+        if name in profile.hunt.exclude:
+            why = "excluded by the profile"
+        if not why and ingredient.leaves and not profile.chaos.cancel:
+            why = "chaos.cancel is 0"
+        if not why:
+            why = ingredient.hunt_obstacle(profile, baseline, round_s)
         if why:
             omitted[name] = why
     usable = frozenset(INGREDIENTS).difference(omitted)
@@ -89,6 +108,12 @@ def available(profile: Profile, baseline: Baseline, round_s: float) -> tuple[lis
     return [name for name in INGREDIENTS if name not in omitted], [f"{name}: {why}" for name, why in omitted.items()]
 
 
+def _streamed_share(chosen: list[str]) -> float:
+    if NOT_STREAMED.name not in chosen:
+        return 1.0
+    return 0.65 if STREAMED.name in chosen else 0.0
+
+
 class Hunter:
     def __init__(self, base: Recipe, profile: Profile, usable: list[str], coverage: Coverage, round_s: float) -> None:
         self._base, self._profile, self._limits, self._coverage = base, profile, profile.hunt, coverage
@@ -99,15 +124,17 @@ class Hunter:
         self._since_deep = self._last_clients = 0
         self.round_s, self._rng = round_s, Random(base.seed)
         self._blame: Counter[Pair] = Counter()
+        """How strongly each pair is suspected of earlier errors. A deep ingredient is paired with itself."""
         self._cleared: set[Pair] = set()
+        """The pairs that were in a round without an error."""
         self._uses: Counter[str] = Counter()
         self._offered: Counter[Pair] = Counter()
-        """The rounds that had both."""
+        """For each pair, the number of rounds that had both of its ingredients."""
         self._leads: list[list[str]] = []
         self._rounds = self._lead_rounds = 0
         self._deep_leads: list[str] = []
         self._most_clients = max(3, int(round_s / (150 * base.baseline.prefill_s)))
-        """As many as could all be prefilled within a round."""
+        """The most clients whose short prompts could all be prefilled within one round."""
 
     def allow(self, usable: list[str]) -> None:
         """Go on with these ingredients. There are more of them once more is known of the server's features."""
@@ -116,7 +143,8 @@ class Hunter:
 
     def next(self, scope: int, seconds: float) -> Recipe:
         """The next round, given that the hunt has this many seconds left."""
-        if (gap_s := self._coverage.take_gap_s()) and self._last_clients:
+        gap_s = self._coverage.take_gap_s()
+        if gap_s and self._last_clients:
             self._pace = self._pace.after(self._last_clients, gap_s)
         is_broad, lead = self._is_broad(), self._take_lead()
         deep = None if lead or is_broad else self._deep_round(seconds)
@@ -149,7 +177,8 @@ class Hunter:
         """A deep round, if one is due and fits. Each ingredient has its least size at first, and then grows."""
         share = _PURSUED_SHARE if self._deep_leads else _DEEP_SHARE
         has_share = self._deep_s < share * (self._deep_s + self._usual_s)
-        has_share &= self._is_past_early_rounds or self._is_slow or bool(self._deep_leads)
+        if not (self._is_past_early_rounds or self._is_slow or self._deep_leads):
+            has_share = False
         leads, self._deep_leads = self._deep_leads, []
         if not leads and self._since_deep < (1 if self._is_slow else 2):
             return None
@@ -157,19 +186,21 @@ class Hunter:
         # A night's turns at hunting are short, and its next cycle makes up for a round that runs over.
         left_s = inf if self._profile.mode == "nightly" else seconds
         for name in leads or sorted(self._deep, key=lambda name: self._uses[name] + 3 * self._blame[name, name]):
-            aim_s = min(self.round_s * 2 ** (1 + (0 if leads else self._uses[name] % 4)), longest_s, seconds / 2)
+            # An ingredient's rounds take 2, 4, 8 and 16 times the usual time in turn. A lead gets the shortest.
+            doublings = 1 if leads else 1 + self._uses[name] % 4
+            aim_s = min(self.round_s * 2**doublings, longest_s, seconds / 2)
             plan, usable = deep_rounds.ROUNDS[name], frozenset(self._usable)
-            deep = plan(Means(self._pace, self._limits, usable, aim_s, longest_s))
+            deep = plan(Budget(self._pace, self._limits, usable, aim_s, longest_s))
             if isinstance(deep, str):  # A larger round may pass a cap that the least one keeps.
-                deep = plan(Means(self._pace, self._limits, usable, 0, longest_s))
-            if isinstance(deep, Deep) and deep.seconds <= left_s and (has_share or not self._uses[name]):
+                deep = plan(Budget(self._pace, self._limits, usable, 0, longest_s))
+            if isinstance(deep, DeepRound) and deep.seconds <= left_s and (has_share or not self._uses[name]):
                 self._uses[name] += 1
                 self._deep_s, self._since_deep = self._deep_s + deep.seconds, 0
                 return self._deep_recipe(name, deep, seconds)
         return None
 
-    def _deep_recipe(self, name: str, deep: Deep, seconds: float) -> Recipe:
-        held = [each for workload in deep.workloads for each in workload.ingredients]
+    def _deep_recipe(self, name: str, deep: DeepRound, seconds: float) -> Recipe:
+        held = [ingredient for workload in deep.workloads for ingredient in workload.ingredients]
         return replace(
             self._base,
             workloads=deep.workloads,
@@ -201,11 +232,12 @@ class Hunter:
         requests = clients * self.round_s / self._pace.wave_s(clients, 150 + prompt / 2, 60)
         prefix = self._prefix_tokens(sizes.long_prompt)
         workloads = [self._workload(kind, chosen, prompt, reply, requests) for kind in KINDS if kind in chosen]
+        workloads = [replace(workload, prefix_tokens=prefix) for workload in workloads]
+        if is_broad:
+            workloads = [replace(workload, depth=(1, 1)) for workload in workloads]
         return replace(
             self._base,
-            workloads=[
-                replace(each, prefix_tokens=prefix, depth=(1, 1) if is_broad else each.depth) for each in workloads
-            ],
+            workloads=workloads,
             load=Load(duration=min(seconds, self.round_s), concurrency=clients),
             chaos=Chaos(cancel=0, reset=self._base.chaos.reset),
             drain_s=min(1.5 * wave_s, 2 * self.round_s),
@@ -268,17 +300,21 @@ class Hunter:
         self._blame.update((name, name) for name in recipe.ingredients if suspects and name in self._deep)
         for names in suspects:
             around = pairs(names) or pairs([*names, *recipe.ingredients])
+            # The blame is shared among the pairs that no clean round has had, or among all if there is no such pair.
             fresh = around - self._cleared or around
             self._blame.update(dict.fromkeys(fresh, 1 + 12 // max(1, len(fresh))))
 
     def pursue(self, names: list[str]) -> None:
         """Give a round to a suspicion that needs more evidence."""
-        if deep := [name for name in names if name in self._deep]:
+        deep = [name for name in names if name in self._deep]
+        if deep:
             self._deep_leads += deep[:1]
             return
         lead = [name for name in names if name in self._usable and name not in CLIENTS]
-        lead = lead if any(name in KINDS for name in lead) else [*self._pick(KINDS, 3), *lead]
-        self._leads = [*(each for each in self._leads[-_KEPT_LEADS:] if each != lead), lead]
+        if not any(name in KINDS for name in lead):
+            lead = [*self._pick(KINDS, 3), *lead]
+        waiting = [earlier for earlier in self._leads[-_KEPT_LEADS:] if earlier != lead]
+        self._leads = [*waiting, lead]
 
     def _pick(self, family: Iterable[str], count: int) -> list[str]:
         """A weighted sample, in which the little used come first."""
@@ -324,67 +360,102 @@ class Hunter:
         return self._unused_first(TOOL_SHAPES, 2, self._rng.randint(0, 2)) if has_tools else []
 
     def _candidate(self) -> list[str]:
+        """The ingredients of one possible round."""
+        rng = self._rng
         # A round of a few requests cannot try many ingredients.
-        rng, more = self._rng, 2 * (self._most_clients >= 16)
+        more = 2 if self._most_clients >= _MANY_CLIENTS else 0
         chosen = self._unused_first(KINDS, 2, rng.randint(2, 3 + more))
         chosen += self._tool_shapes(chosen)
-        # Each kind brings the modifier that it has met least, and the first of those brings one in its turn.
-        modifiers = [name for kind in chosen if kind in KINDS for name in self._least_met(kind)]
-        modifiers += self._least_met(modifiers[0]) if modifiers else []
-        count = rng.randint(3 + more, 5 + more)
-        modifiers = self._unused(MODIFIERS, 2 + more) + modifiers[-count + 1 :] + self._pick(MODIFIERS, count)
-        chosen += list(dict.fromkeys(modifiers))[:count]
+        chosen += self._modifiers_for(chosen, more)
         chosen += self._unused_first(CLIENTS, 1, rng.randint(0, 3))
-        chosen += self._unused_first([SATURATE.name], self._usual_s >= 5 * self.round_s, rng.random() < 0.25)
+        is_overdue = self._usual_s >= _ROUNDS_BEFORE_SATURATION * self.round_s
+        chosen += self._unused_first([SATURATE.name], 1 if is_overdue else 0, self._one_or_none(_SATURATION_CHANCE))
         # Clients with two requests each are halved in number, and might then not fill the slots.
         is_tight = SATURATE.name in chosen and 2 * self._base.baseline.slots > self._limits.max_concurrency
-        roomy = [name for name in PAIRS if not (is_tight and PAIRS[name].overlaps)]
-        chosen += self._unused_first(roomy, 1, rng.random() < 0.7)
+        fitting_pairs = [name for name in PAIRS if not (is_tight and PAIRS[name].overlaps)]
+        chosen += self._unused_first(fitting_pairs, 1, self._one_or_none(_PAIR_CHANCE))
         # Several checks can judge only twins, so those come beside the round's other pair too.
-        chosen += self._pick({"twin"}.difference(chosen), rng.random() < 0.5)
+        chosen += self._pick({"twin"}.difference(chosen), self._one_or_none(_TWIN_CHANCE))
         companions = sorted({INGREDIENTS[name].goes_with for name in chosen}.difference(chosen))
         chosen += [name for name in companions if name in self._usable]
-        return chosen + self._pick(_STREAMING, 1 if rng.random() < 0.1 else 2)
+        return chosen + self._pick(_STREAMING, 1 if rng.random() < _ONE_WAY_CHANCE else 2)
+
+    def _one_or_none(self, chance: float) -> int:
+        return 1 if self._rng.random() < chance else 0
+
+    def _modifiers_for(self, chosen: list[str], more: int) -> list[str]:
+        """Modifiers that no round has had come first, then those that make new pairs, and then any."""
+        # For each kind of request, add the modifier that has least often been combined with it. Then do the same for
+        # the first modifier, so that pairs of modifiers are covered too.
+        least_met = [name for kind in chosen if kind in KINDS for name in self._least_met(kind)]
+        if least_met:
+            least_met += self._least_met(least_met[0])
+        count = self._rng.randint(3 + more, 5 + more)
+        ranked = self._unused(MODIFIERS, 2 + more) + least_met[-count + 1 :] + self._pick(MODIFIERS, count)
+        return list(dict.fromkeys(ranked))[:count]
 
     def _score(self, chosen: list[str]) -> float:
-        """The share of its pairs that are new, less the blame on them. An average, so that small rounds win too."""
-        joined, overlapped, all_pairs = self._coverage.joined, self._coverage.overlapped, pairs(chosen)
-        asked = [pair_of(a, b) for a in chosen if a in KINDS for b in chosen if b not in KINDS]
-        worth = [INGREDIENTS[a].weight ** 0.5 * INGREDIENTS[b].weight ** 0.5 / (1 + joined[a, b]) for a, b in asked]
-        novelty = sum(worth) / max(1, len(asked)) + len(all_pairs - overlapped) / max(1, len(all_pairs))
-        novelty += 2 * sum(1 / (1 + self._uses[name]) ** 2 for name in chosen) / len(chosen)
-        return novelty * self._rng.uniform(0.7, 1) - sum(self._blame[pair] for pair in all_pairs) / 8
+        """How new a candidate is, less the blame on its pairs. Each term is a mean, so that small rounds win too."""
+        all_pairs = pairs(chosen)
+        # A kind and any other ingredient can act in one request, which is worth more the less often they have.
+        in_one_request = [
+            pair_of(kind, other) for kind in chosen if kind in KINDS for other in chosen if other not in KINDS
+        ]
+        worth = [
+            INGREDIENTS[one].weight ** 0.5 * INGREDIENTS[other].weight ** 0.5 / (1 + self._coverage.joined[one, other])
+            for one, other in in_one_request
+        ]
+        new_in_one_request = sum(worth) / max(1, len(worth))
+        new_side_by_side = len(all_pairs - self._coverage.overlapped) / max(1, len(all_pairs))
+        little_used = 2 * sum(1 / (1 + self._uses[name]) ** 2 for name in chosen) / len(chosen)
+        novelty = new_in_one_request + new_side_by_side + little_used
+        blame = sum(self._blame[pair] for pair in all_pairs)
+        return novelty * self._rng.uniform(0.7, 1) - blame / 8
 
     def _workload(self, kind: str, chosen: list[str], prompt: int, reply: int, requests: float) -> Workload:
-        """`requests` is how many the round will have, about."""
+        """`requests` is about how many the round will have."""
+        # An ingredient that fills the context goes to a few chosen groups, and not to a share of them.
         chosen = [name for name in chosen if not INGREDIENTS[name].fills_context]
-        clients, modifiers = ([name for name in chosen if name in family] for family in (CLIENTS, MODIFIERS))
-        share = min(0.8, 1.8 / max(1, len(modifiers)))
-        shares = {name: share / 2 if name in _ENDING_EARLY else share for name in modifiers}
-        shares |= {name: max(share, least) for name in modifiers if (least := INGREDIENTS[name].least_share)}
-        for name in self._cheap(modifiers) if self._is_slow else ():
-            if not (INGREDIENTS[name].may_hide_others or INGREDIENTS[name].least_share):
-                shares[name] = max(shares[name], _UNTRIED_SHARE / (1 + self._coverage.tried[pair_of(kind, name)]))
-        shares |= {name: 0.3 / len(clients) for name in clients}
-        shares |= {name: 0.3 for name in chosen if name in PAIRS}
-        for name in shares:
-            if most := INGREDIENTS[name].most_per_round:
-                shares[name] = min(shares[name], most / requests)
-        ways = [name == STREAMED.name for name in chosen if name in _STREAMING] or [True]
-        workload = KINDS[kind].workload
+        workload, shares = KINDS[kind].workload, self._shares(kind, chosen, requests)
         if workload.kind == "chat" and self._may_lengthen_replies():
             shares.setdefault("ignore-eos", 0.4)
+        tool_shares = {shape.setting: shape.share if name in chosen else 0.0 for name, shape in TOOL_SHAPES.items()}
         return replace(
             workload,
             name=kind,
             # A kind whose replies this model seldom takes far enough to be checked gets fewer requests.
             weight=max(0.1, self._coverage.judged_share(kind) ** 2),
-            stream=0.65 if len(ways) == 2 else float(ways[0]),
+            stream=_streamed_share(chosen),
             max_tokens=(reply // 4, reply) if workload.kind == "chat" else None,
             prompt_tokens=(4, prompt),
             ingredients=shares,
-            **{shape.setting: shape.share * (name in chosen) for name, shape in TOOL_SHAPES.items()},
+            **tool_shares,
         )
+
+    def _shares(self, kind: str, chosen: list[str], requests: float) -> dict[str, float]:
+        """The share of one kind's requests that gets each modifier, each bad client and each second request."""
+        modifiers = [name for name in chosen if name in MODIFIERS]
+        clients = [name for name in chosen if name in CLIENTS]
+        # A request then holds about two modifiers, and some hold none.
+        usual_share = min(0.8, 1.8 / max(1, len(modifiers)))
+        shares = {name: self._modifier_share(kind, name, usual_share) for name in modifiers}
+        shares |= {name: 0.3 / len(clients) for name in clients}
+        shares |= {name: 0.3 for name in chosen if name in PAIRS}
+        for name in shares:
+            most = INGREDIENTS[name].most_per_round
+            if most:
+                shares[name] = min(shares[name], most / requests)
+        return shares
+
+    def _modifier_share(self, kind: str, name: str, usual_share: float) -> float:
+        ingredient = INGREDIENTS[name]
+        if ingredient.least_share:
+            return max(usual_share, ingredient.least_share)
+        # A reply that ends early gives the other modifiers of its request no time to act.
+        share = usual_share / 2 if name in _ENDING_EARLY else usual_share
+        if self._is_slow and self._cheap([name]) and not ingredient.may_hide_others:
+            return max(share, _UNTRIED_SHARE / (1 + self._coverage.tried[pair_of(kind, name)]))
+        return share
 
     def _may_lengthen_replies(self) -> bool:
         """A model may end a free reply after a few words. `ignore-eos` prevents that, unless it is under suspicion."""
