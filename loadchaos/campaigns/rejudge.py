@@ -31,8 +31,8 @@ from loadchaos.store import older_secrets
 from loadchaos.store.database import FILE_NAME, LOST_WRITE_MARK, Database, check_history, read_history, read_record
 from loadchaos.store.folder import LOG_NAME, OLD_SIDE, is_live, new_folder, write_profile
 
-_SETTABLE = ("slo", "findings", "require", "checks")
-"""Every other key shapes what was sent or waited for, which is over."""
+_SETTABLE = ("slo", "findings", "require", "patience", "checks")
+"""Every other key shapes what was sent, which is over."""
 _RECENT_EXCHANGES = 1500
 _RECORD_FILES = (FILE_NAME, f"{FILE_NAME}-wal", LOST_WRITE_MARK, LOG_NAME)
 

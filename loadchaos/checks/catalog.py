@@ -5,6 +5,7 @@ from loadchaos.checks.computation.corruption import Corruption
 from loadchaos.checks.computation.streaming import Streaming
 from loadchaos.checks.liveness.alive import Liveness
 from loadchaos.checks.liveness.canaries import Canaries
+from loadchaos.checks.liveness.gaps import Gaps
 from loadchaos.checks.liveness.logs import Logs
 from loadchaos.checks.liveness.process_faults import ProcessFaults
 from loadchaos.checks.liveness.release import Release
@@ -32,6 +33,7 @@ def checks_of_a_model(profile: Profile) -> list[type[ServerCheck]]:
         Liveness,
         Canaries,
         Silences,
+        Gaps,
         Features,
         Replies,
         Earned,

@@ -7,7 +7,7 @@ from msgspec import Struct
 from loadchaos.data.action import Terms
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.codes import Code
-from loadchaos.data.exchange import Ending, Exchange, Reply, Row
+from loadchaos.data.exchange import Ending, Exchange, Gap, Reply, Row
 from loadchaos.data.excuses import Excuse
 from loadchaos.data.finding import Symptom
 from loadchaos.data.histogram import Histogram
@@ -154,6 +154,8 @@ class Ended(Event):
     twin: Exchange | None = None
     """The exchange that `expect.same` held this one to, where this one is evidence."""
     transit: Transit | None = None
+    gap: Gap | None = None
+    """It is stored for every request, so that a stall can be found in a stored run."""
     excused: tuple[Excuse, ...] = ()
     bugs: dict[str, str] | None = None
 

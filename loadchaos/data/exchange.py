@@ -178,6 +178,19 @@ class Reply(Struct):
         return next(iter(self.choices.values()), Choice())
 
 
+LEAST_GAP_S = 0.5
+"""A shorter gap is not kept, since no patience is that short."""
+
+
+class Gap(Struct, frozen=True, array_like=True):
+    """A stream's longest stretch without output after its first chunk, up to its next chunk or its end."""
+
+    since: float
+    until: float
+    chunks: int
+    """How many had come before it."""
+
+
 class Exchange(Struct):
     op: Op
     row: Row
@@ -191,6 +204,7 @@ class Exchange(Struct):
     longest_gap: float = 0.0
     attempts: tuple[Attempt, ...] = ()
     """What a gateway sent to the scripted upstream for this request."""
+    gap: Gap | None = None
 
 
 def clip(text: str, limit: int) -> str:

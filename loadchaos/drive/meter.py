@@ -77,6 +77,7 @@ class Meter:
         if row.probe:
             return
         ended.symptoms, ended.checked, is_evidence = tuple(judgement.symptoms), judgement.checked, False
+        ended.gap = exchange.gap
         ended.excused, ended.bugs = judgement.excused, judgement.bugs
         if exchange.op.upstream:
             ended.transit = transit(exchange, exchange.op.upstream)

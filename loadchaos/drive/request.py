@@ -14,7 +14,7 @@ from loadchaos.apis.errors import retry_after_s
 from loadchaos.apis.logprobs import ALL_LOGPROBS
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.events import Headway
-from loadchaos.data.exchange import Ending, Exchange, Row, Stage
+from loadchaos.data.exchange import LEAST_GAP_S, Ending, Exchange, Gap, Row, Stage
 from loadchaos.data.op import Event, Op
 from loadchaos.data.upstream import Attempt
 from loadchaos.drive import http
@@ -59,7 +59,8 @@ class OpenRequest:
         self._transport: asyncio.Transport | None = None
         self._reused = self._leave_when_sent = self._aborted = False
         self._body_bytes = 0
-        self._last_token_at = self._longest_gap = self._retry_after = 0.0
+        self._last_token_at = self._longest_gap = self._gap_ended_at = self._retry_after = 0.0
+        self._chunks_before_gap = 0
 
     def when(self, event: Event, count: int, callback: Callable[[], object]) -> None:
         """Call back when `event` has happened `count` times, or at the end of the request if it never does."""
@@ -222,7 +223,8 @@ class OpenRequest:
         if self._last_token_at:
             workload.gaps.append(gap := now - self._last_token_at)
             if gap > self._longest_gap:
-                self._longest_gap = gap
+                self._longest_gap, self._gap_ended_at = gap, now
+                self._chunks_before_gap = self._assembler.chunks - count
         else:
             self.row.first = now - self._meter.origin
         if count > 1:
@@ -272,7 +274,18 @@ class OpenRequest:
         row.prompt_tokens = min(max(0, reply.usage.prompt_tokens or 0), _MAX_COUNT) if reply.usage else 0
         cached = reply.usage.cached_tokens if reply.usage else None
         row.cached_tokens = cached if cached is not None and 0 <= cached < _MAX_COUNT else None
-        return Exchange(self.op, row, reply, ending, trouble, assembler.raw, self._retry_after, self._longest_gap)
+        exchange = Exchange(self.op, row, reply, ending, trouble, assembler.raw, self._retry_after, self._longest_gap)
+        exchange.gap = self._gap(row.end) if self._last_token_at else None
+        return exchange
+
+    def _gap(self, end: float) -> Gap | None:
+        last_token_at = self._last_token_at - self._meter.origin
+        if end - last_token_at >= max(self._longest_gap, LEAST_GAP_S):
+            return Gap(last_token_at, end, self.row.chunks)
+        if self._longest_gap < LEAST_GAP_S:
+            return None
+        until = self._gap_ended_at - self._meter.origin
+        return Gap(until - self._longest_gap, until, self._chunks_before_gap)
 
     def _stage(self) -> Stage:
         """What the request is doing at the moment when its client leaves."""

@@ -71,7 +71,7 @@ class EventWriter:
 
     def _whole(self, event: Event, new_parts: dict[str, bytes]) -> Event:
         if isinstance(event, Ended) and event.response:
-            return Ended(event.at, event.row, event.response, transit=event.transit)
+            return Ended(event.at, event.row, event.response, transit=event.transit, gap=event.gap)
         if not isinstance(event, Sent) or event.size < _SMALLEST_PART_BYTES:
             return event
         body, places = dict(event.op.body), []

@@ -1,4 +1,9 @@
-"""Requests that make no progress. Silence is judged against the neighbours, so a moving queue is not a stall."""
+"""Requests that make no progress. Silence is judged against the neighbours, so a moving queue is not a stall.
+
+Twice a second, each open request is held to its patience (`judge/patience.py`). One that is overdue while newer ones
+are served becomes a suspect, and the load is paused so that it gets its turn. If it then moves, it was starved. If it
+stays silent while a ping is answered, it is lost. If the ping stays unanswered too, the whole server may hang.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -49,11 +54,19 @@ class _Open:
         return self.silence.chunks > 0 and not self.silence.may_be_held_back
 
 
-def _stalled(silence: Silence, confidence: Confidence = "certain") -> Symptom:
+def stalled(silence: Silence, confidence: Confidence = "certain") -> Symptom:
     where = f"after chunk {silence.chunks}" if silence.chunks else "before any output"
     promise, seen = f"Progress within {silence.allowed_s:.1f} s.", f"none for {silence.lasted_s:.1f} s {where}"
-    title = "A request made no progress" + (" while others were served" if silence.overtaken else "")
+    title = "A request made no progress"
+    if silence.overtaken:
+        title += " while others were served"
     return Symptom("stalled", "silent", title, promise, seen, confidence, where)
+
+
+def starved(silence: Silence, confidence: Confidence) -> Symptom:
+    beside = " while others were served" if silence.overtaken else ""
+    title = f"A stream stood still{beside}, and then went on"
+    return replace(stalled(silence, confidence), cause="starved", title=title)
 
 
 class Silences(ServerCheck):
@@ -101,23 +114,28 @@ class Silences(ServerCheck):
     def _suspect(self, silence: Silence, at: float) -> None:
         request = self.view.traffic.open[silence.key]
         traffic = None if self.suspects else self.view.evidence(at - silence.lasted_s + 0.05, silence.key)
-        self.suspects[silence.key] = silence, Occurrence(_stalled(silence), at, request, traffic=traffic)
+        self.suspects[silence.key] = silence, Occurrence(stalled(silence), at, request, traffic=traffic)
 
     def _moved_again(self) -> Iterator[Said]:
         """The suspects were starved, and not lost. Waiting in a queue before the first token is no fault."""
         # The profile's own limit is a promise, while a derived one only raises a suspicion.
         confidence: Confidence = "certain" if self.view.profile.patience.token_gap else "hint"
         for silence, occurrence in self.suspects.values():
+            if self._is_within_patience(silence):
+                continue
             if silence.chunks:
-                title = (
-                    f"A stream stood still{' while others were served' if silence.overtaken else ''}, and then went on"
-                )
-                occurrence.symptom = replace(_stalled(silence, confidence), cause="starved", title=title)
+                occurrence.symptom = starved(silence, confidence)
                 yield occurrence
             else:
                 yield Excused("waited-in-queue")
         self._lenience *= 2
         self.suspects.clear()
+
+    def _is_within_patience(self, silence: Silence) -> bool:
+        """A stored run may be judged with more patience than it had when it gave up on the request."""
+        patience = self.view.profile.patience
+        limit_s = patience.token_gap if silence.chunks else patience.first_token
+        return limit_s is not None and silence.lasted_s <= limit_s
 
     def _stayed_silent(self, event: events.StayedSilent) -> Iterator[Said]:
         view = self.view
@@ -127,8 +145,10 @@ class Silences(ServerCheck):
         is_before_output = not (event.ping_answered or any(each.chunks for each in event.silences))
         self._prompted = view.gauges.last.prompted if is_before_output and view.gauges.last else None
         for silence in event.silences:
+            if self._is_within_patience(silence):
+                continue
             _, occurrence = self.suspects[silence.key]
-            occurrence.symptom = _stalled(replace(silence, overtaken=silence.overtaken or event.ping_answered))
+            occurrence.symptom = stalled(replace(silence, overtaken=silence.overtaken or event.ping_answered))
             occurrence.excuse = None if proven else "waited-in-queue"
             self._lost.append(occurrence)
             self._watched += 1
