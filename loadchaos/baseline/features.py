@@ -10,7 +10,6 @@ from loadchaos.apis import constraints
 from loadchaos.apis.request import Request, user
 from loadchaos.baseline.learner import Learner
 from loadchaos.baseline.trials import OutOfTimeError, RefusedError, Shape, Trials
-from loadchaos.checks.reply.usage import MARKUP_TOKENS
 from loadchaos.checks.reply.verdict import judge
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.errors import ServerDownError
@@ -18,6 +17,7 @@ from loadchaos.data.events import FeatureTried, Probed
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Op
 from loadchaos.drive.pool.pool import WorkerPool
+from loadchaos.judge.tolerances import MARKUP_TOKENS
 from loadchaos.target import recovery
 from loadchaos.traffic import known, past_turns
 from loadchaos.traffic.features import FEATURES, Attempt, first_call_trial, forced_text, idle_stop_token_trial, trial

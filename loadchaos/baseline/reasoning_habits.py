@@ -6,10 +6,10 @@ from loadchaos import apis
 from loadchaos.apis.think_block import with_reasoning_split
 from loadchaos.baseline.learner import Learner
 from loadchaos.checks.reply.delivery import is_too_little
-from loadchaos.checks.reply.stops import STOP_OVERHANG
-from loadchaos.checks.reply.usage import LIMIT_SLACK, MARKUP_TOKENS, answer_text
+from loadchaos.checks.reply.usage import answer_text
 from loadchaos.data.baseline import AnswerStop, Baseline, Habit
 from loadchaos.data.exchange import Exchange
+from loadchaos.judge.tolerances import LIMIT_SLACK, MARKUP_TOKENS, STOP_OVERHANG
 from loadchaos.traffic.known import encoded, question
 
 _LONG_TASK = "Write a long story about the sea."

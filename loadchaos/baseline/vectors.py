@@ -5,11 +5,12 @@ from msgspec.structs import replace
 from loadchaos import apis
 from loadchaos.apis.request import Request, user
 from loadchaos.baseline.learner import Learner
-from loadchaos.checks.reply.vectors import LEAST_TOLERANCE, UNIT_SLACK
+from loadchaos.checks.reply.vectors import LEAST_TOLERANCE
 from loadchaos.data.events import Probed
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Op
 from loadchaos.data.vectors import Solo, SoloVectors, Vector, distance, key_of
+from loadchaos.judge.tolerances import UNIT_SLACK
 from loadchaos.traffic import embeddings
 from loadchaos.traffic.fit import own_inputs
 

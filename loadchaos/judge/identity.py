@@ -11,13 +11,13 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from loadchaos.apis import CONVERSING
-from loadchaos.checks.reply.envelope import GATEWAY_TIMEOUT
 from loadchaos.data.codes import Code
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import API, OTHER_CAUSES, QUOTES, Finding
 from loadchaos.data.redact import PLACEHOLDER
 from loadchaos.data.wording import CLIPPED_CHARS, failure_cause, gist, is_clipped
 from loadchaos.judge import free_text
+from loadchaos.judge.causes import GATEWAY_TIMEOUT
 from loadchaos.judge.free_text import RECURRING
 from loadchaos.judge.same_corruption import corruption_likeness
 from loadchaos.traffic.per_api import qualified

@@ -325,6 +325,13 @@ class View:
         return bool(row.left) and now - row.end < prefill_s([request.prompt_tokens] * 4, self.baseline)
 
 
+def can_watch(view: View, *, beside_others: bool = False) -> bool:
+    """Whether the gauges tell when the server lets go. A token counter cannot while other requests generate."""
+    if view.gauges.of_router:
+        return False
+    return view.gauges_show("live-gauge") or (view.gauges_show("live-counter") and not beside_others)
+
+
 def excerpt(lines: events.LogLines, since: float) -> str:
     """The lines that were logged while something went wrong. Earlier ones belong to other things."""
     return "\n".join(line for at, line in lines if at >= since)

@@ -11,14 +11,6 @@ from typing import Any
 
 from loadchaos.apis import promises_of, prompt_tokens, script_readers, texts_of
 from loadchaos.apis.decoder import WORDS_PER_TOKEN
-from loadchaos.checks.performance.freeze import FREEZE_S
-from loadchaos.checks.reply import across, envelope, tools, vectors
-from loadchaos.checks.reply.delivery import UNSEEN_AROUND_TEXT, UNSEEN_TOKENS
-from loadchaos.checks.reply.endings import HIDDEN_CUT
-from loadchaos.checks.reply.stops import STOP_OVERHANG
-from loadchaos.checks.reply.structure import TRAILING_BLANKS
-from loadchaos.checks.reply.text import BANGS, SHORT_LOOP_TIMES
-from loadchaos.checks.reply.usage import LIMIT_SLACK, MARKUP_TOKENS, SPARE_WORDS
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.codes import CODES
 from loadchaos.data.exchange import EARLY_FINISHES, Exchange
@@ -27,6 +19,23 @@ from loadchaos.data.json_values import leading_value
 from loadchaos.data.op import Op
 from loadchaos.data.units import Json
 from loadchaos.data.wording import GAP, skeleton, without_frames
+from loadchaos.judge import causes
+from loadchaos.judge.tolerances import (
+    BANGS,
+    FREEZE_S,
+    LIMIT_SLACK,
+    MARKUP_TOKENS,
+    SHORT_LOOP_TIMES,
+    SPARE_WORDS,
+    STOP_OVERHANG,
+    TRAILING_BLANKS,
+    UNIT_SLACK,
+    UNSEEN_AROUND_TEXT,
+    UNSEEN_TOKENS,
+    most_call_tokens,
+    prompt_growth,
+    template_tokens,
+)
 from loadchaos.shrink import standalone
 from loadchaos.target.metrics import GAUGE_NAMES
 from loadchaos.traffic.marker import markers_in
@@ -63,7 +72,7 @@ def assertion_of(finding: Finding, steps: list[Op], baseline: Baseline, drain_s:
             return {"gauge": _KV, "other_pools": _OTHER_POOLS, "margin": _KV_MARGIN, "for_s": drain_s}
         case "leak", "quota":
             return _afterwards(_rule([], ("status", "==", 429)), drain_s)
-        case ("crash", _) | ("server-error", envelope.CONNECT):
+        case ("crash", _) | ("server-error", causes.CONNECT):
             return _afterwards(_rule(_NOT_REFUSED, ("finish", "==", "")), _DYING_S)
         case "hang", _:
             return _afterwards(_rule([], ("silent", "==", True)), 0)
@@ -74,7 +83,7 @@ def assertion_of(finding: Finding, steps: list[Op], baseline: Baseline, drain_s:
         case "corruption", _ if compared := [step for step in steps if step.expect.same]:
             expect = compared[0].expect
             return {"twins": {step.name: step.twin for step in compared}, "same": expect.same, "within": expect.within}
-        case _, vectors.DEVIATES | vectors.FOREIGN if baseline.vectors:
+        case _, causes.DEVIATES | causes.FOREIGN if baseline.vectors:
             limit = baseline.vectors.tolerance
             rule = _rule([("distance from alone", "!=", None)], ("distance from alone", ">", limit))
             texts = [text for step in steps for text in promises_of(step).inputs if text]
@@ -98,9 +107,9 @@ def _prompt_rule(finding: Finding, step: Op, steps: list[Op]) -> Rule:
     given: list[Condition] = [("prompt growth", "!=", None)]
     if not step.continues:
         tokens = finding.examples[0].exchange.row.prompt_tokens if finding.examples else 0
-        return _rule(given, ("prompt gap", ">", across.template_tokens(step, tokens)))
+        return _rule(given, ("prompt gap", ">", template_tokens(step, tokens)))
     limit = next(promises_of(each).max_tokens or 0 for each in steps if each.name == step.continues)
-    least, most = across.growth("", limit, " ".join(texts_of(step)))
+    least, most = prompt_growth("", limit, " ".join(texts_of(step)))
     return _rule(given, ("prompt growth", ">", most) if finding.code == "cross-talk" else ("prompt growth", "<", least))
 
 
@@ -176,7 +185,7 @@ def _vector_rule(example: Example, step: Op, baseline: Baseline) -> Rule | None:
         "no-choices": ("vector indexes", "==", []),
         "vector-index": ("vector indexes", "!=", list(range(count))),
         "vector-values": ("has a garbage vector", "==", True),
-        "vector-norm": ("farthest length from 1", ">", vectors.UNIT_SLACK),
+        "vector-norm": ("farthest length from 1", ">", UNIT_SLACK),
     }
     faults |= {"vector-size": ("vector sizes", "!=", [size])} if size else {}
     return (
@@ -189,7 +198,7 @@ def _error_rule(example: Example) -> Rule:
     if error is None:
         return _rule(_FINISHED, ("finish", "==", example.symptom.cause))
     status: Condition = ("status", "==", exchange.row.status)
-    if example.symptom.cause in (envelope.GATEWAY_TIMEOUT, "invalid"):
+    if example.symptom.cause in (causes.GATEWAY_TIMEOUT, "invalid"):
         return _rule([("status", ">", 0)], status, ("error", "!=", ""))
     # The parts of the message that stay the same from one request to the next.
     steady = skeleton(_telling_line(error.message), exchange.op.body)
@@ -281,7 +290,7 @@ def _call_rule(example: Example, step: Op, baseline: Baseline) -> Rule | None:
         return _rule(_FINISHED, ("finish", "!=", "length"), ("arguments", "as JSON is", ["broken", "empty"]))
     if cause == "empty" and calls and all(call.arguments.strip() for call in calls):
         # A model may write `{}` itself, but not in this many tokens.
-        most = sum(tools.most_tokens(call, baseline) for call in calls)
+        most = sum(most_call_tokens(call, baseline) for call in calls)
         exempt = [tool.name for tool in promises.tools if not tool.parameters.get("required")]
         is_bare: Condition = ("arguments", "matches", r"\A\s*\{\s*\}\s*\Z")
         return _rule([*has_call, *_COUNTED], ("call", "is none of", exempt), is_bare, ("tokens", ">", most))
@@ -326,7 +335,7 @@ def _end_rule(example: Example, step: Op) -> Rule | None:
         return _rule(_FINISHED if cause == "no-terminal" else _NO_ERROR, ("flaws", "matches", rf"(^| ){cause}( |$)"))
     if step.leave:
         return None
-    if cause == HIDDEN_CUT and promises.max_tokens:
+    if cause == causes.HIDDEN_CUT and promises.max_tokens:
         return _rule([*_COUNTED, ("tokens", "==", promises.max_tokens)], ("finish", "!=", "length"))
     match example.symptom.code, cause:
         case ("stream-cut", "cut" | "loop") | ("protocol", "call-unfinished" | "no-choices"):

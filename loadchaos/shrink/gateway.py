@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from loadchaos.apis import chat_upstream, encode, promises_of
 from loadchaos.apis.meaning import fields_for
 from loadchaos.apis.request import Request
-from loadchaos.checks.liveness.alive import BREAKER_S
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.finding import Finding
@@ -20,6 +19,7 @@ from loadchaos.gateway import reply, request, work
 from loadchaos.gateway.cases import FAILURE_WORDS
 from loadchaos.gateway.plan import with_fresh_marker, with_marker
 from loadchaos.judge.causes import BREAKER
+from loadchaos.judge.tolerances import BREAKER_S
 from loadchaos.shrink import assertion
 from loadchaos.shrink.assertion import Condition, Rule
 from loadchaos.shrink.script_upstream import without_ids

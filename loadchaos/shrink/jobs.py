@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from loadchaos.campaigns.supervisor import Interrupted, until
 from loadchaos.campaigns.wiring import Show
-from loadchaos.checks.reply import vectors
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.finding import Finding
 from loadchaos.data.op import Op
+from loadchaos.judge.causes import DEVIATES
 from loadchaos.profile.load import Loaded
 from loadchaos.report.text import counted
 from loadchaos.shrink import odds
@@ -48,7 +48,7 @@ class Replayed:
 
 def _recorded(finding: Finding, model: str) -> tuple[list[Op], Comparison | None]:
     # A vector is compared with the baseline's solo vector, which a replay computes anew.
-    is_compared = finding.code == "corruption" and finding.cause != vectors.DEVIATES
+    is_compared = finding.code == "corruption" and finding.cause != DEVIATES
     comparison = Comparison(finding, model) if is_compared else None
     return comparison.steps if comparison else script.steps_of(finding, model), comparison
 

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from loadchaos.baseline import learn
 from loadchaos.campaigns.rounds import Rounds
 from loadchaos.campaigns.wiring import Show, open_rounds
-from loadchaos.checks.liveness.release import can_watch
 from loadchaos.checks.reply import sameness
 from loadchaos.data.errors import InconclusiveError, ServerDownError
 from loadchaos.data.events import TrialBegan
@@ -21,6 +20,7 @@ from loadchaos.data.op import Op
 from loadchaos.data.profile import Chaos, Load, Script
 from loadchaos.data.progress import Progress
 from loadchaos.judge.identity import in_any_workload, may_be_same
+from loadchaos.judge.view import can_watch
 from loadchaos.profile.load import Loaded
 from loadchaos.shrink import odds
 from loadchaos.shrink.comparison import Comparison

@@ -34,6 +34,7 @@ from loadchaos.judge.check import (
 from loadchaos.judge.occupancy import sequences
 from loadchaos.judge.patience import tries_to_reach_all
 from loadchaos.judge.restarts import Process, Restart, describe_return
+from loadchaos.judge.tolerances import BREAKER_S
 from loadchaos.judge.view import HOLD_S, Failure, View, excerpt
 
 STAYS_UP = Check("The server stays up under the load", "crash", "no load was sent")
@@ -49,8 +50,6 @@ HANG_S = 30.0
 """A whole server is silent for this long before it is blamed. A gateway that is short of CPU recovers from 20 s."""
 _RATE_WINDOW_S = 70.0
 """A 429 is waited out for this long, since rate limits are counted by the minute."""
-BREAKER_S = 15.0
-"""A gateway may spare a failed upstream for this long and call itself healthy. nginx does for 10 s, LiteLLM for 5 s."""
 _SHORT_RETRY_AFTER_S, _DRAIN_MARGIN_S = 5.0, 4.0
 _LOG_LEAD_S = 2.0
 """A server may log its death this long before a client notices."""

@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from loadchaos.apis import converted, promises_of
 from loadchaos.checks.liveness import repeat_trials
 from loadchaos.checks.liveness.idle_trials import wait_for_release, with_evidence
-from loadchaos.checks.liveness.release import DEPARTURES, can_watch, describe
+from loadchaos.checks.liveness.release import DEPARTURES, describe
 from loadchaos.data.events import CancelWatched, CapacityCounted, Departure, IdleWatched, Probed
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Api, Cue, Op
 from loadchaos.judge.history import History
 from loadchaos.judge.patience import Allowance
+from loadchaos.judge.view import can_watch
 from loadchaos.target.target import Target
 from loadchaos.traffic import probes, schedule, text
 from loadchaos.traffic.per_api import baseline_on

@@ -6,12 +6,13 @@ import trio
 from msgspec.structs import replace
 
 from loadchaos.checks.liveness import repeat_trials
-from loadchaos.checks.liveness.release import KV_LEAK, can_watch
+from loadchaos.checks.liveness.release import KV_LEAK
 from loadchaos.checks.liveness.suspicions import ORPHAN
 from loadchaos.data.events import Held, IdleWatched, KvWatched, StrangersSeen
 from loadchaos.data.record import Gauges
 from loadchaos.judge.gauges import KV_NOISE, shows_other_clients
 from loadchaos.judge.history import History
+from loadchaos.judge.view import can_watch
 from loadchaos.target.metrics import LEASE_S, read_lease_s
 from loadchaos.target.target import Target
 from loadchaos.traffic import probes

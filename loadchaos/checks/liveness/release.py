@@ -18,7 +18,7 @@ from loadchaos.data.record import Gauges
 from loadchaos.judge.check import Occurrence, Said, ServerCheck, Standing, covered
 from loadchaos.judge.gauges import KV_NOISE
 from loadchaos.judge.occupancy import sequences
-from loadchaos.judge.view import View, excerpt
+from loadchaos.judge.view import View, can_watch, excerpt
 from loadchaos.traffic.per_api import conversing
 
 DEPARTURES = (
@@ -61,13 +61,6 @@ def describe(departure: Departure) -> str:
     stage = "in prefill" if departure.early else "in decode"
     company = "beside a neighbour" if departure.beside_neighbour else "alone"
     return f"{'streamed' if departure.streamed else 'not streamed'}, {stage}, {company}{_through(departure.api)}"
-
-
-def can_watch(view: View, *, beside_others: bool = False) -> bool:
-    """Whether the gauges tell when the server lets go. A token counter cannot while other requests generate."""
-    if view.gauges.of_router:
-        return False
-    return view.gauges_show("live-gauge") or (view.gauges_show("live-counter") and not beside_others)
 
 
 def _symptom(held: Held, title: str, when: str, promise: str = _RELEASED) -> Symptom:

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from loadchaos.apis import promises_of
 from loadchaos.checks.liveness.alive import HANG_S
-from loadchaos.checks.performance.freeze import FREEZE_S
 from loadchaos.data import events
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, Silence
@@ -29,6 +28,7 @@ from loadchaos.judge.check import (
 )
 from loadchaos.judge.patience import Allowance
 from loadchaos.judge.rates import ANY_CHECK
+from loadchaos.judge.tolerances import FREEZE_S
 from loadchaos.judge.view import View
 
 KEEPS_MOVING = Check("Every request makes progress", "stalled", "no request was waited for to its end")

@@ -11,11 +11,12 @@ from loadchaos.data.finding import SentOp, Symptom
 from loadchaos.data.questions import DoesItFreezeOthers, Question
 from loadchaos.judge.check import Excused, Occurrence, Said, ServerCheck, covered
 from loadchaos.judge.patience import SAFETY, prefill_s
+from loadchaos.judge.tolerances import FREEZE_S
 from loadchaos.judge.view import View
 
 NO_FREEZE = Check("No request makes all streams stand still", "slowdown", "no streamed request had output")
-FREEZE_S, _FREEZE_GAPS = 2.0, 20
-"""A standstill counts when it outlasts the prefill by this long, plus so many usual gaps between tokens."""
+_FREEZE_GAPS = 20
+"""A standstill must outlast `FREEZE_S` by so many usual gaps between tokens."""
 CONFIRMATIONS = 2
 """The request must do it again this often, since a busy machine stops everything now and then."""
 _PREFILL_LIKE = 0.2, 0.75

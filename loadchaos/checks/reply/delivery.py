@@ -19,13 +19,10 @@ from loadchaos.checks.reply.usage import (
 from loadchaos.data.exchange import clip
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.judge.deviation import text_of
+from loadchaos.judge.tolerances import UNSEEN_AROUND_TEXT, UNSEEN_TOKENS
 
 checks = Checks()
 
-UNSEEN_TOKENS = 8
-"""End, control and partial-character tokens are counted and rightly not delivered."""
-UNSEEN_AROUND_TEXT = 2 * UNSEEN_TOKENS
-"""A reply that has text may have such tokens both before it and after it."""
 _CALL_OPENING_TOKENS = 32
 """A parser holds back a call until it has read the name. This is allowed if the baseline did not measure it."""
 _FIRST_ARGUMENT_TOKENS = 4

@@ -8,6 +8,7 @@ from loadchaos.data.baseline import Baseline
 from loadchaos.data.codes import Code
 from loadchaos.data.exchange import EARLY_FINISHES, Exchange, Flaw, clip
 from loadchaos.data.finding import Symptom
+from loadchaos.judge.causes import HIDDEN_CUT
 
 checks = Checks()
 
@@ -16,8 +17,8 @@ _GOOD_FINISHES = {
     "eos", "end_turn", "model_length",
 }  # fmt: skip
 """OpenAI's finish reasons, and those that other servers give to a reply that ended normally."""
-CUTS, HIDDEN_CUT = "cuts", "hidden-cut"
-"""The feature of marking a cut, which is probed on every API but the default one, and the flaw of not marking it."""
+CUTS = "cuts"
+"""The feature of marking a cut, which is probed on every API but the default one."""
 
 
 def is_at_limit(exchange: Exchange) -> bool:

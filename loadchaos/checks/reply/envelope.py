@@ -4,21 +4,17 @@ import re
 
 from loadchaos.apis.promises import Promises
 from loadchaos.checks.reply.case import NO_REPLY, Case, Checks, Result
-from loadchaos.checks.reply.endings import HIDDEN_CUT
 from loadchaos.checks.reply.text import repeated_tail
 from loadchaos.data.codes import Code
 from loadchaos.data.exchange import Exchange, Flaw, Outcome, Refusal, clip
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.json_values import leading_value
 from loadchaos.data.wording import failure_cause, headline, in_brief, without_frames
+from loadchaos.judge.causes import CONNECT, GATEWAY_TIMEOUT, HIDDEN_CUT
 from loadchaos.traffic.features import is_deliberate
 
 checks = Checks()
 
-CONNECT = "connect"
-"""The cause of a `server-error` for which no connection could be made."""
-GATEWAY_TIMEOUT = "504"
-"""The cause of a `server-error` with HTTP 504, whatever its message."""
 KEY_STATUSES = (401, 403)
 """These mean that our API key is wrong, which is no fault of the server's."""
 NO_CREDIT = 402

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 from loadchaos.apis import APIS, promises_of
 from loadchaos.checks.reply.case import around
 from loadchaos.checks.reply.failed_probes import FailedProbes
-from loadchaos.checks.reply.stops import STOP_OVERHANG
 from loadchaos.data.baseline import Feature, Support
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, FeatureTried, Probed
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.judge.check import Occurrence, Said, ServerCheck, covered
+from loadchaos.judge.tolerances import STOP_OVERHANG
 from loadchaos.judge.view import View
 from loadchaos.traffic.features import FEATURES
 from loadchaos.traffic.per_api import unqualified

@@ -9,18 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from loadchaos.checks.reply.case import Case, Checks, Result
-from loadchaos.checks.reply.delivery import UNSEEN_AROUND_TEXT
 from loadchaos.checks.reply.isolation import is_forced_token
-from loadchaos.checks.reply.stops import STOP_OVERHANG
-from loadchaos.checks.reply.usage import (
-    LIMIT_SLACK,
-    counted_tokens,
-    may_take_two_passes,
-    reasoning_tokens,
-    visible_tokens,
-)
+from loadchaos.checks.reply.usage import counted_tokens, may_take_two_passes, reasoning_tokens, visible_tokens
 from loadchaos.data.exchange import Choice, Scores, clip
 from loadchaos.data.finding import Confidence, Symptom
+from loadchaos.judge.tolerances import LIMIT_SLACK, STOP_OVERHANG, UNSEEN_AROUND_TEXT
 
 checks = Checks()
 

@@ -15,7 +15,7 @@ from itertools import accumulate
 from math import inf
 
 from loadchaos.apis import promises_of
-from loadchaos.checks.reply.text import BANGS, NAN_LIKE
+from loadchaos.checks.reply.text import NAN_LIKE
 from loadchaos.data import events
 from loadchaos.data.events import Event
 from loadchaos.data.finding import SentOp, Symptom
@@ -26,6 +26,7 @@ from loadchaos.judge.check import (
     ServerCheck,
 )
 from loadchaos.judge.controls import LEAST_COUNT
+from loadchaos.judge.tolerances import BANGS
 from loadchaos.judge.traffic import KEPT_REQUESTS
 from loadchaos.judge.view import View
 

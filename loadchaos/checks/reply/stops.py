@@ -3,11 +3,10 @@
 from loadchaos.checks.reply.case import Case, Checks, Result, around, result
 from loadchaos.data.exchange import EARLY_FINISHES, Choice
 from loadchaos.data.finding import Symptom
+from loadchaos.judge.tolerances import STOP_OVERHANG
 
 checks = Checks()
 
-STOP_OVERHANG = 16
-"""Some servers keep the token that completes a stop string, so this many characters may follow it."""
 _STOP_TOKEN_RUN = 3
 """A server may deliver the stop token itself, and a model may have written the same text just before it."""
 

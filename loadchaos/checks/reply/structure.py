@@ -7,11 +7,10 @@ from loadchaos.checks.reply.case import MARK_CHARS, Case, Checks, Result, result
 from loadchaos.data.exchange import Choice, clip
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.json_values import first_flaw, leading_value, misfit, source_at
+from loadchaos.judge.tolerances import TRAILING_BLANKS
 
 checks = Checks()
 
-TRAILING_BLANKS = 64
-"""A grammar may allow some whitespace after the value. This much of it, up to the limit, means that it never ends."""
 
 _FENCE = "```json"
 """llama.cpp's grammar allows this before the value. It is stripped, unless the limit cuts the reply right there."""

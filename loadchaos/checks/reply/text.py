@@ -11,13 +11,12 @@ from loadchaos.checks.reply.structure import is_json_enforced
 from loadchaos.data.exchange import Choice, clip
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.json_values import first_flaw
+from loadchaos.judge.tolerances import BANGS, SHORT_LOOP_TIMES
 from loadchaos.traffic.known import COUNTING_TASK
 from loadchaos.traffic.marker import markers_in
 
 checks = Checks()
 
-BANGS = 24
-"""Logits that are all NaN give token 0, which is `!` in most vocabularies. Excited prose stays far below this run."""
 NAN_LIKE = "bangs"
 """The cause of a run that has one `!` for each token, and lasts to the end of the reply."""
 _BANGS_ALONE = 8
@@ -28,8 +27,6 @@ _OPENING_WORDS = 3
 """Later in a reply, the noise of batching may have led two greedy replies apart."""
 _LOOP_TIMES, _LOOP_CHARS = 10, 120
 """A loop repeats its unit this often and over this many characters, which a list or a table's rule rarely does."""
-SHORT_LOOP_TIMES = 48
-"""A unit of one or two characters is a loop at this count, so that replies with a small limit can show one."""
 _LONGEST_UNIT = 40
 """In characters. A longer unit is a repeated sentence, which healthy small models write."""
 _LOOP_ASKED = 3

@@ -7,15 +7,12 @@ from loadchaos.checks.reply.case import MARK_CHARS, Case, Checks, Result, result
 from loadchaos.checks.reply.structure import confidence_without_answer, split_constant
 from loadchaos.checks.reply.text import markup_in
 from loadchaos.checks.reply.usage import least_answer_tokens, reasoning_tokens, tokens_beyond_text
-from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Call, Choice, clip
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.json_values import leading_value, misfit, source_at
+from loadchaos.judge.tolerances import most_call_tokens
 
 checks = Checks()
-
-_CALL_SLACK = 4
-"""One call without arguments may take this many tokens more than another, for its blanks and its end."""
 
 
 def is_call_forced(case: Case) -> bool:
@@ -105,12 +102,7 @@ def _lost_arguments(case: Case, choice: Choice) -> int:
     # In a reply that is not streamed, parsers drop any text that follows the calls.
     if not case.baseline.call_tokens or not case.promises.streamed or case.promises.ignore_eos:
         return 0
-    return max(0, tokens_beyond_text(case) - sum(most_tokens(call, case.baseline) for call in choice.calls))
-
-
-def most_tokens(call: Call, baseline: Baseline) -> int:
-    """The most that generating this call can have taken. Each byte of its arguments may be a token."""
-    return baseline.call_tokens + _CALL_SLACK + len(call.name) // 2 + len(call.arguments.encode()) - len("{}")
+    return max(0, tokens_beyond_text(case) - sum(most_call_tokens(call, case.baseline) for call in choice.calls))
 
 
 def _call(case: Case, choice: Choice, call: Call) -> Iterator[Symptom]:

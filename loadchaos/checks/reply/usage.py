@@ -8,15 +8,10 @@ from loadchaos.checks.reply.case import Case, Checks, Result
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import EARLY_FINISHES, Choice, Exchange
 from loadchaos.data.finding import Confidence, Symptom
+from loadchaos.judge.tolerances import LIMIT_SLACK, MARKUP_TOKENS, SPARE_WORDS
 
 checks = Checks()
 
-LIMIT_SLACK = 1
-"""Servers differ in whether they count the end token, so a count may miss max_tokens by one either way."""
-SPARE_WORDS = 4
-"""A parser may add a few words that the model did not generate."""
-MARKUP_TOKENS = 8
-"""The tags or headers around the reasoning may be counted as neither reasoning nor answer."""
 _FULL_CONTEXT = 0.9
 """Past this share of the context, `length` may mean that the context is full: servers keep some of it in reserve."""
 _LEAST_CONTEXT = 2048

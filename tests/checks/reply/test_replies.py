@@ -7,7 +7,6 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from loadchaos.checks.reply import envelope
 from loadchaos.checks.reply.text import repeated_tail
 from loadchaos.checks.reply.verdict import CHECKS, judge
 from loadchaos.data.baseline import Baseline, Feature
@@ -15,6 +14,7 @@ from loadchaos.data.exchange import Call, Choice, Exchange, Flaw, Logprob, Refus
 from loadchaos.data.json_values import first_flaw, leading_value
 from loadchaos.data.op import Expect, Op
 from loadchaos.data.vectors import Solo, SoloVectors, key_of, vector_of
+from loadchaos.judge.causes import CONNECT, GATEWAY_TIMEOUT
 from loadchaos.traffic.marker import marker
 
 ENFORCED = "usage json_object json_schema tools tool_required tool_named strict stop stop_token_ids n logit_bias regex"
@@ -155,11 +155,11 @@ ENDED = Choice("a", finish="stop")
 TABLE = {
     "Valid requests are answered without an error": [
         (refused(500, "Engine 17 died"), "server-error Engine … died certain"),
-        (refused(504), f"server-error {envelope.GATEWAY_TIMEOUT} certain"),
+        (refused(504), f"server-error {GATEWAY_TIMEOUT} certain"),
         (refused(400, "Bad"), "server-error refused Bad control"),
         (refused(400, "over the context length"), "server-error too-long hint"),
         (refused(503, chunks=3), "server-error HTTP 503: Oops certain"),
-        (said(status=0, ending="refused", choices={}), f"server-error {envelope.CONNECT} certain"),
+        (said(status=0, ending="refused", choices={}), f"server-error {CONNECT} certain"),
         (said(finish="abort"), "server-error abort certain"),
         (said(), PASSED),
         (refused(429), UNTESTED),
