@@ -20,6 +20,7 @@ from loadchaos.data.op import Op
 from loadchaos.data.units import Json
 from loadchaos.data.wording import GAP, skeleton, without_frames
 from loadchaos.judge import causes
+from loadchaos.judge.deviation import kept_logprobs
 from loadchaos.judge.tolerances import (
     BANGS,
     FREEZE_S,
@@ -39,6 +40,7 @@ from loadchaos.judge.tolerances import (
 from loadchaos.shrink import standalone
 from loadchaos.target.metrics import GAUGE_NAMES
 from loadchaos.traffic.marker import markers_in
+from loadchaos.traffic.witnesses import PENALTY
 
 Condition = tuple[str, str, Any]
 Rule = dict[str, list[Condition]]
@@ -81,8 +83,7 @@ def assertion_of(finding: Finding, steps: list[Op], baseline: Baseline, drain_s:
         case "poisoned", _ if example and example.symptom.mark:
             return _afterwards(_holds([example.symptom.mark[:BANGS]]), 0)
         case "corruption", _ if compared := [step for step in steps if step.expect.same]:
-            expect = compared[0].expect
-            return {"twins": {step.name: step.twin for step in compared}, "same": expect.same, "within": expect.within}
+            return _of_twins(compared)
         case _, causes.DEVIATES | causes.FOREIGN if baseline.vectors:
             limit = baseline.vectors.tolerance
             rule = _rule([("distance from alone", "!=", None)], ("distance from alone", ">", limit))
@@ -100,6 +101,18 @@ def assertion_of(finding: Finding, steps: list[Op], baseline: Baseline, drain_s:
             rules = {step.name: rule for step in steps if promises_of(step).streamed}
             return {"replies": rules} if rules else {}
     return _of_replies(example, steps, baseline) if example else {}
+
+
+def _of_twins(compared: list[Op]) -> Json:
+    """All the compared steps are copies of one request, and are held to one relation."""
+    first = compared[0]
+    return {
+        "twins": {step.name: step.twin for step in compared},
+        "same": first.expect.same,
+        "within": first.expect.within,
+        "penalty": PENALTY,
+        "kept_logprobs": kept_logprobs(first),
+    }
 
 
 def _prompt_rule(finding: Finding, step: Op, steps: list[Op]) -> Rule:

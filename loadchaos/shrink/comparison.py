@@ -8,12 +8,12 @@ from typing import cast, get_args
 from msgspec.structs import replace
 
 from loadchaos import apis
-from loadchaos.checks.computation import witness_signs
 from loadchaos.data.errors import UsageError
 from loadchaos.data.finding import Finding, SentOp
 from loadchaos.data.op import Cue, Expect, Op, Same
 from loadchaos.judge import noise
 from loadchaos.judge.deviation import deviation
+from loadchaos.judge.relations import RELATIONS
 from loadchaos.shrink.anonymize import without_prompts
 from loadchaos.traffic import script
 
@@ -141,4 +141,4 @@ def _limit(finding: Finding) -> tuple[float, float]:
 
 
 def _share_of(same: Same) -> float:
-    return next(sign.tolerated for sign in witness_signs.SIGNS if sign.cause == same) or _TEXT_NOISE
+    return RELATIONS[same].tolerated or _TEXT_NOISE

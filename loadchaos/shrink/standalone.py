@@ -30,6 +30,8 @@ from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from loadchaos.apis.script_readers import READERS
+from loadchaos.judge.pair import Output, Pair, token_of
+from loadchaos.judge.relations import RELATIONS, facts_recalled
 from loadchaos.shrink.script_upstream import Upstream
 
 CASE: dict[str, Any] = {}
@@ -64,7 +66,7 @@ class Reply:
         )
         self.usage: list[int | None] = [None, None, None]  # Prompt, completion and total tokens.
         self.reasoning_tokens = 0  # As the server states them.
-        self.logprobs: list[tuple[str, float | None, dict[str, float]]] = []  # A token, its logprob, and the top ones.
+        self.logprobs: list[tuple[str, float | None, list[Any]]] = []  # A token, its logprob, and the top ones.
         self.chunks = {"token": 0, "tool": 0}
         self.silent, self.longest_pause = False, 0.0
         self.flaws: set[str] = set()  # How its stream breaks the API's grammar.
@@ -78,6 +80,14 @@ class Reply:
     @property
     def is_complete(self) -> bool:
         return not self.error and any(choice["finish"] for choice in self.choices.values())
+
+    @property
+    def tokens(self) -> int | None:
+        """The generated tokens. Some servers count the reasoning in the total alone."""
+        prompt, completion, total = self.usage
+        if completion is not None and total == (prompt or 0) + completion + self.reasoning_tokens:
+            return completion + self.reasoning_tokens
+        return completion
 
 
 def read_document(data: bytes, reply: Reply, api: str = "", name: str | None = None) -> None:
@@ -183,15 +193,15 @@ def split_reasoning(choice: dict[str, Any], think: dict[str, Any]) -> None:
         choice.update(reasoning=text[start:], content="")
 
 
-def read_logprobs(listed: dict[str, Any]) -> Iterator[tuple[str, float | None, dict[str, float]]]:
+def read_logprobs(listed: dict[str, Any]) -> Iterator[tuple[str, float | None, list[Any]]]:
     # The Completions API sends parallel lists.
-    columns = zip(*(listed.get(name) or [] for name in ("tokens", "token_logprobs", "top_logprobs")))  # noqa: B905
-    yield from ((token, logprob, top or {}) for token, logprob, top in columns)
+    tokens = listed.get("tokens") or []
+    tops = listed.get("top_logprobs") or [None] * len(tokens)
+    for token, logprob, top in zip(tokens, listed.get("token_logprobs") or [], tops):  # noqa: B905
+        yield token, logprob, list((top or {}).items())
     for entry in listed.get("content") or []:
-        top = [(each["logprob"], each["token"]) for each in entry.get("top_logprobs") or []]
-        # Where two tokens have one spelling, the likelier is kept.
-        known = sorted(pair for pair in top if pair[0] is not None)
-        yield entry["token"], entry["logprob"], {token: logprob for logprob, token in known}
+        top = [(other["token"], other["logprob"]) for other in entry.get("top_logprobs") or []]
+        yield entry["token"], entry["logprob"], top
 
 
 # The assertion. A condition is [fact, test, value]. A reply is judged if it meets every condition under "given", and
@@ -200,9 +210,7 @@ def read_logprobs(listed: dict[str, Any]) -> Iterator[tuple[str, float | None, d
 
 def facts(reply: Reply) -> Iterator[dict[str, Any]]:
     """One set of facts for each call of each choice."""
-    prompt, tokens, total = reply.usage
-    if tokens is not None and total == (prompt or 0) + tokens + reply.reasoning_tokens:
-        tokens += reply.reasoning_tokens  # Some servers count the reasoning in the total alone.
+    prompt, tokens, total = reply.usage[0], reply.tokens, reply.usage[2]
     thought = "".join(choice["reasoning"] for choice in reply.choices.values())
     hidden_tokens = 0 if thought else reply.reasoning_tokens
     most_reasoning_tokens = reply.reasoning_tokens or len(thought.encode(errors="replace"))
@@ -312,100 +320,54 @@ def shows_fault(reply: Reply, rule: dict[str, Any]) -> bool | None:
 # Comparing a reply with its twin, which is the same request computed alone and uncached.
 
 
-def shifts(twin: Reply, reply: Reply) -> Iterator[float]:
-    """At each position, the largest change among the top token and those with a chance of 5% or more."""
-    if not (lists_reasoning(twin) and lists_reasoning(reply)):
-        return
-    for (old, old_logprob, before), (new, new_logprob, after) in zip(twin.logprobs, reply.logprobs):  # noqa: B905
-        if before and after:
-            # A token that the other list lacks is at most as likely as that list's last.
-            yield max(
-                abs(logprob - theirs[token]) if token in theirs else max(0, logprob - min(theirs.values()))
-                for ours, theirs in ((before, after), (after, before))
-                for token, logprob in ours.items()
-                if logprob > -3 or logprob == max(ours.values())
-            )
-        # From here on the two continue different texts, or may: parts of characters are all spelled alike.
-        is_sure = before and after and min(old_logprob or 0, new_logprob or 0) > -0.05
-        if old != new or ((not old or "\ufffd" in old) and not is_sure):
-            return
+def output_of(reply: Reply, kept_logprobs: int) -> Output:
+    choice = reply.choices[0]
+    has_answer = choice["content"].strip() or choice["calls"] or choice["refusal"]
+    return Output(
+        reasoning=choice["reasoning"],
+        content=choice["content"],
+        refusal=choice["refusal"],
+        calls=[(call["name"], call["arguments"]) for call in choice["calls"].values()],
+        finish=choice["finish"],
+        prompt_tokens=reply.usage[0] or 0,
+        tokens=reply.tokens or reply.chunks["token"],
+        is_estimated=not reply.tokens,
+        reasoning_tokens=reply.reasoning_tokens,
+        logprobs=[token_of(*entry) for entry in reply.logprobs[:kept_logprobs]],
+        is_capped=len(reply.logprobs) >= kept_logprobs,
+        is_answer_cut=choice["finish"] == "length" and not has_answer,
+    )
 
 
-def lists_reasoning(reply: Reply) -> bool:
-    """Logprobs of the answer alone cannot be lined up with another reply's."""
-    reasoning, content = reply.choices[0]["reasoning"], reply.choices[0]["content"]
-    return not reasoning or 2 * sum(len(token) for token, _, _ in reply.logprobs) >= len(reasoning + content)
-
-
-def is_greedy(reply: Reply) -> bool:
-    return all(max(top.values()) - own <= 0.05 for _, own, top in reply.logprobs if top and own is not None)
-
-
-def is_beyond_a_tie(twin: Reply, reply: Reply, shift: float) -> bool:
-    """Under penalties of 2, two tokens tie only if their listed logprobs are a multiple of 2 apart."""
-    for (old, before, _), (new, after, _) in zip(twin.logprobs, reply.logprobs):  # noqa: B905
-        if not old or "\ufffd" in old or before is None or after is None:
-            break
-        if old != new:
-            return abs(math.remainder(before - after, 2)) > 0.05 + 4 * shift
-    return False
-
-
-def texts(reply: Reply) -> list[str]:
-    return [reply.choices[0][part].strip().rstrip("\ufffd").rstrip() for part in ("reasoning", "content")]
-
-
-def essence(reply: Reply) -> list[str]:
-    """In a reply that was cut while the model reasoned, servers differ on which field that text belongs in."""
-    parts = [re.sub(r"\s+|</?think>|\[/?THINK\]", "", text) for text in texts(reply)]
-    return ["".join(parts)] if reply.choices[0]["finish"] == "length" else parts
-
-
-def deviates(twin: Reply, reply: Reply, same: str, within: float, prompt: str) -> bool | None:
-    """None if the two cannot be compared."""
+def deviation(twin: Reply, reply: Reply, body: dict[str, Any], assertion: dict[str, Any]) -> str | None:
+    """What shows that the reply deviates. It is empty if the reply does not, and None if the two cannot be compared."""
     if not (twin.is_complete and reply.is_complete):
         return None
-    shift, text_differs = max(shifts(twin, reply), default=None), texts(twin) != texts(reply)
-    old, new = ([token for token, _, _ in each.logprobs] for each in (twin, reply))
-    same_tokens = old and old == new and all(token and "\ufffd" not in token for token in old)
-    recalled = [each for each in re.findall(r"\d{3,}|[^\x00-\x7f\s]{2,}", twin.choices[0]["content"]) if each in prompt]
-    counts, are_cut = (
-        [twin.usage[1], reply.usage[1]],
-        twin.choices[0]["finish"] == reply.choices[0]["finish"] == "length",
-    )
-    has_answer = (
-        reply.choices[0]["content"] or not reply.choices[0]["reasoning"] or reply.choices[0]["finish"] != "length"
-    )
-    can_tell, is_wrong = {
-        "logprobs": (shift is not None, (shift or 0) > within),
-        "sampling": (new and is_greedy(twin), not is_greedy(reply)),
-        "penalties": (shift is not None, is_beyond_a_tie(twin, reply, shift or 0)),
-        "detokenizer": (same_tokens, text_differs),
-        "seed": (shift is not None and shift < 0.01, text_differs),
-        "facts": (recalled and has_answer, any(each not in reply.choices[0]["content"] for each in recalled)),
-        "length": (are_cut and None not in counts, abs((counts[0] or 0) - (counts[1] or 0)) > 2),
-        "text": (any(essence(twin)), essence(twin) != essence(reply)),
-    }[same]
-    return is_wrong if can_tell else None
+    old, new = output_of(twin, assertion["kept_logprobs"]), output_of(reply, assertion["kept_logprobs"])
+    pair = Pair(old, new, assertion["within"], assertion["penalty"], facts_recalled(old, body))
+    return RELATIONS[assertion["same"]].compare(pair)
 
 
 def compare(request: Request, twin: Request) -> bool | None:
-    assertion, prompt = CASE["assertion"], json.dumps(request.step["body"], ensure_ascii=False)
-    if verdict := deviates(twin.reply, request.reply, assertion["same"], assertion["within"], prompt):
-        shift = max(shifts(twin.reply, request.reply), default=0)
-        say(f"{request.name} deviates from {twin.name} in its {assertion['same']}; a logprob moved by {shift:.3g}")
-        for each in (twin, request) if request.reply.logprobs else ():
-            say(f"{each.name}: " + " ".join(f"{token!r} {own or 0:.2f}" for token, own, _ in each.reply.logprobs[:40]))
-    return verdict
+    seen = deviation(twin.reply, request.reply, request.step["body"], CASE["assertion"])
+    if seen is None:
+        return None
+    if seen:
+        say(f"{request.name} deviates from {twin.name} in its {CASE['assertion']['same']}: {seen}")
+    if seen and request.reply.logprobs:
+        for side in twin, request:
+            scored = [f"{token!r} {logprob or 0:.2f}" for token, logprob, _ in side.reply.logprobs[:40]]
+            say(f"{side.name}: " + " ".join(scored))
+    return bool(seen)
+
+
+# Sending.
 
 
 def with_fresh_salt(step: dict[str, Any], suffix: str) -> dict[str, Any]:
     """A new salt keeps the steps from the cache that the last attempt left."""
     salt = step["body"].get("cache_salt")
     return step | {"body": step["body"] | {"cache_salt": salt + suffix}} if isinstance(salt, str) and suffix else step
-
-
-# Sending.
 
 
 def filled(text: str, escape: Callable[[str], str] = str) -> str:

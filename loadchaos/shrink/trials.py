@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from loadchaos.baseline import learn
 from loadchaos.campaigns.rounds import Rounds
 from loadchaos.campaigns.wiring import Show, open_rounds
-from loadchaos.checks.reply import sameness
 from loadchaos.data.errors import InconclusiveError, ServerDownError
 from loadchaos.data.events import TrialBegan
 from loadchaos.data.exchange import answered
@@ -19,6 +18,7 @@ from loadchaos.data.finding import Finding, SentOp
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Chaos, Load, Script
 from loadchaos.data.progress import Progress
+from loadchaos.judge.causes import SAME_AS_TWIN
 from loadchaos.judge.identity import in_any_workload, may_be_same
 from loadchaos.judge.view import can_watch
 from loadchaos.profile.load import Loaded
@@ -166,7 +166,7 @@ class ComparingTrials(Trials):
         return odds.to_catch(counts[True], counts.total(), self.comparison.noise(steps))
 
     def _comparisons(self) -> int:
-        return next(each.judged for each in self.history.judge.coverage() if each.check == sameness.NAME)
+        return next(entry.judged for entry in self.history.judge.coverage() if entry.check == SAME_AS_TWIN)
 
     def refusal(self) -> str:
         return "" if self._compared else super().refusal() or "no reply could be compared with its reference"

@@ -2,10 +2,7 @@
 
 import json
 import platform
-import pprint
 import shlex
-from pathlib import Path
-from types import ModuleType
 from urllib.parse import urlsplit
 
 import msgspec
@@ -19,7 +16,6 @@ from loadchaos.apis import (
     merged,
     path_of,
     promises_of,
-    script_readers,
     think_block,
     with_defaults,
     with_extra,
@@ -40,16 +36,14 @@ from loadchaos.report.evidence import without_middle
 from loadchaos.report.gateway import upstream_side
 from loadchaos.report.markdown import escape, fenced
 from loadchaos.report.text import line
-from loadchaos.shrink import gateway, script_upstream
+from loadchaos.shrink import gateway
 from loadchaos.shrink.anonymize import PLACEHOLDER_URL, without_hosts, without_prompts
 from loadchaos.shrink.assertion import assertion_of
 from loadchaos.shrink.odds import Odds, repeats_to_see
+from loadchaos.shrink.script_source import script_for
 from loadchaos.target.monitor import METRICS_PATHS
 from loadchaos.traffic.known import adapted
 
-_CASE_LINE = "CASE: dict[str, Any] = {}\n"
-_READERS_LINE = "from loadchaos.apis.script_readers import READERS\n"
-_UPSTREAM_LINE = "from loadchaos.shrink.script_upstream import Upstream\n"
 _CLOSINGS = {"fin": "closes the connection", "rst": "resets the connection", "half-close": "half-closes"}
 _SHOWN_CHARS, _SHOWN_TOKENS = 6000, 40
 _SILENCE_S = 30.0
@@ -227,24 +221,7 @@ def _standalone(shrunk: Smallest, target: Target, profile: Profile, redactor: Re
         | ({"upstream": gateway.settings(profile.upstream)} if profile.upstream.port else {})
     )
     case["variables"] = [name for name in redactor.variables if f"${{{name}}}" in str(case)]
-    # repr() is the one quoting that no text can break out of.
-    literal = pprint.pformat(case, width=116, sort_dicts=False)
-    template = Path(__file__).with_name("standalone.py").read_text(encoding="utf-8")
-    upstream = _definitions(script_upstream) if profile.upstream.port else "Upstream: Any = None\n"
-    template = template.replace(_READERS_LINE, _readers(shrunk.steps)).replace(_UPSTREAM_LINE, upstream)
-    return template.replace(_CASE_LINE, f"CASE: dict[str, Any] = {literal}\n")
-
-
-def _readers(steps: list[Op]) -> str:
-    """The source that reads the APIs beyond chat. A script that uses none of them is the shorter without it."""
-    if not any(step.api in script_readers.READERS for step in steps):
-        return "READERS: dict[str, Any] = {}\n"
-    return _definitions(script_readers)
-
-
-def _definitions(module: ModuleType) -> str:
-    """A module's source after its imports."""
-    return Path(module.__file__ or "").read_text(encoding="utf-8").partition("from typing import Any\n")[2]
+    return script_for(case)
 
 
 def _moment(cue: Cue, own: str) -> str:

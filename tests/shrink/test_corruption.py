@@ -5,19 +5,17 @@ import sys
 from random import Random
 
 import pytest
-from checks.reply.test_replies import PASSED, TABLE, UNTESTED
 from cli.in_process import invoke
 from harness import errors, simulator
 from msgspec.structs import replace
 
 import loadchaos
-from loadchaos.checks.reply import sameness
 from loadchaos.data.exchange import Choice, Exchange, Logprob, Reply, Row
 from loadchaos.data.finding import Example, Finding, Reference, SentOp, Symptom
 from loadchaos.data.op import Cue, Op
 from loadchaos.judge.traffic import Traffic
 from loadchaos.profile.load import load_profile
-from loadchaos.shrink import assertion, odds, standalone
+from loadchaos.shrink import odds
 from loadchaos.shrink.comparison import Comparison
 from loadchaos.shrink.search import Search
 
@@ -91,21 +89,6 @@ def test_a_race_in_one_send_of_ten_is_told_from_noise(noise):
     assert plan.needed >= 2 and reproduced(noise) <= 10 and reproduced(0.1) >= 980
 
 
-def as_the_script_reads(exchange):
-    reply = assertion._as_script_reads(exchange)
-    for entry in exchange.reply.first.logprobs:
-        reply.logprobs.append((entry.token, entry.logprob, {top.token: top.logprob for top in entry.top}))
-    return reply
-
-
-def test_the_standalone_script_compares_as_loadchaos_does():
-    for (exchange, _, twin), wanted in TABLE[sameness.NAME]:
-        if same := exchange.op.expect.same:
-            replies = map(as_the_script_reads, (twin, exchange))
-            verdict = standalone.deviates(*replies, same, 1, str(exchange.op.body))
-            assert verdict is {PASSED: False, UNTESTED: None}.get(wanted, True), (same, wanted)
-
-
 def test_a_wrong_cache_hit_shrinks_to_a_script_that_tells_it_from_noise(tmp_path):
     def asking(name, code, salt, **how):
         text = f"The code is {code}. " + "The river runs past the old mill. " * 20 + "Give the code."
@@ -136,26 +119,3 @@ def test_a_wrong_cache_hit_shrinks_to_a_script_that_tells_it_from_noise(tmp_path
     with simulator(tmp_path, *noisy) as sim:
         assert verdicts(sim) == (0, "pass")
         assert "recurred 0 of 1" in invoke("replay", run, "--finding", "F1", "--url", sim.url, "--times", 1).stdout
-
-
-def thinking(answer, *, closer="", finish="stop", listed=slice(None)):
-    """A reply that reasons and then answers. `listed` is the part of its tokens that has logprobs."""
-    tokens = ["I", " must", " think", " about", " this", closer, *answer.split()]
-    logprobs = [Logprob(token, -0.01, [Logprob(token, -0.01), Logprob("zz", -9.0)]) for token in tokens]
-    choice = Choice(content=answer, reasoning="I must think about this", finish=finish, logprobs=logprobs[listed])
-    row = Row("k", 0, "", 0, 0, outcome="completed", tokens=len(tokens))
-    return Exchange(Op(body("The code is 1234.")), row, Reply(choices={0: choice}))
-
-
-@pytest.mark.parametrize(
-    ("same", "twin", "exchange", "verdict"),
-    [
-        ("logprobs", thinking("1234"), thinking("9999"), True),
-        ("logprobs", thinking("1234"), thinking("1234"), False),
-        ("logprobs", thinking("1234"), thinking("1234", listed=slice(-1, None)), None),
-        ("facts", thinking("1234"), thinking("9999"), True),
-        ("facts", thinking("1234"), thinking("", finish="length"), None),
-    ],
-)
-def test_the_standalone_script_compares_the_answer_after_the_reasoning(same, twin, exchange, verdict):
-    assert standalone.deviates(*map(as_the_script_reads, (twin, exchange)), same, 1, "1234") is verdict

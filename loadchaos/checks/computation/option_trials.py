@@ -11,7 +11,7 @@ from loadchaos.data.events import PrefixTrial, Witness, WitnessResent
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Op
 from loadchaos.data.units import Json
-from loadchaos.judge.deviation import usable_logprobs
+from loadchaos.judge.deviation import output_of
 from loadchaos.judge.history import History
 from loadchaos.target.target import Target
 from loadchaos.traffic.sizes import room_of
@@ -48,9 +48,9 @@ async def learn_options(references: References, target: Target, history: History
         samples = [first, *direct]
     has_logprobs = any(sample.reply.first.logprobs for sample in samples)
     references.options = replace(references.options, logprobs=has_logprobs)
-    if first.reply.first.logprobs and not usable_logprobs(first):
+    if first.reply.first.logprobs and not output_of(first).usable_logprobs:
         whole = await target.ask(apis.with_streaming(first.op, False), as_is=True)
-        references.options = replace(references.options, streams_logprobs=not usable_logprobs(whole))
+        references.options = replace(references.options, streams_logprobs=not output_of(whole).usable_logprobs)
     await _learn_cache(references, target, history, within_s)
     return ""
 

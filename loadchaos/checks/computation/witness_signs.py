@@ -1,62 +1,29 @@
-"""The ways in which one witness can depart from its reference, and how often a healthy server may show each."""
+"""Which relations one witness is held to, and which of them it breaks.
 
-from dataclasses import dataclass, field
+A broken relation (`judge/relations.py`) is a sign of corruption. Not every relation suits every witness: only a seeded
+one can lose its seed, and a text is compared only where logprobs cannot tell more. A witness is held to every relation
+that `_applies` does not rule out.
+"""
 
-from loadchaos.checks.reply.sameness import NOISELESS
+from dataclasses import dataclass, field, replace
+
 from loadchaos.data.events import Witness
-from loadchaos.data.exchange import Exchange, clip
-from loadchaos.judge.deviation import (
-    deviation,
-    first_not_greedy,
-    is_beyond_a_tie,
-    is_sure_throughout,
-    length_gap,
-    text_of,
-)
+from loadchaos.data.exchange import Exchange
+from loadchaos.judge import relations
+from loadchaos.judge.deviation import output_of
 from loadchaos.judge.noise import Spread
+from loadchaos.judge.pair import Output, Pair
 from loadchaos.traffic.witnesses import PENALTY
 
-
-@dataclass(frozen=True)
-class Sign:
-    cause: str
-    title: str
-    promise: str
-    tolerated: float | None
-    """The share of healthy witnesses that may show it; None if only gentle load on this server can tell."""
-
-
-LOGPROBS = Sign("logprobs", "Replies are computed wrongly", "Logprobs move no more than batching explains.", 0)
-NOT_GREEDY = Sign(
-    "sampling", "Greedy requests get tokens that are not the likeliest", "Temperature 0 takes the top token.", 0.01
-)
-OTHER_TEXT = Sign("detokenizer", "The same tokens come out as another text", "The text follows from the tokens.", 0.005)
-LOST_FACT = Sign(
-    "facts", "Replies get a fact of their prompt wrong", "A fact that the model recalls alone is recalled.", 0.005
-)
-LOST_SEED = Sign(
-    "seed", "Seeded requests sample differently", "One seed and the same logprobs give the same tokens.", 0.08
-)
-LOST_PENALTY = Sign(
-    "penalties", "Requests with penalties get other tokens than they should", "A request's own penalties apply.", 0.005
-)
-OTHER_LENGTH = Sign(
-    "length",
-    "Replies are cut at another length than their limit",
-    "Replies that one limit cuts have one length.",
-    0.002,
-)
-CHANGED = Sign(
-    "text", "Replies differ from those with no other load", "Replies change no more often than batching explains.", None
-)
-SIGNS = (LOGPROBS, NOT_GREEDY, LOST_PENALTY, OTHER_LENGTH, OTHER_TEXT, LOST_FACT, LOST_SEED, CHANGED)
+Sign = relations.Relation
+SIGNS = tuple(relations.RELATIONS.values())
 """The first that a witness shows explains the later ones."""
-COMPUTED_WRONGLY = (LOGPROBS, LOST_FACT, CHANGED)
-"""These show the same faults, each where the ones before it cannot be read. Only they show a wrong answer."""
+LOGPROBS, CHANGED = relations.same_logprobs, relations.same_text
+LOST_FACT, LOST_SEED = relations.same_facts, relations.same_draws
 EXPLAINED_BY: dict[Sign, tuple[Sign, ...]] = {
     LOGPROBS: (LOST_FACT,),
     LOST_FACT: (LOGPROBS,),
-    LOST_PENALTY: (NOT_GREEDY,),
+    relations.same_penalties: (relations.same_sampling,),
     CHANGED: SIGNS,
 }
 """Once one of the others is a finding, a witness that shows this sign counts towards it, and makes no second one."""
@@ -93,87 +60,89 @@ def answer_of(witness: Witness, exchange: Exchange) -> str:
     return choice.content if choice.reached_answer else ""
 
 
+def _compare_facts(witness: Witness, exchange: Exchange) -> str | None:
+    """A witness lists its facts, so it needs no reference for this."""
+    choice, answer = exchange.reply.first, answer_of(witness, exchange)
+    has_thought = witness.reasoning == "whole" or (bool(choice.reasoning) and not answer)
+    reply = Output(content=answer, refusal=choice.refusal, is_answer_cut=has_thought and choice.finish == "length")
+    return LOST_FACT.compare(Pair(Output(), reply, facts=witness.facts))
+
+
 def recalls(witness: Witness, exchange: Exchange) -> bool | None:
     """None if the reply had no chance to: the model declined, or its reasoning left too little room."""
-    choice, answer = exchange.reply.first, answer_of(witness, exchange)
-    if not witness.facts or choice.refusal:
+    seen = _compare_facts(witness, exchange)
+    if seen is None:
         return None
-    if all(fact in answer for fact in witness.facts):
-        return True
-    has_thought = witness.reasoning == "whole" or (bool(choice.reasoning) and not answer)
-    return None if has_thought and choice.finish == "length" else False
+    return seen == relations.HOLDS
 
 
 def spread_of(witness: Witness, reference: Exchange | None) -> Spread:
     if witness.reasoning == "whole":
         return "reasoning"
-    return "sure" if reference and is_sure_throughout(reference) else "unsure"
-
-
-def _quoted(exchange: Exchange, *, answer_only: bool = False) -> str:
-    reasoning, answer = text_of(exchange.reply.first)
-    return repr(clip(answer if answer_only else reasoning + answer, 160))
+    # Where the model had no real choice at any token, noise in the logits barely moves the logprobs.
+    if reference and all(token.is_sure for token in output_of(reference).logprobs if token.top):
+        return "sure"
+    return "unsure"
 
 
 def compare(
     witness: Witness, reference: Exchange | None, exchange: Exchange, habits: Habits, limit: float
 ) -> Comparison:
-    found = _against_reference(witness, reference, exchange, habits, limit) if reference else Comparison()
-    signs = found.signs
-    if habits.is_greedy and witness.kind in ("facts", "script") and exchange.reply.first.logprobs:
-        token = first_not_greedy(exchange)
-        signs[NOT_GREEDY] = f"it chose {token.token!r}, though another token was likelier" if token else ""
-    is_recalled = recalls(witness, exchange)
-    if habits.recalls and is_recalled is not None and _is_held_to_facts(witness, reference, found):
-        answer = repr(clip(answer_of(witness, exchange), 160))
-        signs[LOST_FACT] = (
-            "" if is_recalled else f"the prompt gives {' and '.join(witness.facts)}; the reply is {answer}"
-        )
-        found.of_answer.add(LOST_FACT)
-    first = next((sign for sign in SIGNS if signs.get(sign)), None)
-    found.signs = {sign: seen for sign, seen in signs.items() if sign is first or not seen}
+    old, new = output_of(reference) if reference else Output(), output_of(exchange)
+    if not habits.repeats_logprobs:
+        # The tokens still show how they are spelled, but without their alternatives no shift is measured.
+        old = replace(old, logprobs=[token._replace(top={}) for token in old.logprobs])
+    pair = Pair(old, new, limit, PENALTY, blanks_count=True)
+    has_answer = reference is not None and bool(answer_of(witness, reference))
+    is_answer_compared = has_answer and (witness.reasoning == "off" or pair.same_reasoning)
+    logprobs_show_answer = is_answer_compared and (witness.reasoning == "off" or pair.reaches_answer)
+
+    found = Comparison(pair.shift)
+    for sign in SIGNS:
+        if not _applies(sign, witness, reference, pair, habits):
+            continue
+        if sign is CHANGED and not _needs_text(witness, found, is_answer_compared):
+            continue
+        seen = _compare_facts(witness, exchange) if sign is LOST_FACT else sign.compare(pair)
+        if seen is None:
+            continue
+        if sign is LOST_FACT or (sign is LOGPROBS and logprobs_show_answer) or (sign is CHANGED and is_answer_compared):
+            found.of_answer.add(sign)
+        found.signs[sign] = seen
+    shown = [sign for sign, seen in found.signs.items() if seen]
+    for explained in shown[1:]:
+        del found.signs[explained]
     return found
 
 
-def _is_held_to_facts(witness: Witness, reference: Exchange | None, found: Comparison) -> bool:
+def _applies(sign: Sign, witness: Witness, reference: Exchange | None, pair: Pair, habits: Habits) -> bool:
+    if sign is relations.same_sampling:
+        return habits.is_greedy and witness.kind in ("facts", "script")
+    if sign is LOST_FACT:
+        return habits.recalls and _is_held_to_facts(witness, reference, pair)
+    if reference is None:
+        return False
+    if sign is relations.same_penalties:
+        return habits.is_greedy and witness.kind == "penalized"
+    if sign is LOST_SEED:
+        return witness.kind == "seeded"
+    return True
+
+
+def _is_held_to_facts(witness: Witness, reference: Exchange | None, pair: Pair) -> bool:
     if reference and not recalls(witness, reference):
         return False
     # Noise sends long reasoning down another path, after which only the facts can be compared.
     if witness.reasoning == "whole" or reference is None:
         return witness.kind == "facts"
     # With logprobs in hand, a changed fact is either a shift or a near tie.
-    return found.shift is None
+    return pair.shift is None
 
 
-def _against_reference(
-    witness: Witness, reference: Exchange, exchange: Exchange, habits: Habits, limit: float
-) -> Comparison:
-    found, signs, of_answer = deviation(reference, exchange), dict[Sign, str](), set[Sign]()
-    shift = found.shift if habits.repeats_logprobs else None
-    new, old = (_quoted(each, answer_only=found.same_reasoning) for each in (exchange, reference))
-    changed = "" if found.same_text else f"{new}, against {old} with no other load"
-    is_direct = witness.reasoning == "off" and bool(answer_of(witness, reference))
-    is_answer_compared = is_direct or (found.same_reasoning and bool(answer_of(witness, reference)))
-    if shift is not None:
-        moved = (
-            f"a likely token's logprob moved by {shift:.3g} at token {found.position + 1}, where batching "
-            f"explains {limit:.2g}; the text is {'the same' if found.same_text else 'another'}"
-        )
-        signs[LOGPROBS] = moved if shift > limit else ""
-        if is_direct or (is_answer_compared and found.reaches_answer):
-            of_answer.add(LOGPROBS)
-    if witness.kind == "penalized" and habits.is_greedy and shift is not None:
-        signs[LOST_PENALTY] = changed if is_beyond_a_tie(reference, exchange, PENALTY, shift) else ""
-    if (gap := length_gap(reference, exchange)) is not None:
-        lengths = f"`length` after {exchange.row.tokens} tokens, and after {reference.row.tokens} with no other load"
-        signs[OTHER_LENGTH] = lengths if gap else ""
-    if found.same_tokens:
-        signs[OTHER_TEXT] = changed
-    is_past_logprobs = shift is None or (is_answer_compared and LOGPROBS not in of_answer)
-    if witness.kind == "seeded" and shift is not None and shift < NOISELESS:
-        signs[LOST_SEED] = changed
-    elif (is_past_logprobs or witness.kind == "seeded") and any(text_of(reference.reply.first)):
-        signs[CHANGED] = changed
-        if is_answer_compared:
-            of_answer.add(CHANGED)
-    return Comparison(shift, signs, of_answer)
+def _needs_text(witness: Witness, so_far: Comparison, is_answer_compared: bool) -> bool:
+    """Noise changes texts, so they are compared only where the earlier relations have left something unseen."""
+    if witness.kind == "seeded":
+        return LOST_SEED not in so_far.signs
+    if so_far.shift is None:
+        return True
+    return is_answer_compared and LOGPROBS not in so_far.of_answer
