@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from loadchaos.checks.computation.witness_signs import COMPUTED_WRONGLY
 from loadchaos.data.finding import Finding
+from loadchaos.judge.relations import COMPUTED_WRONGLY
 
 _ALIKE_CAUSES = {sign.cause for sign in COMPUTED_WRONGLY}
 

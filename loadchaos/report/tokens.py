@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 from loadchaos.data.exchange import Exchange, Logprob, clip
 from loadchaos.data.finding import Reference
-from loadchaos.judge.deviation import deviation, shifts, text_of
+from loadchaos.judge.deviation import deviation, text_of
 from loadchaos.report.evidence import Excerpt, without_middle
 from loadchaos.report.text import plain
 
@@ -36,7 +36,7 @@ class TokenRow:
 def rows(reference: Reference, exchange: Exchange, most: int) -> list[TokenRow]:
     """Empty without logprobs. Of a long reply, those around the largest shift are kept."""
     old, new = reference.exchange.reply.first.logprobs, exchange.reply.first.logprobs
-    if not (moved := dict(shifts(reference.exchange, exchange))):
+    if not (moved := deviation(reference.exchange, exchange).shifts):
         return []
     limit, found = reference.limit, []
     for at, (before, after) in enumerate(list(zip_longest(old, new))[: max(moved) + 1 + _ROWS_AFTER]):

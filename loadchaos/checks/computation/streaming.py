@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from loadchaos.checks.computation.witness_named import first_new
-from loadchaos.checks.reply.sameness import essence
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, SentBothWays
-from loadchaos.data.exchange import clip
+from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Reference, SentOp, Symptom
 from loadchaos.judge.check import Occurrence, Said, ServerCheck, covered
-from loadchaos.judge.deviation import text_of
+from loadchaos.judge.deviation import deviation, text_of
+from loadchaos.judge.relations import same_text
 from loadchaos.judge.view import View
 
 SAME_BOTH_WAYS = Check(
@@ -25,11 +25,17 @@ PROMPTS = 2
 
 def differs(sent: SentBothWays) -> bool | None:
     """None if the server does not repeat itself, so that nothing can be told."""
-    exchanges = [*sent.whole, *sent.streamed]
-    whole, streamed = ({essence(each) for each in some} for some in (sent.whole, sent.streamed))
-    if any(each.row.outcome != "completed" for each in exchanges) or len(whole) > 1 or len(streamed) > 1:
+    if any(exchange.row.outcome != "completed" for exchange in [*sent.whole, *sent.streamed]):
         return None
-    return whole != streamed
+    for first, *repeats in sent.whole, sent.streamed:
+        if any(_texts_differ(first, repeat) for repeat in repeats):
+            return None
+    return _texts_differ(sent.whole[0], sent.streamed[0])
+
+
+def _texts_differ(one: Exchange, other: Exchange) -> bool:
+    """Neither is the reference here, and the relation says nothing of an empty reference. So both get that role."""
+    return bool(same_text.compare(deviation(one, other)) or same_text.compare(deviation(other, one)))
 
 
 class Streaming(ServerCheck):
