@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from loadchaos import apis
 from loadchaos.checks.computation import streaming
 from loadchaos.checks.computation.corruption import Corruption
+from loadchaos.checks.repeats import send_in_turn
 from loadchaos.data.events import Company, Manner, Probed, Referenced, Response, SentBothWays, Witness, Witnessed
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.op import Op
@@ -109,7 +110,7 @@ class References:
                     self._learn_attention(exchange.row)
                 if witness.kind == "seeded":
                     # Some servers take a seed and ignore it, as SGLang does under speculation.
-                    await self.send(witness, self.op_of(witness, "cold"), "cold", "idle")
+                    await self._repeat_idle(witness)
 
     def _learn_attention(self, row: Row) -> None:
         """A large witness is the one long prompt that is sent alone and uncached before a hunt sizes its rounds."""
@@ -152,12 +153,18 @@ class References:
         judge = self._history.judge.check(Corruption)
         if judge.floor.limit < MOST_LIMIT:
             return
-        cheap = [each for each in judge.usable() if each.kind != "seeded" and not each.is_large]
-        cheap.sort(key=lambda each: each.reasoning == "whole")
-        for number, witness in enumerate(islice(cycle(cheap[:_IDLE_PROMPTS]), _IDLE_REPEATS)):
-            if self._history.now() > deadline and number >= _IDLE_REPEATS // 2:
-                return
-            await self.send(witness, self.op_of(witness, "cold"), "cold", "idle")
+        cheap = [witness for witness in judge.usable() if witness.kind != "seeded" and not witness.is_large]
+        cheap.sort(key=lambda witness: witness.reasoning == "whole")
+        await send_in_turn(
+            self._repeat_idle,
+            cheap[:_IDLE_PROMPTS],
+            least=_IDLE_REPEATS // 2,
+            most=_IDLE_REPEATS,
+            goes_on=lambda _: self._history.now() <= deadline,
+        )
+
+    async def _repeat_idle(self, witness: Witness) -> None:
+        await self.send(witness, self.op_of(witness, "cold"), "cold", "idle")
 
     async def send_both_ways(self) -> None:
         """A second prompt is tried only if the first differs."""

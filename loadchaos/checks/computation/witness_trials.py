@@ -2,7 +2,6 @@
 
 from collections import Counter, deque
 from collections.abc import Callable
-from itertools import cycle, islice
 
 import trio
 from msgspec.structs import replace
@@ -11,6 +10,7 @@ from loadchaos import apis
 from loadchaos.checks.computation.corruption import Corruption
 from loadchaos.checks.computation.option_trials import THOUGHTS, learn_options
 from loadchaos.checks.computation.reference_trials import References, new_salt
+from loadchaos.checks.repeats import send_in_turn
 from loadchaos.data.events import FollowUpEnded, Manner, RepeatsEnded, Witness, WitnessesLeftOut
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Cue, Op
@@ -318,19 +318,30 @@ class Witnesses:
 
     async def repeat_alone(self, question: IsItRepeatable, within_s: float) -> None:
         """Each is first sent as it was, since an uncached send may overwrite the cache entry that is the evidence."""
-        references, deadline = self._references, self._history.now() + within_s
+        references, history = self._references, self._history
         for witness, op in question.sent:
             await references.send(witness, op, "warm", "alone", as_is=True)
-        manner: Manner = "cold" if references.options.cold_field else "warm"
-        for number, (witness, op) in enumerate(islice(cycle(question.sent), question.repeats + len(question.sent))):
-            if self._history.now() > deadline and number >= question.at_least + len(question.sent):
-                break
+
+        async def send_uncached(sent: tuple[Witness, Op]) -> None:
+            witness, op = sent
             cold = apis.with_extra(op, plan.cache_fields(references.options, new_salt(), cold=True))
-            await references.send(witness, cold, manner, "alone", as_is=True)
-        deadline = self._history.now() + within_s
-        for number, (witness, _) in enumerate(islice(cycle(question.sent), question.new_prompts)):
-            if self._history.now() > deadline and number >= question.at_least:
-                break
-            new = self._new_witness(witness.reasoning)
+            await references.send(
+                witness, cold, "cold" if references.options.cold_field else "warm", "alone", as_is=True
+            )
+
+        async def send_new_prompt(like: Witness) -> None:
+            new = self._new_witness(like.reasoning)
             await references.send(new, references.op_of(new, "cold"), "cold", "alone")
+
+        def has_time(_: int) -> bool:
+            return history.now() <= deadline
+
+        # The first uncached send of each witness is what its repeats are held against, so it does not count as one.
+        firsts, deadline = len(question.sent), history.now() + within_s
+        least, most = firsts + question.at_least, firsts + question.repeats
+        await send_in_turn(send_uncached, question.sent, least=least, most=most, goes_on=has_time)
+        witnesses, deadline = [witness for witness, _ in question.sent], history.now() + within_s
+        await send_in_turn(
+            send_new_prompt, witnesses, least=question.at_least, most=question.new_prompts, goes_on=has_time
+        )
         self._history.append(RepeatsEnded(self._history.now()))

@@ -8,6 +8,7 @@ import trio
 from loadchaos.apis import promises_of
 from loadchaos.checks.liveness import alive_trials
 from loadchaos.checks.liveness.canaries import CONFIRMATIONS, Canaries
+from loadchaos.checks.repeats import send_in_turn
 from loadchaos.data.events import CanariesEnded, CanaryAsked, CanaryRepeated
 from loadchaos.data.exchange import Exchange, answered
 from loadchaos.data.op import Op
@@ -44,11 +45,13 @@ async def ask_alone(target: Target, history: History, within_s: float = inf) -> 
 
 
 async def _repeat(target: Target, history: History, op: Op, answer: str) -> None:
-    replicas, exchanges = target.profile.target.replicas, list[Exchange]()
-    while len(exchanges) < CONFIRMATIONS * replicas:
-        exchanges.append(await target.ask(op))
-        if replicas == 1 and not history.judge.check(Canaries).objection(exchanges[-1], answer):
-            break
+    replicas = target.profile.target.replicas
+
+    def is_right_again(exchange: Exchange) -> bool:
+        # With several replicas, a right answer may have come from another one.
+        return replicas == 1 and not history.judge.check(Canaries).objection(exchange, answer)
+
+    exchanges = await send_in_turn(target.ask, [op], most=CONFIRMATIONS * replicas, settles=is_right_again)
     if not any(map(answered, exchanges)):
         await alive_trials.confirm_alive(target, history)
     history.append(CanaryRepeated(history.now(), exchanges, answer))
