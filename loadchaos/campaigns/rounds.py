@@ -126,11 +126,11 @@ class Rounds:
             nursery.start_soon(self.actions.follow, recipe)
             during_load.start_trials(nursery, self.target, self.history, recipe)
             if recipe.kind in ("load", "hunt"):
-                nursery.start_soon(witnesses.ride, recipe, self.figures.total, self.figures.run.probes)
+                nursery.start_soon(witnesses.send_beside_load, recipe, self.figures.total, self.figures.run.probes)
             try:
                 await self._watch_load()
                 await self.actions.close_windows()
-                await witnesses.wait_for_riders()
+                await witnesses.wait_until_ended()
             except ServerDownError:
                 is_down = True  # It is raised outside the nursery, so that it is not wrapped in a group.
             nursery.cancel_scope.cancel()

@@ -580,10 +580,10 @@ class Witness(Struct, frozen=True):
     """On a model that thinks: it turns that off, has room for all of it and for the answer, or ends inside it."""
 
 
-Manner = Literal["warm", "cold", "retry", "adapter"]
+Scenario = Literal["warm", "cold", "retry", "adapter"]
 """`warm` may hit the cache, and `cold` cannot. `retry` follows its own cancelled first try, and `adapter` follows the
 same prompt on another adapter."""
-Company = Literal["idle", "gentle", "load", "alone"]
+LoadLevel = Literal["idle", "gentle", "load", "alone"]
 """`idle` and `gentle` come before the load, singly and four at a time. `alone` is the control of a suspicion."""
 
 
@@ -598,8 +598,8 @@ class Witnessed(Event):
     """A witness was sent again. Its op and its row are those of the request with this key."""
 
     witness: Witness
-    manner: Manner
-    company: Company
+    manner: Scenario
+    company: LoadLevel
     key: str
     response: Response
     is_repeat: bool = False

@@ -65,7 +65,7 @@ def _has_thought(exchange: Exchange) -> bool:
     return bool(choice.reasoning.strip()) or is_unseen or bool(usage and usage.reasoning_tokens)
 
 
-def _trial(references: References, target: Target, *, must_hit: bool = False) -> Witness:
+def _new_streamed_witness(references: References, target: Target, *, must_hit: bool = False) -> Witness:
     witness = references.new_family(must_hit=must_hit).member(0, references.options, plain=True)
     streamed = apis.with_streaming(witness.op, True, wants_usage=not target.baseline.refuses("usage"))
     return replace(witness, op=streamed)
@@ -78,10 +78,11 @@ def _limited(target: Target, op: Op, tokens: int) -> Op:
 async def _first_served(references: References, target: Target) -> tuple[Witness, Exchange]:
     """Tries a witness with fewer and fewer optional fields. The options are left as those of the last try."""
     refuses_logprobs = target.baseline.refuses("logprobs") or "logprobs" in target.profile.hunt.exclude
-    for logprobs in (False,) if refuses_logprobs else (True, False):
+    with_logprobs = [False] if refuses_logprobs else [True, False]
+    for logprobs in with_logprobs:
         for cold_field in ("cache_salt", ""):
             references.options = Options(logprobs, cold_field)
-            witness = _trial(references, target)
+            witness = _new_streamed_witness(references, target)
             exchange = await target.ask(_limited(target, references.op_of(witness, "retry"), _TRIAL_TOKENS))
             if _is_served(exchange):
                 return witness, exchange
@@ -105,10 +106,11 @@ def _has_hidden_tokens(exchange: Exchange) -> bool:
 
 
 async def _measure_thinking(
-    target: Target, op: Op, glance: Exchange, switch: Json, run_s: float
+    target: Target, op: Op, short_try: Exchange, switch: Json, run_s: float
 ) -> tuple[Thinking, Exchange]:
     """Lets the model think about one witness for as long as the run could afford for each. Returns that reply too."""
-    baseline, share = target.baseline, _SHARE_WITH_SWITCH if switch else _SHARE_WITHOUT
+    baseline = target.baseline
+    share = _SHARE_WITH_SWITCH if switch else _SHARE_WITHOUT
     affordable_s = min(_LONGEST_THOUGHT_S, share * run_s / THOUGHTS)
     most = min(_MOST_THOUGHT_TOKENS, room_of(baseline) // 2)
     limit = max(_DIRECT_TOKENS, min(int(affordable_s / baseline.gap_s), most))
@@ -123,11 +125,11 @@ async def _measure_thinking(
         tokens=tokens,
         seconds=seconds,
         room=min(most, max(_ROOM_FACTOR * tokens, baseline.reasoning_tokens)) if is_reached else 0,
-        is_shown=bool(choice.reasoning or glance.reply.first.reasoning or glance.reply.first.logprobs),
-        has_logprobs=bool(glance.reply.first.logprobs),
-        is_unlimited=_has_thought(glance) and glance.reply.first.reached_answer,
+        is_shown=bool(choice.reasoning or short_try.reply.first.reasoning or short_try.reply.first.logprobs),
+        has_logprobs=bool(short_try.reply.first.logprobs),
+        is_unlimited=_has_thought(short_try) and short_try.reply.first.reached_answer,
     )
-    return thinking, exchange if _is_served(exchange) else glance
+    return thinking, exchange if _is_served(exchange) else short_try
 
 
 async def _learn_cache(references: References, target: Target, history: History, within_s: float) -> None:
@@ -146,10 +148,14 @@ async def _learn_cache(references: References, target: Target, history: History,
     if hit_source(trial, SOME_SHARE) == "times":
         trials.append((await _resend(references, target, sender))[1])
     history.append(WitnessResent(history.now(), trials))
-    if (source := source_of_hits(trials)) is None:
+    source = source_of_hits(trials)
+    if source is None:
         return
-    takes_salt = references.options.cold_field == "cache_salt"
-    for field in ("cache_salt", "cache_prompt") if takes_salt else ("cache_prompt",):
+    # A server may take a field and ignore it, so each is kept only if it makes the cached witness miss.
+    fields = ["cache_prompt"]
+    if references.options.cold_field == "cache_salt":
+        fields.insert(0, "cache_salt")
+    for field in fields:
         references.options = replace(references.options, cold_field=field)
         again = await sender.send(references.op_of(witness, "cold"))
         is_hit = hit(replace(trial, sends=[trial.sends[0], again]), source, SOME_SHARE)
@@ -160,7 +166,7 @@ async def _learn_cache(references: References, target: Target, history: History,
 
 async def _resend(references: References, target: Target, sender: PrefixSender) -> tuple[Witness, PrefixTrial]:
     """A new witness, sent until it hits, and at most as often as a prefix had to be sent in the baseline."""
-    witness, cache = _trial(references, target, must_hit=True), target.baseline.cache
+    witness, cache = _new_streamed_witness(references, target, must_hit=True), target.baseline.cache
     witness = replace(witness, op=apis.with_limit(witness.op, 1))
     op, sends = references.op_of(witness, "retry"), 1 + max(1, cache.misses_first if cache else 0)
     trial = PrefixTrial([], sender.short_s, apis.prompt_tokens(op))

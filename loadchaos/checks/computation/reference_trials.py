@@ -1,4 +1,9 @@
-"""What do witnesses give on the idle server, and how far does gentle load move them?"""
+"""What do witnesses give on the idle server, and how far does gentle load move them?
+
+Witnesses come in families, whose prompts differ in one fact. Each is first computed alone and uncached, which gives its
+reference. A `cache_salt` then decides which cache a later send meets: a family shares one salt for its warm sends, and
+every other send gets a new one.
+"""
 
 import random
 from itertools import count, cycle, islice
@@ -10,7 +15,7 @@ from loadchaos import apis
 from loadchaos.checks.computation import streaming
 from loadchaos.checks.computation.corruption import Corruption
 from loadchaos.checks.repeats import send_in_turn
-from loadchaos.data.events import Company, Manner, Probed, Referenced, Response, SentBothWays, Witness, Witnessed
+from loadchaos.data.events import LoadLevel, Probed, Referenced, Response, Scenario, SentBothWays, Witness, Witnessed
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.op import Op
 from loadchaos.judge.history import History
@@ -53,39 +58,46 @@ class References:
         number = next(self._unreferenced) if number is None else number
         return Family(number, self.rng, self._target.baseline, self._target.profile.hunt, must_hit=must_hit)
 
-    def op_of(self, witness: Witness, manner: Manner) -> Op:
+    def new_witness(self, reasoning: Reasoning) -> Witness:
+        """One with a new prompt, and so with no reference."""
+        return self.new_family().member(0, self.options, plain=True, reasoning=reasoning)
+
+    def op_of(self, witness: Witness, scenario: Scenario) -> Op:
         family = witness.id // Family.MEMBERS
         if witness.id < 0 and len(self._salts) > _MOST_SALTS:
             self._salts = {kept: salt for kept, salt in self._salts.items() if kept >= 0 or kept == family}
-        if manner == "warm" and (family not in self._salts or self.rng.randrange(_SALT_LIFE) == 0):
+        if scenario == "warm" and (family not in self._salts or self.rng.randrange(_SALT_LIFE) == 0):
             self._salts[family] = new_salt()
-        salt = self._salts[family] if manner == "warm" else new_salt()
-        return apis.with_extra(witness.op, cache_fields(self.options, salt, cold=manner == "cold"))
+        salt = self._salts[family] if scenario == "warm" else new_salt()
+        return apis.with_extra(witness.op, cache_fields(self.options, salt, cold=scenario == "cold"))
 
     async def send(
-        self, witness: Witness, op: Op, manner: Manner, company: Company, *, as_is: bool = False
+        self, witness: Witness, op: Op, scenario: Scenario, load_level: LoadLevel, *, as_is: bool = False
     ) -> Exchange:
-        within_s = self._target.patience_s(op) * (_PATIENCE_UNDER_LOAD if company == "load" else 1)
-        is_repeat = company == "load" and self._is_repeat(witness, op, manner)
+        within_s = self._target.patience_s(op)
+        if load_level == "load":
+            within_s *= _PATIENCE_UNDER_LOAD
+        is_repeat = load_level == "load" and self._is_repeat(witness, op, scenario)
         exchange, history = await self._target.prober.ask(op, within_s, as_is=as_is), self._history
-        if manner == "warm" and witness.id >= 0:
+        if scenario == "warm" and witness.id >= 0:
             self._last_warm[witness.id] = op
         if not self.file_if_faulty(exchange):
             bare, response = replace(witness, op=Op({})), Response.of(exchange, raw=False)
-            history.append(Witnessed(history.now(), bare, manner, company, exchange.row.key, response, is_repeat))
+            history.append(Witnessed(history.now(), bare, scenario, load_level, exchange.row.key, response, is_repeat))
         return exchange
 
-    def _is_repeat(self, witness: Witness, op: Op, manner: Manner) -> bool:
+    def _is_repeat(self, witness: Witness, op: Op, scenario: Scenario) -> bool:
         """Whether the cache that this request reads has been sent its prompt before."""
-        if manner == "retry" or (witness.id >= 0 and not self.options.cold_field):
+        if scenario == "retry" or (witness.id >= 0 and not self.options.cold_field):
             return True
         earlier = self._last_warm.get(witness.id)
-        return manner == "warm" and earlier is not None and apis.share_a_cache(earlier, op)
+        return scenario == "warm" and earlier is not None and apis.share_a_cache(earlier, op)
 
     def file_if_faulty(self, exchange: Exchange) -> bool:
         """A reply that a check of single replies objects to is that check's finding."""
         history = self._history
-        if is_faulty := any(each.confidence == "certain" for each in history.view.symptoms_of(exchange)):
+        is_faulty = any(symptom.confidence == "certain" for symptom in history.view.symptoms_of(exchange))
+        if is_faulty:
             history.append(Probed(history.now(), exchange))
         return is_faulty
 
@@ -115,21 +127,22 @@ class References:
     def _learn_attention(self, row: Row) -> None:
         """A large witness is the one long prompt that is sent alone and uncached before a hunt sizes its rounds."""
         baseline = self._target.baseline
-        if row.prompt_tokens > 2 * PREFILL_TOKENS:
-            waited_s = (row.first or (row.end or 0) - row.tokens * baseline.gap_s) - row.sent - baseline.ttft_s
-            self._target.learn(
-                attention_s=max(0, waited_s / row.prompt_tokens - baseline.prefill_s) / row.prompt_tokens
-            )
+        if row.prompt_tokens <= 2 * PREFILL_TOKENS:
+            return
+        # A reply that is not streamed does not show its first token, so the time of its generation is taken off.
+        first_token_at = row.first or (row.end or 0) - row.tokens * baseline.gap_s
+        per_token_s = (first_token_at - row.sent - baseline.ttft_s) / row.prompt_tokens
+        self._target.learn(attention_s=max(0, per_token_s - baseline.prefill_s) / row.prompt_tokens)
 
     async def measure_noise(self, deadline: float, overtime_s: float) -> None:
         """Batches, warm and cold, with no cancels and no pressure on the cache. Repeats alone show no noise."""
         witnesses = self._history.judge.check(Corruption).usable()
         self.rng.shuffle(witnesses)
         # The large ones go last, since on a slow server one of them takes all the time there is.
-        witnesses.sort(key=lambda each: each.is_large)
+        witnesses.sort(key=lambda witness: witness.is_large)
         # Those that think more than the usual ones go first, so that the short ones run beside them.
-        usual = [each for each in witnesses if each.reasoning == self.options.usual_reasoning]
-        longer = [each for each in witnesses if each.reasoning != self.options.usual_reasoning]
+        usual = [witness for witness in witnesses if witness.reasoning == self.options.usual_reasoning]
+        longer = [witness for witness in witnesses if witness.reasoning != self.options.usual_reasoning]
         queue = enumerate([*longer, *islice(cycle(usual), _MOST_GENTLE)])
         # Each witness has a salt of its own here. Relatives that met in a faulty cache would raise the noise floor.
         salts = {witness.id: new_salt() for witness in witnesses}
@@ -137,12 +150,12 @@ class References:
         async def client(delay_s: float) -> None:
             await trio.sleep(delay_s)
             for number, witness in queue:
-                if self._history.now() > deadline + (overtime_s if number < len(longer) + _LEAST_GENTLE else 0):
+                is_essential = number < len(longer) + _LEAST_GENTLE
+                if self._history.now() > (deadline + overtime_s if is_essential else deadline):
                     return
-                op = apis.with_extra(
-                    witness.op, cache_fields(self.options, salts[witness.id], cold=number < len(witnesses))
-                )
-                await self.send(witness, op, "cold" if number < len(witnesses) else "warm", "gentle")
+                is_first_send = number < len(witnesses)
+                op = apis.with_extra(witness.op, cache_fields(self.options, salts[witness.id], cold=is_first_send))
+                await self.send(witness, op, "cold" if is_first_send else "warm", "gentle")
 
         async with trio.open_nursery() as nursery:
             for number in range(min(_GENTLE_CLIENTS, self._target.profile.hunt.max_concurrency)):
@@ -167,24 +180,29 @@ class References:
         await self.send(witness, self.op_of(witness, "cold"), "cold", "idle")
 
     async def send_both_ways(self) -> None:
-        """A second prompt is tried only if the first differs."""
-        baseline, reasoning = (
-            self._target.baseline,
-            next(iter(self.options.other_reasoning), self.options.usual_reasoning),
-        )
+        """Twice streamed and twice whole. A second prompt is tried only if the first differs."""
+        # Witnesses that think are preferred, since a stream has its own code to part reasoning from content.
+        reasoning = next(iter(self.options.other_reasoning), self.options.usual_reasoning)
         usable = self._history.judge.check(Corruption).usable()
-        plain = [each for each in usable if each.kind == "facts" and each.reasoning == reasoning]
+        plain = [witness for witness in usable if witness.kind == "facts" and witness.reasoning == reasoning]
         for witness in plain[: streaming.PROMPTS]:
-            op = self.op_of(witness, "retry")
-            if reasoning != "whole":
-                tokens = _BOTH_WAYS_TOKENS + min(baseline.reasoning_tokens, _MOST_REASONING)
-                op = apis.with_limit(op, min(tokens, self._target.profile.hunt.max_tokens or tokens))
-            op, ways = replace(op, all_logprobs=False), {False: list[Exchange](), True: list[Exchange]()}
-            await self._target.ask(apis.with_limit(op, 1))  # From here on, all four meet the same cache.
-            for streamed in self.rng.sample([False, False, True, True], 4):
-                ways[streamed].append(
-                    await self._target.ask(apis.with_streaming(op, streamed, wants_usage=not baseline.refuses("usage")))
-                )
-            self._history.append(sent := SentBothWays(self._history.now(), ways[False], ways[True]))
+            sent = await self._send_both_ways(witness)
+            self._history.append(sent)
             if not streaming.differs(sent):
                 return
+
+    async def _send_both_ways(self, witness: Witness) -> SentBothWays:
+        target, baseline = self._target, self._target.baseline
+        op = replace(self.op_of(witness, "retry"), all_logprobs=False)
+        if witness.reasoning != "whole":
+            tokens = _BOTH_WAYS_TOKENS + min(baseline.reasoning_tokens, _MOST_REASONING)
+            op = apis.with_limit(op, min(tokens, target.profile.hunt.max_tokens or tokens))
+        await target.ask(apis.with_limit(op, 1))  # From here on, all four meet the same cache.
+        whole, streamed = list[Exchange](), list[Exchange]()
+        for is_streamed in self.rng.sample([False, False, True, True], 4):
+            exchange = await target.ask(apis.with_streaming(op, is_streamed, wants_usage=not baseline.refuses("usage")))
+            if is_streamed:
+                streamed.append(exchange)
+            else:
+                whole.append(exchange)
+        return SentBothWays(self._history.now(), whole, streamed)

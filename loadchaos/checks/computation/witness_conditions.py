@@ -76,7 +76,9 @@ class _Waiting:
 def source_of_hits(trials: list[PrefixTrial]) -> CacheSource | None:
     """What showed that a witness which was sent twice hit the cache. One slow first send proves nothing."""
     source = hit_source(trials[0], SOME_SHARE)
-    return None if source == "times" and learned(trials) is None else source
+    if source == "times" and learned(trials) is None:
+        return None
+    return source
 
 
 class Conditions:
@@ -92,7 +94,8 @@ class Conditions:
 
     def learn_cache(self, trials: list[PrefixTrial]) -> None:
         cache = learned(trials)
-        self._source, self._saved_s = source_of_hits(trials), cache.saved_s if cache else 0.0
+        self._source = source_of_hits(trials)
+        self._saved_s = cache.saved_s if cache else 0.0
         self._least_tokens = max(self._view.baseline.hit_tokens, trials[0].sends[0].row.prompt_tokens // 2)
 
     def count(self, condition: str, blind: Container[Sign]) -> int:
@@ -109,7 +112,7 @@ class Conditions:
         The counters are read after the fact, so the set may still gain a preemption.
         """
         row, view = exchange.row, self._view
-        left = [each.row.left for each in view.traffic.since(row.sent - _NEAR_S) if each.row.left]
+        left = [request.row.left for request in view.traffic.since(row.sent - _NEAR_S) if request.row.left]
         is_hit = self._is_hit(event, row)
         shown = {
             "": True,
@@ -120,8 +123,11 @@ class Conditions:
             ADAPTER: event.manner == "adapter" and bool(view.baseline.of(promises_of(exchange.op).model).adapter_names),
         }
         self._shown.update((name, signs) for name, holds in shown.items() if holds)
+        may_have_hit = is_hit
+        if is_hit is None:
+            may_have_hit = event.is_repeat or event.manner != "cold"
         may_have_met = {
-            CACHE_HIT: (event.is_repeat or event.manner != "cold") if is_hit is None else is_hit,
+            CACHE_HIT: may_have_hit,
             CANCEL: bool(left),
             RETRY: event.manner == "retry",
             PREEMPTION: self._preemptions.rose_since(row.sent - _NEAR_S),
@@ -133,7 +139,8 @@ class Conditions:
         return possible
 
     def _may_hit(self, event: Witnessed, row: Row) -> bool:
-        return event.is_repeat and not 0 < row.prompt_tokens < self._least_tokens
+        is_too_short = 0 < row.prompt_tokens < self._least_tokens
+        return event.is_repeat and not is_too_short
 
     def _is_hit(self, event: Witnessed, row: Row) -> bool | None:
         """None if the reply itself does not tell."""

@@ -34,7 +34,7 @@ def same_mark(named: Iterable[Symptom], reference: Exchange | None, exchange: Ex
     """
     if reference is None:
         return None
-    old, new = ("".join(text_of(each.reply.first)) for each in (reference, exchange))
+    old, new = ("".join(text_of(side.reply.first)) for side in (reference, exchange))
     rest = new[common_length(old, new) :].strip()
     for symptom in named:
         if symptom.mark and rest and (rest.startswith(symptom.mark) or symptom.mark.startswith(rest)):

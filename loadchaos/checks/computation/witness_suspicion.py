@@ -1,4 +1,10 @@
-"""When do deviations become a suspicion, and what do repeats with no other load make of it?"""
+"""When do deviations become a suspicion, and what do repeats with no other load make of it?
+
+Healthy servers deviate too, so one deviation proves nothing. `weigh` counts the recent witnesses that show a sign, and
+raises a suspicion if they are more than noise explains. The deviating requests are then repeated with no other load.
+If the repeats vary as well, the server is excused. If they agree with each other, the load caused the deviations, and
+`needs_of` says which condition all of those had met.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -25,6 +31,8 @@ _EXCUSING_SHARE = 1 / 3
 """Load is not the cause if repeats with no load deviate at this share of the rate under load, or of one in two."""
 _TITLE_CHANCE, _IDENTITY_CHANCE = 0.05, 0.001
 """A condition is needed if the deviants would all meet it this rarely by chance. Telling faults apart takes more."""
+_NEARLY_ALL = 0.9
+"""One deviant in ten may be noise, or may have read what another left in the cache."""
 _REASONING = "whole", "cut"
 """The groups of the witnesses that think. They may be few, and the only ones that a fault hits."""
 
@@ -59,20 +67,24 @@ class Suspicion:
 
     sign: Sign
     group: str
+    """The condition, or the kind of reasoning, of the witnesses that were weighed; empty for all of them."""
     deviants: list[Seen]
     out_of: int
     """The witnesses of the group, up to the last that deviated."""
     clean_since: int = 0
+    """The witnesses of the group after the last that deviated."""
     repeats: int = 0
     unrepeatable: int = 0
+    """Of the repeats with no other load, those that differed from the first one."""
     new_prompts: int = 0
     new_wrong: int = 0
     """Of the witnesses with new facts that were sent alone, those that got one wrong."""
     anchors: dict[tuple[int, str], tuple[Exchange, bool]] = field(default_factory=dict)
-    """The first repeat of each witness in each manner, and whether it deviated."""
+    """The first repeat of each witness in each scenario, and whether it deviated."""
     wrong_alone: Counter[str] = field(default_factory=Counter)
-    """By manner, the witnesses that were right as references and are wrong now."""
+    """By scenario, the witnesses that were right as references and are wrong now."""
     asked_at_count: int = 0
+    """How many deviants there were when they were last repeated. Only a further one is worth more repeats."""
 
     def add(self, seen: Seen) -> None:
         if seen.signs.get(self.sign):
@@ -140,7 +152,8 @@ def _tiers(sign: Sign, peers: list[Seen], share: float) -> Iterator[tuple[list[S
     if sign is not LOGPROBS:
         yield deviants, share
     elif deviants:
-        ratios, is_capped = [seen.ratio for seen in peers], any(seen.limit >= noise.MOST_LIMIT for seen in deviants)
+        ratios = [seen.ratio for seen in peers]
+        is_capped = any(seen.limit >= noise.MOST_LIMIT for seen in deviants)
         for multiple, usual in noise.TAIL:
             tolerated = noise.tolerated_share(ratios, multiple, usual, is_capped=is_capped)
             yield [seen for seen in deviants if seen.ratio > multiple], tolerated
@@ -158,14 +171,16 @@ def _share_that_met(condition: str, witnesses: Sequence[Seen]) -> float:
 def needs_of(suspicion: Suspicion, recent: Sequence[Seen]) -> list[str]:
     """The conditions that every deviant met, where enough witnesses without them were clean for that to tell."""
     deviants, peers = suspicion.deviants, [seen for seen in recent if suspicion.sign in seen.signs]
-    needs = [
-        name
-        for name in CONDITIONS
-        if _share_that_met(name, deviants) == 1 and _share_that_met(name, peers) ** len(deviants) < _TITLE_CHANCE
-    ]
+    needs = []
+    for name in CONDITIONS:
+        by_chance = _share_that_met(name, peers) ** len(deviants)
+        if _share_that_met(name, deviants) == 1 and by_chance < _TITLE_CHANCE:
+            needs.append(name)
     if suspicion.wrong_alone["warm"] and not suspicion.wrong_alone["cold"] and CACHE_HIT not in needs:
         needs.append(CACHE_HIT)
-    return [name for name in needs if name != CANCEL or RETRY not in needs]
+    if RETRY in needs and CANCEL in needs:
+        needs.remove(CANCEL)  # A retry follows a cancel, so it says both.
+    return needs
 
 
 def proven_needs(sign: Sign, recent: Sequence[Seen]) -> dict[str, bool]:
@@ -181,8 +196,8 @@ def proven_needs(sign: Sign, recent: Sequence[Seen]) -> dict[str, bool]:
         if name == CANCEL or len(deviants) < LEAST_PROMPTS:
             continue
         met = sum(name in seen.conditions for seen in deviants)
-        # One deviant in ten may be noise, or may have read what another left in the cache.
-        if met >= 0.9 * len(deviants) and at_least(met, len(deviants), _share_that_met(name, peers)) < _IDENTITY_CHANCE:
+        by_chance = at_least(met, len(deviants), _share_that_met(name, peers))
+        if met >= _NEARLY_ALL * len(deviants) and by_chance < _IDENTITY_CHANCE:
             needs[name] = True
         elif len(deviants) - met >= max(LEAST_PROMPTS, len(deviants) / 4):
             needs[name] = False

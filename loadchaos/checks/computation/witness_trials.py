@@ -1,7 +1,11 @@
-"""Is a request computed the same under load as alone? Witnesses are sent beside the load, to compare."""
+"""Is a request computed the same under load as alone? Witnesses are sent beside the load, to compare.
+
+This file only sends; `corruption.py` judges what comes back. Before the load, `prepare` computes the references and
+measures the noise. `send_beside_load` then runs a few clients, each of which sends one witness after another while the
+token budget allows. After a round, `follow_up` and `repeat_alone` answer the check's questions.
+"""
 
 from collections import Counter, deque
-from collections.abc import Callable
 
 import trio
 from msgspec.structs import replace
@@ -10,8 +14,10 @@ from loadchaos import apis
 from loadchaos.checks.computation.corruption import Corruption
 from loadchaos.checks.computation.option_trials import THOUGHTS, learn_options
 from loadchaos.checks.computation.reference_trials import References, new_salt
+from loadchaos.checks.computation.witness_budget import TokenBudget
+from loadchaos.checks.computation.witness_choice import Chooser, LoadTraits
 from loadchaos.checks.repeats import send_in_turn
-from loadchaos.data.events import FollowUpEnded, Manner, RepeatsEnded, Witness, WitnessesLeftOut
+from loadchaos.data.events import FollowUpEnded, RepeatsEnded, Scenario, Witness, WitnessesLeftOut
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Cue, Op
 from loadchaos.data.questions import IsItRepeatable
@@ -33,17 +39,20 @@ _HUNT_SHARE, _LOAD_SHARE = 0.26, 0.1
 _EAGER_FOR = 1000
 """After so many clean witnesses, they are sent only every `_SLOW_EVERY_S`, to keep a night's record small."""
 _SLOW_EVERY_S = 5.0
-_USUAL_RIDERS, _MOST_RIDERS = 3, 5
+_USUAL_CLIENTS, _MOST_CLIENTS = 3, 5
 """Witnesses in flight at once, in a hunt."""
-_FOLLOW_UP, _FOLLOW_UP_CLIENTS, _MOST_EXTENSIONS = 400, 6, 3
-_PRESSURE = 0.85
-"""With this share of the KV cache in use, long witnesses are preferred, since those get preempted."""
+_FOLLOW_UP_REQUESTS, _FOLLOW_UP_CLIENTS, _MOST_EXTENSIONS = 400, 6, 3
 _LARGE_SHARE = 0.4
-"""Where only large witnesses can be seen to hit the cache, they get this share of the witnesses' prompt tokens."""
-_LAST_RIDER_S = 10.0
-_LIKE_THE_LEAD_CHANCE = 0.6
-"""After a deviation, so many witnesses think as that one did, since a fault may need the reasoning."""
-_RETRY_CHANCE, _NEIGHBOUR_CHANCE, _KNOWN_TEXT_CHANCE = 0.5, 0.15, 0.08
+"""Witnesses with long prompts are sent while all witnesses together have used less than this part of their share."""
+_LAST_WITNESS_S = 10.0
+"""After the load, the witnesses that are still in flight get this long to end."""
+_RETRY_NOW_CHANCE = 0.5
+"""A cancelled witness is sent again at once with this chance, and otherwise with this chance at each later turn."""
+_NEIGHBOUR_CHANCE = 0.15
+"""So many witnesses directly follow a sampled request, and may take over the place in the batch that it frees."""
+_KNOWN_TEXT_CHANCE = 0.08
+"""So many turns go to a request whose text a grammar forces, which needs no reference."""
+_POLL_S = 0.05
 
 
 class Witnesses:
@@ -52,41 +61,53 @@ class Witnesses:
         self._target, self._history, self._judge = target, history, history.judge.check(Corruption)
         self._references = References(target, history)
         self._rng = self._references.rng
-        self._is_ready = self._affords_large = False
-        self._is_load_seeded = self._is_overfilling = self._cancels_prefills = False
-        self._riding = self._sent = self._spent_on_large = 0
-        self._unretried: deque[tuple[Witness, Op]] = deque(maxlen=_MOST_RIDERS)
-        """Those that were cancelled, and are yet to be sent again."""
-        self._prepared, self._spent = Tally(), Tally()
-        """The tokens of the references, and of the witnesses under load."""
+        self._budget = TokenBudget()
+        self._chooser = Chooser(target, self._judge, self._references, self._budget)
+        self._is_ready = False
+        self._in_flight = self._sent = 0
+        self._awaiting_retry: deque[tuple[Witness, Op]] = deque(maxlen=_MOST_CLIENTS)
+        """The witnesses that were cancelled, and are yet to be sent again."""
 
     async def prepare(self, seconds: float) -> None:
         """On the idle server, before a load that is planned to take this long."""
-        target, history, references, baseline = self._target, self._history, self._references, self._target.baseline
-        if baseline.why_not_greedy:
-            why = f"replies can be compared only under greedy decoding, and {baseline.why_not_greedy}"
-            history.append(WitnessesLeftOut(history.now(), why))
+        began = self._history.now()
+        why_not = await self._prepare(seconds)
+        if why_not:
+            self._history.append(WitnessesLeftOut(began, why_not))
             return
-        each_s = plan.prompt_tokens(baseline, target.profile.hunt) * baseline.prefill_s + 12 * baseline.gap_s
+        self._is_ready = True
+        for request in self._history.view.traffic.since(began):
+            self._budget.add_reference(request.row)
+
+    async def _prepare(self, seconds: float) -> str:
+        """Returns why no witness can be sent, or an empty text."""
+        target, baseline = self._target, self._target.baseline
+        if baseline.why_not_greedy:
+            return f"replies can be compared only under greedy decoding, and {baseline.why_not_greedy}"
+        request_s = plan.prompt_tokens(baseline, target.profile.hunt) * baseline.prefill_s + 12 * baseline.gap_s
         # After hidden reasoning, the wait for a first token is mostly the reasoning, which has a budget of its own.
         if "thinks-unseen" not in baseline.habits:
-            each_s += baseline.ttft_s
-        least_s, began = max(_LEAST_PREPARING_S, _LEAST_REQUESTS * each_s), history.now()
+            request_s += baseline.ttft_s
+        least_s = max(_LEAST_PREPARING_S, _LEAST_REQUESTS * request_s)
         if least_s > _MOST_SHARE * seconds:
-            why = f"it needs a load of {least_s / _MOST_SHARE:.0f} s or more on this server; give a longer --duration"
-            history.append(WitnessesLeftOut(began, why))
-            return
+            return f"it needs a load of {least_s / _MOST_SHARE:.0f} s or more on this server; give a longer --duration"
         budget_s = max(least_s, min(_USUAL_SHARE * seconds, _LONGEST_PREPARING_S))
         target.status.phase = f"computing reference replies (1 of 2, about {budget_s:.0f} s in all)"
-        if why := await learn_options(references, target, history, seconds, budget_s):
-            history.append(WitnessesLeftOut(began, why))
-            return
+        why_not = await learn_options(self._references, target, self._history, seconds, budget_s)
+        if not why_not:
+            await self._compute_references(budget_s)
+        return why_not
+
+    async def _compute_references(self, budget_s: float) -> None:
+        target, history, references = self._target, self._history, self._references
         # The time for reasoning comes on top of the budget, and `learn_options` has seen to it that the run has it.
         start, thought_s, options = history.now(), self._thought_s, references.options
         if options.usual_reasoning == "whole":
             budget_s += THOUGHTS * thought_s
-        for number in range(plan.FAMILIES):
-            await references.add_family(start + budget_s * (0.5 if number else 2))
+        # Nothing can be compared without the first family, so that one may overrun the budget.
+        await references.add_family(start + 2 * budget_s)
+        for _ in range(plan.FAMILIES - 1):
+            await references.add_family(start + budget_s / 2)
         for reasoning in options.other_reasoning:
             before = history.now()
             await references.add_reasoning_family(reasoning, before + budget_s + THOUGHTS * thought_s)
@@ -97,10 +118,6 @@ class Witnesses:
         await references.measure_noise(start + 0.85 * budget_s + thought_s, overtime_s=budget_s / 2 + thought_s)
         await references.repeat_if_noisy(history.now() + budget_s / 2)
         await references.send_both_ways()
-        self._is_ready = True
-        for request in history.view.traffic.since(began):
-            self._prepared.prompt_tokens += request.row.prompt_tokens - (request.row.cached_tokens or 0)
-            self._prepared.tokens += request.row.tokens
 
     @property
     def _thought_s(self) -> float:
@@ -108,184 +125,119 @@ class Witnesses:
         thinking = self._references.options.thinking
         return thinking.seconds if thinking and thinking.room else 0.0
 
-    def _is_within(self, share: float, load: Tally, probes: Tally, *, prompts_only: bool = False) -> bool:
-        """The references use up at most half of the share, so that witnesses are sent from the first round on."""
-
-        def fits(count: Callable[[Tally], int]) -> bool:
-            prepared, spent = count(self._prepared), count(self._spent)
-            other_probes = max(0, count(probes) - prepared - spent)
-            return spent + min(prepared, spent) < share * (count(load) + other_probes)
-
-        return fits(lambda tally: tally.prompt_tokens + tally.tokens) and (
-            prompts_only or fits(lambda tally: tally.tokens)
-        )
-
-    async def ride(self, recipe: Recipe, load: Tally, probes: Tally) -> None:
+    async def send_beside_load(self, recipe: Recipe, load: Tally, probes: Tally) -> None:
         """Send witnesses for as long as the load goes on. The tallies are the run's so far, and grow meanwhile."""
-        in_hunt = self._target.profile.hunts
-        self._is_overfilling = "overfill-cache" in recipe.ingredients
-        self._cancels_prefills = "cancelled-prefills" in recipe.ingredients
-        self._is_load_seeded = any(each.ingredients.get("seed") for each in recipe.workloads)
-
-        def goes_on() -> bool:
-            # A deep round's requests all start at once, so most of it passes after its sending has ended.
-            return bool(self._pool.playing) if recipe.kind == "hunt" else self._pool.sending
-
-        async def rider(number: int) -> None:
-            while goes_on():
-                share = _HUNT_SHARE if in_hunt or self._judge.is_suspicious else _LOAD_SHARE
-                # Moments with a full cache or a lead are few, so witnesses then borrow from the rest of the run.
-                is_urgent = in_hunt and (self._is_under_pressure() or self._judge.is_suspicious)
-                is_spare = number >= _USUAL_RIDERS and not is_urgent
-                is_within = self._is_within(share * (2 if is_urgent else 1), load, probes if in_hunt else Tally())
-                if is_spare or self._pool.is_paused or not is_within:
-                    await trio.sleep(0.05)
-                    continue
-                self._affords_large = self._is_within(
-                    share * (1 if self._cancels_prefills else 0.4), load, Tally(), prompts_only=True
-                )
-                self._riding += 1
-                try:
-                    await self._send_one()
-                finally:
-                    self._riding -= 1
-                with trio.move_on_after(
-                    _SLOW_EVERY_S if self._sent > _EAGER_FOR and not self._judge.is_suspicious else 0
-                ):
-                    while goes_on():
-                        await trio.sleep(0.05)
-
+        if not self._is_ready:
+            return
+        profile = self._target.profile
+        self._chooser.load = LoadTraits(
+            has_seeds=any(workload.ingredients.get("seed") for workload in recipe.workloads),
+            overfills_cache="overfill-cache" in recipe.ingredients,
+            cancels_prefills="cancelled-prefills" in recipe.ingredients,
+            affords_large=self._chooser.load.affords_large,
+        )
+        clients = 1
+        if profile.hunts:
+            clients = max(1, min(_MOST_CLIENTS, profile.hunt.max_concurrency // 8))
         async with trio.open_nursery() as nursery:
-            riders = min(_MOST_RIDERS, self._target.profile.hunt.max_concurrency // 8) if in_hunt else 1
-            for number in range(max(1, riders) if self._is_ready else 0):
-                nursery.start_soon(rider, number)
+            for number in range(clients):
+                nursery.start_soon(self._run_client, number, recipe, load, probes if profile.hunts else Tally())
 
-    async def wait_for_riders(self) -> None:
+    def _load_goes_on(self, recipe: Recipe) -> bool:
+        # A deep round's requests all start at once, so most of it passes after its sending has ended.
+        return bool(self._pool.playing) if recipe.kind == "hunt" else self._pool.sending
+
+    async def _run_client(self, number: int, recipe: Recipe, load: Tally, probes: Tally) -> None:
+        in_hunt, chooser = self._target.profile.hunts, self._chooser
+        while self._load_goes_on(recipe):
+            share = _HUNT_SHARE if in_hunt or self._judge.is_suspicious else _LOAD_SHARE
+            # Moments with a full cache or a lead are few, so witnesses then borrow from the rest of the run.
+            is_urgent = in_hunt and (chooser.is_cache_full() or self._judge.is_suspicious)
+            is_spare = number >= _USUAL_CLIENTS and not is_urgent
+            is_affordable = self._budget.allows(2 * share if is_urgent else share, load, probes)
+            if is_spare or self._pool.is_paused or not is_affordable:
+                await trio.sleep(_POLL_S)
+                continue
+            large_share = share if chooser.load.cancels_prefills else _LARGE_SHARE * share
+            chooser.load.affords_large = self._budget.allows_long_prompts(large_share, load)
+            self._in_flight += 1
+            try:
+                await self._send_one()
+            finally:
+                self._in_flight -= 1
+            if self._sent > _EAGER_FOR and not self._judge.is_suspicious:
+                with trio.move_on_after(_SLOW_EVERY_S):
+                    while self._load_goes_on(recipe):
+                        await trio.sleep(_POLL_S)
+
+    async def wait_until_ended(self) -> None:
         """After the load. A witness that was left would be a cancel, which the profile may have ruled out."""
-        with trio.move_on_after(_LAST_RIDER_S + 2 * self._thought_s):
-            while self._riding:
+        with trio.move_on_after(_LAST_WITNESS_S + 2 * self._thought_s):
+            while self._in_flight:
                 await trio.sleep(0.02)
 
     async def _send_one(self) -> None:
         target, references, rng = self._target, self._references, self._rng
-        weights: dict[Manner, float] = {"warm": 4, "cold": 2}
-        excluded = target.profile.hunt.exclude
-        weights["retry"] = 3 * bool(target.profile.chaos.cancel and "retry" not in excluded)
-        weights["retry"] *= 4 if self._cancels_prefills and self._affords_large else 1
-        adapters = [name for name in target.baseline.adapter_names if name != target.baseline.model]
-        weights["adapter"] = 2 if adapters and "other-model" not in excluded else 0
-        (manner,) = rng.choices(list(weights), list(weights.values()))
-        if self._unretried and rng.random() < _RETRY_CHANCE:
-            await self._judge_one(*self._unretried.popleft(), "retry")
+        if self._awaiting_retry and rng.random() < _RETRY_NOW_CHANCE:
+            await self._send_to_compare(*self._awaiting_retry.popleft(), "retry")
             return
-        if rng.random() < _KNOWN_TEXT_CHANCE and (known := plan.known_text(rng, target.baseline, target.profile.hunt)):
-            self._count(exchange := await target.ask(known))
-            references.file_if_faulty(exchange)
-            return
-        if (witness := self._pick(manner)) is None:
+        if rng.random() < _KNOWN_TEXT_CHANCE:
+            known = plan.known_text(rng, target.baseline, target.profile.hunt)
+            if known:
+                references.file_if_faulty(await self._ask(known))
+                return
+        scenario = self._chooser.scenario()
+        witness = self._chooser.witness(scenario)
+        if witness is None:
             await trio.sleep(0.1)
             return
-        op = references.op_of(witness, manner)
+        op = references.op_of(witness, scenario)
         if rng.random() < _NEIGHBOUR_CHANCE:
-            # The witness may then take over the place in the batch that this one frees.
-            await self._spend(plan.neighbour(rng, target.baseline, target.profile.hunt))
-        if manner == "retry":
-            leave = rng.choice((Cue("sent", share=rng.uniform(0.2, 0.9)), Cue("token", count=rng.randint(1, 4))))
-            if witness.is_large:
-                prefill_s = Pace(target.baseline).prefill_s(apis.prompt_tokens(op))
-                leave = Cue("sent", delay=round(rng.uniform(0.2, 0.9) * prefill_s, 3), share=rng.uniform(0, 0.7))
-            streamed = apis.with_streaming(op, True, wants_usage=not target.baseline.refuses("usage"))
-            first = await self._spend(replace(streamed, leave=leave, how=rng.choice(("fin", "rst"))))
-            if first.row.outcome != "cancelled":
-                manner = "warm"  # The first try was over before its client could leave.
-            elif rng.random() < 0.5:
+            await self._ask(plan.neighbour(rng, target.baseline, target.profile.hunt))
+        if scenario == "retry":
+            first_try = await self._ask(self._to_be_cancelled(witness, op))
+            if first_try.row.outcome != "cancelled":
+                scenario = "warm"  # The first try was over before its client could leave.
+            elif rng.random() >= _RETRY_NOW_CHANCE:
                 # What a cancel frees does harm at once, or only after another request has taken it.
-                self._unretried.append((witness, op))
+                self._awaiting_retry.append((witness, op))
                 return
-        elif manner == "adapter":
-            first = await self._spend(apis.with_model(apis.with_limit(op, 2), rng.choice(adapters)))
-            if first.row.outcome != "completed":
-                manner = "warm"
-        await self._judge_one(witness, op, manner)
+        elif scenario == "adapter":
+            on_adapter = await self._ask(apis.with_model(apis.with_limit(op, 2), rng.choice(self._chooser.adapters())))
+            if on_adapter.row.outcome != "completed":
+                scenario = "warm"
+        await self._send_to_compare(witness, op, scenario)
 
-    async def _spend(self, op: Op) -> Exchange:
+    def _to_be_cancelled(self, witness: Witness, op: Op) -> Op:
+        """Its client leaves before the first token or just after it. A large one is always left in its prefill."""
+        baseline, rng = self._target.baseline, self._rng
+        if witness.is_large:
+            prefill_s = Pace(baseline).prefill_s(apis.prompt_tokens(op))
+            leave = Cue("sent", delay=round(rng.uniform(0.2, 0.9) * prefill_s, 3), share=rng.uniform(0, 0.7))
+        else:
+            leave = rng.choice((Cue("sent", share=rng.uniform(0.2, 0.9)), Cue("token", count=rng.randint(1, 4))))
+        streamed = apis.with_streaming(op, True, wants_usage=not baseline.refuses("usage"))
+        return replace(streamed, leave=leave, how=rng.choice(("fin", "rst")))
+
+    async def _ask(self, op: Op) -> Exchange:
+        """Sends a request that is not compared, and counts its tokens."""
         exchange = await self._target.ask(op)
-        self._count(exchange)
+        self._budget.add(exchange)
         return exchange
 
-    def _count(self, exchange: Exchange) -> int:
-        """Returns the prompt tokens that had to be computed."""
-        # A request that was left states no usage. Cached tokens take nothing from the load.
-        row = exchange.row
-        computed = (row.prompt_tokens or apis.prompt_tokens(exchange.op)) - (row.cached_tokens or 0)
-        self._spent.prompt_tokens += computed
-        self._spent.tokens += row.tokens
-        return computed
-
-    async def _judge_one(self, witness: Witness, op: Op, manner: Manner) -> None:
-        exchange = await self._references.send(witness, op, manner, "load")
-        computed = self._count(exchange)
-        if witness.is_large:
-            self._spent_on_large += computed
+    async def _send_to_compare(self, witness: Witness, op: Op, scenario: Scenario) -> None:
+        exchange = await self._references.send(witness, op, scenario, "load")
+        self._budget.add(exchange, is_large=witness.is_large)
         self._sent += 1
         if exchange.row.outcome != "completed":
             await trio.sleep(0.2)  # A server that sheds load or has died is not hammered.
-
-    def _is_under_pressure(self) -> bool:
-        gauges = self._target.monitor.latest
-        return self._is_overfilling or (gauges is not None and (gauges.kv or 0) > _PRESSURE)
-
-    def _pick_reasoning(self) -> plan.Reasoning:
-        options, lead = self._references.options, self._judge.last_lead
-        if lead and self._judge.is_suspicious and self._rng.random() < _LIKE_THE_LEAD_CHANCE:
-            return lead.reasoning
-        shares = options.other_reasoning
-        shares[options.usual_reasoning] = 1 - sum(shares.values())
-        return self._rng.choices(list(shares), list(shares.values()))[0]
-
-    def _new_witness(self, reasoning: plan.Reasoning) -> Witness:
-        return self._references.new_family().member(0, self._references.options, plain=True, reasoning=reasoning)
-
-    def _pick(self, manner: Manner) -> Witness | None:
-        usable, references = self._judge.usable(), self._references
-        # A seed has code paths of its own, and a probe should not be the only request that crashes a server in them.
-        usable = [each for each in usable if each.kind != "seeded" or self._is_load_seeded]
-        is_cached = manner != "warm" and references.options.cold_field != "cache_salt"
-        reasoning = self._pick_reasoning()
-        alike = [each for each in usable if each.reasoning == reasoning]
-        wants_new = not alike or self._rng.random() < (0.5 if is_cached else 0.1)
-        if self._judge.recalls_facts and reasoning != "cut" and wants_new:
-            # A new prompt has no reference, but a model that recalls every fact needs none, and no cache holds it.
-            return self._new_witness(reasoning)
-        usable = alike or usable
-        under_pressure = self._is_under_pressure()
-        has_spare_tokens = self._spent_on_large <= _LARGE_SHARE * self._spent.prompt_tokens
-        owes_hits = has_spare_tokens and not under_pressure and plan.tokens_for_a_hit(self._target.baseline) > 0
-
-        def weight(witness: Witness) -> float:
-            """Costly witnesses are kept for the conditions that only they can meet."""
-            if witness.kind == "long":
-                return 6 if under_pressure else 0.15
-            if witness.kind == "seeded":
-                return 5
-            if witness.is_large and manner == "retry" and self._cancels_prefills and self._affords_large:
-                return 30  # Beside other long prefills, its own is split into chunks, and a cancel lands between them.
-            if witness.is_large and manner == "warm" and owes_hits:
-                return 10
-            if witness.is_large:
-                return (1 if manner == "retry" else 0.2) if self._affords_large and not under_pressure else 0.01
-            return 1
-
-        # A finding takes several prompts, so those that have not deviated yet tell more.
-        weights = [weight(each) / (4 if self._judge.has_deviated(each) else 1) for each in usable]
-        return self._rng.choices(usable, weights)[0] if usable else None
 
     async def replenish(self, within_s: float) -> None:
         """On the idle server, replace the witnesses that were given up."""
         if not self._is_ready or within_s <= 0:
             return
         usable, options, deadline = self._judge.usable(), self._references.options, self._history.now() + within_s
-        counts = Counter(each.reasoning for each in usable)
+        counts = Counter(witness.reasoning for witness in usable)
         for reasoning in options.other_reasoning:
             if counts[reasoning] < 2 * plan.Family.MEMBERS:
                 await self._references.add_reasoning_family(reasoning, deadline)
@@ -297,15 +249,16 @@ class Witnesses:
 
         Each further deviation shows that this load is enough to bring the fault about, and adds half of the time.
         """
-        began, leads, queue = self._history.now(), self._judge.leads, iter(range(_FOLLOW_UP))
-        self._is_overfilling = False
+        began, leads, queue = self._history.now(), self._judge.leads, iter(range(_FOLLOW_UP_REQUESTS))
+        self._chooser.load.overfills_cache = False
         await self.replenish(within_s / 4)
 
         async def client(number: int) -> None:
             for _ in queue:
-                extra = min(self._judge.leads - leads, _MOST_EXTENSIONS)
-                if self._judge.has_suspicion or self._history.now() > began + within_s * (1 + extra / 2):
+                extensions = min(self._judge.leads - leads, _MOST_EXTENSIONS)
+                if self._judge.has_suspicion or self._history.now() > began + within_s * (1 + extensions / 2):
                     return
+                # One client in three sends sampled requests, whose state a witness may inherit.
                 if number % 3 == 2:
                     await self._target.ask(plan.neighbour(self._rng, self._target.baseline, self._target.profile.hunt))
                 else:
@@ -330,7 +283,7 @@ class Witnesses:
             )
 
         async def send_new_prompt(like: Witness) -> None:
-            new = self._new_witness(like.reasoning)
+            new = references.new_witness(like.reasoning)
             await references.send(new, references.op_of(new, "cold"), "cold", "alone")
 
         def has_time(_: int) -> bool:

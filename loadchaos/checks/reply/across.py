@@ -23,7 +23,7 @@ def _history_is_its_own(case: Case) -> Result:
     if before is None or not (op.continues and case.promises.continues and counted and before.row.prompt_tokens):
         return None
     # Instructions and tools are not carried over, and what they take is not known.
-    turns = [turn for each in (before.op, op) for turn in apis.turns_of(each)]
+    turns = [turn for sent in (before.op, op) for turn in apis.turns_of(sent)]
     has_tools = case.promises.tools or apis.promises_of(before.op).tools
     is_plain = all(turn.role != "system" and isinstance(turn.content, str) for turn in turns)
     if has_tools or before.row.estimated or not is_plain:
@@ -61,7 +61,7 @@ def _two_prompts(case: Case, twin: Exchange) -> Symptom | None:
     one, other = twin.row.prompt_tokens, case.exchange.row.prompt_tokens
     allowed = template_tokens(case.exchange.op, max(one, other))
     # Some servers leave cached tokens out of one API's count, and the second request finds the first one's.
-    cached = [each.row.cached_tokens or 0 for each in (twin, case.exchange)]
+    cached = [side.row.cached_tokens or 0 for side in (twin, case.exchange)]
     gaps = one - other, one + cached[0] - other, one - other - cached[1]
     if not one or not other or abs(gaps[0]) <= allowed:
         return None
@@ -85,7 +85,7 @@ def _two_outcomes(one: Exchange, other: Exchange) -> Symptom | None:
             return Symptom("protocol", "apis-ending", title, promise, seen)
         return None
     shapes = [_shape(choice) for choice in (first, second)]
-    if any(cuts) or shapes[0] == shapes[1] or not _is_loss(*sorted(shapes, key=lambda each: len(str(each)))):
+    if any(cuts) or shapes[0] == shapes[1] or not _is_loss(*sorted(shapes, key=lambda shape: len(str(shape)))):
         return None
     seen = f"{clip(str(shapes[0]), 200)} through {one.op.api}, {clip(str(shapes[1]), 200)} through {other.op.api}"
     title, promise = "One generation gives other calls through another API", "The same calls, for the same tokens."

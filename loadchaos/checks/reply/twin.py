@@ -36,7 +36,8 @@ def _same_both_ways(case: Case) -> Result:
     if case.twin is None or promises_of(case.twin.op).streamed == case.promises.streamed:
         return None
     streamed, whole = (case.exchange, case.twin) if case.promises.streamed else (case.twin, case.exchange)
-    found = _two_lengths(case, streamed, whole), _lost_words(streamed, whole) or _broken_character(streamed, whole)
+    damage = _lost_words(streamed, whole) or _broken_character(streamed, whole)
+    found = _two_lengths(case, streamed, whole), damage
     # Two sampled replies are two generations, so their agreeing in their prompts says nothing of the stream's text.
     return result(filter(None, found), tested=not case.baseline.why_not_greedy)
 
@@ -109,7 +110,7 @@ def _two_lengths(case: Case, streamed: Exchange, whole: Exchange) -> Symptom | N
     at_start = case.baseline.prompt_tokens
     agreed_at_start = "chat" in at_start and at_start["chat"] == at_start.get("chat, not streamed")
     agreed_at_start |= "counts-prompts-alike" in case.baseline.habits
-    cached = [(each.reply.usage and each.reply.usage.cached_tokens) or 0 for each in (streamed, whole)]
+    cached = [(side.reply.usage and side.reply.usage.cached_tokens) or 0 for side in (streamed, whole)]
     is_explained = one + cached[0] == other + cached[1] or may_take_two_passes(case)
     confidence: Confidence = "certain" if agreed_at_start and not is_explained else "hint"
     title, promise = "One prompt has two lengths, streamed and not", "The same prompt_tokens both ways."
