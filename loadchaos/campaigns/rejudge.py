@@ -24,17 +24,26 @@ from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.finding import Finding
 from loadchaos.data.profile import Profile
 from loadchaos.data.record import Record, Run, Window
+from loadchaos.data.redact import Redactor
+from loadchaos.judge import identity
 from loadchaos.judge.judge import Judge
 from loadchaos.profile.load import load_profile
 from loadchaos.profile.recorded import recorded_redactor
-from loadchaos.store import older_secrets
-from loadchaos.store.database import FILE_NAME, LOST_WRITE_MARK, Database, check_history, read_history, read_record
+from loadchaos.store.database import (
+    FILE_NAME,
+    LOST_WRITE_MARK,
+    Database,
+    check_history,
+    make_writable,
+    read_history,
+    read_record,
+)
 from loadchaos.store.folder import LOG_NAME, OLD_SIDE, is_live, new_folder, write_profile
 
 _SETTABLE = ("slo", "findings", "require", "patience", "checks")
 """Every other key shapes what was sent, which is over."""
 _RECENT_EXCHANGES = 1500
-_RECORD_FILES = (FILE_NAME, f"{FILE_NAME}-wal", LOST_WRITE_MARK, LOG_NAME)
+_RECORD_FILES = (FILE_NAME, f"{FILE_NAME}-wal", LOST_WRITE_MARK)
 
 
 @dataclass
@@ -46,6 +55,16 @@ class Rejudged:
     not_whole: int = 0
 
 
+@dataclass
+class _Judged:
+    """A run that has been judged in a private copy of its record. Its log is still in the original folder."""
+
+    run: Run
+    copy: Path
+    log: Path
+    log_redactor: Redactor
+
+
 def judge_folder(folder: Path, out: Path | None, sets: Sequence[str], *, allow_commands: bool = False) -> Path:
     """Write a new run folder with the new verdict, and return it. The old one is only read."""
     for key in map(_key_of, sets):
@@ -53,22 +72,23 @@ def judge_folder(folder: Path, out: Path | None, sets: Sequence[str], *, allow_c
             settable = ", ".join(_SETTABLE)
             raise UsageError(f"--set {key}: a stored run can be judged with other {settable}, and nothing else")
     with ExitStack() as copies:
-        copy = copies.enter_context(_private_copy(folder))
-        run = _judge_in_place(copy, sets, allow_commands=allow_commands)
-        if run.against:
-            if not (folder / OLD_SIDE / FILE_NAME).is_file():
+        new = _judge_copy(folder, copies.enter_context(_private_copy(folder)), sets, allow_commands=allow_commands)
+        old = None
+        if new.run.against:
+            old_folder = folder / OLD_SIDE
+            if not (old_folder / FILE_NAME).is_file():
                 raise UsageError(
-                    f"{folder / OLD_SIDE / FILE_NAME} is missing. This run's verdict is a comparison with the old "
+                    f"{old_folder / FILE_NAME} is missing. This run's verdict is a comparison with the old "
                     "server, whose run is in that file; copy the whole folder"
                 )
-            old_copy = copies.enter_context(_private_copy(folder / OLD_SIDE))
-            old_run = _judge_in_place(old_copy, sets, allow_commands=allow_commands)
-            if old_run.seed != run.seed:
-                raise UsageError(f"{folder / OLD_SIDE} has another seed, so it is not the other half of this run")
+            old_copy = copies.enter_context(_private_copy(old_folder))
+            old = _judge_copy(old_folder, old_copy, sets, allow_commands=allow_commands)
+            if old.run.seed != new.run.seed:
+                raise UsageError(f"{old_folder} has another seed, so it is not the other half of this run")
         # Nothing is written until both sides have been judged, so a refusal leaves no half of a run behind.
-        out = _write_out(copy, run, out)
-        if run.against:
-            _write_out(old_copy, old_run, out / OLD_SIDE)
+        out = _write_out(new, out)
+        if old:
+            _write_out(old, out / OLD_SIDE)
     return out
 
 
@@ -77,14 +97,14 @@ def _key_of(assignment: str) -> str:
     return re.split(r"[.\[=]", assignment)[0].strip()
 
 
-def _judge_in_place(copy: Path, sets: Sequence[str], *, allow_commands: bool) -> Run:
-    older_secrets.remove_from(copy)
+def _judge_copy(folder: Path, copy: Path, sets: Sequence[str], *, allow_commands: bool) -> _Judged:
+    check_history(copy)
+    log_redactor = make_writable(copy)
     record, rejudged = read_record(copy), None
     run, errors = record.run, _errors(record)
     if run.judged_by:
         run.judged_by, run.profile_yaml = _with_sets(run.judged_by, run.profile_yaml, sets)
         redactor = recorded_redactor(run.profile_yaml, run.judged_by.checks)
-        check_history(copy)
         history, notes = read_history(copy), []
         # A run folder may come from a stranger, so its code runs only when asked for. What is typed with --set is.
         if "checks" in map(_key_of, sets) or (allow_commands and run.judged_by.checks):
@@ -98,30 +118,43 @@ def _judge_in_place(copy: Path, sets: Sequence[str], *, allow_commands: bool) ->
         _enter(rejudged, record)
         run.not_judged_again += notes
     elif sets:
-        raise UsageError(f"--set cannot be applied to {copy}: a format 1 run has no history; run its profile again")
+        raise UsageError(f"--set cannot be applied to {copy}: the run has no history; run its profile again")
     else:
         redactor = recorded_redactor(run.profile_yaml)
-        run.not_judged_again = ["A format 1 run has no history, so its stored findings are kept."]
+        run.not_judged_again = ["The run has no history, so its stored findings are kept."]
     if run.against:
         run.against.doubts, run.regressions = None, []  # Writing the reports compares the two sides anew.
     _carry_regressions(record, errors)
     with closing(Database(copy, redactor, create=False)) as database:
         if rejudged:
-            database.upgrade_format()
             database.replace_findings(record.findings)
             database.update_rows(rejudged.changed_rows)
             for number, window in rejudged.changed_windows.items():
                 database.put(number, window)
         database.put(0, run)
         database.commit()
-    return run
+    return _Judged(run, copy, folder / LOG_NAME, log_redactor)
 
 
-def _write_out(copy: Path, run: Run, out: Path | None) -> Path:
-    out = new_folder(out, f"{run.profile_name}-judged", with_log=(copy / LOG_NAME).exists())
-    write_profile(out, run.profile_yaml)
-    _copy(copy, out, *_RECORD_FILES)
+def _write_out(judged: _Judged, out: Path | None) -> Path:
+    has_log = judged.log.exists()
+    out = new_folder(out, f"{judged.run.profile_name}-judged", with_log=has_log)
+    write_profile(out, judged.run.profile_yaml)
+    _copy(judged.copy, out, *_RECORD_FILES)
+    if has_log and judged.log_redactor.placeholders:
+        _copy_redacted(judged.log, out / LOG_NAME, judged.log_redactor)
+    elif has_log:
+        _copy(judged.log.parent, out, LOG_NAME)
     return out
+
+
+def _copy_redacted(source: Path, to: Path, redactor: Redactor) -> None:
+    try:
+        to.write_text(redactor.text(source.read_text(encoding="utf-8", errors="replace")), encoding="utf-8")
+    except OSError as error:
+        with suppress(OSError):
+            to.unlink()
+        raise WriteError(f"cannot copy {source} to {to.parent}: {error.strerror}") from error
 
 
 def _with_own_checks(history: Iterator[events.Event], sources: list[str]) -> Iterator[events.Event]:
@@ -273,12 +306,25 @@ def _check_reply(ended: events.Ended, exchange: Exchange, judge: Judge, recent: 
         recent.popitem(last=False)
 
 
+def _carry_over(stored: list[Finding], record: Record) -> None:
+    """What was learned of a finding after the load stays with its fault, whose cause may now be worded otherwise."""
+    rechecks = record.run.against.rechecks if record.run.against else []
+    recheck_of = {(recheck.code, recheck.cause): recheck for recheck in rechecks}
+    for was in stored:
+        now = identity.counterpart(was, record.findings)
+        if now is None:
+            continue
+        now.reproduction = now.reproduction or was.reproduction
+        recheck = recheck_of.get((was.code, was.cause))
+        if recheck:
+            recheck.cause = now.cause
+
+
 def _enter(rejudged: Rejudged, record: Record) -> None:
     judge, run = rejudged.judge, record.run
-    shrunk = {(finding.code, finding.cause): finding.reproduction for finding in record.findings}
-    record.findings = judge.findings()
+    stored, record.findings = record.findings, judge.findings()
+    _carry_over(stored, record)
     for finding in record.findings:
-        finding.reproduction = shrunk.get((finding.code, finding.cause))
         finding.traffic = [request for request in finding.traffic if request.op.name]
     judge.enter_in(run)
     run.not_judged_again = [

@@ -22,7 +22,7 @@ def report(
 
     from loadchaos.report.files import as_json, write_reports
     from loadchaos.report.terminal import print_summary
-    from loadchaos.store.database import has_lost_a_write
+    from loadchaos.store.database import tells_of_lost_write
     from loadchaos.store.ownership import guard_reports
 
     guard_reports(run)
@@ -31,7 +31,7 @@ def report(
         typer.echo(as_json(summary), nl=False)
     else:
         print_summary(Console(), summary, run)
-    if has_lost_a_write(run):
+    if tells_of_lost_write(summary.reasons):
         raise typer.Exit(STATUS["inconclusive"])
 
 
@@ -51,7 +51,7 @@ def compare(
 
     from loadchaos.report import compare as comparing
     from loadchaos.report.files import as_json
-    from loadchaos.store.older_secrets import read_to_show
+    from loadchaos.store.database import read_to_show
 
     comparison = comparing.compare(read_to_show(old), read_to_show(new))
     if json:

@@ -74,8 +74,7 @@ def run(
         from rich.console import Console
 
         from loadchaos.profile.load import flag_options, load_profile
-        from loadchaos.store.database import read_record, store_regressions
-        from loadchaos.store.older_secrets import read_to_show
+        from loadchaos.store.database import read_record, read_to_show, store_regressions
 
         options = flag_options(
             url=url, model=model, duration=duration, requests=requests, concurrency=concurrency, rate=rate,

@@ -26,3 +26,18 @@ class Coverage(Struct, omit_defaults=True):
     """Why it never could; given exactly when `judged` is 0."""
     note: str = ""
     """How sensitive the check was, where that varies."""
+
+    @property
+    def sentence(self) -> str:
+        if not self.judged:
+            return f"{self.check}: {self.why}"
+        if self.note:
+            return f"{self.check}: {self.judged:,} ({self.note})"
+        return f"{self.check}: {self.judged:,}"
+
+
+class Uncounted(Struct):
+    """Something that a run did or did not test, of which it has only a sentence and no count."""
+
+    text: str
+    was_tested: bool

@@ -152,6 +152,8 @@ class Refusal(Struct):
 
     message: str
     code: int = 0
+    is_cut: bool = False
+    """Only the start of the message is known."""
 
 
 class Flaw(Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from loadchaos.data.codes import Code
 from loadchaos.data.exchange import Exchange, Outcome, Row
@@ -32,8 +32,7 @@ class Symptom(Struct, frozen=True):
     title: str
     promised: str
     seen: str
-    confidence: Confidence = field(default="certain", name="grounds")
-    """It is stored under the name that format 1 gave it."""
+    confidence: Confidence = "certain"
     where: str = ""
     mark: str = ""
     """The offending text, as it stands in the reply."""
@@ -116,6 +115,17 @@ class OtherCause(Struct, array_like=True):
     count: int
 
 
+class PartialCause(Struct):
+    """What is known of the faults behind a cause that was cut short."""
+
+    known: list[str] = []
+    """The whole causes of the finding's examples."""
+    sure_starts: list[str] = []
+    """A fault whose cause or message starts with one of these is the same fault."""
+    possible_starts: list[str] = []
+    """One that starts with one of these may be."""
+
+
 class Finding(Struct):
     id: str
     code: Code
@@ -149,8 +159,8 @@ class Finding(Struct):
     reproduction: Reproduction | None = None
     cause_is_logged: bool = False
     """The cause of this crash is the signature of a log entry, and so tells it from other crashes."""
-    cause_is_whole: bool = False
-    """False in formats 1 and 2, whose causes have no status and only the start of a message."""
+    partial_cause: PartialCause | None = None
+    """Given where `cause` says too little to identify the fault."""
     probes: int = 0
     """How many of `count` were loadchaos's own requests, which are in no rate."""
     check: str = ""
@@ -170,6 +180,11 @@ class Finding(Struct):
     @property
     def has_free_text(self) -> bool:
         return bool(self.others) and self.cause != OTHER_CAUSES
+
+    @property
+    def has_coarse_rate(self) -> bool:
+        """It is not known which requests could have failed, so `out_of` is all those of the workloads that did."""
+        return self.out_of > 0 and not self.checked
 
     @property
     def in_load(self) -> int:

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from loadchaos.data import action
 from loadchaos.data.baseline import Baseline, CacheSource
-from loadchaos.data.coverage import Coverage
+from loadchaos.data.coverage import Coverage, Uncounted
 from loadchaos.data.finding import Finding
 from loadchaos.data.histogram import Histogram
 from loadchaos.data.profile import Profile
@@ -196,11 +196,12 @@ class Run(Struct):
     stages: list[StageUse] = []
     capacity: Capacity | None = None
     coverage: list[Coverage] = []
-    tested: list[str] = []
-    untested: list[str] = []
-    """The coverage as sentences. A format 1 run has only these."""
+    uncounted: list[Uncounted] = []
     judged_by: Profile | None = None
-    """As much of the profile as the judge reads, without addresses, commands and bodies. Format 1 lacks it."""
+    """As much of the profile as the judge reads, without addresses, commands and bodies.
+
+    None if the run has no history to judge.
+    """
     not_judged_again: list[str] = []
     """What `loadchaos judge` had to take over from the original run."""
     own_checks_replaced: bool = False
@@ -211,6 +212,8 @@ class Run(Struct):
     """Those that a hunt could use."""
     pairs: list[tuple[str, str]] = []
     """Ingredients that were in flight together, each pair in alphabetical order."""
+    launch_is_filled_in: bool = True
+    """False if `launch` is the command as it was written, so that the values of its variables are not known."""
     tester: TesterHealth = field(default_factory=TesterHealth)
     cache: CacheUse = field(default_factory=CacheUse)
     gateway: GatewayUse | None = None

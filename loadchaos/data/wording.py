@@ -19,8 +19,8 @@ _CAUSE_CHARS = 160
 """A longer gist is cut here, and a digest stands for the rest."""
 _END_WORDS = 100
 """A very long message loses its middle when it is read, at places that move with its numbers. So its ends count."""
-CLIPPED_CHARS, _CLIPPED_WORDS = 600, 40
-"""Formats 1 and 2 kept only so much of a message. Of one that they clipped, the first words count."""
+_START_WORDS = 40
+"""Of a message whose end is lost, these first words count, since the cut moves with its numbers too."""
 _BRIEF_END_CHARS = 300
 _QUOTED_START_CHARS, _QUOTED_CHARS = 12, 4000
 """A log line quotes a prompt if it holds so much of its start. So much of that prompt is then looked for."""
@@ -71,10 +71,10 @@ def skeleton(message: str, request: Json | None = None) -> str:
     return _GAPS.sub(GAP, _PARTS.sub(lambda part: part["telling"] or GAP, message))
 
 
-def gist(message: str, request: Json | None = None) -> str:
+def gist(message: str, request: Json | None = None, *, is_cut: bool = False) -> str:
     """The skeleton as one short line. Two skeletons that differ anywhere have different gists."""
-    if is_clipped(message):
-        words = skeleton(message, request).split()[:_CLIPPED_WORDS]
+    if is_cut:
+        words = skeleton(message, request).split()[:_START_WORDS]
     else:
         words = skeleton(without_frames(message), request).split()
         del words[_END_WORDS:-_END_WORDS]
@@ -97,10 +97,6 @@ def in_brief(message: str) -> str:
     return ends(message, _BRIEF_END_CHARS, _BRIEF_END_CHARS)
 
 
-def is_clipped(message: str) -> bool:
-    return message.endswith(GAP) and len(message) <= CLIPPED_CHARS
-
-
 def without_frames(message: str) -> str:
     return _FRAMES.sub(r"Traceback in \g<function>: ", message)
 
@@ -113,9 +109,20 @@ def headline(message: str) -> str:
 def failure_cause(exchange: Exchange) -> str:
     """The cause of an error response: its gist, and its status unless that is the usual 400 or 500."""
     error = exchange.reply.error or Refusal("")
-    said = gist(error.message, exchange.op.body)
+    return _with_status(error, gist(error.message, exchange.op.body, is_cut=error.is_cut))
+
+
+def failure_skeleton(exchange: Exchange) -> str:
+    """Like `failure_cause`, but with nothing left out, so that it can be held against the start of another message."""
+    error = exchange.reply.error or Refusal("")
+    return _with_status(error, skeleton(error.message, exchange.op.body))
+
+
+def _with_status(error: Refusal, said: str) -> str:
     # In a stream, the same exception comes as a frame that may have no status.
-    return said if error.code in _USUAL_STATUSES and said else f"HTTP {error.code or 500}: {said}".removesuffix(": ")
+    if said and error.code in _USUAL_STATUSES:
+        return said
+    return f"HTTP {error.code or 500}: {said}".removesuffix(": ")
 
 
 def logged_cause(signature: str, line: str, requests: Iterable[Json] = ()) -> str:

@@ -1,33 +1,35 @@
-"""Is this the same fault? The one answer, for `compare`, `--baseline`, `--against`, `replay` and `shrink`.
+"""Is this the same fault? The one answer, for `compare`, `--baseline`, `--against`, `judge`, `replay` and `shrink`.
 
-A finding is known by its code and its cause, as in the ledger. The rest of this file is for causes that cannot be
-compared so: those that say too little, those that hold free text, and those that an earlier release cut short. It
-also tells when one cause has gained a second fault, since two bugs may give one message.
+A finding is known by its code and its cause, as in the ledger. `likeness` compares two findings so, and then tries the
+rules for causes that cannot be compared letter for letter: those that say too little, those that were cut short, and
+those that hold free text. Its answer is "unknown" where the evidence cannot tell.
+
+`paired` matches all the findings of two runs. It first splits them into faults, since a finding may hold several
+causes. `second_fault` tells when one cause has gained another fault, since two bugs may give one message.
 """
 
 from collections import Counter, defaultdict
+from itertools import product
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from loadchaos.apis import CONVERSING
 from loadchaos.data.codes import Code
-from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import API, OTHER_CAUSES, QUOTES, Finding
 from loadchaos.data.redact import PLACEHOLDER
-from loadchaos.data.wording import CLIPPED_CHARS, failure_cause, gist, is_clipped
+from loadchaos.data.wording import failure_skeleton, gist
 from loadchaos.judge import free_text
 from loadchaos.judge.causes import GATEWAY_TIMEOUT
 from loadchaos.judge.free_text import RECURRING
-from loadchaos.judge.same_corruption import corruption_likeness
 from loadchaos.traffic.per_api import qualified
 
 Likeness = Literal["same", "unknown", "different"]
 
 _UNEXPLAINED = {("crash", "gone"), ("crash", "restarted"), ("orphan", "idle")}
 """These causes say only that it happened, so any other cause of their code may be the same fault seen more closely."""
-_NOT_FROM_THE_MESSAGE = (GATEWAY_TIMEOUT, "too-long", "invalid")
-_FORMAT_2_CAUSE_CHARS = 60
+_WRONG_COMPUTATION = {"logprobs", "facts", "text"}
+"""These causes of a corruption say how it showed. One fault gets whichever of them the server lets us read."""
 _CHANCE_OF_SPREAD = 0.0005
 """The accepted chance of seeing a second fault under a cause that has only one."""
 
@@ -44,10 +46,13 @@ class Pair(NamedTuple):
 def likeness(one: Finding, other: Finding) -> Likeness:
     if one.code != other.code:
         return "different"
-    if one.code == "corruption" and (by_needs := corruption_likeness(one, other)):
-        return by_needs
-    if not (one.cause_is_whole and other.cause_is_whole):
-        answer = _across_releases(one, other)
+    if one.code == "corruption":
+        if _needs_contradict(one, other):
+            return "different"
+        if one.cause != other.cause and {one.cause, other.cause} <= _WRONG_COMPUTATION:
+            return "unknown"
+    if one.partial_cause or other.partial_cause:
+        answer = _by_partial_causes(one, other)
         if answer:
             return answer
     if OTHER_CAUSES in (one.cause, other.cause):
@@ -56,7 +61,7 @@ def likeness(one: Finding, other: Finding) -> Likeness:
         return "different" if any(finding.count >= RECURRING for finding in named) else "unknown"
     if one.cause == other.cause or _names_workload(one, other) or _names_workload(other, one):
         return "same"
-    if _is_part_of(one, other) or _differ_in_a_secret(one, other):
+    if _is_part_of(one, other) or _differ_in_a_secret(one.cause, other.cause):
         return "same"
     if _is_a_wording_of(one, other) or _is_a_wording_of(other, one):
         return "unknown"
@@ -68,6 +73,14 @@ def likeness(one: Finding, other: Finding) -> Likeness:
 def may_be_same(one: Finding, other: Finding) -> bool:
     """For a finding whose own traffic was sent again. That traffic speaks for it where the cause cannot."""
     return likeness(one, other) != "different"
+
+
+def counterpart(finding: Finding, others: list[Finding]) -> Finding | None:
+    """The finding as another judgement of the same run has it, where its cause may be worded otherwise."""
+    for other in others:
+        if (other.code, other.cause) == (finding.code, finding.cause):
+            return other
+    return next((other for other in others if likeness(finding, other) == "same"), None)
 
 
 def in_any_workload(finding: Finding) -> Finding:
@@ -103,7 +116,7 @@ def logged_faults(findings: list[Finding]) -> list[Finding]:
             if cause not in found:
                 found[cause] = Finding(
                     finding.id, "server-log", cause, finding.severity, f"{finding.title}; the log says: {cause}", "",
-                    "", finding.at, finding.round, count=0, traffic=finding.traffic, cause_is_whole=True,
+                    "", finding.at, finding.round, count=0, traffic=finding.traffic,
                 )  # fmt: skip
             found[cause].count += count
     return list(found.values())
@@ -179,11 +192,10 @@ def _is_still_there(old: Finding, pairs: list[Pair]) -> bool:
 
 
 def _wordings(finding: Finding) -> set[str]:
-    """Its cause, or what today's causes of its examples would be."""
-    if finding.cause_is_whole or not _messages(finding):
-        return {finding.cause}
-    prefix = "refused " if finding.examples[0].symptom.cause.startswith("refused ") else ""
-    return {prefix + message for message in _messages(finding)}
+    """The whole causes that a finding is known to stand for."""
+    if finding.partial_cause and finding.partial_cause.known:
+        return set(finding.partial_cause.known)
+    return {finding.cause}
 
 
 def _wording_counts(findings: list[Finding]) -> Counter[str]:
@@ -213,14 +225,15 @@ def _family_pairs(new: list[Finding], old: list[Finding]) -> list[Pair]:
     """One or two wordings that fit the other run's free text may just as well be a fault of their own."""
     if not (new and old):
         return [Pair(finding, None) for finding in new] + [Pair(None, finding) for finding in old]
-    counterpart = free_text.summed(old)
-    is_certain = min(sum(finding.count for finding in new), counterpart.count) >= RECURRING
-    return [Pair(finding, counterpart, is_certain) for finding in new]
+    all_old = free_text.summed(old)
+    is_certain = min(sum(finding.count for finding in new), all_old.count) >= RECURRING
+    return [Pair(finding, all_old, is_certain) for finding in new]
 
 
-def _differ_in_a_secret(one: Finding, other: Finding) -> bool:
+def _differ_in_a_secret(one: str, other: str) -> bool:
     """A key with no digit stays in a live run's cause, as its variable. Judging that run again leaves a gap there."""
-    return any(PLACEHOLDER.search(each.cause) for each in (one, other)) and gist(one.cause) == gist(other.cause)
+    has_a_secret = PLACEHOLDER.search(one) or PLACEHOLDER.search(other)
+    return bool(has_a_secret) and gist(one) == gist(other)
 
 
 def _is_a_wording_of(finding: Finding, family: Finding) -> bool:
@@ -228,65 +241,54 @@ def _is_a_wording_of(finding: Finding, family: Finding) -> bool:
 
 
 def _names_workload(longer: Finding, shorter: Finding) -> bool:
-    """A missed `expect` names its workload after its key. One that names none, as in format 1, stands for any."""
+    """A missed `expect` names its workload after its key. One that names none stands for any."""
     return shorter.cause.startswith("expect.") and longer.cause.startswith(f"{shorter.cause} (")
 
 
 def _is_part_of(part: Finding, whole: Finding) -> bool:
-    """A gateway's fault is named for a translated API only until it shows on chat, so one run may have both names."""
+    """A gateway's fault is named for a translated API only until it shows on chat, so one run may have both names.
+
+    A finding without traits does not say on which APIs it showed, so it stands for all of them.
+    """
     return any(
-        part.cause == qualified(whole.cause, api) and (API + api in whole.traits or not whole.cause_is_whole)
+        part.cause == qualified(whole.cause, api) and (API + api in whole.traits or not whole.traits)
         for api in CONVERSING
     )
 
 
-def _across_releases(one: Finding, other: Finding) -> Likeness | None:
-    """An earlier release kept less in a cause, so the messages are compared. None if the causes will do."""
-    older, newer = (other, one) if one.cause_is_whole else (one, other)
-    if _messages(one) & _messages(other):
+def _needs_contradict(one: Finding, other: Finding) -> bool:
+    """What a corruption needs is not part of its cause, since a short run may not learn it."""
+    shared = one.needs.keys() & other.needs.keys()
+    return any(one.needs[condition] != other.needs[condition] for condition in shared)
+
+
+def _by_partial_causes(one: Finding, other: Finding) -> Likeness | None:
+    """For two findings of which at least one has a cause that was cut short. None if the causes will do."""
+    for ours, theirs in product(_wordings(one) - {OTHER_CAUSES}, _wordings(other)):
+        if ours == theirs or _differ_in_a_secret(ours, theirs):
+            return "same"
+    sides = [(cut.partial_cause, _openings(rest)) for cut, rest in ((one, other), (other, one)) if cut.partial_cause]
+    if any(_starts_any(openings, partial.sure_starts) for partial, openings in sides):
         return "same"
+    if any(_starts_any(openings, partial.possible_starts) for partial, openings in sides):
+        return "unknown"
     if OTHER_CAUSES in (one.cause, other.cause):
         return "unknown"
-    if _messages(one) and _messages(other):
-        return _by_what_was_kept(older, newer)
-    is_logged = older.code == "server-log" or older.cause_is_logged
-    return "same" if is_logged and newer.cause.startswith(f"{older.cause}: ") else None
+    if _is_a_wording_of(one, other) or _is_a_wording_of(other, one):
+        return "unknown"
+    if any(partial.known for partial, _ in sides):
+        # The examples show other messages, even if what is left of the two causes is equal.
+        return "different"
+    return None
 
 
-def _by_what_was_kept(older: Finding, newer: Finding) -> Likeness:
-    """For messages that differ. The older finding kept only the start of each, and only three of them."""
-    old_errors, new_errors = _errors(older), _errors(newer)
-    has_lost_an_end = any(is_clipped(message) for message, _ in old_errors)
-    if has_lost_an_end and _messages(older) & {failure_cause(_clipped(failed)) for _, failed in new_errors}:
-        return "same"
-    old_starts, new_starts = ({_start(*error) for error in errors} for errors in (old_errors, new_errors))
-    may_hold_more = has_lost_an_end or len(_messages(older)) > 1
-    return "unknown" if may_hold_more and old_starts & new_starts else "different"
+def _openings(finding: Finding) -> list[str]:
+    """The texts by whose start a fault may be known: its cause, and the messages of its examples."""
+    failed = [example.exchange for example in finding.examples if example.exchange.reply.error]
+    if finding.cause == OTHER_CAUSES or finding.code != "server-error":
+        return [finding.cause]
+    return [finding.cause, *map(failure_skeleton, failed)]
 
 
-def _errors(finding: Finding) -> list[tuple[str, Exchange]]:
-    exchanges = (example.exchange for example in finding.examples)
-    return [(exchange.reply.error.message, exchange) for exchange in exchanges if exchange.reply.error]
-
-
-def _start(message: str, exchange: Exchange) -> str:
-    """As much of a message as told two findings apart in formats 1 and 2."""
-    return gist(message.partition("\n")[0], exchange.op.body)[: _FORMAT_2_CAUSE_CHARS - 1]
-
-
-def _clipped(exchange: Exchange) -> Exchange:
-    error = exchange.reply.error
-    assert error is not None
-    error = replace(error, message=clip(error.message, CLIPPED_CHARS))
-    return replace(exchange, reply=replace(exchange.reply, error=error))
-
-
-def _messages(finding: Finding) -> set[str]:
-    """The gists of the error responses that a finding quotes, where its cause is made from them."""
-    if finding.cause in _NOT_FROM_THE_MESSAGE or (finding.cause_is_whole and finding.cause == OTHER_CAUSES):
-        return set()
-    if finding.code == "poisoned" and finding.seen.startswith("HTTP "):
-        return {gist(finding.seen)}
-    if finding.code != "server-error":
-        return set()
-    return {failure_cause(exchange) for _, exchange in _errors(finding)}
+def _starts_any(texts: list[str], starts: list[str]) -> bool:
+    return any(text.startswith(tuple(starts)) for text in texts)

@@ -280,7 +280,7 @@ def _like_rates(was: Finding, now: Finding, before: Summary, after: Summary) -> 
     """The two rates over the same kind of request. One run may have proven a trigger, and the other not."""
     if was.checked and now.checked and was.trigger != now.trigger:
         return rate(was.in_load, was.checked), rate(now.in_load, now.checked)
-    if was.cause_is_whole != now.cause_is_whole:
+    if was.has_coarse_rate != now.has_coarse_rate:
         return _rate_as_in_format_2(was, before), _rate_as_in_format_2(now, after)
     return rate_of(was), rate_of(now)
 

@@ -21,9 +21,9 @@ _SUPPORT: dict[Support, str] = {
 @dataclass(frozen=True)
 class Checks:
     tested: list[tuple[str, str, str]]
-    """Each check with its count and its note. A format 1 run has sentences alone, and so neither."""
+    """Each check with its count and its note. Both are empty for what was not counted."""
     untested: dict[str, list[str]]
-    """The checks that share each reason. The sentences of a format 1 run hold their reasons, and have none here."""
+    """The checks that share each reason. What was not counted has its reason in its own sentence, and none here."""
 
     @property
     def untested_count(self) -> int:
@@ -35,13 +35,16 @@ class Checks:
 
 
 def checks(summary: Summary) -> Checks:
-    if not summary.coverage:
-        return Checks([(text, "", "") for text in summary.tested], {"": summary.untested} if summary.untested else {})
     untested: dict[str, list[str]] = {}
     for entry in summary.coverage:
         if not entry.judged:
             untested.setdefault(entry.why, []).append(entry.check)
     tested = [(entry.check, f"{entry.judged:,}", entry.note) for entry in summary.coverage if entry.judged]
+    for uncounted in summary.uncounted:
+        if uncounted.was_tested:
+            tested.append((uncounted.text, "", ""))
+        else:
+            untested.setdefault("", []).append(uncounted.text)
     return Checks(tested, untested)
 
 

@@ -12,9 +12,8 @@ import msgspec
 from loadchaos.data.errors import LoadchaosError, WriteError
 from loadchaos.report import html, junit, markdown, upgrade
 from loadchaos.report.summary import Summary, summarize
-from loadchaos.store.database import FILE_NAME, store_regressions
+from loadchaos.store.database import FILE_NAME, read_to_show, store_regressions
 from loadchaos.store.folder import OLD_SIDE, is_live
-from loadchaos.store.older_secrets import read_to_show
 
 
 def write_reports(folder: Path) -> Summary:

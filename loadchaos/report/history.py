@@ -12,9 +12,8 @@ from loadchaos.report.files import write_atomically
 from loadchaos.report.summary import Figures, Summary, summarize
 from loadchaos.report.templates import template
 from loadchaos.report.text import milliseconds, number
-from loadchaos.store.database import FILE_NAME
+from loadchaos.store.database import FILE_NAME, read_to_show
 from loadchaos.store.folder import is_live
-from loadchaos.store.older_secrets import read_to_show
 
 _TREND_RUNS = 60
 _TRENDS: list[tuple[str, Callable[[Figures], float | None], Callable[[float], str]]] = [

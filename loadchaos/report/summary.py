@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from loadchaos import apis
 from loadchaos.data.baseline import CacheSource, Feature
 from loadchaos.data.codes import CODES, Code
-from loadchaos.data.coverage import Coverage
+from loadchaos.data.coverage import Coverage, Uncounted
 from loadchaos.data.exchange import Outcome, Stage, clip
 from loadchaos.data.finding import Finding, SentOp, Severity
 from loadchaos.data.histogram import Histogram, percentile_s
@@ -21,6 +21,7 @@ from loadchaos.data.record import (
     Incident,
     Record,
     Regression,
+    Run,
     StageUse,
     Verdict,
 )
@@ -273,6 +274,7 @@ class Summary(Figures):
     gateway: Gateway | None
     features: dict[str, Feature]
     coverage: list[Coverage]
+    uncounted: list[Uncounted]
     tested: list[str]
     untested: list[str]
     not_judged_again: list[str]
@@ -325,8 +327,9 @@ def summarize(record: Record, *, live: bool = False) -> Summary:
         features=baseline.features,
         coverage=run.coverage,
         not_judged_again=run.not_judged_again,
-        tested=run.tested,
-        untested=run.untested,
+        uncounted=run.uncounted,
+        tested=_sentences(run, was_tested=True),
+        untested=_sentences(run, was_tested=False),
         pairs=_pairs(run.ingredients, run.pairs),
         incidents=record.incidents,
         tester=Tester(
@@ -383,6 +386,11 @@ def rate(count: int, out_of: int) -> Rate:
 
 def rate_of(finding: Finding) -> Rate | None:
     return rate(finding.in_load, finding.out_of) if finding.out_of else None
+
+
+def _sentences(run: Run, *, was_tested: bool) -> list[str]:
+    counted = [entry.sentence for entry in run.coverage if bool(entry.judged) == was_tested]
+    return counted + [entry.text for entry in run.uncounted if entry.was_tested == was_tested]
 
 
 def _cache(use: CacheUse) -> Cache:

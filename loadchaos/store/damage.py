@@ -6,8 +6,7 @@ import zlib
 import msgspec
 
 SCHEMA = """
-CREATE TABLE IF NOT EXISTS history_size AS
-SELECT (SELECT count(*) FROM history) AS chunks, (SELECT count(*) FROM parts) AS parts;
+CREATE TABLE history_size AS SELECT 0 AS chunks, 0 AS parts;
 """
 """It is brought up to date in the same transaction as the two tables."""
 _FIRST_COUNTED_FORMAT = 3

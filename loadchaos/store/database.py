@@ -12,11 +12,12 @@ import msgspec
 from loadchaos.data.errors import UsageError, WriteError
 from loadchaos.data.events import Ended, Event
 from loadchaos.data.exchange import Exchange, Row
-from loadchaos.data.finding import Finding
+from loadchaos.data.finding import Finding, Reproduction
 from loadchaos.data.record import FORMAT, Incident, Record, Regression, Round, Run, Window
 from loadchaos.data.redact import Redactor
 from loadchaos.data.upgrade import Upgrade
-from loadchaos.store import damage, event_log
+from loadchaos.store import damage, event_log, upgrades
+from loadchaos.store.upgrades import secrets
 
 T = TypeVar("T")
 Document = Run | Round | Window | Incident | Finding | Exchange
@@ -62,22 +63,16 @@ class Database:
     def has_failed(self) -> bool:
         return bool(self._failure)
 
-    def upgrade_format(self) -> None:
-        """Make a record that has a history one of today's format, so that it may hold today's findings."""
+    def amend(self, kind: type[Document], number: int, **fields: object) -> None:
+        """Set some fields of a stored document. The rest stays as it is, so the record keeps its format."""
+        name = _name_of(kind)
         with self._writing():
-            self._connection.executescript(f"{damage.SCHEMA} PRAGMA user_version = {FORMAT};")
-
-    def redact_again(self) -> None:
-        """Pass all that is stored through this redactor, and leave no trace of what it replaces."""
-        with self._writing():
-            for kind in get_args(Document):
-                query = "SELECT number, json FROM documents WHERE kind = ?"
-                for number, blob in self._connection.execute(query, (kind.__name__.lower(),)).fetchall():
-                    self.put(number, msgspec.json.decode(damage.unpack(blob), type=kind))
-            if self._connection.execute("PRAGMA user_version").fetchone()[0] > 1:
-                self._events.redact_again()
-            self._connection.commit()
-            self._connection.execute("VACUUM")
+            query = "SELECT json FROM documents WHERE kind = ? AND number = ?"
+            for (blob,) in self._connection.execute(query, (name, number)).fetchall():
+                stored = msgspec.json.decode(damage.unpack(blob))
+                for field, value in fields.items():
+                    stored[field] = self._redactor.data(value)
+                self._put_json(name, number, stored)
 
     def add_events(self, events: list[Event]) -> None:
         rows = [event.row for event in events if isinstance(event, Ended)]
@@ -108,11 +103,26 @@ class Database:
     def put(self, number: int, document: Document) -> None:
         """Add a document, or replace the one of its kind with this number."""
         safe = document if isinstance(document, Window) else self._redactor.data(document)
+        self._put_json(_name_of(type(document)), number, safe)
+
+    def _put_json(self, kind: str, number: int, value: object) -> None:
+        blob = zlib.compress(msgspec.json.encode(value), 1)
         with self._writing():
-            self._connection.execute(
-                "INSERT OR REPLACE INTO documents VALUES (?, ?, ?)",
-                (type(document).__name__.lower(), number, zlib.compress(msgspec.json.encode(safe), 1)),
-            )
+            self._connection.execute("INSERT OR REPLACE INTO documents VALUES (?, ?, ?)", (kind, number, blob))
+
+    def take_over(self, source: sqlite3.Connection, version: int) -> None:
+        """Fill this new record with all that another one holds, in today's format and through this redactor."""
+        with self._writing():
+            for kind in get_args(Document):
+                for number, document in _numbered_documents(source, version, kind):
+                    self.put(number, document)
+            requests = source.execute("SELECT * FROM requests")
+            columns = [column for column, *_ in requests.description]
+            if not set(columns) <= set(Row.__struct_fields__):
+                raise damage.DamagedError("its table of requests has unknown columns")
+            insert = f"INSERT INTO requests ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
+            self._connection.executemany(insert, requests)
+            self._events.write_as_stored(_history(source, version))
 
     def commit(self) -> None:
         with self._writing():
@@ -148,9 +158,9 @@ def _in_words(error: sqlite3.Error) -> str:
     return str(error)
 
 
-def has_lost_a_write(folder: Path) -> bool:
-    """Whether the run stopped at a write that failed, in whichever format it was recorded."""
-    return _LOST_WRITE in read_record(folder).run.doubts
+def tells_of_lost_write(reasons: list[str]) -> bool:
+    """Whether one of a run's reasons against a pass is that it stopped at a write that failed."""
+    return any(_LOST_WRITE in reason for reason in reasons)
 
 
 def _has_mark(folder: Path) -> bool:
@@ -169,7 +179,7 @@ def _reading(folder: Path) -> Iterator[tuple[sqlite3.Connection, int]]:
             (version,) = connection.execute("PRAGMA user_version").fetchone()
             if version > FORMAT:
                 raise UsageError(f"{path} has format {version}, and this loadchaos reads up to {FORMAT}: upgrade it")
-            if version > 1:
+            if version >= upgrades.FIRST_WITH_HISTORY:
                 damage.check_size(connection, version)
             yield connection, version
     except (sqlite3.Error, zlib.error, UnicodeError, msgspec.DecodeError, damage.DamagedError) as error:
@@ -178,58 +188,103 @@ def _reading(folder: Path) -> Iterator[tuple[sqlite3.Connection, int]]:
         raise UsageError(f"{path} is damaged or is not loadchaos's: {error}") from error
 
 
-def _documents(connection: sqlite3.Connection, kind: type[T]) -> list[T]:
-    query = "SELECT json FROM documents WHERE kind = ? ORDER BY number"
-    found: Iterable[tuple[object]] = connection.execute(query, (kind.__name__.lower(),))
-    return [msgspec.json.decode(damage.unpack(blob), type=kind) for (blob,) in found]
+def _name_of(kind: type) -> str:
+    return kind.__name__.lower()
 
 
-def read_format(folder: Path) -> int:
-    with _reading(folder) as (_, version):
-        return version
+def _numbered_documents(connection: sqlite3.Connection, version: int, kind: type[T]) -> Iterator[tuple[int, T]]:
+    name = _name_of(kind)
+    query = "SELECT number, json FROM documents WHERE kind = ? ORDER BY number"
+    for number, blob in connection.execute(query, (name,)):
+        yield number, msgspec.json.decode(upgrades.document(name, damage.unpack(blob), version), type=kind)
+
+
+def _documents(connection: sqlite3.Connection, version: int, kind: type[T]) -> list[T]:
+    return [document for _, document in _numbered_documents(connection, version, kind)]
+
+
+def _record(folder: Path, connection: sqlite3.Connection, version: int) -> Record:
+    runs = _documents(connection, version, Run)
+    if not runs:
+        why = _LOST_WRITE if _has_mark(folder) else "it was stopped before anything was recorded"
+        raise UsageError(f"{folder / FILE_NAME} holds no run: {why}")
+    run = runs[0]
+    # Format 2 left no mark, so only a gap tells that a run which did not finish had lost a write.
+    has_gap = version == 2 and run.state != "finished" and damage.has_gap(connection)
+    if (has_gap or _has_mark(folder)) and _LOST_WRITE not in run.doubts:
+        run.state, run.doubts = "interrupted", [_LOST_WRITE, *run.doubts]
+    return Record(
+        run,
+        _documents(connection, version, Round),
+        _documents(connection, version, Window),
+        _documents(connection, version, Incident),
+        _documents(connection, version, Finding),
+    )
+
+
+def _history(connection: sqlite3.Connection, version: int) -> Iterable[Event]:
+    if version < upgrades.FIRST_WITH_HISTORY:
+        return []
+    events = event_log.read_events(connection, version)
+    return upgrades.history(events, version, lambda: _documents(connection, version, Finding))
 
 
 def read_record(folder: Path) -> Record:
     """Everything but the history and the request rows."""
     with _reading(folder) as (connection, version):
-        runs = _documents(connection, Run)
-        if not runs:
-            why = _LOST_WRITE if _has_mark(folder) else "it was stopped before anything was recorded"
-            raise UsageError(f"{folder / FILE_NAME} holds no run: {why}")
-        record = Record(
-            runs[0],
-            _documents(connection, Round),
-            _documents(connection, Window),
-            _documents(connection, Incident),
-            _documents(connection, Finding),
-        )
-        # Format 2 left no mark, so only a gap tells that a run which did not finish had lost a write.
-        has_gap = version == 2 and record.run.state != "finished" and damage.has_gap(connection)
-    if (has_gap or _has_mark(folder)) and _LOST_WRITE not in record.run.doubts:
-        record.run.state, record.run.doubts = "interrupted", [_LOST_WRITE, *record.run.doubts]
-    for finding in record.findings if version == 1 else ():
-        # Format 1 has no field for this, and gave a crash this title exactly when its cause came from the log.
-        finding.cause_is_logged = finding.title.startswith("The server crashed")
-    return record
+        return _record(folder, connection, version)
 
 
-def store_regressions(folder: Path, regressions: list[Regression], upgrade: Upgrade | None = None) -> None:
-    """Add them to a run that has ended. They are made from stored runs, which hold no secrets."""
-    run = msgspec.structs.replace(read_record(folder).run, regressions=regressions, against=upgrade)
-    with closing(Database(folder, Redactor({}), create=False)) as database:
-        database.put(0, run)
-        database.commit()
+def read_to_show(folder: Path) -> Record:
+    """A record for a report. Its requests may have lost their keys, so they are not for sending again."""
+    with _reading(folder) as (connection, version):
+        record = _record(folder, connection, version)
+    return secrets.left_in(record, version).data(record)
+
+
+def read_history(folder: Path) -> Iterator[Event]:
+    """The events of a run, in order."""
+    with _reading(folder) as (connection, version):
+        yield from _history(connection, version)
 
 
 def check_history(folder: Path) -> None:
     """Raises UsageError unless the history is whole, as far as the run got."""
-    with _reading(folder) as (connection, _):
-        has_ended = any(run.state != "running" for run in _documents(connection, Run))
-        damage.check_events(connection, has_ended=has_ended and not _has_mark(folder))
-
-
-def read_history(folder: Path) -> Iterator[Event]:
-    """The events of a run, in order. A format 1 run has none."""
     with _reading(folder) as (connection, version):
-        if version > 1:
-            yield from event_log.read_events(connection)
+        if version >= upgrades.FIRST_WITH_HISTORY:
+            has_ended = any(run.state != "running" for run in _documents(connection, version, Run))
+            damage.check_events(connection, has_ended=has_ended and not _has_mark(folder))
+
+
+def make_writable(copy: Path) -> Redactor:
+    """Make this copy of a run folder ready for any of today's documents, by rewriting a record of an older format.
+
+    Returns what hides the secrets that the rewriting removed, since the run's log holds them too.
+    """
+    rewritten = copy / "rewritten"
+    with _reading(copy) as (connection, version):
+        if version == FORMAT:
+            return Redactor({})
+        redactor = secrets.left_in(_record(copy, connection, version), version, _history(connection, version))
+        rewritten.mkdir()
+        with closing(Database(rewritten, redactor)) as database:
+            database.take_over(connection, version)
+            database.commit()
+    for suffix in ("-wal", "-shm"):
+        (copy / f"{FILE_NAME}{suffix}").unlink(missing_ok=True)
+    for new_file in rewritten.iterdir():
+        new_file.replace(copy / new_file.name)
+    return redactor
+
+
+def store_regressions(folder: Path, regressions: list[Regression], upgrade: Upgrade | None = None) -> None:
+    """Add them to a run that has ended. They are made from stored runs, which hold no secrets."""
+    with closing(Database(folder, Redactor({}), create=False)) as database:
+        database.amend(Run, 0, regressions=regressions, against=upgrade)
+        database.commit()
+
+
+def store_reproduction(folder: Path, finding_id: str, reproduction: Reproduction, redactor: Redactor) -> None:
+    with closing(Database(folder, redactor, create=False)) as database:
+        database.amend(Finding, int(finding_id[1:]), reproduction=reproduction)
+        database.commit()

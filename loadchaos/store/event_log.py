@@ -2,9 +2,10 @@
 
 import sqlite3
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from hashlib import blake2b
+from itertools import islice
 from typing import Any, Union
 
 import msgspec
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 from loadchaos.apis.cost import cost_of
 from loadchaos.data.events import Ended, Event, Sent
 from loadchaos.data.redact import Redactor
+from loadchaos.store import upgrades
 from loadchaos.store.damage import unpack
 
 SCHEMA = """
@@ -46,14 +48,12 @@ class EventWriter:
         for start in range(0, len(events), _CHUNK_EVENTS):
             self._write_chunk(events[start : start + _CHUNK_EVENTS])
 
-    def redact_again(self) -> None:
-        """Rewrite the stored events and parts, one at a time."""
-        tables = ("history", "events", _events_decoder()), ("parts", "json", msgspec.json.decode)
-        for table, column, decode in tables:
-            for (row,) in self._connection.execute(f"SELECT rowid FROM {table}").fetchall():
-                (blob,) = self._connection.execute(f"SELECT {column} FROM {table} WHERE rowid = ?", (row,)).fetchone()
-                safe = self._compress(decode(unpack(blob)))
-                self._connection.execute(f"UPDATE {table} SET {column} = ? WHERE rowid = ?", (safe, row))
+    def write_as_stored(self, history: Iterable[Event]) -> None:
+        """Write the events of another record. They keep the texts that they have, whatever room is left."""
+        events = iter(history)
+        while batch := list(islice(events, _CHUNK_EVENTS)):
+            parts: dict[str, bytes] = {}
+            self._insert(self._compress([self._with_shared_parts(event, parts) for event in batch]), parts)
 
     def _write_chunk(self, events: list[Event]) -> None:
         parts: dict[str, bytes] = {}
@@ -62,6 +62,9 @@ class EventWriter:
             self._room_bytes -= len(chunk) + sum(len(part) + _PART_OVERHEAD_BYTES for part in parts.values())
         if not self.keeps_exchanges:
             chunk, parts = self._compress(list(map(_without_texts, events))), {}
+        self._insert(chunk, parts)
+
+    def _insert(self, chunk: bytes, parts: dict[str, bytes]) -> None:
         self._connection.executemany("INSERT INTO parts VALUES (?, ?)", parts.items())
         self._connection.execute("INSERT INTO history (events) VALUES (?)", (chunk,))
         self._connection.execute("UPDATE history_size SET chunks = chunks + 1, parts = parts + ?", (len(parts),))
@@ -72,6 +75,9 @@ class EventWriter:
     def _whole(self, event: Event, new_parts: dict[str, bytes]) -> Event:
         if isinstance(event, Ended) and event.response:
             return Ended(event.at, event.row, event.response, transit=event.transit, gap=event.gap)
+        return self._with_shared_parts(event, new_parts)
+
+    def _with_shared_parts(self, event: Event, new_parts: dict[str, bytes]) -> Event:
         if not isinstance(event, Sent) or event.size < _SMALLEST_PART_BYTES:
             return event
         body, places = dict(event.op.body), []
@@ -106,7 +112,7 @@ def _events_decoder() -> Callable[[bytes], Any]:
     return msgspec.json.Decoder(list[Union[*Event.__subclasses__()]]).decode  # type: ignore[misc]
 
 
-def read_events(connection: sqlite3.Connection) -> Iterator[Event]:
+def read_events(connection: sqlite3.Connection, version: int) -> Iterator[Event]:
     """The whole history, a chunk at a time."""
     decode = _events_decoder()
 
@@ -116,7 +122,7 @@ def read_events(connection: sqlite3.Connection) -> Iterator[Event]:
         return msgspec.json.decode(unpack(blob))
 
     for (chunk,) in connection.execute("SELECT events FROM history ORDER BY number"):
-        for event in decode(unpack(chunk)):
+        for event in decode(upgrades.chunk(unpack(chunk), version)):
             if isinstance(event, Shared):
                 for field, index, digest in event.places:
                     event.sent.op.body[field][index] = part(digest)

@@ -86,7 +86,7 @@ def test_without_room_for_exchanges_the_evidence_is_kept_and_the_judge_says_what
 def test_a_format_1_run_keeps_its_findings_and_says_so(name, status, tmp_path):
     (stored,) = Path(__file__).parents[1].glob(f"compat/format1/**/{name}")
     done = invoke("judge", shutil.copytree(stored, tmp_path / "old"), "--out", tmp_path / "new")
-    assert (done.returncode, "format 1" in done.stdout) == (status, True)
+    assert (done.returncode, "no history" in done.stdout) == (status, True)
     for new, old in zip(read_summary(tmp_path / "new")["findings"], read_summary(stored)["findings"], strict=True):
         assert {key: new[key] for key in old} == old
 
@@ -102,7 +102,7 @@ def test_a_secret_in_a_new_rule_is_not_stored(run, tmp_path, monkeypatch):
 def test_a_format_1_run_refuses_every_setting(setting, tmp_path):
     stored = Path(__file__).parents[1] / "compat/format1/runs/passed"
     done = invoke("judge", stored, "--set", setting, "--out", tmp_path / "new")
-    assert (done.returncode, "format 1" in done.stderr, (tmp_path / "new").exists()) == (2, True, False)
+    assert (done.returncode, "no history" in done.stderr, (tmp_path / "new").exists()) == (2, True, False)
 
 
 @pytest.mark.parametrize("old_side", ["missing", "damaged", "of another run"])

@@ -6,7 +6,6 @@ import pytest
 from drive.servers import run
 from judge.histories import STREAM, found, judge_of, request, requests
 from judge.test_same_fault import CUDA, WORDS, comparison, failing, findings_of, logged, verdicts
-from msgspec.structs import replace
 
 from loadchaos.data.op import Op
 from loadchaos.judge.identity import may_be_same
@@ -68,13 +67,6 @@ def test_it_is_no_cover_for_a_fixed_message_that_starts_alike():
     old, new = failing(*outputs(30), times=1), outputs(30, seed=1)
     assert verdicts(old, failing(*new, *[PARSE.format(CUDA)] * 12, times=1)) == ("fail", "fail")
     assert verdicts(old, failing(PARSE.format(CUDA), times=1)) == ("inconclusive", "inconclusive")
-
-
-def test_format_2_cut_the_cause_before_the_free_text():
-    form = "The parser of tool calls could not make sense of what the model had written: {}"
-    (old,), new = (failing(*outputs(30, form, seed), times=1) for seed in (1, 2))
-    stored = replace(old, cause=f"{form[:59]}…", cause_is_whole=False, checked=0, others=[], traits={})
-    assert [change.status for change in comparison([stored], new).findings] == ["persisting"]
 
 
 def test_a_replay_that_gets_other_free_text_has_shown_it_again():

@@ -3,11 +3,9 @@
 import json
 
 import pytest
-from judge.test_same_fault import CUDA, WORDS, comparison, failing, verdicts
-from msgspec.structs import replace
+from judge.test_same_fault import CUDA, WORDS, failing, verdicts
 
 from loadchaos.apis.errors import read_refusal
-from loadchaos.data.exchange import clip
 
 
 def traceback(exception, frames=WORDS[:12]):
@@ -39,14 +37,6 @@ def test_a_long_message_counts_to_its_end_wherever_its_numbers_move_the_cut(word
 
     assert len(failing(message(1, CUDA), message(123456789, CUDA))) == 1
     assert len(failing(message(1, CUDA), message(1, "no free block"))) == 2
-
-
-def test_format_2_kept_only_the_start_of_a_message():
-    message = traceback("KeyError: 'tools'")
-    stored = [replace(each, cause_is_whole=False, checked=0, traits={}) for each in failing(clip(message, 600))]
-    assert comparison(stored, failing(read(message))).verdict == "pass"
-    assert comparison(stored, failing(read(traceback("KeyError: 'tools'", WORDS[20:32])))).verdict == "inconclusive"
-    assert comparison(stored, failing(CUDA)).verdict == "fail"
 
 
 @pytest.mark.parametrize("shift", range(12))

@@ -141,13 +141,6 @@ def test_a_refusal_past_the_eighth_cause_can_recur_alone():
     assert [severity for severity, _, _ in found(judge)] == ["warning"] * 20
 
 
-def test_stored_controls_that_name_a_cause_as_format_2_did_still_count():
-    judge = judge_of(requests(10), request(1, 2, LONG, status=422), alive(2.9), events.LoadEnded(3))
-    feed(judge, events.ControlsBegan(4, "server-error", f"refused {LONG[:59]}…", 1, 11))
-    feed(judge, [events.SentAlone(5, probe(4, 5)), events.SentAlone(6, probe(5, 6)), events.ControlsEnded(6)])
-    assert found(judge)[0][0] == "error"
-
-
 def mixed(fails):
     """Each fourth request has an image, and each fourth has tools."""
     tags = [("image",), ("plain",), ("tools",), ("plain",)] * 30
@@ -204,22 +197,10 @@ def test_two_different_corruptions_are_not_shared():
     assert [sides.status for sides in side_by_side(new, old, [], 0.5)] == ["new", "gone"]
 
 
-def test_a_run_of_format_2_is_compared_by_its_messages():
-    def as_stored(findings, cause):
-        return [replace(finding, cause=cause, cause_is_whole=False, checked=0) for finding in findings]
-
-    old = as_stored(failing(LONG + "no free block", status=502), f"{LONG[:59]}…")
-    assert comparison(old, failing(LONG + "no free block", status=502)).verdict == "pass"
-    assert comparison(old, failing(LONG + "a bad pointer", status=502)).verdict == "fail"
-    crash = crashed(line="RuntimeError: out of memory")
-    assert comparison(as_stored(crash, "RuntimeError in step"), crash).verdict == "pass"
-    assert comparison(as_stored(failing("failed"), "other causes"), failing(CUDA)).verdict == "inconclusive"
-
-
 def test_a_gateways_fault_is_the_same_whichever_api_showed_it_first():
     def orphan(cause, *apis):
         traits = {f"api {api}": 9 for api in apis}
-        return Finding(cause, "orphan", cause, "error", "", "", "", 1, 1, 9, traits=traits, cause_is_whole=True)
+        return Finding(cause, "orphan", cause, "error", "", "", "", 1, 1, 9, traits=traits)
 
     on_both, on_chat = orphan("upstream reply", "chat", "messages"), orphan("upstream reply", "chat")
     named_apart = [on_chat, orphan("upstream reply on messages", "messages")]
@@ -228,10 +209,10 @@ def test_a_gateways_fault_is_the_same_whichever_api_showed_it_first():
     assert len(comparison(named_apart[1:], [on_both]).regressions) == 1
 
 
-def test_a_rate_of_format_2_is_compared_with_one_that_is_counted_alike():
+def test_a_coarse_rate_is_compared_with_one_that_is_counted_alike():
     (narrowed,) = mixed({"image"})
     all_answered = records.passing(10).by_workload()["chat"].completed
-    stored = replace(narrowed, out_of=all_answered, cause_is_whole=False, checked=0, trigger=[], traits={})
+    stored = replace(narrowed, out_of=all_answered, checked=0, trigger=[], traits={})
     assert comparison([stored], [narrowed]).verdict == "pass"
     assert comparison([replace(stored, count=2)], [narrowed]).verdict == "fail"
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from loadchaos.data import histogram
 from loadchaos.data.baseline import Baseline, Feature
+from loadchaos.data.coverage import Uncounted
 from loadchaos.data.exchange import Choice, Exchange, Reply, Row, Usage
 from loadchaos.data.finding import Example, Finding, Reproduction, SentOp, Symptom
 from loadchaos.data.op import Op
@@ -43,7 +44,8 @@ def passing(seconds: int = 60, *, seed: int = 1, speed: float = 1.0, noise: floa
     run.url, run.state, run.seconds = "http://127.0.0.1:8000", "finished", seconds + 4.0
     run.baseline = Baseline("tiny-chat", software="vLLM 0.28.0", context=4096, prompt_tokens={"chat": 21})
     run.baseline.features = {"json_schema": Feature("enforced"), "images": Feature("refused", "HTTP 400")}
-    run.tested, run.untested = ["chat", "structured output"], ["images: the server refuses them"]
+    run.uncounted = [Uncounted("chat", True), Uncounted("structured output", True)]
+    run.uncounted.append(Uncounted("images: the server refuses them", False))
     run.probes = Tally(completed=12, tokens=96)
     run.tester.workers, run.tester.cpu = 1, 0.12
     histogram.record(run.tester.loop_lag, [0.001, 0.002])
@@ -117,7 +119,8 @@ def hostile() -> Record:
     record = failing()
     run = record.run
     run.profile_name = run.profile_yaml = run.url = run.launch = run.baseline.model = run.baseline.software = HOSTILE
-    run.doubts = run.tested = run.untested = run.tester.warnings = [HOSTILE]
+    run.doubts = run.tester.warnings = [HOSTILE]
+    run.uncounted = [Uncounted(HOSTILE, True), Uncounted(HOSTILE, False)]
     run.notes, run.replicas, run.pairs = {HOSTILE: HOSTILE}, {HOSTILE: Tally(completed=1)}, [(HOSTILE, "plain")]
     run.baseline.features = {"tools": Feature("refused", HOSTILE)}
     record.windows[0].tallies[HOSTILE] = Tally(completed=1)
