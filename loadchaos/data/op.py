@@ -99,9 +99,3 @@ class Op(Struct, frozen=True, omit_defaults=True):
     def compared_with(self) -> str:
         """The step whose exchange this one is judged beside."""
         return self.twin or self.continues
-
-    @property
-    def may_refuse(self) -> Literal["", "too-long", "any"]:
-        """`expect.may_refuse`, which release 0.1.0 wrote as tags in its run folders and shrunk profiles."""
-        by_tag: Literal["", "too-long"] = "too-long" if "context-edge" in self.tags else ""
-        return "any" if "same-id" in self.tags else self.expect.may_refuse or by_tag

@@ -95,8 +95,6 @@ class Controls:
         self.view, self._ledger = view, ledger
         self._trial: _Trial | None = None
         self._earlier: dict[Key, _Trial] = {}
-        self._unplaced: events.ControlsBegan | None = None
-        """The start of stored controls that name their finding as an earlier release did."""
 
     def waiting(self) -> list[Entry]:
         """Controls run again only when the evidence has doubled, so that a model's habit costs a night little."""
@@ -169,12 +167,8 @@ class Controls:
             case events.ControlsBegan():
                 entry = self._ledger.entries.get((event.code, event.cause))
                 self._trial = self._begin(entry, event) if entry and entry.severity == "warning" else None
-                self._unplaced = None if entry else event
-            case events.SentAlone():
-                if self._unplaced:
-                    self._trial, self._unplaced = self._begin_by_request(self._unplaced, event.exchange), None
-                if self._trial:
-                    self._count(self._trial, event.exchange)
+            case events.SentAlone() if self._trial:
+                self._count(self._trial, event.exchange)
             case events.ControlsEnded() if self._trial:
                 self._rule(self._trial)
                 self._trial = None
@@ -194,14 +188,6 @@ class Controls:
             trial.is_broken_off = trial.blind >= _MOST_BLIND and trial.blind > trial.sent
         else:
             trial.is_broken_off = True
-
-    def _begin_by_request(self, began: events.ControlsBegan, control: Exchange) -> _Trial | None:
-        """The first control of a refusal is its first example, sent again."""
-        for entry in self.waiting():
-            is_example = any(example.exchange.op.body == control.op.body for example in entry.finding.examples)
-            if entry.finding.code == began.code and is_example:
-                return self._begin(entry, began)
-        return None
 
     def _carried_over(self, entry: Entry) -> _Trial | None:
         """The earlier controls that still count. Clean ones lapse when many new cases come, which may differ."""

@@ -144,12 +144,6 @@ class Judge:
         view, measured = self.view, self.measurements()
         run.baseline, run.coverage, run.caveats = view.baseline, self.coverage(), self.caveats()
         run.doubts, run.excused = self.doubts(), self.blame.excused()
-        run.tested = [
-            f"{each.check}: {each.judged:,}" + f" ({each.note})" * bool(each.note)
-            for each in run.coverage
-            if each.judged
-        ]
-        run.untested = [f"{each.check}: {each.why}" for each in run.coverage if not each.judged]
         run.windows = sorted([*view.windows.all, *self.blame.outages], key=lambda window: window.start)
         run.tester = replace(view.tester, workers=run.tester.workers, warnings=measured.tester_warnings)
         run.pairs = [pair for pair in run.pairs if measured.unreached.isdisjoint(pair)]

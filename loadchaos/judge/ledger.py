@@ -218,7 +218,7 @@ class Ledger:
         severity: Severity = "error" if symptom.confidence == "certain" else "warning"
         entry = self.entries.get(key)
         if entry is None:
-            finding = Finding("", symptom.code, symptom.cause, severity, "", "", "", 0, 0, count=0, cause_is_whole=True)
+            finding = Finding("", symptom.code, symptom.cause, severity, "", "", "", 0, 0, count=0)
             finding.ingredients = list(request.op.tags) if request else []
             entry = self.entries[key] = Entry(finding, severity, needs_control=symptom.confidence == "control")
             self._describe(finding, occurrence)
@@ -286,7 +286,7 @@ class Ledger:
         if finding.code not in self._overflows:
             shared = Finding(
                 self._next_id(), finding.code, OTHER_CAUSES, finding.severity, "", finding.promised, "", finding.at,
-                self._view.round.number, check=finding.check, cause_is_whole=True,
+                self._view.round.number, check=finding.check,
             )  # fmt: skip
             self._overflows[finding.code] = overflow.Overflow(shared)
         others = self._overflows[finding.code]

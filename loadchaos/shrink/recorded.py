@@ -1,7 +1,6 @@
 """A finding taken from a run folder, and its reproduction put back."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -18,7 +17,7 @@ from loadchaos.profile.secrets import Known
 from loadchaos.profile.spelling import read_duration
 from loadchaos.profile.variables import REFERENCE, SECRET_PREFIX, as_run, names_in
 from loadchaos.report.files import write_reports
-from loadchaos.store.database import Database, read_record
+from loadchaos.store.database import read_record, store_reproduction
 from loadchaos.store.folder import PROFILE_NAME, is_live
 from loadchaos.store.ownership import guard_reports, guard_reproduction
 
@@ -68,10 +67,11 @@ def open_finding(
 
 def _differences(loaded: Loaded, run: Run, finding: Finding) -> Iterator[str]:
     """What this environment makes the replay do otherwise than the run did."""
-    written = loaded.profile.target.launch
-    launch = loaded.redactor.text(as_run(written))
-    # Release 0.1.0 recorded the command as it was written.
-    if launch and run.launch not in ("", written) and _words(launch) != _words(run.launch):
+    launch = loaded.profile.target.launch
+    if run.launch_is_filled_in:
+        launch = as_run(launch)
+    launch = loaded.redactor.text(launch)
+    if launch and run.launch and _words(launch) != _words(run.launch):
         yield f"warning: the launch command differs from the run's.\n  Then: {run.launch}\n  Now:  {launch}"
     requests = loaded.redactor.restore([request.op for request in finding.traffic])
     missing = sorted({name for name in names_in(repr(requests)) if name.startswith(SECRET_PREFIX)})
@@ -110,8 +110,6 @@ def report_paths(folder: Path, profile: Path) -> tuple[Path, Path, Path]:
 def attach(folder: Path, finding: Finding, reproduction: Reproduction, redactor: Redactor) -> None:
     """Put the reproduction in the run's record and reports, unless the run is still writing them."""
     if not is_live(folder):
-        with closing(Database(folder, redactor, create=False)) as database:
-            database.put(int(finding.id[1:]), replace(finding, reproduction=reproduction))
-            database.commit()
+        store_reproduction(folder, finding.id, reproduction, redactor)
         guard_reports(folder)
         write_reports(folder)

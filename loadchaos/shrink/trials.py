@@ -46,7 +46,7 @@ def _was_refused(request: SentOp) -> bool:
     op, status = request.op, request.row.status
     if op.upstream and op.upstream.failure and request.row.judged:
         return False
-    is_its_own_fault = (op.expect.invalid or op.may_refuse) and status not in _NOT_ABOUT_THE_BODY
+    is_its_own_fault = (op.expect.invalid or op.expect.may_refuse) and status not in _NOT_ABOUT_THE_BODY
     return status != op.expect.status and (request.row.outcome == "shed" or (status >= 300 and not is_its_own_fault))
 
 

@@ -136,7 +136,7 @@ def _without_hosts(shrunk: Smallest, hosts: list[str]) -> Smallest:
 
 def _step(op: Op, address: Address) -> Json:
     """The op with what the script would otherwise have to know about its API."""
-    may_fail = op.expect.invalid or bool(op.may_refuse) or op.expect.status not in (None, 200)
+    may_fail = op.expect.invalid or bool(op.expect.may_refuse) or op.expect.status not in (None, 200)
     step: Json = json.loads(msgspec.json.encode(replace(op, upstream=None)))
     spec, promises = APIS[op.api], promises_of(op)
     of_its_api = {

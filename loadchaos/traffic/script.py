@@ -27,7 +27,6 @@ def steps_of(finding: Finding, model: str) -> list[Op]:
             twin=names.get(group + op.twin, "") if op.twin else "",
             extends=names.get(group + op.extends, "") if op.extends else "",
             continues=names.get(group + op.continues, "") if op.continues else "",
-            expect=replace(op.expect, may_refuse=op.may_refuse),
             tags=(),
             workload="",
             sweep="",

@@ -155,7 +155,7 @@ class Session:
         is_past_limit = transcript.tokens() >= self._room
         if row.outcome != "completed" or reply.error:
             is_refused = reply.error is not None and row.outcome != "shed"
-            return Choice(), is_past_limit or (is_refused and exchange.op.may_refuse == "any")
+            return Choice(), is_past_limit or (is_refused and exchange.op.expect.may_refuse == "any")
         is_truncated = transcript.measure(row.prompt_tokens)
         self._extends = "" if is_truncated else exchange.op.name
         # A faulty reply stays out of the history, or the model would copy it and the checks would excuse the copies.

@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from cli.in_process import invoke
@@ -12,8 +13,8 @@ import loadchaos
 from loadchaos.data.redact import Redactor
 from loadchaos.profile.load import load_profile
 from loadchaos.shrink.jobs import Shrinking
-from loadchaos.shrink.recorded import attach, report_paths
-from loadchaos.store.database import read_record
+from loadchaos.shrink.recorded import report_paths
+from loadchaos.store.database import Database, read_record
 
 FAST = ("--step-ms", "1")
 CRASHES = ("--fault", "disconnect-crash", "--step-ms", "2")
@@ -107,7 +108,9 @@ def test_a_client_that_left_as_its_first_token_was_on_its_way(run, tmp_path):
     finding = read_record(run).findings[0]
     (leaver,) = (visit.row for visit in finding.traffic if visit.row.left)
     leaver.left, leaver.chunks, leaver.end = "waiting", 0, leaver.sent
-    attach(run, finding, None, Redactor({}))
+    with closing(Database(run, Redactor({}), create=False)) as database:
+        database.put(1, finding)
+        database.commit()
     with simulator(tmp_path, *CRASHES) as sim:
         done = invoke("replay", run, "--finding", "F1", "--url", sim.url, "--times", 2)
     assert (done.returncode, "recurred 1 of" in done.stdout) == (1, True)

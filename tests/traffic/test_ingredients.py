@@ -5,7 +5,6 @@ import pytest
 from traffic.test_groups import firsts
 
 from loadchaos import apis
-from loadchaos.data.op import Op
 from loadchaos.traffic.features import FEATURES
 from loadchaos.traffic.ingredients import INGREDIENTS
 
@@ -39,7 +38,7 @@ def test_an_ingredient_changes_only_its_part_of_a_users_body():
 
 def test_logprobs_beside_tools_may_be_refused():
     (op,) = firsts({"kind": "tools", "ingredients": {"logprobs": 1}}, count=1)
-    assert (op.may_refuse, custom(CHAT, "logprobs").may_refuse) == ("any", "")
+    assert (op.expect.may_refuse, custom(CHAT, "logprobs").expect.may_refuse) == ("any", "")
 
 
 def test_a_users_completion_stays_one():
@@ -53,5 +52,5 @@ def test_a_prompt_with_an_image_can_be_overlong():
 
 
 @pytest.mark.parametrize(("name", "refusal"), [("context-edge", "too-long"), ("same-id", "any"), ("seed", "")])
-def test_which_refusals_are_allowed_also_in_an_op_of_release_0_1(name, refusal):
-    assert custom(CHAT, name).expect.may_refuse == Op(CHAT, tags=(name,)).may_refuse == refusal
+def test_which_refusals_are_allowed(name, refusal):
+    assert custom(CHAT, name).expect.may_refuse == refusal

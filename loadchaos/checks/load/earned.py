@@ -76,7 +76,7 @@ class Earned(ServerCheck):
         if row.left:
             self._left[row.left] += 1
         # A refusal that the user's `expect` asks for is a checked reply. One that our own ingredient asked for is not.
-        is_valid = row.judged or not (op.expect.invalid or (op.may_refuse and row.outcome == "completed"))
+        is_valid = row.judged or not (op.expect.invalid or (op.expect.may_refuse and row.outcome == "completed"))
         if row.outcome in ("failed", "shed") and self.view.windows.allowing_failure(row):
             is_valid = False  # Its loss was our doing, like a cancel's.
         self._valid += is_valid

@@ -12,8 +12,6 @@ from loadchaos.judge.view import View
 
 _LEAST_SHARE = 0.5
 """A pass needs each check to have given a result on this share of the replies that it applies to."""
-_DROPPED = "was not run again"
-"""The words for a check that was dropped end with this. Format 2 has only them, and no count of what it then missed."""
 
 
 @dataclass
@@ -24,7 +22,6 @@ class _Counts:
     skipped: int = 0
     broken: int = 0
     missed: int = 0
-    is_all_counted: bool = True
     fault: str = ""
 
     @property
@@ -57,9 +54,8 @@ class Own(ServerCheck):
         for name, words in event.broken:
             counts = self._checks[name]
             counts.broken += 1
-            if words.endswith(_DROPPED):
-                counts.fault, counts.is_all_counted = words, name in event.missed
-            elif not counts.fault:
+            # A check misses replies once it is dropped, and the reason for that matters more than an earlier fault.
+            if not counts.fault or name in event.missed:
                 counts.fault = words
         for name, counts in self._checks.items():
             counts.skipped += event.skipped.get(name, 0)
@@ -90,13 +86,11 @@ class Own(ServerCheck):
 
 
 def _mostly_ran(counts: _Counts) -> bool:
-    return counts.is_all_counted and counts.judged > 0 and counts.judged >= _LEAST_SHARE * counts.due
+    return counts.judged > 0 and counts.judged >= _LEAST_SHARE * counts.due
 
 
 def _shortfall(name: str, counts: _Counts) -> str:
     """Why a check gave no result on some of the replies."""
-    if not counts.is_all_counted:
-        return f"your check {name} {counts.why_missed}"
     if counts.due:
         result = f"it gave a result on only {counts.judged:,} of {counts.due:,} replies"
         return f"your check {name} {counts.why_missed}; {result}"

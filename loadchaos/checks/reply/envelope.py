@@ -163,17 +163,17 @@ def _refused(exchange: Exchange, error: Refusal, promises: Promises) -> tuple[Ou
         return "completed" if error.code < 500 else "failed", None
     seen = _error_seen(exchange, error)
     is_refusal = 400 <= error.code < 500 and error.code not in _NOT_REFUSALS and not has_output
-    if is_refusal and (op.may_refuse == "any" or promises.may_be_refused):
+    if is_refusal and (op.expect.may_refuse == "any" or promises.may_be_refused):
         return "completed", None
     if is_refusal and _TOO_LONG.search(said):
-        if op.may_refuse == "too-long":
+        if op.expect.may_refuse == "too-long":
             return "completed", None
         return "failed", _error("too-long", "Requests did not fit the context", seen, "hint")
     summary = clip(headline(error.message), 100) or f"HTTP {status}"
     if is_refusal or 300 <= status < 400:
         # Some servers report their own exceptions as a 400. The same request, sent alone, tells which this is.
         return "failed", _error(f"refused {failure_cause(exchange)}", f"Refused: {summary}", seen, "control")
-    if (op.may_refuse == "any" or promises.may_be_refused) and is_deliberate(error) and not has_output:
+    if (op.expect.may_refuse == "any" or promises.may_be_refused) and is_deliberate(error) and not has_output:
         return "failed", _error(f"declined {failure_cause(exchange)}", f"Declined with a 5xx: {summary}", seen, "hint")
     cause = GATEWAY_TIMEOUT if status == 504 else failure_cause(exchange)
     return "failed", _error(cause, f"A valid request failed: {summary}", seen)

@@ -6,7 +6,7 @@ from judge.histories import STREAM, alive, asked, coverage, feed, found, judge_o
 from loadchaos.apis import texts_of
 from loadchaos.checks.reply.control_trials import uncached
 from loadchaos.data import events, histogram
-from loadchaos.data.op import Op
+from loadchaos.data.op import Expect, Op
 from loadchaos.data.record import Run, Window
 from loadchaos.data.tally import Tally
 
@@ -92,7 +92,7 @@ def test_controls_of_any_kind_do_not_count_once_the_fault_is_tied_to_one_kind():
 def test_a_control_that_is_refused_is_not_a_clean_one():
     judge, _ = controlled([])
     feed(judge, events.ControlsBegan(4, "markup-leak", "content", 20, 40))
-    too_long = Op(STREAM, name="a", tags=("context-edge",))
+    too_long = Op(STREAM, name="a", expect=Expect(may_refuse="too-long"))
     for _ in range(30):
         feed(judge, events.SentAlone(5, probe(4, 5, "over the context length", status=400, op=too_long)))
     assert found(feed(judge, events.ControlsEnded(6))) == [("warning", "markup-leak", "content")]

@@ -27,6 +27,7 @@ from loadchaos.checks.liveness.silence import Silences
 from loadchaos.data import events, questions
 from loadchaos.data.op import Expect, Op
 from loadchaos.data.record import Record, Run
+from loadchaos.report.summary import summarize
 
 INVALID = Op(STREAM, name="a", workload="chat", expect=Expect(invalid=True), tags=("bad-values",))
 KINDS = {
@@ -136,7 +137,7 @@ def test_generated_histories(batches, rng):
         return record_of(judge_of(sorted(history, key=lambda event: event.at), alive(9)))
 
     record, reordered, kinds = judged(), judged(), Counter(kind for kind, _ in made)
-    run = record.run
+    run = summarize(record)
     assert len({each.check for each in run.coverage}) == len(run.coverage) == len(run.tested) + len(run.untested)
     for each in run.coverage:
         listed = [any(line.startswith(f"{each.check}: ") for line in lines) for lines in (run.tested, run.untested)]

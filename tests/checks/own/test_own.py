@@ -25,8 +25,6 @@ DROPPED = ("mine", "it ended its process or did not return within 5 s, and was n
         # A check for a rare workload skips most replies, and would have skipped most of those that it did not get.
         (5, {"skipped": {"mine": 85}, "unchecked": 10}, ""),
         (2, {"skipped": {"mine": 90}, "broken": [RAISED] * 8}, "only 2 of 10 replies"),
-        # Format 2 does not say how many replies came after a check was dropped.
-        (30, {"broken": [DROPPED]}, "was not run again"),
     ],
 )
 def test_a_check_that_mostly_did_not_run_is_a_doubt(judged, rest, doubt):

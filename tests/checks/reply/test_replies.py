@@ -513,7 +513,7 @@ def test_every_check_has_guilty_and_innocent_cases():
         (refused(408), "shed", False),
         (refused(400, expect=INVALID), "completed", True),
         (refused(400, expect=INVALID, tags=("overlong",)), "completed", False),
-        (refused(400, "too long", tags=("context-edge",)), "completed", False),
+        (refused(400, "too long", expect=Expect(may_refuse="too-long")), "completed", False),
         (refused(429, expect=Expect(status=429)), "completed", True),
         (refused(500), "failed", False),
         (said(expect=Expect(status=400)), "completed", False),
