@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from loadchaos.campaigns.campaign import Campaign
 from loadchaos.campaigns.rounds import Played, Rounds
 from loadchaos.checks.budget import IdleBudget
-from loadchaos.compare import logprob_shift, same_server, upgrade
+from loadchaos.compare import logprob_shift, paired, same_server
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.finding import Finding
@@ -100,19 +100,16 @@ class PairedCampaign(Campaign):
     async def _recheck_errors(self) -> None:
         """A rare error of the new server may be one that both have, and two crashes that look alike may not."""
         new, old = self._rounds, self._old
-        share = (new.figures.total.sent + 1) / (new.figures.total.sent + old.figures.total.sent + 2)
-        shares = upgrade.shares_by_check(new.history.judge.coverage(), old.history.judge.coverage())
+        chances = paired.Chances(
+            old.figures.total.sent, new.figures.total.sent, old.history.judge.coverage(), new.history.judge.coverage()
+        )
         done: set[tuple[str, str]] = set()
         deadline = self._now() + max(_LEAST_RECHECKS_S, self._now())
         while len(done) < _MOST_RECHECKS and self._now() < deadline and await self._is_back(old):
             # One recheck may settle other errors too, so the two sides are paired anew after each.
             pairs = identity.paired(new.history.judge.findings(), old.history.judge.findings())
-            undecided = (
-                pair.new
-                for pair in pairs
-                if pair.new and upgrade.needs_recheck(pair, shares.get(pair.new.check, share))
-            )
-            finding = next((each for each in undecided if (each.code, each.cause) not in done), None)
+            undecided = (pair.new for pair in pairs if pair.new and paired.needs_recheck(pair, chances))
+            finding = next((error for error in undecided if (error.code, error.cause) not in done), None)
             if finding is None:
                 return
             done.add((finding.code, finding.cause))
@@ -142,8 +139,8 @@ class PairedCampaign(Campaign):
                     del parts[0]
                     continue
             recheck.on_old = recheck.on_old[0] + await self._shows(old, parts[0], finding), recheck.on_old[1] + 1
-            is_decided = recheck.on_old[0] or recheck.on_new[0] >= upgrade.RECURRENCES or not self._is_up[old]
-            if is_decided or (not recheck.on_new[1] and recheck.on_old[1] >= upgrade.CLEAN_TRIALS):
+            is_decided = recheck.on_old[0] or recheck.on_new[0] >= paired.RECURRENCES or not self._is_up[old]
+            if is_decided or (not recheck.on_new[1] and recheck.on_old[1] >= paired.CLEAN_TRIALS):
                 break
         await self._is_back(new)
 

@@ -44,7 +44,7 @@ def main() -> None:
     try:
         app(prog_name="loadchaos")
     except LoadchaosError as error:
-        from loadchaos.report.text import plain
+        from loadchaos.data.text import plain
 
         typer.echo(f"error: {plain(str(error))}", err=True)
         sys.exit(error.status)

@@ -46,9 +46,9 @@ def init(
     Example: loadchaos init bug.yaml --from-curl report.txt
     """
     from loadchaos.data.errors import UsageError
+    from loadchaos.data.text import plain
     from loadchaos.profile.starter import starter_from_bundled, starter_from_curl
     from loadchaos.profile.variables import names_in
-    from loadchaos.report.text import plain
     from loadchaos.traffic.inputs.text import decode_text, read_text
 
     if bundled and from_curl:

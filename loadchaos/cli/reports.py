@@ -49,15 +49,19 @@ def compare(
     """
     from rich.console import Console
 
-    from loadchaos.report import compare as comparing
+    from loadchaos.compare.comparison import compare as compare_runs
+    from loadchaos.report.compare import print_comparison
     from loadchaos.report.files import as_json
     from loadchaos.store.database import read_to_show
+    from loadchaos.store.folder import OLD_SIDE
 
-    comparison = comparing.compare(read_to_show(old), read_to_show(new))
+    before, after = read_to_show(old), read_to_show(new)
+    are_halves_of_one_run = old.resolve() == (new / OLD_SIDE).resolve()
+    comparison = compare_runs(before, after, after.run.against if are_halves_of_one_run else None)
     if json:
         typer.echo(as_json(comparison), nl=False)
     else:
-        comparing.print_comparison(Console(), comparison)
+        print_comparison(Console(), comparison)
     raise typer.Exit(STATUS[comparison.verdict])
 
 
@@ -68,8 +72,8 @@ def history(
 
     Example: loadchaos history reports
     """
+    from loadchaos.data.text import line
     from loadchaos.report.history import write_history
-    from loadchaos.report.text import line
     from loadchaos.store.ownership import guard_history
 
     def skipped(reason: str) -> None:

@@ -89,20 +89,22 @@ def run(
         # Until here nothing has been sent or written, so a signal may end the process as usual.
         interrupted = stack.enter_context(interruption())
         folder, summary = record(loaded, out, interrupted, quiet=quiet, ray=ray)
-        from loadchaos.report import compare as comparing  # Only now, so that the first request does not wait for it.
+        # These are imported only now, so that the first request does not wait for them.
+        from loadchaos.compare.comparison import compare, regressions_of
+        from loadchaos.report.compare import print_comparison, print_outcome
 
         comparison = None
         if earlier:
-            comparison = comparing.compare(earlier, read_record(folder))
-            if regressions := comparing.regressions_of(comparison):
+            comparison = compare(earlier, read_record(folder))
+            if regressions := regressions_of(comparison):
                 store_regressions(folder, regressions)
                 summary = _write_reports(folder)
         if shrink and not summary.cut_short:
             summary = shrink_errors(loaded, folder, interrupted, quiet=quiet)
         present(summary, folder, quiet=quiet, json=json)
         if comparison and not quiet:
-            comparing.print_comparison(Console(stderr=json), comparison)
-            comparing.print_outcome(Console(stderr=json), comparison, summary, STATUS[summary.verdict])
+            print_comparison(Console(stderr=json), comparison)
+            print_outcome(Console(stderr=json), comparison, summary, STATUS[summary.verdict])
         if summary.verdict != "pass" and loaded.profile.notify.webhook:
             _notify(loaded, summary, folder)
     raise typer.Exit(STATUS[summary.verdict])
@@ -169,9 +171,9 @@ def _write_reports(folder: Path) -> "Summary":
 def present(summary: "Summary", folder: Path, *, quiet: bool = False, json: bool = False) -> None:
     from rich.console import Console
 
+    from loadchaos.data.text import plain
     from loadchaos.report.files import as_json
     from loadchaos.report.terminal import print_summary
-    from loadchaos.report.text import plain
 
     with suppress(OSError):  # The verdict is in the run folder, also if the output cannot be written.
         if json:
@@ -225,8 +227,8 @@ def validate(
     """
     import msgspec
 
+    from loadchaos.data.text import plain
     from loadchaos.profile.load import flag_options, load_profile
-    from loadchaos.report.text import plain
     from loadchaos.traffic.preview import preview
 
     options = flag_options(

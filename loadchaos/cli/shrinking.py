@@ -132,11 +132,11 @@ def _shrink_one(
     from msgspec.structs import replace
     from rich.console import Console
 
+    from loadchaos.data.text import counted
     from loadchaos.profile.recorded import own_bodies, recorded_profile
     from loadchaos.profile.variables import as_run
     from loadchaos.report.files import write_atomically
     from loadchaos.report.live import display
-    from loadchaos.report.text import counted
     from loadchaos.shrink.anonymize import without_quotes
     from loadchaos.shrink.jobs import Shrinking
     from loadchaos.shrink.recorded import attach
@@ -176,6 +176,6 @@ def _shrink_one(
 
 
 def _say(text: str, err: bool = False) -> None:
-    from loadchaos.report.text import plain
+    from loadchaos.data.text import plain
 
     typer.echo(plain(text), err=err)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from loadchaos.data.codes import Code
+from loadchaos.data.codes import CODES, Code
 from loadchaos.data.exchange import Exchange, Outcome, Row
 from loadchaos.data.excuses import Excuse
 from loadchaos.data.op import Op
@@ -205,3 +205,8 @@ class Finding(Struct):
             each for each in self.traffic if each.row.left and 0 <= self.at - (each.row.end or 0) <= RECENT_CANCEL_S
         ]
         return sorted(left, key=lambda each: -(each.row.end or 0))
+
+
+def worst_first(findings: list[Finding]) -> list[Finding]:
+    """Errors before warnings, and then by the gravity of their codes."""
+    return sorted(findings, key=lambda finding: (finding.severity != "error", CODES.index(finding.code)))

@@ -32,3 +32,8 @@ def percentile_s(histogram: Histogram, percent: float) -> float | None:
         if seen >= rank:
             return midpoint_s(bucket)
     return None
+
+
+def percentile_ms(histogram: Histogram, percent: float) -> float | None:
+    seconds = percentile_s(histogram, percent)
+    return None if seconds is None else round(seconds * 1000, 3)

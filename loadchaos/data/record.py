@@ -15,7 +15,13 @@ from loadchaos.data.upgrade import Upgrade
 
 FORMAT = 3
 Verdict = Literal["pass", "fail", "inconclusive"]
+State = Literal["finished", "interrupted", "cut short", "still running"]
 RoundKind = Literal["load", "script", "hunt", "reference", "gateway", "recheck"]
+_UNFINISHED: dict[State, str] = {
+    "interrupted": "The run was interrupted before its end.",
+    "cut short": "The run was cut short: loadchaos was killed or lost its machine.",
+    "still running": "The run is still going.",
+}
 
 
 class Gauges(Struct, omit_defaults=True):
@@ -237,6 +243,25 @@ class Record(Struct):
             return "fail"
         return "pass" if self.run.state == "finished" and not self.run.doubts else "inconclusive"
 
+    def state(self, *, is_live: bool = False) -> State:
+        """`is_live` says that the run's process still exists, which the record cannot know."""
+        if self.run.state != "running":
+            return self.run.state
+        return "still running" if is_live else "cut short"
+
+    def reasons(self, *, is_live: bool = False) -> list[str]:
+        """What stands in the way of a pass, findings aside."""
+        doubts = self.run.doubts
+        if self.run.against and self.run.against.doubts is not None:
+            doubts = self.run.against.doubts
+        state = self.state(is_live=is_live)
+        if state in _UNFINISHED:
+            return [_UNFINISHED[state], *doubts]
+        return list(doubts)
+
+    def load_total(self) -> Tally:
+        return total(self.by_workload().values())
+
     @property
     def load_seconds(self) -> float:
         return sum(round.load_end - round.start for round in self.rounds)
@@ -244,3 +269,10 @@ class Record(Struct):
     def by_workload(self) -> dict[str, Tally]:
         names = sorted({name for window in self.windows for name in window.tallies})
         return {name: total(w.tallies[name] for w in self.windows if name in w.tallies) for name in names}
+
+
+def cautions(tester_warnings: list[str], *, is_shared: bool) -> list[str]:
+    """What makes a run's figures suspect."""
+    if not is_shared:
+        return list(tester_warnings)
+    return [*tester_warnings, "Somebody else was using the server, so its gauges and timings are not this run's alone."]

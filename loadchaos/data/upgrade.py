@@ -6,10 +6,13 @@ from msgspec import Struct
 
 from loadchaos.data.codes import Code
 from loadchaos.data.finding import Severity
+from loadchaos.data.text import milliseconds, number, percent
 
 Unit = Literal["/s", "ms", "share"]
 Judgement = Literal["worse", "better", "within tolerance", "no clear change", "too little data", "not judged"]
 Status = Literal["new", "gone", "shared", "unconfirmed"]
+_LABELS = {"Shed": "Refused as overloaded"}
+"""Plain words for the figures whose names in the JSON are not."""
 
 
 class Change(Struct):
@@ -22,6 +25,18 @@ class Change(Struct):
     interval: tuple[float, float] | None
     """95%, of new minus old."""
     judgement: Judgement
+
+    @property
+    def label(self) -> str:
+        return _LABELS.get(self.name, self.name)
+
+    def shown(self, amount: float) -> str:
+        """An amount in this figure's unit."""
+        if self.unit == "ms":
+            return milliseconds(amount)
+        if self.unit == "share":
+            return percent(amount)
+        return number(amount)
 
 
 class Recheck(Struct):

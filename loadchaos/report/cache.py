@@ -1,7 +1,7 @@
 """The prefix cache in plain words."""
 
+from loadchaos.data.text import milliseconds, percent
 from loadchaos.report.summary import Cache
-from loadchaos.report.text import milliseconds, percent
 
 _SOURCES = {
     "usage": "by the replies' own counts",

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from loadchaos.data.baseline import Support
+from loadchaos.data.text import counted
 from loadchaos.report.summary import Summary
-from loadchaos.report.text import counted
 from loadchaos.traffic.features import FEATURES
 from loadchaos.traffic.ingredients import INGREDIENTS
 from loadchaos.traffic.per_api import unqualified

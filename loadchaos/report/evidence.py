@@ -8,7 +8,7 @@ from loadchaos import apis
 from loadchaos.data.exchange import STAGE_WORDS, Exchange, Row, clip
 from loadchaos.data.finding import Example, Finding, SentOp, Symptom
 from loadchaos.data.redact import map_strings
-from loadchaos.report.text import closing, counted, milliseconds
+from loadchaos.data.text import closing, counted, milliseconds
 
 _SHORTEST_SPAN_S = 0.05
 _CANCELS = 5

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import msgspec
 
+from loadchaos.compare.comparison import as_upgrade, compare, regressions_of
 from loadchaos.data.errors import LoadchaosError, WriteError
-from loadchaos.report import html, junit, markdown, upgrade
+from loadchaos.report import html, junit, markdown
 from loadchaos.report.summary import Summary, summarize
 from loadchaos.store.database import FILE_NAME, read_to_show, store_regressions
 from loadchaos.store.folder import OLD_SIDE, is_live
@@ -24,8 +25,10 @@ def write_reports(folder: Path) -> Summary:
     if record.run.against and (folder / OLD_SIDE / FILE_NAME).is_file():
         write_reports(folder / OLD_SIDE)
         if record.run.against.doubts is None and record.run.state != "running":
-            compared = upgrade.judged(record, read_to_show(folder / OLD_SIDE), record.run.against)
-            record.run.against, record.run.regressions = compared
+            old = read_to_show(folder / OLD_SIDE)
+            comparison = compare(old, record, record.run.against)
+            record.run.against = as_upgrade(comparison, old, record.run.against)
+            record.run.regressions = regressions_of(comparison)
             store_regressions(folder, record.run.regressions, record.run.against)
     summary = summarize(record, live=live)
     write_atomically(folder / "summary.json", [as_json(summary)])

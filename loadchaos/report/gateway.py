@@ -4,10 +4,10 @@ import json
 
 from loadchaos.apis.chat_upstream import said
 from loadchaos.data.exchange import Exchange
+from loadchaos.data.text import counted, milliseconds
 from loadchaos.data.upstream import Attempt, Failure
 from loadchaos.gateway.cases import FAILURE_WORDS
 from loadchaos.report.summary import Gateway
-from loadchaos.report.text import counted, milliseconds
 
 _LISTED_ATTEMPTS = 12
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from urllib.parse import quote
 
 from loadchaos.data.errors import LoadchaosError, UsageError
+from loadchaos.data.text import milliseconds, number
 from loadchaos.report import words
 from loadchaos.report.files import write_atomically
 from loadchaos.report.summary import Figures, Summary, summarize
 from loadchaos.report.templates import template
-from loadchaos.report.text import milliseconds, number
 from loadchaos.store.database import FILE_NAME, read_to_show
 from loadchaos.store.folder import is_live
 

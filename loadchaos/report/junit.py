@@ -3,9 +3,9 @@
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from loadchaos.data.text import line, plain
 from loadchaos.report import coverage, words
 from loadchaos.report.summary import Summary
-from loadchaos.report.text import line, plain
 
 
 def render(summary: Summary, folder: Path) -> str:

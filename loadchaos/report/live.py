@@ -8,10 +8,11 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from loadchaos.data.finding import worst_first
+from loadchaos.data.histogram import percentile_ms
 from loadchaos.data.progress import Progress
-from loadchaos.report.summary import percentile_ms, worst_first
+from loadchaos.data.text import clock, line, milliseconds, number, percent, plain
 from loadchaos.report.terminal import finding_title
-from loadchaos.report.text import clock, line, milliseconds, number, percent, plain
 
 _LINE_EVERY_S = 10.0
 _PHASE_EVERY_S = 1.0

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from textwrap import indent
 
+from loadchaos.data.text import clock, line, plain, tail
 from loadchaos.report import coverage, words
 from loadchaos.report.summary import Summary
-from loadchaos.report.text import clock, line, plain, tail
 
 _IN_FULL = 20
 _LOG_CHARACTERS = 2000

@@ -6,11 +6,10 @@ from math import ceil, inf
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loadchaos.data.histogram import Histogram, midpoint_s
+from loadchaos.data.histogram import Histogram, midpoint_s, percentile_ms
 from loadchaos.data.record import Gauges, Record, Window
 from loadchaos.data.tally import total
-from loadchaos.report.summary import percentile_ms
-from loadchaos.report.text import line, milliseconds
+from loadchaos.data.text import line, milliseconds
 
 Values = list[float | None]
 _MOST_POINTS = 2500

@@ -1,16 +1,14 @@
 """The answer to "can we ship this upgrade?", in the words that every report shares."""
 
+from loadchaos.data.text import NOTHING, counted
 from loadchaos.data.upgrade import Change
 from loadchaos.report.summary import Summary
-from loadchaos.report.text import NOTHING, counted, milliseconds, number, percent
 
 _ANSWERS = {
     "pass": "Ship it: nothing is shown to be worse than on the old server.",
     "fail": "Do not ship it: the new server has a regression.",
     "inconclusive": "There is too little evidence to ship it.",
 }
-_LABELS = {"Shed": "Refused as overloaded"}
-"""Plain words for the figures whose names in the JSON are not."""
 _ORDER = ("new", "unconfirmed", "shared", "gone")
 
 
@@ -32,26 +30,16 @@ def findings_table(summary: Summary) -> list[list[str]]:
 
 
 def figures_table(heading: str, figures: list[Change], *, worse: str = "worse") -> list[list[str]]:
-    rows = [
-        [label(c), value(c, c.old), value(c, c.new), _interval(c), worse if c.judgement == "worse" else c.judgement]
-        for c in figures
-    ]
+    rows = []
+    for figure in figures:
+        judgement = worse if figure.judgement == "worse" else figure.judgement
+        rows.append([figure.label, figure.shown(figure.old), figure.shown(figure.new), _interval(figure), judgement])
     return [[heading, "old", "new", "change (95%)", ""], *rows] if rows else []
 
 
 def tables(summary: Summary) -> list[list[list[str]]]:
     figures = figures_table("Figure", summary.against.figures if summary.against else [], worse="regression")
     return [table for table in (findings_table(summary), figures) if table]
-
-
-def label(change: Change) -> str:
-    return _LABELS.get(change.name, change.name)
-
-
-def value(change: Change, amount: float) -> str:
-    return (
-        milliseconds(amount) if change.unit == "ms" else percent(amount) if change.unit == "share" else number(amount)
-    )
 
 
 def _interval(change: Change) -> str:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from loadchaos.data.record import Capacity
+from loadchaos.data.text import counted, milliseconds, number
 from loadchaos.report.summary import StageFigures, Summary
-from loadchaos.report.text import counted, milliseconds, number
 
 _RECOVERY = {
     True: " It recovered from overload.",

@@ -2,17 +2,18 @@
 
 import re
 from math import comb
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct, structs
 
 from loadchaos import apis
 from loadchaos.data.baseline import CacheSource, Feature
-from loadchaos.data.codes import CODES, Code
+from loadchaos.data.codes import Code
 from loadchaos.data.coverage import Coverage, Uncounted
 from loadchaos.data.exchange import Outcome, Stage, clip
-from loadchaos.data.finding import Finding, SentOp, Severity
-from loadchaos.data.histogram import Histogram, percentile_s
+from loadchaos.data.finding import Finding, SentOp, Severity, worst_first
+from loadchaos.data.histogram import Histogram, percentile_ms
+from loadchaos.data.rate import Rate, rate, rate_of
 from loadchaos.data.record import (
     FORMAT,
     CacheUse,
@@ -23,24 +24,17 @@ from loadchaos.data.record import (
     Regression,
     Run,
     StageUse,
+    State,
     Verdict,
 )
-from loadchaos.data.stats import wilson
 from loadchaos.data.tally import Tally, total
+from loadchaos.data.text import tail
 from loadchaos.data.upgrade import Status, Upgrade
-from loadchaos.report.text import tail
-
-State = Literal["finished", "interrupted", "cut short", "still running"]
 
 _LISTED_REQUESTS = _LISTED_CAUSES = 20
 _LONGEST_TEXT = 2000
 _LONGEST_LOG = 8000
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
-_UNFINISHED: dict[State, str] = {
-    "interrupted": "The run was interrupted before its end.",
-    "cut short": "The run was cut short: loadchaos was killed or lost its machine.",
-    "still running": "The run is still going.",
-}
 
 
 class Percentiles(Struct):
@@ -98,16 +92,6 @@ class StageFigures(Figures, kw_only=True):
     """Completed requests with no fault that kept to the `slo`'s limits on latency."""
     missed: list[str] | None
     """Why the server did not hold this level; None where nothing was asked of it."""
-
-
-class Rate(Struct):
-    """A share of the load's requests that could have failed, with its 95% interval."""
-
-    count: int
-    out_of: int
-    share: float
-    low: float
-    high: float
 
 
 class Nearby(Struct):
@@ -294,16 +278,15 @@ class Summary(Figures):
 def summarize(record: Record, *, live: bool = False) -> Summary:
     """`live` says that the run's process still exists, which the record cannot know."""
     run, baseline, workloads = record.run, record.run.baseline, record.by_workload()
-    state: State = run.state if run.state != "running" else "still running" if live else "cut short"
+    state = record.state(is_live=live)
     loaded = load_seconds(record)
     tester = run.tester
-    doubts = run.doubts if not run.against or run.against.doubts is None else run.against.doubts
     return Summary(
         format=FORMAT,
         verdict=record.verdict,
         state=state,
         cut_short=state in ("interrupted", "cut short"),
-        reasons=([_UNFINISHED[state]] if state in _UNFINISHED else []) + doubts,
+        reasons=record.reasons(is_live=live),
         caveats=run.caveats,
         regressions=run.regressions,
         version=run.version,
@@ -339,11 +322,6 @@ def summarize(record: Record, *, live: bool = False) -> Summary:
     )
 
 
-def worst_first(findings: list[Finding]) -> list[Finding]:
-    """Errors before warnings, and then by the gravity of their codes."""
-    return sorted(findings, key=lambda finding: (finding.severity != "error", CODES.index(finding.code)))
-
-
 def load_seconds(record: Record) -> float:
     """The time under load, with that of a round which a kill kept out of the record."""
     recorded = max((round.end for round in record.rounds), default=0.0)
@@ -369,23 +347,9 @@ def figures(tally: Tally, seconds: float) -> Figures:
     )
 
 
-def percentile_ms(histogram: Histogram, percent: float) -> float | None:
-    seconds = percentile_s(histogram, percent)
-    return None if seconds is None else round(seconds * 1000, 3)
-
-
 def percentiles(histogram: Histogram) -> Percentiles:
     p50, p90, p95, p99, most = (percentile_ms(histogram, percent) for percent in (50, 90, 95, 99, 100))
     return Percentiles(p50, p90, p95, p99, most, sum(histogram.values()))
-
-
-def rate(count: int, out_of: int) -> Rate:
-    low, high = wilson(count, out_of)
-    return Rate(count, out_of, round(min(count / out_of, 1.0), 9), round(low, 9), round(high, 9))
-
-
-def rate_of(finding: Finding) -> Rate | None:
-    return rate(finding.in_load, finding.out_of) if finding.out_of else None
 
 
 def _sentences(run: Run, *, was_tested: bool) -> list[str]:

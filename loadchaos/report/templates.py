@@ -7,8 +7,8 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template, pas
 from jinja2.runtime import Context
 from markupsafe import Markup
 
+from loadchaos.data import text
 from loadchaos.data.exchange import clip
-from loadchaos.report import text
 
 _FOLDER = Path(__file__).with_name("page")
 _LONGEST = 2000

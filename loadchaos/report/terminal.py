@@ -7,9 +7,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from loadchaos.data.text import clock, counted, line
 from loadchaos.report import coverage, words
 from loadchaos.report.summary import FindingSummary, Summary
-from loadchaos.report.text import clock, counted, line
 
 STYLES = {"pass": "green", "fail": "red", "inconclusive": "yellow", "error": "red", "warning": "yellow"}
 _IN_FULL, _BY_TITLE, _REPEATED = 8, 40, 5

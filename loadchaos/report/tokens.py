@@ -5,9 +5,9 @@ from itertools import zip_longest
 
 from loadchaos.data.exchange import Exchange, Logprob, clip
 from loadchaos.data.finding import Reference
+from loadchaos.data.text import plain
 from loadchaos.judge.deviation import deviation, text_of
 from loadchaos.report.evidence import Excerpt, without_middle
-from loadchaos.report.text import plain
 
 _ROWS_AFTER = 6
 """Once the two replies differ, a few more rows show where each went."""

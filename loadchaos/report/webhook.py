@@ -20,10 +20,10 @@ from msgspec.structs import replace
 from loadchaos.data.errors import LoadchaosError
 from loadchaos.data.prompt_quotes import quotes_of
 from loadchaos.data.record import Regression
+from loadchaos.data.text import line
 from loadchaos.data.units import Json
 from loadchaos.report import words
 from loadchaos.report.summary import Summary
-from loadchaos.report.text import line
 from loadchaos.store.database import FILE_NAME, read_record
 from loadchaos.store.folder import OLD_SIDE
 

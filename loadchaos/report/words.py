@@ -4,12 +4,14 @@ import re
 import shlex
 from pathlib import Path
 
+from loadchaos.data import record, text
 from loadchaos.data.exchange import STAGE_WORDS, clip
 from loadchaos.data.fatal_lines import FATAL_LINE
 from loadchaos.data.finding import API, WORKLOAD
+from loadchaos.data.rate import Rate
+from loadchaos.data.text import clock, closing, counted, duration, milliseconds, number, percent
 from loadchaos.report import cache, coverage, gateway, ship, stages
-from loadchaos.report.summary import Figures, FindingSummary, Nearby, Rate, Summary
-from loadchaos.report.text import clock, closing, counted, duration, milliseconds, number, percent
+from loadchaos.report.summary import Figures, FindingSummary, Nearby, Summary
 
 Facts = list[tuple[str, str]]
 Table = list[list[str]]
@@ -56,8 +58,7 @@ def notices(summary: Summary) -> list[str]:
 
 def subject(summary: Summary) -> str:
     """The model and the server."""
-    software = f"{summary.server.software} at " if summary.server.software else ""
-    return f"{summary.model} on {software}{summary.server.url}" if summary.model else software + summary.server.url
+    return text.subject(summary.model, summary.server.software, summary.server.url)
 
 
 def started(timestamp: str) -> str:
@@ -218,5 +219,4 @@ def tables(summary: Summary) -> list[Table]:
 
 def cautions(summary: Summary) -> list[str]:
     """What makes the figures suspect."""
-    shared = ["Somebody else was using the server, so its gauges and timings are not this run's alone."]
-    return summary.tester.warnings + (shared if summary.server.shared else [])
+    return record.cautions(summary.tester.warnings, is_shared=summary.server.shared)

@@ -1,18 +1,19 @@
 """`run --against`, on two simulators and on generated records."""
 
+import json
 from random import Random
 
 import pytest
+from compare.halves import side_by_side
 from harness import cli, read_summary, simulator, slow_except
 
-from loadchaos.compare.upgrade import side_by_side
+from loadchaos.compare.comparison import as_upgrade, compare, regressions_of
 from loadchaos.data import histogram
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.finding import Finding, SentOp
 from loadchaos.data.record import Record, Round, Run, Window
 from loadchaos.data.tally import Tally
 from loadchaos.data.upgrade import Recheck, Upgrade
-from loadchaos.report import upgrade
 
 # The new server's flags, the old one's, and a word of the regression.
 CASES = {
@@ -60,6 +61,9 @@ def test_a_shared_defect_passes_and_both_get_the_same_requests(tmp_path):
     )
     load = [key for key in new if ".p" not in key]
     assert len(load) > 40 and all(new[key] == old[key] for key in load)
+    compared = json.loads(cli("compare", tmp_path / "run/against", tmp_path / "run", "--json").stdout)
+    assert (compared["verdict"], compared["reasons"]) == (summary["verdict"], summary["reasons"])
+    assert compared["performance"] == summary["against"]["figures"]
     muted = "findings={code: protocol, mute: known}"
     cli("judge", tmp_path / "run", "--out", tmp_path / "again", "--set", muted)
     assert {each["severity"] for each in read_summary(tmp_path / "again")["against"]["findings"]} == {"warning"}
@@ -70,13 +74,13 @@ def test_a_rare_corruption_is_explained_by_cross_talk_on_both():
         return Finding(code, code, "", "error", "", "", "", 1, 1, count, traffic=[SentOp])
 
     def status(count, *shared):
-        return side_by_side([found("corruption", count), *shared], list(shared), [], 0.5)[0].status
+        return side_by_side([found("corruption", count), *shared], list(shared))[-1].status
 
     mixing = found("cross-talk", 30)
     assert (status(3), status(3, mixing), status(20, mixing)) == ("unconfirmed", "shared", "new")
     computed = found("corruption", 3)
     computed.cause = "logprobs"
-    assert side_by_side([computed, mixing], [mixing], [], 0.5)[0].status == "unconfirmed"
+    assert side_by_side([computed, mixing], [mixing])[-1].status == "unconfirmed"
 
 
 def generated(rng, slowdown=1.0, faults=(0, 0), lost=False):
@@ -110,7 +114,10 @@ def generated(rng, slowdown=1.0, faults=(0, 0), lost=False):
             rechecks = [Recheck("stream-cut", "cut", (shown[0], trials), (shown[1], trials))]
             if shown[1] or shown[0] >= 3:
                 break
-    records[0].run.against, records[0].run.regressions = upgrade.judged(*records, Upgrade("old", rechecks=rechecks))
+    (new, old), paired = records, Upgrade("old", rechecks=rechecks)
+    comparison = compare(old, new, paired)
+    new.run.against, new.run.regressions = as_upgrade(comparison, old, paired), regressions_of(comparison)
+    assert new.verdict == comparison.verdict
     return records[0].verdict
 
 
@@ -130,4 +137,4 @@ def test_a_regression_is_seldom_missed(case):
 
 def test_an_error_that_was_only_a_warning_is_not_shared():
     now, was = (Finding("F1", "bad-json", "", each, "", "", "", 1, 1, 5) for each in ("error", "warning"))
-    assert side_by_side([now], [was], [], 0.5)[0].status == "unconfirmed"
+    assert side_by_side([now], [was])[0].status == "unconfirmed"

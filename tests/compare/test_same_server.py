@@ -7,9 +7,10 @@ from harness import cli, read_summary, simulator
 from report import records
 from rich.console import Console
 
+from loadchaos.compare.comparison import compare
 from loadchaos.data.errors import UsageError
 from loadchaos.profile.load import load_profile
-from loadchaos.report import compare
+from loadchaos.report.compare import print_outcome
 from loadchaos.report.summary import summarize
 
 
@@ -57,7 +58,7 @@ def test_a_server_that_counts_for_both_sides_is_one_server(tmp_path):
 
 def test_the_last_lines_say_that_a_known_error_fails_the_run():
     run, output = records.failing(), StringIO()
-    compare.print_outcome(Console(file=output), compare.compare(run, run), summarize(run), 1)
+    print_outcome(Console(file=output), compare(run, run), summarize(run), 1)
     assert (
         "FAIL  Exit status 1: no regression, but this run has 1 error that the baseline run has too"
         in output.getvalue()

@@ -4,17 +4,17 @@ from itertools import product
 from string import ascii_lowercase
 
 import pytest
+from compare.halves import side_by_side
 from judge.histories import STREAM, alive, asked, feed, found, judge_of, probe, request, requests
 from msgspec.structs import replace
 from report import records
 
-from loadchaos.compare.upgrade import side_by_side
+from loadchaos.compare.comparison import compare
 from loadchaos.data import events
 from loadchaos.data.finding import Finding, SentOp
 from loadchaos.data.op import Op
 from loadchaos.data.upgrade import Recheck
 from loadchaos.data.wording import logged_cause
-from loadchaos.report.compare import compare
 
 WORDS = ["".join(letters) + "ing" for letters in product(ascii_lowercase[6:], repeat=3)]
 CUDA = "CUDA error: an illegal memory access was encountered"
@@ -39,7 +39,7 @@ def comparison(old, new):
 
 def verdicts(old, new):
     """Of `compare`, and of `--against`."""
-    statuses = {sides.status for sides in side_by_side(new, old, [], 0.5) if sides.new_id}
+    statuses = {sides.status for sides in side_by_side(new, old) if sides.new_id}
     against = "fail" if "new" in statuses else "inconclusive" if "unconfirmed" in statuses else "pass"
     return comparison(old, new).verdict, against
 
@@ -110,7 +110,7 @@ def test_a_message_that_holds_the_models_output_is_one_fault_in_two_runs():
 def test_no_number_of_old_causes_hides_a_new_one(causes):
     old = [request(1, 2, f"The {word} failed", status=500) for word in WORDS[:causes]]
     before, after = findings_of(requests(1500), *old), findings_of(requests(1500), *old, requests(12, CUDA, status=500))
-    (new,) = (sides for sides in side_by_side(after, before, [], 0.5) if sides.status == "new")
+    (new,) = (sides for sides in side_by_side(after, before) if sides.status == "new")
     assert (new.title, new.new_count) == (f"A valid request failed: {CUDA}", 12)
     assert len(comparison(before, after).regressions) == 1
     assert len(after) <= 18 and sum(finding.count for finding in after) == causes + 12
@@ -186,7 +186,7 @@ def test_two_different_crashes_are_not_shared():
 )
 def test_crashes_with_no_log_are_told_apart_by_their_traffic(on_new, on_old, status):
     (crash,) = crashed()
-    assert side_by_side([crash], [crash], [Recheck("crash", crash.cause, on_new, on_old)], 0.5)[0].status == status
+    assert side_by_side([crash], [crash], [Recheck("crash", crash.cause, on_new, on_old)])[0].status == status
 
 
 def test_two_different_corruptions_are_not_shared():
@@ -194,7 +194,7 @@ def test_two_different_corruptions_are_not_shared():
         [Finding("F1", "corruption", cause, "error", "", "", "", 1, 1, 20, traffic=[SentOp])]
         for cause in ("seed", "logprobs")
     )
-    assert [sides.status for sides in side_by_side(new, old, [], 0.5)] == ["new", "gone"]
+    assert [sides.status for sides in side_by_side(new, old)] == ["new", "gone"]
 
 
 def test_a_gateways_fault_is_the_same_whichever_api_showed_it_first():

@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 
 from loadchaos.cli import reports
 from loadchaos.data.errors import UsageError
+from loadchaos.data.text import number
 from loadchaos.report.files import write_reports
 from loadchaos.report.history import write_history
-from loadchaos.report.text import number
 
 app = typer.Typer()
 for command in (reports.report, reports.compare, reports.history):

@@ -1,7 +1,7 @@
 import pytest
 from report import records
 
-from loadchaos.report import text
+from loadchaos.data import text
 from loadchaos.report.summary import summarize
 
 

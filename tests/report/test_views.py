@@ -50,6 +50,7 @@ def view(request):
 
 def covered():
     record = records.passing(3)
+    record.run.uncounted = []
     record.run.coverage = [Coverage(f"Check {n} holds", "protocol", 1000 + n) for n in range(60)]
     record.run.coverage += [Coverage(f"Gap {n} holds", "leak", 0, f"Reason {n % 3} stops it") for n in range(60)]
     return record

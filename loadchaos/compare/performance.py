@@ -1,15 +1,22 @@
-"""Whether two runs differ in speed or in failure rate by more than their noise."""
+"""Whether two runs differ in speed or in failure rate by more than their noise.
+
+Each figure has one tolerance, in `_METRICS`. The noise is measured in one of two ways. Separate runs are each cut into
+periods, and `changes` compares the two sets of periods. In `run --against` each round has a twin on the other server,
+and `paired_changes` averages the change within those pairs, which cancels what drifts on both.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import exp, log, sqrt
 from statistics import fmean, variance
 
+from loadchaos.data.histogram import percentile_ms
 from loadchaos.data.record import Record, Round, RoundKind, Window
 from loadchaos.data.tally import Tally, total
 from loadchaos.data.upgrade import Change, Judgement, Unit
-from loadchaos.report.summary import percentile_ms
 
+PAIRED_KINDS: tuple[RoundKind, ...] = ("load", "reference")
+"""A hunt's own rounds are too unlike one another for their figures to be averaged."""
 _PERIODS, _FEWEST_PERIODS = 10, 3
 """Shorter periods would share their queues, and fewer give no usable variance."""
 _PAIRS_TO_SPARE_A_WARM_UP = 6
@@ -21,6 +28,14 @@ _PAIRED_FLOOR_SHARE = 1 / 8
 """Paired rounds share a machine and a moment, so the tolerances in milliseconds shrink to this share."""
 # Student's t at 95%, by degrees of freedom from 2.
 _T = (4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10)
+
+
+@dataclass(frozen=True)
+class Figures:
+    basis: str
+    """The rounds that the changes rest on."""
+    changes: list[Change]
+    why_not_judged: str = ""
 
 
 @dataclass(frozen=True)
@@ -56,7 +71,10 @@ def _latency(name: str, field: str, rank: int, least_share: float, least_ms: flo
 
 
 def _share(name: str, field: str) -> _Metric:
-    return _Metric(name, "share", lambda b: getattr(b.tally, field) / b.tally.sent if b.tally.sent else None, 0.1, 0.01)
+    def value(period: Period) -> float | None:
+        return getattr(period.tally, field) / period.tally.sent if period.tally.sent else None
+
+    return _Metric(name, "share", value, 0.1, 0.01)
 
 
 _TOKENS = _Metric("Output tokens/s", "/s", lambda period: period.tally.tokens / period.seconds, 0.1)
@@ -90,16 +108,21 @@ def steady_windows(record: Record, kinds: tuple[RoundKind, ...]) -> list[Window]
 def periods(windows: list[Window]) -> list[Period]:
     count = min(_PERIODS, len(windows))
     groups = [windows[i * len(windows) // count : (i + 1) * len(windows) // count] for i in range(count)]
-    return [
-        Period(total(t for w in group for t in w.tallies.values()), sum(w.end - w.start for w in group))
-        for group in groups
-    ]
+    return [Period(_tally_of(group), _seconds_of(group)) for group in groups]
+
+
+def _tally_of(windows: list[Window]) -> Tally:
+    return total(tally for window in windows for tally in window.tallies.values())
+
+
+def _seconds_of(windows: list[Window]) -> float:
+    return sum(window.end - window.start for window in windows)
 
 
 def changes(old: list[Period], new: list[Period], *, judge: bool) -> list[Change]:
     if not old or not new:
         return []
-    wholes = [Period(total(b.tally for b in side), sum(b.seconds for b in side)) for side in (old, new)]
+    wholes = _joined(old), _joined(new)
     found = []
     for metric in _METRICS:
         before, after = map(metric.value, wholes)
@@ -111,6 +134,10 @@ def changes(old: list[Period], new: list[Period], *, judge: bool) -> list[Change
         judgement = _judge(metric, before, interval) if judge else "not judged"
         found.append(Change(metric.name, metric.unit, before, after, interval, judgement))
     return found
+
+
+def _joined(periods: list[Period]) -> Period:
+    return Period(total(period.tally for period in periods), sum(period.seconds for period in periods))
 
 
 def _values(metric: _Metric, side: list[Period]) -> list[float]:
@@ -141,41 +168,49 @@ def _judge(metric: _Metric, before: float, interval: tuple[float, float] | None)
 
 def paired_periods(old: Record, new: Record) -> list[tuple[Period, Period]]:
     """The steady rounds that both servers got and lived through. The first is a warm-up, if there are enough."""
-    pairs = [
-        (_period(old, was), _period(new, now))
-        for was, now in zip(old.rounds, new.rounds, strict=False)
-        if now.kind in ("load", "reference") and not (_had_outage(old, was) or _had_outage(new, now))
-    ]
-    pairs = [pair for pair in pairs if all(each.seconds > 0 and each.tally.sent for each in pair)]
+    pairs = []
+    for was, now in zip(old.rounds, new.rounds, strict=False):
+        if now.kind not in PAIRED_KINDS or _had_outage(old, was) or _had_outage(new, now):
+            continue
+        pair = _period(old, was), _period(new, now)
+        if all(period.seconds > 0 and period.tally.sent for period in pair):
+            pairs.append(pair)
     return pairs[1:] if len(pairs) >= _PAIRS_TO_SPARE_A_WARM_UP else pairs
 
 
 def _had_outage(record: Record, round: Round) -> bool:
-    return any(each.kind == "restart" and round.start < each.at < round.end + 1 for each in record.incidents) or (
-        record.run.stopped_early and round is record.rounds[-1]
-    )
+    if record.run.stopped_early and round is record.rounds[-1]:
+        return True
+    restarts = [incident.at for incident in record.incidents if incident.kind == "restart"]
+    return any(round.start < at < round.end + 1 for at in restarts)
 
 
 def _period(record: Record, round: Round) -> Period:
     """Every request counts for the latencies. The rates are of the time in which the round was still sending."""
-    windows = [each for each in record.windows if round.start <= (each.start + each.end) / 2 <= round.end]
-    tally = total(part for each in windows for part in each.tallies.values())
-    if (steady := [each for each in windows if (each.start + each.end) / 2 < round.sent_until]) and (
-        2 * (sending := total(part for each in steady for part in each.tallies.values())).tokens > tally.tokens
-    ):
-        return Period(tally, sum(each.end - each.start for each in steady) * tally.tokens / sending.tokens)
+    windows = [window for window in record.windows if round.start <= _middle(window) <= round.end]
+    sending = [window for window in windows if _middle(window) < round.sent_until]
+    tally, tokens_while_sending = _tally_of(windows), _tally_of(sending).tokens
+    if 2 * tokens_while_sending > tally.tokens:
+        return Period(tally, _seconds_of(sending) * tally.tokens / tokens_while_sending)
     return Period(tally, round.load_end - round.start)
+
+
+def _middle(window: Window) -> float:
+    return (window.start + window.end) / 2
 
 
 def paired_changes(pairs: list[tuple[Period, Period]]) -> list[Change]:
     """Each figure's change within a pair of rounds, so that what drifts on both servers cancels out."""
+    if not pairs:
+        return []
+    wholes = _joined([old for old, _ in pairs]), _joined([new for _, new in pairs])
     found = []
-    for metric in _METRICS if pairs else ():
-        sides = zip(*pairs, strict=True)
-        before, after = (metric.value(Period(total(p.tally for p in s), sum(p.seconds for p in s))) for s in sides)
+    for metric in _METRICS:
+        before, after = map(metric.value, wholes)
         if before is None or after is None:
             continue
-        values = [both for pair in pairs if len(both := _values(metric, list(pair))) == 2]
+        measured = [_values(metric, list(pair)) for pair in pairs]
+        values = [both for both in measured if len(both) == 2]
         if metric.unit == "share":
             moves = [now - was for was, now in values]
         else:

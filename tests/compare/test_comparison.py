@@ -5,11 +5,12 @@ import pytest
 from report import records
 from rich.console import Console
 
+from loadchaos.compare.comparison import compare, regressions_of
 from loadchaos.data import histogram
 from loadchaos.data.baseline import Feature
 from loadchaos.data.coverage import Coverage
 from loadchaos.data.record import Record, Round
-from loadchaos.report.compare import compare, print_comparison, regressions_of
+from loadchaos.report.compare import print_comparison
 
 
 def having(*findings: object) -> Record:

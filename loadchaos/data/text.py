@@ -66,3 +66,9 @@ def clock(seconds: float) -> str:
 def closing(how: str) -> str:
     """How a client closed its socket. FIN and RST are TCP's names."""
     return how if how == "half-close" else how.upper()
+
+
+def subject(model: str, software: str, url: str) -> str:
+    """What a run tested."""
+    server = f"{software} at {url}" if software else url
+    return f"{model} on {server}" if model else server
