@@ -11,9 +11,9 @@ from loadchaos.campaigns.wiring import Show
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.finding import Finding
 from loadchaos.data.op import Op
+from loadchaos.data.text import counted
 from loadchaos.judge.causes import DEVIATES
 from loadchaos.profile.load import Loaded
-from loadchaos.report.text import counted
 from loadchaos.shrink import odds
 from loadchaos.shrink.anonymize import reworded_twin, without_prompts
 from loadchaos.shrink.comparison import Comparison

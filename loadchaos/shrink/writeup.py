@@ -29,13 +29,13 @@ from loadchaos.data.finding import Finding, Reference, Reproduction
 from loadchaos.data.op import Cue, Op
 from loadchaos.data.profile import Profile, Rule, Script, Target
 from loadchaos.data.redact import Redactor
+from loadchaos.data.text import line
 from loadchaos.data.units import Json
 from loadchaos.profile.write import dump_profile
 from loadchaos.report import tokens
 from loadchaos.report.evidence import without_middle
 from loadchaos.report.gateway import upstream_side
 from loadchaos.report.markdown import escape, fenced
-from loadchaos.report.text import line
 from loadchaos.shrink import gateway
 from loadchaos.shrink.anonymize import PLACEHOLDER_URL, without_hosts, without_prompts
 from loadchaos.shrink.assertion import assertion_of
