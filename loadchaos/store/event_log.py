@@ -11,7 +11,6 @@ from typing import Any, Union
 import msgspec
 from msgspec.structs import replace
 
-from loadchaos.apis.cost import cost_of
 from loadchaos.data.events import Ended, Event, Sent
 from loadchaos.data.redact import Redactor
 from loadchaos.store import upgrades
@@ -126,11 +125,4 @@ def read_events(connection: sqlite3.Connection, version: int) -> Iterator[Event]
             if isinstance(event, Shared):
                 for field, index, digest in event.places:
                     event.sent.op.body[field][index] = part(digest)
-            yield _with_cost(event.sent if isinstance(event, Shared) else event)
-
-
-def _with_cost(event: Event) -> Event:
-    """Format 2 has no cost. Where the prompt was not kept, the body shows no media, and so its size alone counts."""
-    if isinstance(event, Sent) and not event.cost:
-        event.cost = cost_of(event.op, event.size)
-    return event
+            yield event.sent if isinstance(event, Shared) else event

@@ -1,6 +1,7 @@
 """What older formats stored is read as today's data. The folders that releases really wrote are in tests/compat."""
 
 import json
+import lzma
 import re
 import shutil
 import sqlite3
@@ -144,3 +145,22 @@ def test_an_older_document_of_the_wrong_shape_is_damage(tmp_path):
         database.execute("UPDATE documents SET json = ? WHERE kind = 'finding'", (zlib.compress(b"[]"),))
     with pytest.raises(UsageError, match="is damaged"):
         read_record(run)
+
+
+def test_no_code_outside_the_store_names_an_older_format():
+    source = Path(upgrades.__file__).parents[2]
+    outside = [path for path in source.rglob("*.py") if path.relative_to(source).parts[0] != "store"]
+    names_one = re.compile(r"(?i)\bformats? [12]\b|\b(earlier|older) release|\brelease \d")
+    assert len(outside) > 100
+    assert [str(path) for path in outside if names_one.search(path.read_text())] == []
+
+
+def test_a_reproduction_follows_its_fault_when_judging_gives_it_todays_cause(tmp_path):
+    recorded = Path(__file__).parents[1] / "judge/recorded/sim-engine-dead.db.xz"
+    (tmp_path / "run.db").write_bytes(lzma.decompress(recorded.read_bytes()))
+    made = Reproduction(1, 0, 5, 5, "", "", "")
+    (was,) = (finding for finding in read_record(tmp_path).findings if finding.code == "crash")
+    store_reproduction(tmp_path, was.id, made, Redactor({}))
+    judged = read_record(judge_folder(tmp_path, tmp_path / "judged", []))
+    (now,) = (finding for finding in judged.findings if finding.reproduction == made)
+    assert now.code == was.code and now.cause != was.cause

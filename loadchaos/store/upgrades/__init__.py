@@ -49,7 +49,9 @@ def history(events: Iterable[Event], version: int, read_findings: Callable[[], l
     """The upgrades of events that need the rest of the run. The events have passed through `chunk`."""
     if version > 2:
         return events
-    return format2.with_missed_replies(format2.with_todays_causes(events, read_findings()))
+    events = format2.with_costs(events)
+    events = format2.with_todays_causes(events, read_findings())
+    return format2.with_missed_replies(events)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from loadchaos.apis.cost import cost_of
 from loadchaos.data import events
 from loadchaos.data.events import Event
 from loadchaos.data.exchange import Exchange
@@ -119,6 +120,14 @@ def _start_of(text: str, chars: int) -> str:
     if len(text) <= chars:
         return text
     return re.sub(r"(?<=[^!-~])[!-~]+\Z", "", text[:chars])
+
+
+def with_costs(history: Iterable[Event]) -> Iterator[Event]:
+    """Where a prompt was not kept, its body shows no media, and so its size alone counts."""
+    for event in history:
+        if isinstance(event, events.Sent):
+            event.cost = cost_of(event.op, event.size)
+        yield event
 
 
 def with_todays_causes(history: Iterable[Event], findings: list[Finding]) -> Iterator[Event]:
