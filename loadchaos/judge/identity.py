@@ -20,15 +20,15 @@ from loadchaos.data.finding import API, OTHER_CAUSES, QUOTES, Finding
 from loadchaos.data.redact import PLACEHOLDER
 from loadchaos.data.wording import failure_skeleton, gist
 from loadchaos.judge import free_text
-from loadchaos.judge.causes import GATEWAY_TIMEOUT
 from loadchaos.judge.free_text import RECURRING
+from loadchaos.judge.relations import COMPUTED_WRONGLY
 from loadchaos.traffic.per_api import qualified
 
 Likeness = Literal["same", "unknown", "different"]
 
 _UNEXPLAINED = {("crash", "gone"), ("crash", "restarted"), ("orphan", "idle")}
 """These causes say only that it happened, so any other cause of their code may be the same fault seen more closely."""
-_WRONG_COMPUTATION = {"logprobs", "facts", "text"}
+_WRONG_COMPUTATION = {relation.cause for relation in COMPUTED_WRONGLY}
 """These causes of a corruption say how it showed. One fault gets whichever of them the server lets us read."""
 _CHANCE_OF_SPREAD = 0.0005
 """The accepted chance of seeing a second fault under a cause that has only one."""
