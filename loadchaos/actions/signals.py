@@ -18,6 +18,8 @@ from loadchaos.target.target import Target
 
 _DRAIN_S = 30.0
 """Kubernetes gives a server this long to end after SIGTERM."""
+_EXIT_S = 1.0
+"""How long the launch command gets to end by itself once the server is gone, so that the history says how it did."""
 _POLL_S = 0.02
 _MOST_NAMED = 8
 
@@ -61,6 +63,9 @@ class Signals:
             target.status.messages.append(f"The server had not ended {within_s:g} s after the signal, and is killed")
             for process in target.process.everything():
                 _signal(process, "SIGKILL")
+        with trio.move_on_after(_EXIT_S):
+            while not target.process.exit:
+                await trio.sleep(_POLL_S)
         await target.process.stop()
         if await target.monitor.health() == 200 and answered(await target.ping()):
             raise InconclusiveError(

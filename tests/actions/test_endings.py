@@ -10,7 +10,7 @@ import pytest
 from actions.runs import admin, admin_calls, history, on_launched, paced, run, steady
 from harness import COMMAND, wait_until
 
-from loadchaos.campaigns.rounds import Rounds
+from loadchaos.checks import during_load
 from loadchaos.data.events import ActionBegan, ActionEnded, ActionUndone
 from loadchaos.keeper import is_alive
 
@@ -76,11 +76,11 @@ def test_calls_and_commands_are_undone(ending, serve, tmp_path):
 def test_they_are_undone_after_an_error_of_ours(serve, tmp_path, monkeypatch):
     server = serve(paced, admin)
 
-    async def fail(rounds):
+    async def fail(*arguments):
         if is_owing(server, tmp_path):
             raise ZeroDivisionError
 
-    monkeypatch.setattr(Rounds, "_answer_questions", fail)
+    monkeypatch.setattr(during_load, "answer_questions", fail)
     with pytest.raises(ExceptionGroup) as caught:
         run(owing(server, tmp_path), tmp_path / "run")
     assert caught.group_contains(ZeroDivisionError)
