@@ -98,7 +98,7 @@ def _workers(loaded: Loaded, ray: str | None) -> AbstractAsyncContextManager[Wor
         return nullcontext(THIS_MACHINE)
     from loadchaos.drive.ray.cluster import ray_workers
 
-    return ray_workers(ray, loaded)
+    return ray_workers(ray, loaded.profile)
 
 
 async def until(interrupted: Interrupted, work: Callable[[], Awaitable[T]]) -> T | None:

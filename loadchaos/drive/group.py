@@ -2,32 +2,46 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from loadchaos.apis.think_block import with_reasoning_split
-from loadchaos.checks.reply.verdict import judge
 from loadchaos.data.baseline import Baseline
-from loadchaos.data.events import Headway
+from loadchaos.data.events import Headway, UpstreamCounted
 from loadchaos.data.exchange import Exchange, Outcome, Row
+from loadchaos.data.finding import Judgement
 from loadchaos.data.op import Cue, Op
+from loadchaos.data.upstream import Transit
 from loadchaos.drive.action_step import ActionStep
 from loadchaos.drive.http import Client
 from loadchaos.drive.meter import Meter
 from loadchaos.drive.request import OpenRequest
-from loadchaos.gateway.plan import with_fresh_marker
 from loadchaos.traffic.groups import chained, continued
 
-if TYPE_CHECKING:
-    from loadchaos.gateway.upstream import Upstream
-
 _AT_ONCE = Cue()
+
+JudgeReply = Callable[[Exchange, Baseline, Exchange | None], Judgement]
+"""The reply checks. The last argument is the exchange that this one is compared with."""
+
+
+class Upstream(Protocol):
+    """The scripted upstream behind a gateway, which takes part in each request that has a scripted answer."""
+
+    async def send(self, request: OpenRequest, client: Client) -> Exchange: ...
+
+    def transit(self, exchange: Exchange) -> Transit | None: ...
+
+    def give_up(self) -> None: ...
+
+    def end_round(self) -> UpstreamCounted: ...
 
 
 class OpenRequests:
     """What all the groups on one worker share."""
 
-    def __init__(self, client: Client, meter: Meter, ask_to_act: Callable[[ActionStep], None]) -> None:
-        self.client, self.meter, self.ask_to_act = client, meter, ask_to_act
+    def __init__(
+        self, client: Client, meter: Meter, judge: JudgeReply, ask_to_act: Callable[[ActionStep], None]
+    ) -> None:
+        self.client, self.meter, self.judge, self.ask_to_act = client, meter, judge, ask_to_act
         self.actions: dict[str, ActionStep] = {}
         """The actions of scripts that the supervisor is doing."""
         self.groups: set[Group] = set()
@@ -55,14 +69,9 @@ class OpenRequests:
             self.upstream.give_up()
 
     async def send(self, request: OpenRequest) -> Exchange:
-        """A request with a scripted answer ends when the gateway is done with both of its sides."""
-        if not (self.upstream and request.op.upstream):
-            return await request.send(self.client)
-        request.op, marker = with_fresh_marker(request.op)
-        request.attempts = self.upstream.expect(marker, request.op)
-        exchange = await request.send(self.client)
-        exchange.attempts = await self.upstream.settle(marker, exchange.row)
-        return exchange
+        if self.upstream and request.op.upstream:
+            return await self.upstream.send(request, self.client)
+        return await request.send(self.client)
 
     def usual_wait_s(self, request: OpenRequest, baseline: Baseline) -> float:
         """How long requests like this have lately waited for their first output."""
@@ -149,7 +158,7 @@ class Group:
         open_requests, row = self._open_requests, exchange.row
         earlier = self.requests.get(exchange.op.compared_with)
         twin = earlier.exchange if earlier else None
-        judgement = judge(exchange, self._baseline, twin)
+        judgement = open_requests.judge(exchange, self._baseline, twin)
         row.outcome, row.judged, row.flagged = judgement.outcome, judgement.judged, bool(judgement.symptoms)
         outcome_of_cut = open_requests.cut.pop(row.key, None)
         if outcome_of_cut and row.left:
@@ -157,7 +166,8 @@ class Group:
         if row.outcome == "completed" and row.status == 200:
             open_requests.meter.last_output = open_requests.meter.origin + open_requests.meter.now()
         open_requests.learn(exchange)
-        open_requests.meter.end(exchange, judgement, twin)
+        transit = open_requests.upstream.transit(exchange) if open_requests.upstream else None
+        open_requests.meter.end(exchange, judgement, twin, transit)
 
     async def _wait_for(self, cue: Cue, step: OpenRequest | ActionStep) -> None:
         if not self.is_cancelled:

@@ -10,9 +10,9 @@ from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.finding import Judgement
 from loadchaos.data.op import Op
 from loadchaos.data.tally import Tally
+from loadchaos.data.upstream import Transit
 from loadchaos.drive.deltas import Bodies
 from loadchaos.drive.messages import Batch
-from loadchaos.gateway.verdict import transit
 
 _EXAMPLES, _SAMPLES = 4, 3
 """Raw bytes are reported for so many replies with each symptom in a round, and for so many healthy ones in all."""
@@ -66,7 +66,9 @@ class Meter:
         self._bodies.forget(group)
         self.batch.ended_sessions.append(group)
 
-    def end(self, exchange: Exchange, judgement: Judgement, twin: Exchange | None = None) -> None:
+    def end(
+        self, exchange: Exchange, judgement: Judgement, twin: Exchange | None = None, transit: Transit | None = None
+    ) -> None:
         row = exchange.row
         self.batch.events.append(ended := Ended(row.end or row.sent, row))
         tally = self.workloads[row.workload].tally
@@ -79,8 +81,7 @@ class Meter:
         ended.symptoms, ended.checked, is_evidence = tuple(judgement.symptoms), judgement.checked, False
         ended.gap = exchange.gap
         ended.excused, ended.bugs = judgement.excused, judgement.bugs
-        if exchange.op.upstream:
-            ended.transit = transit(exchange, exchange.op.upstream)
+        ended.transit = transit
         if ended.symptoms and len(self._examples) > _MOST_CAUSES:
             self._examples.clear()
         for symptom in ended.symptoms:

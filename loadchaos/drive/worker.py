@@ -1,4 +1,7 @@
-"""A worker process: commands on standard input, reports on standard output. It exits when its input closes."""
+"""A worker process: commands on standard input, reports on standard output. It exits when its input closes.
+
+This is the wiring of that process, the only part of drive/ that names the reply checks and the scripted upstream.
+"""
 
 import asyncio
 import gc
@@ -10,6 +13,7 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
+from loadchaos.checks.reply.verdict import judge
 from loadchaos.data import histogram
 from loadchaos.data.errors import UsageError
 from loadchaos.data.events import PAUSE_S, Paused
@@ -35,7 +39,7 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 class Worker:
     def __init__(self, setup: messages.Setup, output: asyncio.WriteTransport, tasks: asyncio.TaskGroup) -> None:
         self._output, self._tasks = output, tasks
-        self._open_requests = OpenRequests(Client(setup.endpoint), Meter(setup.origin), self._ask_to_act)
+        self._open_requests = OpenRequests(Client(setup.endpoint), Meter(setup.origin), judge, self._ask_to_act)
         self._load: Sender | None = None
         self._busy = asyncio.Event()
         tasks.create_task(self._tick())
@@ -117,8 +121,8 @@ class Worker:
     async def _serve(self, settings: messages.Serve) -> None:
         from loadchaos.gateway.upstream import Upstream  # Only a gateway's test pays for aiohttp's server.
 
-        self._open_requests.upstream = Upstream(settings, self._open_requests.meter)
-        self._say(messages.Listening(await self._open_requests.upstream.listen()))
+        upstream = self._open_requests.upstream = Upstream(settings, self._open_requests.meter)
+        self._say(messages.Listening(await upstream.listen()))
 
     async def _get(self, get: messages.Get) -> None:
         self._say(await self._open_requests.client.get(get))

@@ -13,14 +13,17 @@ from loadchaos.apis import chat_upstream
 from loadchaos.apis.errors import DECODE_ERRORS
 from loadchaos.apis.meaning import meaningful_part
 from loadchaos.data.events import UpstreamCounted
-from loadchaos.data.exchange import Row
+from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.op import Op
 from loadchaos.data.units import Json
-from loadchaos.data.upstream import UNSCRIPTED, Answer, Attempt
+from loadchaos.data.upstream import UNSCRIPTED, Answer, Attempt, Transit
 from loadchaos.drive import http
 from loadchaos.drive.messages import Serve
 from loadchaos.drive.meter import Meter
+from loadchaos.drive.request import OpenRequest
+from loadchaos.gateway import verdict
 from loadchaos.gateway.keys import without_keys
+from loadchaos.gateway.plan import with_fresh_marker
 from loadchaos.traffic.marker import markers_in
 
 _LARGEST_BODY, _MOST_ATTEMPTS = 16 << 20, 200
@@ -64,12 +67,23 @@ class Upstream:
                 return f"the scripted upstream cannot listen on {host} port {port}: {reason}"
         return ""
 
-    def expect(self, marker: str, op: Op) -> list[Attempt]:
+    async def send(self, request: OpenRequest, client: http.Client) -> Exchange:
+        """A request with a scripted answer ends when the gateway is done with both of its sides."""
+        request.op, marker = with_fresh_marker(request.op)
+        request.attempts = self._expect(marker, request.op)
+        exchange = await request.send(client)
+        exchange.attempts = await self._settle(marker, exchange.row)
+        return exchange
+
+    def transit(self, exchange: Exchange) -> Transit | None:
+        return verdict.transit(exchange, exchange.op.upstream) if exchange.op.upstream else None
+
+    def _expect(self, marker: str, op: Op) -> list[Attempt]:
         """Returns the list to which the attempts at this request will be added."""
         self._expected[marker] = Expected(op.upstream or UNSCRIPTED)
         return self._expected[marker].attempts
 
-    async def settle(self, marker: str, row: Row) -> tuple[Attempt, ...]:
+    async def _settle(self, marker: str, row: Row) -> tuple[Attempt, ...]:
         """Once the client's side has ended, wait until the gateway has let go of this side, or the patience is over."""
         expected, now = self._expected[marker], self._meter.now
         attempts, ended = expected.attempts, row.end or now()

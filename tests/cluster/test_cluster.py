@@ -33,7 +33,7 @@ ISOLATED += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
 @pytest.fixture
 def no_ray(monkeypatch):
     monkeypatch.setattr(cluster, "find_spec", lambda name: None)
-    return load_profile("smoke", options={"target.url": "127.0.0.1:1"})
+    return load_profile("smoke", options={"target.url": "127.0.0.1:1"}).profile
 
 
 @pytest.mark.parametrize("address", ["", "local", "head", "ray://head:10001", "local://", "head:port"])

@@ -171,7 +171,7 @@ def test_one_seed_sends_the_same_requests_as_a_local_run(nodes, tmp_path):
 
 async def refusal(address=HEAD, within_s=120, **settings):
     with pytest.raises(InconclusiveError) as raised:
-        async with ray_workers(address, load_profile(profile(**settings)), within_s):
+        async with ray_workers(address, load_profile(profile(**settings)).profile, within_s):
             pass
     return str(raised.value)
 
@@ -186,14 +186,14 @@ async def test_an_address_where_nothing_listens():
 
 
 async def test_a_cluster_with_no_free_cpu(nodes):
-    async with ray_workers(HEAD, load_profile(profile(workers=4))):
+    async with ray_workers(HEAD, load_profile(profile(workers=4)).profile):
         assert "Each needs a free CPU" in await refusal(workers=1, within_s=20)
 
 
 async def test_a_late_worker_that_cannot_reach_the_server_is_lost(nodes, capfd):
     setup = messages.Setup(messages.Endpoint(Address("http://127.0.0.1:1")), time.monotonic())
     async with (
-        ray_workers(HEAD, load_profile(profile(workers=1))) as source,
+        ray_workers(HEAD, load_profile(profile(workers=1)).profile) as source,
         source.worker(),
         source.worker() as stream,
     ):

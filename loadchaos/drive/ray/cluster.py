@@ -16,9 +16,9 @@ import trio
 
 from loadchaos.data.address import parse_address
 from loadchaos.data.errors import InconclusiveError, UsageError
+from loadchaos.data.profile import Profile
 from loadchaos.drive.pool.spawn import redacted_stderr
 from loadchaos.drive.ray.bridge import BridgeSettings, StartResult
-from loadchaos.profile.load import Loaded
 
 _WITHIN_S = 60.0
 # Given `local`, or nothing, Ray would start a cluster of its own.
@@ -95,7 +95,7 @@ class Cluster:
 
 
 @asynccontextmanager
-async def ray_workers(address: str, loaded: Loaded, within_s: float = _WITHIN_S) -> AsyncIterator[Cluster]:
+async def ray_workers(address: str, profile: Profile, within_s: float = _WITHIN_S) -> AsyncIterator[Cluster]:
     """Join a cluster and start the first workers, so that a problem with it shows before any load is sent."""
     if not _ADDRESS.fullmatch(address):
         raise UsageError(
@@ -104,13 +104,13 @@ async def ray_workers(address: str, loaded: Loaded, within_s: float = _WITHIN_S)
         )
     if not find_spec("ray"):
         raise UsageError("--ray needs Ray: install loadchaos with its extra, loadchaos[ray]")
-    target = loaded.profile.target
-    files = {target.ca_file, target.client_cert, target.client_key, *(each.file for each in loaded.profile.workloads)}
+    target = profile.target
+    files = {target.ca_file, target.client_cert, target.client_key, *(each.file for each in profile.workloads)}
     settings = BridgeSettings(address, within_s, sorted(files - {""}), parse_address(target.url).is_loopback)
     with tempfile.TemporaryFile() as log, _bridge(settings, log) as control:
         async with AsyncExitStack() as streams:
             await (cluster := Cluster(settings, control, log, streams)).join()
-            await cluster.start_workers(loaded.profile.workers or 1)
+            await cluster.start_workers(profile.workers or 1)
             yield cluster
 
 
