@@ -144,7 +144,7 @@ class PrefixSender:
         prefix = Turn("user", f"{random.randrange(10**6)}. {text.filler(random.Random(), words)}")
 
         async def send() -> PrefixSend:
-            turn = replace(prefix, text=f"{prefix.text}\nSay {len(trial.sends)}.")
+            turn = prefix.with_suffix(f"\nSay {len(trial.sends)}.")
             return await self.send(encoded(question(baseline, "", 0), turns=[turn], max_tokens=1))
 
         await self.repeat(trial, send, is_over, least, most)
