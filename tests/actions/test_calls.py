@@ -3,6 +3,7 @@
 import psutil
 import pytest
 from actions.runs import admin, admin_calls, history, load_rows, paced, run, steady, story
+from deploy.test_one_way_out import assert_no_leak, planted, written_under
 from drive.servers import STREAM, assert_clean, profile_for, rows
 from harness import simulator
 
@@ -161,3 +162,13 @@ def test_a_step_lands_beside_the_requests_that_cue_it(flags, neighbour, codes, t
         summary = run(profile_for(sim.url, scripts=[{"steps": steps}]), tmp_path / "run")
     assert [finding.code for finding in summary.findings if finding.severity == "error"] == codes
     assert [ended.took_effect for ended in history(tmp_path / "run", ActionEnded)] == [True]
+
+
+def test_no_file_of_the_run_holds_an_actions_secret(serve, tmp_path):
+    secrets = planted(3)
+    secrets = {place: secrets[place] for place in ("key", "note", "table")}
+    command = {"run": f"echo --api-key {secrets['key']}; false", "undo": f"echo --token {secrets['note']}; false"}
+    steps = [{"body": STREAM}, {"action": command}, {"action": {"post": f"/admin/a?api_key={secrets['table']}"}}]
+    run(profile_for(serve(paced, admin).url, scripts=[{"steps": steps}]), tmp_path)
+    assert "--api-key ${LOADCHAOS_SECRET_" in " ".join(ended.trouble for ended in history(tmp_path, ActionEnded))
+    assert_no_leak(secrets, written_under(tmp_path))
