@@ -76,7 +76,7 @@ def _sample(root: psutil.Process, requests: int, cpu_s: dict[psutil.Process, flo
         with suppress(psutil.Error):
             cpu_s[process] = sum(process.cpu_times()[:2])
             memory += process.memory_full_info().pss
-            worker_cpu_s += cpu_s[process] if "loadchaos.drive.worker" in process.cmdline() else 0
+            worker_cpu_s += cpu_s[process] if "loadchaos.campaigns.worker" in process.cmdline() else 0
     return Sample(requests, memory / 1e6, worker_cpu_s, cpu_s.get(root, 0), time.monotonic())
 
 

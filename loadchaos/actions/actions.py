@@ -116,13 +116,6 @@ class Actions:
     async def undo_all(self) -> None:
         await self._undo(self._open)
 
-    async def finish(self) -> None:
-        """The run is ending, perhaps early."""
-        await self.undo_all()
-        for place, entry in enumerate(self._timetable):
-            if entry.latest is None and self._load_began is not None:
-                self._shared.say_once(f"warning: the load ended before chaos.actions.{place} ({entry.action.name})")
-
     @asynccontextmanager
     async def injected(self, name: str, to: Literal["top", "engine"]) -> AsyncIterator[OpenAction]:
         """A built-in signal to one process, for a trial that watches what follows. The server is restarted after it.

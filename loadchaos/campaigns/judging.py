@@ -1,7 +1,7 @@
 """The judge of a run, with the checks that its profile calls for."""
 
+from loadchaos.campaigns.exchanges import judge_reply
 from loadchaos.checks.catalog import checks_of_a_model
-from loadchaos.checks.reply import verdict
 from loadchaos.data.profile import Profile
 from loadchaos.gateway.catalog import CHECKS_OF_A_GATEWAY
 from loadchaos.judge.check import ServerCheck
@@ -13,4 +13,4 @@ def checks_for(profile: Profile) -> list[type[ServerCheck]]:
 
 
 def judge_for(profile: Profile) -> Judge:
-    return Judge(profile, checks_for(profile), verdict.judge)
+    return Judge(profile, checks_for(profile), judge_reply)

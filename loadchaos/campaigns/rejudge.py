@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from ruamel.yaml import YAML
 
 from loadchaos.apis import promises_of
+from loadchaos.campaigns.exchanges import judge_reply
 from loadchaos.campaigns.judging import judge_for
 from loadchaos.checks.own.process import CheckProcess, is_checkable, may_be_checkable
-from loadchaos.checks.reply.verdict import judge as judge_reply
 from loadchaos.data import events
 from loadchaos.data.errors import UsageError, WriteError
 from loadchaos.data.exchange import Exchange, Row

@@ -16,7 +16,7 @@ from loadchaos.campaigns.capacity import CapacityCampaign
 from loadchaos.campaigns.gateway import GatewayCampaign
 from loadchaos.campaigns.rounds import Rounds
 from loadchaos.campaigns.wiring import Show, open_rounds
-from loadchaos.checks.liveness import process_fault_trials
+from loadchaos.checks import after_run
 from loadchaos.data.errors import InconclusiveError, LoadchaosError, ServerDownError, UsageError
 from loadchaos.data.events import Finished
 from loadchaos.data.progress import Progress
@@ -184,8 +184,7 @@ async def _test(sides: Sides) -> list[bool]:
     for rounds in sides.rounds if all(are_up) else ():
         sides.take_turn(rounds)
         await rounds.actions.undo_all()
-        for fault in rounds.target.profile.chaos.processes:
-            await process_fault_trials.inject(rounds.target, rounds.history, rounds.actions, fault)
+        await after_run.run_trials(rounds.target, rounds.history, rounds.actions)
     return are_up
 
 
@@ -222,7 +221,7 @@ async def _finish(
         reason = lost[0]
     else:
         await recovery.leave_everything(target, rounds.pool)
-    await rounds.actions.finish()
+    await rounds.actions.undo_all()
     figures.abandon_open_requests()
     if figures.own_checks:
         await figures.own_checks.finish(interrupted)

@@ -10,6 +10,7 @@ from loadchaos.checks.liveness.logs import Logs
 from loadchaos.checks.liveness.process_faults import ProcessFaults
 from loadchaos.checks.liveness.release import Release
 from loadchaos.checks.liveness.silence import Silences
+from loadchaos.checks.load.actions import ActionsDone
 from loadchaos.checks.load.earned import Earned
 from loadchaos.checks.load.preemption import Preemptions
 from loadchaos.checks.load.tester import Tester
@@ -47,6 +48,7 @@ def checks_of_a_model(profile: Profile) -> list[type[ServerCheck]]:
         ProcessFaults,
         Cache,
         Preemptions,
+        ActionsDone,
         Demands,
         CapacitySearch if profile.mode == "capacity" else Stages,
         Own,

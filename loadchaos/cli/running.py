@@ -227,9 +227,9 @@ def validate(
     """
     import msgspec
 
+    from loadchaos.campaigns.preview import preview
     from loadchaos.data.text import plain
     from loadchaos.profile.load import flag_options, load_profile
-    from loadchaos.traffic.preview import preview
 
     options = flag_options(
         url=url, model=model, duration=duration, requests=requests, concurrency=concurrency, rate=rate, seed=seed,

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from loadchaos.apis.think_block import with_reasoning_split
 from loadchaos.data.baseline import Baseline
@@ -13,9 +13,11 @@ from loadchaos.data.op import Cue, Op
 from loadchaos.data.upstream import Transit
 from loadchaos.drive.action_step import ActionStep
 from loadchaos.drive.http import Client
+from loadchaos.drive.messages import Serve
 from loadchaos.drive.meter import Meter
 from loadchaos.drive.request import OpenRequest
 from loadchaos.traffic.groups import chained, continued
+from loadchaos.traffic.recipe import Recipe
 
 _AT_ONCE = Cue()
 
@@ -26,6 +28,8 @@ JudgeReply = Callable[[Exchange, Baseline, Exchange | None], Judgement]
 class Upstream(Protocol):
     """The scripted upstream behind a gateway, which takes part in each request that has a scripted answer."""
 
+    async def listen(self) -> str: ...
+
     async def send(self, request: OpenRequest, client: Client) -> Exchange: ...
 
     def transit(self, exchange: Exchange) -> Transit | None: ...
@@ -35,13 +39,19 @@ class Upstream(Protocol):
     def end_round(self) -> UpstreamCounted: ...
 
 
+class Hooks(NamedTuple):
+    """What a worker is given by the layers above it."""
+
+    plan_group: Callable[[Recipe, int], list[Op]]
+    judge_reply: JudgeReply
+    make_upstream: Callable[[Serve, Meter], Upstream]
+
+
 class OpenRequests:
     """What all the groups on one worker share."""
 
-    def __init__(
-        self, client: Client, meter: Meter, judge: JudgeReply, ask_to_act: Callable[[ActionStep], None]
-    ) -> None:
-        self.client, self.meter, self.judge, self.ask_to_act = client, meter, judge, ask_to_act
+    def __init__(self, client: Client, meter: Meter, hooks: Hooks, ask_to_act: Callable[[ActionStep], None]) -> None:
+        self.client, self.meter, self.hooks, self.ask_to_act = client, meter, hooks, ask_to_act
         self.actions: dict[str, ActionStep] = {}
         """The actions of scripts that the supervisor is doing."""
         self.groups: set[Group] = set()
@@ -158,7 +168,7 @@ class Group:
         open_requests, row = self._open_requests, exchange.row
         earlier = self.requests.get(exchange.op.compared_with)
         twin = earlier.exchange if earlier else None
-        judgement = open_requests.judge(exchange, self._baseline, twin)
+        judgement = open_requests.hooks.judge_reply(exchange, self._baseline, twin)
         row.outcome, row.judged, row.flagged = judgement.outcome, judgement.judged, bool(judgement.symptoms)
         outcome_of_cut = open_requests.cut.pop(row.key, None)
         if outcome_of_cut and row.left:

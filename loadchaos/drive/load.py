@@ -15,7 +15,7 @@ from loadchaos.data.profile import Workload
 from loadchaos.drive.group import Group, OpenRequests
 from loadchaos.drive.messages import Begin
 from loadchaos.traffic import schedule
-from loadchaos.traffic.groups import allotment, arrivals_of, group, scripted, session
+from loadchaos.traffic.groups import allotment, arrivals_of, scripted, session
 from loadchaos.traffic.sessions import Steps
 
 _RAMP_STEP_S = 0.05
@@ -103,7 +103,7 @@ class Sender:
             self._open_sessions += 1
             ops = next(steps)[:size]
             return Job(str(index), ops, steps, size - len(ops))
-        return Job(str(index), group(self._recipe, index)[:size])
+        return Job(str(index), self._open_requests.hooks.plan_group(self._recipe, index)[:size])
 
     async def _closed_loop(self) -> None:
         plan, begin = schedule.stretches(self._recipe.load), self._begin

@@ -1,6 +1,6 @@
 """A worker process: commands on standard input, reports on standard output. It exits when its input closes.
 
-This is the wiring of that process, the only part of drive/ that names the reply checks and the scripted upstream.
+Its program is campaigns/worker.py, which gives it its hooks.
 """
 
 import asyncio
@@ -13,14 +13,13 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from loadchaos.checks.reply.verdict import judge
 from loadchaos.data import histogram
 from loadchaos.data.errors import UsageError
 from loadchaos.data.events import PAUSE_S, Paused
 from loadchaos.data.exchange import Exchange, Reply
 from loadchaos.drive import messages
 from loadchaos.drive.action_step import ActionStep
-from loadchaos.drive.group import Group, OpenRequests
+from loadchaos.drive.group import Group, Hooks, OpenRequests
 from loadchaos.drive.http import Client
 from loadchaos.drive.limits import raise_descriptor_limit, reserve_descriptors
 from loadchaos.drive.load import Sender
@@ -37,9 +36,11 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 
 
 class Worker:
-    def __init__(self, setup: messages.Setup, output: asyncio.WriteTransport, tasks: asyncio.TaskGroup) -> None:
+    def __init__(
+        self, setup: messages.Setup, output: asyncio.WriteTransport, tasks: asyncio.TaskGroup, hooks: Hooks
+    ) -> None:
         self._output, self._tasks = output, tasks
-        self._open_requests = OpenRequests(Client(setup.endpoint), Meter(setup.origin), judge, self._ask_to_act)
+        self._open_requests = OpenRequests(Client(setup.endpoint), Meter(setup.origin), hooks, self._ask_to_act)
         self._load: Sender | None = None
         self._busy = asyncio.Event()
         tasks.create_task(self._tick())
@@ -119,9 +120,8 @@ class Worker:
         self._say(messages.Answer(id, [each.exchange or _unsent(each) for each in group.requests.values()]))
 
     async def _serve(self, settings: messages.Serve) -> None:
-        from loadchaos.gateway.upstream import Upstream  # Only a gateway's test pays for aiohttp's server.
-
-        upstream = self._open_requests.upstream = Upstream(settings, self._open_requests.meter)
+        open_requests = self._open_requests
+        upstream = open_requests.upstream = open_requests.hooks.make_upstream(settings, open_requests.meter)
         self._say(messages.Listening(await upstream.listen()))
 
     async def _get(self, get: messages.Get) -> None:
@@ -133,7 +133,7 @@ def _unsent(request: OpenRequest) -> Exchange:
     return Exchange(request.op, replace(request.row, end=request.row.sent, outcome="cancelled"), Reply(), "left")
 
 
-async def serve() -> None:
+async def serve(hooks: Hooks) -> None:
     loop, commands = asyncio.get_running_loop(), asyncio.StreamReader(limit=_MAX_COMMAND_BYTES)
     await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(commands), sys.stdin.buffer)
     output, _ = await loop.connect_write_pipe(asyncio.Protocol, sys.stdout.buffer)
@@ -144,13 +144,13 @@ async def serve() -> None:
             command = decode(line)
             if isinstance(command, messages.Setup):
                 use_files(command.files)
-                worker = Worker(command, output, tasks)
+                worker = Worker(command, output, tasks, hooks)
             elif worker:
                 worker.obey(command)
         os._exit(0)  # The supervisor is gone. The kernel closes ten thousand sockets faster than we would.
 
 
-def main() -> None:
+def main(hooks: Hooks) -> None:
     reserve_descriptors(raise_descriptor_limit())
     # Start-up objects are never garbage, and looking through them again would pause every stream.
     gc.freeze()
@@ -162,8 +162,4 @@ def main() -> None:
 
         loop_factory = uvloop.new_event_loop
     with asyncio.Runner(loop_factory=loop_factory) as runner:
-        runner.run(serve())
-
-
-if __name__ == "__main__":
-    main()
+        runner.run(serve(hooks))

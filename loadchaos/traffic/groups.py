@@ -21,7 +21,6 @@ from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Api, Expect, Op
 from loadchaos.data.profile import Script, Workload
 from loadchaos.data.units import Json
-from loadchaos.gateway import plan
 from loadchaos.traffic import embeddings, past_turns, per_api, schedule, sessions, text
 from loadchaos.traffic.draft import BUILDERS, Draft, api_for, custom_bodies, custom_entry, variants
 from loadchaos.traffic.ingredients import (
@@ -152,8 +151,6 @@ def session(recipe: Recipe, index: int) -> sessions.Steps | None:
 
 def group(recipe: Recipe, index: int) -> list[Op]:
     """Of a session, only the first request is known before any reply."""
-    if recipe.sweep:
-        return [plan.op(recipe, index)]
     ops = _group(recipe, index)
     if has_plain_dialect(recipe.baseline):
         return ops

@@ -59,7 +59,7 @@ def test_calls_and_commands_are_undone(ending, serve, tmp_path):
         wait_until(lambda: is_owing(server, tmp_path))
         children = psutil.Process(supervisor.pid).children(recursive=True)
         if ending == "a dead worker":
-            next(child for child in children if "loadchaos.drive.worker" in child.cmdline()).kill()
+            next(child for child in children if "loadchaos.campaigns.worker" in child.cmdline()).kill()
         else:
             supervisor.send_signal(signal.Signals[ending])
         output, _ = supervisor.communicate()

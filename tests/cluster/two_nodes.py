@@ -54,7 +54,7 @@ def running(word, under=None):
 
 
 def workers(node=None):
-    return running("loadchaos.drive.worker", node)
+    return running("loadchaos.campaigns.worker", node)
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ import uvloop
 from apis.replies import DONE, chunk, event
 
 import loadchaos
-from loadchaos.checks.reply.verdict import judge
+from loadchaos.campaigns.worker import HOOKS
 from loadchaos.data.address import parse_address
 from loadchaos.data.baseline import Baseline
 from loadchaos.drive.group import Group, OpenRequests
@@ -194,7 +194,7 @@ def in_process(url, work, **endpoint):
     async def main():
         client = Client(Endpoint(parse_address(url), **endpoint))
         async with client.session, asyncio.timeout(WAIT_S):
-            return await work(OpenRequests(client, Meter(time.monotonic()), judge, lambda step: None))
+            return await work(OpenRequests(client, Meter(time.monotonic()), HOOKS, lambda step: None))
 
     return uvloop.run(main())
 

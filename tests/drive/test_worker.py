@@ -7,6 +7,7 @@ import time
 import uvloop
 from drive.servers import CHAT, group_of, in_process
 
+from loadchaos.campaigns.worker import HOOKS
 from loadchaos.data.address import parse_address
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Row
@@ -57,7 +58,7 @@ class Output:
 def worker_for(server):
     tasks = type("Tasks", (), {"create_task": lambda self, work: asyncio.ensure_future(work)})()
     setup = messages.Setup(messages.Endpoint(parse_address(server.url)), time.monotonic())
-    return Worker(setup, output := Output(), tasks), output
+    return Worker(setup, output := Output(), tasks, HOOKS), output
 
 
 def test_a_worker_starts_no_request_while_its_reports_pile_up(serve):

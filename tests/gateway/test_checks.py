@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from loadchaos import apis
 from loadchaos.apis import chat_upstream
 from loadchaos.apis.chat_upstream import said
-from loadchaos.checks.reply.verdict import judge
+from loadchaos.campaigns.exchanges import judge_reply as judge
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.errors import UsageError
 from loadchaos.data.exchange import Choice, Exchange, Refusal, Reply, Row

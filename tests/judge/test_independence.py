@@ -7,6 +7,7 @@ import pytest
 from judge.histories import BASELINE, alive, asked, exchange, feed, found, request
 from judge.test_recorded import ERRORS, unpacked
 
+from loadchaos.campaigns.exchanges import judge_reply
 from loadchaos.campaigns.judging import checks_for
 from loadchaos.campaigns.rejudge import judge_again
 from loadchaos.checks.reply import verdict
@@ -42,7 +43,7 @@ def said_by_each(profile, history, kinds):
 
         return Overheard
 
-    judge = feed(Judge(profile, map(overheard, kinds), verdict.judge), history)
+    judge = feed(Judge(profile, map(overheard, kinds), judge_reply), history)
     assert not [doubt for doubt in judge.doubts() if "own check" in doubt]
     return said
 
@@ -70,10 +71,10 @@ def plain(value):
 def test_no_check_changes_the_view_or_an_event(name, tmp_path):
     profile, history = recorded(name, tmp_path)
     before = msgspec.json.encode(history)
-    judge = feed(Judge(profile, checks_for(profile), verdict.judge), history)
+    judge = feed(Judge(profile, checks_for(profile), judge_reply), history)
     judge.enter_in(read_record(tmp_path).run)
     assert msgspec.json.encode(history) == before
-    assert plain(judge.view) == plain(feed(Judge(profile, [], verdict.judge), history).view)
+    assert plain(judge.view) == plain(feed(Judge(profile, [], judge_reply), history).view)
 
 
 START = [events.Learned(0, BASELINE), events.Serving(0), events.BaselineEnded(0), events.RoundBegan(0, 1)]
@@ -81,7 +82,7 @@ START = [events.Learned(0, BASELINE), events.Serving(0), events.BaselineEnded(0)
 
 def test_a_failed_request_is_found_with_no_check_but_that_of_replies():
     (replies,) = (kind for kind in checks_for(Profile()) if kind.__name__ == "Replies")
-    judge = feed(Judge(Profile(), [replies], verdict.judge), START, request(1, 2, "boom", status=500), alive(3))
+    judge = feed(Judge(Profile(), [replies], judge_reply), START, request(1, 2, "boom", status=500), alive(3))
     assert [finding.code for finding in judge.findings()] == ["server-error"]
 
 
@@ -101,7 +102,7 @@ class Broken(ServerCheck):
 
 
 def test_a_check_that_throws_is_a_doubt_and_loses_nothing():
-    judge = Judge(Profile(), [Broken, *checks_for(Profile())], verdict.judge)
+    judge = Judge(Profile(), [Broken, *checks_for(Profile())], judge_reply)
     feed(judge, START, request(1, 2), request(3, 4, "boom", status=500), request(5, 6), alive(7))
     severities = {cause: severity for severity, _, cause in found(judge)}
     assert severities == {"at 2": "error", "at 4": "warning", "at 6": "warning", "boom": "error"}
@@ -113,7 +114,7 @@ def test_a_check_that_throws_is_a_doubt_and_loses_nothing():
 
 
 def test_a_stuck_load_ends_even_if_the_check_that_would_end_it_has_thrown():
-    judge = feed(Judge(Profile(), [Broken], verdict.judge), START, events.SendingEnded(1))
+    judge = feed(Judge(Profile(), [Broken], judge_reply), START, events.SendingEnded(1))
     assert (asked(judge, 2), asked(judge, 100)) == ([], [EndLoad(None)])
 
 
@@ -123,7 +124,7 @@ def test_a_check_of_one_reply_that_throws_is_a_doubt_too(monkeypatch):
     judgement = verdict.judge(exchange(1, 2, "a\ufffd\ud800 <|im_end|>"), BASELINE)
     assert judgement.symptoms
     assert first.check.name not in judgement.checked
-    judge = feed(Judge(Profile(), [], verdict.judge), START, request(1, 2))
+    judge = feed(Judge(Profile(), [], judge_reply), START, request(1, 2))
     (doubt,) = judge.doubts()
     assert first.check.name in doubt
     assert "ZeroDivisionError" in doubt

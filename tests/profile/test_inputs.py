@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 from loadchaos import apis
+from loadchaos.campaigns.preview import willing_server
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Cue
 from loadchaos.profile.starter import starter_from_curl
 from loadchaos.traffic.groups import arrivals_of, group
 from loadchaos.traffic.models import models_notes
-from loadchaos.traffic.preview import willing_server
 from loadchaos.traffic.recipe import first_recipe
 
 INPUTS = Path(__file__).with_name("inputs")

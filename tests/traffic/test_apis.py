@@ -5,13 +5,13 @@ from msgspec.structs import replace
 
 from loadchaos import apis
 from loadchaos.apis import parts
+from loadchaos.campaigns.preview import willing_server
 from loadchaos.data.baseline import Baseline, Dialect, Feature
 from loadchaos.data.exchange import Call, Choice, Exchange, Reply, Row
 from loadchaos.data.op import Op
 from loadchaos.profile.load import load_profile
 from loadchaos.traffic import fit, hunt, past_turns
 from loadchaos.traffic.groups import chained, group
-from loadchaos.traffic.preview import willing_server
 from loadchaos.traffic.recipe import first_recipe
 
 SERVER = willing_server("m", 4096)

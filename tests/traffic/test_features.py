@@ -1,10 +1,10 @@
 import pytest
 
 from loadchaos import apis
+from loadchaos.campaigns.preview import willing_server
 from loadchaos.data.exchange import Call, Choice, Exchange, Logprob, Reply, Row
 from loadchaos.traffic.features import FEATURES, features_of, trial
 from loadchaos.traffic.known import KNOWN
-from loadchaos.traffic.preview import willing_server
 
 SERVER = willing_server("m", 4096)
 CHATTER = Choice("Hello there, it is a fine day to be out on the water.", finish="stop")

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 from loadchaos.apis import promises_of
+from loadchaos.campaigns.preview import willing_server
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Call, Choice, Exchange, Reply, Row
 from loadchaos.data.op import Op
@@ -15,7 +16,6 @@ from loadchaos.traffic import schemas
 from loadchaos.traffic.groups import allotment, continued, group
 from loadchaos.traffic.ingredients import INGREDIENTS
 from loadchaos.traffic.marker import marker, markers_in
-from loadchaos.traffic.preview import willing_server
 from loadchaos.traffic.recipe import first_recipe
 
 KINDS = [{"kind": kind} for kind in ("chat", "structured", "tools")]

@@ -2,6 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from loadchaos.apis import promises_of, turns_of
+from loadchaos.campaigns.preview import willing_server
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Row
 from loadchaos.data.op import Op
@@ -10,7 +11,6 @@ from loadchaos.target import identity
 from loadchaos.traffic import hunt
 from loadchaos.traffic.groups import group
 from loadchaos.traffic.ingredients import INGREDIENTS, KINDS
-from loadchaos.traffic.preview import willing_server
 from loadchaos.traffic.recipe import first_recipe
 
 

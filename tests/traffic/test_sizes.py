@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from traffic.test_hunt_rounds import hunter, play
 
 from loadchaos import apis
+from loadchaos.campaigns.preview import willing_server
 from loadchaos.checks.reply.verdict import judge
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Call, Choice, Exchange, Refusal, Reply, Row
@@ -15,7 +16,6 @@ from loadchaos.profile.load import load_profile
 from loadchaos.traffic import groups, hunt
 from loadchaos.traffic.known import COUNTING_TASK
 from loadchaos.traffic.models import models_notes
-from loadchaos.traffic.preview import willing_server
 from loadchaos.traffic.recipe import first_recipe
 
 HELLO = {"messages": [{"role": "user", "content": "Hi"}]}

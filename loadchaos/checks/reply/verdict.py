@@ -32,7 +32,6 @@ from loadchaos.data.exchange import EARLY_FINISHES, Choice, Exchange, Outcome, c
 from loadchaos.data.excuses import Excuse
 from loadchaos.data.finding import Judgement, Symptom
 from loadchaos.data.json_values import leading_value
-from loadchaos.gateway import verdict as gateway
 from loadchaos.traffic.ingredients import INGREDIENTS
 from loadchaos.traffic.per_api import baseline_on
 
@@ -57,8 +56,6 @@ CHECKS: list[Check] = [
 
 def judge(exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) -> Judgement:
     """`twin` is the exchange that `op.twin` names, with its own verdict already in its row."""
-    if exchange.op.upstream:
-        return gateway.judge(exchange, exchange.op.upstream)
     # A worker has done this already, but not for a reply that came before the baseline knew the server's habit.
     exchange = with_reasoning_split(exchange, baseline)
     twin = twin and with_reasoning_split(twin, baseline)

@@ -16,7 +16,7 @@ _early: list["subprocess.Popen[bytes]"] = []
 def _spawn() -> "subprocess.Popen[bytes]":
     # -P: a folder in the user's directory must not be imported. A session of its own: Ctrl-C is the supervisor's.
     # no_debug_ranges: the columns that tracebacks mark would take memory in every worker.
-    command = [sys.executable, "-P", "-X", "no_debug_ranges", "-m", "loadchaos.drive.worker"]
+    command = [sys.executable, "-P", "-X", "no_debug_ranges", "-m", "loadchaos.campaigns.worker"]
     with redacted_stderr() as errors:
         return subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, start_new_session=True

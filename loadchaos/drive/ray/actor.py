@@ -18,7 +18,7 @@ from typing import NamedTuple
 _POLL_S = 1.0
 _UNREAD_LIMIT_S = 60.0
 """The worker is killed when the supervisor has not read from it for this long."""
-_VERSION_QUERY = ("-P", "-c", "import loadchaos.drive.worker; print(loadchaos.__version__)")
+_VERSION_QUERY = ("-P", "-c", "import loadchaos.campaigns.worker; print(loadchaos.__version__)")
 
 
 class Node(NamedTuple):
@@ -67,7 +67,7 @@ class LoadchaosWorker:
 
     def start(self) -> None:
         # However this actor ends, the worker's input closes, and it exits.
-        command = [sys.executable, "-P", "-m", "loadchaos.drive.worker"]
+        command = [sys.executable, "-P", "-m", "loadchaos.campaigns.worker"]
         self._worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._last_read_at = time.monotonic()
         for job in (self._collect_output, self._kill_worker_if_unread):

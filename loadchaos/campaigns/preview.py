@@ -1,13 +1,14 @@
 """The first requests of a profile, planned without a server."""
 
 from loadchaos.apis import constraints
+from loadchaos.campaigns.exchanges import plan_group
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Profile
 from loadchaos.gateway import plan
 from loadchaos.traffic import hunt, known
 from loadchaos.traffic.features import FEATURES
-from loadchaos.traffic.groups import group, scripted
+from loadchaos.traffic.groups import scripted
 from loadchaos.traffic.ingredients import MOVES
 from loadchaos.traffic.per_api import qualified
 from loadchaos.traffic.recipe import first_recipe
@@ -39,5 +40,5 @@ def preview(profile: Profile, groups: int) -> list[Op]:
     return ops + [
         op
         for index in range(groups if recipe.workloads and (recipe.sweep or profile.mode != "gateway") else 0)
-        for op in group(recipe, index)
+        for op in plan_group(recipe, index)
     ]
