@@ -28,6 +28,8 @@ EARLY_FINISHES = {
     "reasoning_deadline_exceeded", "max_messages", "steered",  # Responses
 }  # fmt: skip
 """With these, a server says that it ended a reply before the model did, for a reason other than the token limit."""
+KEY_STATUSES = (401, 403)
+"""These mean that our API key is wrong, which is no fault of the server's."""
 
 
 class Row(Struct, array_like=True, gc=False):
@@ -227,3 +229,7 @@ def describe_failure(exchange: Exchange) -> str:
     if error := exchange.reply.error:
         return f"HTTP {error.code or exchange.row.status}: {clip(error.message, 300)}"
     return exchange.trouble or clip(exchange.raw, 200) or "no output"
+
+
+def answer_text(choice: Choice) -> str:
+    return " ".join([choice.content, choice.refusal, *(call.arguments for call in choice.calls)])

@@ -1,5 +1,7 @@
 """How far a healthy server may stray. The checks, the baseline and the standalone script all go by these."""
 
+import re
+
 from loadchaos import apis
 from loadchaos.apis.decoder import WORDS_PER_TOKEN
 from loadchaos.data.baseline import Baseline
@@ -26,11 +28,17 @@ SHORT_LOOP_TIMES = 48
 """A unit of one or two characters is a loop at this count, so that replies with a small limit can show one."""
 UNIT_SLACK = 0.02
 """A vector that was normalised in bfloat16 misses a length of 1 by up to half of this."""
+LEAST_TOLERANCE = 0.05
+"""A vector may always move this far, which is a cosine of about 0.999. Batches in bfloat16, or with 8-bit
+weights, stay well inside it."""
 FREEZE_S = 2.0
 """A stream is frozen when it stands still for this much longer than the prefills beside it explain."""
 BREAKER_S = 15.0
 """A gateway may spare a failed upstream for this long and call itself healthy. nginx does for 10 s, LiteLLM for 5 s."""
+LETTERS_PER_TOKEN = 2
+"""Ordinary words take at least this many letters for each token, on average, in the vocabularies in use."""
 
+_WORD = re.compile(rb" ?(?<![A-Za-z])([A-Za-z][a-z]{1,15})(?![A-Za-z])")
 _CALL_SLACK = 4
 """One call without arguments may take this many tokens more than another, for its blanks and its end."""
 _TEMPLATE_TOKENS, _TOKENS_A_PART, _TEMPLATE_SHARE = 16, 24, 0.05
@@ -57,3 +65,13 @@ def template_tokens(op: Op, prompt_tokens: int) -> int:
 def most_call_tokens(call: Call, baseline: Baseline) -> int:
     """The most that generating this call can have taken. Each byte of its arguments may be a token."""
     return baseline.call_tokens + _CALL_SLACK + len(call.name) // 2 + len(call.arguments.encode()) - len("{}")
+
+
+def is_too_little(text: str, chunks: int, tokens: int) -> bool:
+    """Whether the text is too short for this many tokens. Outside ordinary words, each byte may be a token."""
+    # A chunk holds at least one token. The second test is a cheap bound that spares most replies the regex.
+    if tokens <= chunks or tokens <= (len(text) - text.count(" ")) / LETTERS_PER_TOKEN:
+        return False
+    parts = _WORD.split(text.encode())
+    between, words = parts[::2], parts[1::2]
+    return tokens > sum(map(len, between)) + sum(map(len, words)) / LETTERS_PER_TOKEN

@@ -12,12 +12,12 @@ from typing import Literal
 from msgspec.structs import replace
 
 from loadchaos.checks.liveness import logs
-from loadchaos.checks.reply.envelope import KEY_STATUSES, NO_CREDIT
+from loadchaos.checks.reply.envelope import NO_CREDIT
 from loadchaos.data import events
 from loadchaos.data.codes import Code
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, Examined, Pinged
-from loadchaos.data.exchange import Exchange, answered, clip, describe_failure, timed_out
+from loadchaos.data.exchange import KEY_STATUSES, Exchange, answered, clip, describe_failure, timed_out
 from loadchaos.data.fatal_lines import sounds_fatal
 from loadchaos.data.finding import Key, SentOp, Symptom, may_be_a_casualty
 from loadchaos.data.questions import EndLoad, IsItAlive, Question

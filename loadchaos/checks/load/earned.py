@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from loadchaos.checks.load.reached import WHY_UNSEEN, Reached
-from loadchaos.checks.reply.envelope import KEY_STATUSES, NO_CREDIT
+from loadchaos.checks.reply.envelope import NO_CREDIT
 from loadchaos.data import events
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event
-from loadchaos.data.exchange import STAGE_WORDS, Row
+from loadchaos.data.exchange import KEY_STATUSES, STAGE_WORDS, Row
 from loadchaos.data.op import Op
 from loadchaos.judge.check import Measurements, Said, ServerCheck, Standing, covered
 from loadchaos.judge.view import View

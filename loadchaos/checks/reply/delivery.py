@@ -1,7 +1,5 @@
 """The tokens that a server counted, against the text that it delivered."""
 
-import re
-
 from msgspec.structs import replace
 
 from loadchaos.apis.decoder import WORDS_PER_TOKEN
@@ -19,7 +17,7 @@ from loadchaos.checks.reply.usage import (
 from loadchaos.data.exchange import clip
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.judge.deviation import text_of
-from loadchaos.judge.tolerances import UNSEEN_AROUND_TEXT, UNSEEN_TOKENS
+from loadchaos.judge.tolerances import LETTERS_PER_TOKEN, UNSEEN_AROUND_TEXT, UNSEEN_TOKENS, is_too_little
 
 checks = Checks()
 
@@ -27,10 +25,7 @@ _CALL_OPENING_TOKENS = 32
 """A parser holds back a call until it has read the name. This is allowed if the baseline did not measure it."""
 _FIRST_ARGUMENT_TOKENS = 4
 """A parser may still hold back a call while it reads the name of the first argument."""
-_LETTERS_PER_TOKEN = 2
-"""Ordinary words take at least this many letters for each token, on average, in the vocabularies in use."""
 
-_WORD = re.compile(rb" ?(?<![A-Za-z])([A-Za-z][a-z]{1,15})(?![A-Za-z])")
 _PART_LOST = "Part of a reply was counted and not delivered"
 
 
@@ -136,16 +131,6 @@ def _dropped_call(case: Case, tokens: int) -> Result:
             f"{case.twin.row.tokens} tokens and ends in the arguments {arguments!r}"
         )
         return [replace(dropped, seen=seen, confidence="certain")]
-    name_tokens = max(len(tool.name) for tool in case.promises.tools) // _LETTERS_PER_TOKEN
+    name_tokens = max(len(tool.name) for tool in case.promises.tools) // LETTERS_PER_TOKEN
     opening_tokens = case.baseline.call_tokens + name_tokens if is_measured else _CALL_OPENING_TOKENS
     return [dropped] if tokens_beyond_text(case) > opening_tokens else None
-
-
-def is_too_little(text: str, chunks: int, tokens: int) -> bool:
-    """Whether the text is too short for this many tokens. Outside ordinary words, each byte may be a token."""
-    # A chunk holds at least one token. The second test is a cheap bound that spares most replies the regex.
-    if tokens <= chunks or tokens <= (len(text) - text.count(" ")) / _LETTERS_PER_TOKEN:
-        return False
-    parts = _WORD.split(text.encode())
-    between, words = parts[::2], parts[1::2]
-    return tokens > sum(map(len, between)) + sum(map(len, words)) / _LETTERS_PER_TOKEN

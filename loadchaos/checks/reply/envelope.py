@@ -6,7 +6,7 @@ from loadchaos.apis.promises import Promises
 from loadchaos.checks.reply.case import NO_REPLY, Case, Checks, Result
 from loadchaos.checks.reply.text import repeated_tail
 from loadchaos.data.codes import Code
-from loadchaos.data.exchange import Exchange, Flaw, Outcome, Refusal, clip
+from loadchaos.data.exchange import KEY_STATUSES, Exchange, Flaw, Outcome, Refusal, clip
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.json_values import leading_value
 from loadchaos.data.wording import failure_cause, headline, in_brief, without_frames
@@ -15,8 +15,6 @@ from loadchaos.traffic.features import is_deliberate
 
 checks = Checks()
 
-KEY_STATUSES = (401, 403)
-"""These mean that our API key is wrong, which is no fault of the server's."""
 NO_CREDIT = 402
 """The account has run out of credit, which is no fault of the server's either."""
 

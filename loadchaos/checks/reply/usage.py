@@ -6,7 +6,7 @@ from loadchaos.apis.decoder import WORDS_PER_TOKEN
 from loadchaos.apis.promises import Promises
 from loadchaos.checks.reply.case import Case, Checks, Result
 from loadchaos.data.baseline import Baseline
-from loadchaos.data.exchange import EARLY_FINISHES, Choice, Exchange
+from loadchaos.data.exchange import EARLY_FINISHES, Exchange, answer_text
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.judge.tolerances import LIMIT_SLACK, MARKUP_TOKENS, SPARE_WORDS
 
@@ -89,10 +89,6 @@ def delivered_text(case: Case) -> str:
         for call in choice.calls:
             text += call.name + call.arguments
     return text
-
-
-def answer_text(choice: Choice) -> str:
-    return " ".join([choice.content, choice.refusal, *(call.arguments for call in choice.calls)])
 
 
 def least_answer_tokens(case: Case) -> int:

@@ -7,12 +7,10 @@ from loadchaos.data.exchange import clip
 from loadchaos.data.finding import Symptom
 from loadchaos.data.vectors import Solo, SoloVectors, Vector, distance, key_of
 from loadchaos.judge.causes import DEVIATES, FOREIGN
-from loadchaos.judge.tolerances import UNIT_SLACK
+from loadchaos.judge.tolerances import LEAST_TOLERANCE, UNIT_SLACK
 
 checks = Checks()
 
-LEAST_TOLERANCE = 0.05
-"""This is a cosine of about 0.999. Batches in bfloat16, or with 8-bit weights, stay well inside it."""
 NEARER_TIMES = 3
 """A vector belongs to another text if it is this many times nearer to that text's solo vector than to its own."""
 _NO_VECTORS = "No embeddings request was answered. Add an `embeddings` workload, on a server with such a model."

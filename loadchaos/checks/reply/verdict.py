@@ -32,6 +32,7 @@ from loadchaos.data.exchange import EARLY_FINISHES, Choice, Exchange, Outcome, c
 from loadchaos.data.excuses import Excuse
 from loadchaos.data.finding import Judgement, Symptom
 from loadchaos.data.json_values import leading_value
+from loadchaos.judge.cuts import with_cut_marked
 from loadchaos.traffic.ingredients import INGREDIENTS
 from loadchaos.traffic.per_api import baseline_on
 
@@ -128,7 +129,7 @@ def _how_much(case: Case) -> Needs:
 def _as_meant(exchange: Exchange, promises: Promises, baseline: Baseline) -> Exchange:
     """The exchange with the signs of a cut that its API or its server leaves out, and usage in its usual form."""
     exchange = usage.with_reasoning_counted(exchange, promises, baseline)
-    exchange = endings.with_cut_marked(exchange, baseline)
+    exchange = with_cut_marked(exchange, baseline)
     if not promises.parses_arguments:
         return exchange
     choice = exchange.reply.first
