@@ -8,12 +8,12 @@ from typing import Literal, TypeVar
 import trio
 from msgspec.structs import replace
 
-from loadchaos.baseline import learn
 from loadchaos.baseline.late_features import LateFeatures, may_try_beside_load
 from loadchaos.campaigns.against import PairedCampaign
 from loadchaos.campaigns.campaign import Campaign
 from loadchaos.campaigns.capacity import CapacityCampaign
 from loadchaos.campaigns.gateway import GatewayCampaign
+from loadchaos.campaigns.learning import learn_server
 from loadchaos.campaigns.rounds import Rounds
 from loadchaos.campaigns.wiring import Show, open_rounds
 from loadchaos.checks import after_run
@@ -192,7 +192,7 @@ async def _learn(rounds: Rounds, *, may_put_off: bool) -> bool:
     """The baseline. Returns whether the server lived through it."""
     target, history, pool = rounds.target, rounds.history, rounds.pool
     try:
-        put_off = await learn.learn(target, history, pool, may_put_off=may_put_off)
+        put_off = await learn_server(target, history, pool, may_put_off=may_put_off)
     except ServerDownError:
         await recovery.clear_outage(target, history, pool)
         return False

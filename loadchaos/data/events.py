@@ -331,7 +331,7 @@ class Probed(Event):
 
 
 class FeatureTried(Event):
-    """The baseline's trials of one feature are over."""
+    """The trials of one feature are over. This is all that the verdict on the feature rests on."""
 
     name: str
     exchanges: list[Exchange]
@@ -339,6 +339,17 @@ class FeatureTried(Event):
     model: str = ""
     refused: list[Exchange] = []
     """Trials that were refused, although the same request was served with another limit or with streaming switched."""
+    controls: list[Exchange] = []
+    """The requests without the feature, served or not."""
+    failed: list[Exchange] = []
+    """Trials that failed while others were served. For an API that is not served, its first request."""
+    refusals: list[Exchange] = []
+    """Trials that were not served in any shape."""
+    repeats: dict[str, str] = {}
+    """The key of each trial that was a repeat, with the key of the trial that it repeated."""
+    brought_server_down: bool = False
+    is_in_doubt: bool = False
+    """The trials ran beside a load. Another event for this feature follows, with trials alone if there is time."""
 
 
 class NeverAnswered(Event):

@@ -8,7 +8,7 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
-from loadchaos.baseline import learn
+from loadchaos.campaigns.learning import learn_server
 from loadchaos.campaigns.rounds import Rounds
 from loadchaos.campaigns.wiring import Show, open_rounds
 from loadchaos.data.errors import InconclusiveError, ServerDownError
@@ -192,7 +192,7 @@ async def open_trials(
     async with open_rounds(replace(loaded, profile=profile), show_search) as rounds:
         target, history = rounds.target, rounds.history
         try:
-            await learn.learn(target, history, rounds.pool)
+            await learn_server(target, history, rounds.pool)
         except ServerDownError:
             await recovery.clear_outage(target, history, rounds.pool)
             seen = history.judge.outage.symptom.seen if history.judge.outage else "it is down"

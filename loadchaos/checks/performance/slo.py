@@ -64,6 +64,7 @@ class Demands(ServerCheck):
     reads = (
         events.BaselineEnded,
         events.Learned,
+        events.FeatureTried,
         events.Measured,
         events.RoundEnded,
         events.Finished,
@@ -91,7 +92,7 @@ class Demands(ServerCheck):
             case events.BaselineEnded():
                 self._has_baseline = True
                 return self._check_features(event.at)
-            case events.Learned() if self._has_baseline:
+            case events.Learned() | events.FeatureTried(is_in_doubt=False) if self._has_baseline:
                 return self._check_features(event.at)
             case events.RoundBegan(kind="recheck") if self._final is None:
                 self._final = list(self._thresholds())

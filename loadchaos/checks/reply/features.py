@@ -13,6 +13,7 @@ from loadchaos.data.events import Event, FeatureTried, Probed
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.judge.check import Occurrence, Said, ServerCheck, covered
+from loadchaos.judge.feature_verdicts import telling_trials
 from loadchaos.judge.tolerances import STOP_OVERHANG
 from loadchaos.judge.view import View
 from loadchaos.traffic.features import FEATURES
@@ -44,6 +45,8 @@ class Features(ServerCheck):
             self._failed_probes.note(event.exchange)
             return
         assert isinstance(event, FeatureTried)
+        if event.is_in_doubt:
+            return
         yield from self._failed_probes.settle(event)
         view, baseline = self.view, self.view.baseline.of(event.model)
         found, (name, api) = baseline.features.get(event.name), unqualified(event.name)
@@ -69,7 +72,7 @@ def _coverage(name: str, event: FeatureTried, found: Feature | None, of_model: s
     if found is None:
         return covered(Check(name, feature.code, _NOT_PROBED), 0)
     if found.support == "enforced":
-        return covered(Check(name, feature.code, ""), len(event.exchanges))
+        return covered(Check(name, feature.code, ""), len(telling_trials(event)))
     return covered(Check(name, feature.code, _WHY_NOT[found.support].format(found.why.rstrip("."))), 0)
 
 
