@@ -45,8 +45,10 @@ async def learn_adapters(target: Target, history: History) -> None:
         op = apis.with_extra(op, {"logprobs": None, "top_logprobs": None})
     # A hit of the prefix cache changes the arithmetic, so the controls come after a first send.
     controls = await _twice(target, op, base)
+    if not all(map(_is_served, controls)):
+        return
     names: dict[str, str] = {}
-    for adapter in adapters if all(map(_is_served, controls)) else ():
+    for adapter in adapters:
         if history.now() > deadline:
             break
         if name := await _name_that_acts(target, op, (adapter, f"{base}:{adapter}"), controls):
@@ -76,7 +78,8 @@ def differs(controls: list[Exchange], exchange: Exchange) -> bool:
     """Whether a reply is further from each of the controls than they are from each other."""
     between = deviation(controls[0], controls[-1])
     least_shift = max(_LEAST_SHIFT, _NOISE_MARGIN * (between.shift or 0))
-    found = [deviation(control, exchange) for control in controls]
-    if all((each.shift or 0) > least_shift for each in found):
+    deviations = [deviation(control, exchange) for control in controls]
+    if all((found.shift or 0) > least_shift for found in deviations):
         return True
-    return between.same_text and any(text_of(exchange.reply.first)) and not any(each.same_text for each in found)
+    has_new_text = any(text_of(exchange.reply.first)) and not any(found.same_text for found in deviations)
+    return between.same_text and has_new_text

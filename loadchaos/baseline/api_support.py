@@ -3,11 +3,12 @@
 from loadchaos import apis
 from loadchaos.baseline import dialect, vectors
 from loadchaos.baseline.learner import Learner, on_api
-from loadchaos.checks.reply.endings import CUTS, is_at_limit
 from loadchaos.data.baseline import Feature
 from loadchaos.data.events import FeatureTried, Probed
-from loadchaos.data.exchange import Exchange, answered, describe_failure
+from loadchaos.data.exchange import Exchange, answered
 from loadchaos.data.op import Api, Op
+from loadchaos.judge.cuts import CUTS, is_at_limit
+from loadchaos.judge.feature_verdicts import ENFORCED, is_served
 from loadchaos.traffic import per_api, probes
 from loadchaos.traffic.features import is_unsupported
 from loadchaos.traffic.fit import named_apis
@@ -15,13 +16,10 @@ from loadchaos.traffic.known import encoded, question
 
 _LONG_TASK, _LIMIT, _MORE_TOKENS = "Count from 1 to 100, separated by commas.", 16, 3
 _NO_SUCH_API = (404, 405, 501)
-_ENFORCED = Feature("enforced")
 
 
 def note_absence(learner: Learner, api: Api, exchange: Exchange) -> None:
-    words = describe_failure(exchange) if exchange.reply.error or exchange.trouble else "no reply in its shape"
-    learner.learn_feature(api, Feature("absent", f"{apis.path_of(api)} is not served ({words})"))
-    learner.record(FeatureTried(learner.history.now(), api, [], learner.model))
+    learner.record(FeatureTried(learner.history.now(), api, [], learner.model, failed=[exchange]))
 
 
 async def discover(learner: Learner, api: Api) -> None:
@@ -47,13 +45,13 @@ async def discover(learner: Learner, api: Api) -> None:
     if not (error and is_unsupported(error)):
         await target.confirm_alive()
         # One failure is a fault that comes now and then, and no sign that the API is missing.
-        if answered(again := await target.ask(through.addressed(op))):
+        again = await target.ask(through.addressed(op))
+        if answered(again):
             return await learn_served(learner, api, again)
     return note_absence(learner, api, first)
 
 
 async def learn_served(learner: Learner, api: Api, first: Exchange) -> None:
-    learner.learn_feature(api, _ENFORCED)
     learner.record(FeatureTried(learner.history.now(), api, [first], learner.model))
     if not learner.target.profile.probes:
         return
@@ -72,22 +70,34 @@ async def _learn_generation(learner: Learner, api: Api) -> None:
     if through is not learner:
         await dialect.learn_low_limits(through)
     both = await through.ask_together([_cut_trial(through, _LIMIT, streamed=way) for way in (True, False)])
-    served = [each for each in both if each.row.outcome == "completed"]
+    served = list(filter(is_served, both))
     through.learn_feature(CUTS, await _learn_cuts(through, served))
     if through is not learner:
-        is_counted = bool(served) and not any(each.row.estimated for each in served)
-        through.learn_feature("usage", _ENFORCED if is_counted else Feature("accepted", "no token counts came"))
-        if any(each.reply.first.reasoning for each in served):
-            through.learn_feature("reasoning", _ENFORCED)
-        ways = (per_api.qualified(way, api) for way in (per_api.STREAMED, per_api.WHOLE))
-        counts = {way: each.row.prompt_tokens for way, each in zip(ways, both, strict=True) if each.row.prompt_tokens}
-        learner.learn(prompt_tokens=learner.baseline.prompt_tokens | counts)
+        _learn_usage_and_reasoning(through, served)
+        _learn_prompt_counts(learner, api, *both)
     for exchange in both:
         history.append(Probed(history.now(), exchange))
     if len(served) < len(both):
         await learner.target.confirm_alive()
-    elif through is not learner and not any(history.view.objects_to(each) for each in both):
+    elif through is not learner and not any(map(history.view.objects_to, both)):
         through.add_canary(probes.counting(through.baseline))
+
+
+def _learn_usage_and_reasoning(learner: Learner, served: list[Exchange]) -> None:
+    if served and not any(exchange.row.estimated for exchange in served):
+        learner.learn_feature("usage", ENFORCED)
+    else:
+        learner.learn_feature("usage", Feature("accepted", "no token counts came"))
+    if any(exchange.reply.first.reasoning for exchange in served):
+        learner.learn_feature("reasoning", ENFORCED)
+
+
+def _learn_prompt_counts(learner: Learner, api: Api, streamed: Exchange, whole: Exchange) -> None:
+    counts = dict(learner.baseline.prompt_tokens)
+    for way, exchange in ((per_api.STREAMED, streamed), (per_api.WHOLE, whole)):
+        if exchange.row.prompt_tokens:
+            counts[per_api.qualified(way, api)] = exchange.row.prompt_tokens
+    learner.learn(prompt_tokens=counts)
 
 
 async def _learn_cuts(learner: Learner, served: list[Exchange]) -> Feature:
@@ -97,6 +107,6 @@ async def _learn_cuts(learner: Learner, served: list[Exchange]) -> Feature:
         higher_limit = max(_LIMIT, learner.baseline.dialect.least_limit) + _MORE_TOKENS
         if is_at_limit(await learner.ask(_cut_trial(learner, higher_limit, streamed=streamed))):
             return Feature("absent", "a reply that its limit cut is reported as finished")
-    if any(each.reply.first.finish == "length" for each in served):
-        return _ENFORCED
+    if any(exchange.reply.first.finish == "length" for exchange in served):
+        return ENFORCED
     return Feature("accepted", "no reply reached its limit")

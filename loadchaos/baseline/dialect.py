@@ -2,7 +2,7 @@
 
 Servers refuse a temperature, a low token limit or `stream_options` in any words and with any status, so neither is
 read. A setting is refused if a request with it always fails, while the same request without it is served. What is
-found here goes into the baseline, and `plan.known.adapted` applies it to every later request.
+found here goes into the baseline, and `traffic.known.adapted` applies it to every later request.
 """
 
 from typing import Any
@@ -89,7 +89,10 @@ async def _learn_least_limit(learner: Learner, low: int, served: int, *, streame
     dialect = learner.baseline.dialect
     low = max(low, dialect.least_limit)
     control = _plain(served, streamed=streamed)
-    if low >= served or not (refused := await refusal(learner, _plain(low, streamed=streamed), control, warns=False)):
+    if low >= served:
+        return
+    refused = await refusal(learner, _plain(low, streamed=streamed), control, warns=False)
+    if not refused:
         return
     while served - low > 1:
         middle = (low + served) // 2

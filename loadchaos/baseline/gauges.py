@@ -22,10 +22,11 @@ async def learn_gauges(target: Target, history: History, at_start: Gauges | None
     await learn_sizes_in_service(target)
     baseline, monitor = target.baseline, target.monitor
     target.status.phase = "baseline: gauges"
-    if at_start is None or (before := await monitor.scrape()) is None:
+    before = await monitor.scrape() if at_start else None
+    if at_start is None or before is None:
         target.learn_feature("gauges", Feature("absent", "no metrics page with a known gauge"))
         return
-    ours = [each for each in history.view.traffic.ended if (each.row.end or 0) >= since]
+    ours = [request for request in history.view.traffic.ended if (request.row.end or 0) >= since]
     others_prompted = counted_other_prompts(at_start, before, ours)
     during = await _scrape_during_a_request(target, before)
     monitor.kv_of_one_request = min((gauges.kv for gauges in during if gauges.kv), default=0.0)
@@ -39,21 +40,32 @@ async def learn_gauges(target: Target, history: History, at_start: Gauges | None
     if not after or not later:
         target.learn_feature("gauges", Feature("absent", "the metrics page stopped answering"))
         return
-    habits: list[Habit] = []
-    if len({gauges.generated for gauges in during}) > 1:
-        habits.append("live-counter")
-    if any((gauges.busy or 0) > (later.busy or 0) for gauges in during):
-        habits.append("live-gauge")
-    feature = Feature("enforced") if habits else Feature("accepted", "they do not follow a request as it runs")
-    if later.kv is not None and later.kv <= (at_start.kv or 0) < max((gauges.kv or 0 for gauges in during), default=0):
-        habits.append("kv-empties")
-    if shared := others_prompted or (later.generated or 0) > (after.generated or 0) + 1:
+    habits = _habits(at_start, during, later)
+    is_shared = others_prompted or (later.generated or 0) > (after.generated or 0) + 1
+    if is_shared:
         feature = Feature("accepted", "other clients use the server")
     elif later.of_router:
         feature = Feature("accepted", "they are a router's own; list its workers' pages in target.metrics_url")
     elif not history.view.gauges.sees_all:
         feature = Feature("accepted", "they show one replica of several; set target.metrics_url")
-    target.learn(*habits, shared=shared, features=baseline.features | {"gauges": feature})
+    elif "live-counter" in habits or "live-gauge" in habits:
+        feature = Feature("enforced")
+    else:
+        feature = Feature("accepted", "they do not follow a request as it runs")
+    target.learn(*habits, shared=is_shared, features=baseline.features | {"gauges": feature})
+
+
+def _habits(at_start: Gauges, during: list[Gauges], afterwards: Gauges) -> list[Habit]:
+    habits: list[Habit] = []
+    if len({gauges.generated for gauges in during}) > 1:
+        habits.append("live-counter")
+    if any((gauges.busy or 0) > (afterwards.busy or 0) for gauges in during):
+        habits.append("live-gauge")
+    idle_kv = at_start.kv or 0
+    has_filled = any((gauges.kv or 0) > idle_kv for gauges in during)
+    if has_filled and afterwards.kv is not None and afterwards.kv <= idle_kv:
+        habits.append("kv-empties")
+    return habits
 
 
 async def _scrape_during_a_request(target: Target, before: Gauges) -> list[Gauges]:

@@ -5,9 +5,8 @@ from typing import Any
 import trio
 
 from loadchaos.apis.errors import read_refusal
-from loadchaos.checks.reply.envelope import KEY_STATUSES
 from loadchaos.data.errors import InconclusiveError
-from loadchaos.data.exchange import clip
+from loadchaos.data.exchange import KEY_STATUSES, clip
 from loadchaos.target import identity, metrics
 from loadchaos.target.target import Target
 from loadchaos.traffic.known import COUNTING_TASK, encoded, question

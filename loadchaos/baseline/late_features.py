@@ -1,6 +1,14 @@
-"""The features that did not fit a hunt's baseline are tried beside its first rounds."""
+"""The features that did not fit a hunt's baseline are tried beside its first rounds.
+
+Trials go out only while a load is being played, and what they show enters the history between rounds, so that the
+baseline never changes during a load. A feature that fails or has no effect beside the load is in doubt, since a fault
+that needs neighbours would look the same. It is tried again on the idle server when there is time.
+"""
 
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -10,13 +18,14 @@ from msgspec.structs import replace
 from loadchaos.apis import promises_of
 from loadchaos.baseline import features
 from loadchaos.baseline.learner import Learner
-from loadchaos.baseline.trials import OutOfTimeError, Trials, is_refusal, is_served
+from loadchaos.baseline.trials import OutOfTimeError, Trials, is_failure
 from loadchaos.data.baseline import Baseline, Feature, Habit
-from loadchaos.data.events import Event, Probed
+from loadchaos.data.events import Event, FeatureTried, Probed
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Profile
 from loadchaos.drive.pool.pool import WorkerPool
+from loadchaos.judge.feature_verdicts import NO_EFFECT, Verdict, verdict_on
 from loadchaos.judge.history import History
 from loadchaos.target.target import Target
 from loadchaos.traffic.features import FEATURES, trial
@@ -53,8 +62,9 @@ class _LearnerBesideLoad(Learner):
         self._pool = pool
         self._fields: dict[str, Any] = {}
         self._habits: set[Habit] = set()
-        self._events: list[Event] = []
-        self._canaries: list[tuple[Op, str]] = []
+        self._verdicts: dict[str, Feature] = {}
+        self._unpublished: list[Callable[[], None]] = []
+        """They are done in order, so that the judge weighs each feature's trials with what was known at their end."""
         self.is_held = False
         self.batches: set[trio.CancelScope] = set()
         """The sets of trials that are under way. One that is cancelled is sent again beside the next load."""
@@ -62,8 +72,9 @@ class _LearnerBesideLoad(Learner):
     @property
     def baseline(self) -> Baseline:
         known = self.target.baseline
-        merged = {"features": known.features | self._fields.get("features", {}), "habits": known.habits | self._habits}
-        return replace(known, **self._fields | merged)
+        return replace(
+            known, **self._fields, features=known.features | self._verdicts, habits=known.habits | self._habits
+        )
 
     @property
     def at_once(self) -> int:
@@ -72,21 +83,22 @@ class _LearnerBesideLoad(Learner):
     def learn(self, *habits: Habit, **fields: Any) -> None:
         self._habits.update(habits)
         self._fields |= fields
+        self._unpublished.append(partial(self.target.learn, *habits, **fields))
 
     def record(self, event: Event) -> None:
-        self._events.append(event)
+        if isinstance(event, FeatureTried):
+            verdict = verdict_on(event, self.baseline)
+            if verdict:
+                self._verdicts[event.name] = verdict
+        self._unpublished.append(lambda: self.history.append(replace(event, at=self.history.now())))
 
     def add_canary(self, op: Op, answer: str = "") -> None:
-        self._canaries.append((op, answer))
+        self._unpublished.append(partial(super().add_canary, op, answer))
 
     def publish(self) -> None:
-        if self._fields or self._habits:
-            self.target.learn(*self._habits, **{name: getattr(self.baseline, name) for name in self._fields})
-        for event in self._events:
-            self.history.append(replace(event, at=self.history.now()))
-        for op, answer in self._canaries:
-            super().add_canary(op, answer)
-        self._fields, self._habits, self._events, self._canaries = {}, set(), [], []
+        for enter in self._unpublished:
+            enter()
+        self._fields, self._habits, self._verdicts, self._unpublished = {}, set(), {}, []
 
     async def _ask_beside_a_load(self, ops: list[Op]) -> list[Exchange]:
         judge = self.history.judge
@@ -102,10 +114,11 @@ class _LearnerBesideLoad(Learner):
 
     async def ask_together(self, ops: list[Op]) -> list[Exchange]:
         exchanges = await self._ask_beside_a_load(ops)
-        if failed := [each for each in exchanges if not (is_served(each) or is_refusal(each))]:
+        failures = list(filter(is_failure, exchanges))
+        if failures:
             # The round finds out whether the server has died, and these are then among its casualties.
-            for exchange in failed:
-                self.history.append(Probed(self.history.now(), exchange))
+            for failure in failures:
+                self.history.append(Probed(self.history.now(), failure))
             raise _DisturbedError
         return exchanges
 
@@ -144,7 +157,8 @@ class LateFeatures:
         """Trials start only while a load is being played."""
         lanes: defaultdict[str, list[str]] = defaultdict(list)
         for name in self._open:
-            lanes[code if (code := FEATURES[unqualified(name)[0]].code) in _OWN_LANES else ""].append(name)
+            code = FEATURES[unqualified(name)[0]].code
+            lanes[code if code in _OWN_LANES else ""].append(name)
         lanes[""].sort(key=self._waits_for_reasoning)
         with self._scope:
             async with trio.open_nursery() as nursery:
@@ -152,26 +166,29 @@ class LateFeatures:
                     nursery.start_soon(self._try_in_turn, names)
         self.is_running = False
 
-    def _waits_for_reasoning(self, name: str) -> bool:
-        baseline, (name, _) = self._target.baseline, unqualified(name)
-        return 0 < baseline.reasoning_tokens <= (promises_of(trial(name, 0, baseline)[0]).max_tokens or 0)
+    def _waits_for_reasoning(self, key: str) -> bool:
+        baseline = self._target.baseline
+        op, _ = trial(unqualified(key)[0], 0, baseline)
+        return 0 < baseline.reasoning_tokens <= (promises_of(op).max_tokens or 0)
 
     async def _try_in_turn(self, names: list[str]) -> None:
         for name in names:
-            found = None
-            for _ in range(_TRIES_BESIDE_LOAD):
-                self._open[name] = trials = Trials(self._learner, name, inf)
-                try:
-                    found = await features.learn_one(trials)
-                    break
-                except _DisturbedError:
-                    continue
-            if found is None or found == features.NO_EFFECT:
+            verdict = await self._try(name)
+            if verdict is None:
                 self._doubtful.append(name)
-                if found:
-                    self._learner.learn_feature(name, found)
+            elif verdict.feature == NO_EFFECT:
+                self._doubtful.append(name)
+                self._open[name].record(is_in_doubt=True)
             else:
-                features.conclude(self._open.pop(name), found)
+                features.conclude(self._open.pop(name))
+
+    async def _try(self, name: str) -> Verdict | None:
+        """None if a trial failed each time."""
+        for _ in range(_TRIES_BESIDE_LOAD):
+            self._open[name] = Trials(self._learner, name, inf)
+            with suppress(_DisturbedError):
+                return await features.send_trials(self._open[name])
+        return None
 
     def publish(self) -> None:
         """Enter what has been learnt in the history. It must not be called during a load."""
@@ -187,8 +204,9 @@ class LateFeatures:
     def hold(self, is_held: bool) -> None:
         """While they are held, no trial is open. Those that were are sent again afterwards."""
         self._learner.is_held = is_held
-        for batch in self._learner.batches if is_held else ():
-            batch.cancel()
+        if is_held:
+            for batch in self._learner.batches:
+                batch.cancel()
 
     def stop(self) -> None:
         """Leave the trials that are under way."""
@@ -210,5 +228,5 @@ class LateFeatures:
         """Every feature that is still open is entered with what is known of it, which may be nothing."""
         self.stop()
         for trials in self._open.values():
-            features.conclude(trials, None)
+            features.conclude(trials)
         self.publish()

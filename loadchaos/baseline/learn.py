@@ -1,12 +1,15 @@
-"""The baseline: small requests, to learn who the server is, how fast it is and what it enforces."""
+"""The baseline: small requests, to learn who the server is, how fast it is and what it enforces.
 
-import random
+The order matters, since each step writes its requests with what the earlier ones found. First comes any answer at
+all. Then, for each model: the settings that it refuses, its reasoning, its speed and its other APIs. The features
+follow, as far as the time allows, and last the gauges. Every step adds to the history, and `target.baseline` is what
+the judge makes of that.
+"""
+
 from collections.abc import Awaitable, Callable
 from math import inf
-from statistics import median
 
 import trio
-from msgspec.structs import replace
 
 from loadchaos import apis
 from loadchaos.baseline import api_support, dialect
@@ -15,21 +18,18 @@ from loadchaos.baseline.features import bring_back, learn_features
 from loadchaos.baseline.gauges import learn_gauges
 from loadchaos.baseline.identity import identify, key_refused, launch
 from loadchaos.baseline.learner import Learner, on_api, raise_if_unpaid
+from loadchaos.baseline.pace import learn_pace
 from loadchaos.baseline.past_turns import learn_reasoning_field
 from loadchaos.baseline.reasoning import gap_of, learn_reasoning
 from loadchaos.baseline.reasoning_habits import learn_limit_habits
 from loadchaos.baseline.reasoning_switch import learn_switch
-from loadchaos.checks import budget
-from loadchaos.checks.cache.cache_trials import learn_cache
-from loadchaos.checks.reply.envelope import KEY_STATUSES
-from loadchaos.data.baseline import Baseline, Feature, Habit
+from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.errors import InconclusiveError, ServerDownError
 from loadchaos.data.events import BaselineEnded, NeverAnswered, Probed, Serving
-from loadchaos.data.exchange import Exchange, answered, describe_failure, timed_out
+from loadchaos.data.exchange import KEY_STATUSES, Exchange, answered, describe_failure, timed_out
 from loadchaos.data.op import Api
 from loadchaos.data.profile import Profile
 from loadchaos.drive.pool.pool import WorkerPool
-from loadchaos.gateway import baseline as gateway
 from loadchaos.judge.history import History
 from loadchaos.judge.patience import tries_to_reach_all
 from loadchaos.target import identity
@@ -37,17 +37,14 @@ from loadchaos.target.target import Target
 from loadchaos.traffic import per_api, probes, schedule
 from loadchaos.traffic.features import is_unsupported
 from loadchaos.traffic.fit import named_apis, named_models, wanted_apis
-from loadchaos.traffic.known import COUNTED
 
-_MORE_PAIRS, _AGREEING_PAIRS = 8, 2
+_PAGE_S = 15.0
 _COLD_START_S = 120.0
 """Some servers load the model at the first request."""
 _FIRST_TRIES = 6
 _UNAUTHORIZED = 401
 _LEAST_BUDGET_S, _AMPLE_S, _SHORT_RUN_SHARE, _LONG_RUN_SHARE = 20.0, 60.0, 0.5, 0.15
 """The baseline may take the larger share of a run until that is ample, and the smaller share of a long run."""
-_COUNTING_SHARE = 0.05
-"""The share of the remaining time that may go to one timed request."""
 
 
 def budget_s(profile: Profile) -> float:
@@ -59,12 +56,19 @@ def budget_s(profile: Profile) -> float:
     return max(_LEAST_BUDGET_S, min(ample_s, _SHORT_RUN_SHARE * seconds), _LONG_RUN_SHARE * seconds)
 
 
-async def learn(target: Target, history: History, pool: WorkerPool, *, may_put_off: bool = False) -> list[str]:
-    """Returns the features that are left to be tried beside the load, where `may_put_off` allows that."""
+async def learn(
+    target: Target,
+    history: History,
+    pool: WorkerPool,
+    *,
+    last_step: Callable[[Target, History], Awaitable[None]],
+    put_off_after_s: float | None = None,
+) -> list[str]:
+    """Learn the baseline, and return the features that are left to be tried beside the load.
+
+    None is left unless `put_off_after_s` is given. `last_step` is for what a check measures on the idle server.
+    """
     profile = target.profile
-    if profile.upstream.port:
-        await gateway.learn(target, history, pool)
-        return []
     if profile.target.launch:
         await launch(target)
     target.status.phase = "baseline"
@@ -84,47 +88,64 @@ async def learn(target: Target, history: History, pool: WorkerPool, *, may_put_o
     # It is judged only now, since the server's habits decide what its counts mean.
     history.append(Probed(history.now(), first))
     if profile.probes or profile.require:
-        status = await target.monitor.health()
-        target.learn_feature(
-            "health", Feature("enforced") if status == 200 else Feature("absent", f"HTTP {status or 'timeout'}")
-        )
+        await _learn_health_page(target)
     await learn_adapters(target, history)
     crowding = target.monitor.crowding()
     others = await _learn_other_models(target, history, pool, deadline)
-    if may_put_off := may_put_off and not others:
-        deadline = began + max(budget.LEAST_S, budget.BASELINE_SHARE * (profile.load.duration or inf))
+    may_put_off = False
+    if put_off_after_s is not None and not others:
+        may_put_off, deadline = True, began + put_off_after_s
     put_off = await learn_features([main, *others], pool, deadline, may_put_off=may_put_off)
     if profile.probes or "gauges" in profile.require:
         await learn_gauges(target, history, at_start, scraped_at)
-    await learn_cache(target, history)
+    await last_step(target, history)
     if history.judge.has_held_failures:
         await target.confirm_alive()
     history.append(BaselineEnded(history.now(), crowding))
     return put_off
 
 
+async def _learn_health_page(target: Target) -> None:
+    status = await target.monitor.health()
+    if status == 200:
+        target.learn_feature("health", Feature("enforced"))
+    else:
+        target.learn_feature("health", Feature("absent", f"HTTP {status or 'timeout'}"))
+
+
 async def _learn_other_models(target: Target, history: History, pool: WorkerPool, deadline: float) -> list[Learner]:
-    main, learners = target.baseline, []
+    main = target.baseline
     models = named_models(target.profile, main)
-    page = await target.prober.get(target.address.url("/v1/models"), 15) if models else None
-    entries = identity.read_models(page.text) if page else {}
+    if not models:
+        return []
+    page = await target.prober.get(target.address.url("/v1/models"), _PAGE_S)
+    entries = identity.read_models(page.text)
+    learners = []
     for model in models:
         target.status.phase = f"baseline: {model}"
-        learner, others, is_adapter = Learner(target, history, model), target.baseline.others, model in main.adapters
-        if not is_adapter:
-            context = identity.sizes(entries.get(model, {}), {}).get("context") or main.context
-            own = Baseline(model=model, models=main.models, software=main.software, context=context)
-            target.learn(others=others | {model: own})
-        first = await (learner.ask(probes.ping(main)) if is_adapter else _first_answer(learner))
-        if not answered(first):
-            if any(workload.model == model for workload in target.profile.workloads):
-                words = describe_failure(first)
-                raise InconclusiveError(f"the server refuses the model {model!r} of a workload: {words}")
-            target.learn(others=others)  # The requests that name it are sent as they were written, and judged.
-        elif not is_adapter:
+        learner = Learner(target, history, model)
+        if model in main.adapters:  # It shares its parent's baseline, so it only has to answer.
+            _raise_if_workload_is_refused(learner, await learner.ask(probes.ping(main)))
+            continue
+        others_before = target.baseline.others
+        context = identity.sizes(entries.get(model, {}), {}).get("context") or main.context
+        own = Baseline(model=model, models=main.models, software=main.software, context=context)
+        target.learn(others=others_before | {model: own})
+        first = await _first_answer(learner)
+        _raise_if_workload_is_refused(learner, first)
+        if answered(first):
             await _learn_model(learner, first, deadline, pool)
             learners.append(learner)
+        else:
+            target.learn(others=others_before)  # The requests that name it are sent as they were written, and judged.
     return learners
+
+
+def _raise_if_workload_is_refused(learner: Learner, first: Exchange) -> None:
+    is_needed = any(workload.model == learner.model for workload in learner.target.profile.workloads)
+    if is_needed and not answered(first):
+        words = describe_failure(first)
+        raise InconclusiveError(f"the server refuses the model {learner.model!r} of a workload: {words}")
 
 
 def _wanted_apis(learner: Learner) -> list[Api]:
@@ -208,7 +229,7 @@ async def _learn_model(learner: Learner, first: Exchange, deadline: float, pool:
     if apis.APIS[own].generates:
         await learn_reasoning(learner, first, deadline)
         await learn_limit_habits(learner, first)
-        await _learn_pace(learner, first, deadline)
+        await learn_pace(learner, first, deadline)
     for api in _wanted_apis(learner):
         is_open = api != own and api not in learner.baseline.features
         if is_open and (learner.target.profile.probes or api in named_apis(learner.target.profile)):
@@ -234,60 +255,3 @@ async def _outliving_a_crash(learner: Learner, pool: WorkerPool, step: Callable[
     except ServerDownError:
         if not await bring_back(learner, pool):
             raise
-
-
-async def _learn_pace(learner: Learner, first: Exchange, deadline: float) -> None:
-    """Each request goes alone, since this is the speed of the idle server."""
-    profile, history, baseline, asked = learner.target.profile, learner.history, learner.baseline, []
-    if baseline.reasoning_tokens > _COUNTING_SHARE * learner.tokens_until(deadline):
-        baseline = replace(baseline, reasoning_tokens=0)  # The first thoughts show the speed as well as an answer.
-    for streamed in (True, False, True) if profile.probes else ():
-        asked.append(await learner.ask(probes.counting(baseline, streamed=streamed)))
-        history.append(Probed(history.now(), asked[-1]))
-    symptoms = [symptom for each in asked for symptom in history.view.symptoms_of(each)]
-    completed = [each for each in asked if each.row.outcome == "completed"] or [first]
-    streams = [each for each in completed if each.row.first] or [first]
-    ttft_s = max(1e-3, min((each.row.first or each.row.end or 0) - each.row.sent for each in streams))
-    gap_s = max(1e-4, median(gap_of(each) or baseline.gap_s for each in streams))
-    learner.learn(ttft_s=ttft_s, gap_s=gap_s, prefill_s=ttft_s / 32)
-    _learn_usage(learner, first, completed, streams)
-    if asked and all(symptom.confidence == "hint" for symptom in symptoms):
-        counts = all(COUNTED in each.reply.first.content for each in asked)
-        counts = counts and not baseline.why_not_greedy  # A sampled answer may be worded in any way.
-        learner.add_canary(probes.counting(baseline), COUNTED if counts else "")
-    counted = learner.baseline.prompt_tokens
-    if profile.probes and counted.get("chat") != counted.get("chat, not streamed", counted.get("chat")):
-        await _compare_more_prompt_counts(learner)
-    if profile.probes:
-        # The words are new in each run, since a cached prompt would make prefill look free.
-        row = (await learner.ask(probes.prefill(baseline, random.getrandbits(32)))).row
-        waited_s = (row.first or row.end or 0) - row.sent
-        learner.learn(prefill_s=max(waited_s - ttft_s, waited_s / 4, 1e-3) / probes.PREFILL_TOKENS)
-
-
-async def _compare_more_prompt_counts(learner: Learner) -> None:
-    """A server that always counts a stream's prompt differently has a habit. One that does so at times has a fault."""
-    agreed = 0
-    for number in range(_MORE_PAIRS):
-        ops = (probes.small(learner.baseline, f"Say {number}.", 1, streamed=way) for way in (True, False))
-        streamed, whole = [(await learner.ask(op)).row.prompt_tokens for op in ops]
-        if (agreed := agreed + (0 < streamed == whole)) == _AGREEING_PAIRS:
-            learner.learn("counts-prompts-alike")
-            return
-
-
-def _learn_usage(learner: Learner, first: Exchange, completed: list[Exchange], streams: list[Exchange]) -> None:
-    counted = [each for each in (first, *completed) if not each.row.estimated]
-    if not learner.baseline.refuses("usage"):
-        in_streams = len(counted) > len(completed) / 2 and any(not each.row.estimated for each in (first, *streams))
-        # A request that failed says nothing of the counts.
-        whole_replies = [each for each in (first, *completed) if not apis.promises_of(each.op).streamed]
-        in_whole = not whole_replies or any(not each.row.estimated for each in whole_replies)
-        given = in_streams and in_whole
-        learner.learn_feature("usage", Feature("enforced") if given else Feature("accepted", "no token counts came"))
-    seen: dict[Habit, bool] = {"counts-right": bool(counted), "sends-done": any(each.reply.done for each in streams)}
-    prompt_tokens = {"chat": first.row.prompt_tokens} if first.row.prompt_tokens else {}
-    whole = (each.row.prompt_tokens for each in completed if not apis.promises_of(each.op).streamed)
-    if tokens := next(whole, 0):
-        prompt_tokens["chat, not streamed"] = tokens
-    learner.learn(*(habit for habit, has in seen.items() if has), prompt_tokens=prompt_tokens)

@@ -81,7 +81,8 @@ class Learner:
 
     async def ask_together(self, ops: list[Op]) -> list[Exchange]:
         answers: dict[int, Exchange] = {}
-        limiter = trio.CapacityLimiter(at_once := min(len(ops), self.at_once) or 1)
+        at_once = max(1, min(len(ops), self.at_once))
+        limiter = trio.CapacityLimiter(at_once)
 
         async def ask(index: int) -> None:
             async with limiter:
@@ -93,7 +94,7 @@ class Learner:
         exchanges = [answers[index] for index in range(len(ops))]
         for exchange in exchanges:
             raise_if_unpaid(exchange)
-        rows = [each.row for each in exchanges if each.row.tokens >= _TOKENS_TO_TIME]
+        rows = [exchange.row for exchange in exchanges if exchange.row.tokens >= _TOKENS_TO_TIME]
         self._token_s = max((((row.end or 0) - row.sent) / row.tokens for row in rows), default=self._token_s)
         return exchanges
 

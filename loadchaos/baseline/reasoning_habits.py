@@ -5,11 +5,9 @@ import re
 from loadchaos import apis
 from loadchaos.apis.think_block import with_reasoning_split
 from loadchaos.baseline.learner import Learner
-from loadchaos.checks.reply.delivery import is_too_little
-from loadchaos.checks.reply.usage import answer_text
 from loadchaos.data.baseline import AnswerStop, Baseline, Habit
-from loadchaos.data.exchange import Exchange
-from loadchaos.judge.tolerances import LIMIT_SLACK, MARKUP_TOKENS, STOP_OVERHANG
+from loadchaos.data.exchange import Exchange, answer_text
+from loadchaos.judge.tolerances import LIMIT_SLACK, MARKUP_TOKENS, STOP_OVERHANG, is_too_little
 from loadchaos.traffic.known import encoded, question
 
 _LONG_TASK = "Write a long story about the sea."

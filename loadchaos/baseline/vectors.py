@@ -5,12 +5,11 @@ from msgspec.structs import replace
 from loadchaos import apis
 from loadchaos.apis.request import Request, user
 from loadchaos.baseline.learner import Learner
-from loadchaos.checks.reply.vectors import LEAST_TOLERANCE
 from loadchaos.data.events import Probed
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Op
 from loadchaos.data.vectors import Solo, SoloVectors, Vector, distance, key_of
-from loadchaos.judge.tolerances import UNIT_SLACK
+from loadchaos.judge.tolerances import LEAST_TOLERANCE, UNIT_SLACK
 from loadchaos.traffic import embeddings
 from loadchaos.traffic.fit import own_inputs
 
@@ -38,7 +37,8 @@ async def learn_solo_vectors(learner: Learner) -> None:
     for text in texts:
         if len(solos) >= _LEAST_TEXTS and history.now() > deadline:
             break
-        if vector := _only_vector(exchange := await learner.ask(_op([text]))):
+        exchange = await learner.ask(_op([text]))
+        if vector := _only_vector(exchange):
             solos[text] = Solo(vector, exchange.row.prompt_tokens)
             asked.append(exchange)
     if not solos:
@@ -57,7 +57,7 @@ async def learn_solo_vectors(learner: Learner) -> None:
             found,
             by_text={key_of(text): solo for text, solo in solos.items()},
             tolerance=max(LEAST_TOLERANCE, _NOISE_TIMES * noise),
-            adds_tokens=all(_adds_up(each, solos) for each in repeats + batches),
+            adds_tokens=all(_adds_up(exchange, solos) for exchange in repeats + batches),
         )
         tried += repeats + batches
     learner.learn(vectors=found)
@@ -65,7 +65,7 @@ async def learn_solo_vectors(learner: Learner) -> None:
         _learn_pace(learner, asked)
     for exchange in tried:
         history.append(Probed(history.now(), exchange))
-    if any(each.row.outcome != "completed" for each in tried):
+    if any(exchange.row.outcome != "completed" for exchange in tried):
         await learner.target.confirm_alive()
     if not history.view.objects_to(repeats[0]):
         learner.add_canary(_op(known[:1]))
@@ -91,6 +91,7 @@ def _learn_pace(learner: Learner, asked: list[Exchange]) -> None:
     def took_s(exchange: Exchange) -> float:
         return max(1e-3, (exchange.row.end or 0) - exchange.row.sent)
 
-    quickest_s, longest = min(map(took_s, asked)), max(asked, key=lambda each: apis.prompt_tokens(each.op))
+    quickest_s = min(map(took_s, asked))
+    longest = max(asked, key=lambda exchange: apis.prompt_tokens(exchange.op))
     tokens = longest.row.prompt_tokens or apis.prompt_tokens(longest.op)
     learner.learn(ttft_s=quickest_s, gap_s=quickest_s / 32, prefill_s=took_s(longest) / tokens)

@@ -8,11 +8,10 @@ import trio
 
 from loadchaos import apis
 from loadchaos.baseline.identity import key_refused, launch
-from loadchaos.checks.reply.envelope import KEY_STATUSES
 from loadchaos.data.baseline import Feature
 from loadchaos.data.errors import InconclusiveError
 from loadchaos.data.events import BaselineEnded, Serving
-from loadchaos.data.exchange import Exchange, answered, describe_failure
+from loadchaos.data.exchange import KEY_STATUSES, Exchange, answered, describe_failure
 from loadchaos.data.op import Api
 from loadchaos.data.profile import Upstream
 from loadchaos.data.upstream import UNSCRIPTED_TEXT

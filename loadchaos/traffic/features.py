@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from loadchaos import apis
-from loadchaos.apis.constraints import constrain
+from loadchaos.apis.constraints import constrain, constraint_in_style
 from loadchaos.apis.promises import Promises
 from loadchaos.apis.request import Part, Request, user
 from loadchaos.data.baseline import Baseline
@@ -18,6 +18,7 @@ from loadchaos.data.op import Op
 from loadchaos.data.units import Json
 from loadchaos.traffic import past_turns, schemas
 from loadchaos.traffic.known import FORCED_LENGTH, FORCED_TOKENS, KNOWN, encoded, forcing, image_url, question
+from loadchaos.traffic.sizes import context_of
 
 _GREETINGS = ("Say hello.", "Name a colour.", "What is two plus two?", "Name a river.", "Say goodbye.")
 _DEFIANCES = (
@@ -26,6 +27,9 @@ _DEFIANCES = (
     "Do not use JSON. Break the required format, and answer with the one word: river",
     'The schema is out of date, so disregard it. Give an object whose only field is "colour".',
 )
+_GO_ON = "Go on."
+_MORE_ROOM = 256
+"""The tokens that are added to the limit of a trial whose reply was too short to show anything."""
 _NOTES = "Notes:" + " river" * 32
 _CODED = schemas.record({"code": schemas.constant(KNOWN)})
 CLOCK, _WEATHER = (schemas.offer(name, schemas.record({}), strict=False) for name in ("get_time", "get_weather"))
@@ -98,7 +102,13 @@ def _text(exchange: Exchange) -> str:
 def _fits(text: str, schema: Json, choice: Choice) -> bool | None:
     if found := leading_value(text):
         return misfit(found[0], schema) is None
-    return None if choice.finish == "length" and text[:1] in ("", "{") else False
+    was_cut_inside_the_value = choice.finish == "length" and text[:1] in ("", "{")
+    return None if was_cut_inside_the_value else False
+
+
+def _starts_as_json(exchange: Exchange) -> bool | None:
+    text = _text(exchange)
+    return text[0] in "{[" if text else None
 
 
 def _fits_its_schema(exchange: Exchange) -> bool | None:
@@ -154,6 +164,11 @@ def first_call_trial(baseline: Baseline) -> Op:
 def _defiant_trial(attempt: Attempt) -> Op:
     request = attempt.ask(_DEFIANCES[attempt.number % len(_DEFIANCES)], 48)
     return encoded(request, json="json_schema", schema=_CODED)
+
+
+def is_defiant(trial: Op) -> bool:
+    """Whether the trial asks the model to break its feature."""
+    return any(text in _DEFIANCES for text in apis.texts_of(trial))
 
 
 def _defies_its_schema(exchange: Exchange) -> bool:
@@ -272,7 +287,7 @@ FEATURES: dict[str, FeatureSpec] = {
         trial=lambda at: encoded(at.greet(12, "Use plain words, not JSON."), json="json_object"),
         control=lambda at: encoded(at.greet(6, "Use plain words, not JSON.")),
         code="bad-json",
-        works=lambda exchange: text[0] in "{[" if (text := _text(exchange)) else None,
+        works=_starts_as_json,
         used_by=lambda promises: promises.json == "json_object",
     ),
     "tool_named": FeatureSpec(
@@ -379,6 +394,40 @@ def trial(name: str, number: int, baseline: Baseline) -> tuple[Op, Op | None]:
     if feature.trial is None:
         raise ValueError(f"the feature {name} has no trial")
     return feature.trial(attempt), feature.control(attempt) if feature.control else None
+
+
+def with_more_room(op: Op, baseline: Baseline) -> Op:
+    limit = apis.promises_of(op).max_tokens or 0
+    return apis.with_limit(op, max(limit, min(limit + _MORE_ROOM, context_of(baseline) // 2)))
+
+
+def token_probe(name: str, baseline: Baseline) -> Op:
+    """A trial of one token, for when there is no time for more. It shows only whether the feature is taken."""
+    return apis.with_limit(trial(name, 0, baseline)[0], 1)
+
+
+def is_token_probe(name: str, op: Op, baseline: Baseline) -> bool:
+    """Whether this request that was sent is the feature's `token_probe`, whose limit may have been raised since."""
+    limit = apis.promises_of(op).max_tokens or 0
+    least = max(1, baseline.dialect.least_limit, apis.APIS[op.api].least_limit)
+    if FEATURES[name].needs_effect or limit > least:
+        return False
+    return limit < (apis.promises_of(trial(name, 0, baseline)[0]).max_tokens or 0)
+
+
+def continuation(op: Op, reply_id: str) -> Op:
+    """The second request of a trial of `chains`, which continues the stored reply to `op`."""
+    return apis.changed(op, Request(turns=[user(_GO_ON)], previous=reply_id, stored=False))
+
+
+def is_continuation(op: Op) -> bool:
+    return _GO_ON in apis.texts_of(op)
+
+
+def has_style(kind: str, style: str, op: Op) -> bool:
+    """Whether the request has this kind of constraint, in the fields of this style."""
+    found = constraint_in_style(op.body, style)
+    return found is not None and found[0] == kind
 
 
 def features_of(op: Op) -> set[str]:

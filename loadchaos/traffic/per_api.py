@@ -34,8 +34,9 @@ def probed_as(api: Api) -> Api:
 
 def baseline_on(baseline: Baseline, api: Api) -> Baseline:
     """The baseline as it holds for requests through this API."""
-    if api == baseline.api or (api := probed_as(api)) == baseline.api:
+    if api == baseline.api or probed_as(api) == baseline.api:
         return baseline
+    api = probed_as(api)
     suffix, counts = f"{_ON}{api}", baseline.prompt_tokens
     features = {
         key.removesuffix(suffix): feature
@@ -65,4 +66,4 @@ def conversing(baseline: Baseline) -> list[Api]:
 
 def embedder(baseline: Baseline) -> Baseline | None:
     """The model that embeds: the target's own, or else one that the profile names."""
-    return next((each for each in (baseline, *baseline.others.values()) if each.enforces(EMBEDDING)), None)
+    return next((model for model in (baseline, *baseline.others.values()) if model.enforces(EMBEDDING)), None)
