@@ -5,7 +5,7 @@ from math import ceil, isfinite
 
 from msgspec.structs import replace
 
-from loadchaos.campaigns.campaign import Campaign
+from loadchaos.campaigns.campaign import USUAL_REPLY_TOKENS, Campaign, Mode
 from loadchaos.campaigns.rounds import Played, Rounds
 from loadchaos.checks.budget import IdleBudget
 from loadchaos.compare import logprob_shift, paired, same_server
@@ -21,7 +21,6 @@ from loadchaos.traffic import common, script
 from loadchaos.traffic.recipe import Recipe
 
 _PAIRS, _LEAST_PAIRS, _LONGEST_SLICE_S = 10, 4, 30.0
-_USUAL_REPLY_TOKENS = 64
 _MOST_TRIALS, _MOST_RECHECKS = 8, 6
 _LEAST_RECHECKS_S = 60.0
 """All rechecks together may take as long as the run did, or this long. An error that is left over stays unconfirmed."""
@@ -38,74 +37,74 @@ class PairedCampaign(Campaign):
         super().__init__(new)
         old.history.append(replace(self._planned, at=old.history.now()))
 
-    def _baseline_to_plan_by(self) -> Baseline:
-        return common.common(self._rounds.target.baseline, self._old.target.baseline)
+    def baseline_to_plan_by(self) -> Baseline:
+        return common.common(self.rounds.target.baseline, self._old.target.baseline)
 
-    async def _prepare_witnesses(self, seconds: float) -> None:
-        for side in self._rounds, self._old:
+    async def _compute_references(self, seconds: float) -> None:
+        for side in self.rounds, self._old:
             self._show_side(side)
             await side.idle.witnesses.prepare(seconds / 2)
-        self._result.shift = await logprob_shift.measure(self._rounds.target, self._old.target)
+        self._result.shift = await logprob_shift.measure(self.rounds.target, self._old.target)
 
-    async def run(self) -> None:
-        await same_server.refuse_one_server(self._rounds.target, self._old.target)
-        self._old.target.status.done_share = self._done_share
-        if self._profile.mode == "hunt":
-            self._old.idle.budget = IdleBudget(self._old.history.now, self._seconds)
-        await super().run()
-        if self._is_up[self._old] and self._profile.mode == "hunt":
+    async def run(self, mode: Mode) -> None:
+        await same_server.refuse_one_server(self.rounds.target, self._old.target)
+        self._old.target.status.done_share = self.done_share
+        if self.profile.mode == "hunt":
+            self._old.idle.budget = IdleBudget(self._old.history.now, self.seconds)
+        await super().run(mode)
+        if self._is_up[self._old] and self.profile.mode == "hunt":
             self._is_up[self._old] = await self._old.check_once_more()
         await self._recheck_errors()
 
     def is_up(self, side: Rounds) -> bool:
         return self._is_up[side]
 
-    async def _round(self, recipe: Recipe, *, probes_cancels: bool = False) -> Played:
+    async def play(self, recipe: Recipe, *, probes_cancels: bool = False) -> Played:
         """Each server goes first in every other pair, so that a steady drift favours neither."""
-        sides, played = [self._rounds, self._old], dict[Rounds, Played]()
-        probes_cancels = probes_cancels and self._generates and bool(self._profile.chaos.cancel)
+        sides, played = [self.rounds, self._old], dict[Rounds, Played]()
+        probes_cancels = probes_cancels and self.may_probe_cancels()
         for side in sides[:: 1 if self._result.pairs % 2 else -1]:
-            played[side] = await self._play(side, recipe, probes_cancels=probes_cancels)
+            played[side] = await self._play_on(side, recipe, probes_cancels=probes_cancels)
         self._result.pairs += 1
         self.alive = all(self._is_up.values())
-        return played[self._rounds]
+        return played[self.rounds]
 
-    async def _play(self, side: Rounds, recipe: Recipe, *, probes_cancels: bool = False) -> Played:
+    async def _play_on(self, side: Rounds, recipe: Recipe, *, probes_cancels: bool = False) -> Played:
         self._show_side(side)
         own = common.for_side(recipe, side.target.baseline, side.target.profile.target)
         played = await side.play(own, probes_cancels=probes_cancels)
         self._is_up[side] = played.can_go_on
         return played
 
-    async def _load(self) -> None:
+    async def play_the_load(self) -> None:
         """The profile's load, in short slices. Cancel probes follow the last, since an orphan would slow later ones."""
-        load, baseline, seconds = self._recipe.load, self._baseline, self._seconds
-        reply_s = baseline.ttft_s + _USUAL_REPLY_TOKENS * baseline.gap_s
+        load, baseline, seconds = self.recipe.load, self.baseline, self.seconds
+        reply_s = baseline.ttft_s + USUAL_REPLY_TOKENS * baseline.gap_s
         slice_s = min(max(seconds / _PAIRS / 2.5, 2 * reply_s), _LONGEST_SLICE_S, seconds / _LEAST_PAIRS / 2)
         for side in self._is_up if isfinite(seconds) else ():
             side.idle.budget = IdleBudget(side.history.now, seconds)
-        while self.alive and self._requests_left != 0:
-            began, left, share = self._now(), self._requests_left, self._done_share()[0] or 0
+        while self.alive and self.requests_left != 0:
+            began, left, share = self.now(), self.requests_left, self.done_share()[0] or 0
             requests = left and min(left, ceil((load.requests or 0) / _LEAST_PAIRS / 1.5))
-            is_last = left == requests if left else self._seconds_left < 3 * slice_s
+            is_last = left == requests if left else self.seconds_left < 3 * slice_s
             is_last &= bool(left) or self._result.pairs + 1 >= _LEAST_PAIRS
-            is_last |= self._seconds_left < -seconds
+            is_last |= self.seconds_left < -seconds
             part = common.slice_of(load, share, slice_s, requests)
-            await self._round(
-                replace(self._recipe, scope=self._history.view.round.number + 1, load=part), probes_cancels=is_last
+            await self.play(
+                replace(self.recipe, scope=self.history.view.round.number + 1, load=part), probes_cancels=is_last
             )
-            if is_last or self._now() == began:
+            if is_last or self.now() == began:
                 return
 
     async def _recheck_errors(self) -> None:
         """A rare error of the new server may be one that both have, and two crashes that look alike may not."""
-        new, old = self._rounds, self._old
+        new, old = self.rounds, self._old
         chances = paired.Chances(
             old.figures.total.sent, new.figures.total.sent, old.history.judge.coverage(), new.history.judge.coverage()
         )
         done: set[tuple[str, str]] = set()
-        deadline = self._now() + max(_LEAST_RECHECKS_S, self._now())
-        while len(done) < _MOST_RECHECKS and self._now() < deadline and await self._is_back(old):
+        deadline = self.now() + max(_LEAST_RECHECKS_S, self.now())
+        while len(done) < _MOST_RECHECKS and self.now() < deadline and await self._is_back(old):
             # One recheck may settle other errors too, so the two sides are paired anew after each.
             pairs = identity.paired(new.history.judge.findings(), old.history.judge.findings())
             undecided = (pair.new for pair in pairs if pair.new and paired.needs_recheck(pair, chances))
@@ -123,14 +122,14 @@ class PairedCampaign(Campaign):
 
     async def _recheck(self, finding: Finding, deadline: float) -> None:
         """Larger parts of its traffic are tried until one shows it, and that one is repeated."""
-        new, old, recheck = self._rounds, self._old, Recheck(finding.code, finding.cause)
+        new, old, recheck = self.rounds, self._old, Recheck(finding.code, finding.cause)
         self._result.rechecks.append(recheck)
         lately = [each for each in finding.traffic if (each.row.end or finding.at) > finding.at - _REPLAYED_S]
         finding = replace(finding, traffic=lately or finding.traffic[-1:])
         whole = script.steps_of(finding, new.target.baseline.model)
         parts = [*script.suspects(finding, whole), whole] if await self._is_back(new) else [whole]
         for _ in range(_MOST_TRIALS):
-            if self._now() >= deadline:
+            if self.now() >= deadline:
                 break
             if await self._is_back(new):
                 has_shown = await self._shows(new, parts[0], finding)
@@ -157,6 +156,6 @@ class PairedCampaign(Campaign):
     async def _shows(self, side: Rounds, steps: list[Op], finding: Finding) -> bool:
         before, label = self._count(side, finding), f"the traffic of {finding.id} again"
         side.idle.budget = IdleBudget(side.history.now)
-        recipe = replace(self._recipe, kind="recheck", label=label, workloads=[], load=Load(), chaos=Chaos())
-        await self._play(side, replace(recipe, scripts=[Script(steps, "recheck")]))
+        recipe = replace(self.recipe, kind="recheck", label=label, workloads=[], load=Load(), chaos=Chaos())
+        await self._play_on(side, replace(recipe, scripts=[Script(steps, "recheck")]))
         return self._count(side, finding) > before

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from loadchaos.baseline.late_features import LateFeatures, may_try_beside_load
 from loadchaos.campaigns.against import PairedCampaign
 from loadchaos.campaigns.campaign import Campaign
-from loadchaos.campaigns.capacity import CapacityCampaign
 from loadchaos.campaigns.gateway import GatewayCampaign
 from loadchaos.campaigns.learning import learn_server
+from loadchaos.campaigns.modes import MODES
 from loadchaos.campaigns.rounds import Rounds
 from loadchaos.campaigns.wiring import Show, open_rounds
 from loadchaos.checks import after_run
@@ -171,16 +171,15 @@ async def _test(sides: Sides) -> list[bool]:
             raise InconclusiveError(f"{error}" if rounds is sides.rounds[0] else f"the old server: {error}") from None
     if not all(are_up):
         return are_up
-    campaign, late = _campaign(sides), sides.rounds[0].idle.late
 
-    async def play() -> None:
+    async def play() -> list[bool]:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(late.run)
-            await campaign.run()
+            nursery.start_soon(sides.rounds[0].idle.late.run)
+            were_up = await _run_campaign(sides)
             nursery.cancel_scope.cancel()
+        return were_up
 
-    await _ungrouped(play)
-    are_up = [campaign.is_up(each) if isinstance(campaign, PairedCampaign) else campaign.alive for each in sides.rounds]
+    are_up = await _ungrouped(play)
     for rounds in sides.rounds if all(are_up) else ():
         sides.take_turn(rounds)
         await rounds.actions.undo_all()
@@ -203,13 +202,20 @@ async def _learn(rounds: Rounds, *, may_put_off: bool) -> bool:
     return True
 
 
-def _campaign(sides: Sides) -> Campaign | GatewayCampaign:
+async def _run_campaign(sides: Sides) -> list[bool]:
+    """Returns, for each server, whether it was up at the end."""
     rounds, mode = sides.rounds[0], sides.rounds[0].target.profile.mode
     if upgrade := rounds.figures.run.against:
-        return PairedCampaign(rounds, sides.rounds[1], sides.take_turn, upgrade)
-    return (
-        GatewayCampaign(rounds) if mode == "gateway" else (CapacityCampaign if mode == "capacity" else Campaign)(rounds)
-    )
+        paired = PairedCampaign(rounds, sides.rounds[1], sides.take_turn, upgrade)
+        await paired.run(MODES[mode])
+        return [paired.is_up(side) for side in sides.rounds]
+    if mode == "gateway":
+        gateway = GatewayCampaign(rounds)
+        await gateway.run()
+        return [gateway.alive]
+    campaign = Campaign(rounds)
+    await campaign.run(MODES[mode])
+    return [campaign.alive]
 
 
 async def _finish(

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import trio
 
+from loadchaos.campaigns import nightly
 from loadchaos.campaigns.campaign import Campaign
 from loadchaos.campaigns.figures import Figures
 from loadchaos.campaigns.judging import judge_for
@@ -37,13 +38,16 @@ async def played(duration, overhead_s=0.5, memory=lambda at: None):
         tally, gauges = Tally(completed=100, tokens=1000), Gauges(memory=memory(start))
         figures.total.add(tally)
         history.append(events.Measured(history.now(), Window(start, history.now(), {"": tally}, 1, gauges), True))
+        history.append(events.LoadEnded(history.now()))
         history.append(events.RoundEnded(history.now(), gauges=gauges))
         return Played()
 
     figures = Figures(Run("", "", "", 1, "", ""), history, loaded.redactor)
     target = SimpleNamespace(status=Status(), baseline=history.view.baseline)
     idle = IdleChecks(target, history, None)
-    await Campaign(SimpleNamespace(history=history, figures=figures, target=target, idle=idle, play=play)).run()
+    await Campaign(SimpleNamespace(history=history, figures=figures, target=target, idle=idle, play=play)).run(
+        nightly.run
+    )
     return recipes, history.now()
 
 
