@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from math import inf
 
 BASELINE_SHARE, _ROUNDS_SHARE = 0.07, 0.08
-"""The shares of a hunt's duration that go to the baseline, and to the experiments between its rounds."""
+"""The shares of a hunt's duration that go to the baseline, and to the trials between its rounds."""
 LEAST_S = 8.0
 """Each of the two gets at least this long, in which a fast server gets through everything."""
 _OVERDRAFT_SHARE = 0.04

@@ -321,7 +321,7 @@ class StrangersSeen(Event):
     """The server took up work that we did not send."""
 
 
-# The results of experiments.
+# The results of trials.
 
 
 class Probed(Event):

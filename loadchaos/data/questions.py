@@ -1,4 +1,4 @@
-"""What the judge wants to know, or wants done so that it can find out. An experiment answers each."""
+"""What the judge wants to know, or wants done so that it can find out. A trial answers each."""
 
 from msgspec import Struct
 

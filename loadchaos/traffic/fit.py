@@ -104,7 +104,7 @@ def wanted_features(profile: Profile) -> set[str]:
         ops += _own_requests(workload)
     wanted.update(*(INGREDIENTS[name].needs for name in names), *map(features_of, ops))
     wanted.update(*[FEATURES[name].probed_with for name in wanted])
-    # The cancel experiments need a reply that goes on until its client leaves, and a trace one of its length.
+    # The cancel trials need a reply that goes on until its client leaves, and a trace one of its length.
     is_traced = any(each.file and custom_entry(each, 0).trace for each in profile.workloads)
     return wanted | ({"ignore_eos"} if profile.chaos.cancel or is_traced else set())
 

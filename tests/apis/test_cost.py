@@ -15,10 +15,12 @@ from loadchaos.data import events, questions
 from loadchaos.data.exchange import Row
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Patience
+from loadchaos.data.record import FORMAT
 from loadchaos.data.redact import Redactor
 from loadchaos.drive.meter import Meter
 from loadchaos.judge.patience import Allowance
 from loadchaos.store import event_log
+from loadchaos.store.upgrades import format2
 
 MEGABYTE = Part("image", "data:image/png;base64," + "A" * 1_000_000)
 PICTURES = apis.encode(Request(turns=[user("Compare them.", *[MEGABYTE] * 4)], streamed=True, max_tokens=16))
@@ -104,6 +106,6 @@ def test_a_history_without_costs_gets_them_as_it_is_read(room_bytes, expected):
     connection.executescript(event_log.SCHEMA + "CREATE TABLE history_size (chunks, parts);")
     stored = events.Sent(0, PICTURES, Row("1.0.a", 1, "chat", 0, 0), len(msgspec.json.encode(PICTURES.body)))
     event_log.EventWriter(connection, Redactor({}), room_bytes).write([stored])
-    (read,) = event_log.read_events(connection)
+    (read,) = format2.with_costs(event_log.read_events(connection, FORMAT))
     connection.close()
     assert read.cost == pytest.approx(expected, abs=200)

@@ -136,3 +136,17 @@ def test_a_hidden_cut_on_responses_shrinks_to_one_request(tmp_path):
     (step,) = load_profile(shrunk).profile.scripts[0].steps
     assert step.api == "responses"
     assert script.returncode == 1, script.stdout
+
+
+@pytest.mark.parametrize(("lasts", "status", "errors"), [(", for: 5s", 0, []), ("", 1, ["hang"])])
+def test_a_freeze_passes_only_if_it_is_undone(lasts, status, errors, tmp_path):
+    """The patience is shorter than the freeze, so only its window can excuse the silence."""
+    install("llama.cpp-9222")
+    port = free_port()
+    sets = [f"target.launch={SERVE} llama.cpp-9222 {port}", "target.max_restarts=0", "probes=false", "chaos.cancel=0"]
+    sets += ["load={duration: 10s, concurrency: 2}", "workloads=[{kind: chat, stream: 1, max_tokens: 24}]"]
+    sets += ["patience={token_gap: 4s, first_token: 15s}", f"chaos.actions=[{{do: freeze, at: 3s{lasts}}}]"]
+    options = [word for assignment in sets for word in ("--set", assignment)]
+    result = loadchaos("run", "mixed", "--url", f"127.0.0.1:{port}", "--out", tmp_path / "run", *options)
+    assert (result.returncode, codes(tmp_path / "run")) == (status, errors), result.stdout
+    assert not is_up(f"http://127.0.0.1:{port}")
