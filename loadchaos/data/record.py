@@ -226,6 +226,8 @@ class Run(Struct):
     windows: list[action.Window] = []
     excused: dict[str, int] = {}
     """For each rule of blame, how many symptoms it excused."""
+    allowed_losses: dict[str, int] = {}
+    """The requests of the load whose loss a window allowed, by outcome: `failed` or `shed`."""
 
 
 class Record(Struct):

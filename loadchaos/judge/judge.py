@@ -145,6 +145,9 @@ class Judge:
         run.baseline, run.coverage, run.caveats = view.baseline, self.coverage(), self.caveats()
         run.doubts, run.excused = self.doubts(), self.blame.excused()
         run.windows = sorted([*view.windows.all, *self.blame.outages], key=lambda window: window.start)
+        run.allowed_losses = {}
+        for (_, outcome), count in view.windows.allowed_failures.items():
+            run.allowed_losses[outcome] = run.allowed_losses.get(outcome, 0) + count
         run.tester = replace(view.tester, workers=run.tester.workers, warnings=measured.tester_warnings)
         run.pairs = [pair for pair in run.pairs if measured.unreached.isdisjoint(pair)]
         run.cache, run.gateway = measured.cache, measured.gateway
