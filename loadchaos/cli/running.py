@@ -115,7 +115,9 @@ def judge(
     out: Out = None,
     sets: Annotated[
         list[str] | None,
-        typer.Option("--set", help="Another slo, findings, require or checks. Repeatable.", metavar="KEY=VALUE"),
+        typer.Option(
+            "--set", help="Another slo, findings, require, patience or checks. Repeatable.", metavar="KEY=VALUE"
+        ),
     ] = None,
     allow_commands: Annotated[
         bool, typer.Option("--allow-commands", help="Run the checks that the run names.")
@@ -184,6 +186,10 @@ def present(summary: "Summary", folder: Path, *, quiet: bool = False, json: bool
             typer.echo(plain(f"{summary.verdict.upper()} {folder / 'report.html'}"))
         else:
             print_summary(Console(), summary, folder)
+            return
+        # However short the output is, it must tell of a server that may not have been put back.
+        for sentence in summary.left_undone:
+            typer.echo(plain(f"warning: {sentence}"), err=True)
 
 
 def _file_progress() -> Callable[[str, float], None]:

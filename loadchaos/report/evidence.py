@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loadchaos import apis
@@ -9,9 +10,12 @@ from loadchaos.data.exchange import STAGE_WORDS, Exchange, Row, clip
 from loadchaos.data.finding import Example, Finding, SentOp, Symptom
 from loadchaos.data.redact import map_strings
 from loadchaos.data.text import closing, counted, milliseconds
+from loadchaos.report.actions import ActionSummary, relative_to
 
 _SHORTEST_SPAN_S = 0.05
 _CANCELS = 5
+_WIDEST_FOR_AN_ACTION = 4
+"""A timeline is widened by up to this factor to take in the last action. More would squeeze the requests."""
 _EMPTY = "(empty)"
 
 
@@ -29,11 +33,24 @@ class Lane:
 
 
 @dataclass(frozen=True)
+class ActionLane:
+    """The actions of one kind."""
+
+    label: str
+    spans: list[tuple[float, float, float]]
+    """The start, the end, and the end of the time to recover, in percent of the timeline's width."""
+    has_earlier: bool
+    """Some were over before the timeline begins."""
+    story: str
+
+
+@dataclass(frozen=True)
 class Lanes:
     lanes: list[Lane]
     moment: float
     ticks: tuple[str, str]
     omitted: int
+    actions: list[ActionLane]
 
 
 @dataclass(frozen=True)
@@ -70,7 +87,7 @@ _ABSENT = {
 """What is shown, and marked, in place of a part that a symptom names and the reply lacks."""
 
 
-def lanes(finding: Finding, most: int) -> Lanes | None:
+def lanes(finding: Finding, most: int, actions: Sequence[ActionSummary] = ()) -> Lanes | None:
     """With too many, those that showed the finding stay first, then the cancels before it, then the nearest."""
     culprits = {e.exchange.row.key: SentOp(e.exchange.op, e.exchange.row) for e in finding.examples[:1]}
     requests = list(({request.row.key: request for request in finding.traffic} | culprits).values())
@@ -89,6 +106,8 @@ def lanes(finding: Finding, most: int) -> Lanes | None:
     # Requests that ended long before would squeeze the ones that matter into a sliver.
     near = [v for v in ranked[:most] if v.row.key in cancels or distance(v.row) == 0] + ranked[:8]
     left = min(at - _SHORTEST_SPAN_S, *(request.row.sent for request in near))
+    if actions and at - actions[-1].start <= _WIDEST_FOR_AN_ACTION * (at - left):
+        left = min(left, actions[-1].start - 0.03 * (at - left))
     reach = max(at, *(request.row.end or at for request in near))
     right = at + min(max(reach - at, (at - left) * 0.06), at - left)
     kept = [v for v in ranked if v.row.key in culprits or (v.row.sent <= right and (v.row.end or at) >= left)][:most]
@@ -110,8 +129,24 @@ def lanes(finding: Finding, most: int) -> Lanes | None:
             _story(request),
         )
 
+    def action_lane(label: str) -> ActionLane:
+        alike = [action for action in actions if action.label == label]
+        spans = []
+        for action in alike:
+            end = right if action.end is None else action.end
+            recovery_end = end + action.recover_within if action.allows else end
+            if recovery_end >= left:
+                spans.append((place(action.start), place(end), place(recovery_end)))
+        has_earlier = any(action.end is not None and action.end < left for action in alike)
+        story = relative_to(alike[-1], at)
+        if len(alike) > 1:
+            story = f"the last of {len(alike)} {story}"
+        return ActionLane(label, spans, has_earlier, story)
+
+    request_lanes = [lane(request) for request in sorted(kept, key=lambda request: request.row.sent)]
+    action_lanes = [action_lane(label) for label in dict.fromkeys(action.label for action in actions)]
     ticks = (f"−{milliseconds((at - left) * 1000)}", f"+{milliseconds((right - at) * 1000)}")
-    return Lanes([lane(v) for v in sorted(kept, key=lambda v: v.row.sent)], place(at), ticks, len(requests) - len(kept))
+    return Lanes(request_lanes, place(at), ticks, len(requests) - len(kept), action_lanes)
 
 
 def _story(request: SentOp) -> str:

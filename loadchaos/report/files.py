@@ -22,8 +22,9 @@ def write_reports(folder: Path) -> Summary:
     # Asked first, so that a run which ends between the two questions is not called cut short.
     live = folder.is_dir() and is_live(folder)
     record = read_to_show(folder)
+    undone_on_old_server = []
     if record.run.against and (folder / OLD_SIDE / FILE_NAME).is_file():
-        write_reports(folder / OLD_SIDE)
+        undone_on_old_server = write_reports(folder / OLD_SIDE).left_undone
         if record.run.against.doubts is None and record.run.state != "running":
             old = read_to_show(folder / OLD_SIDE)
             comparison = compare(old, record, record.run.against)
@@ -31,6 +32,7 @@ def write_reports(folder: Path) -> Summary:
             record.run.regressions = regressions_of(comparison)
             store_regressions(folder, record.run.regressions, record.run.against)
     summary = summarize(record, live=live)
+    summary.left_undone += [f"On the old server: {sentence}" for sentence in undone_on_old_server]
     write_atomically(folder / "summary.json", [as_json(summary)])
     write_atomically(folder / "summary.md", [markdown.render(summary, folder)])
     write_atomically(folder / "junit.xml", [junit.render(summary, folder)])

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from loadchaos.data.record import Record
 from loadchaos.data.tally import total
-from loadchaos.report import coverage, evidence, gateway, series, ship, stages, tokens, words
+from loadchaos.report import actions, coverage, evidence, gateway, series, ship, stages, tokens, words
 from loadchaos.report.summary import Summary
 from loadchaos.report.templates import template
 
@@ -51,6 +51,8 @@ def render(record: Record, summary: Summary, folder: Path) -> Iterator[str]:
         "record": record,
         "folder": folder,
         "words": words,
+        "doings": words.doings(summary),
+        "each_doing": actions.doings(summary.actions, summary.incidents, summed_up=False),
         "evidence": evidence,
         "tokens": tokens,
         "gateway": gateway,

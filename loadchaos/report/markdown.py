@@ -4,11 +4,12 @@ import re
 from pathlib import Path
 from textwrap import indent
 
-from loadchaos.data.text import clock, line, plain, tail
+from loadchaos.data.text import line, plain, tail
 from loadchaos.report import coverage, words
 from loadchaos.report.summary import Summary
 
 _IN_FULL = 20
+_MOST_DOINGS = 50
 _LOG_CHARACTERS = 2000
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 # Markup, maths, mentions, emoji codes, what would become a link, and what would start a list or a rule.
@@ -40,9 +41,10 @@ def render(summary: Summary, folder: Path) -> str:
         "More findings", [f"{f.id} {f.severity} {f.code}: {f.title}" for f in summary.findings[_IN_FULL:]]
     )
     blocks += ["## Load", _facts(words.load_facts(summary)), *map(_table, words.tables(summary))]
-    blocks += _section(
-        "What loadchaos did", [f"{clock(incident.at)} {incident.text}" for incident in summary.incidents[:50]]
-    )
+    doings = words.doings(summary)
+    if len(doings) > _MOST_DOINGS:
+        doings[_MOST_DOINGS:] = [f"and {len(doings) - _MOST_DOINGS:,} more"]
+    blocks += _section("What loadchaos did", doings)
     blocks += _section("Read the figures with care", words.cautions(summary))
     blocks += _section("Taken over from the original run", summary.not_judged_again)
     blocks += _coverage(coverage.checks(summary))

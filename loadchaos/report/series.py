@@ -1,20 +1,27 @@
 """The numbers behind the report's charts."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from math import ceil, inf
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from loadchaos.data import action
 from loadchaos.data.histogram import Histogram, midpoint_s, percentile_ms
-from loadchaos.data.record import Gauges, Record, Window
+from loadchaos.data.record import Gauges, Incident, Record, Window
 from loadchaos.data.tally import total
 from loadchaos.data.text import line, milliseconds
+from loadchaos.report.actions import signal_of
 
 Values = list[float | None]
 _MOST_POINTS = 2500
 _SHORTEST_POINT_S = 0.5
 _MOST_MARKS = 2000
+_MOST_SHADES = 12_000
+"""Each takes about 30 bytes of the page. Beyond this, neighbours of the most frequent kinds are joined."""
+_SAME_MOMENT_S = 0.25
+"""An incident is noted just after the end of the window that it tells of."""
 _BARS = 40
 _STALE_S = 0.5
 """For this long after a restart, the last reading may still be the old server's."""
@@ -50,6 +57,24 @@ class Span(Struct):
     label: str
 
 
+class Shade(Struct, array_like=True):
+    """A window of an action, a restart, an outage or a paused tester."""
+
+    start: float
+    end: float
+    recovery_end: float
+    count: int = 1
+    """How many windows it joins."""
+
+
+class Shades(Struct):
+    """The windows that have one label, in the order of time."""
+
+    label: str
+    kind: str
+    shades: list[Shade]
+
+
 class Timeline(Struct):
     """Charts on one time axis. Each has a value for each of `times`."""
 
@@ -58,6 +83,7 @@ class Timeline(Struct):
     charts: list[Chart]
     marks: list[Mark]
     rounds: list[Span]
+    windows: list[Shades]
 
 
 @dataclass(frozen=True)
@@ -103,7 +129,9 @@ def timeline(record: Record, seconds: float) -> Timeline:
         chart("Server file descriptors", "", ("descriptors", "open", "blue"), from_zero=False),
     ]
     marks = [Mark(round(f.at, 3), f.severity, line(f.id, 8)) for f in record.findings]
-    marks += [Mark(round(incident.at, 3), "incident", incident.kind) for incident in record.incidents]
+    marks += [Mark(round(incident.at, 3), "incident", incident.kind) for incident in _not_shaded(record)]
+    moments = [window.end or window.start for window in record.run.windows]
+    end = max([seconds, 1.0, *moments, *(mark.at for mark in marks)])
     rounds = [
         Span(
             round(r.start, 2), round(r.load_end, 2), round(r.end, 2), line(f"round {r.number} ({r.kind}) {r.label}", 50)
@@ -111,12 +139,60 @@ def timeline(record: Record, seconds: float) -> Timeline:
         for r in record.rounds[:_MOST_MARKS]
     ]
     return Timeline(
-        end=max([seconds, 1.0, *(mark.at for mark in marks)]),
+        end=end,
         times=[round((group[0].start + group[-1].end) / 2, 2) for group in groups],
         charts=[chart for chart in charts if any(any(series.values) for series in chart.series)],
         marks=marks[:_MOST_MARKS],
         rounds=rounds,
+        windows=_shades(record.run.windows, end),
     )
+
+
+def _not_shaded(record: Record) -> list[Incident]:
+    """A restart gets no mark of its own where a window ends with it."""
+    ends = [window.end for window in record.run.windows if window.end is not None]
+    return [
+        incident
+        for incident in record.incidents
+        if incident.kind != "restart" or not any(0 <= incident.at - end <= _SAME_MOMENT_S for end in ends)
+    ]
+
+
+def _shades(windows: list[action.Window], run_end: float) -> list[Shades]:
+    """The rarest label comes first."""
+    by_label: dict[tuple[str, str], list[Shade]] = defaultdict(list)
+    for window in windows:
+        label, kind = window.name, str(window.kind)
+        if window.terms.server:
+            label += f" of {window.terms.server}"
+        if window.kind == "action" and window.end is not None and not window.took_effect:
+            label, kind = f"{label} (no effect)", "no effect"
+        end = run_end if window.end is None else window.end
+        # The time to recover means something only where the window allows something.
+        recovery_end = min(end + window.terms.recover_within, run_end) if window.terms.allows else end
+        by_label[line(label, 40), kind].append(Shade(round(window.start, 2), round(end, 2), round(recovery_end, 2)))
+    groups: list[Shades] = []
+    room = _MOST_SHADES
+    for (label, kind), shades in sorted(by_label.items(), key=lambda item: len(item[1])):
+        fair_share = max(1, room // (len(by_label) - len(groups)))
+        groups.append(Shades(label, kind, _joined(shades, fair_share)))
+        room -= len(groups[-1].shades)
+    return groups
+
+
+def _joined(shades: list[Shade], most: int) -> list[Shade]:
+    """At most this many, by closing the shortest gaps."""
+    by_gap = sorted(range(1, len(shades)), key=lambda index: shades[index].start - shades[index - 1].end)
+    to_join = set(by_gap[: max(0, len(shades) - most)])
+    joined: list[Shade] = []
+    for index, shade in enumerate(shades):
+        if index in to_join:
+            last = joined[-1]
+            recovery_end = max(last.recovery_end, shade.recovery_end)
+            joined[-1] = Shade(last.start, max(last.end, shade.end), recovery_end, last.count + 1)
+        else:
+            joined.append(shade)
+    return joined
 
 
 def _grouped(windows: list[Window]) -> list[list[Window]]:
@@ -133,13 +209,22 @@ def _grouped(windows: list[Window]) -> list[list[Window]]:
 
 def _without_stale_gauges(record: Record) -> list[Window]:
     """A window holds the last reading that was taken, also when the server that gave it has exited since."""
-    outages = _outages(record)
+    outages = _outages(record) + _ended_on_purpose(record)
     return [
         replace(window, gauges=Gauges())
         if any(down < (window.start + window.end) / 2 and window.end < up + _STALE_S for down, up in outages)
         else window
         for window in record.windows
     ]
+
+
+def _ended_on_purpose(record: Record) -> list[tuple[float, float]]:
+    stretches = []
+    for window in record.run.windows:
+        signal = signal_of(window.name)
+        if signal and signal.ends_server and not window.terms.server and not window.trouble:
+            stretches.append((window.start, inf if window.end is None else window.end))
+    return stretches
 
 
 def _outages(record: Record) -> list[tuple[float, float]]:

@@ -1,6 +1,7 @@
 """A record boiled down: what summary.json holds and the Python API returns."""
 
 import re
+from collections import Counter
 from math import comb
 from typing import Any
 
@@ -30,8 +31,9 @@ from loadchaos.data.record import (
 from loadchaos.data.tally import Tally, total
 from loadchaos.data.text import tail
 from loadchaos.data.upgrade import Status, Upgrade
+from loadchaos.report.actions import ActionSummary, incidents, left_undone, summarize_actions
 
-_LISTED_REQUESTS = _LISTED_CAUSES = 20
+_LISTED_REQUESTS = _LISTED_ACTIONS = _LISTED_CAUSES = 20
 _LONGEST_TEXT = 2000
 _LONGEST_LOG = 8000
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
@@ -54,6 +56,13 @@ class Requests(Struct):
     cancelled: int
     shed: int
     failed: int
+
+
+class AllowedLosses(Struct):
+    """How many of the load's lost requests were allowed by an action, and so are not held against the server."""
+
+    failed: int = 0
+    shed: int = 0
 
 
 class Figures(Struct, kw_only=True):
@@ -156,6 +165,9 @@ class FindingSummary(Struct):
     """Only requests with one of these showed it, and the rate is over those."""
     other_causes: dict[str, int] = {}
     """In a finding of `other causes`, the most frequent of them with their counts."""
+    actions: list[ActionSummary] = []
+    """The last few of `actions_count` that led up to it, oldest first."""
+    actions_count: int = 0
 
 
 class Server(Struct):
@@ -236,6 +248,8 @@ class Summary(Figures):
     """What stands in the way of a pass, findings aside."""
     caveats: list[str]
     """What limits the worth of a pass, without standing in its way."""
+    left_undone: list[str]
+    """What an action did to a server, and may not have been put back."""
     regressions: list[Regression]
     version: str
     profile: str
@@ -264,6 +278,10 @@ class Summary(Figures):
     not_judged_again: list[str]
     pairs: Pairs
     incidents: list[Incident]
+    actions: list[ActionSummary]
+    allowed: AllowedLosses
+    excused: dict[str, int]
+    """For each rule of blame, how many symptoms it excused. The largest count comes first."""
     tester: Tester
 
     @property
@@ -281,6 +299,8 @@ def summarize(record: Record, *, live: bool = False) -> Summary:
     state = record.state(is_live=live)
     loaded = load_seconds(record)
     tester = run.tester
+    actions = summarize_actions(run.windows)
+    by_key = {action.key: action for action in actions}
     return Summary(
         format=FORMAT,
         verdict=record.verdict,
@@ -288,6 +308,7 @@ def summarize(record: Record, *, live: bool = False) -> Summary:
         cut_short=state in ("interrupted", "cut short"),
         reasons=record.reasons(is_live=live),
         caveats=run.caveats,
+        left_undone=left_undone(actions, state),
         regressions=run.regressions,
         version=run.version,
         profile=run.profile_name,
@@ -298,7 +319,7 @@ def summarize(record: Record, *, live: bool = False) -> Summary:
         rounds=len(record.rounds),
         server=Server(run.url, baseline.software, baseline.context, run.launch, baseline.shared, run.notes),
         model=baseline.model,
-        findings=_beside_the_old([_finding(f) for f in worst_first(record.findings)], run.against),
+        findings=_beside_the_old([_finding(finding, by_key) for finding in worst_first(record.findings)], run.against),
         workloads={name: figures(tally, loaded) for name, tally in workloads.items()},
         replicas={name: figures(tally, loaded) for name, tally in sorted(run.replicas.items())},
         probes=Probes(run.probes.sent, run.probes.tokens),
@@ -314,7 +335,10 @@ def summarize(record: Record, *, live: bool = False) -> Summary:
         tested=_sentences(run, was_tested=True),
         untested=_sentences(run, was_tested=False),
         pairs=_pairs(run.ingredients, run.pairs),
-        incidents=record.incidents,
+        incidents=incidents(record, actions),
+        actions=actions,
+        allowed=AllowedLosses(run.allowed_losses.get("failed", 0), run.allowed_losses.get("shed", 0)),
+        excused=dict(Counter(run.excused).most_common()),
         tester=Tester(
             tester.workers, round(tester.cpu, 3), percentiles(tester.loop_lag), tester.local_errors, tester.warnings
         ),
@@ -400,8 +424,9 @@ def _beside_the_old(findings: list[FindingSummary], upgrade: Upgrade | None) -> 
     return sorted(findings, key=lambda each: (each.severity != "error", each.status == "shared"))
 
 
-def _finding(finding: Finding) -> FindingSummary:
+def _finding(finding: Finding, actions: dict[str, ActionSummary]) -> FindingSummary:
     in_flight, cancels, shrunk = finding.in_flight, finding.cancels_before, finding.reproduction
+    done = [actions[action.key] for action in finding.actions if action.key in actions]
     return FindingSummary(
         id=finding.id,
         code=finding.code,
@@ -430,6 +455,8 @@ def _finding(finding: Finding) -> FindingSummary:
         check=finding.check,
         trigger=finding.trigger,
         other_causes={other.cause: other.count for other in finding.others[:_LISTED_CAUSES]},
+        actions=done[-_LISTED_ACTIONS:],
+        actions_count=len(done),
         replayable=bool(finding.traffic),
         shrunk=Shrunk(shrunk.requests, shrunk.cancels, shrunk.recurred, shrunk.trials) if shrunk else None,
     )

@@ -7,7 +7,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from loadchaos.data.text import clock, counted, line
+from loadchaos.data.text import counted, line
 from loadchaos.report import coverage, words
 from loadchaos.report.summary import FindingSummary, Summary
 
@@ -32,7 +32,7 @@ def print_summary(console: Console, summary: Summary, folder: Path) -> None:
     _print_facts(console, words.load_facts(summary))
     for table in words.tables(summary):
         print_table(console, table)
-    print_list(console, "What loadchaos did", [f"{clock(i.at)} {i.text}" for i in summary.incidents], most=8)
+    print_list(console, "What loadchaos did", words.doings(summary), most=16)
     print_list(console, "Read the figures with care", words.cautions(summary))
     print_list(console, "Taken over from the original run", summary.not_judged_again)
     _print_coverage(console, coverage.checks(summary))

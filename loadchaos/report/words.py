@@ -10,7 +10,7 @@ from loadchaos.data.fatal_lines import FATAL_LINE
 from loadchaos.data.finding import API, WORKLOAD
 from loadchaos.data.rate import Rate
 from loadchaos.data.text import clock, closing, counted, duration, milliseconds, number, percent
-from loadchaos.report import cache, coverage, gateway, ship, stages
+from loadchaos.report import actions, cache, coverage, gateway, ship, stages
 from loadchaos.report.summary import Figures, FindingSummary, Nearby, Summary
 
 Facts = list[tuple[str, str]]
@@ -24,6 +24,7 @@ LATENCIES = {
     "e2e": "End to end",
 }
 _NARROW = ("sent", "failed", "checked", "faulty", "tokens/s", "first token p50")
+_ALLOWED_NOTE = "A failure that an action allowed is no finding, but the tables count it as failed and as faulty."
 _EXCEPTION = re.compile(r"\b[\w.]*(Error|Exception)(:|$)")
 _STAGES: dict[str, str] = {str(stage): words for stage, words in STAGE_WORDS.items()}
 
@@ -44,16 +45,36 @@ def headline(summary: Summary) -> str:
 
 def notices(summary: Summary) -> list[str]:
     """What every report says right under the verdict, because the verdict would mislead without it."""
-    sent, shed = summary.requests.sent, summary.requests.shed
-    overload = (
-        f"The server refused {percent(shed / sent)} of the requests as overloaded ({shed:,} of {sent:,})."
-        if shed
-        else ""
-    )
+    sent, shed = summary.requests.sent, summary.requests.shed - summary.allowed.shed
+    overload = ""
+    if shed > 0:
+        overload = f"The server refused {percent(shed / sent)} of the requests as overloaded ({shed:,} of {sent:,})"
+        overload += ", apart from those that an action allowed." if summary.allowed.shed else "."
     regressions = [f"Regression: {regression.text}" for regression in summary.regressions]
     results = [ship.answer(summary), stages.capacity_words(summary.capacity), *regressions, *summary.reasons]
     changes = summary.against.changes if summary.against else []
-    return list(filter(None, [*results, *changes, *summary.caveats, coverage.ignored(summary), overload]))
+    limits = [*summary.caveats, coverage.ignored(summary), overload]
+    return list(filter(None, [*summary.left_undone, *results, *changes, *limits]))
+
+
+def doings(summary: Summary) -> list[str]:
+    """What loadchaos did to the server or the load."""
+    return actions.doings(summary.actions, summary.incidents)
+
+
+def failure_note(summary: Summary) -> str:
+    """What stands under the count of failed requests."""
+    sent = summary.requests
+    allowed = actions.allowed_share(summary.allowed.failed, sent.failed)
+    if sent.shed:
+        overloaded = f"another {_lost(sent.shed, 'refused as overloaded', summary.allowed.shed)}"
+        return f"{allowed}; {overloaded}" if allowed else overloaded
+    return allowed or "none refused as overloaded"
+
+
+def _lost(count: int, outcome: str, allowed: int) -> str:
+    share = actions.allowed_share(allowed, count)
+    return f"{count:,} {outcome} ({share})" if share else f"{count:,} {outcome}"
 
 
 def subject(summary: Summary) -> str:
@@ -95,6 +116,7 @@ def finding_facts(finding: FindingSummary) -> Facts:
         ("Seen", finding.seen),
         ("When", when),
         ("Just before", _cancel_before(finding)),
+        ("Last action", actions.before(finding.actions, finding.actions_count, finding.at)),
         ("How often", _how_often(finding)),
         *(("Replica", f"{name}: {rate(share)}") for name, share in finding.by_replica.items()),
         ("Depends on", finding.boundary),
@@ -159,7 +181,8 @@ def commands(summary: Summary, finding: FindingSummary, folder: Path) -> Facts:
 def load_facts(summary: Summary) -> Facts:
     sent = summary.requests
     outcomes = f"{sent.completed:,} completed, {sent.cancelled:,} cancelled on purpose, "
-    outcomes += f"{sent.shed:,} refused as overloaded, {sent.failed:,} failed"
+    outcomes += _lost(sent.shed, "refused as overloaded", summary.allowed.shed) + ", "
+    outcomes += _lost(sent.failed, "failed", summary.allowed.failed)
     own = f"{counted(summary.probes.requests, 'request')} to examine the server, not counted above"
     tokens = counted(summary.output_tokens, "token")
     if summary.estimated_tokens:
@@ -167,6 +190,7 @@ def load_facts(summary: Summary) -> Facts:
     speed = f"{number(summary.output_tokens_per_s)} tokens/s, {number(summary.requests_per_s)} completed requests/s"
     facts = [
         ("Requests", f"{sent.sent:,} sent: {outcomes}"),
+        ("Allowed", _ALLOWED_NOTE if summary.allowed.failed else ""),
         ("Cancels", ", ".join(f"{n:,} {_STAGES.get(stage, stage)}" for stage, n in sorted(summary.cancels.items()))),
         ("Throughput", f"{speed}, over {duration(summary.load_seconds)} of load" if sent.sent else ""),
         ("Output", tokens if summary.output_tokens else ""),

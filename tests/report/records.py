@@ -3,14 +3,15 @@
 import random
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
-from loadchaos.data import histogram
+from loadchaos.data import action, histogram
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.coverage import Uncounted
 from loadchaos.data.exchange import Choice, Exchange, Reply, Row, Usage
-from loadchaos.data.finding import Example, Finding, Reproduction, SentOp, Symptom
+from loadchaos.data.finding import DoneAction, Example, Finding, Reproduction, SentOp, Symptom
 from loadchaos.data.op import Op
 from loadchaos.data.record import Gauges, Incident, Record, Round, Run, Window
 from loadchaos.data.redact import Redactor
@@ -104,6 +105,40 @@ def failing() -> Record:
     return record
 
 
+def done(name: str, start: float, end: float | None, *allows: action.Allowed, **fields: Any) -> action.Window:
+    fields = {"key": f"1.a{start}.{name}", "took_effect": end is not None} | fields
+    return action.Window("action", name, start, action.Terms(allows, recover_within=2.0), end, **fields)
+
+
+def lead_up_to(finding: Finding, *windows: action.Window) -> None:
+    finding.actions = [DoneAction(Op({}), window.key, window.start, window.end) for window in windows]
+
+
+def with_actions() -> Record:
+    """A kill, a call that fails, a freeze, and then a reset just before a crash."""
+    record = failing()
+    kill = done("kill", 8.0, 10.6, "refused", "cut", refused=368, cut=14, recovered_s=0.1, text="send SIGKILL to 7")
+    post = done("post", 16.0, 16.01, took_effect=False, trouble="HTTP 404", text="POST /reload")
+    freeze = done("freeze", 30.0, 37.5, "silence", recovered_s=0.0)
+    reset = done("reset-cache", 39.5, 39.5, recovered_s=0.0)
+    outage = action.Window("outage", "outage", 40.0, end=43.99)
+    restart = action.Window("restart", "restart", 41.0, end=43.99, took_effect=True)
+    record.run.windows = [kill, post, freeze, reset, outage, restart]
+    record.windows[7].tallies["chat"].failed = 382
+    record.run.allowed_losses, record.run.excused = {"failed": 382}, {"crash-casualty": 6, "action-window": 382}
+    lead_up_to(record.findings[1], kill, freeze, reset)
+    return record
+
+
+def night_of_actions(resets: int = 30_000) -> Record:
+    record = huge(0)
+    often = [done("reset-cache", 28_800 * index / resets, 28_800 * index / resets + 0.01) for index in range(resets)]
+    freezes = [done("freeze", 30.5 + 60 * index, 35.5 + 60 * index, "silence", recovered_s=0.2) for index in range(480)]
+    kills = [done("kill", at, at + 90, "refused", "cut", cut=32, recovered_s=0.4) for at in (9000.3, 20_000.3)]
+    record.run.windows = sorted(often + freezes + kills, key=lambda window: window.start)
+    return record
+
+
 def cut_short() -> Record:
     """Killed in its first round, which was therefore never recorded."""
     record = passing(10)
@@ -126,7 +161,11 @@ def hostile() -> Record:
     record.windows[0].tallies[HOSTILE] = Tally(completed=1)
     record.rounds[0].label = record.incidents[0].text = HOSTILE
     record.findings[0] = bad_json(text=HOSTILE, prompt=HOSTILE)
+    window = done(HOSTILE, 19.0, 19.5, "cut", text=HOSTILE, trouble=HOSTILE, undo_owed=HOSTILE)
+    window.terms = replace(window.terms, server=HOSTILE)
+    run.windows, run.excused = [window], {HOSTILE: 1}
     for finding in record.findings:
+        lead_up_to(finding, window)
         finding.title = finding.cause = finding.promised = finding.seen = finding.log = finding.control = HOSTILE
         finding.by_replica = {HOSTILE: (1, 2)}
         finding.reproduction = Reproduction(1, 0, 1, 1, HOSTILE, HOSTILE, HOSTILE)

@@ -94,6 +94,32 @@ def test_a_cut_short_run_says_so_in_dark_and_light(page: Page, tmp_path: Path) -
     expect(page.locator("html")).to_have_css("color-scheme", "light")
 
 
+BOXES = """() => Bokeh.documents[0].roots()[0].renderers.map(r => r.data_source.data)
+    .filter(data => data.alpha).flatMap(data => [...data.left].map((left, i) => [left, data.right[i], data.top[i]]))"""
+
+
+def test_windows_are_shaded_and_a_finding_has_lanes_for_its_actions(page: Page, tmp_path: Path) -> None:
+    show(page, records.with_actions(), tmp_path)
+    spans = [(left, right) for left, right, _ in page.evaluate(BOXES)]
+    assert {(8, 10.6), (10.6, 12.6), (40, 43.99), (41, 43.99)} <= set(spans)
+    assert [right > 39.6 for left, right in spans if left == 39.5] == [True]
+    expect(page.locator("#F2 .actions .lane")).to_have_count(3)
+    expect(page.locator("#F2 .actions .lane", has_text="reset-cache").locator(".act")).to_be_visible()
+    page.locator("#F2 [data-moment]").click()
+    expect(page.locator("#cursor")).to_contain_text("outage")
+
+
+@pytest.mark.slow
+def test_frequent_actions_are_a_strip_until_the_chart_is_zoomed(page: Page, tmp_path: Path) -> None:
+    show(page, records.night_of_actions(), tmp_path)
+    boxes = page.evaluate(BOXES)
+    assert len(boxes) < 1000 and {left for left, _, top in boxes if top > 0.5} >= {9000.3, 20_000.3}
+    assert sum(top > 0.5 for _, _, top in boxes) <= 4
+    for _ in range(7):
+        page.get_by_role("button", name="Zoom in").click()
+    assert [14_430.5, 14_435.5, 0.89] in page.evaluate(BOXES)
+
+
 def test_hostile_text_stays_text_and_fits_a_phone(page: Page, tmp_path: Path) -> None:
     page.set_viewport_size({"width": 360, "height": 740})
     show(page, records.hostile(), tmp_path)

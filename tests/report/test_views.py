@@ -118,6 +118,44 @@ def test_commands_work_from_any_folder(view, tmp_path, monkeypatch):
     assert f"loadchaos replay {tmp_path.resolve()}/run --finding F2" in view(records.failing())
 
 
+@pytest.mark.parametrize("text_of", [terminal_text, page_text, markdown_text])
+def test_each_action_is_said_once_in_a_plain_line(text_of):
+    text = " ".join(text_of(records.with_actions()).split())
+    assert text.count("kill at 0:08 for 2.6 s; 368 refused, 14 cut; served again after 0.1 s") == 1
+    assert text.count("post at 0:16; it did not take effect: HTTP 404 (POST /reload)") == 1
+    assert text.count("Restarted in 3.1 s") == 1 and "SIGKILL" not in text
+
+
+def test_a_finding_names_the_action_before_it(view):
+    expected = "reset-cache at 0:39, which ended 500 ms earlier; 2 other actions before it (kill, freeze)"
+    assert expected in view(records.with_actions())
+
+
+@pytest.mark.parametrize(("allowed", "words"), [(382, "all"), (300, "300")])
+def test_a_count_of_failures_says_how_many_an_action_allowed(view, allowed, words):
+    record = records.with_actions()
+    record.run.allowed_losses = {"failed": allowed}
+    assert f"382 failed ({words} allowed by an action)" in view(record)
+
+
+def test_refusals_that_an_action_allowed_are_not_called_an_overload(view):
+    record = records.passing(3)
+    record.windows[0].tallies["chat"].shed, record.run.allowed_losses = 20, {"shed": 20}
+    text = view(record)
+    assert "20 refused as overloaded (all allowed by an action)" in text and "The server refused" not in text
+
+
+def test_an_undo_that_failed_comes_right_under_the_verdict(view):
+    record = covered()
+    record.run.windows = [records.done("post", 2.0, 3.0, trouble="HTTP 500", undo_owed="POST /resume")]
+    assert "The action post at 0:02 was not undone. To put the server back: POST /resume" in view(record)[:600]
+
+
+def test_the_page_counts_what_each_rule_excused():
+    text = " ".join(page_text(records.with_actions()).split())
+    assert "388 symptoms excused" in text and "action-window 382 crash-casualty 6" in text
+
+
 def test_no_word_needs_a_glossary(view):
     record = records.failing()
     record.run.baseline.features["stop"] = Feature("accepted", "it has no effect")

@@ -1,11 +1,16 @@
 // Draws the Timeline of series.py with BokehJS. No text from the run reaches Bokeh as HTML or as code.
 "use strict";
 {
-  const { end, times, charts, marks, rounds } = JSON.parse(document.getElementById("timeline").textContent);
+  const { end, times, charts, marks, rounds, windows } = JSON.parse(document.getElementById("timeline").textContent);
   const figures = [...document.querySelectorAll("#charts figure")];
   const [HEIGHT, LEFT, RIGHT] = [170, 58, 16];
   const STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 43200, 86400];
   const DASHES = { solid: [], dashed: [6, 4], dotted: [2, 3], dashdot: [2, 3, 7, 3] };
+  const WINDOW_TONES = { action: "purple", outage: "red" };
+  // With fewer pixels than this for each window of one kind, shading them would hide the chart.
+  const PIXELS_TO_SHADE = 14;
+  const [TOP, ROW, LEAST_PIXELS] = [0.89, 0.09, 2];
+  const ruler = Object.assign(document.createElement("canvas").getContext("2d"), { font: "11px helvetica" });
   const whole = end * 1.01;
   const narrowest = Math.min(whole, 2);
   const range = { start: 0, end: whole };
@@ -52,6 +57,88 @@
     }
   }
 
+  function drawWindows(plot) {
+    const overlay = { y_range_name: "unit" };
+    for (const tone of new Set(windows.map(toneOf))) {
+      const boxes = source({ left: [], right: [], bottom: [], top: [], alpha: [] });
+      const sides = { left: field("left"), right: field("right"), bottom: field("bottom"), top: field("top") };
+      const box = plot.quad({ ...sides, fill_alpha: field("alpha"), line_color: null, level: "underlay", source: boxes, ...overlay });
+      const labels = source({ x: [], y: [], text: [] });
+      const label = plot.text({ x: field("x"), y: field("y"), text: field("text"), text_font_size: "11px", text_baseline: "top", source: labels, ...overlay });
+      paint(() => (box.glyph.fill_color = label.glyph.text_color = colour(tone)));
+      fitters.push((_, shaded) => {
+        const columns = (rows, { data }) => Object.fromEntries(Object.keys(data).map((name) => [name, rows.filter((row) => row.tone === tone).map((row) => row[name])]));
+        boxes.data = columns(shaded.boxes, boxes);
+        labels.data = columns(shaded.labels, labels);
+      });
+    }
+  }
+
+  const toneOf = (group) => WINDOW_TONES[group.kind] ?? "grey";
+
+  // The boxes and labels of the windows in view. Heights are shares of the chart's.
+  function layOutWindows() {
+    const secondsPerPixel = (range.end - range.start) / frameWidth();
+    const widened = (start, end) => Math.max(end, start + LEAST_PIXELS * secondsPerPixel);
+    const named = (label, count) => (count > 1 ? `${label} ×${count.toLocaleString("en")}` : label);
+    const [boxes, labels, spans] = [[], [], []];
+    let bottom = 0;
+    for (const group of windows) {
+      const tone = toneOf(group);
+      const inView = group.shades.filter(([start, , recoveryEnd]) => start <= range.end && recoveryEnd >= range.start);
+      if (inView.length * PIXELS_TO_SHADE <= frameWidth()) {
+        for (const [left, end, recoveryEnd, count] of inView) {
+          const right = widened(left, end);
+          const isThin = right - left < 2 * LEAST_PIXELS * secondsPerPixel;
+          boxes.push({ tone, left, right, bottom: 0, top: TOP, alpha: isThin ? 0.6 : 0.24 });
+          if (recoveryEnd > right) boxes.push({ tone, left: right, right: recoveryEnd, bottom: 0, top: TOP, alpha: 0.1 });
+          spans.push({ tone, left, right, text: named(group.label, count) });
+        }
+        continue;
+      }
+      // Windows that touch on the screen become one box, so a night has no more boxes than pixels.
+      const top = bottom + 0.9 * ROW;
+      let last = null;
+      for (const [left, end] of inView) {
+        if (last && left <= last.right) last.right = Math.max(last.right, widened(left, end));
+        else boxes.push((last = { tone, left, right: widened(left, end), bottom, top, alpha: 0.2 }));
+      }
+      const total = inView.reduce((sum, [, , , count]) => sum + count, 0);
+      labels.push({ tone, x: range.start + 2 * secondsPerPixel, y: top, text: named(group.label, total) });
+      bottom += ROW;
+    }
+    return { boxes, labels: [...labels, ...labelsOf(spans, secondsPerPixel)] };
+  }
+
+  // A label starts at its span, or ends there if it would lie on another. Failing that it goes a row or two down.
+  // The widest spans choose first.
+  function labelsOf(spans, secondsPerPixel) {
+    const labels = [];
+    for (const span of [...spans].sort((a, b) => b.right - b.left - (a.right - a.left))) {
+      const width = (ruler.measureText(span.text).width + 4) * secondsPerPixel;
+      const after = Math.max(Math.min(span.left + 3 * secondsPerPixel, range.end - width), range.start);
+      const before = span.left - width;
+      const overlaps = (x, left, right) => x < right && left < x + width;
+      const liesOnNoOther = (x) => x >= range.start && spans.every((other) => other === span || !overlaps(x, other.left, other.right));
+      const places = [after, before].filter(liesOnNoOther).map((x) => ({ x, y: TOP }));
+      places.push(...[0, 1, 2].map((row) => ({ x: after, y: TOP - row * ROW })));
+      const place = places.find(({ x, y }) => labels.every((other) => other.y !== y || !overlaps(x, other.x, other.x + other.width)));
+      if (place) labels.push({ ...place, width, tone: span.tone, text: span.text });
+    }
+    return labels;
+  }
+
+  // The windows at the point of this index. A point stands for the time up to halfway to its neighbours.
+  function windowsAt(index) {
+    const time = times[index];
+    const [from, to] = [((times[index - 1] ?? time) + time) / 2, ((times[index + 1] ?? time) + time) / 2];
+    return windows.flatMap(({ label, shades }) => {
+      const met = shades.filter(([start, , recoveryEnd]) => start <= to && recoveryEnd >= from);
+      if (!met.length) return [];
+      return met.some(([, end]) => end >= from) ? label : `recovering from ${label}`;
+    });
+  }
+
   function draw(chart, figure) {
     const width = new Bokeh.Range1d({ ...range });
     const height = new Bokeh.Range1d({ start: 0, end: 1 });
@@ -75,6 +162,7 @@
       plot.ygrid.grid_line_color = plot.xaxis.axis_line_color = plot.xaxis.major_tick_line_color = colour("line");
     });
     drawRoundsAndMarks(plot);
+    drawWindows(plot);
 
     for (const { values, dash, colour: tone } of chart.series) {
       const data = source({ x: times, y: values.map((value) => value ?? NaN) });
@@ -94,7 +182,7 @@
       const values = chart.series.flatMap((series) => series.values.filter(inView)).filter((value) => value !== null);
       const top = Math.max(0, ...values) || 1;
       const bottom = chart.from_zero ? 0 : Math.min(top, ...values) * 0.95;
-      height.setv({ start: bottom, end: top + (top - bottom) * 0.2 });
+      height.setv({ start: bottom, end: top + (top - bottom) * (windows.length ? 0.32 : 0.2) });
       const step = STEPS.find((size) => (size * frameWidth()) / (range.end - range.start) >= 60) ?? whole / 4;
       const first = Math.ceil(range.start / step);
       ticker.ticks = Array.from({ length: Math.floor(range.end / step) - first + 1 }, (_, i) => (first + i) * step);
@@ -115,7 +203,8 @@
       const clear = (other) => Math.abs(other.at - mark.at) * scale > 4 * (other.label.length + mark.label.length);
       if (labelled.every(clear)) labelled.push(mark);
     }
-    fitters.forEach((fitter) => fitter(labelled));
+    const shaded = layOutWindows();
+    fitters.forEach((fitter) => fitter(labelled, shaded));
     document.getElementById("range").value = `${clock(range.start)} to ${clock(Math.min(range.end, end))}`;
     point(cursor);
   }
@@ -133,7 +222,7 @@
     const time = times[cursor];
     const round = rounds.find(({ start, end }) => start <= time && time <= end);
     const where = round ? ` · ${round.label}${time > round.load_end ? ", after its load" : ""}` : "";
-    document.getElementById("cursor").textContent = cursor < 0 ? "" : `at ${clock(time)}${where}`;
+    document.getElementById("cursor").textContent = cursor < 0 ? "" : [`at ${clock(time)}`, ...windowsAt(cursor)].join(" · ") + where;
     document.getElementById("charts").style.setProperty("--cursor", cursor < 0 ? "-9px" : `${pixel(time)}px`);
     figures.forEach((figure, chart) => {
       figure.querySelectorAll("data").forEach((label, series) => {

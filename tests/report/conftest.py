@@ -1,0 +1,3 @@
+from drive.servers import serve
+
+__all__ = ["serve"]
