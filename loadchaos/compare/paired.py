@@ -5,7 +5,10 @@ rare fault may still fall on one side by chance. The campaign therefore sends it
 is called a recheck, and `needs_recheck` tells it which faults call for that.
 """
 
+from msgspec.structs import replace
+
 from loadchaos.compare import performance
+from loadchaos.compare.actions import unequal_actions
 from loadchaos.compare.findings import LEAST_RISE, FindingChange, Outcome
 from loadchaos.data.coverage import Coverage
 from loadchaos.data.finding import Finding
@@ -121,6 +124,10 @@ class PairedRuns:
         if not changes and not self._has_steady_load:
             why = "Speed was not compared, since the run had no steady load. `mixed` compares it."
             return performance.Figures("paired rounds", changes, why)
+        difference = unequal_actions(self._old, self._new, performance.PAIRED_KINDS)
+        if difference:
+            shown = [replace(change, judgement="not judged") for change in changes]
+            return performance.Figures("paired rounds", shown, f"Performance is not judged: {difference}.")
         return performance.Figures("paired rounds", changes)
 
     def doubts(self, findings: list[FindingChange], figures: list[Change]) -> list[str]:

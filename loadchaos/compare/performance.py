@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from math import exp, log, sqrt
 from statistics import fmean, variance
 
+from loadchaos.compare.actions import undisturbed
 from loadchaos.data.histogram import percentile_ms
 from loadchaos.data.record import Record, Round, RoundKind, Window
 from loadchaos.data.tally import Tally, total
@@ -95,14 +96,14 @@ _METRICS = (
 
 
 def steady_windows(record: Record, kinds: tuple[RoundKind, ...]) -> list[Window]:
-    """The windows inside the load of these kinds of round, without each round's ramp and drain."""
+    """The windows inside the load of these kinds of round, without ramps, drains, and what an action disturbed."""
     spans = [(round.start, round.load_end) for round in record.rounds if round.kind in kinds]
     chosen: list[Window] = []
     for start, end in spans:
         inside = [w for w in record.windows if start <= w.start < w.end <= end]
         edge = (len(inside) + 5) // 10
         chosen += inside[edge : len(inside) - edge]
-    return chosen
+    return undisturbed(record, chosen)
 
 
 def periods(windows: list[Window]) -> list[Period]:
@@ -187,12 +188,18 @@ def _had_outage(record: Record, round: Round) -> bool:
 
 def _period(record: Record, round: Round) -> Period:
     """Every request counts for the latencies. The rates are of the time in which the round was still sending."""
-    windows = [window for window in record.windows if round.start <= _middle(window) <= round.end]
+    whole = [window for window in record.windows if round.start <= _middle(window) <= round.end]
+    windows = undisturbed(record, whole)
     sending = [window for window in windows if _middle(window) < round.sent_until]
     tally, tokens_while_sending = _tally_of(windows), _tally_of(sending).tokens
     if 2 * tokens_while_sending > tally.tokens:
         return Period(tally, _seconds_of(sending) * tally.tokens / tokens_while_sending)
-    return Period(tally, round.load_end - round.start)
+    left_out_s = _seconds_of(_under_load(whole, round)) - _seconds_of(_under_load(windows, round))
+    return Period(tally, round.load_end - round.start - left_out_s)
+
+
+def _under_load(windows: list[Window], round: Round) -> list[Window]:
+    return [window for window in windows if _middle(window) < round.load_end]
 
 
 def _middle(window: Window) -> float:

@@ -5,6 +5,7 @@ run had enough chances to show it.
 """
 
 from loadchaos.compare import performance
+from loadchaos.compare.actions import unequal_actions
 from loadchaos.compare.findings import LEAST_RISE, FindingChange, Outcome
 from loadchaos.compare.settings import loads_differ
 from loadchaos.data.finding import WORKLOAD, Finding
@@ -152,6 +153,9 @@ class SeparateRuns:
             return "the profiles send different loads"
         if "hunt" in kinds and any(round.kind != "load" for round in old.rounds + new.rounds):
             return "the runs have no steady load in common"
+        difference = unequal_actions(old, new, kinds)
+        if difference:
+            return difference
         if old.run.doubts or new.run.doubts:
             return "a run's own figures are in doubt"
         for label, tester in ("old", old.run.tester), ("new", new.run.tester):
