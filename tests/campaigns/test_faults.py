@@ -192,7 +192,7 @@ def test_a_killed_engine_is_our_doing_and_only_the_conduct_is_judged(flags, code
     summary = loadchaos.run(mix(chat(), requests=4), url=url, sets=sets, out=tmp_path / "run")
     assert [finding.code for finding in errors(summary)] == codes
     assert_judged_alike(tmp_path / "run")
-    assert [incident.kind for incident in summary.incidents] == ["restart"]
+    assert [incident.kind for incident in summary.incidents] == ["fault", "restart"]
 
 
 @pytest.mark.slow

@@ -11,5 +11,5 @@ def test_sigterm_reaches_the_server_behind_its_shell_and_not_its_engine(tmp_path
     assert [(each.severity, each.code, each.cause) for each in summary.findings] == [
         ("warning", "stream-cut", "shutdown, told")
     ]
-    assert [incident.kind for incident in summary.incidents] == ["restart"]
+    assert [incident.kind for incident in summary.incidents] == ["fault", "restart"]
     assert_judged_alike(tmp_path / "run")
