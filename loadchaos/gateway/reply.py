@@ -11,6 +11,7 @@ from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.upstream import Answer, Failure
 from loadchaos.gateway.cases import FAILURE_WORDS
 from loadchaos.gateway.request import from_first_difference, shown
+from loadchaos.judge.check import Excused
 from loadchaos.traffic.marker import markers_in
 
 REPLY, HIDDEN, STATUS = "reply", "hidden", "status"
@@ -28,7 +29,7 @@ def _altered(part: str, title: str, sides: tuple[str, str], confidence: Confiden
     return Symptom("altered", f"{REPLY} {part}", title, promise, seen, confidence, where)
 
 
-def differences(exchange: Exchange, answer: Answer, promises: Promises, asked: Promises) -> Iterator[Symptom]:
+def differences(exchange: Exchange, answer: Answer, promises: Promises, asked: Promises) -> Iterator[Symptom | Excused]:
     """For a reply that came whole. `asked` is what the request asked of the upstream."""
     is_chat = exchange.op.api == apis.DEFAULT
     given = said(answer, min(promises.choices, asked.choices), with_logprobs=is_chat and asked.logprobs)
@@ -49,25 +50,41 @@ def early_differences(exchange: Exchange, answer: Answer) -> Iterator[Symptom]:
         yield _altered("content", "The gateway changes a reply's text", from_first_difference(given, got))
 
 
-def _choice(given: Choice, got: Choice, promises: Promises, *, is_chat: bool) -> Iterator[Symptom]:
-    for part, noun in ("content", "text"), ("reasoning", "reasoning"), ("refusal", "refusal"):
-        ours, theirs = getattr(given, part), getattr(got, part)
-        # The other APIs show reasoning only to a client that asks for it.
-        if ours != theirs and (is_chat or part != "reasoning" or theirs):
-            title = f"The gateway {'changes' if theirs else 'drops'} a reply's {noun}"
-            yield _altered(part, title, from_first_difference(ours, theirs))
-    ours, theirs = ([_meaning(call) for call in choice.calls] for choice in (given, got))
-    if given.finish == "length" and promises.parses_arguments and ours:
-        # Half of an object cannot be written in this API, so any form of the cut call will do, or none.
-        ours, theirs = ours[:-1], theirs[: len(ours) - 1]
-    if ours != theirs:
-        yield _altered("tool_calls", "The gateway changes a reply's tool calls", (shown(ours), shown(theirs)))
+def _choice(given: Choice, got: Choice, promises: Promises, *, is_chat: bool) -> Iterator[Symptom | Excused]:
+    yield from _texts(given, got, is_chat=is_chat)
+    yield from _calls(given, got, promises)
     if got.finish and got.finish != given.finish:
         title = f"The gateway turns the finish reason `{given.finish}` into `{got.finish}`"
         yield _altered(f"finish {given.finish}", title, (f"`{given.finish}`", f"`{got.finish}`"))
-    ours, theirs = ([[each.token, each.logprob] for each in choice.logprobs] for choice in (given, got))
+    ours = [[entry.token, entry.logprob] for entry in given.logprobs]
+    theirs = [[entry.token, entry.logprob] for entry in got.logprobs]
     if ours and not (theirs and theirs == ours[: len(theirs)]):
         yield _altered("logprobs", "The gateway drops or changes logprobs", (shown(ours), shown(theirs)))
+
+
+def _texts(given: Choice, got: Choice, *, is_chat: bool) -> Iterator[Symptom | Excused]:
+    for part, noun in ("content", "text"), ("reasoning", "reasoning"), ("refusal", "refusal"):
+        ours, theirs = getattr(given, part), getattr(got, part)
+        if ours == theirs:
+            continue
+        if part == "reasoning" and not theirs and not is_chat:
+            yield Excused("allowed-by-api")  # The other APIs show reasoning only to a client that asks for it.
+        else:
+            title = f"The gateway {'changes' if theirs else 'drops'} a reply's {noun}"
+            yield _altered(part, title, from_first_difference(ours, theirs))
+
+
+def _calls(given: Choice, got: Choice, promises: Promises) -> Iterator[Symptom | Excused]:
+    ours, theirs = [_meaning(call) for call in given.calls], [_meaning(call) for call in got.calls]
+    if ours == theirs:
+        return
+    if given.finish == "length" and promises.parses_arguments and ours:
+        # Half of an object cannot be written in this API, so any form of the cut call will do, or none.
+        ours, theirs = ours[:-1], theirs[: len(ours) - 1]
+    if ours == theirs:
+        yield Excused("cut-short")
+    else:
+        yield _altered("tool_calls", "The gateway changes a reply's tool calls", (shown(ours), shown(theirs)))
 
 
 def _meaning(call: Call) -> list[object]:
@@ -79,13 +96,15 @@ def _meaning(call: Call) -> list[object]:
 
 def _usage(given: Usage, got: Usage | None, *, was_given: bool) -> Iterator[Symptom]:
     """A gateway that did not ask the upstream for usage may count by itself."""
-    ours, theirs = (
-        f"{each.prompt_tokens} prompt and {each.completion_tokens} output tokens" if each else "no usage"
-        for each in (given, got)
-    )
-    if got is None or (was_given and ours != theirs):
-        title = f"The gateway {'changes' if got else 'drops'} a reply's usage"
-        yield _altered("usage", title, (ours if was_given else "no usage, as it was not asked for any", theirs))
+    if got is None:
+        sent = _counts(given) if was_given else "no usage, as it was not asked for any"
+        yield _altered("usage", "The gateway drops a reply's usage", (sent, "no usage"))
+    elif was_given and _counts(given) != _counts(got):
+        yield _altered("usage", "The gateway changes a reply's usage", (_counts(given), _counts(got)))
+
+
+def _counts(usage: Usage) -> str:
+    return f"{usage.prompt_tokens} prompt and {usage.completion_tokens} output tokens"
 
 
 def hidden_failure(exchange: Exchange, answer: Answer, failure: Failure, promises: Promises) -> Iterator[Symptom]:
@@ -156,7 +175,9 @@ def _changed_status(exchange: Exchange, failure: Failure) -> Iterator[Symptom]:
     elif failure.retry_after and status == failure.status and not exchange.retry_after:
         title, got = "The gateway drops Retry-After", f"HTTP {status} without it"
     if got:
-        sent = f"HTTP {failure.status}" + " with Retry-After" * bool(failure.retry_after)
+        sent = f"HTTP {failure.status}"
+        if failure.retry_after:
+            sent += " with Retry-After"
         promise, seen = (
             "A client can tell whether and when to retry.",
             f"the upstream sent {sent}; the client got {got}",

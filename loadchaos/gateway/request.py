@@ -41,20 +41,31 @@ def differences(sent: Op, received: Op) -> Iterator[Symptom]:
         has_grown = name in _MAY_NOT_GROW and not _holds(value, got)
         if has_grown or not _holds(got, value):
             lost.add(name)
-            title = f"The gateway {'drops' if got is None else 'changes'} {name} in a request"
-            is_choice = got is None and name in EXTENSIONS
-            sides = (shown(value), "nothing") if got is None else from_first_difference(value, got)
-            if got is None and (field := renamed_to(value, sent, received)):
-                title = f"The gateway renames {name} to {clip(field, 60)} in a request"
-                sides = shown(value), f"no {name}, but {shown({field: received.body[field]})}"
-            yield _altered(name, title, *sides, is_choice)
-        elif (ours := _property_order(value)) != [each for each in _property_order(got) if each in ours]:
-            title = f"The gateway reorders the properties in {name}, and an engine generates them in that order"
-            yield _altered(f"{name} order", title, shown(ours), shown(_property_order(got)), is_doubtful=True)
+            yield _changed(name, value, got, sent, received)
+        else:
+            yield from _reordered(name, value, got)
     for name, value in added_settings(sent, received):
         # A gateway may have to name a limit for its upstream, and one that is high enough changes nothing.
         title, is_doubtful = f"The gateway adds {name} to a request", name == "max_tokens"
         yield _altered(f"{name} added", title, f"no {name}", shown(value), is_doubtful)
+
+
+def _changed(name: str, value: Any, got: Any, sent: Op, received: Op) -> Symptom:
+    if got is not None:
+        return _altered(name, f"The gateway changes {name} in a request", *from_first_difference(value, got))
+    title, instead = f"The gateway drops {name} in a request", "nothing"
+    field = renamed_to(value, sent, received)
+    if field:
+        title = f"The gateway renames {name} to {clip(field, 60)} in a request"
+        instead = f"no {name}, but {shown({field: received.body[field]})}"
+    return _altered(name, title, shown(value), instead, is_doubtful=name in EXTENSIONS)
+
+
+def _reordered(name: str, value: Any, got: Any) -> Iterator[Symptom]:
+    ours, theirs = _property_order(value), _property_order(got)
+    if ours != [key for key in theirs if key in ours]:
+        title = f"The gateway reorders the properties in {name}, and an engine generates them in that order"
+        yield _altered(f"{name} order", title, shown(ours), shown(theirs), is_doubtful=True)
 
 
 def shown(value: object) -> str:
@@ -66,8 +77,9 @@ def from_first_difference(*values: object) -> tuple[str, str]:
     one, other = (json.dumps(value, ensure_ascii=False) for value in values)
     differing = (at for at, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs)
     start = max(0, next(differing, min(len(one), len(other))) - 40)
-    start *= max(len(one), len(other)) > _SHOWN_CHARS / 2
-    return clip("…" * bool(start) + one[start:], _SHOWN_CHARS), clip("…" * bool(start) + other[start:], _SHOWN_CHARS)
+    if start and max(len(one), len(other)) > _SHOWN_CHARS / 2:
+        one, other = "…" + one[start:], "…" + other[start:]
+    return clip(one, _SHOWN_CHARS), clip(other, _SHOWN_CHARS)
 
 
 def _altered(name: str, title: str, sent: str, got: str, is_doubtful: bool = False) -> Symptom:

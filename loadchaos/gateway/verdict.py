@@ -17,6 +17,7 @@ from loadchaos.data.op import Op
 from loadchaos.data.upstream import UNSCRIPTED_TEXT, Answer, Transit
 from loadchaos.data.wording import failure_cause, in_brief
 from loadchaos.gateway import reply, request, work
+from loadchaos.judge.check import Excused
 from loadchaos.traffic.marker import markers_in
 
 _UNREACHED = "no such request reached the upstream"
@@ -32,7 +33,7 @@ STREAMS = Check("Streams are passed on as they come", "slowdown", "no stream las
 CHECKS = [ANSWERED, WELL_FORMED, REQUESTS, REPLIES, FAILURES, APART, ONCE, CANCELS, STREAMS]
 
 _AT_ONCE = re.compile(r"(?i)concurren|parallel|in.flight|simultaneous|overload|queue|slot|busy")
-Results = dict[Check, Iterable[Symptom] | None]
+Results = dict[Check, Iterable[Symptom | Excused] | None]
 """None says that a check could not have failed."""
 
 
@@ -58,9 +59,14 @@ def judge(exchange: Exchange, answer: Answer) -> Judgement:
         (symptom.code, symptom.cause): replace(symptom, check=narrow.get(symptom.cause, check.name))
         for check, found in ran.items()
         for symptom in found
+        if isinstance(symptom, Symptom)
     }
+    excused = tuple(said.rule for found in ran.values() for said in found if isinstance(said, Excused))
+    if outcome == "shed":
+        excused += envelope.excuses_for_failure(exchange, outcome)
     is_judged = outcome == "completed" and bool(attempts)
-    return Judgement(outcome, list(symptoms.values()), is_judged, (*(check.name for check in ran), *narrow.values()))
+    checked = (*(check.name for check in ran), *narrow.values())
+    return Judgement(outcome, list(symptoms.values()), is_judged, checked, excused)
 
 
 def _narrow_causes(exchange: Exchange, answer: Answer) -> Iterator[tuple[Check, str]]:

@@ -53,7 +53,7 @@ def _apis_agree(case: Case) -> Result:
         return None
     if not (case.promises.templated and apis.promises_of(one.op).templated):
         return None
-    found = _two_prompts(case, one), _two_outcomes(one, other)
+    found = _two_prompts(case, one), _two_outcomes(case, one)
     return [symptom for symptom in found if symptom]
 
 
@@ -71,8 +71,9 @@ def _two_prompts(case: Case, twin: Exchange) -> Symptom | None:
     return Symptom("protocol", "apis-prompt", title, promise, seen, "hint" if is_explained else "certain", "usage")
 
 
-def _two_outcomes(one: Exchange, other: Exchange) -> Symptom | None:
+def _two_outcomes(case: Case, one: Exchange) -> Symptom | None:
     """Text drifts with the batch, so only replies with the same text and count are taken for one generation."""
+    other = case.exchange
     first, second = one.reply.first, other.reply.first
     if one.row.estimated or one.row.tokens != other.row.tokens or text_of(first)[1] != text_of(second)[1]:
         return None
@@ -83,9 +84,17 @@ def _two_outcomes(one: Exchange, other: Exchange) -> Symptom | None:
             seen = f"`{first.finish}` through {one.op.api}, `{second.finish}` through {other.op.api}"
             title, promise = "One reply is cut through one API and whole through another", "The same ending."
             return Symptom("protocol", "apis-ending", title, promise, seen)
+        case.excuse("allowed-by-api")
         return None
     shapes = [_shape(choice) for choice in (first, second)]
-    if any(cuts) or shapes[0] == shapes[1] or not _is_loss(*sorted(shapes, key=lambda shape: len(str(shape)))):
+    if shapes[0] == shapes[1]:
+        return None
+    if any(cuts):
+        case.excuse("cut-short")
+        return None
+    smaller, larger = sorted(shapes, key=lambda shape: len(str(shape)))
+    if not _is_loss(smaller, larger):
+        case.excuse("batching-noise")
         return None
     seen = f"{clip(str(shapes[0]), 200)} through {one.op.api}, {clip(str(shapes[1]), 200)} through {other.op.api}"
     title, promise = "One generation gives other calls through another API", "The same calls, for the same tokens."

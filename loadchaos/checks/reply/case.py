@@ -11,6 +11,7 @@ from loadchaos.data.baseline import Baseline
 from loadchaos.data.codes import Code
 from loadchaos.data.coverage import Check
 from loadchaos.data.exchange import EARLY_FINISHES, Choice, Exchange, Outcome, clip
+from loadchaos.data.excuses import Excuse
 from loadchaos.data.finding import Symptom
 
 _CUTTING_FINISHES = {"length", "content_filter", "repetition", *EARLY_FINISHES}
@@ -28,6 +29,11 @@ class Case(Struct, gc=False):
     texts: list[tuple[str, str, Choice]]
     """Each text of the choices that is not empty: where it stands, the text, and its choice."""
     twin: Exchange | None = None
+    excused: tuple[Excuse, ...] = ()
+
+    def excuse(self, rule: Excuse) -> None:
+        """A check calls this when it has seen what it looks for, and lets it go. The run counts that by its rule."""
+        self.excused += (rule,)
 
     @property
     def has_stops(self) -> bool:
@@ -51,9 +57,13 @@ class Case(Struct, gc=False):
             return False
         return bool(choice.reasoning or choice.think_tags) or choice.is_bare_header or self.may_think
 
-    def request_holds(self, text: str) -> bool:
-        """Whether the text stands anywhere in the request, so that the model may have copied it."""
-        return json.dumps(text, ensure_ascii=False)[1:-1] in json.dumps(self.exchange.op.body, ensure_ascii=False)
+    def may_have_copied(self, text: str) -> bool:
+        """Whether this suspicious text stands anywhere in the request. If so, that counts as an excuse."""
+        in_json = json.dumps(text, ensure_ascii=False)[1:-1]
+        if in_json not in json.dumps(self.exchange.op.body, ensure_ascii=False):
+            return False
+        self.excuse("in-the-prompt")
+        return True
 
 
 Result = list[Symptom] | None
@@ -86,7 +96,10 @@ class Checks(list[ReplyCheck]):
 
 def result(symptoms: Iterable[Symptom], *, tested: bool) -> Result:
     """For a check that may find a fault in a reply that is too short to count as a pass."""
-    return list(symptoms) or ([] if tested else None)
+    found = list(symptoms)
+    if found or tested:
+        return found
+    return None
 
 
 def around(text: str, mark: str, reach: int = 60) -> str:

@@ -52,7 +52,7 @@ def independent(symptoms: list[Symptom]) -> list[Symptom]:
     if len(symptoms) < 2:
         return symptoms
     kept: list[Symptom] = []
-    for symptom in sorted(symptoms, key=lambda each: ("certain", "control", "hint").index(each.confidence)):
+    for symptom in sorted(symptoms, key=lambda found: ("certain", "control", "hint").index(found.confidence)):
         if not any(_explains(other, symptom) or _explains(symptom, other) for other in kept):
             kept.append(symptom)
     return kept

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from loadchaos.apis.decoder import WORDS_PER_TOKEN
-from loadchaos.checks.reply.case import Case, Checks, Result
+from loadchaos.checks.reply.case import Case, Checks, Result, result
 from loadchaos.checks.reply.isolation import is_forced_token
 from loadchaos.checks.reply.tools import is_call_forced
 from loadchaos.checks.reply.usage import (
@@ -36,47 +36,53 @@ _PART_LOST = "Part of a reply was counted and not delivered"
     "Add a plain `chat` workload.",
 )
 def _all_delivered(case: Case) -> Result:
-    promises, choice = case.promises, case.choices[0]
-    if (tokens := visible_tokens(case)) is None:
+    promises, choice, tokens = case.promises, case.choices[0], visible_tokens(case)
+    if tokens is None:
         return None
     text = delivered_text(case)
     if is_forced_token(case) and not choice.refusal:
         return _forced_tokens(case, tokens, text)
     # These two can make a model write special tokens, which have no text.
     if promises.ignore_eos or promises.logit_bias:
+        if not text and tokens > UNSEEN_TOKENS:
+            case.excuse("request-settings")
         return None
     if promises.tools and choice.finish == "length" and not choice.calls and (not text or is_call_forced(case)):
-        return _dropped_call(case, tokens) or ([] if text else None)
-    # A parser may take markup out. Under a format, llama.cpp allows blanks and a code fence around the JSON.
-    may_be_stripped = promises.tools or promises.json
+        return result(_dropped_call(case, tokens), tested=bool(text))
     if not text:
-        if tokens > UNSEEN_TOKENS:
-            title = "A reply is empty though tokens were counted"
-            return [_lost(case, "all", title, "control" if may_be_stripped else "certain")]
-        if choice.finish == "stop" and promises.templated:
-            promise, seen = "A question gets an answer.", "no text, finish_reason `stop`"
-            return [Symptom("degenerate", "empty", "A reply is empty", promise, seen, "control")]
-        return None
+        return _empty(case, tokens)
     # The markup around a call is counted and not delivered, and its length is not known.
     # Reasoning that is counted apart may be shown only as a summary.
     tokens -= UNSEEN_AROUND_TEXT + reasoning_tokens(case)
     if promises.tools or not is_too_little(text, case.exchange.row.chunks, tokens):
         return _without_answer(case)
-    is_impossible = tokens > len(text.encode()) and not may_be_stripped
+    is_impossible = tokens > len(text.encode()) and not _may_be_stripped(case)
     return [_lost(case, "part", _PART_LOST, "certain" if is_impossible else "control")]
+
+
+def _may_be_stripped(case: Case) -> bool:
+    """A parser may take markup out. Under a format, llama.cpp allows blanks and a code fence around the JSON."""
+    return bool(case.promises.tools or case.promises.json)
+
+
+def _empty(case: Case, tokens: int) -> Result:
+    if tokens > UNSEEN_TOKENS:
+        title = "A reply is empty though tokens were counted"
+        return [_lost(case, "all", title, "control" if _may_be_stripped(case) else "certain")]
+    if case.choices[0].finish == "stop" and case.promises.templated:
+        promise, seen = "A question gets an answer.", "no text, finish_reason `stop`"
+        return [Symptom("degenerate", "empty", "A reply is empty", promise, seen, "control")]
+    return None
 
 
 def _without_answer(case: Case) -> list[Symptom]:
     """A model may end its turn while it still reasons, and a parser may take the answer for more reasoning."""
     promises, choice = case.promises, case.choices[0]
     # Under a format or with tools, their own checks miss the answer.
-    if (
-        choice.reached_answer
-        or choice.is_bare_header
-        or not choice.reasoning
-        or promises.shaped
-        or case.was_cut(choice)
-    ):
+    if choice.reached_answer or choice.is_bare_header or not choice.reasoning or promises.shaped:
+        return []
+    if case.was_cut(choice):
+        case.excuse("cut-short")
         return []
     title, promise = "A reply has reasoning and no answer", "A question gets an answer."
     seen = f"finish_reason `{choice.finish}` after …{choice.reasoning[-120:]!r}"
@@ -97,7 +103,9 @@ def _forced_tokens(case: Case, tokens: int, text: str) -> list[Symptom]:
     if came > tokens:
         seen = f"the forced token came {came} times, and {tokens} tokens were counted"
         return [miscount("low", "More was delivered than was generated", "Each token is delivered once.", seen)]
-    if case.choices[0].finish == "stop" and not case.promises.ignore_eos:
+    if case.choices[0].finish == "stop" and case.promises.ignore_eos:
+        case.excuse("request-settings")
+    elif case.choices[0].finish == "stop":
         promise = "A reply of forced tokens can end only at its limit, with `length`."
         seen = f"`stop` after {tokens} of {limit} tokens"
         return [Symptom("stream-cut", "invented-stop", "A cut reply is reported as finished", promise, seen, "control")]
@@ -118,7 +126,7 @@ def _argument_tokens(case: Case, tokens: int) -> int:
     return int(words / WORDS_PER_TOKEN) - (case.twin.row.tokens - tokens)
 
 
-def _dropped_call(case: Case, tokens: int) -> Result:
+def _dropped_call(case: Case, tokens: int) -> list[Symptom]:
     """A parser may hold back the opening of a call that the limit cuts, but not its arguments."""
     how = "streamed" if case.promises.streamed else "not streamed"
     is_measured = case.baseline.call_tokens > 0 and is_call_forced(case)
@@ -133,4 +141,7 @@ def _dropped_call(case: Case, tokens: int) -> Result:
         return [replace(dropped, seen=seen, confidence="certain")]
     name_tokens = max(len(tool.name) for tool in case.promises.tools) // LETTERS_PER_TOKEN
     opening_tokens = case.baseline.call_tokens + name_tokens if is_measured else _CALL_OPENING_TOKENS
-    return [dropped] if tokens_beyond_text(case) > opening_tokens else None
+    if tokens_beyond_text(case) > opening_tokens:
+        return [dropped]
+    case.excuse("hidden-tokens")
+    return []

@@ -16,22 +16,38 @@ _GOOD_FINISHES = {
 
 @checks.define("Every choice comes, and ends as the API says", "protocol", NO_REPLY)
 def _ends_properly(case: Case) -> Result:
-    reply, promises, symptoms = case.exchange.reply, case.promises, []
-    came, wanted = list(reply.choices), list(range(promises.choices))
-    # A server that ignores `n` rightly answers with one choice for each prompt.
-    if came != wanted and (came != list(range(promises.prompts)) or case.baseline.enforces("n")):
-        promise, seen = f"Choices {wanted[:10]}.", f"choices {came[:10]}"
-        symptoms.append(Symptom("protocol", "index", "Choice indexes are wrong", promise, seen))
+    symptoms = _wrong_indexes(case)
     for choice in case.choices:
-        if choice.finish in EARLY_FINISHES:
-            title, seen = f"The server ended a reply early, and said so: {choice.finish}", f"`{choice.finish}`"
-            code: Code = "bad-json" if choice.finish == "schema_enforcement_failed" else "stream-cut"
-            symptoms.append(Symptom(code, choice.finish, title, "The model or the limit ends a reply.", seen, "hint"))
-        elif choice.finish not in _GOOD_FINISHES:
-            promise, seen = "`stop`, `length` or `tool_calls`.", clip(repr(choice.finish), 80)
-            symptoms.append(Symptom("protocol", "finish", "A finish reason is unknown", promise, seen))
-    if promises.streamed and not reply.done and "sends-done" in case.baseline.habits:
-        promise = "A stream ends with [DONE], as this server's did at the start."
-        seen = case.exchange.trouble or "no [DONE]"
-        symptoms.append(Symptom("protocol", "no-done", "A stream ended without [DONE]", promise, seen))
+        if choice.finish not in _GOOD_FINISHES:
+            symptoms.append(_unusual_finish(choice.finish))
+    if case.promises.streamed and not case.exchange.reply.done:
+        symptoms += _missing_done(case)
     return symptoms
+
+
+def _wrong_indexes(case: Case) -> list[Symptom]:
+    came, wanted = list(case.exchange.reply.choices), list(range(case.promises.choices))
+    if came == wanted:
+        return []
+    if came == list(range(case.promises.prompts)) and not case.baseline.enforces("n"):
+        case.excuse("seen-at-baseline")  # A server that ignores `n` answers with one choice for each prompt.
+        return []
+    return [Symptom("protocol", "index", "Choice indexes are wrong", f"Choices {wanted[:10]}.", f"choices {came[:10]}")]
+
+
+def _unusual_finish(finish: str | None) -> Symptom:
+    if finish in EARLY_FINISHES:
+        title = f"The server ended a reply early, and said so: {finish}"
+        code: Code = "bad-json" if finish == "schema_enforcement_failed" else "stream-cut"
+        return Symptom(code, finish, title, "The model or the limit ends a reply.", f"`{finish}`", "hint")
+    promise, seen = "`stop`, `length` or `tool_calls`.", clip(repr(finish), 80)
+    return Symptom("protocol", "finish", "A finish reason is unknown", promise, seen)
+
+
+def _missing_done(case: Case) -> list[Symptom]:
+    if "sends-done" not in case.baseline.habits:
+        case.excuse("seen-at-baseline")
+        return []
+    promise = "A stream ends with [DONE], as this server's did at the start."
+    seen = case.exchange.trouble or "no [DONE]"
+    return [Symptom("protocol", "no-done", "A stream ended without [DONE]", promise, seen)]

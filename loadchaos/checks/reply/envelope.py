@@ -7,6 +7,7 @@ from loadchaos.checks.reply.case import NO_REPLY, Case, Checks, Result
 from loadchaos.checks.reply.text import repeated_tail
 from loadchaos.data.codes import Code
 from loadchaos.data.exchange import KEY_STATUSES, Exchange, Flaw, Outcome, Refusal, clip
+from loadchaos.data.excuses import Excuse
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.json_values import leading_value
 from loadchaos.data.wording import failure_cause, headline, in_brief, without_frames
@@ -98,7 +99,8 @@ def _invalid_refused(case: Case) -> Result:
     exchange = case.exchange
     if not exchange.op.expect.invalid or exchange.row.status in (*KEY_STATUSES, NO_CREDIT):
         return None
-    if case.outcome == "failed" and exchange.ending != "local" and (error := exchange.reply.error):
+    error = exchange.reply.error
+    if error and case.outcome == "failed" and exchange.ending != "local":
         title, promise = "An invalid request got a 5xx", "An invalid request is refused with a 4xx."
         return [Symptom("server-error", "invalid", title, promise, _error_seen(exchange, error), "hint")]
     return [] if case.outcome == "completed" else None
@@ -125,9 +127,27 @@ def outcome(exchange: Exchange, promises: Promises) -> tuple[Outcome, Symptom | 
             return "failed", _error(finish, "A request was aborted unasked", f"finish_reason `{finish}`")
     if (finishes and all(finishes)) or reply.vectors:
         return "completed", None
-    if ending == "whole" and (found := [each for each in flaws(exchange, promises) if each.confidence != "hint"]):
-        return "failed", found[0]
+    if ending == "whole":
+        for symptom in flaws(exchange, promises):
+            if symptom.confidence != "hint":
+                return "failed", symptom
     return _unfinished(exchange, promises)
+
+
+def excuses_for_failure(exchange: Exchange, counted_as: Outcome) -> tuple[Excuse, ...]:
+    """Why `outcome` gave no symptom for a request that got no answer. Empty if nobody wanted an answer."""
+    expect, error = exchange.op.expect, exchange.reply.error
+    if counted_as == "cancelled" or expect.status == exchange.row.status:
+        return ()
+    if exchange.ending == "local":
+        return ("tester-overloaded",)
+    if counted_as == "shed":
+        return ("load-shedding",)
+    if error is None or expect.invalid:
+        return ()
+    if counted_as == "completed":
+        return ("may-be-refused",)
+    return ("key-refused",)
 
 
 def flaws(exchange: Exchange, promises: Promises) -> list[Symptom]:

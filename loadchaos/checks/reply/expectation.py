@@ -29,7 +29,9 @@ def _as_expected(case: Case) -> Result:
         return [_missed(workload, "status", f"HTTP {expect.status}.", f"HTTP {status}")]
     symptoms: list[Symptom] = []
     is_tested = has_status
-    for choice in case.choices if expect.is_about_the_reply and case.outcome == "completed" else ():
+    if not expect.is_about_the_reply or case.outcome != "completed":
+        return result([], tested=is_tested)
+    for choice in case.choices:
         if expect.finish_reason is not None:
             is_tested = True
             if choice.finish != expect.finish_reason:
@@ -38,6 +40,7 @@ def _as_expected(case: Case) -> Result:
         if not (case.was_cut(choice) and case.ended_in_reasoning(choice)):
             is_tested = True
             symptoms += _misses(workload, expect, choice)
+
     return result(symptoms, tested=is_tested)
 
 
@@ -63,7 +66,9 @@ def _misses(workload: str, expect: Expect, choice: Choice) -> Iterator[Symptom]:
         found = leading_value(text)
         if found is None or found[1].strip():
             yield _missed(workload, "schema", "The text is JSON.", clip(text, 200))
-        elif wrong := misfit(found[0], expect.schema):
+            return
+        wrong = misfit(found[0], expect.schema)
+        if wrong:
             yield _missed(workload, "schema", "The text fits the schema.", wrong.message)
 
 
@@ -72,9 +77,13 @@ def _call_misses(workload: str, expect: Expect, choice: Choice) -> Iterator[Symp
     if not calls and (expect.tool is not None or expect.arguments is not None):
         seen = f"it calls {', '.join(call.name for call in choice.calls)}" if choice.calls else "it calls no tool"
         yield _missed(workload, "tool" if expect.tool else "arguments", f"It calls {expect.tool or 'a tool'}.", seen)
-    for call in calls if expect.arguments is not None else ():
+    if expect.arguments is None:
+        return
+    for call in calls:
         found = leading_value(call.arguments.strip() or "{}")
         if found is None or found[1].strip():
             yield _missed(workload, "arguments", "The arguments are JSON.", clip(call.arguments, 200))
-        elif wrong := misfit(found[0], expect.arguments or {}):
+            continue
+        wrong = misfit(found[0], expect.arguments)
+        if wrong:
             yield _missed(workload, "arguments", "The arguments fit the schema.", wrong.message)

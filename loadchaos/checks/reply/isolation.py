@@ -18,7 +18,7 @@ NAN_RUN = "!!!"
 def _no_foreign_marker(case: Case) -> Result:
     for where, text, _ in case.texts:
         for found in markers_in(text):
-            if not case.request_holds(found):
+            if not case.may_have_copied(found):
                 title = "A reply holds another request's marker"
                 promise = "Nothing of one request reaches another's reply."
                 return [Symptom("cross-talk", "marker", title, promise, around(text, found), where=where, mark=found)]
@@ -38,7 +38,7 @@ def _own_settings(case: Case) -> Result:
     if not case.promises.logit_bias:
         run = token * _FOREIGN_RUN
         for where, text, _ in case.texts:
-            if run in text and not case.request_holds(token.strip()):
+            if run in text and not case.may_have_copied(token.strip()):
                 title = "A reply repeats the token that other requests force"
                 promise = "One request's logit_bias does not touch another."
                 return [Symptom("cross-talk", "bias", title, promise, around(text, run), where=where, mark=run)]
@@ -47,7 +47,8 @@ def _own_settings(case: Case) -> Result:
         return None
     for choice in case.choices:
         text = choice.reasoning + choice.content
-        if (stray := text.replace(token.strip(), "").strip()) and NAN_RUN not in stray:
+        stray = text.replace(token.strip(), "").strip()
+        if stray and NAN_RUN not in stray:
             title = "A request lost its own sampling settings"
             promise = f"With a logit_bias of {FORCING_BIAS}, every token is {token!r}."
             return [Symptom("cross-talk", "unforced", title, promise, clip(text, 160), mark=stray[:40])]

@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from loadchaos.checks.reply.case import Case, Checks, Result
+from loadchaos.checks.reply.case import Case, Checks, Result, result
 from loadchaos.checks.reply.isolation import is_forced_token
 from loadchaos.checks.reply.usage import counted_tokens, may_take_two_passes, reasoning_tokens, visible_tokens
 from loadchaos.data.exchange import Choice, Scores, clip
@@ -43,12 +43,12 @@ def _logprobs_fit(case: Case) -> Result:
             is_tested = True
             symptoms += _wrong_values(case, choice.scores)
             symptoms += _wrong_tokens(case, choice, choice.scores)
-        elif not choice.logprobs and _is_owed_logprobs(case, choice):
+        elif not choice.logprobs and _misses_logprobs(case, choice):
             # The baseline saw logprobs in a whole chat reply. A server may have none in streams or on another API.
             is_sure = case.promises.templated and not case.promises.streamed
             seen = f"none, for the text {clip(choice.content, 120)!r}"
             symptoms.append(_missing("logprobs-absent", seen, "certain" if is_sure else "control"))
-    return symptoms or ([] if is_tested else None)
+    return result(symptoms, tested=is_tested)
 
 
 @checks.define(
@@ -72,12 +72,19 @@ def _missing(cause: str, seen: str, confidence: Confidence) -> Symptom:
     return Symptom("protocol", cause, "Tokens came without logprobs", "Each token has its logprob.", seen, confidence)
 
 
-def _is_owed_logprobs(case: Case, choice: Choice) -> bool:
-    """A parser of calls may hold a text back to the end, and a server that hides reasoning hides its logprobs too."""
+def _misses_logprobs(case: Case, choice: Choice) -> bool:
+    """Whether a choice that has no logprobs should have had them."""
     promises = case.promises
-    if not promises.logprobs or not case.baseline.enforces("logprobs") or promises.tools or promises.switches_reasoning:
+    if not promises.logprobs or len(_letters(choice.content)) <= STOP_OVERHANG:
         return False
-    return len(_letters(choice.content)) > STOP_OVERHANG and not case.exchange.reply.drafted
+    if not case.baseline.enforces("logprobs"):
+        case.excuse("seen-at-baseline")
+        return False
+    # A parser of calls may hold a text back to the end, and a server that hides reasoning hides its logprobs too.
+    if promises.tools or promises.switches_reasoning or case.exchange.reply.drafted:
+        case.excuse("hidden-tokens")
+        return False
+    return True
 
 
 def _wrong_values(case: Case, scores: Scores) -> Iterator[Symptom]:
@@ -85,7 +92,9 @@ def _wrong_values(case: Case, scores: Scores) -> Iterator[Symptom]:
         promise = "A logprob is at most 0. A server that is set to return logits breaks this too."
         yield Symptom("protocol", "logprob-positive", "A logprob is above 0", promise, f"{scores.highest:+.4g}")
     # An echoed prompt starts with a token that has no number, and a grammar or a bias may force one of probability 0.
-    if scores.unscored and not (case.promises.echo or case.promises.shaped or case.promises.logit_bias):
+    if scores.unscored and (case.promises.echo or case.promises.shaped or case.promises.logit_bias):
+        case.excuse("request-settings")
+    elif scores.unscored:
         yield _missing("logprob-null", f"{scores.unscored} of {scores.count} tokens have no number", "certain")
 
 
@@ -124,7 +133,10 @@ def _spells(case: Case, choice: Choice, spelled: str) -> bool:
         return False
     runs = {tokens[at : at + _RUN] for at in range(len(tokens))}
     unspelled = sum(text[at : at + _RUN] not in runs for at in range(len(text) - _RUN + 1))
-    return unspelled <= _HELD_BACK_SHARE * len(text) + _HELD_BACK_RUNS
+    if unspelled > _HELD_BACK_SHARE * len(text) + _HELD_BACK_RUNS:
+        return False
+    case.excuse("hidden-tokens")
+    return True
 
 
 def _may_hold_back(case: Case, choice: Choice) -> bool:
@@ -163,7 +175,10 @@ def _wrong_id_count(case: Case) -> str:
     count, slack = sum(len(choice.token_ids) for choice in case.choices), LIMIT_SLACK * len(case.choices)
     # A server may withhold the ids of a stop string, and of reasoning that it hides.
     may_withhold = case.has_stops or promises.switches_reasoning or "thinks-unseen" in case.baseline.habits
-    if count > tokens + slack or (count < tokens - slack - reasoning_tokens(case) and not may_withhold):
+    is_short = count < tokens - slack - reasoning_tokens(case)
+    if is_short and may_withhold:
+        case.excuse("hidden-tokens")
+    elif is_short or count > tokens + slack:
         return f"{count} ids, and {tokens} tokens counted"
     return ""
 

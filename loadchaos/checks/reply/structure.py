@@ -16,6 +16,7 @@ _FENCE = "```json"
 """llama.cpp's grammar allows this before the value. It is stripped, unless the limit cuts the reply right there."""
 _HEADER_PIECE = re.compile(r"[^\s{]{1,64}")
 """Between its reasoning and its answer, a model may write markup that a parser cannot read until it is whole."""
+_QUOTED_CHARS = 160
 _JSON_STARTS = '{["-0123456789tfn'
 _NO_JSON = (
     "No reply under an enforced `response_format` got to the end of its JSON value. "
@@ -39,7 +40,10 @@ def _ends_after_value(case: Case) -> Result:
         return None
     tested = False
     for choice in case.choices:
-        if choice.calls or (found := leading_value(choice.content)) is None:
+        if choice.calls:
+            continue
+        found = leading_value(choice.content)
+        if found is None:
             continue
         tested, rest = True, found[1]
         if rest.strip() or (len(rest) >= TRAILING_BLANKS and choice.finish == "length"):
@@ -58,7 +62,8 @@ def _fits_schema(case: Case) -> Result:
     for choice in case.choices:
         if choice.calls:
             continue
-        if (found := leading_value(choice.content)) is None:
+        found = leading_value(choice.content)
+        if found is None:
             symptoms += _not_json(case, choice)
         # A number that was cut still parses, but is not the value that the model was writing.
         elif isinstance(found[0], dict | list) or not case.was_cut(choice):
@@ -105,24 +110,43 @@ def _promise(case: Case) -> str:
 
 
 def _not_json(case: Case, choice: Choice) -> Iterator[Symptom]:
-    text, title = choice.content, "Structured output is not JSON"
-    if case.was_cut(choice) and (_FENCE.startswith(text.strip()) or not choice.reached_answer):
+    """For a text that does not start with a whole JSON value."""
+    text, was_cut = choice.content, case.was_cut(choice)
+    if was_cut and (_FENCE.startswith(text.strip()) or not choice.reached_answer):
+        case.excuse("cut-short")
+    elif text.strip() and text.lstrip()[0] not in _JSON_STARTS:
+        may_be_header = was_cut and case.may_think and _HEADER_PIECE.fullmatch(text.strip())
+        yield _bad_json(case, clip(text, 200), "hint" if may_be_header else "certain", text[:80])
+    elif was_cut:
+        yield from _wrong_before_cut(case, text.lstrip())
+    else:
+        ending = text
+        if len(text) > _QUOTED_CHARS:
+            ending = "…" + text[-_QUOTED_CHARS:]
+        seen = f"finish_reason `{choice.finish}` after {ending!r}"
+        yield _bad_json(case, seen, confidence_without_answer(case, choice), text[-40:])
+
+
+def _wrong_before_cut(case: Case, text: str) -> Iterator[Symptom]:
+    at = first_flaw(text)
+    if at is None:
+        case.excuse("cut-short")
         return
-    if text.strip() and text.lstrip()[0] not in _JSON_STARTS:
-        may_be_header = case.was_cut(choice) and case.may_think and _HEADER_PIECE.fullmatch(text.strip())
-        confidence: Confidence = "hint" if may_be_header else "certain"
-        yield Symptom("bad-json", "not-json", title, _promise(case), clip(text, 200), confidence, "content", text[:80])
-    elif not case.was_cut(choice):
-        confidence = confidence_without_answer(case, choice)
-        seen = f"finish_reason `{choice.finish}` after {'…' * (len(text) > 160) + text[-160:]!r}"
-        yield Symptom("bad-json", "not-json", title, _promise(case), seen, confidence, "content", text[-40:])
-    elif (at := first_flaw(text := text.lstrip())) is not None:
-        seen = f"though cut by its limit, it had already gone wrong: {clip(text[max(0, at - 80) : at + 40], 160)!r}"
-        yield Symptom("bad-json", "not-json", title, _promise(case), seen, "certain", "content", text[at : at + 40])
+    quoted = clip(text[max(0, at - 80) : at + 40], _QUOTED_CHARS)
+    seen = f"though cut by its limit, it had already gone wrong: {quoted!r}"
+    yield _bad_json(case, seen, "certain", text[at : at + 40])
+
+
+def _bad_json(case: Case, seen: str, confidence: Confidence, mark: str) -> Symptom:
+    title = "Structured output is not JSON"
+    return Symptom("bad-json", "not-json", title, _promise(case), seen, confidence, "content", mark)
 
 
 def _off_schema(case: Case, text: str, value: object) -> Iterator[Symptom]:
-    if not case.promises.schema or (wrong := misfit(value, case.promises.schema)) is None:
+    if not case.promises.schema:
+        return
+    wrong = misfit(value, case.promises.schema)
+    if wrong is None:
         return
     # "was expected" is how the validator reports a wrong `const`.
     if "\ufffd" in wrong.message + text and "was expected" in wrong.message:

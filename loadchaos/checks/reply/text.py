@@ -66,34 +66,44 @@ def _readable(case: Case) -> Result:
     if not case.texts:
         return None
     if case.promises.logit_bias:
-        # A bias can make any model write anything, unless it forces one known token.
-        if not is_forced_token(case):
-            return None
-        token = case.baseline.forced_text.strip()
-        return [
-            _bangs(text, "content", NAN_LIKE, "certain")
-            for _, text, _ in case.texts
-            if NAN_RUN in text.replace(token, "")
-        ]
+        return _bangs_for_forced_token(case)
     symptoms = []
     for where, text, choice in case.texts:
-        if _has_bangs(text) and not case.request_holds("!" * _BANGS_ASKED):
-            if not _fits_nan_logits(case, text):
-                symptoms.append(_bangs(text, where, "exclaims", "control"))
-            else:
-                confidence: Confidence = "certain" if _no_model_wrote(case, where, text, choice) else "control"
-                symptoms.append(_bangs(text, where, NAN_LIKE, confidence))
-        # Under ignore_eos a model writes past its own end, where any model may loop or pad.
-        elif not case.promises.ignore_eos and (found := _loop(case, where, text, choice) or _salad(case, where, text)):
-            symptoms.append(found)
+        symptom = _garbage(case, where, text, choice)
+        if symptom:
+            symptoms.append(symptom)
     return symptoms
+
+
+def _bangs_for_forced_token(case: Case) -> Result:
+    """A bias can make any model write anything, unless it forces one known token."""
+    if not is_forced_token(case):
+        return None
+    token = case.baseline.forced_text.strip()
+    broken = [text for _, text, _ in case.texts if NAN_RUN in text.replace(token, "")]
+    return [_bangs(text, "content", NAN_LIKE, "certain") for text in broken]
+
+
+def _garbage(case: Case, where: str, text: str, choice: Choice) -> Symptom | None:
+    if _has_bangs(text) and not case.may_have_copied("!" * _BANGS_ASKED):
+        if not _fits_nan_logits(case, text):
+            return _bangs(text, where, "exclaims", "control")
+        if _no_model_wrote(case, where, text, choice):
+            return _bangs(text, where, NAN_LIKE, "certain")
+        return _bangs(text, where, NAN_LIKE, "control")
+    if case.promises.ignore_eos:
+        return None  # The model writes past its own end, where any model may loop or pad.
+    return _loop(case, where, text, choice) or _salad(case, where, text)
 
 
 @checks.define("Multi-byte characters arrive whole", "bad-encoding", NO_TEXT, needs="part", owns_failures=True)
 def _characters_whole(case: Case) -> Result:
     for where, text, _ in case.texts:
-        # A limit may cut the last character in half, so U+FFFD at the very end is no fault.
-        if "\ufffd" in text.rstrip("\ufffd") and not case.request_holds("\ufffd"):
+        if "\ufffd" not in text:
+            continue
+        if "\ufffd" not in text.rstrip("\ufffd"):
+            case.excuse("cut-short")  # A limit may cut the last character in half.
+        elif not case.may_have_copied("\ufffd"):
             title = "Text holds U+FFFD where a character should be"
             promise, seen = "A character that spans tokens arrives whole.", around(text, "\ufffd")
             return [Symptom("bad-encoding", "replaced", title, promise, seen, "control", where, "\ufffd")]
@@ -107,29 +117,47 @@ def _characters_whole(case: Case) -> Result:
     needs="part",
 )
 def _no_markup(case: Case) -> Result:
-    promises, tested = case.promises, False
-    if promises.ignore_eos:
+    if case.promises.ignore_eos:
         return None
+    tested = False
     for where, text, choice in case.texts:
         if where == "content" and _is_cut_header(case, choice):
             title, promise = "A channel's header that was cut came as text", "Markup stays out of the text."
             return [Symptom("markup-leak", "cut-header", title, promise, repr(text), "hint", where, text)]
+        if _is_parsed(case, where, choice) or _hides_control_tokens(case):
+            tested = True
         if not _may_hold_markup(text):
-            tested |= _is_parsed(case, where, choice) or _hides_control_tokens(case)
             continue
-        markers: list[str] = []
-        if _is_parsed(case, where, choice):
-            tested, markers = True, _MARKUP.findall(text)
-            if _has_no_reasoning_parser(case, choice):
-                markers = [marker for marker in markers if not _is_think(marker)]
-        if _hides_control_tokens(case):
-            # Some servers show the token that ended the reply.
-            inside = (each[0] for each in _CONTROL_TOKEN.finditer(text) if text[each.end() :].strip())
-            tested, markers = True, [*markers, *inside]
-        if found := next((each for each in dict.fromkeys(markers) if not case.request_holds(each)), ""):
-            title, promise = "Raw markup reached the text", "Tool and reasoning markers and control tokens stay out."
-            return [Symptom("markup-leak", "content", title, promise, around(text, found), "control", where, found)]
+        markers = [*_parser_markers(case, where, text, choice), *_control_tokens(case, text)]
+        for marker in dict.fromkeys(markers):
+            if not case.may_have_copied(marker):
+                title = "Raw markup reached the text"
+                promise, seen = "Tool and reasoning markers and control tokens stay out.", around(text, marker)
+                return [Symptom("markup-leak", "content", title, promise, seen, "control", where, marker)]
     return [] if tested else None
+
+
+def _parser_markers(case: Case, where: str, text: str, choice: Choice) -> list[str]:
+    """The markers in the text that a tool parser or a reasoning parser should have taken out."""
+    if where != "content" or not case.promises.templated:
+        return []
+    markers: list[str] = _MARKUP.findall(text)
+    if markers and not _is_parsed(case, where, choice):
+        case.excuse("cut-short")
+        return []
+    if any(map(_is_think, markers)) and _has_no_reasoning_parser(case, choice):
+        case.excuse("seen-at-baseline")
+        return [marker for marker in markers if not _is_think(marker)]
+    return markers
+
+
+def _control_tokens(case: Case, text: str) -> list[str]:
+    """Those with more text after them. Some servers show the token that ended the reply."""
+    tokens = [match[0] for match in _CONTROL_TOKEN.finditer(text) if text[match.end() :].strip()]
+    if tokens and not _hides_control_tokens(case):
+        case.excuse("request-settings")
+        return []
+    return tokens
 
 
 def _is_cut_header(case: Case, choice: Choice) -> bool:
@@ -233,7 +261,7 @@ def _loop(case: Case, where: str, text: str, choice: Choice) -> Symptom | None:
     if choice.finish not in (None, "length"):
         return None
     unit = repeated_tail(text, _LOOP_TIMES, _LOOP_CHARS) or repeated_tail(text, SHORT_LOOP_TIMES)
-    if not unit or (unit.strip() and case.request_holds(unit * _LOOP_ASKED)):
+    if not unit or (unit.strip() and case.may_have_copied(unit * _LOOP_ASKED)):
         return None
     cause, title = ("loop", "A reply loops") if unit.strip() else ("blanks", "A reply runs on in whitespace")
     seen = f"it ends by repeating {unit!r}"
@@ -244,7 +272,10 @@ def _salad(case: Case, where: str, text: str) -> Symptom | None:
     if text.isascii():
         return None
     scripts = {unicodedata.name(letter, "").partition(" ")[0] for letter in set(text) if letter.isalpha()}
-    if len(scripts - _EVERYDAY_SCRIPTS) < _SALAD_SCRIPTS or not str(case.exchange.op.body).isascii():
+    if len(scripts - _EVERYDAY_SCRIPTS) < _SALAD_SCRIPTS:
+        return None
+    if not str(case.exchange.op.body).isascii():
+        case.excuse("in-the-prompt")
         return None
     title = "A reply is a jumble of scripts"
     return Symptom("degenerate", "salad", title, _READABLE, clip(text, 160), "control", where)

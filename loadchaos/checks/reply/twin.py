@@ -77,11 +77,13 @@ def _stops_under_format(case: Case) -> Result:
         return []
     # A grammar masks the stop token until the value is finished, so a tight limit may come first. A forced stop token
     # that is allowed and ignored fills the text, which the check of stop tokens sees.
-    if found := leading_value(formatted.content):
+    found = leading_value(formatted.content)
+    if found:
         could_stop = len(found[1]) >= _AFTER_THE_VALUE
     else:
         could_stop = len(formatted.content) >= _LONG_ANSWER and not promises.logit_bias
     if not could_stop:
+        case.excuse("cut-short")
         return None
     title = "A request stops without response_format and runs to its limit with it"
     promise = "A stop token ends generation under a grammar too."

@@ -112,11 +112,9 @@ def miscount(cause: str, title: str, promise: str, seen: str, confidence: Confid
 @checks.define("Token counts in `usage` add up", "protocol", NO_USAGE)
 def _adds_up(case: Case) -> Result:
     usage, promises, baseline = case.exchange.reply.usage, case.promises, case.baseline
-    if usage is None or (tokens := usage.completion_tokens) is None:
-        if promises.wants_usage and baseline.enforces("usage"):
-            return [miscount("missing", "A reply came without usage", "Usage comes, as it did at the start.", "none")]
-        return None
-    prompt = usage.prompt_tokens or 0
+    if usage is None or usage.completion_tokens is None:
+        return _missing_usage(case)
+    prompt, tokens = usage.prompt_tokens or 0, usage.completion_tokens
     excess = 0 if usage.total_tokens is None else usage.total_tokens - prompt - tokens
     seen = f"prompt {usage.prompt_tokens}, completion {tokens}, total {usage.total_tokens}"
     if tokens < 0 or prompt < 0 or excess:
@@ -135,6 +133,15 @@ def _adds_up(case: Case) -> Result:
     return [miscount("low", title, promise, seen, confidence)]
 
 
+def _missing_usage(case: Case) -> Result:
+    if not case.promises.wants_usage:
+        return None
+    if not case.baseline.enforces("usage"):
+        case.excuse("seen-at-baseline")
+        return None
+    return [miscount("missing", "A reply came without usage", "Usage comes, as it did at the start.", "none")]
+
+
 @checks.define(
     "Replies end at `max_tokens`, no later and no sooner",
     "runaway",
@@ -142,20 +149,34 @@ def _adds_up(case: Case) -> Result:
     owns_failures=True,
 )
 def _keeps_to_limit(case: Case) -> Result:
-    tokens, limit, choices = counted_tokens(case), case.promises.max_tokens, case.promises.choices
+    tokens, limit = counted_tokens(case), case.promises.max_tokens
     if tokens is None or limit is None:
         return None
-    if overrun := _overrun(case, tokens, limit):
+    overrun = _overrun(case, tokens, limit)
+    if overrun:
         title, promise = "A reply is longer than max_tokens", f"At most {limit} tokens a choice."
         return [Symptom("runaway", "max-tokens", title, promise, *overrun, "usage")]
     if case.choices[0].finish != "length":
         return None
-    uncounted = len(case.choices[0].reasoning.encode()) if may_take_two_passes(case) else reasoning_tokens(case)
-    if choices == 1 and 0 < tokens < limit - LIMIT_SLACK - uncounted and _has_room(case, tokens):
-        promise = "`length` means that max_tokens or the context was reached."
-        seen = f"`length` after {tokens} of {limit} tokens"
-        return [Symptom("protocol", "early-length", "A reply was cut before its limit", promise, seen, "control")]
+    if case.promises.choices == 1 and 0 < tokens < limit - LIMIT_SLACK:
+        return _cut_early(case, tokens, limit)
     return []
+
+
+def _cut_early(case: Case, tokens: int, limit: int) -> list[Symptom]:
+    """For a reply that says `length`, and counts fewer tokens than its limit."""
+    uncounted = reasoning_tokens(case)
+    if may_take_two_passes(case):
+        uncounted = len(case.choices[0].reasoning.encode())
+    if tokens + uncounted >= limit - LIMIT_SLACK:
+        case.excuse("hidden-tokens")
+        return []
+    if not _has_room(case, tokens):
+        case.excuse("cut-short")
+        return []
+    promise = "`length` means that max_tokens or the context was reached."
+    seen = f"`length` after {tokens} of {limit} tokens"
+    return [Symptom("protocol", "early-length", "A reply was cut before its limit", promise, seen, "control")]
 
 
 def _overrun(case: Case, tokens: int, limit: int) -> tuple[str, Confidence] | None:
@@ -170,11 +191,15 @@ def _overrun(case: Case, tokens: int, limit: int) -> tuple[str, Confidence] | No
     if not _words_fit(answers, allowed):
         return f"{tokens} tokens, and {words} words of answer", "certain"
     if "limits-answer-only" in habits:
-        if (answer_tokens := least_answer_tokens(case)) > allowed + MARKUP_TOKENS * choices:
+        answer_tokens = least_answer_tokens(case)
+        if answer_tokens > allowed + MARKUP_TOKENS * choices:
             return f"at least {answer_tokens} tokens of answer", "certain"
-        return (f"{words} words of answer", "control") if words > allowed + SPARE_WORDS else None
-    hidden = 0 if case.choices[0].reasoning else reasoning_tokens(case)
-    if tokens - hidden <= allowed:
+        if words > allowed + SPARE_WORDS:
+            return f"{words} words of answer", "control"
+        case.excuse("seen-at-baseline")
+        return None
+    if not case.choices[0].reasoning and tokens - reasoning_tokens(case) <= allowed:
+        case.excuse("hidden-tokens")
         return None
     return f"{tokens} tokens", "control" if "thinks-unseen" in habits else "certain"
 

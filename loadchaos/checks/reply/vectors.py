@@ -55,29 +55,43 @@ def _sound(case: Case) -> Result:
     "gives one text the same vector twice.",
 )
 def _as_alone(case: Case) -> Result:
-    if (solo := _solo_vectors(case)) is None or not (pairs := list(_with_solos(case, solo))):
+    solo, tested = _solo_vectors(case), False
+    if solo is None:
         return None
-    for vector, text, own in pairs:
-        if (moved := distance(vector, own.vector)) <= LEAST_TOLERANCE:
+    for vector, text, own in _with_solos(case, solo):
+        tested, moved = True, distance(vector, own.vector)
+        if moved <= LEAST_TOLERANCE:
             continue
         about = f"the vector of input {vector.index} ({clip(text, 60)!r}) is {moved:.2f} from its solo vector"
-        key, nearest = min(solo.by_text.items(), key=lambda each: distance(vector, each[1].vector))
-        if NEARER_TIMES * (apart := distance(vector, nearest.vector)) < moved and apart <= solo.tolerance:
-            places = [at for at, each in enumerate(case.promises.inputs) if each is not None and key_of(each) == key]
-            whose = f"input {places[0]}" if places else "a text of another request"
+        key, nearest = min(solo.by_text.items(), key=lambda entry: distance(vector, entry[1].vector))
+        apart = distance(vector, nearest.vector)
+        if NEARER_TIMES * apart < moved and apart <= solo.tolerance:
             title, promise = "An input got the vector of another text", "Each vector belongs to its own input."
-            return [Symptom("cross-talk", FOREIGN, title, promise, f"{about}, and {apart:.2f} from that of {whose}")]
+            seen = f"{about}, and {apart:.2f} from that of {_owner(case, key)}"
+            return [Symptom("cross-talk", FOREIGN, title, promise, seen)]
         if moved > solo.tolerance:
             promise = f"A text's vector stays within {solo.tolerance:.2f} of its solo vector, relative to its length."
             return [Symptom("corruption", DEVIATES, "A vector differs from the one computed alone", promise, about)]
-    return []
+        case.excuse("seen-at-baseline")
+    return [] if tested else None
+
+
+def _owner(case: Case, key: object) -> str:
+    """Words for the text whose solo vector has this key."""
+    for place, text in enumerate(case.promises.inputs):
+        if text is not None and key_of(text) == key:
+            return f"input {place}"
+    return "a text of another request"
 
 
 def _with_solos(case: Case, solo: SoloVectors) -> Iterator[tuple[Vector, str, Solo]]:
     inputs = case.promises.inputs
     for vector in case.exchange.reply.vectors:
         text = inputs[vector.index] if 0 <= vector.index < len(inputs) else None
-        if text is not None and vector.norm and vector.size == solo.size and (own := solo.by_text.get(key_of(text))):
+        if text is None or not vector.norm or vector.size != solo.size:
+            continue
+        own = solo.by_text.get(key_of(text))
+        if own:
             yield vector, text, own
 
 
@@ -89,7 +103,8 @@ def _counts_add_up(case: Case) -> Result:
     known = [solo.by_text.get(key_of(text or "")) for text in case.promises.inputs]
     if not all(known):
         return None
-    if counted == (alone := sum(each.tokens for each in known if each)):
+    alone = sum(own.tokens for own in known if own)
+    if counted == alone:
         return []
     # A gateway's cache may leave out the texts that it did not have to send on.
     title, promise = "The same texts count other tokens than alone", f"{alone} prompt tokens."

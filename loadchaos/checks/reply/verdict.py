@@ -28,7 +28,7 @@ from loadchaos.checks.reply.causes import independent
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.coverage import Check
 from loadchaos.data.errors import describe_bug
-from loadchaos.data.exchange import EARLY_FINISHES, Choice, Exchange, Outcome, clip
+from loadchaos.data.exchange import EARLY_FINISHES, Choice, Exchange, clip
 from loadchaos.data.excuses import Excuse
 from loadchaos.data.finding import Judgement, Symptom
 from loadchaos.data.json_values import leading_value
@@ -39,19 +39,19 @@ from loadchaos.traffic.per_api import baseline_on
 _MODULES = (envelope, isolation, text, stops, structure, tools, expectation, usage, delivery, endings, sameness)
 """Causes come before their effects, because the first of them is the one reported."""
 
-_SINGLE: list[ReplyCheck] = [each for module in _MODULES for each in module.checks]
+_SINGLE: list[ReplyCheck] = [entry for module in _MODULES for entry in module.checks]
 _RUNNABLE: dict[Needs, list[ReplyCheck]] = {
-    "nothing": [each for each in _SINGLE if each.needs == "nothing"],
-    "part": [each for each in _SINGLE if each.needs != "whole"],
+    "nothing": [entry for entry in _SINGLE if entry.needs == "nothing"],
+    "part": [entry for entry in _SINGLE if entry.needs != "whole"],
     "whole": _SINGLE,
 }
 _FOR_VECTORS = [*envelope.checks, *expectation.checks, *vectors.checks]
-_OWNERS = {each.check.code: each.check.name for each in _SINGLE if each.owns_failures}
-_INVALID_INGREDIENTS = {name for name, each in INGREDIENTS.items() if each.invalid}
+_OWNERS = {entry.check.code: entry.check.name for entry in _SINGLE if entry.owns_failures}
+_INVALID_INGREDIENTS = {name for name, ingredient in INGREDIENTS.items() if ingredient.invalid}
 _AN_EFFECT: tuple[Excuse, ...] = ("effect-of-another",)
 
 CHECKS: list[Check] = [
-    each.check for each in (*_SINGLE, *logprobs.checks, *twins.checks, *across.checks, *vectors.checks)
+    entry.check for entry in (*_SINGLE, *logprobs.checks, *twins.checks, *across.checks, *vectors.checks)
 ]
 
 
@@ -76,8 +76,12 @@ def judge(exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) 
     case = Case(exchange, promises, baseline, outcome, choices, _texts(choices), twin)
 
     results = _Results()
+    if outcome != "completed" or reply.error:
+        case.excused = envelope.excuses_for_failure(exchange, outcome)
     if is_readable and reply.flaws:
         results.symptoms = list(map(_with_owner, envelope.flaws(exchange, promises)))
+        if len(results.symptoms) < len(reply.flaws):
+            case.excuse("allowed-by-api")
     owners = [symptom.check for symptom in results.symptoms]
     has = _how_much(case)
     has_vectors = is_readable and outcome == "completed" and bool(reply.vectors)
@@ -90,7 +94,7 @@ def judge(exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) 
         results.checked = list(dict.fromkeys(results.checked + owners))
 
     judged = outcome == "completed" and has_status and (has_vectors or _is_judged(case))
-    return results.judgement(outcome, judged=judged)
+    return results.judgement(case, judged=judged)
 
 
 class _Results(Struct, gc=False):
@@ -114,10 +118,10 @@ class _Results(Struct, gc=False):
                 for symptom in found:
                     self.symptoms.append(replace(symptom, check=entry.check.name))
 
-    def judgement(self, outcome: Outcome, *, judged: bool) -> Judgement:
+    def judgement(self, case: Case, *, judged: bool) -> Judgement:
         kept = independent(self.symptoms)
         effects = _AN_EFFECT * (len(self.symptoms) - len(kept))
-        return Judgement(outcome, kept, judged, tuple(self.checked), effects, self.bugs)
+        return Judgement(case.outcome, kept, judged, tuple(self.checked), case.excused + effects, self.bugs)
 
 
 def _how_much(case: Case) -> Needs:
@@ -162,7 +166,7 @@ def _broken_off(case: Case, failure: Symptom) -> Judgement:
         # A refusal alone may only warn, while one that the user's `expect.status` rules out must fail the run.
         results.run(expectation.checks, case)
     results.checked = list(dict.fromkeys(results.checked))
-    return results.judgement(case.outcome, judged=False)
+    return results.judgement(case, judged=False)
 
 
 def _texts(choices: list[Choice]) -> list[tuple[str, str, Choice]]:
