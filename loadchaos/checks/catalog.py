@@ -11,13 +11,13 @@ from loadchaos.checks.liveness.process_faults import ProcessFaults
 from loadchaos.checks.liveness.release import Release
 from loadchaos.checks.liveness.silence import Silences
 from loadchaos.checks.load.actions import ActionsDone
-from loadchaos.checks.load.earned import Earned
 from loadchaos.checks.load.preemption import Preemptions
 from loadchaos.checks.load.tester import Tester
+from loadchaos.checks.load.traffic_coverage import TrafficCoverage
 from loadchaos.checks.own.results import Own
 from loadchaos.checks.performance.capacity import CapacitySearch
 from loadchaos.checks.performance.freeze import Freezes
-from loadchaos.checks.performance.slo import Demands
+from loadchaos.checks.performance.slo import Slos
 from loadchaos.checks.performance.soak import Soak
 from loadchaos.checks.performance.stages import Stages
 from loadchaos.checks.reply.features import Features
@@ -37,7 +37,7 @@ def checks_of_a_model(profile: Profile) -> list[type[ServerCheck]]:
         Gaps,
         Features,
         Replies,
-        Earned,
+        TrafficCoverage,
         Release,
         Logs,
         Corruption,
@@ -49,7 +49,7 @@ def checks_of_a_model(profile: Profile) -> list[type[ServerCheck]]:
         Cache,
         Preemptions,
         ActionsDone,
-        Demands,
+        Slos,
         CapacitySearch if profile.mode == "capacity" else Stages,
         Own,
     ]

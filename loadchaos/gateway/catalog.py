@@ -4,14 +4,14 @@ from loadchaos.checks.liveness.alive import Liveness
 from loadchaos.checks.liveness.logs import Logs
 from loadchaos.checks.liveness.process_faults import ProcessFaults
 from loadchaos.checks.liveness.silence import Silences
-from loadchaos.checks.load.earned import Earned
 from loadchaos.checks.load.tester import Tester
+from loadchaos.checks.load.traffic_coverage import TrafficCoverage
 from loadchaos.checks.own.results import Own
-from loadchaos.checks.performance.slo import Demands
+from loadchaos.checks.performance.slo import Slos
 from loadchaos.gateway.replies import GatewayReplies
 from loadchaos.gateway.whole_run import Gateway
 from loadchaos.judge.check import ServerCheck
 
 CHECKS_OF_A_GATEWAY: list[type[ServerCheck]] = [
-    Tester, Liveness, Silences, GatewayReplies, Earned, Logs, ProcessFaults, Demands, Own, Gateway,
+    Tester, Liveness, Silences, GatewayReplies, TrafficCoverage, Logs, ProcessFaults, Slos, Own, Gateway,
 ]  # fmt: skip

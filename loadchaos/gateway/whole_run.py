@@ -9,13 +9,13 @@ from loadchaos.data.codes import Code
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event
 from loadchaos.data.finding import Symptom
-from loadchaos.data.op import Api
+from loadchaos.data.op import Api, Op
 from loadchaos.data.record import AddedLatency, GatewayUse
 from loadchaos.data.upstream import Transit
 from loadchaos.gateway import plan
 from loadchaos.gateway.cases import CASES, Family
 from loadchaos.gateway.reply import REPLACED
-from loadchaos.judge.check import Measurements, Occurrence, Said, ServerCheck, Standing, covered
+from loadchaos.judge.check import Excused, Measurements, Occurrence, Said, ServerCheck, Standing, covered
 from loadchaos.judge.view import View
 from loadchaos.traffic import per_api
 
@@ -32,6 +32,12 @@ _MOST_BYPASSED = 0.1
 """If a larger share of the answers came from elsewhere, the upstream's replies say too little about the gateway."""
 _UNTRIED = "the gateway refused it or had not passed it on when its client left, or the run ended first"
 _CODES: dict[Family, Code] = {"request": "altered", "reply": "altered", "failure": "altered", "cancel": "orphan"}
+
+
+def _grows_steadily(gains: list[int]) -> bool:
+    """A pool fills early and stays level. A leak has a third of its growth, in several steps, in the later half."""
+    late_steps = [gain for gain in gains[len(gains) // 2 :] if gain]
+    return len(gains) >= _LEAST_ROUNDS and len(late_steps) >= 2 and 3 * sum(late_steps) >= sum(gains)
 
 
 class Gateway(ServerCheck):
@@ -63,19 +69,23 @@ class Gateway(ServerCheck):
                 yield from self._count_connections(event, is_ordinary=label not in (plan.CROWD, plan.LATENCY))
             case events.RoundEnded() if label == plan.CROWD and not self.view.round.went_down:
                 yield from self._count_crowd(event.at)
-            case events.RoundEnded():
-                self._outages += label == plan.OUTAGE
+            case events.RoundEnded() if label == plan.OUTAGE:
+                self._outages += 1
 
     def _count(self, transit: Transit, *, is_checked: bool) -> None:
-        op, began, figures = self.view.traffic.ended[-1].op, self.view.round.began, self.figures
-        self._beside, self._is_rate_limited = (
-            max(self._beside, transit.beside),
-            self._is_rate_limited or transit.rate_limited,
-        )
-        self._cases.update(op.tags if is_checked else ())
-        self._bypassed += transit.is_bypassed
-        if not transit.tries:
-            return
+        op = self.view.traffic.ended[-1].op
+        self._beside = max(self._beside, transit.beside)
+        if transit.rate_limited:
+            self._is_rate_limited = True
+        if is_checked:
+            self._cases.update(op.tags)
+        if transit.is_bypassed:
+            self._bypassed += 1
+        if transit.tries:
+            self._count_forwarded(op, transit)
+
+    def _count_forwarded(self, op: Op, transit: Transit) -> None:
+        began, figures = self.view.round.began, self.figures
         figures.forwarded += 1
         figures.most_tries = max(figures.most_tries, transit.tries)
         if transit.waited is not None:
@@ -100,7 +110,9 @@ class Gateway(ServerCheck):
                 f"and {served} after the cancels and failures, even after {waited_s:.0f} s of rest"
             )
             title, promise = "The gateway loses capacity", "A request that has ended gives its place back."
-            yield (Occurrence(Symptom("leak", "capacity", title, promise, seen), at, traffic=[]))
+            yield Occurrence(Symptom("leak", "capacity", title, promise, seen), at, traffic=[])
+        elif waited_s:
+            yield Excused("not-lasting")
         self._beside, self._is_rate_limited = 0, False
 
     def _count_connections(self, event: events.UpstreamCounted, *, is_ordinary: bool) -> Iterator[Said]:
@@ -110,18 +122,15 @@ class Gateway(ServerCheck):
         if not is_ordinary or self._leaks_connections:
             return
         self._growth.append((gained, event.most_open))
-        gains, peak = [each for each, _ in self._growth], max(most for _, most in self._growth)
-        late = gains[len(gains) // 2 :]
-        # A pool fills early and stays level. A leak has a third of its growth, in several steps, in the later half.
-        is_steady = len(gains) >= _LEAST_ROUNDS and 3 * sum(late) >= sum(gains) and sum(map(bool, late)) >= 2
-        if is_steady and sum(gains) > _POOL_SLACK * peak:
+        gains, peak = [gain for gain, _ in self._growth], max(most_open for _, most_open in self._growth)
+        if _grows_steadily(gains) and sum(gains) > _POOL_SLACK * peak:
             seen = (
                 f"it holds {event.connections} connections with no request open. They grew by {sum(gains)} "
                 f"over {len(gains)} rounds that had at most {peak} requests open at once"
             )
             title, promise = "The gateway leaks connections to the upstream", "A connection is reused or closed."
             self._leaks_connections = True
-            yield (Occurrence(Symptom("leak", "connections", title, promise, seen), event.at, traffic=[]))
+            yield Occurrence(Symptom("leak", "connections", title, promise, seen), event.at, traffic=[])
 
     def measure(self, into: Measurements) -> None:
         into.gateway = self.figures
@@ -132,7 +141,10 @@ class Gateway(ServerCheck):
             return
         yield covered(QUOTA, len(self._crowds[1:]))
         yield covered(CONNECTIONS, len(self._growth[_LEAST_ROUNDS - 1 :]))
-        yield covered(BREAKER, self._outages, "it is in upstream.exclude" * (plan.OUTAGE in profile.upstream.exclude))
+        if plan.OUTAGE in profile.upstream.exclude:
+            yield covered(BREAKER, self._outages, "it is in upstream.exclude")
+        else:
+            yield covered(BREAKER, self._outages)
         for api in CONVERSING:
             why = per_api.absence(baseline, api) or "no request through it reached the upstream"
             yield covered(Check(f"The gateway serves the {APIS[api].title} API", "altered", why), self._apis[api])

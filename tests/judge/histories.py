@@ -52,9 +52,9 @@ def sent(made, size=100):
 def ended(made):
     judgement = judge_reply(made, BASELINE)
     response = events.Response.of(made, raw=True)
-    return events.Ended(
-        made.row.end, made.row, response, tuple(judgement.symptoms), judgement.checked, bugs=judgement.bugs
-    )
+    event = events.Ended(made.row.end, made.row, response, tuple(judgement.symptoms), judgement.checked)
+    event.excused, event.bugs = judgement.excused, judgement.bugs
+    return event
 
 
 def request(*arguments, **options):

@@ -7,6 +7,7 @@ a question, and the idle server's answer decides.
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
 
 from loadchaos.checks.cache.figures import CacheFigures, empties_the_cache
 from loadchaos.checks.cache.hits import SOME_SHARE, hit, reuses_all
@@ -19,6 +20,7 @@ from loadchaos.data.finding import Confidence, SentOp, Symptom
 from loadchaos.data.questions import DoesItStillCache, Question
 from loadchaos.judge.check import (
     Chance,
+    Excused,
     Measurements,
     Occurrence,
     Said,
@@ -59,6 +61,9 @@ class _Misses:
     """Those since the last experiment."""
 
     count: int = 0
+    """The requests that were not seen to hit."""
+    shown: int = 0
+    """Those of them that were seen to miss."""
     first: Occurrence | None = None
     with_room: list[Occurrence] = field(default_factory=list)
     unkept: Counter[Kind] = field(default_factory=Counter)
@@ -69,7 +74,7 @@ class _Misses:
 
 
 class Cache(ServerCheck):
-    reads = (*CacheFigures.reads, PrefixesResent)
+    reads = (*CacheFigures.reads, PrefixesResent, events.Finished)
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
@@ -88,23 +93,39 @@ class Cache(ServerCheck):
                 pass
             case events.Ended(row=row):
                 self._replica = self._replica or row.replica
-                self._has_several |= row.replica not in ("", self._replica)
+                if row.replica not in ("", self._replica):
+                    self._has_several = True
                 if reuse:
                     return self._note(reuse)
             case events.Scraped(gauges=gauges) if gauges:
-                self._has_several |= gauges.of_router or max(gauges.caches, gauges.prompt_counters) > 1
+                if gauges.of_router or max(gauges.caches, gauges.prompt_counters) > 1:
+                    self._has_several = True
             case events.RoundBegan():
                 self._owed_with_room, self._hits_before = 0, self.figures.counted_hits
             case PrefixesResent():
-                blamed = self._conclude(event)
-                self._has_blamed |= bool(blamed)
-                self._judged += self._misses.count
-                self._misses, self._next_at = _Misses(), event.at + (event.at - event.began) / _TIME_SHARE
-                return blamed
+                return self._take_answer(event)
+            case events.Finished():
+                return self._let_go()
             case _ if empties_the_cache(event, self.view):
-                self._misses, self._next_at = _Misses(), 0.0
-                self._has_blamed &= not isinstance(event, events.TrialBegan)
+                excused, self._next_at = self._let_go(), 0.0
+                if isinstance(event, events.TrialBegan):
+                    self._has_blamed = False
+                return excused
         return ()
+
+    def _take_answer(self, answer: PrefixesResent) -> Iterable[Said]:
+        blamed = self._conclude(answer)
+        self._judged += self._misses.count
+        self._next_at = answer.at + (answer.at - answer.began) / _TIME_SHARE
+        if not blamed:
+            return self._let_go()
+        self._has_blamed, self._misses = True, _Misses()
+        return blamed
+
+    def _let_go(self) -> Iterable[Said]:
+        """No trial will hold the misses so far against the server."""
+        shown, self._misses = self._misses.shown, _Misses()
+        return repeat(Excused("effect-of-another" if self._has_blamed else "cache-eviction"), shown)
 
     def measure(self, into: Measurements) -> None:
         into.cache = self.figures.result()
@@ -117,23 +138,27 @@ class Cache(ServerCheck):
 
     def _note(self, reuse: Reuse) -> Iterator[Said]:
         self._shared += 1
-        cache, misses, row = self._cache, self._misses, reuse.request.row
+        cache, row = self._cache, reuse.request.row
         if not cache or not reuse.owed or row.outcome != "completed":
             return
         had_room = self._had_room(reuse, cache)
-        self._owed_with_room += reuse.owed * had_room
         if had_room:
+            self._owed_with_room += reuse.owed
             yield Chance(REUSES.name, reuse.request)
         if reuse.is_hit:
             self._judged += 1
             self._workloads_with_hits.add(row.workload)
-            return
-        if reuse.is_hit is None and cache.source == "usage":
-            return
+        elif reuse.is_hit is False or cache.source != "usage":
+            self._keep_miss(reuse, cache, had_room=had_room)
+            self._rank_as_suspect(reuse, had_room=had_room)
+
+    def _keep_miss(self, reuse: Reuse, cache: PrefixCache, *, had_room: bool) -> None:
+        misses, row = self._misses, reuse.request.row
         misses.count += 1
-        miss = Occurrence(
-            self._symptom("load", _describe(reuse, cache)), row.end or row.sent, reuse.request, traffic=[]
-        )
+        if reuse.is_hit is False:
+            misses.shown += 1
+        symptom = self._symptom("load", _describe(reuse, cache))
+        miss = Occurrence(symptom, row.end or row.sent, reuse.request, traffic=[])
         if misses.first is None or (had_room and not misses.with_room):
             miss.traffic = self.view.evidence(miss.at, row.key)
             misses.first = misses.first or miss
@@ -141,9 +166,13 @@ class Cache(ServerCheck):
             misses.with_room.append(miss)
         elif had_room:
             misses.unkept[kind_of(reuse.request)] += 1
-        affordable = max(_LEAST_PREFILL_S, _TIME_SHARE * miss.at) / self.view.baseline.prefill_s
+
+    def _rank_as_suspect(self, reuse: Reuse, *, had_room: bool) -> None:
+        misses, row = self._misses, reuse.request.row
+        affordable_s = max(_LEAST_PREFILL_S, _TIME_SHARE * (row.end or row.sent))
+        is_affordable = row.prompt_tokens <= affordable_s / self.view.baseline.prefill_s
         rank = had_room, row.prompt_tokens
-        if reuse.rivals is not None and row.prompt_tokens <= affordable and rank > misses.suspect_rank:
+        if reuse.rivals is not None and is_affordable and rank > misses.suspect_rank:
             misses.suspect, misses.suspect_rank = reuse, rank
 
     def _had_room(self, reuse: Reuse, cache: PrefixCache) -> bool:
@@ -186,26 +215,29 @@ class Cache(ServerCheck):
             return [self._missed_idle("never", misses.first, "a new prefix", answer.new[0])]
         if turn and reuses_all(turn, source, slack) is False and len(turn.sends) > least:
             return [self._missed_idle("repeat", misses.first, "such a prompt", turn)]
-        if not all(at_once):
-            self._has_several |= any(hit(trial, source) and len(trial.sends) > 2 for trial in answer.new)
-        elif len(at_once) >= ONE_CACHE_TRIALS and turn and len(turn.sends) == 2 and self._missed_with_room(cache):
-            # The same two turns hit when alone, so neither the template nor a checkpoint explains their miss.
-            if not reuses_all(turn, source, slack):
-                return []
-            if source != "usage":
-                return misses.with_room[:1]  # The counters do not tell which of the requests missed.
-            misses.with_room[-1].more = misses.unkept
-            return misses.with_room
-        return []
+        if any(hit(trial, source) and len(trial.sends) > 2 for trial in answer.new):
+            self._has_several = True  # A hit that takes several sends shows replicas with no affinity.
+        is_one_cache = all(at_once) and len(at_once) >= ONE_CACHE_TRIALS
+        # If the same two turns hit when alone, neither the template nor a checkpoint explains their miss.
+        hits_alone = turn and len(turn.sends) == 2 and reuses_all(turn, source, slack)
+        if not (is_one_cache and hits_alone and self._missed_with_room(cache)):
+            return []
+        if source != "usage":
+            return misses.with_room[:1]  # The counters do not tell which of the requests missed.
+        misses.with_room[-1].more = misses.unkept
+        return misses.with_room
 
     def _missed_idle(self, cause: str, first: Occurrence, what: str, trial: PrefixTrial) -> Occurrence:
         last = trial.sends[-1]
         cached = last.row.cached_tokens or last.counted
-        size = f" of {last.row.prompt_tokens:,} tokens" if last.row.prompt_tokens else ""
+        if last.row.prompt_tokens:
+            what += f" of {last.row.prompt_tokens:,} tokens"
+        outcome = "computed it anew each time"
+        if cached:
+            outcome = f"reused only {cached:,} of them"
         seen = (
-            f"{self._misses.count:,} requests were not seen to reuse their prefix; then {what}{size} was sent "
-            f"{len(trial.sends)} times to the idle server, which "
-            + (f"reused only {cached:,} of them" if cached else "computed it anew each time")
+            f"{self._misses.count:,} requests were not seen to reuse their prefix; then {what} was sent "
+            f"{len(trial.sends)} times to the idle server, which {outcome}"
         )
         traffic: list[SentOp] = self.view.evidence(self.view.round.sending_ended or first.at)
         return Occurrence(self._symptom(cause, seen), first.at, traffic=_joined(first.traffic or [], traffic))
@@ -230,9 +262,11 @@ class Cache(ServerCheck):
 
 def _joined(earlier: list[SentOp], later: list[SentOp]) -> list[SentOp]:
     """The traffic before the first miss holds the cause, and a replay needs the misses that followed as well."""
-    round = earlier[-1].row.round if earlier else None
-    requests = {each.row.key: each for each in (*earlier, *later) if round in (None, each.row.round)}
-    return sorted(requests.values(), key=lambda each: each.row.sent)
+    requests = [*earlier, *later]
+    if earlier:
+        requests = [request for request in requests if request.row.round == earlier[-1].row.round]
+    by_key = {request.row.key: request for request in requests}
+    return sorted(by_key.values(), key=lambda request: request.row.sent)
 
 
 def _describe(reuse: Reuse, cache: PrefixCache) -> str:

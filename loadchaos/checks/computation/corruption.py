@@ -79,6 +79,14 @@ _NOISE = "noise"
 """The cause of the warning for that."""
 
 
+def _exchange_of(reference: Reference | None) -> Exchange | None:
+    return reference.exchange if reference else None
+
+
+def _key_of(occurrence: Occurrence) -> str:
+    return occurrence.request.row.key if occurrence.request else ""
+
+
 class Corruption(ServerCheck):
     reads = (
         events.Referenced, Witnessed, events.WitnessResent, events.FollowUpEnded, events.RepeatsEnded,
@@ -103,6 +111,8 @@ class Corruption(ServerCheck):
         self._proven: dict[Sign, Symptom] = {}
         """The signs that are errors, each with a symptom of its finding."""
         self._excused: set[Sign] = set()
+        self._unreported: set[str] = set()
+        """The requests that deviated, and have so far been neither filed nor excused."""
         self._varies_alone = False
         self._doubts: dict[str, str] = {}
         """By the cause of a warning, why it keeps the run from passing."""
@@ -156,10 +166,8 @@ class Corruption(ServerCheck):
                 yield from self._take_witness(event)
             case events.WitnessResent():
                 self._conditions.learn_cache(event.trials)
-            case events.RepeatsEnded() if suspicion := self._repeating or self._next_to_repeat():
-                suspicion.asked_at_count = len(suspicion.deviants)
-                self._repeating, self.is_suspicious = None, False
-                yield from self._conclude(suspicion)
+            case events.RepeatsEnded():
+                yield from self._end_repeats()
             case events.FollowUpEnded():
                 self._follow_ups, self.is_suspicious = self._follow_ups + 1, False
             case events.WitnessesLeftOut():
@@ -183,7 +191,8 @@ class Corruption(ServerCheck):
         if witness.kind != "facts":
             return
         # A default repetition penalty, or a model that answers badly, shows in the references too.
-        if (is_recalled := recalls(witness, exchange)) is not None:
+        is_recalled = recalls(witness, exchange)
+        if is_recalled is not None:
             self._recalled.append(is_recalled)
         self._habits = with_fields(
             self._habits,
@@ -192,11 +201,11 @@ class Corruption(ServerCheck):
         )
 
     def _take_witness(self, event: Witnessed) -> Iterator[Said]:
-        request = next((each for each in reversed(self.view.traffic.ended) if each.row.key == event.key), None)
+        request = next((sent for sent in reversed(self.view.traffic.ended) if sent.row.key == event.key), None)
         if request is None or request.row.outcome != "completed":
             return
         exchange, witness = event.response.exchange(request.op, request.row), event.witness
-        reference = self._references[witness.id][1] if witness.id in self._references else None
+        _, reference = self._references.get(witness.id, (None, None))
         if reference and reference.row.replica != exchange.row.replica:
             return  # Replicas may differ in their hardware or their version.
         if self.view.windows.changed_weights(since=(reference or exchange).row.sent):
@@ -213,9 +222,8 @@ class Corruption(ServerCheck):
         elif event.company == "alone":
             self._take_repeat(event, exchange, found, limit)
         elif event.company == "load":
-            yield from self._take_under_load(
-                event, request, exchange, Reference(reference, limit) if reference else None, found
-            )
+            held_to = Reference(reference, limit) if reference else None
+            yield from self._take_under_load(event, request, exchange, held_to, found)
 
     def _take_idle(self, witness: Witness, reference: Exchange, exchange: Exchange) -> None:
         """What varies before any load is not held against the load."""
@@ -227,8 +235,9 @@ class Corruption(ServerCheck):
                 self._excused.discard(LOST_SEED)
             return
         # Repeats are held against each other, since a faulty cache may have been read by all but the reference.
-        if earlier := self._idle.get(witness.id):
-            self._idle_jumps += (deviation(earlier, exchange).shift or 0) > noise.LARGE
+        earlier = self._idle.get(witness.id)
+        if earlier and (deviation(earlier, exchange).shift or 0) > noise.LARGE:
+            self._idle_jumps += 1
         self._idle[witness.id] = exchange
         if self._idle_jumps >= _IDLE_JUMPS:
             self._excuse(LOGPROBS)
@@ -243,9 +252,12 @@ class Corruption(ServerCheck):
             yield Excused("varies-alone")
         signs = {sign: words for sign, words in found.signs.items() if sign not in self._excused | dropped}
         if not signs or dropped - {CHANGED}:
+            if any(words for sign, words in found.signs.items() if sign not in self._excused):
+                yield Excused("batching-noise")
             return
-        deviant = next((sign for sign, words in signs.items() if words), None)
-        named = self._name(reference.exchange if reference else None, exchange) if deviant else None
+        deviant, named = next((sign for sign, words in signs.items() if words), None), None
+        if deviant:
+            named = self._name(_exchange_of(reference), exchange)
         if named and any(code == named.code for code, _ in self._named):
             yield Excused("effect-of-another")
             return
@@ -260,7 +272,8 @@ class Corruption(ServerCheck):
             symptom = Symptom("corruption", deviant.cause, "", deviant.promise, signs[deviant], where="content")
             seen.occurrence = Occurrence(symptom, exchange.row.end or 0, request, exchange, reference=reference)
             seen.named = named
-            seen.words_in_common = words_in_common(reference.exchange, exchange) if reference else 0
+            if reference:
+                seen.words_in_common = words_in_common(reference.exchange, exchange)
             yield from self._deviates(seen, seen.occurrence, deviant)
 
     def _name(self, reference: Exchange | None, exchange: Exchange) -> Symptom | None:
@@ -270,36 +283,48 @@ class Corruption(ServerCheck):
 
     def _proof_of(self, sign: Sign) -> Symptom | None:
         """A symptom of the finding that a witness with this sign belongs to."""
-        return next((self._proven[each] for each in (sign, *EXPLAINED_BY.get(sign, ())) if each in self._proven), None)
+        for cause in (sign, *EXPLAINED_BY.get(sign, ())):
+            if cause in self._proven:
+                return self._proven[cause]
+        return None
 
     def _deviates(self, seen: Seen, occurrence: Occurrence, sign: Sign) -> Iterator[Said]:
         proof = self._proof_of(sign)
         # Noise changes texts too, so under another sign's finding a changed text is no further occurrence.
         if proof and (sign is not CHANGED or CHANGED in self._proven):
             occurrence.symptom = replace(proof, seen=occurrence.symptom.seen)
-            yield (occurrence)
+            yield occurrence
             yield Control(occurrence.key, needs=proven_needs(sign, self._recent))
-        if proof:
-            return
-        request = occurrence.request
-        occurrence.traffic = self.view.evidence(occurrence.at, request.row.key if request else "")
+        elif proof:
+            yield Excused("effect-of-another")
+        else:
+            self._suspect(seen, occurrence, sign)
+
+    def _suspect(self, seen: Seen, occurrence: Occurrence, sign: Sign) -> None:
+        """A deviation that no finding explains. Enough of them raise a suspicion."""
+        self._unreported.add(_key_of(occurrence))
+        occurrence.traffic = self.view.evidence(occurrence.at, _key_of(occurrence))
         if seen.witness.id in self._references:
             self._deviations[seen.witness.id, sign] += 1
         if sign.tolerated is not None and (sign is not LOGPROBS or seen.ratio > 2):
             self.is_suspicious, self.leads, self.last_lead = True, self.leads + 1, seen.witness
             self._lead_round = self.view.round.number
-        if sign not in self._suspicions and (suspicion := self._weigh(sign)):
-            self._suspicions[sign] = suspicion
+        if sign not in self._suspicions:
+            suspicion = self._weigh(sign)
+            if suspicion:
+                self._suspicions[sign] = suspicion
 
     def _weigh(self, sign: Sign) -> Suspicion | None:
-        changed, same = self._gentle[sign, True], self._gentle[sign, False]
-        share = wilson(changed, changed + same)[1] if sign.tolerated is None else sign.tolerated
+        share = sign.tolerated
+        if share is None:
+            changed, same = self._gentle[sign, True], self._gentle[sign, False]
+            _, share = wilson(changed, changed + same)
         return weigh(sign, self._recent, share, self._compared / WINDOW)
 
     def _to_repeat(self) -> list[Suspicion]:
         """The suspicions with deviants that have not been repeated yet, the most telling sign first."""
         suspicions = (self._suspicions[sign] for sign in SIGNS if sign in self._suspicions)
-        return [each for each in suspicions if len(each.deviants) > each.asked_at_count]
+        return [suspicion for suspicion in suspicions if len(suspicion.deviants) > suspicion.asked_at_count]
 
     def _next_to_repeat(self) -> Suspicion | None:
         return next(iter(self._to_repeat()), None)
@@ -339,21 +364,26 @@ class Corruption(ServerCheck):
             return
         witness, is_wrong = event.witness, bool(found.signs.get(suspicion.sign))
         if witness.id < 0 and all(seen.witness.id != witness.id for seen in suspicion.deviants):
-            suspicion.new_prompts += suspicion.sign in found.signs
-            suspicion.new_wrong += is_wrong
+            if suspicion.sign in found.signs:
+                suspicion.new_prompts += 1
+            if is_wrong:
+                suspicion.new_wrong += 1
             return
         anchor, was_wrong = suspicion.anchors.setdefault((witness.id, event.manner), (exchange, is_wrong))
         if anchor is exchange:
-            suspicion.wrong_alone[event.manner] += is_wrong and witness.id >= 0
+            if is_wrong and witness.id >= 0:
+                suspicion.wrong_alone[event.manner] += 1
             return
         suspicion.repeats += 1
         if suspicion.sign is LOST_FACT:
             # A server may word each reply anew, even alone, and still owe the facts.
-            suspicion.unrepeatable += is_wrong != was_wrong
-            return
-        habits = with_fields(self._habits, is_greedy=False, recalls=False)
-        differs = any(compare(witness, anchor, exchange, habits, limit).signs.values())
-        suspicion.unrepeatable += differs or (is_wrong and event.manner == "cold" and not was_wrong)
+            differs = is_wrong != was_wrong
+        else:
+            habits = with_fields(self._habits, is_greedy=False, recalls=False)
+            turned_wrong = event.manner == "cold" and is_wrong and not was_wrong
+            differs = turned_wrong or any(compare(witness, anchor, exchange, habits, limit).signs.values())
+        if differs:
+            suspicion.unrepeatable += 1
 
     def _excuse(self, sign: Sign) -> None:
         self._excused.add(sign)
@@ -363,41 +393,64 @@ class Corruption(ServerCheck):
             repeats_logprobs=self._habits.repeats_logprobs and sign is not LOGPROBS,
         )
 
-    def _conclude(self, suspicion: Suspicion) -> Iterator[Said]:
-        sign, repeats = suspicion.sign, suspicion.repeats
-        # Where the gauges show one engine, there is no rare replica for many repeats to find.
-        is_one_engine = self.view.gauges_show("live-gauge") and self.view.profile.target.replicas == 1
-        has_enough = repeats >= (LEAST_REPEATS if is_one_engine else suspicion.needed)
+    def _end_repeats(self) -> Iterator[Said]:
+        """The repeats excuse the suspicion or prove it. If they were too few for either, it stays."""
+        suspicion = self._repeating or self._next_to_repeat()
+        if suspicion is None:
+            return
+        suspicion.asked_at_count = len(suspicion.deviants)
+        self._repeating, self.is_suspicious = None, False
         if suspicion.varies_alone or suspicion.is_the_models_own:
-            # A server that ignores seeds, and a model that misreads a fact, show that sign and no other.
-            only_seeded = all(seen.witness.kind == "seeded" for seen in suspicion.deviants)
-            self._excuse(LOST_SEED if only_seeded else sign)
-            self._varies_alone |= not only_seeded and sign not in (LOST_FACT, CHANGED)
-            yield from [Excused("varies-alone")] * len(suspicion.deviants)
-        elif has_enough and not suspicion.new_prompts_needed:
-            agreed = (
-                f"With no other load, {repeats - suspicion.unrepeatable} of {repeats} repeats agreed with each other."
-            )
-            if suspicion.may_be_near_ties:
-                self._doubts[sign.cause] = (
-                    "greedy replies change more often under load than under gentle load, and without logprobs a fault "
-                    "cannot be told from batching noise; a server that returns logprobs would settle it"
-                )
-                yield from self._file(suspicion, "hint", f"{agreed} The texts part too late to rule out near ties.")
-            else:
-                yield from self._file(suspicion, "certain", agreed)
+            yield from self._dismiss(suspicion)
+        elif self._has_enough_repeats(suspicion):
+            yield from self._confirm(suspicion)
         else:
             return
         self._deviations.clear()
-        self._suspicions = {
-            other: still for other, still in self._suspicions.items() if other is not sign and not self._proof_of(other)
-        }
+        for sign in list(self._suspicions):
+            if sign is suspicion.sign or self._proof_of(sign):
+                del self._suspicions[sign]
+
+    def _has_enough_repeats(self, suspicion: Suspicion) -> bool:
+        needed = suspicion.needed
+        # Where the gauges show one engine, there is no rare replica for many repeats to find.
+        if self.view.gauges_show("live-gauge") and self.view.profile.target.replicas == 1:
+            needed = LEAST_REPEATS
+        return suspicion.repeats >= needed and not suspicion.new_prompts_needed
+
+    def _dismiss(self, suspicion: Suspicion) -> Iterator[Said]:
+        # A server that ignores seeds, and a model that misreads a fact, show that sign and no other.
+        if all(seen.witness.kind == "seeded" for seen in suspicion.deviants):
+            self._excuse(LOST_SEED)
+        else:
+            self._excuse(suspicion.sign)
+            if suspicion.sign not in (LOST_FACT, CHANGED):
+                self._varies_alone = True
+        self._settle(suspicion)
+        for _ in suspicion.deviants:
+            yield Excused("varies-alone")
+
+    def _confirm(self, suspicion: Suspicion) -> Iterator[Said]:
+        agreeing = suspicion.repeats - suspicion.unrepeatable
+        agreed = f"With no other load, {agreeing} of {suspicion.repeats} repeats agreed with each other."
+        if suspicion.may_be_near_ties:
+            self._doubts[suspicion.sign.cause] = (
+                "greedy replies change more often under load than under gentle load, and without logprobs a fault "
+                "cannot be told from batching noise; a server that returns logprobs would settle it"
+            )
+            yield from self._file(suspicion, "hint", f"{agreed} The texts part too late to rule out near ties.")
+        else:
+            yield from self._file(suspicion, "certain", agreed)
+
+    def _settle(self, suspicion: Suspicion) -> None:
+        self._unreported -= {_key_of(seen.occurrence) for seen in suspicion.deviants if seen.occurrence}
 
     def _file(self, suspicion: Suspicion, confidence: Confidence, control: str) -> Iterator[Said]:
         sign, wrong = suspicion.sign, suspicion.wrong_alone
         yield from self._named_deviants(suspicion, confidence)
         if any(not seen.signs for seen in suspicion.deviants):
-            if (rest := self._weigh(sign)) is None:
+            rest = self._weigh(sign)
+            if rest is None:
                 self._doubts.pop(sign.cause, None)
                 return
             suspicion.deviants, suspicion.out_of = rest.deviants, rest.out_of
@@ -407,10 +460,12 @@ class Corruption(ServerCheck):
         elif wrong["warm"]:
             control += " It stays wrong on a cache hit, so the cache holds a wrong entry."
         for seen in suspicion.deviants:
-            if occurrence := seen.occurrence:
+            occurrence = seen.occurrence
+            if occurrence:
                 occurrence.symptom = replace(occurrence.symptom, title=title, confidence=confidence)
-                yield (occurrence)
+                yield occurrence
                 self._proven[sign] = occurrence.symptom
+        self._settle(suspicion)
         counts = f"{len(suspicion.deviants)} of {suspicion.out_of + suspicion.clean_since} test requests deviated."
         yield Control(("corruption", sign.cause), f"{counts} {control}", needs=proven_needs(sign, self._recent))
 
@@ -421,12 +476,15 @@ class Corruption(ServerCheck):
             occurrence = seen.occurrence
             if occurrence is None or occurrence.exchange is None:
                 continue
-            reference = occurrence.reference.exchange if occurrence.reference else None
+            reference = _exchange_of(occurrence.reference)
             if seen.named:
                 self._note_named(seen.named)
-                yield (with_fields(occurrence, symptom=replace(seen.named, confidence=confidence)))
-            elif not (same_mark(names, reference, occurrence.exchange) or self._name(reference, occurrence.exchange)):
+                yield with_fields(occurrence, symptom=replace(seen.named, confidence=confidence))
+            elif same_mark(names, reference, occurrence.exchange) or self._name(reference, occurrence.exchange):
+                yield Excused("effect-of-another")
+            else:
                 continue
+            self._unreported.discard(_key_of(occurrence))
             seen.signs = {}
 
     def _finish(self, at: float) -> Iterator[Said]:
@@ -437,13 +495,16 @@ class Corruption(ServerCheck):
             )
             yield from self._file(suspicion, "hint", "The run ended before it could be checked with no other load.")
         self._suspicions = {}
+        for _ in self._unreported:
+            yield Excused("batching-noise")
+        self._unreported.clear()
         yield from self._doubt_if_blind(at)
 
     def _doubt_if_blind(self, at: float) -> Iterator[Said]:
         compared = [seen for seen in self._recent if seen.shift is not None]
         short = [seen for seen in compared if seen.witness.reasoning != "whole"]
         shifts = [*self.floor.usual_shifts, *(seen.shift or 0 for seen in short or compared)]
-        large = sum(shift > noise.LARGE for shift in shifts)
+        large = len([shift for shift in shifts if shift > noise.LARGE])
         share = _BLINDING_SHARE if self.floor.has_short_replies else _BLINDING_SHARE_OF_LONG
         is_blind = self.floor.limit >= noise.MOST_LIMIT and large >= max(LEAST_PROMPTS, share * len(shifts))
         if is_blind and LOGPROBS not in self._excused and not self._proof_of(LOGPROBS):
@@ -453,7 +514,7 @@ class Corruption(ServerCheck):
             )
             title, promise = "Logprobs move a great deal even under gentle load", LOGPROBS.promise
             seen = f"a likely token's logprob moved by over {noise.LARGE:.2g} in {large} of {len(shifts)} test requests"
-            yield (Occurrence(Symptom("corruption", _NOISE, title, promise, seen, "hint"), at, traffic=[]))
+            yield Occurrence(Symptom("corruption", _NOISE, title, promise, seen, "hint"), at, traffic=[])
 
     def _blind_signs(self) -> set[Sign]:
         """A text that gentle load already changes half of the time cannot show a fault."""

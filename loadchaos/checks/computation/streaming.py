@@ -1,15 +1,16 @@
 """Where a server repeats itself exactly, a streamed reply must be the same as the whole one."""
 
 from collections.abc import Iterator
+from itertools import repeat
 
 from msgspec.structs import replace
 
 from loadchaos.checks.computation.witness_named import first_new
 from loadchaos.data.coverage import Check, Coverage
-from loadchaos.data.events import Event, SentBothWays
+from loadchaos.data.events import Event, Finished, SentBothWays
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Reference, SentOp, Symptom
-from loadchaos.judge.check import Occurrence, Said, ServerCheck, covered
+from loadchaos.judge.check import Excused, Occurrence, Said, ServerCheck, covered
 from loadchaos.judge.deviation import deviation, text_of
 from loadchaos.judge.relations import same_text
 from loadchaos.judge.view import View
@@ -39,32 +40,45 @@ def _texts_differ(one: Exchange, other: Exchange) -> bool:
 
 
 class Streaming(ServerCheck):
-    reads = (SentBothWays,)
+    reads = (SentBothWays, Finished)
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
         self._compared = self._differing = self._answered = 0
+        self._has_reported = False
 
     def take(self, event: Event) -> Iterator[Said]:
-        if not isinstance(event, SentBothWays) or (verdict := differs(event)) is None:
+        if isinstance(event, SentBothWays):
+            yield from self._compare(event)
+        elif not self._has_reported:
+            # Not every prompt differed, so unlike replicas may explain those that did.
+            yield from repeat(Excused("not-lasting"), self._differing)
+
+    def _compare(self, sent: SentBothWays) -> Iterator[Said]:
+        is_different = differs(sent)
+        if is_different is None:
             return
-        whole, streamed = event.whole[0], event.streamed[0]
-        self._compared, self._differing = self._compared + 1, self._differing + verdict
-        self._answered += verdict or whole.reply.first.reached_answer
-        if not (verdict and self._differing == self._compared == PROMPTS):
-            return
+        self._compared += 1
+        if is_different:
+            self._differing += 1
+        if is_different or sent.whole[0].reply.first.reached_answer:
+            self._answered += 1
+        if self._differing == self._compared == PROMPTS:
+            self._has_reported = True
+            yield self._difference(sent.whole[0], sent.streamed[0])
+
+    def _difference(self, whole: Exchange, streamed: Exchange) -> Occurrence:
         # Where a check of single replies has a name for the difference, the other way is the control that proves it.
         for right, wrong in (whole, streamed), (streamed, whole):
             named = first_new(self.view.symptoms_of(right), self.view.symptoms_of(wrong))
             if named and named.confidence != "hint":
-                yield (Occurrence.of(replace(named, confidence="certain"), wrong))
-                return
-        texts = [clip(repr(text_of(each.reply.first)), 200) for each in (streamed, whole)]
+                return Occurrence.of(replace(named, confidence="certain"), wrong)
+        texts = [clip(repr(text_of(exchange.reply.first)), 200) for exchange in (streamed, whole)]
         title, promise = "A streamed reply differs from the whole one", "Streaming changes only how a reply is sent."
         seen = f"reasoning and content are {texts[0]} streamed, and {texts[1]} whole, each time"
         occurrence = Occurrence.of(Symptom("corruption", "stream", title, promise, seen, where="content"), streamed)
         occurrence.traffic, occurrence.reference = [SentOp(streamed.op, streamed.row)], Reference(whole, 0)
-        yield occurrence
+        return occurrence
 
     def coverage(self) -> Iterator[Coverage]:
         why_not = ""

@@ -18,6 +18,7 @@ from loadchaos.data.codes import Code
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, Examined, Pinged
 from loadchaos.data.exchange import KEY_STATUSES, Exchange, answered, clip, describe_failure, timed_out
+from loadchaos.data.excuses import Excuse
 from loadchaos.data.fatal_lines import sounds_fatal
 from loadchaos.data.finding import Key, SentOp, Symptom, may_be_a_casualty
 from loadchaos.data.questions import EndLoad, IsItAlive, Question
@@ -25,6 +26,7 @@ from loadchaos.data.wording import gist
 from loadchaos.judge.causes import BREAKER
 from loadchaos.judge.check import (
     ErrorOf,
+    Excused,
     Occurrence,
     Said,
     ServerCheck,
@@ -57,6 +59,8 @@ _UNEXPLAINED = "replica gone unexplained"
 """The cause of a `crash` that may as well be a rollout, or a broken path to a metrics page."""
 _MOST_KINDS_OF_FAILURE = 32
 """This bounds the memory of the traffic that is kept for the first failure of each kind."""
+_BREAKER_EVIDENCE = 300
+"""A breaker opens on the latest failures, so this many requests are enough to replay it."""
 _HOPELESS_FAILURES = 30
 """A load that has this many failures and no output at all is stopped."""
 _TOO_MANY_AT_ONCE = re.compile(r"(?i)concurren|parallel|in.flight|simultaneous|overload|queue|slot|busy")
@@ -106,9 +110,10 @@ class Liveness(ServerCheck):
                 self._note_failures()
             case Pinged():
                 self._take_ping(event)
+            case Examined() if self._ping and timed_out(self._ping.exchange):
+                return self._as_outage(self._silent(self._ping, event))
             case Examined() if self._ping:
-                judge = self._silent if timed_out(self._ping.exchange) else self._failing
-                return self._as_outage(judge(self._ping, event))
+                return self._as_outage(self._failing(self._ping, event))
             case events.NeverAnswered():
                 return self._as_outage(_never_answered(event, self.view))
             case events.LoadCleared():
@@ -121,11 +126,18 @@ class Liveness(ServerCheck):
                 return self._at_the_end()
         return ()
 
-    def _as_outage(self, outage: Occurrence | None) -> list[Occurrence]:
+    def _as_outage(self, outage: Occurrence | Excused | None) -> list[Said]:
+        if isinstance(outage, Excused):
+            return [outage]
         if outage is None or self._has_found_an_outage:
             return []
         outage.is_outage = self._has_found_an_outage = True
         return [outage]
+
+    def _give_up(self, rule: Excuse, obstacle: str) -> Excused:
+        """The server does not serve us, and is not to blame for that."""
+        self.obstacle = obstacle
+        return Excused(rule)
 
     def _death(self) -> Occurrence | None:
         view = self.view
@@ -135,13 +147,12 @@ class Liveness(ServerCheck):
             return self._restarted(view.gauges.restart)
         return None
 
-    def _at_the_end(self) -> list[Occurrence]:
+    def _at_the_end(self) -> list[Said]:
         view = self.view
         if self._has_found_an_outage:
             return []
         if not view.has_died:
-            missing = map(self._missing_replica, view.gauges.processes.missing)
-            return [crash for crash in missing if crash]
+            return [self._missing_replica(process) for process in view.gauges.processes.missing]
         # An interrupted run's server may have had the same signal, so an exit alone is not a crash.
         if view.failures or logs.account_of_death(view, view.lived_until):
             return self._as_outage(self._death())
@@ -190,16 +201,22 @@ class Liveness(ServerCheck):
         if self.view.traffic.in_flight and (timed_out(exchange) or exchange.row.outcome == "shed"):
             return "done"  # Our own open requests may fill the server. Their silence is judged by itself.
         if timed_out(exchange):
-            return "examine" if ping.attempt >= min(_SILENT_PINGS, tries) and self._is_hung(ping) else "retry"
-        enough = ping.attempt >= _FAILED_PINGS * tries and ping.at - ping.since > self._failing_patience_s(exchange)
-        return "examine" if enough else "retry"
+            is_enough = ping.attempt >= min(_SILENT_PINGS, tries) and self._is_hung(ping)
+        else:
+            has_lasted = ping.at - ping.since > self._failing_patience_s(exchange)
+            is_enough = ping.attempt >= _FAILED_PINGS * tries and has_lasted
+        return "examine" if is_enough else "retry"
 
     def _is_hung(self, ping: Pinged) -> bool:
         view = self.view
         if view.windows.resumed_at > ping.exchange.row.sent:
             return False
-        silent_s = ping.at - (ping.since if view.round.load_ended else min(ping.since, view.quiet_since(ping.at)))
-        return bool(view.profile.patience.first_token) or silent_s >= HANG_S
+        if view.profile.patience.first_token:
+            return True
+        silent_since = ping.since
+        if not view.round.load_ended:
+            silent_since = min(silent_since, view.quiet_since(ping.at))
+        return ping.at - silent_since >= HANG_S
 
     def _failing_patience_s(self, exchange: Exchange) -> float:
         """A refusal for overload may be right for a while, as the server drains or a rate limit's window passes."""
@@ -207,13 +224,17 @@ class Liveness(ServerCheck):
             return self.view.profile.patience.drain or BREAKER_S
         if exchange.row.outcome != "shed":
             return _FAILING_S
-        draining_s = self.view.allowance(self.view.now).release_s + _DRAIN_MARGIN_S
-        return self.view.profile.patience.drain or (_RATE_WINDOW_S if _may_be_a_rate_limit(exchange) else draining_s)
+        if self.view.profile.patience.drain:
+            return self.view.profile.patience.drain
+        if _may_be_a_rate_limit(exchange):
+            return _RATE_WINDOW_S
+        return self.view.allowance(self.view.now).release_s + _DRAIN_MARGIN_S
 
     def _take_ping(self, ping: Pinged) -> None:
         view, exchange = self.view, ping.exchange
         self._ping, self.waits_for_breaker = ping, False
-        self._idle_pings += ping.attempt == 1 and view.round.load_ended and view.round.began.number > 0
+        if ping.attempt == 1 and view.round.load_ended and view.round.began.number > 0:
+            self._idle_pings += 1
         if exchange.row.status in KEY_STATUSES:
             self.obstacle = f"the server began to refuse the key during the run ({describe_failure(exchange)})"
         if exchange.row.status == NO_CREDIT:
@@ -245,12 +266,14 @@ class Liveness(ServerCheck):
             outage.symptom = replace(outage.symptom, cause=_UNEXPLAINED, seen=seen, confidence="hint")
         return outage
 
-    def _missing_replica(self, process: Process) -> Occurrence | None:
+    def _missing_replica(self, process: Process) -> Occurrence | Excused:
         """It has crashed if a new kind of failure, or a fatal line in the log, came just as its page went."""
         view, down_at = self.view, process.down_at or 0
         lasted_s = (process.refused_at or 0) - down_at
-        if lasted_s < _FAILING_S or view.windows.allowing("cut", view.now, view.now):
-            return None
+        if lasted_s < _FAILING_S:
+            return Excused("not-lasting")
+        if view.windows.allowing("cut", view.now, view.now):
+            return Excused("action-window")
         title = f"The replica at {process.page.url} stopped answering"
         seen = f"its metrics page was refused for {lasted_s:.1f} s, and had not come back when the run ended"
         crash = self._crash(seen, title=title, not_before=process.seen_at)
@@ -264,42 +287,52 @@ class Liveness(ServerCheck):
         crash.is_outage = True
         return crash
 
-    def _failing(self, ping: Pinged, seen: Examined) -> Occurrence | None:
-        view, exchange, words = self.view, ping.exchange, describe_failure(ping.exchange)
+    def _failing(self, ping: Pinged, seen: Examined) -> Occurrence | Excused | None:
+        """What it means that every ping fails. None while a gateway's circuit breaker may yet close."""
+        exchange, words = ping.exchange, describe_failure(ping.exchange)
         code = exchange.reply.error.code if exchange.reply.error else 0
-        lasted = f"{words}, {ping.at - ping.since:.0f} s after the load stopped"
         if exchange.ending == "local":
-            self.obstacle = f"the tester cannot connect: {words}"
-        elif not exchange.row.status:
+            return self._give_up("tester-overloaded", f"the tester cannot connect: {words}")
+        if not exchange.row.status:
             return self._crash(f"it stopped answering: {words}")
-        elif self._may_be_a_breaker(exchange) and seen.health == 200:
-            title = "The gateway refuses everyone after upstream failures, while its health page says 200"
-            promise = "Once the upstream is well again, the gateway serves, or its health page says that it cannot."
-            load = [each for each in view.traffic.since(view.round.began.at) if not each.row.probe]
-            return Occurrence(Symptom("poisoned", BREAKER, title, promise, lasted), ping.since, traffic=load[-300:])
-        elif self._may_be_a_breaker(exchange) and ping.at - ping.since < _RATE_WINDOW_S:
+        if self._may_be_a_breaker(exchange) and seen.health == 200:
+            return self._stuck_breaker(ping)
+        if self._may_be_a_breaker(exchange) and ping.at - ping.since < _RATE_WINDOW_S:
             self.waits_for_breaker = True
-        elif exchange.row.outcome == "shed" and (view.baseline.shared or self._works_for_others(seen)):
-            self.obstacle = f"other clients keep the server too busy to answer ({words})"
-        elif code == 429 and (_ALLOTMENT.search(words) or exchange.retry_after > _RATE_WINDOW_S):
-            self.obstacle = f"the key's allotment is used up ({words})"
-        elif code == 429 and _may_be_a_rate_limit(exchange) and not view.profile.patience.drain:
-            self.obstacle = (
-                f"the server still refuses ({lasted}), which may be a rate limit with a longer window or a leak; "
-                "set patience.drain above the limit's window to tell them apart"
-            )
-        elif code == 429:
-            title, promise = "An idle server still refuses for overload", "An idle server has room for one request."
-            return self._outage("leak", "quota", title, promise, lasted)
-        elif code == 502 or sounds_fatal(words) or self._shows_death(seen):
+            return None
+        if exchange.row.outcome == "shed" and (self.view.baseline.shared or self._works_for_others(seen)):
+            return self._give_up("other-clients", f"other clients keep the server too busy to answer ({words})")
+        if code == 429:
+            return self._still_overloaded(ping)
+        if code == 502 or sounds_fatal(words) or self._shows_death(seen):
             return self._crash(f"every request fails ({words}); /health {_health_words(seen.health)}")
-        else:
+        title = "Every request now fails, even a small one"
+        if code == 503:
             title = "An outage: the idle server refuses every request"
-            title = title if code == 503 else "Every request now fails, even a small one"
-            return self._outage(
-                "poisoned", gist(words), title, "A request that worked at the start still works.", lasted
+        promise = "A request that worked at the start still works."
+        return self._outage("poisoned", gist(words), title, promise, _lasting_failure(ping))
+
+    def _stuck_breaker(self, ping: Pinged) -> Occurrence:
+        view = self.view
+        title = "The gateway refuses everyone after upstream failures, while its health page says 200"
+        promise = "Once the upstream is well again, the gateway serves, or its health page says that it cannot."
+        symptom = Symptom("poisoned", BREAKER, title, promise, _lasting_failure(ping))
+        load = [request for request in view.traffic.since(view.round.began.at) if not request.row.probe]
+        return Occurrence(symptom, ping.since, traffic=load[-_BREAKER_EVIDENCE:])
+
+    def _still_overloaded(self, ping: Pinged) -> Occurrence | Excused:
+        """An idle server that answers 429 has leaked its slots, unless a quota or a rate limit explains it."""
+        exchange, words = ping.exchange, describe_failure(ping.exchange)
+        if _ALLOTMENT.search(words) or exchange.retry_after > _RATE_WINDOW_S:
+            return self._give_up("key-refused", f"the key's allotment is used up ({words})")
+        if _may_be_a_rate_limit(exchange) and not self.view.profile.patience.drain:
+            return self._give_up(
+                "load-shedding",
+                f"the server still refuses ({_lasting_failure(ping)}), which may be a rate limit with a longer window "
+                "or a leak; set patience.drain above the limit's window to tell them apart",
             )
-        return None
+        title, promise = "An idle server still refuses for overload", "An idle server has room for one request."
+        return self._outage("leak", "quota", title, promise, _lasting_failure(ping))
 
     def _works_for_others(self, seen: Examined) -> bool:
         """Whether it generates for more requests than we left with it, or has done so in this round."""
@@ -322,16 +355,17 @@ class Liveness(ServerCheck):
         logged = logs.account_of_death(view, onset - _LOG_LEAD_S) is not None
         return broke_streams or unhealthy or seen.lost_a_process or logged
 
-    def _silent(self, ping: Pinged, seen: Examined) -> Occurrence | None:
+    def _silent(self, ping: Pinged, seen: Examined) -> Occurrence | Excused:
+        """What it means that no ping is answered."""
         view, after, health = self.view, seen.after, _health_words(seen.health)
         if seen.lost_a_process or logs.account_of_death(view, view.round.last_output - _LOG_LEAD_S):
             return self._crash(f"its engine is gone, and /health {health}")
         words = f"no output for {ping.at - ping.since:.0f} s with the load stopped; /health {health}"
-        words += f"; it reports {after.running:.0f} running" if after and after.running is not None else ""
+        if after and after.running is not None:
+            words += f"; it reports {after.running:.0f} running"
         if _generates(seen):
             if view.baseline.shared or self._works_for_others(seen):
-                self.obstacle = f"other clients keep the server too busy to answer ({words})"
-                return None
+                return self._give_up("other-clients", f"other clients keep the server too busy to answer ({words})")
             title = "The server is so busy for clients that left that it serves nobody"
             return self._outage("orphan", "idle", title, "A cancel frees its slot.", f"{words}, and keeps generating")
         symptom = Symptom("hang", "hang", _HANGS, "An idle server answers a small request.", words)
@@ -365,12 +399,17 @@ class Liveness(ServerCheck):
     ) -> Occurrence:
         at, log = self._onset(not_before), ""
         earliest = min(at, not_before or at, self.view.round.last_output)
-        if account := logs.account_of_death(self.view, earliest - _LOG_LEAD_S):
+        account = logs.account_of_death(self.view, earliest - _LOG_LEAD_S)
+        if account:
             logged_at, logged = account
             at, log = min(at, logged_at), clip(logged.entry.text, logs.EXCERPT_CHARS)
             cause = logs.cause_of(logged, self.view)
             title = f"The server crashed: {clip(logged.entry.line.strip(), 140)}"
         return Occurrence(Symptom("crash", cause, title, _LIVES, seen), at, log=log)
+
+
+def _lasting_failure(ping: Pinged) -> str:
+    return f"{describe_failure(ping.exchange)}, {ping.at - ping.since:.0f} s after the load stopped"
 
 
 def _health_words(status: int) -> str:

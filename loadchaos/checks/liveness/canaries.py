@@ -39,14 +39,7 @@ class Canaries(ServerCheck):
                 return symptom
         if self.view.windows.changed_weights(since=0):
             return None  # The answer was that of the first weights.
-        choice = exchange.reply.first
-        text = choice.content
-        if promises_of(exchange.op).logit_bias:
-            # A forced token also fills the reasoning, and a server may show none of that.
-            text = choice.reasoning + choice.content or answer
-        if exchange.row.outcome == "completed" and answer not in text:
-            return Symptom("degenerate", "answer", "", "", f"{clip(text, 120)!r} lacks {answer!r}", "hint")
-        return None
+        return _other_answer(exchange, answer)
 
     def take(self, event: Event) -> Iterator[Said]:
         match event:
@@ -56,7 +49,10 @@ class Canaries(ServerCheck):
                 if self.objection(event.exchange, event.answer):
                     yield Excused("action-window")
             case events.CanaryAsked():
-                self._note(event.exchange, self.objection(event.exchange, event.answer))
+                symptom = self.objection(event.exchange, event.answer)
+                self._note(event.exchange, symptom)
+                if symptom is None and _other_answer(event.exchange, event.answer):
+                    yield Excused("weights-changed")
             case events.CanaryRepeated() if self._first_wrong:
                 yield from self._confirm(self._first_wrong, event)
             case events.CanariesEnded():
@@ -68,8 +64,12 @@ class Canaries(ServerCheck):
                 self._first_wrong, self._wrong_in_a_row = None, 0
 
     def _note(self, exchange: Exchange, symptom: Symptom | None) -> None:
-        self._asked += bool(symptom) or exchange.row.outcome == "completed"
-        self._wrong_in_a_row = self._wrong_in_a_row + 1 if symptom else 0
+        if symptom or exchange.row.outcome == "completed":
+            self._asked += 1
+        if symptom:
+            self._wrong_in_a_row += 1
+        else:
+            self._wrong_in_a_row = 0
         if self._first_wrong:
             return
         if symptom:
@@ -85,8 +85,9 @@ class Canaries(ServerCheck):
         seen = (
             f"{first.symptom.seen}. Last right at {self._last_right:.1f} s, first wrong at {first.at:.1f} s, "
             f"and wrong {len(wrong)} of {len(event.exchanges)} times alone"
-            + (f" (on {', '.join(replicas)})" if replicas else "")
         )
+        if replicas:
+            seen += f" (on {', '.join(replicas)})"
         title = f"Small requests that were right at the start now come out wrong ({first.symptom.code})"
         promise = "A request that worked at the start still works."
         first.symptom = Symptom("poisoned", first.symptom.code, title, promise, seen, mark=first.symptom.mark)
@@ -101,9 +102,21 @@ class Canaries(ServerCheck):
         yield covered(STILL_RIGHT, self._asked, "" if self.view.profile.probes else "the profile has probes: false")
 
 
+def _other_answer(exchange: Exchange, answer: str) -> Symptom | None:
+    choice = exchange.reply.first
+    text = choice.content
+    if promises_of(exchange.op).logit_bias:
+        # A forced token also fills the reasoning, and a server may show none of that.
+        text = choice.reasoning + choice.content or answer
+    if exchange.row.outcome == "completed" and answer not in text:
+        return Symptom("degenerate", "answer", "", "", f"{clip(text, 120)!r} lacks {answer!r}", "hint")
+    return None
+
+
 def _is_lasting(asked: list[Exchange], wrong: list[Exchange], replicas: int) -> bool:
     """Whether some replica is wrong every time, as against all of them now and then."""
     if replicas == 1 or len(wrong) == len(asked):
         return len(wrong) >= CONFIRMATIONS
-    asked_of, wrong_on = (Counter(each.row.replica for each in some) for some in (asked, wrong))
+    asked_of = Counter(exchange.row.replica for exchange in asked)
+    wrong_on = Counter(exchange.row.replica for exchange in wrong)
     return any(name and count == asked_of[name] >= CONFIRMATIONS - 1 for name, count in wrong_on.items())

@@ -59,7 +59,7 @@ def account_of_death(view: View, since: float) -> tuple[float, Logged] | None:
     recent = [each for each in view.log if each.at >= since and each.entry.signature not in NO_DEATH]
     for first in recent:
         if _confidence(first.entry, provoked=False) == "certain":
-            tracebacks = (each for each in recent if each.at >= first.at and each.entry.kind == "traceback")
+            tracebacks = (later for later in recent if later.at >= first.at and later.entry.kind == "traceback")
             return first.at, next(tracebacks, first)
     return None
 

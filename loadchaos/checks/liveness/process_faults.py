@@ -9,7 +9,7 @@ from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, FaultWatched, ShutdownWatched
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Confidence, Symptom
-from loadchaos.judge.check import Occurrence, Said, ServerCheck, covered
+from loadchaos.judge.check import Excused, Occurrence, Said, ServerCheck, covered
 from loadchaos.judge.view import View, excerpt
 
 _NOT_INJECTED = "the run ended first, or the launched server had no process left"
@@ -32,7 +32,8 @@ def _after_kill(seen: FaultWatched) -> Iterator[Symptom]:
     waited = f"{seen.waited_s:.0f} s after the kill"
     if seen.healthy and not seen.serves:
         words = f"/health says 200 and nothing is generated, {waited}"
-        words += "" if seen.clients_ended else "; open clients got no error"
+        if not seen.clients_ended:
+            words += "; open clients got no error"
         yield _symptom(
             "crash", "/health stays green over a dead engine", "/health fails when the engine is gone.", words
         )
@@ -44,7 +45,8 @@ def _after_kill(seen: FaultWatched) -> Iterator[Symptom]:
 def _after_pause(seen: FaultWatched) -> Iterator[Symptom]:
     if seen.healthy and not seen.serves:
         words = f"/health says 200 after {seen.waited_s:.0f} s"
-        words += "" if seen.clients_ended else ", and open clients got no error"
+        if not seen.clients_ended:
+            words += ", and open clients got no error"
         yield _symptom("hang", "/health stays green over a frozen engine", "/health shows a hang.", words, "hint")
     if seen.hangs_after_resume:
         title, promise = "The server does not recover from a pause", "It serves again, or /health says that it cannot."
@@ -94,9 +96,10 @@ class ProcessFaults(ServerCheck):
     def take(self, event: Event) -> Iterator[Said]:
         if isinstance(event, FaultWatched):
             self._watched[event.fault] += 1
-            for symptom in (_after_kill if event.fault == "kill" else _after_pause)(event):
+            symptoms = _after_kill(event) if event.fault == "kill" else _after_pause(event)
+            for symptom in symptoms:
                 log = excerpt(event.log, event.at - event.waited_s)
-                yield (Occurrence(symptom, event.at, traffic=[], log=log, judges_an_action=True))
+                yield Occurrence(symptom, event.at, traffic=[], log=log, judges_an_action=True)
         elif isinstance(event, ShutdownWatched):
             yield from self._after_shutdown(event)
 
@@ -104,11 +107,14 @@ class ProcessFaults(ServerCheck):
         ignores_eos = self.view.baseline.enforces("ignore_eos")
         self._why_not["terminate"] = _UNSURE_END
         for exchange in event.exchanges:
-            # A request that is turned away before any output can be sent again elsewhere.
-            if (exchange.row.end or 0) < event.signalled_at or exchange.row.outcome == "shed":
+            if (exchange.row.end or 0) < event.signalled_at:
+                continue
+            if exchange.row.outcome == "shed":
+                yield Excused("load-shedding")  # It had no output yet, so it can be sent again elsewhere.
                 continue
             is_early = ended_early(exchange)
             if is_early and not _is_passed_off(exchange, event.control, ignores_eos=ignores_eos):
+                yield Excused("happens-alone")
                 continue
             self._watched["terminate"] += 1
             if is_early or exchange.row.outcome != "completed":

@@ -15,7 +15,7 @@ from loadchaos.data.exchange import STAGE_WORDS, Exchange
 from loadchaos.data.finding import Confidence, SentOp, Symptom
 from loadchaos.data.op import Api
 from loadchaos.data.record import Gauges
-from loadchaos.judge.check import Occurrence, Said, ServerCheck, Standing, covered
+from loadchaos.judge.check import Excused, Occurrence, Said, ServerCheck, Standing, covered
 from loadchaos.judge.gauges import KV_NOISE
 from loadchaos.judge.occupancy import sequences
 from loadchaos.judge.view import View, can_watch, excerpt
@@ -49,8 +49,8 @@ CAPACITY_RETURNS = Check("As many streams can start after a wave of cancels as b
 def departures_of(baseline: Baseline) -> tuple[Departure, ...]:
     """Each API has handlers of its own that must notice a client leave. The stage and the company are the engine's."""
     further = [api for api in conversing(baseline) if api != baseline.api]
-    plain = [each for each in DEPARTURES if not (each.early or each.beside_neighbour)]
-    return (*DEPARTURES, *(replace(each, api=api) for each in plain for api in further))
+    plain = [departure for departure in DEPARTURES if not (departure.early or departure.beside_neighbour)]
+    return (*DEPARTURES, *(replace(departure, api=api) for departure in plain for api in further))
 
 
 def _through(api: Api | None) -> str:
@@ -89,7 +89,7 @@ class Release(ServerCheck):
         super().__init__(view)
         self._judged: Counter[Check | Departure] = Counter()
         self._why_not: dict[Departure, str] = {}
-        self._orphan_in_round = 0
+        self._orphan_in_round = self._stranger_in_round = 0
         self._has_seen_an_orphan = False
         self._suspicions = Suspicions(view)
 
@@ -115,7 +115,8 @@ class Release(ServerCheck):
     def _after_load(self, held: Held | None) -> Iterator[Said]:
         view = self.view
         # A router that holds a request is at fault, but one that holds none may have left it with an engine.
-        self._judged[GOES_IDLE] += held is not None or not view.gauges.of_router
+        if held is not None or not view.gauges.of_router:
+            self._judged[GOES_IDLE] += 1
         if held is None:
             return
         title, promise = "The server keeps generating after it has answered", "Generation ends with the reply."
@@ -136,7 +137,7 @@ class Release(ServerCheck):
         if event.waited_s < event.lease_s:
             seen += f". A prefill worker may keep blocks for {event.lease_s:.0f} s; a longer patience.drain would tell"
             confidence = "hint"
-        yield (Occurrence(Symptom("leak", "kv", title, promise, seen, confidence), self._load_end()))
+        yield Occurrence(Symptom("leak", "kv", title, promise, seen, confidence), self._load_end())
 
     def _after_cancel(self, event: events.CancelWatched) -> Iterator[Said]:
         departure, row = event.departure, event.exchanges[0].row
@@ -152,8 +153,8 @@ class Release(ServerCheck):
             self._why_not[departure] = "the server's prefill is too quick for a client to leave during it"
         elif not event.outlasts_patience:
             self._why_not[departure] = (
-                "no generation is sure to run for longer than the server may take to notice; "
-                "that needs ignore_eos and a long enough context, or a shorter patience.drain"
+                "replies end too quickly to see whether a cancel frees the slot; "
+                "use a server that takes ignore_eos and has a long enough context, or set a shorter patience.drain"
             )
         else:
             self._judged[departure] += 1
@@ -172,33 +173,41 @@ class Release(ServerCheck):
 
     def _weighed(self, occurrence: Occurrence, repeat: str, newly_held: float = 0) -> Occurrence:
         """The view has already added `newly_held` to what the server holds for nobody."""
-        self._has_seen_an_orphan |= occurrence.key == ORPHAN
+        if occurrence.key == ORPHAN:
+            self._has_seen_an_orphan = True
         return self._suspicions.weigh(occurrence, repeat, held_before=self.view.gauges.stuck - newly_held)
 
     def _under_script(self, gauges: Gauges, at: float) -> Iterator[Said]:
         """A script has few clients, so the server's count can be held against ours while it runs."""
         view, number = self.view, self.view.round.number
-        # A gauge is fresh only while the engine steps, and a probe of ours would be counted in it.
-        is_fresh = at - view.round.last_output < 1 and len(view.traffic.open) == view.traffic.in_flight
-        if (
-            view.round.load_ended
-            or self._orphan_in_round == number
-            or not (is_fresh and view.gauges_show("live-gauge"))
-        ):
+        if view.round.load_ended or self._orphan_in_round == number or not self._is_gauge_fresh(at):
             return
-        allowance, busy = view.allowance(at), gauges.busy or 0
+        allowance, occupancy = view.allowance(at), view.gauges.occupancy
         within_s = allowance.release_s + gauges.lag_steps * allowance.pace_s
         if view.windows.disturbing(at - within_s, at):
             return  # A server that was stopped has had no time to notice that a client left.
-        clients = sequences(each for each in view.traffic.since(at - within_s) if not each.row.probe)
-        occupancy, excess = view.gauges.occupancy, busy - view.gauges.stuck - clients
-        leavers = [each for each in occupancy.abandoned(view.traffic) if each.row.left and each.row.round == number]
-        if 0 < excess <= sequences(leavers) and occupancy.others_at < view.round.began.at:
-            left = leavers[0]
-            seen = f"{excess:.0f} more running than there were clients in the last {within_s:.0f} s"
-            symptom = Symptom("orphan", ORPHAN[1], "The server keeps working for a client that left", _RELEASED, seen)
-            yield (Occurrence(symptom, left.row.end or 0, left))
-            self._orphan_in_round, self._has_seen_an_orphan = number, True
+        clients = sequences(request for request in view.traffic.since(at - within_s) if not request.row.probe)
+        excess = (gauges.busy or 0) - view.gauges.stuck - clients
+        abandoned = occupancy.abandoned(view.traffic)
+        leavers = [request for request in abandoned if request.row.left and request.row.round == number]
+        if excess <= 0 or not leavers:
+            return
+        if excess > sequences(leavers) or occupancy.others_at >= view.round.began.at:
+            # The gauges are read again and again, so this is counted once in a round.
+            if self._stranger_in_round != number:
+                self._stranger_in_round = number
+                yield Excused("other-clients")
+            return
+        seen = f"{excess:.0f} more running than there were clients in the last {within_s:.0f} s"
+        symptom = Symptom("orphan", ORPHAN[1], "The server keeps working for a client that left", _RELEASED, seen)
+        yield Occurrence(symptom, leavers[0].row.end or 0, leavers[0])
+        self._orphan_in_round, self._has_seen_an_orphan = number, True
+
+    def _is_gauge_fresh(self, at: float) -> bool:
+        """A gauge is fresh only while the engine steps, and a probe of ours would be counted in it."""
+        view = self.view
+        has_no_probe = len(view.traffic.open) == view.traffic.in_flight
+        return at - view.round.last_output < 1 and has_no_probe and view.gauges_show("live-gauge")
 
     def doubts(self, standing: Standing) -> Iterator[str]:
         if self._suspicions.is_open(standing):
@@ -207,23 +216,44 @@ class Release(ServerCheck):
     def coverage(self) -> Iterator[Coverage]:
         view, blind = self.view, self._why_blind()
         yield covered(GOES_IDLE, self._judged[GOES_IDLE], blind)
-        held_slots = "the server held requests for clients that had left" if view.gauges.stuck else ""
-        no_load = GOES_IDLE.why_not if view.gauges_show("kv-empties") else ""
-        yield covered(KV_RETURNS, self._judged[KV_RETURNS], blind or held_slots or no_load)
-        off = "" if view.profile.chaos.cancel else "the profile has chaos.cancel: 0"
-        off = off if APIS[view.baseline.api].generates else "the model generates no text"
-        clouded = (
-            "an orphan was found first, and its request would distort this check" if self._has_seen_an_orphan else ""
-        )
-        scripted = "" if view.profile.workloads or view.profile.mode != "load" else "the profile has only scripts"
+        yield covered(KV_RETURNS, self._judged[KV_RETURNS], blind or self._why_no_kv())
         for departure in departures_of(view.baseline):
-            needs_gauge = departure.beside_neighbour and not can_watch(view, beside_others=True)
-            no_gauge = "the server has no gauge of running requests" if needs_gauge else ""
-            why = off or blind or scripted or no_gauge or self._why_not.get(departure) or clouded
             check = Check(f"A cancel frees its slot ({describe(departure)})", "orphan", _NO_TIME)
+            why = self._why_no_cancels() or blind or self._why_no_trials() or self._why_not_left(departure)
             yield covered(check, self._judged[departure], why)
         if self._judged[CAPACITY_RETURNS] or (blind and view.profile.probes and not view.baseline.shared):
-            yield covered(CAPACITY_RETURNS, self._judged[CAPACITY_RETURNS], off or scripted)
+            why = self._why_no_cancels() or self._why_no_trials()
+            yield covered(CAPACITY_RETURNS, self._judged[CAPACITY_RETURNS], why)
+
+    # Each of these is empty if it is not the reason why something went untested.
+
+    def _why_no_kv(self) -> str:
+        if self.view.gauges.stuck:
+            return "the server held requests for clients that had left"
+        if self.view.gauges_show("kv-empties"):
+            return GOES_IDLE.why_not
+        return ""
+
+    def _why_no_cancels(self) -> str:
+        if not APIS[self.view.baseline.api].generates:
+            return "the model generates no text"
+        if not self.view.profile.chaos.cancel:
+            return "the profile has chaos.cancel: 0"
+        return ""
+
+    def _why_no_trials(self) -> str:
+        if self.view.profile.mode == "load" and not self.view.profile.workloads:
+            return "the profile has only scripts"
+        return ""
+
+    def _why_not_left(self, departure: Departure) -> str:
+        if departure.beside_neighbour and not can_watch(self.view, beside_others=True):
+            return "the server has no gauge of running requests"
+        if departure in self._why_not:
+            return self._why_not[departure]
+        if self._has_seen_an_orphan:
+            return "an orphan was found first, and its request would distort this check"
+        return ""
 
     def _why_blind(self) -> str:
         """Why the server's gauges cannot show what it holds; empty if they can."""

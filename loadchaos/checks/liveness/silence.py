@@ -51,7 +51,26 @@ class _Open:
 
     @property
     def shows_each_token(self) -> bool:
-        return self.silence.chunks > 0 and not self.silence.may_be_held_back
+        return _shows_each_token(self.silence)
+
+
+def _shows_each_token(silence: Silence) -> bool:
+    return silence.chunks > 0 and not silence.may_be_held_back
+
+
+def _patience_for_all_s(requests: list[_Open]) -> float:
+    """How long the whole server may be silent. A stream that shows each token is the best witness of that."""
+    of_streams = [request.silence.allowed_s for request in requests if request.shows_each_token]
+    if of_streams:
+        return min(of_streams)
+    return max((request.silence.allowed_s for request in requests), default=0)
+
+
+def _may_soon_be_lost(request: _Open, allowance: Allowance) -> bool:
+    """Whether it is overdue, or others have overtaken it and its patience will soon be over."""
+    silence = request.silence
+    left_s = silence.allowed_s - silence.lasted_s
+    return request.overdue or (silence.overtaken and silence.lasted_s > 1 and left_s < 2 * allowance.first_token_s)
 
 
 def stalled(silence: Silence, confidence: Confidence = "certain") -> Symptom:
@@ -122,8 +141,8 @@ class Silences(ServerCheck):
         confidence: Confidence = "certain" if self.view.profile.patience.token_gap else "hint"
         for silence, occurrence in self.suspects.values():
             if self._is_within_patience(silence):
-                continue
-            if silence.chunks:
+                yield Excused("profile-rule")
+            elif silence.chunks:
                 occurrence.symptom = starved(silence, confidence)
                 yield occurrence
             else:
@@ -140,16 +159,20 @@ class Silences(ServerCheck):
     def _stayed_silent(self, event: events.StayedSilent) -> Iterator[Said]:
         view = self.view
         # If the ping got no reply and there is no token counter, the server may only be full, so this is a warning.
-        mid_stream = any(each.chunks and not each.may_be_held_back for each in event.silences)
+        mid_stream = any(map(_shows_each_token, event.silences))
         proven = event.ping_answered or view.gauges.idle_s(view.baseline) or mid_stream
-        is_before_output = not (event.ping_answered or any(each.chunks for each in event.silences))
-        self._prompted = view.gauges.last.prompted if is_before_output and view.gauges.last else None
+        is_before_output = not (event.ping_answered or any(silence.chunks for silence in event.silences))
+        self._prompted = None
+        if is_before_output and view.gauges.last:
+            self._prompted = view.gauges.last.prompted
         for silence in event.silences:
             if self._is_within_patience(silence):
+                yield Excused("profile-rule")
                 continue
             _, occurrence = self.suspects[silence.key]
             occurrence.symptom = stalled(replace(silence, overtaken=silence.overtaken or event.ping_answered))
-            occurrence.excuse = None if proven else "waited-in-queue"
+            if not proven:
+                occurrence.excuse = "waited-in-queue"
             self._lost.append(occurrence)
             self._watched += 1
             if occurrence.request:
@@ -164,8 +187,10 @@ class Silences(ServerCheck):
                 occurrence.excuse = "long-prefill"
 
     def coverage(self) -> Iterator[Coverage]:
-        round = self.view.round
-        yield covered(KEEPS_MOVING, self._watched + (0 if round.load_ended else round.outcomes["completed"]))
+        watched = self._watched
+        if not self.view.round.load_ended:
+            watched += self.view.round.outcomes["completed"]
+        yield covered(KEEPS_MOVING, watched)
 
     def questions(self, now: float) -> Iterator[Question]:
         round = self.view.round
@@ -173,67 +198,86 @@ class Silences(ServerCheck):
             return
         self._looked_at, allowance = now, self.view.allowance(now)
         requests = self._open_requests(allowance, now)
-        overdue = [each for each in requests if each.overdue]
-        telling = [each.silence.allowed_s for each in requests if each.shows_each_token]
-        patience_s = min(telling) if telling else max((each.silence.allowed_s for each in requests), default=0)
         quiet_s = now - self.view.quiet_since(now)
-        all_silent = bool(overdue) and quiet_s > patience_s
-        nothing_else = len(overdue) == len(requests) and (bool(self.suspects) or round.sending_ended is not None)
-        new = [each for each in overdue if each.silence.key not in self.suspects]
-        if silences := [each.silence for each in new if each.silence.overtaken or all_silent or nothing_else]:
-            yield DoTheyMove(silences)
-        # A scheduler may let newer requests go first. Those it passed over get the time to be prefilled afterwards.
-        had_their_turn = any(each.silence.chunks for each in overdue) or quiet_s > allowance.backlog_s + SNAPSHOT_S
-        if overdue and (all_silent or (nothing_else and had_their_turn)):
-            yield AreTheyLost(all_silent)
-        elif self.suspects and not any(self._is_still_suspect(each, now) for each in requests):
-            yield ResumeLoad()
+        yield from self._about_overdue(requests, allowance, quiet_s, now)
         if round.sending_ended is not None and now - round.sending_ended > round.began.grace_s:
             yield from self._end_of_grace(requests, allowance, quiet_s)
+
+    def _about_overdue(
+        self, requests: list[_Open], allowance: Allowance, quiet_s: float, now: float
+    ) -> Iterator[Question]:
+        """Pause the load for new suspects. Then ask whether they are lost, or go on if they have all moved."""
+        overdue = [request.silence for request in requests if request.overdue]
+        all_silent = bool(overdue) and quiet_s > _patience_for_all_s(requests)
+        no_more_will_come = bool(self.suspects) or self.view.round.sending_ended is not None
+        nothing_else = no_more_will_come and len(overdue) == len(requests)
+        new = [silence for silence in overdue if silence.key not in self.suspects]
+        if not (all_silent or nothing_else):
+            new = [silence for silence in new if silence.overtaken]
+        if new:
+            yield DoTheyMove(new)
+        # A scheduler may let newer requests go first. Those it passed over get the time to be prefilled afterwards.
+        had_their_turn = any(silence.chunks for silence in overdue) or quiet_s > allowance.backlog_s + SNAPSHOT_S
+        if overdue and (all_silent or (nothing_else and had_their_turn)):
+            yield AreTheyLost(all_silent)
+        elif self.suspects and not any(self._is_still_suspect(request, now) for request in requests):
+            yield ResumeLoad()
 
     def still_silent(self, ping: Exchange, now: float, *, all_silent: bool) -> list[Silence]:
         """The suspects that a ping has shown to be lost, or to be waiting on a server that does nothing."""
         row, allowance = ping.row, self.view.allowance(now)
         last_output, patience = self.view.quiet_since(now), allowance.patience
-        is_hung = all_silent and last_output < row.sent
-        is_hung &= bool(patience.token_gap or patience.first_token) or now - last_output >= HANG_S
+        has_lasted = bool(patience.token_gap or patience.first_token) or now - last_output >= HANG_S
+        is_hung = all_silent and last_output < row.sent and has_lasted
         if self._is_out_of_date(now) or not (answered(ping) or is_hung):
             return []
         # The ping shows how fast the server is now, and a server that has merely slowed down loses nothing.
-        gap_s = ((row.end or 0) - row.first) / max(1, row.chunks) if row.first else 0
-        requests = self._open_requests(replace(allowance, gap_s=max(gap_s, allowance.gap_s)), now)
-        return [each.silence for each in requests if each.overdue and each.silence.key in self.suspects]
+        if row.first:
+            gap_s = ((row.end or 0) - row.first) / max(1, row.chunks)
+            allowance = replace(allowance, gap_s=max(gap_s, allowance.gap_s))
+        overdue = [request.silence for request in self._open_requests(allowance, now) if request.overdue]
+        return [silence for silence in overdue if silence.key in self.suspects]
 
     def _is_out_of_date(self, now: float) -> bool:
         """While a worker or the supervisor is paused, streams go on that nobody reports."""
         return any(now - at > events.PAUSE_S for at in self.view.round.reported_at.values())
 
     def _open_requests(self, allowance: Allowance, now: float) -> list[_Open]:
-        traffic, found = self.view.traffic, []
-        # No request can be overdue sooner, and reading the bodies of ten thousand requests twice a second is dear.
-        soonest_s = min(allowance.first_token_s, allowance.token_gap_s, 1)
         counts_from = self.view.windows.silence_counts_from(now)
-        for key, request in traffic.open.items():
-            if request.row.probe:
-                continue
-            headway = self.view.round.headway(key)
-            allowed_s = allowance.token_gap_s if headway else allowance.first_token_s
-            since = allowance.last_progress(headway) if headway else request.row.sent
-            unseen_s = allowance.unseen_generation_s(request.op) if now - since > soonest_s / 2 else 0
-            since = headway.last if headway and unseen_s else since
-            allowed_s += unseen_s if allowance.idle_s < allowed_s else 0
-            is_the_profiles = allowance.patience.token_gap if headway else allowance.patience.first_token
-            allowed_s = allowed_s * (1 if is_the_profiles else self._lenience) + (SNAPSHOT_S if headway else 0)
-            since = max(since, counts_from)
-            overtaken = traffic.newest_served > since + SNAPSHOT_S
-            silence = Silence(key, now - since, allowed_s, headway.chunks if headway else 0, bool(unseen_s), overtaken)
-            found.append(_Open(request, silence))
-        return found
+        load = (request for request in self.view.traffic.open.values() if not request.row.probe)
+        return [_Open(request, self._silence_of(request, allowance, counts_from, now)) for request in load]
 
-    def _is_still_suspect(self, each: _Open, now: float) -> bool:
+    def _silence_of(self, request: SentOp, allowance: Allowance, counts_from: float, now: float) -> Silence:
+        """How long an open request has been silent, and how long it may be."""
+        headway = self.view.round.headway(request.row.key)
+        if headway:
+            chunks, since = headway.chunks, allowance.last_progress(headway)
+            allowed_s, profiles_limit_s = allowance.token_gap_s, allowance.patience.token_gap
+        else:
+            chunks, since = 0, request.row.sent
+            allowed_s, profiles_limit_s = allowance.first_token_s, allowance.patience.first_token
+        # No request can be overdue sooner, and reading the bodies of ten thousand requests twice a second is dear.
+        unseen_s = 0.0
+        if now - since > min(allowance.first_token_s, allowance.token_gap_s, 1) / 2:
+            unseen_s = allowance.unseen_generation_s(request.op)
+        if headway and unseen_s:
+            since = headway.last
+        if allowance.idle_s < allowed_s:
+            allowed_s += unseen_s
+        if not profiles_limit_s:
+            allowed_s *= self._lenience
+        if headway:
+            allowed_s += SNAPSHOT_S
+        since = max(since, counts_from)
+        overtaken = self.view.traffic.newest_served > since + SNAPSHOT_S
+        return Silence(request.row.key, now - since, allowed_s, chunks, bool(unseen_s), overtaken)
+
+    def _is_still_suspect(self, request: _Open, now: float) -> bool:
         """Only progress clears a suspect. Patience that has grown since does not."""
-        suspect = self.suspects.get(each.silence.key)
-        return suspect is not None and (each.overdue or each.silence.lasted_s > now - suspect[1].at)
+        if request.silence.key not in self.suspects:
+            return False
+        _, occurrence = self.suspects[request.silence.key]
+        return request.overdue or request.silence.lasted_s > now - occurrence.at
 
     def _end_of_grace(self, requests: list[_Open], allowance: Allowance, quiet_s: float) -> Iterator[Question]:
         """The round's grace is over, so its clients leave, with two exceptions.
@@ -241,17 +285,13 @@ class Silences(ServerCheck):
         If all streams have just stopped, all stay until that turns out to be a prefill, a freeze or a hang. And a
         request that others have overtaken stays if its patience will soon be over, since it may be lost.
         """
-        if quiet_s > SNAPSHOT_S + 10 * self.view.baseline.gap_s and any(
-            each.shows_each_token or (quiet_s < 3 * FREEZE_S and promises_of(each.request.op).streamed)
-            for each in requests
-        ):
-            return
-
-        def is_telling(each: _Open) -> bool:
-            left_s = each.silence.allowed_s - each.silence.lasted_s
-            return each.overdue or (
-                each.silence.overtaken and each.silence.lasted_s > 1 and left_s < 2 * allowance.first_token_s
-            )
-
-        others = [each.silence.key for each in requests if not is_telling(each)]
-        yield EndLoad(others if len(others) < len(requests) else None)
+        if quiet_s > SNAPSHOT_S + 10 * self.view.baseline.gap_s:
+            may_be_a_freeze = quiet_s < 3 * FREEZE_S
+            for waiting in requests:
+                if waiting.shows_each_token or (may_be_a_freeze and promises_of(waiting.request.op).streamed):
+                    return
+        leaving = [request.silence.key for request in requests if not _may_soon_be_lost(request, allowance)]
+        if len(leaving) < len(requests):
+            yield EndLoad(leaving)
+        else:
+            yield EndLoad(None)

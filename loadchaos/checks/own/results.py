@@ -65,7 +65,7 @@ class Own(ServerCheck):
             title, promise = f"A reply failed your check {failure.check}", f"{failure.check} passes."
             symptom = Symptom("slo", f"check {failure.check}", title, promise, failure.words, check=name)
             # A replay runs none of a team's checks, so the finding has no traffic to send again.
-            yield (Occurrence.of(symptom, failure.exchange, traffic=[]))
+            yield Occurrence.of(symptom, failure.exchange, traffic=[])
 
     def coverage(self) -> Iterator[Coverage]:
         for name, counts in self._checks.items():

@@ -26,8 +26,14 @@ _SLACK_S = 0.5
 _MOST_KEPT, _MOST_EXAMINED = 1000, 20
 
 
+def _scales_like_prefill(trial: SentBeside) -> bool:
+    """The baseline's short prompt may understate the cost of a long one, so a pause that scales like prefill is one."""
+    gap_s, (low, high) = trial.bystander.longest_gap, _PREFILL_LIKE
+    return trial.half_gap_s is not None and low * gap_s <= trial.half_gap_s <= high * gap_s
+
+
 class Freezes(ServerCheck):
-    reads = (events.RoundBegan, events.Flowed, events.LoadResumed, SentBeside)
+    reads = (events.RoundBegan, events.Flowed, events.LoadResumed, events.LoadEnded, SentBeside)
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
@@ -54,6 +60,13 @@ class Freezes(ServerCheck):
                 if self._confirmed == CONFIRMATIONS:
                     self._is_proven = True
                     yield from self._file(event)
+            case SentBeside():
+                yield Excused("long-prefill" if _scales_like_prefill(event) else "not-lasting")
+            case events.LoadEnded():
+                for start, end in self._longest_standstills():
+                    newcomers = self._newcomers(start, end)
+                    if newcomers and end - start <= self._explained_s(newcomers):
+                        yield Excused("long-prefill")
 
     def _note_standstill(self, start: float, end: float) -> Iterator[Said]:
         if self.view.windows.disturbing(start, end):
@@ -63,10 +76,7 @@ class Freezes(ServerCheck):
 
     def froze(self, trial: SentBeside) -> bool:
         suspect = SentOp(trial.suspect.op, trial.suspect.row, trial.size, cost_of(trial.suspect.op, trial.size))
-        gap_s, (low, high) = trial.bystander.longest_gap, _PREFILL_LIKE
-        # The baseline's short prompt may understate the cost of a long one, so a pause that scales like prefill is one.
-        is_prefill = trial.half_gap_s is not None and low * gap_s <= trial.half_gap_s <= high * gap_s
-        return gap_s > self._explained_s([suspect]) and not is_prefill
+        return trial.bystander.longest_gap > self._explained_s([suspect]) and not _scales_like_prefill(trial)
 
     def _file(self, trial: SentBeside) -> Iterator[Said]:
         seen = (
@@ -77,27 +87,36 @@ class Freezes(ServerCheck):
         symptom = Symptom("slowdown", "freeze", "One request freezes all the others", promise, seen)
         suspect = SentOp(trial.suspect.op, trial.suspect.row, trial.size)
         traffic = [SentOp(trial.bystander.op, trial.bystander.row), suspect]
-        yield (Occurrence(symptom, suspect.row.sent, suspect, trial.suspect, traffic))
+        yield Occurrence(symptom, suspect.row.sent, suspect, trial.suspect, traffic)
 
     def coverage(self) -> Iterator[Coverage]:
-        probes = self.view.profile.probes
-        yield covered(
-            NO_FREEZE, len(self._rounds_with_streams) * probes, "" if probes else "the profile has probes: false"
-        )
+        if self.view.profile.probes:
+            yield covered(NO_FREEZE, len(self._rounds_with_streams))
+        else:
+            yield covered(NO_FREEZE, 0, "the profile has probes: false")
 
     def questions(self, now: float) -> Iterator[Question]:
         """About the longest standstill that no prefill explains, and the largest request that came just before it."""
         if not self.view.round.load_ended or self._is_proven:
             return
-        for start, end in sorted(self._standstills, key=lambda span: span[0] - span[1])[:_MOST_EXAMINED]:
-            around = [each for each in self.view.traffic.since(start - _SLACK_S) if each.row.sent < start + _SLACK_S]
-            waiting = (each for each in around if (each.row.end or end) > end - _SLACK_S)
-            newcomers = [each for each in around if (each.row.first or end) > start]
-            is_unexplained = newcomers and end - start > self._explained_s(newcomers)
-            if is_unexplained and any(promises_of(each.op).streamed for each in waiting):
+        for start, end in self._longest_standstills():
+            newcomers = self._newcomers(start, end)
+            if newcomers and end - start > self._explained_s(newcomers):
                 # Parsing and decoding a body take time by its bytes, however few tokens it comes to.
-                yield DoesItFreezeOthers(max(newcomers, key=lambda each: each.size), end - start)
+                yield DoesItFreezeOthers(max(newcomers, key=lambda request: request.size), end - start)
                 return
+
+    def _longest_standstills(self) -> list[tuple[float, float]]:
+        return sorted(self._standstills, key=lambda span: span[1] - span[0], reverse=True)[:_MOST_EXAMINED]
+
+    def _newcomers(self, start: float, end: float) -> list[SentOp]:
+        """The requests that had no output yet when a standstill began. Empty if no stream waited through it."""
+        recent = self.view.traffic.since(start - _SLACK_S)
+        around = [request for request in recent if request.row.sent < start + _SLACK_S]
+        waiting = (request for request in around if (request.row.end or end) > end - _SLACK_S)
+        if not any(promises_of(request.op).streamed for request in waiting):
+            return []
+        return [request for request in around if (request.row.first or end) > start]
 
     def _explained_s(self, requests: list[SentOp]) -> float:
         baseline = self.view.baseline

@@ -65,8 +65,8 @@ class Memory:
         if len(self.readings) < repeats.ROUNDS:
             return None
         (began, first), (ended, last) = self.readings[0], self.readings[-1]
-        pauses = sum(after <= before for (_, before), (_, after) in pairwise(self.readings))
-        return _Repeated(ended - began, last - first, is_steady=pauses <= 1)
+        pauses = [after for (_, before), (_, after) in pairwise(self.readings) if after <= before]
+        return _Repeated(ended - began, last - first, is_steady=len(pauses) <= 1)
 
     def _verdict(self, rise: Rise) -> tuple[Symptom | None, bool]:
         """The symptom, if any, and whether the suspicion is still open."""

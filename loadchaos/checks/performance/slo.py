@@ -1,4 +1,4 @@
-"""What the profile demands: its thresholds, and the features that it requires."""
+"""The profile's service level objectives: the thresholds in `slo`, and the features in `require`."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -30,7 +30,11 @@ class Threshold:
 
     @property
     def is_missed(self) -> bool:
-        return self.value is not None and (self.value < self.limit if self.is_floor else self.value > self.limit)
+        if self.value is None:
+            return False
+        if self.is_floor:
+            return self.value < self.limit
+        return self.value > self.limit
 
     @property
     def words(self) -> str:
@@ -41,12 +45,17 @@ class Threshold:
         return Symptom("slo", self.name, self.words, promise, self.form.format(self.value))
 
 
+def _scope(slo: Slo) -> str:
+    return f" of {slo.workload}" if slo.workload else ""
+
+
 def thresholds(slo: Slo, tally: Tally, seconds: float) -> Iterator[Threshold]:
     """Each threshold that is set, with the figure that it is held against."""
-    scope = f" of {slo.workload}" if slo.workload else ""
+    scope = _scope(slo)
     for name in ("ttft", "itl", "tpot", "e2e"):
         for percentile in Limits.__struct_fields__:
-            if (limit := getattr(getattr(slo, name), percentile)) is not None:
+            limit = getattr(getattr(slo, name), percentile)
+            if limit is not None:
                 times, percent = getattr(tally, name), float(percentile[1:])
                 value, median = histogram.percentile_s(times, percent), histogram.percentile_s(times, 50)
                 yield Threshold(f"{name} {percentile}{scope}", limit, value, "{:.4g} s", False, percent, median)
@@ -60,7 +69,7 @@ def thresholds(slo: Slo, tally: Tally, seconds: float) -> Iterator[Threshold]:
             yield Threshold(name + scope, limit, part / whole if whole else None, form, is_floor)
 
 
-class Demands(ServerCheck):
+class Slos(ServerCheck):
     reads = (
         events.BaselineEnded,
         events.Learned,
@@ -108,8 +117,10 @@ class Demands(ServerCheck):
 
     def _miss(self, threshold: Threshold, at: float) -> Occurrence:
         miss, own_cause = Occurrence(threshold.symptom(), at, traffic=[]), self._own_cause(threshold)
-        if own_cause:
-            miss.excuse = "tester-paused" if own_cause == "pause" else "tester-overloaded"
+        if own_cause == "pause":
+            miss.excuse = "tester-paused"
+        elif own_cause:
+            miss.excuse = "tester-overloaded"
         return miss
 
     def _tally(self, workload: str) -> Tally:
@@ -152,7 +163,7 @@ class Demands(ServerCheck):
                 found = baseline.features[name]
                 title, seen = f"The required feature {name} is missing", f"{found.support}: {found.why}"
                 symptom = Symptom("slo", f"require {name}", title, f"{name} is enforced.", seen)
-                yield (Occurrence(symptom, at, traffic=[]))
+                yield Occurrence(symptom, at, traffic=[])
 
     def _thresholds(self) -> Iterator[Threshold]:
         if self._final is not None:
@@ -163,7 +174,7 @@ class Demands(ServerCheck):
             if self.view.profile.mode != "capacity":
                 yield from thresholds(slo, self._tally(slo.workload), self._load_seconds)
             if slo.min_cache_hit_rate is not None:
-                name = "cache hit rate" + (f" of {slo.workload}" if slo.workload else "")
+                name = f"cache hit rate{_scope(slo)}"
                 rate = self._cache.load_hit_rate(slo.workload)
                 # First-token times can only prove hits, so an estimate below the threshold shows nothing.
                 if self._cache.source(slo.workload) == "times" and (rate or 0) < slo.min_cache_hit_rate:
@@ -188,7 +199,9 @@ class Demands(ServerCheck):
         if self._has_baseline:
             for name in self._unprobed:
                 yield f"the required feature {name} was never probed; that takes a run whose `require` names it"
-        for threshold in self._thresholds() if self._is_complete else ():
+        if not self._is_complete:
+            return
+        for threshold in self._thresholds():
             if threshold.value is None:
                 yield f"the threshold on {threshold.name} could not be checked: no request measured it"
             elif threshold.is_missed and self._own_cause(threshold):

@@ -15,6 +15,7 @@ from loadchaos.data.exchange import Outcome
 from loadchaos.data.excuses import Excuse
 from loadchaos.data.questions import IsItALeak, Question
 from loadchaos.judge.check import (
+    Excused,
     Occurrence,
     Said,
     ServerCheck,
@@ -106,7 +107,7 @@ class Soak(ServerCheck):
                 yield from self._judge(self._references)
                 self._references = []
                 for symptom, at in self._memory.symptoms():
-                    yield (Occurrence(symptom, at, traffic=[]))
+                    yield Occurrence(symptom, at, traffic=[])
 
     def _end_round(self, event: events.RoundEnded) -> Iterator[Said]:
         view, profile = self.view, self.view.profile
@@ -150,6 +151,8 @@ class Soak(ServerCheck):
         memory = self._memory_rise(series)
         if memory:
             self._memory.rises.append(memory)
+        elif _has_levelled_off(trend.rise(series, "memory")):
+            yield Excused("not-lasting")
 
     def _memory_rise(self, series: list[trend.Reading]) -> trend.Rise | None:
         """A night follows up a small rise too, since a short night gives a leak little time."""
@@ -166,10 +169,13 @@ class Soak(ServerCheck):
                 elif not rise.began_early:
                     _excuse(growth, _BEGAN_LATE)
                 yield growth
+            elif _has_levelled_off(rise):
+                yield Excused("not-lasting")
 
     def _judge_speed(self, series: list[trend.Reading]) -> Iterator[Said]:
         """At most one finding, as the three speeds share their causes."""
-        rises = [rise for name in trend.SPEEDS if (rise := trend.rise(series, name)) and rise.is_large]
+        measured = (trend.rise(series, name) for name in trend.SPEEDS)
+        rises = [rise for rise in measured if rise and rise.is_large]
         if not rises:
             return
         lasting = [rise for rise in rises if rise.began_early and rise.goes_on]
@@ -234,6 +240,10 @@ class Soak(ServerCheck):
             for name, missed in _MISSED_IF_BLIND.items():
                 if not self._judged[name]:
                     yield f"This night could not have found {missed}: {self._why_unjudged(name)}."
+
+
+def _has_levelled_off(rise: trend.Rise | None) -> bool:
+    return rise is not None and rise.is_large and not rise.goes_on
 
 
 def _excuse(occurrence: Occurrence, why: str) -> None:

@@ -57,10 +57,12 @@ class Case(Struct, gc=False):
             return False
         return bool(choice.reasoning or choice.think_tags) or choice.is_bare_header or self.may_think
 
+    def request_holds(self, text: str) -> bool:
+        return json.dumps(text, ensure_ascii=False)[1:-1] in json.dumps(self.exchange.op.body, ensure_ascii=False)
+
     def may_have_copied(self, text: str) -> bool:
         """Whether this suspicious text stands anywhere in the request. If so, that counts as an excuse."""
-        in_json = json.dumps(text, ensure_ascii=False)[1:-1]
-        if in_json not in json.dumps(self.exchange.op.body, ensure_ascii=False):
+        if not self.request_holds(text):
             return False
         self.excuse("in-the-prompt")
         return True

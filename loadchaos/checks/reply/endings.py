@@ -1,5 +1,6 @@
 """The API's rules for the end of a complete reply."""
 
+from loadchaos.apis import DEFAULT
 from loadchaos.checks.reply.case import NO_REPLY, Case, Checks, Result
 from loadchaos.data.codes import Code
 from loadchaos.data.exchange import EARLY_FINISHES, clip
@@ -46,7 +47,8 @@ def _unusual_finish(finish: str | None) -> Symptom:
 
 def _missing_done(case: Case) -> list[Symptom]:
     if "sends-done" not in case.baseline.habits:
-        case.excuse("seen-at-baseline")
+        if case.exchange.op.api == DEFAULT:  # Messages and Responses have no [DONE] to miss.
+            case.excuse("seen-at-baseline")
         return []
     promise = "A stream ends with [DONE], as this server's did at the start."
     seen = case.exchange.trouble or "no [DONE]"

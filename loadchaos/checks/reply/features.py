@@ -55,12 +55,12 @@ class Features(ServerCheck):
         self._coverage.append(_coverage(name, event, found, of_model))
         for exchange in event.refused:
             for symptom in view.symptoms_of(exchange):
-                yield (Occurrence.of(_refused_in_one_shape(symptom, event, exchange), exchange))
+                yield Occurrence.of(_refused_in_one_shape(symptom, event, exchange), exchange)
         if name == "stop" and APIS[api or baseline.api].has_stops and not baseline.enforces(event.name):
             confidence: Confidence = "certain" if "stop" in view.profile.require else "hint"
             for exchange in event.exchanges:
                 for symptom in _ignored_stops(exchange, confidence, of_model):
-                    yield (Occurrence.of(symptom, exchange))
+                    yield Occurrence.of(symptom, exchange)
 
     def coverage(self) -> list[Coverage]:
         return self._coverage

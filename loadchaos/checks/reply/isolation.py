@@ -18,7 +18,8 @@ NAN_RUN = "!!!"
 def _no_foreign_marker(case: Case) -> Result:
     for where, text, _ in case.texts:
         for found in markers_in(text):
-            if not case.may_have_copied(found):
+            # A request's own marker is the answer that it asks for, so it needs no excuse.
+            if not case.request_holds(found):
                 title = "A reply holds another request's marker"
                 promise = "Nothing of one request reaches another's reply."
                 return [Symptom("cross-talk", "marker", title, promise, around(text, found), where=where, mark=found)]

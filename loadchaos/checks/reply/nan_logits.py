@@ -148,7 +148,7 @@ def _neighbour_evidence(peers: list[SentOp], failed_keys: set[str], traffic: lis
 
 def _overlapping(requests: list[SentOp], neighbours: list[SentOp]) -> list[SentOp]:
     """The requests that were open while any of the neighbours was."""
-    spans = sorted((each.row.sent, each.row.end or inf) for each in neighbours)
+    spans = sorted((neighbour.row.sent, neighbour.row.end or inf) for neighbour in neighbours)
     starts, latest_ends = [start for start, _ in spans], list(accumulate((end for _, end in spans), max))
     overlapping = []
     for request in requests:

@@ -11,6 +11,7 @@ from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event
 from loadchaos.data.exchange import KEY_STATUSES, STAGE_WORDS, Row
 from loadchaos.data.op import Op
+from loadchaos.data.profile import Workload
 from loadchaos.judge.check import Measurements, Said, ServerCheck, Standing, covered
 from loadchaos.judge.view import View
 from loadchaos.traffic.ingredients import took_effect
@@ -37,10 +38,20 @@ class _Counts:
     def why_unjudged(self) -> str:
         if not self.uncancelled:
             return "every request of it was cancelled, or invalid on purpose; send more, or lower chaos.cancel"
-        return "all ended too soon; raise its max_tokens" if self.completed else "all were refused or failed"
+        if self.completed:
+            return "all ended too soon; raise its max_tokens"
+        return "all were refused or failed"
+
+    def add(self, row: Row, *, is_valid: bool) -> None:
+        if is_valid and row.outcome != "cancelled":
+            self.uncancelled += 1
+        if is_valid and row.outcome == "completed":
+            self.completed += 1
+        if row.judged:
+            self.judged += 1
 
 
-class Earned(ServerCheck):
+class TrafficCoverage(ServerCheck):
     reads = (events.Ended, events.Planned, events.Scraped, events.RoundEnded)
 
     def __init__(self, view: View) -> None:
@@ -65,44 +76,68 @@ class Earned(ServerCheck):
                 self._count(self.view.traffic.ended[-1].op, event.row)
             case events.Planned():
                 self._omitted |= dict(line.partition(": ")[::2] for line in event.omitted)
-                self._hunted, self._load_began = event.ingredients or self._hunted, self._load_began or event.at
-                self._fitted = self._fitted if event.workloads is None else event.workloads
+                self._hunted = event.ingredients or self._hunted
+                self._load_began = self._load_began or event.at
+                if event.workloads is not None:
+                    self._fitted = event.workloads
         return ()
 
     def _count(self, op: Op, row: Row) -> None:
-        self._statuses[row.status] += op.expect.status != row.status  # A refusal that `expect` asks for is no doubt.
-        if op.tags and self.view.round.began.kind != "gateway":
+        kind = self.view.round.began.kind
+        if op.expect.status != row.status:  # A refusal that `expect` asks for is no doubt.
+            self._statuses[row.status] += 1
+        if op.tags and kind != "gateway":
             self._uses.update(without_unproven_adapters(set(took_effect(op, row)), op, self.view.baseline))
         if row.left:
             self._left[row.left] += 1
-        # A refusal that the user's `expect` asks for is a checked reply. One that our own ingredient asked for is not.
-        is_valid = row.judged or not (op.expect.invalid or (op.expect.may_refuse and row.outcome == "completed"))
+        is_valid = self._is_valid(op, row)
+        if is_valid:
+            self._valid += 1
+        if is_valid and row.outcome == "failed":
+            self._failed += 1
+        self._all.add(row, is_valid=is_valid)
+        if kind not in ("hunt", "gateway", "recheck"):
+            self._workloads[row.workload].add(row, is_valid=is_valid)
+
+    def _is_valid(self, op: Op, row: Row) -> bool:
+        """Whether the server owed this request an answer."""
         if row.outcome in ("failed", "shed") and self.view.windows.allowing_failure(row):
-            is_valid = False  # Its loss was our doing, like a cancel's.
-        self._valid += is_valid
-        self._failed += is_valid and row.outcome == "failed"
-        in_hunt = self.view.round.began.kind in ("hunt", "gateway", "recheck")
-        for counts in (self._all,) if in_hunt else (self._all, self._workloads[row.workload]):
-            counts.uncancelled += is_valid and row.outcome != "cancelled"
-            counts.completed += is_valid and row.outcome == "completed"
-            counts.judged += row.judged
+            return False  # Its loss was our doing, like a cancel's.
+        # A refusal that the user's `expect` asks for is a checked reply. One that our own ingredient asked for is not.
+        return row.judged or not (op.expect.invalid or (op.expect.may_refuse and row.outcome == "completed"))
 
     def coverage(self) -> Iterator[Coverage]:
-        profile = self.view.profile
-        workloads = profile.workloads if profile.mode != "hunt" else []
-        steps = [step.workload or script.name for script in profile.scripts for step in script.requests]
-        for name in sorted({*(each.name for each in workloads), *steps, *self._workloads}):
-            why = "none of its requests was sent; run for longer, or raise its weight"
+        yield from self._of_workloads()
+        if not self.view.profile.upstream.port:
+            yield from self._of_cancels()
+        yield from self._of_ingredients()
+
+    @property
+    def _asked_workloads(self) -> list[Workload]:
+        """A hunt sends its ingredients in their place."""
+        if self.view.profile.mode == "hunt":
+            return []
+        return self.view.profile.workloads
+
+    def _of_workloads(self) -> Iterator[Coverage]:
+        names = {workload.name for workload in self._asked_workloads} | set(self._workloads)
+        for script in self.view.profile.scripts:
+            names.update(step.workload or script.name for step in script.requests)
+        for name in sorted(names):
+            judged, why = 0, "none of its requests was sent; run for longer, or raise its weight"
             if name in self._workloads:
-                why = self._workloads[name].why_unjudged
+                judged, why = self._workloads[name].judged, self._workloads[name].why_unjudged
             elif self._fitted is not None and name not in self._fitted:
                 why = "the server does not take what it sends"
-            judged = self._workloads[name].judged if name in self._workloads else 0
             yield covered(Check(f"Replies of the workload {name}", "server-error", why), judged)
-        for stage, words in () if profile.upstream.port else STAGE_WORDS.items():
-            why = "no client left at that point" if profile.chaos.cancel else "the profile has chaos.cancel: 0"
+
+    def _of_cancels(self) -> Iterator[Coverage]:
+        why = "no client left at that point" if self.view.profile.chaos.cancel else "the profile has chaos.cancel: 0"
+        for stage, words in STAGE_WORDS.items():
             yield covered(Check(f"The server survives clients that leave {words}", "crash", why), self._left[stage])
-        asked = (name for each in workloads for name, share in each.ingredients.items() if share)
+
+    def _of_ingredients(self) -> Iterator[Coverage]:
+        asked = [name for workload in self._asked_workloads for name, share in workload.ingredients.items() if share]
         for name in dict.fromkeys([*self._hunted, *asked, *self._omitted]):
             why = self._omitted.get(name, "no request with it got far enough for it to act; it needs a longer run")
             uses = self._uses[name]
@@ -117,7 +152,7 @@ class Earned(ServerCheck):
         uses = [min(self._uses[name], _USES_IN_A_FULL_HUNT) for name in self._hunted]
         done, wanted = sum(uses), _USES_IN_A_FULL_HUNT * len(uses)
         if 0 < done < 0.75 * wanted:
-            tried, minutes = sum(count > 0 for count in uses), (self.view.now - self._load_began) / 60
+            tried, minutes = len(uses) - uses.count(0), (self.view.now - self._load_began) / 60
             yield (
                 f"This hunt checked only {self._all.judged:,} replies, and tried {tried} of its {len(self._hunted)} "
                 f"ways to vary a request. To try each {_USES_IN_A_FULL_HUNT} times would take this server "
@@ -125,18 +160,20 @@ class Earned(ServerCheck):
             )
 
     def doubts(self, standing: Standing) -> Iterator[str]:
+        wrong_key, no_credit = sum(self._statuses[status] for status in KEY_STATUSES), self._statuses[NO_CREDIT]
+        if wrong_key:
+            yield f"{wrong_key:,} requests were refused for their key (401 or 403)"
+        if no_credit:
+            yield f"{no_credit:,} requests were refused because the key's credit ran out ({NO_CREDIT})"
+        finished, has_error = self.view.finished, any(finding.severity == "error" for finding in standing.findings)
+        if finished and finished.complete and not has_error:
+            yield from self._too_little_for_a_pass(standing)
+
+    def _too_little_for_a_pass(self, standing: Standing) -> Iterator[str]:
         view, counts = self.view, self._all
-        if refused := sum(self._statuses[status] for status in KEY_STATUSES):
-            yield f"{refused:,} requests were refused for their key (401 or 403)"
-        if refused := self._statuses[NO_CREDIT]:
-            yield f"{refused:,} requests were refused because the key's credit ran out ({NO_CREDIT})"
-        if not (view.finished and view.finished.complete):
-            return
-        if any(finding.severity == "error" for finding in standing.findings):
-            return
-        for name, each in sorted(self._workloads.items()):
-            if each.uncancelled >= _ENOUGH_FOR_A_WORKLOAD and not each.judged:
-                yield f"no reply of {name} could be checked: {each.why_unjudged}"
+        for name, workload in sorted(self._workloads.items()):
+            if workload.uncancelled >= _ENOUGH_FOR_A_WORKLOAD and not workload.judged:
+                yield f"no reply of {name} could be checked: {workload.why_unjudged}"
         if not self._valid:
             yield "nothing was tested: the load had no valid request"
         elif view.profile.mode == "hunt" and not counts.uncancelled:
