@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from loadchaos import apis
 from loadchaos.apis.request import Request, Turn
-from loadchaos.checks.cache.hits import hit, hit_source, learned, reuses_all, wait_s
+from loadchaos.checks.cache.hits import hit, hit_source, learned, queried_between, reuses_all, wait_s
 from loadchaos.checks.cache.misses import ONE_CACHE_TRIALS
 from loadchaos.checks.cache.reuse import SHARED_PREFIX, prefix_of
 from loadchaos.checks.reply.control_trials import alone, uncached
@@ -36,7 +36,7 @@ def shares_prefixes(profile: Profile) -> bool:
     steps = (step for script in profile.scripts for step in script.requests)
     return (
         profile.hunts
-        or any(each.kind == "session" or SHARED_PREFIX in each.ingredients for each in profile.workloads)
+        or any(workload.kind == "session" or SHARED_PREFIX in workload.ingredients for workload in profile.workloads)
         or any(step.extends or prefix_of(step) for step in steps)
         or any(slo.min_cache_hit_rate for slo in profile.slo)
     )
@@ -62,18 +62,21 @@ async def measure_cache(target: Target, history: History, seconds: float) -> Non
         return hit_source(trial) is not None
 
     while True:
-        trials = [trial := await sender.new_prefix(words, is_hit, 2, _FIRST_SENDS)]
-        source, sends = hit_source(trial), len(trial.sends)
+        trials = [await sender.new_prefix(words, is_hit, 2, _FIRST_SENDS)]
+        source, sends = hit_source(trials[0]), len(trials[0].sends)
         # A late hit may be a balancer's chance, and a quick reply may be jitter, so those must be seen twice.
         if source and (sends > 2 or source == "times" or sender.has_time_for(2 * words)):
             trials.append(await sender.new_prefix(min(longest, words * 3 // 2), is_hit, sends, sends))
-        if cache := learned(trials):
+        cache = learned(trials)
+        if cache:
             # Behind a balancer a short prefix may have missed by chance, and the hits are then irregular too.
             is_coarse = words > shortest and cache.step > 0 and cache.misses_first > 0
             target.learn(cache=replace(cache, is_coarse=is_coarse))
             return
-        if words == longest or not sender.has_time_for(2 * (words := min(longest, words * _LONGER))):
+        longer = min(longest, words * _LONGER)
+        if words == longest or not sender.has_time_for(2 * longer):
             return
+        words = longer
 
 
 async def resend_prefixes(target: Target, history: History, asked: DoesItStillCache) -> None:
@@ -133,8 +136,10 @@ class PrefixSender:
     async def send(self, op: Op, *, as_is: bool = False) -> PrefixSend:
         monitor, before = self._target.monitor, self._target.monitor.latest
         row = (await self._target.ask(op, as_is=as_is)).row
-        after = await monitor.scrape() if before else None
-        return PrefixSend(row, _counted(before, after, row.prompt_tokens) if before and after else None)
+        after = before and await monitor.scrape()
+        if before and after:
+            return PrefixSend(row, _counted(before, after, row.prompt_tokens))
+        return PrefixSend(row)
 
     async def new_prefix(
         self, words: int, is_over: Callable[[PrefixTrial], bool], least: int, most: int
@@ -159,7 +164,7 @@ class PrefixSender:
         most: int,
     ) -> None:
         """Until `is_over`, and beyond `least` sends only while there is time."""
-        while (sent := len(trial.sends)) < least or (sent < most and self.has_time_for(trial.words)):
+        while len(trial.sends) < least or (len(trial.sends) < most and self.has_time_for(trial.words)):
             trial.sends.append(await send())
             if trial.sends[-1].row.outcome != "completed" or is_over(trial):
                 return
@@ -169,6 +174,7 @@ def _counted(before: Gauges, after: Gauges, prompt_tokens: int) -> int | None:
     """The rise of the counter of hits, if the counters took in this request and no other."""
     if after.cache_hit is None or after.cache_queried is None:
         return None
-    queried = after.cache_queried - ((before.prompted if before.cache_hit is None else before.cache_queried) or 0)
-    is_ours = prompt_tokens and _OURS[0] * prompt_tokens <= queried <= _OURS[1] * prompt_tokens
-    return max(0, int(after.cache_hit - (before.cache_hit or 0))) if is_ours else None
+    least, most = _OURS
+    if not prompt_tokens or not least * prompt_tokens <= queried_between(before, after) <= most * prompt_tokens:
+        return None
+    return max(0, int(after.cache_hit - (before.cache_hit or 0)))

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from loadchaos.checks.cache.hits import queried_between
 from loadchaos.checks.cache.reuse import Reuse, Reuses
 from loadchaos.data import events, histogram
 from loadchaos.data.baseline import CacheSource
@@ -72,30 +73,36 @@ class CacheFigures:
         return None
 
     def _count(self, row: Row, reuse: Reuse | None) -> None:
-        self._had_load |= not row.probe
-        self._has_counts |= row.cached_tokens is not None
+        if not row.probe:
+            self._had_load = True
+        if row.cached_tokens is not None:
+            self._has_counts = True
         reusable = reuse.reusable if reuse else 0
         if reuse and reuse.is_hit is not None and row.first is not None:
             histogram.record(self._hit_ttft if reuse.is_hit else self._miss_ttft, (row.first - row.sent,))
         if not row.prompt_tokens:
-            self._has_uncounted |= row.status < 400 and not row.probe
+            if row.status < 400 and not row.probe:
+                self._has_uncounted = True
             self._reusable_uncounted += reusable
             return
         self._reusable += min(row.prompt_tokens, max(reusable, row.cached_tokens or 0))
         self._add("usage", row, row.cached_tokens or 0)
-        if not (reuse and reuse.is_hit is None):
-            self._add("times", row, reusable if reuse and reuse.is_hit else 0)
+        if reuse is None or reuse.is_hit is False:
+            self._add("times", row, 0)
+        elif reuse.is_hit:
+            self._add("times", row, reusable)
 
     def _add(self, source: CacheSource, row: Row, cached: int) -> None:
         self._run[source].add(row.prompt_tokens, cached)
-        for name in () if row.probe else {"", row.workload}:
+        if row.probe:
+            return
+        for name in {"", row.workload}:
             self._load[source, name].add(row.prompt_tokens, cached)
 
     def _scrape(self, gauges: Gauges) -> None:
         last, self._last = self._last, gauges
         if last and gauges.cache_queried is not None:
-            # SGLang's counter of hits appears with the first hit.
-            queried = gauges.cache_queried - ((last.prompted if last.cache_hit is None else last.cache_queried) or 0)
+            queried = queried_between(last, gauges)
             hit = (gauges.cache_hit or 0) - (last.cache_hit or 0)
             if queried >= 0 and hit >= 0:  # A restart sets them back.
                 self._run["metrics"].add(int(queried), int(hit))
@@ -132,7 +139,9 @@ class CacheFigures:
     def result(self) -> CacheUse:
         source = self.source()
         tokens = self._run[source] if source else Tokens(self._run["usage"].prompt)
-        reusable = self._reusable + (self._reusable_uncounted if source == "metrics" else 0)
+        reusable = self._reusable
+        if source == "metrics":
+            reusable += self._reusable_uncounted
         return CacheUse(
             source=source,
             prompt_tokens=tokens.prompt,

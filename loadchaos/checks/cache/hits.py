@@ -4,6 +4,7 @@ from math import gcd
 
 from loadchaos.data.baseline import CacheSource, PrefixCache
 from loadchaos.data.events import PrefixSend, PrefixTrial
+from loadchaos.data.record import Gauges
 
 TAIL_TOKENS = 64
 """The end of a prompt that the next turn need not repeat: the template's opening of the reply, with room to spare."""
@@ -23,9 +24,19 @@ def wait_s(send: PrefixSend) -> float:
 
 def cached(send: PrefixSend, source: CacheSource) -> int | None:
     """vLLM and SGLang may leave out a count of 0, so a usage without one is a miss."""
-    if source == "usage":
-        return (send.row.cached_tokens or 0) if send.row.prompt_tokens else None
-    return send.counted if source == "metrics" else None
+    if source == "usage" and send.row.prompt_tokens:
+        return send.row.cached_tokens or 0
+    if source == "metrics":
+        return send.counted
+    return None
+
+
+def queried_between(before: Gauges, after: Gauges) -> float:
+    """The tokens that were looked up in the cache. SGLang's counter of hits appears only with the first hit."""
+    so_far = before.cache_queried
+    if before.cache_hit is None:
+        so_far = before.prompted
+    return (after.cache_queried or 0) - (so_far or 0)
 
 
 def owed(prompt_tokens: int, slack: int) -> int:
@@ -47,7 +58,9 @@ def hit(trial: PrefixTrial, source: CacheSource, share: float = _HIT_SHARE) -> b
         cold_s, warm_s = min(map(wait_s, trial.sends[:-1])), wait_s(last)
         if _is_clear(cold_s, trial) and cold_s - warm_s >= _HIT_SHARE * (cold_s - trial.short_s):
             return True
-        return False if _is_clear(warm_s, trial) and warm_s >= _SAME_TIME * wait_s(first) else None
+        if _is_clear(warm_s, trial) and warm_s >= _SAME_TIME * wait_s(first):
+            return False
+        return None
     before, after = cached(first, source) or 0, cached(last, source)
     if after is None:
         return None
@@ -65,7 +78,8 @@ def hit_source(trial: PrefixTrial, share: float = _HIT_SHARE) -> CacheSource | N
 
 def learned(trials: list[PrefixTrial]) -> PrefixCache | None:
     """The cache that these trials show. The first of them ended with a hit, or else there is none."""
-    if (source := hit_source(trials[0])) is None:
+    source = hit_source(trials[0])
+    if source is None:
         return None
     sends, cold, warm = len(trials[0].sends), trials[0].sends[0], trials[0].sends[-1]
     is_regular = all(hit(trial, source) and len(trial.sends) == sends for trial in trials)
@@ -82,7 +96,10 @@ def learned(trials: list[PrefixTrial]) -> PrefixCache | None:
 
 def reuses_all(trial: PrefixTrial, source: CacheSource, slack: int) -> bool | None:
     """Whether the last send reused the whole prompt of the one before it; None if that cannot be told."""
-    if source == "times" or (is_hit := hit(trial, source)) is None:
-        return hit(trial, source)
+    is_hit = hit(trial, source)
+    if source == "times" or is_hit is None:
+        return is_hit
     least = owed(trial.sends[-2].row.prompt_tokens, slack)
-    return (cached(trial.sends[-1], source) or 0) >= least if least else is_hit or None
+    if not least:
+        return is_hit or None  # The prompt is too short to be owed anything, so a miss tells nothing.
+    return (cached(trial.sends[-1], source) or 0) >= least

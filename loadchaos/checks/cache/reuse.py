@@ -56,7 +56,9 @@ class Reuse:
 
 
 def prefix_of(op: Op) -> str:
-    return op.prefix or (SHARED_PREFIX if SHARED_PREFIX in op.tags else "")
+    if not op.prefix and SHARED_PREFIX in op.tags:
+        return SHARED_PREFIX
+    return op.prefix
 
 
 def _remember(table: OrderedDict[str, _Value], key: str, value: _Value) -> None:
@@ -114,7 +116,8 @@ class Reuses:
         if row.cached_tokens:
             self._counted.add((op.api, row.first is not None))
             self._divisor = gcd(self._divisor, row.cached_tokens)
-        if (began := self._open.pop(row.key, None)) is None:
+        began = self._open.pop(row.key, None)
+        if began is None:
             return None
         self._open_tokens -= began.most_tokens
         if row.status < 400:
@@ -128,19 +131,25 @@ class Reuses:
         elif began.extended:
             # Its own prompt may never have been computed, so the next turn is owed only what this one was.
             _remember(self._prompts, row.key, began.extended)
-        return None if row.status >= 400 else self._reuse(request, began)
+        if row.status >= 400:
+            return None
+        return self._reuse(request, began)
 
     def _note_prefix(self, request: SentOp, began: _Open) -> None:
         """A shared prefix is as long as the least hit on it, leaving aside those on the template's first words."""
-        if prefix := prefix_of(request.op):
-            key, hit = f"{request.op.workload} {prefix}", request.row.cached_tokens or 0
-            known = self._prefixes.get(key, 0)
-            is_measure = hit >= TAIL_TOKENS and not request.op.extends and began.prefix_tokens is not None
-            _remember(self._prefixes, key, min(known or hit, hit) if is_measure else known)
+        prefix = prefix_of(request.op)
+        if not prefix:
+            return
+        key, hit = f"{request.op.workload} {prefix}", request.row.cached_tokens or 0
+        tokens = self._prefixes.get(key, 0)
+        if hit >= TAIL_TOKENS and not request.op.extends and began.prefix_tokens is not None:
+            tokens = min(tokens or hit, hit)
+        _remember(self._prefixes, key, tokens)
 
     def _reuse(self, request: SentOp, began: _Open) -> Reuse | None:
         row, context, rivals = request.row, self._view.baseline.context, None
-        if earlier := began.extended:
+        earlier = began.extended
+        if earlier:
             if 0 < row.prompt_tokens < earlier.tokens or 0 < _NEAR_CONTEXT * context < row.prompt_tokens:
                 return None
             reusable, least = earlier.tokens, owed(earlier.tokens, self.slack)

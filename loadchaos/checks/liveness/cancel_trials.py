@@ -72,11 +72,15 @@ def _leaver(target: Target, departure: Departure, lasts_s: float) -> tuple[Op, f
     words = min(words, target.profile.hunt.max_prompt_tokens or words)
     first_s = baseline.ttft_s + words * baseline.prefill_s
     # Where the model thinks unseen, the wait for a first token is mostly generation.
-    unseen_tokens = baseline.reasoning_tokens if "thinks-unseen" in baseline.habits else 0
-    prefill_s = words * baseline.prefill_s if unseen_tokens else first_s
-    cue = Cue("sent", delay=0.35 * prefill_s if departure.early else 1.5 * first_s + 8 * baseline.gap_s + 0.05)
-    if departure.streamed and not departure.early:
+    unseen_tokens, prefill_s = 0, first_s
+    if "thinks-unseen" in baseline.habits and baseline.reasoning_tokens:
+        unseen_tokens, prefill_s = baseline.reasoning_tokens, words * baseline.prefill_s
+    if departure.early:
+        cue = Cue("sent", delay=0.35 * prefill_s)
+    elif departure.streamed:
         cue = Cue("token", count=3)
+    else:
+        cue = Cue("sent", delay=1.5 * first_s + 8 * baseline.gap_s + 0.05)
     tokens = _long_tokens(target, lasts_s + unseen_tokens * baseline.gap_s, words)
     prompt = text.filler(random.Random(), words)
     op = _long_generation(target, departure.api, tokens, streamed=departure.streamed, prompt=prompt, leave=cue)
@@ -120,11 +124,9 @@ async def _probe(target: Target, history: History, departure: Departure) -> bool
     history.append(Probed(history.now(), left))
     # Until the server has taken the request up, its gauges say nothing of it.
     await trio.sleep(max(0.03, left.row.sent + 1.3 * first_s - history.now()))
-    held = (
-        await wait_for_release(target, history, within_s + 3 * first_s, others=len(neighbours))
-        if left.row.left
-        else None
-    )
+    held = None
+    if left.row.left:
+        held = await wait_for_release(target, history, within_s + 3 * first_s, others=len(neighbours))
     if held and neighbours:
         await trio.sleep(_NEIGHBOUR_LINGERS_S)
     was_unseen = held is None and bool(left.row.left) and monitor.latest is None
@@ -141,10 +143,12 @@ async def _probe(target: Target, history: History, departure: Departure) -> bool
     if held:
         await repeat_trials.note_what_is_held(target, history)
         return False
-    if neighbours and (still := await wait_for_release(target, history, allowance.release_s)):
-        history.append(IdleWatched(history.now(), still, after_load=False))
-        return False
-    return True
+    if not neighbours:
+        return True
+    still_held = await wait_for_release(target, history, allowance.release_s)
+    if still_held:
+        history.append(IdleWatched(history.now(), still_held, after_load=False))
+    return still_held is None
 
 
 async def _probe_by_capacity(target: Target, history: History, api: Api | None) -> bool:
@@ -158,7 +162,9 @@ async def _probe_by_capacity(target: Target, history: History, api: Api | None) 
     target.status.phase = "checking that capacity comes back after cancels"
     stream = _long_generation(target, api, tokens)
     before, left = await _count_starts(target, wave, stream, wave, window_s)
-    for streamed in (True, False) if before > 0 else ():
+    if before <= 0:
+        return True
+    for streamed in True, False:
         if not streamed:
             left = await _leave_whole_replies(target, api, tokens, wave)
         after, _ = await _count_starts(target, wave, stream, before, within_s + window_s)
@@ -190,9 +196,14 @@ async def _count_starts(
 ) -> tuple[int, list[Exchange]]:
     """Open long streams and leave them again. Returns how many generated at once, or -1 if that cannot be told."""
     started = [target.prober.start(stream) for _ in range(wave)]
+
+    def generating() -> int:
+        return len([probe for probe in started if probe.output.is_set()])
+
     with trio.move_on_after(within_s):
-        while sum(probe.output.is_set() for probe in started) < enough:
+        while generating() < enough:
             await trio.sleep(0.02)
-    # One that was refused, or ended by itself, made room for another.
-    count = -1 if any(probe.done.is_set() for probe in started) else sum(probe.output.is_set() for probe in started)
+    count = generating()
+    if any(probe.done.is_set() for probe in started):
+        count = -1  # One that was refused, or ended by itself, made room for another.
     return count, await target.prober.leave(*started)

@@ -16,7 +16,7 @@ from loadchaos.checks.liveness.silence import SNAPSHOT_S, stalled, starved
 from loadchaos.data import events
 from loadchaos.data.events import Event, Silence
 from loadchaos.data.exchange import Gap
-from loadchaos.data.finding import SentOp
+from loadchaos.data.finding import Confidence, SentOp
 from loadchaos.judge.check import Excused, Occurrence, Said, ServerCheck
 from loadchaos.judge.patience import Allowance, prefill_s
 from loadchaos.judge.view import View
@@ -81,21 +81,28 @@ class Gaps(ServerCheck):
         if gap.until - gap.since <= allowed_s + _SLACK_S:
             return [Excused("long-prefill")]
         silence = Silence(request.row.key, gap.until - gap.since, allowed_s, gap.chunks, overtaken=is_overtaken)
-        went_on = request.row.chunks > gap.chunks or request.row.outcome == "completed"
-        symptom = (starved if went_on else stalled)(silence, "certain" if is_promised else "hint")
+        confidence: Confidence = "certain" if is_promised else "hint"
+        if request.row.chunks > gap.chunks or request.row.outcome == "completed":
+            symptom = starved(silence, confidence)
+        else:
+            symptom = stalled(silence, confidence)
         return [Occurrence(symptom, gap.since + allowed_s, request)]
 
     def _patience_s(self, request: SentOp, gap: Gap, backlog_s: float) -> float:
         view, row, patience = self.view, request.row, self.view.profile.patience
         flowing_s = (row.end or 0) - (row.first or 0) - (gap.until - gap.since)
-        own_gap_s = max(0.0, flowing_s) / row.chunks if row.chunks else 0.0
+        own_gap_s = 0.0
+        if row.chunks:
+            own_gap_s = max(0.0, flowing_s) / row.chunks
         allowance = Allowance(patience, view.baseline, backlog_s, own_gap_s, view.round.token_cost_s)
         if gap.chunks:
             allowed_s, is_the_profiles = allowance.token_gap_s, bool(patience.token_gap)
         else:
             allowed_s, is_the_profiles = allowance.first_token_s, bool(patience.first_token)
         allowed_s += allowance.unseen_generation_s(request.op)
-        return allowed_s if is_the_profiles else allowed_s * self._lenience
+        if not is_the_profiles:
+            allowed_s *= self._lenience
+        return allowed_s
 
     def _was_overtaken(self, gap: Gap) -> bool:
         """Whether a request that was sent in the gap was served before the gap's last moments."""

@@ -55,26 +55,37 @@ async def wait_for_release(target: Target, history: History, within_s: float, *,
     view, monitor, began = history.view, target.monitor, history.now()
     by_gauge, by_counter = view.gauges_show("live-gauge"), view.gauges_show("live-counter") and not others
     lag_s = monitor.lag_s
-    pause_s = max(_FIRST_POLL_S, 0 if by_gauge and not lag_s else 8 * target.baseline.gap_s)
+    pause_s = _FIRST_POLL_S
+    if lag_s or not by_gauge:
+        pause_s = max(pause_s, 8 * target.baseline.gap_s)  # Some tokens must fit between two readings.
     readings: list[tuple[Gauges, Gauges]] = []
 
     def excess(gauges: Gauges) -> float:
         return (gauges.busy or 0) - view.gauges.stuck - others
 
     def is_released(gauges: Gauges, *, stands_still: bool = False) -> bool:
+        if not by_gauge:
+            return stands_still
         # A lagging gauge may not have counted the request yet. It is believed once it must have, or if nothing runs.
         is_fresh = view.gauges.last_at - began >= lag_s or stands_still
-        return excess(gauges) <= 0 and is_fresh if by_gauge else stands_still
+        return excess(gauges) <= 0 and is_fresh
 
-    while (before := await monitor.scrape()) and not is_released(before):
+    while True:
+        before = await monitor.scrape()
+        if before is None or is_released(before):
+            break
         scraped_at = history.now()
         await trio.sleep(min(pause_s, max(0.5, began + within_s - scraped_at)))
-        if (after := await monitor.scrape()) is None:
+        after = await monitor.scrape()
+        if after is None:
             break
         speed = ((after.generated or 0) - (before.generated or 0)) / (history.now() - scraped_at)
         if is_released(after, stands_still=by_counter and speed == 0):
             break
-        readings.append((before, after if pause_s > _SETTLED_POLL_S else replace(after, prompted=before.prompted)))
+        if pause_s > _SETTLED_POLL_S:
+            readings.append((before, after))
+        else:
+            readings.append((before, replace(after, prompted=before.prompted)))
         pause_s = min(_LAST_POLL_S, 2 * pause_s)
         if by_gauge and not others and pause_s > 2 * _FIRST_POLL_S:
             # A gauge may be stale until one more request finishes.
@@ -114,11 +125,15 @@ async def _watch_kv(target: Target, history: History, release_s: float) -> None:
     view, monitor = history.view, target.monitor
     # The profile's own patience is a promise, and a leak that is already proven needs no second long wait.
     is_proven = history.judge.is_proven(KV_LEAK)
-    lease_s = 0.0 if view.profile.patience.drain or is_proven else read_lease_s(*monitor.pages)
-    within_s = release_s + min(lease_s, LEASE_S) + (_LEASE_MARGIN_S if lease_s else 0)
+    lease_s, within_s = 0.0, release_s
+    if not (view.profile.patience.drain or is_proven):
+        lease_s = read_lease_s(*monitor.pages)
+    if lease_s:
+        within_s += min(lease_s, LEASE_S) + _LEASE_MARGIN_S
     began = idle_at = history.now()
     own = 0.0
-    while view.gauges_show("kv-empties") and (gauges := monitor.latest) and not view.gauges.stuck:
+    while view.gauges_show("kv-empties") and monitor.latest and not view.gauges.stuck:
+        gauges = monitor.latest
         in_use, waited_s = max(0, (gauges.kv or 0) - own), history.now() - began
         is_back = in_use - view.gauges.stuck_kv <= KV_NOISE
         if is_back or (waited_s > within_s and not gauges.busy):
@@ -146,8 +161,10 @@ async def _ping(target: Target, gauges: Gauges) -> float:
     if not gauges.lag_steps:
         return 0.0
     # A gauge that lags is written during the ping, and so goes on showing the ping's blocks or Mamba state.
+    if not baseline.kv_tokens:
+        return target.monitor.kv_of_one_request
     tokens = ping.prompt_tokens + ping.tokens + baseline.block_tokens
-    return max(target.monitor.kv_of_one_request, tokens / baseline.kv_tokens if baseline.kv_tokens else 0)
+    return max(target.monitor.kv_of_one_request, tokens / baseline.kv_tokens)
 
 
 async def _wait_by_log(target: Target, history: History, within_s: float, *, others: float = 0) -> Held | None:
@@ -160,7 +177,8 @@ async def _wait_by_log(target: Target, history: History, within_s: float, *, oth
         if log.shows_strangers or (at > began and busy > least):
             history.append(StrangersSeen(history.now()))
             break
-        least = busy if at > began else least
+        if at > began:
+            least = busy
         excess = busy - history.view.gauges.stuck - others
         # A line from before our last client left says nothing of its request.
         is_fresh = at > left_at or history.now() - left_at > log.period_s

@@ -56,7 +56,7 @@ def _symptom(entry: LogEntry, cause: str, confidence: Confidence) -> Symptom:
 
 def account_of_death(view: View, since: float) -> tuple[float, Logged] | None:
     """When the log first told of a death, and its most telling entry."""
-    recent = [each for each in view.log if each.at >= since and each.entry.signature not in NO_DEATH]
+    recent = [logged for logged in view.log if logged.at >= since and logged.entry.signature not in NO_DEATH]
     for first in recent:
         if _confidence(first.entry, provoked=False) == "certain":
             tracebacks = (later for later in recent if later.at >= first.at and later.entry.kind == "traceback")

@@ -63,7 +63,8 @@ class ActionsDone(ServerCheck):
             use, began = self._open.pop(event.key)
             if event.took_effect:
                 use.done += 1
-                use.beside_load += use.is_step or self._had_load(since=began)
+                if use.is_step or self._had_load(since=began):
+                    use.beside_load += 1
             else:
                 use.trouble = event.trouble
         return ()

@@ -21,7 +21,7 @@ def is_good(row: Row, slos: list[Slo]) -> bool:
     times = {"e2e": end - row.sent}
     if row.first is not None:
         times |= {"ttft": row.first - row.sent, "tpot": (end - row.first) / max(1, row.tokens - 1)}
-    for slo in (each for each in slos if each.workload in ("", row.workload)):
+    for slo in (candidate for candidate in slos if candidate.workload in ("", row.workload)):
         for name, seconds in times.items():
             limits = [limit for rank in Limits.__struct_fields__ if (limit := getattr(getattr(slo, name), rank))]
             if limits and seconds > max(limits):
@@ -63,7 +63,7 @@ class Stages(ServerCheck):
         return ()
 
     def _at(self, moment: float) -> StageUse:
-        return next((each for each in reversed(self._open) if each.start <= moment), self._open[0])
+        return next((stage for stage in reversed(self._open) if stage.start <= moment), self._open[0])
 
     def _count(self, event: events.Ended) -> None:
         """Latency belongs to the stage that sent a request, and throughput to the stage in which it ended."""

@@ -121,9 +121,9 @@ def reading(window: Window, requests: int, crowding: float) -> Reading:
 
 def pooled(series: Sequence[Reading]) -> Reading:
     """Several readings as one."""
-    names, seconds = {name for each in series for name in each.values}, sum(each.seconds for each in series)
-    values = {name: median(each.values[name] for each in series if name in each.values) for name in names}
-    values["throughput"] = sum(each.values["throughput"] * each.seconds for each in series) / seconds
+    names, seconds = {name for point in series for name in point.values}, sum(point.seconds for point in series)
+    values = {name: median(point.values[name] for point in series if name in point.values) for name in names}
+    values["throughput"] = sum(point.values["throughput"] * point.seconds for point in series) / seconds
     return Reading(series[0].at, seconds, values)
 
 
@@ -139,12 +139,13 @@ def queue_grew(series: Sequence[Reading]) -> bool:
 
 def is_measured(series: Sequence[Reading], name: str) -> bool:
     """Whether a rise could show. A figure that is always zero was not reported."""
-    return sum(each.values.get(name, 0) > 0 for each in _thinned(series)) >= MIN_POINTS
+    reported = [point for point in _thinned(series) if point.values.get(name, 0) > 0]
+    return len(reported) >= MIN_POINTS
 
 
 def _early_and_late(series: Sequence[Reading], name: str) -> tuple[float, float]:
     """The medians of the first and the last third of a value's readings; zeros if it has too few."""
-    values = [each.values[name] for each in series if name in each.values]
+    values = [point.values[name] for point in series if name in point.values]
     third = len(values) // 3
     return (median(values[:third]), median(values[-third:])) if third else (0, 0)
 
@@ -174,27 +175,27 @@ def shedding_grew(series: Sequence[Reading]) -> bool:
 
 
 def _rose(series: Sequence[Reading], name: str) -> bool:
-    values = [each.values.get(name, 0) for each in series]
+    values = [point.values.get(name, 0) for point in series]
     return len(values) > 3 and median(values[-3:]) > _GROWTH * median(values[1:4]) + _QUEUE_SLACK
 
 
 def rise(series: Sequence[Reading], name: str) -> Rise | None:
     """How a measure got worse after the warm-up, if it did."""
-    readings = [each for each in series if name in each.values]
-    series = [each for each in _thinned(series) if name in each.values]
+    readings = [point for point in series if name in point.values]
+    series = [point for point in _thinned(series) if name in point.values]
     if len(series) < MIN_POINTS:
         return None
     series = series[round(len(series) * _WARM_UP) :]
     sign, quarter = -1 if name == "throughput" else 1, max(2, len(series) // 4)
     first, last = pooled(series[:quarter]).values, pooled(series[-quarter:]).values
-    early, late = (median(each.values[name] for each in part) for part in (series[:quarter], series[-quarter:]))
-    worsening = [(each.at, sign * each.values[name]) for each in series]
+    early, late = (median(point.values[name] for point in part) for part in (series[:quarter], series[-quarter:]))
+    worsening = [(point.at, sign * point.values[name]) for point in series]
     if sign * (late - early) <= _MEASURES[name].noise:
         return None
     if stats.chance_of_rise([value for _, value in worsening]) > _CHANCE:
         return None
     slope = stats.slope(worsening)
-    strays = [sign * each.values[name] - slope * each.at for each in readings if each.at >= series[0].at]
+    strays = [sign * point.values[name] - slope * point.at for point in readings if point.at >= series[0].at]
     deciles = quantiles(strays, n=10)
     middle, least_slope = len(series) // 2, _LASTING * slope
     return Rise(
