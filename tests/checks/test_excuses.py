@@ -19,8 +19,8 @@ from judge.test_windows import began, closed, cut
 from msgspec.structs import replace
 
 from loadchaos.apis import chat_upstream
+from loadchaos.campaigns.exchanges import judge_reply
 from loadchaos.campaigns.judging import checks_for
-from loadchaos.checks.reply.verdict import judge as judge_reply
 from loadchaos.data import events
 from loadchaos.data.exchange import Choice, Exchange, Flaw, Reply, Row, Usage
 from loadchaos.data.excuses import Excuse

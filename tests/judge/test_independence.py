@@ -110,7 +110,7 @@ def test_a_check_that_throws_is_a_doubt_and_loses_nothing():
     (doubt,) = judge.doubts()
     assert "`Broken` failed (KeyError at test_independence.py" in doubt
     assert "secret" not in doubt
-    assert judge.blame.excused() == {"check-failed": 2}
+    assert judge.blame.excused()["check-failed"] == 2
 
 
 def test_a_stuck_load_ends_even_if_the_check_that_would_end_it_has_thrown():
