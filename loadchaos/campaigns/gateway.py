@@ -26,7 +26,7 @@ class GatewayCampaign:
     """Each case is sent once, however short the duration. Random mixes of them fill the rest."""
 
     def __init__(self, rounds: Rounds) -> None:
-        self._rounds, self._history, self._check = rounds, rounds.history, rounds.history.judge.check(Gateway)
+        self._rounds, self._history, self._check = rounds, rounds.history, rounds.history.judge.find_check(Gateway)
         self._profile, self._baseline = rounds.target.profile, rounds.target.baseline
         self._seconds, self._began = self._profile.load.duration or _DEFAULT_S, rounds.history.now()
         self.alive = True

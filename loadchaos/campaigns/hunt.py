@@ -70,7 +70,7 @@ class Hunt:
         errors = [finding for finding in self._judge.findings() if finding.severity == "error"]
         has_corruption = any(error.code == "corruption" for error in errors)
         may_repeat = self._repeated < _REPEATED_FOR_WITNESSES and not has_corruption
-        if may_repeat and self._judge.question(DoesItNeedThisRound):
+        if may_repeat and self._judge.open_question(DoesItNeedThisRound):
             self._repeated += 1
             hunter.pursue(recipe.ingredients)
         new_errors = [error for error in errors if error.count > counts_before.get(error.id, 0)]

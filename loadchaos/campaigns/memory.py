@@ -8,7 +8,7 @@ from loadchaos.traffic.recipe import Recipe
 
 async def explain_memory(campaign: Campaign, load: Recipe) -> None:
     """If memory has kept growing, see whether it goes on under requests of this load that the server has seen."""
-    question = campaign.judge.question(IsItALeak)
+    question = campaign.judge.open_question(IsItALeak)
     if question is None:
         return
     recipe = repeats.recipe(load, campaign.rounds.figures.total.sent, question.bytes_per_request)

@@ -46,7 +46,7 @@ async def _play_cycles(campaign: Campaign) -> None:
         cycles += 1
         # The end of the night goes to the repeats that explain a growth of memory.
         is_late = campaign.now() - campaign.began > (1 - repeats.SHARE_OF_RUN) * seconds
-        if is_late and campaign.judge.question(IsItALeak):
+        if is_late and campaign.judge.open_question(IsItALeak):
             return
         end, turns = campaign.began + cycles * cycle_s, _turns(cycle_s, cycles)
         if "mix" in turns and campaign.recipe.workloads and campaign.goes_on():

@@ -56,5 +56,5 @@ class Recorder:
         database.drop_findings(self._finding_numbers - numbers)
         self._finding_numbers = numbers
         run.pairs = sorted(self._figures.pairs.overlapped)
-        judge.enter_in(run)
+        judge.update_record(run)
         database.put(0, run)

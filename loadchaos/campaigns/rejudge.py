@@ -326,7 +326,7 @@ def _enter(rejudged: Rejudged, record: Record) -> None:
     _carry_over(stored, record)
     for finding in record.findings:
         finding.traffic = [request for request in finding.traffic if request.op.name]
-    judge.enter_in(run)
+    judge.update_record(run)
     run.not_judged_again = [
         f"{entry.finding.id} stays a warning: only a live server can tell whether it also happens with no other load."
         for entry in judge.blame.controls.waiting()

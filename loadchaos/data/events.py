@@ -93,7 +93,7 @@ class RoundEnded(Event):
     workers: int = 0
 
 
-class TrialBegan(Event):
+class ReplayBegan(Event):
     """A replay starts afresh on a healthy server, so the findings so far are put aside."""
 
 

@@ -1,15 +1,23 @@
 """Blame: the one stage between the checks and the findings. It decides what the server is held to account for.
 
-A symptom passes these steps in order. Each may excuse it, and counts that under the name of its rule.
+When a check reports a symptom, `_weigh` takes it through these steps. Each step may excuse it, and counts that under
+the name of its rule (`data/excuses.py`).
 
-1. Windows. A failure that an action or a restart allows is dropped, and so is a difference from a reference of other
-   weights. A failure while the tester was paused becomes a warning.
+1. Windows. A failure is dropped if an action or a restart allows its kind, from the window's start until
+   `recover_within` after its end. So is a difference from a reference that other weights computed. A failure while the
+   tester was paused becomes a warning.
 2. Other causes. The effect of an error that is already known is dropped. A symptom for which its check has seen
    another explanation becomes a warning.
-3. Casualties (`casualties.py`). A failure is held until the server is seen to live, or to have died of one outage.
+3. Casualties (`casualties.py`). A failure is held, because a dying server would cause it too. It is released once a
+   later ping is answered, or once a later request is served and three seconds have passed (`View.lived_until`). If an
+   outage is found first, the failures from its start on are that one finding's casualties.
 4. The ledger (`ledger.py`) groups what is left into findings.
-5. Controls (`controls.py`). A symptom that the model may explain stays a warning until it is shown to need load.
-6. The profile's rules (`rules.py`) have the last word on each finding.
+
+A finding's severity can still change after that, in two ways.
+
+5. Controls. A symptom that the model may explain is a warning until such requests have been sent alone, and did not
+   show it (`controls.py`). A check may also bring `LaterEvidence` of its own.
+6. The profile's rules (`rules.py`) are applied each time that the findings are read, and so have the last word.
 """
 
 from collections import Counter
@@ -25,7 +33,7 @@ from loadchaos.data.excuses import Excuse
 from loadchaos.data.finding import FAILURE_CODES, Finding, Key, Symptom, may_be_a_casualty
 from loadchaos.judge import rules
 from loadchaos.judge.casualties import SAME_EVENT_S, HeldFailures
-from loadchaos.judge.check import Chance, Control, ErrorOf, Excused, Occurrence, RefusedProbe, Said, Standing
+from loadchaos.judge.check import Chance, ErrorOf, Excused, LaterEvidence, Occurrence, RefusedProbe, Said, Standing
 from loadchaos.judge.controls import Controls
 from loadchaos.judge.ledger import Entry, Ledger
 from loadchaos.judge.view import EVIDENCE_S, View, excerpt
@@ -72,8 +80,8 @@ class Blame:
                 self._weigh(statement)
             case Excused():
                 self._excused[statement.rule] += 1
-            case Control():
-                self._apply_control(statement)
+            case LaterEvidence():
+                self._apply_evidence(statement)
             case RefusedProbe():
                 self._take_back(statement)
             case Chance():
@@ -96,8 +104,8 @@ class Blame:
                     self.outage, self.outages[-1].end = None, event.at
             case events.RoundEnded():
                 self._note_a_clean_script(event.at)
-            case events.TrialBegan():
-                self.failures.take_all()
+            case events.ReplayBegan():
+                self.failures.take_all()  # What an earlier replay left is thrown away.
                 self.ledger.clear()
             case events.ControlsBegan() | events.SentAlone() | events.ControlsEnded():
                 self.controls.take(event)
@@ -114,7 +122,7 @@ class Blame:
                 self.ledger.denominators.discount(occurrence.request, occurrence.symptom.check)
             return
         self._allow_for_a_paused_tester(occurrence)
-        # A check that is unsure only for want of proof leaves its failure to be held like any other.
+        # This is decided before the excuse makes it a warning, since an outage may yet explain it better.
         is_held = may_be_a_casualty(occurrence.symptom) and not occurrence.judges_an_action
         if occurrence.excuse:
             self._excused[occurrence.excuse] += 1
@@ -210,18 +218,18 @@ class Blame:
 
     # Controls.
 
-    def _apply_control(self, control: Control) -> None:
-        entry, words = self.ledger.entries.get(control.key), control.words
-        if entry is None or (control.severity == "error" and entry.severity == "error"):
+    def _apply_evidence(self, evidence: LaterEvidence) -> None:
+        entry, words = self.ledger.entries.get(evidence.key), evidence.words
+        if entry is None or (evidence.severity == "error" and entry.severity == "error"):
             return
-        if control.given:
-            error = self._error(control.given)
+        if evidence.given:
+            error = self._error(evidence.given)
             if error is None:
                 return
             words = words.format(code=error.code)
-        entry.finding.needs = control.needs or entry.finding.needs
+        entry.finding.needs = evidence.needs or entry.finding.needs
         if words:
-            self.ledger.settle(entry, control.severity or entry.severity, words)
+            self.ledger.settle(entry, evidence.severity or entry.severity, words)
 
     def _take_back(self, refused: RefusedProbe) -> None:
         """Its failure may still be held, or may have been filed."""

@@ -87,7 +87,7 @@ class Excused:
 
 
 @dataclass(frozen=True)
-class Control:
+class LaterEvidence:
     """What later evidence has shown about the earlier symptoms with this key."""
 
     key: Key
@@ -115,7 +115,7 @@ class Chance:
     requests: SentOp | int
 
 
-Said = Occurrence | Excused | Control | RefusedProbe | Chance
+Said = Occurrence | Excused | LaterEvidence | RefusedProbe | Chance
 
 
 @dataclass(frozen=True)

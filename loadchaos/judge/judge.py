@@ -11,6 +11,7 @@ trial answers each by acting on the server, and what it saw comes back here as e
 
 A check that throws is a fault of loadchaos. The run goes on, the other checks are not touched, and the history is
 stored as ever, so that it can be judged again. But the run cannot pass, and the check's later symptoms only warn.
+An outage is the exception, since the run must still recover from it.
 """
 
 from collections import defaultdict
@@ -74,11 +75,11 @@ class Judge:
         if self._bugs and is_overdue and not round.load_ended:
             yield EndLoad(None)  # The check that would end a stuck load may be the one that has failed.
 
-    def question(self, kind: type[SomeQuestion]) -> SomeQuestion | None:
+    def open_question(self, kind: type[SomeQuestion]) -> SomeQuestion | None:
         """The first open question of this kind, between two loads."""
         return next((asked for asked in self.questions(lambda: self.view.now) if isinstance(asked, kind)), None)
 
-    def check(self, kind: type[SomeCheck]) -> SomeCheck:
+    def find_check(self, kind: type[SomeCheck]) -> SomeCheck:
         """For the trials that act for a check. One that the run leaves out has seen nothing."""
         return next((check for check in self._checks if isinstance(check, kind)), None) or kind(self.view)
 
@@ -93,7 +94,10 @@ class Judge:
 
     @property
     def has_held_failures(self) -> bool:
-        """Whether some failures wait for a sign that the server lives."""
+        """Whether some failures wait for a sign that the server lives.
+
+        Blame holds those that checks have reported. The view also knows of a silent request that its check has yet to.
+        """
         return bool(self.blame.failures.held or self.view.failures)
 
     def findings(self) -> list[Finding]:
@@ -139,7 +143,7 @@ class Judge:
             return ["the server went down before the run was over", *doubts]
         return doubts
 
-    def enter_in(self, run: Run) -> None:
+    def update_record(self, run: Run) -> None:
         """Bring the judge's part of a run's record up to date."""
         view, measured = self.view, self.measurements()
         run.baseline, run.coverage, run.caveats = view.baseline, self.coverage(), self.caveats()

@@ -229,7 +229,7 @@ class View:
                 self.exit = None
                 self.gauges.reset(event.at)
                 self._start_afresh(event.at)
-            case events.TrialBegan():
+            case events.ReplayBegan():
                 self.is_replay = True
                 self._start_afresh(event.at)
             case events.Finished():

@@ -129,7 +129,7 @@ class Windows:
                 self._recovering[window.key] = window
 
     def during(self, start: float, end: float) -> Iterator[Window]:
-        """The windows whose cover overlaps this stretch."""
+        """All the windows whose cover overlaps this stretch, whatever they allow, and the tester's pauses too."""
         return (window for window in self._recent if window.start <= end and start <= covered_until(window))
 
     def allowing(self, what: Allowed, start: float, end: float) -> Window | None:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from msgspec import Struct
 
 from loadchaos.actions.plan import BUILT_INS, Signal
-from loadchaos.data.action import Allowed, Window
+from loadchaos.data.action import Allowed, Changed, Window
 from loadchaos.data.record import Incident, Record, State
 from loadchaos.data.text import clock, counted, duration, line, milliseconds
 
@@ -35,6 +35,7 @@ class ActionSummary(Struct):
     text: str
     """What was done, in words."""
     allows: list[Allowed]
+    changes: list[Changed]
     recover_within: float
     trouble: str
     """Why it, or its undo, failed."""
@@ -59,6 +60,7 @@ def summarize_actions(windows: list[Window]) -> list[ActionSummary]:
             key=window.key,
             text=window.text,
             allows=list(window.terms.allows),
+            changes=list(window.terms.changes),
             recover_within=window.terms.recover_within,
             trouble=window.trouble,
             undo_owed=window.undo_owed,

@@ -12,7 +12,7 @@ from loadchaos.campaigns.learning import learn_server
 from loadchaos.campaigns.rounds import Rounds
 from loadchaos.campaigns.wiring import Show, open_rounds
 from loadchaos.data.errors import InconclusiveError, ServerDownError
-from loadchaos.data.events import TrialBegan
+from loadchaos.data.events import ReplayBegan
 from loadchaos.data.exchange import answered
 from loadchaos.data.finding import Finding, SentOp
 from loadchaos.data.op import Op
@@ -67,7 +67,7 @@ class Trials:
 
     async def _send(self, script: Script, within_s: float) -> Finding | None:
         await self._make_healthy()
-        self.history.append(TrialBegan(self.history.now()))
+        self.history.append(ReplayBegan(self.history.now()))
         recipe = replace(first_recipe(self.target.profile, self.target.baseline), kind="script", label=self.label)
         with trio.move_on_after(within_s) as limit:
             await self._rounds.play(replace(recipe, scripts=[script]), recover=False)

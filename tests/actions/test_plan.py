@@ -1,9 +1,17 @@
+import re
 from itertools import islice, pairwise
+from pathlib import Path
 from statistics import mean
 
-from loadchaos.actions.plan import plan_of
+from loadchaos.actions.plan import BUILT_INS, plan_of
 from loadchaos.actions.timetable import due_times
 from loadchaos.data.action import Action, Terms
+
+
+def test_the_manual_lists_every_built_in():
+    page = (Path(__file__).parents[2] / "docs/actions.md").read_text()
+    section = page.partition("## Built-in actions")[2].partition("\n## ")[0]
+    assert set(re.findall(r"^\| `([a-z-]+)` \|", section, re.MULTILINE)) == {"do", *BUILT_INS}
 
 
 def test_the_profiles_terms_replace_those_of_a_built_in():

@@ -12,10 +12,23 @@ from checks.liveness.test_silence import standstill
 from checks.performance.test_soak import night
 from checks.reply import test_replies as replies
 from checks.reply.test_replies import FORMAT, LONG_JSON, REQUIRED, RIGHT, asking, called, refused, said
-from judge.histories import alive, ended, exchange, feed, found, judge_of, probe, request, requests, sent
+from judge.histories import (
+    alive,
+    began,
+    closed,
+    cut,
+    ended,
+    exchange,
+    feed,
+    found,
+    judge_of,
+    probe,
+    request,
+    requests,
+    sent,
+)
 from judge.test_independence import START, Broken
 from judge.test_recorded import judged
-from judge.test_windows import began, closed, cut
 from msgspec.structs import replace
 
 from loadchaos.apis import chat_upstream

@@ -9,10 +9,12 @@ from loadchaos.apis.cost import cost_of
 from loadchaos.campaigns.judging import judge_for
 from loadchaos.checks.reply.verdict import judge as judge_reply
 from loadchaos.data import events
+from loadchaos.data.action import Action, Terms
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.exchange import Choice, Exchange, Refusal, Reply, Row
 from loadchaos.data.op import Op
 from loadchaos.data.profile import Profile
+from loadchaos.data.record import Gauges
 from loadchaos.traffic.known import COUNTING_TASK
 
 STREAM = {"messages": [{"role": "user", "content": COUNTING_TASK}], "max_tokens": 16, "stream": True}
@@ -70,6 +72,19 @@ def requests(count, *arguments, start=1, **options):
 
 def alive(at):
     return events.Pinged(at, probe(at - 0.05, at), 1, at - 0.05)
+
+
+def scraped(at, **gauges):
+    return events.Scraped(at, at, Gauges(**gauges))
+
+
+def began(at, *allows, key="1.a.0", recover_within=1.0, changes=(), undo_owed=""):
+    op = Op({}, name="act", action=Action(post="/x"))
+    return events.ActionBegan(at, key, op, Terms(allows, changes, recover_within), "POST /x", undo_owed)
+
+
+def closed(at, key="1.a.0"):
+    return events.ActionEnded(at, key)
 
 
 def judge_of(*history, baseline=BASELINE, kind="load", **profile):

@@ -72,7 +72,7 @@ def test_no_check_changes_the_view_or_an_event(name, tmp_path):
     profile, history = recorded(name, tmp_path)
     before = msgspec.json.encode(history)
     judge = feed(Judge(profile, checks_for(profile), judge_reply), history)
-    judge.enter_in(read_record(tmp_path).run)
+    judge.update_record(read_record(tmp_path).run)
     assert msgspec.json.encode(history) == before
     assert plain(judge.view) == plain(feed(Judge(profile, [], judge_reply), history).view)
 

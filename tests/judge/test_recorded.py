@@ -63,7 +63,7 @@ def test_the_recordings_hold_every_kind_of_event_that_a_run_stores(tmp_path):
     kinds = {kind for kind in events.Event.__subclasses__() if kind.__module__ == events.__name__}
     assert kinds - recorded == {
         events.Snapshot,
-        events.TrialBegan,
+        events.ReplayBegan,
         events.ActionBegan,
         events.ActionEnded,
         events.ActionUndone,

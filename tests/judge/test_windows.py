@@ -1,23 +1,26 @@
 """What a window excuses, for how long, and what it does not."""
 
 import pytest
-from judge.histories import alive, asked, ended, exchange, feed, found, judge_of, probe, request, requests, sent
+from judge.histories import (
+    alive,
+    asked,
+    began,
+    closed,
+    ended,
+    exchange,
+    feed,
+    found,
+    judge_of,
+    probe,
+    request,
+    requests,
+    scraped,
+    sent,
+)
 
 from loadchaos.checks.liveness.alive import Liveness
 from loadchaos.data import events
-from loadchaos.data.action import Action, Terms
-from loadchaos.data.op import Op
 from loadchaos.data.questions import DoTheyMove, IsItAlive
-from loadchaos.data.record import Gauges
-
-
-def began(at, *allows, key="1.a.0", recover_within=1.0, changes=(), undo_owed=""):
-    op = Op({}, name="act", action=Action(post="/x"))
-    return events.ActionBegan(at, key, op, Terms(allows, changes, recover_within), "POST /x", undo_owed)
-
-
-def closed(at, key="1.a.0"):
-    return events.ActionEnded(at, key)
 
 
 def refused(at):
@@ -66,19 +69,26 @@ def test_our_kill_is_no_crash_but_an_exit_in_a_harmless_action_is():
 
 
 def test_a_restart_that_the_metrics_show_is_a_crash_only_outside_a_window():
-    def scraped(at, started):
-        return events.Scraped(at, at, Gauges(running=0, started=started))
-
     action = [began(10, "cut", "refused", recover_within=30), closed(11)]
-    assert not judge_of(scraped(9, 100), action, scraped(35, 200), scraped(50, 200)).is_down
-    assert judge_of(scraped(9, 100), action, scraped(45, 100), scraped(50, 200)).is_down
+    assert not judge_of(
+        scraped(9, running=0, started=100),
+        action,
+        scraped(35, running=0, started=200),
+        scraped(50, running=0, started=200),
+    ).is_down
+    assert judge_of(
+        scraped(9, running=0, started=100),
+        action,
+        scraped(45, running=0, started=100),
+        scraped(50, running=0, started=200),
+    ).is_down
 
 
 def test_nobody_asks_whether_it_lives_until_it_should_have_recovered():
     judge = judge_of(began(10, "refused", recover_within=5), closed(11), refused(12))
     assert asked(judge, 15) == []
     ping = events.Pinged(15, probe(14.9, 15, "", status=0, ending="refused"), 99, 12)
-    assert feed(judge, ping).check(Liveness).next_step(ping) == "start again"
+    assert feed(judge, ping).find_check(Liveness).next_step(ping) == "start again"
     assert asked(feed(judge, refused(17)), 18) == [IsItAlive()]
 
 

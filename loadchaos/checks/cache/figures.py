@@ -20,7 +20,7 @@ _WHOLE_SHARE = 0.9
 def empties_the_cache(event: Event, view: View) -> bool:
     if isinstance(event, events.ActionBegan | events.ActionEnded):
         return bool(view.windows.changes_of(event.key))
-    return isinstance(event, events.Serving | events.TrialBegan)
+    return isinstance(event, events.Serving | events.ReplayBegan)
 
 
 @dataclass(slots=True)
@@ -39,7 +39,7 @@ class Tokens:
 
 class CacheFigures:
     reads: tuple[type[Event], ...] = (
-        events.Sent, events.Ended, events.Scraped, events.RoundBegan, events.Serving, events.TrialBegan,
+        events.Sent, events.Ended, events.Scraped, events.RoundBegan, events.Serving, events.ReplayBegan,
         events.ActionBegan, events.ActionEnded,
     )  # fmt: skip
 

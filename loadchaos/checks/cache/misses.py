@@ -108,7 +108,7 @@ class Cache(ServerCheck):
                 return self._let_go()
             case _ if empties_the_cache(event, self.view):
                 excused, self._next_at = self._let_go(), 0.0
-                if isinstance(event, events.TrialBegan):
+                if isinstance(event, events.ReplayBegan):
                     self._has_blamed = False
                 return excused
         return ()

@@ -46,8 +46,8 @@ from loadchaos.data.questions import DoesItNeedThisRound, IsItRepeatable, Questi
 from loadchaos.data.stats import wilson
 from loadchaos.judge import noise
 from loadchaos.judge.check import (
-    Control,
     Excused,
+    LaterEvidence,
     Occurrence,
     Said,
     ServerCheck,
@@ -294,7 +294,7 @@ class Corruption(ServerCheck):
         if proof and (sign is not CHANGED or CHANGED in self._proven):
             occurrence.symptom = replace(proof, seen=occurrence.symptom.seen)
             yield occurrence
-            yield Control(occurrence.key, needs=proven_needs(sign, self._recent))
+            yield LaterEvidence(occurrence.key, needs=proven_needs(sign, self._recent))
         elif proof:
             yield Excused("effect-of-another")
         else:
@@ -467,7 +467,7 @@ class Corruption(ServerCheck):
                 self._proven[sign] = occurrence.symptom
         self._settle(suspicion)
         counts = f"{len(suspicion.deviants)} of {suspicion.out_of + suspicion.clean_since} test requests deviated."
-        yield Control(("corruption", sign.cause), f"{counts} {control}", needs=proven_needs(sign, self._recent))
+        yield LaterEvidence(("corruption", sign.cause), f"{counts} {control}", needs=proven_needs(sign, self._recent))
 
     def _named_deviants(self, suspicion: Suspicion, confidence: Confidence) -> Iterator[Said]:
         """Deviants that a check of single replies names are its finding, for which the repeats were the control."""

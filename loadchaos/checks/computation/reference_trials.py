@@ -136,7 +136,7 @@ class References:
 
     async def measure_noise(self, deadline: float, overtime_s: float) -> None:
         """Batches, warm and cold, with no cancels and no pressure on the cache. Repeats alone show no noise."""
-        witnesses = self._history.judge.check(Corruption).usable()
+        witnesses = self._history.judge.find_check(Corruption).usable()
         self.rng.shuffle(witnesses)
         # The large ones go last, since on a slow server one of them takes all the time there is.
         witnesses.sort(key=lambda witness: witness.is_large)
@@ -163,7 +163,7 @@ class References:
 
     async def repeat_if_noisy(self, deadline: float) -> None:
         """Noise that caps the limit may be a fault, unless the server varies as much with no load at all."""
-        judge = self._history.judge.check(Corruption)
+        judge = self._history.judge.find_check(Corruption)
         if judge.floor.limit < MOST_LIMIT:
             return
         cheap = [witness for witness in judge.usable() if witness.kind != "seeded" and not witness.is_large]
@@ -183,7 +183,7 @@ class References:
         """Twice streamed and twice whole. A second prompt is tried only if the first differs."""
         # Witnesses that think are preferred, since a stream has its own code to part reasoning from content.
         reasoning = next(iter(self.options.other_reasoning), self.options.usual_reasoning)
-        usable = self._history.judge.check(Corruption).usable()
+        usable = self._history.judge.find_check(Corruption).usable()
         plain = [witness for witness in usable if witness.kind == "facts" and witness.reasoning == reasoning]
         for witness in plain[: streaming.PROMPTS]:
             sent = await self._send_both_ways(witness)

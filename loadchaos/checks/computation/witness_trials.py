@@ -58,7 +58,7 @@ _POLL_S = 0.05
 class Witnesses:
     def __init__(self, target: Target, history: History, pool: WorkerPool) -> None:
         self._pool = pool
-        self._target, self._history, self._judge = target, history, history.judge.check(Corruption)
+        self._target, self._history, self._judge = target, history, history.judge.find_check(Corruption)
         self._references = References(target, history)
         self._rng = self._references.rng
         self._budget = TokenBudget()

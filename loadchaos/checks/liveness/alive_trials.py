@@ -20,13 +20,13 @@ _QUICK_LOOK_S = 3.0
 def raise_if_down(history: History) -> None:
     if history.judge.is_down:
         raise ServerDownError
-    if obstacle := history.judge.check(Liveness).obstacle:
+    if obstacle := history.judge.find_check(Liveness).obstacle:
         raise InconclusiveError(obstacle)
 
 
 async def confirm_alive(target: Target, history: History) -> None:
     """With the load stopped, ping until the judge knows. Raises ServerDownError if the server is down."""
-    check, since, attempt = history.judge.check(Liveness), history.now(), 1
+    check, since, attempt = history.judge.find_check(Liveness), history.now(), 1
     while True:
         raise_if_down(history)
         exchange = await target.ask(probes.ping(target.baseline))

@@ -38,7 +38,7 @@ async def ask_alone(target: Target, history: History, within_s: float = inf) -> 
         for _ in range(tries_to_reach_all(target.profile.target.replicas)):
             exchange = await target.ask(op)
             history.append(CanaryAsked(history.now(), exchange, answer))
-            if history.judge.check(Canaries).objection(exchange, answer):
+            if history.judge.find_check(Canaries).objection(exchange, answer):
                 await _repeat(target, history, op, answer)
                 break
     history.append(CanariesEnded(history.now()))
@@ -49,7 +49,7 @@ async def _repeat(target: Target, history: History, op: Op, answer: str) -> None
 
     def is_right_again(exchange: Exchange) -> bool:
         # With several replicas, a right answer may have come from another one.
-        return replicas == 1 and not history.judge.check(Canaries).objection(exchange, answer)
+        return replicas == 1 and not history.judge.find_check(Canaries).objection(exchange, answer)
 
     exchanges = await send_in_turn(target.ask, [op], most=CONFIRMATIONS * replicas, settles=is_right_again)
     if not any(map(answered, exchanges)):

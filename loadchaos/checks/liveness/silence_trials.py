@@ -15,7 +15,7 @@ from loadchaos.target.target import Target
 
 def pause_for(history: History, pool: WorkerPool, silences: list[events.Silence]) -> None:
     """With no new requests, a request that was merely passed over gets its turn."""
-    if not history.judge.check(Silences).suspects:
+    if not history.judge.find_check(Silences).suspects:
         pool.pause()
         if pool.sending:
             history.note(Incident(history.now(), "pause", f"Load paused: request {silences[0].key} is silent"))
@@ -31,7 +31,7 @@ async def ping_beside_silence(target: Target, history: History, pool: WorkerPool
     """If a new request is served, the silent ones are lost. If it is not, the server may be."""
     ping = await target.ping()
     await trio.sleep(2 * SNAPSHOT_S)
-    if not (lost := history.judge.check(Silences).still_silent(ping, history.now(), all_silent=all_silent)):
+    if not (lost := history.judge.find_check(Silences).still_silent(ping, history.now(), all_silent=all_silent)):
         return
     history.append(events.StayedSilent(history.now(), lost, answered(ping)))
     # With no answer to the ping, a request that has had no output may only be waiting on a server that is full.

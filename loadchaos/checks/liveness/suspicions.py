@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from loadchaos.data.codes import Code
 from loadchaos.judge.check import (
-    Control,
     ErrorOf,
+    LaterEvidence,
     Occurrence,
     Standing,
 )
@@ -52,11 +52,11 @@ class Suspicions:
             self._has_one_in_this_round |= occurrence.key == ORPHAN
         return occurrence
 
-    def end_round(self) -> Iterator[Control]:
+    def end_round(self) -> Iterator[LaterEvidence]:
         if self._has_one_in_this_round:
             self._has_one_in_this_round = False
             words = "It did not come again, but began in the round of a `{code}` error."
-            yield Control(ORPHAN, words, "error", given=ErrorOf(_ENDLESS_CODES, since=self._view.round.began.at))
+            yield LaterEvidence(ORPHAN, words, "error", given=ErrorOf(_ENDLESS_CODES, since=self._view.round.began.at))
 
     def _recurrence(self, held_before: float) -> str:
         """How the held work came again; empty unless that rules out another client."""

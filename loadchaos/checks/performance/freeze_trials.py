@@ -19,11 +19,11 @@ async def send_beside_a_stream(target: Target, history: History, question: DoesI
     for _ in range(CONFIRMATIONS):
         suspect, bystander = await _send(target, op, question.standstill_s)
         trial = SentBeside(history.now(), suspect, bystander, question.suspect.size, question.standstill_s, half_gap_s)
-        if half_gap_s is None and suspect.row.outcome == "completed" and history.judge.check(Freezes).froze(trial):
+        if half_gap_s is None and suspect.row.outcome == "completed" and history.judge.find_check(Freezes).froze(trial):
             half = apis.halved(op)
             trial.half_gap_s = half_gap_s = (await _send(target, half, question.standstill_s))[1].longest_gap
         history.append(trial)
-        if not history.judge.check(Freezes).froze(trial):
+        if not history.judge.find_check(Freezes).froze(trial):
             return
 
 

@@ -21,7 +21,7 @@ from loadchaos.data.events import Event
 from loadchaos.data.finding import SentOp, Symptom
 from loadchaos.data.stats import chance_of_split
 from loadchaos.judge.check import (
-    Control,
+    LaterEvidence,
     Said,
     ServerCheck,
 )
@@ -60,7 +60,7 @@ class NanLogits(ServerCheck):
                 self._has_news, proof = False, self._proof()
                 if proof:
                     self._is_proven = True
-                    return [Control(_KEY, proof, "error")]
+                    return [LaterEvidence(_KEY, proof, "error")]
         return ()
 
     def _note(self, request: SentOp) -> None:

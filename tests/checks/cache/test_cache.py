@@ -1,7 +1,7 @@
 """The prefix cache, on literal histories. A session's prompts are 1,000 tokens, then 1,200, and so on."""
 
 import pytest
-from judge.histories import BASELINE, asked, coverage, feed, found, judge_of
+from judge.histories import BASELINE, asked, coverage, feed, found, judge_of, scraped
 from msgspec.structs import replace
 
 from loadchaos.checks.cache import reuse
@@ -13,7 +13,7 @@ from loadchaos.data.events import PrefixesResent, PrefixSend, PrefixTrial
 from loadchaos.data.exchange import Row
 from loadchaos.data.op import Op
 from loadchaos.data.questions import DoesItStillCache
-from loadchaos.data.record import Gauges, Run
+from loadchaos.data.record import Run
 from loadchaos.store.event_log import _without_texts
 
 CACHE = PrefixCache("usage", words=96, step=16, misses_first=1, saved_s=0.001)
@@ -55,10 +55,6 @@ def answer(trials, repeated=None):
     return [events.LoadEnded(20), PrefixesResent(22, 21, trials, repeated)]
 
 
-def scraped(at, **gauges):
-    return events.Scraped(at, at, Gauges(**gauges))
-
-
 def misses(judge):
     return [(severity, cause) for severity, code, cause in found(judge) if code == "cache-miss"]
 
@@ -68,7 +64,7 @@ def questions(judge, now=20):
 
 
 def figures(judge):
-    judge.enter_in(run := Run("", "", "", 0, "", ""))
+    judge.update_record(run := Run("", "", "", 0, "", ""))
     return run.cache
 
 
@@ -214,7 +210,10 @@ def test_only_so_many_prompts_are_remembered(monkeypatch):
     monkeypatch.setattr(reuse, "_REMEMBERED", 10)
     judge = judge_of(*(session(HITS, group) for group in range(20)), baseline=PAGED)
     assert coverage(judge, "prefix cache").judged >= 80
-    assert (len(judge.check(Cache).figures.reuses._prompts), judge.check(Cache).figures.reuses._open) == (10, {})
+    assert (len(judge.find_check(Cache).figures.reuses._prompts), judge.find_check(Cache).figures.reuses._open) == (
+        10,
+        {},
+    )
 
 
 @pytest.mark.parametrize(
@@ -230,7 +229,7 @@ def test_the_sessions_of_a_round_take_no_memory_in_the_next():
     judge = judge_of(session(HITS), baseline=PAGED)
 
     def kept():
-        return len(judge.view.traffic._sessions.turns("1.0")), len(judge.check(Cache).figures.reuses._prompts)
+        return len(judge.view.traffic._sessions.turns("1.0")), len(judge.find_check(Cache).figures.reuses._prompts)
 
     assert kept() == (5, 5)
     feed(judge, [events.RoundBegan(20, 2)])

@@ -187,11 +187,11 @@ def test_heavy_tailed_noise_is_no_error(seed, rounds):
     for _ in range(rounds):
         feed(judge, events.RoundBegan(1, 2))
         for _ in range(100):
-            number = rng.choice(judge.check(Corruption).usable() or [witness(0)]).id
+            number = rng.choice(judge.find_check(Corruption).usable() or [witness(0)]).id
             level = levels.setdefault(number, rng.lognormvariate(0, 0.3))
             feed(judge, witnessed(number, reply(min(50, scale * level * draw(rng)), cached=rng.choice((0, 90)))))
         confirmed(judge)
-        while len(judge.check(Corruption).usable()) < 6:
+        while len(judge.find_check(Corruption).usable()) < 6:
             feed(judge, events.Referenced(1, witness(made := made + 1), reply()))
     assert [each for each in found(judge) if each[0] == "error"] == []
 

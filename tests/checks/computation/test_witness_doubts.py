@@ -12,7 +12,7 @@ from loadchaos.data.exchange import Logprob
 
 def own_doubts(judge):
     found(judge)
-    return list(judge.check(Corruption).doubts(judge.blame.standing()))
+    return list(judge.find_check(Corruption).doubts(judge.blame.standing()))
 
 
 def test_a_fault_that_raises_the_limit_and_hides_under_it_is_no_pass():
@@ -75,7 +75,7 @@ def test_seeds_that_are_ignored_when_idle_raise_no_question():
     assert not [
         each for each in asked(feed(judge, events.LoadEnded(2)), 2) if isinstance(each, questions.IsItRepeatable)
     ]
-    assert judge.check(Corruption).usable() == []
+    assert judge.find_check(Corruption).usable() == []
 
 
 def test_seeds_that_turn_out_to_be_ignored_do_not_make_the_server_look_unrepeatable():

@@ -2,8 +2,7 @@
 
 import pytest
 from harness import cli, launched
-from judge.histories import alive, ended, exchange, found, judge_of, sent
-from judge.test_windows import began, closed
+from judge.histories import alive, began, closed, ended, exchange, found, judge_of, sent
 
 import loadchaos
 from loadchaos.data import events

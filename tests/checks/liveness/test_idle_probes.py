@@ -144,7 +144,7 @@ def test_a_threshold_is_an_error_unless_the_tester_lagged(ttft_s, lag_s, expecte
 
 @pytest.mark.parametrize(("held_s", "warns"), [(0.2, False), (7, True)])
 def test_a_load_that_waited_for_the_supervisor_gives_a_warning(held_s, warns):
-    judge_of([events.Measured(9, Window(1, 9), held_s=held_s)]).enter_in(run := Run("1", "p", "", 1, "", ""))
+    judge_of([events.Measured(9, Window(1, 9), held_s=held_s)]).update_record(run := Run("1", "p", "", 1, "", ""))
     assert any("started none for 7 s" in each for each in run.tester.warnings) == warns
 
 

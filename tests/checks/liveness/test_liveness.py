@@ -49,7 +49,7 @@ def test_failures_with_nothing_served_since_raise_the_question():
 
 def test_a_server_is_examined_only_after_pings_have_failed_for_a_while():
     judge, pings = judge_of(CUT), failing_pings(status=0, ending="refused")
-    assert [feed(judge, ping).check(Liveness).next_step(ping) for ping in pings] == ["retry"] * 5 + ["examine"]
+    assert [feed(judge, ping).find_check(Liveness).next_step(ping) for ping in pings] == ["retry"] * 5 + ["examine"]
     assert found(feed(judge, examined())) == [("error", "crash", "gone")]
 
 
@@ -64,7 +64,7 @@ def test_a_server_is_examined_only_after_pings_have_failed_for_a_while():
 )
 def test_an_idle_server_that_fails_every_ping(status, message, health, expected):
     judge = judge_of(examined(*failing_pings(message, status=status), health=health))
-    assert (found(judge), bool(judge.check(Liveness).obstacle)) == (expected, not expected)
+    assert (found(judge), bool(judge.find_check(Liveness).obstacle)) == (expected, not expected)
 
 
 def silent_ping():
@@ -87,7 +87,7 @@ def test_requests_that_fell_silent_before_a_hang_are_its_casualties(chunks):
 
 def test_a_ping_that_waits_behind_our_own_requests_proves_nothing():
     judge = judge_of(request(1, 30)[0], ping := silent_ping())
-    assert (judge.check(Liveness).next_step(ping), found(judge)) == ("done", [])
+    assert (judge.find_check(Liveness).next_step(ping), found(judge)) == ("done", [])
 
 
 BUSY = {"before": Gauges(running=4, generated=10), "after": Gauges(running=4, generated=50)}
@@ -96,18 +96,18 @@ BUSY = {"before": Gauges(running=4, generated=10), "after": Gauges(running=4, ge
 @pytest.mark.parametrize(("leavers", "expected"), [(4, [("error", "orphan", "idle")]), (1, [])])
 def test_a_silent_server_that_still_generates_works_for_orphans_or_for_others(leavers, expected):
     judge = judge_of(requests(leavers, ending="left"), examined(silent_ping(), **BUSY))
-    assert (found(judge), bool(judge.check(Liveness).obstacle)) == (expected, not expected)
+    assert (found(judge), bool(judge.find_check(Liveness).obstacle)) == (expected, not expected)
 
 
 def test_a_server_that_is_full_of_other_clients_has_not_leaked_its_quota():
     judge = judge_of(examined(*failing_pings("too many concurrent requests", status=429), **BUSY))
-    assert (found(judge), "other clients" in judge.check(Liveness).obstacle) == ([], True)
+    assert (found(judge), "other clients" in judge.find_check(Liveness).obstacle) == ([], True)
 
 
 def test_a_429_may_be_a_rate_limit_unless_the_profile_bounds_its_window():
     refusals = examined(*failing_pings("Rate limit reached", status=429))
     assert found(judge := judge_of(refusals)) == []
-    assert "patience.drain" in judge.check(Liveness).obstacle
+    assert "patience.drain" in judge.find_check(Liveness).obstacle
     assert found(judge_of(refusals, patience={"drain": 5})) == [("error", "leak", "quota")]
 
 
@@ -117,7 +117,7 @@ def test_a_429_may_be_a_rate_limit_unless_the_profile_bounds_its_window():
 def test_a_canary_is_right_only_if_its_answer_is(content, finish, is_wrong):
     canary = probe(1, 2)
     canary.reply.choices[0] = Choice(content, "The list is 1, 2, 3.", finish=finish)
-    assert bool(judge_of().check(Canaries).objection(canary, "2, 3")) == is_wrong
+    assert bool(judge_of().find_check(Canaries).objection(canary, "2, 3")) == is_wrong
 
 
 @pytest.mark.parametrize(("started", "expected"), [(2000, [("error", "crash", "restarted")]), (500, [])])

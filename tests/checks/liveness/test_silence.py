@@ -23,7 +23,7 @@ def fell_silent(*before, **profile):
 def test_a_request_that_stays_silent_while_a_ping_is_served_is_stalled():
     judge = fell_silent()
     assert asked(judge, 22) == [questions.AreTheyLost(all_silent=False)]
-    lost = judge.check(Silences).still_silent(probe(22, 22.1), 23, all_silent=False)
+    lost = judge.find_check(Silences).still_silent(probe(22, 22.1), 23, all_silent=False)
     assert found(feed(judge, events.StayedSilent(23, lost, True), alive(24))) == [("error", "stalled", "silent")]
 
 
@@ -49,7 +49,7 @@ def test_a_request_in_a_moving_queue_is_not_asked_about():
 
 def test_a_request_that_was_passed_over_and_then_served_is_no_finding():
     judge = fell_silent()
-    (key,) = judge.check(Silences).suspects
+    (key,) = judge.find_check(Silences).suspects
     feed(judge, events.Snapshot(21, "w", [events.Headway(key, 21, 21, 1)]), events.Flowed(21, 21))
     assert asked(judge, 21) == [questions.ResumeLoad()]
     assert found(feed(judge, events.MovedAgain(21))) == []

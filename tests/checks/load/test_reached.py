@@ -65,7 +65,7 @@ def test_without_gauges_the_first_tokens_show_the_queue(firsts, expected):
 def test_a_state_that_was_never_seen_is_explained_and_meets_nothing():
     judge, run = hunted("saturate", [tagged("saturate")], Gauges(1, 0)), Run("", "", "", 1, "", "")
     run.pairs = [("plain", "saturate"), ("plain", "streamed")]
-    judge.enter_in(run)
+    judge.update_record(run)
     assert "no request was seen to wait" in coverage(judge, "Requests with saturate").why
     assert run.pairs == [("plain", "streamed")]
 

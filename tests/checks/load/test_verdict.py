@@ -50,7 +50,7 @@ def load(**counts):
 
 def record_of(judge):
     found(judge)
-    judge.enter_in(run := Run("", "", "", 1, "", "", state="finished"))
+    judge.update_record(run := Run("", "", "", 1, "", "", state="finished"))
     return Record(run, findings=judge.findings())
 
 
@@ -180,7 +180,9 @@ def test_a_server_that_answers_nothing_for_20_s_and_recovers_gets_a_warning_that
     _, history = stream(last=2, at=14)
     judge = judge_of(history)
     feed(judge, events.FellSilent(14, asked(judge, 14)[0].silences), replace(history[2], at=18))
-    assert judge.check(Silences).still_silent(probe(14, 17, "", status=0, ending="left"), 18, all_silent=True) == []
+    assert (
+        judge.find_check(Silences).still_silent(probe(14, 17, "", status=0, ending="left"), 18, all_silent=True) == []
+    )
     assert found(feed(judge, events.MovedAgain(22))) == [("warning", "stalled", "starved")]
     assert "others were served" not in judge.findings()[0].title
 
@@ -190,7 +192,7 @@ def test_one_silent_ping_does_not_call_an_idle_server_hung():
     pings = [
         events.Pinged(2 + 15.1 * n, probe(15 * n - 13, 2 + 15 * n, "", status=0, ending="left"), n, 2) for n in (1, 2)
     ]
-    assert [feed(judge, ping).check(Liveness).next_step(ping) for ping in pings] == ["retry", "examine"]
+    assert [feed(judge, ping).find_check(Liveness).next_step(ping) for ping in pings] == ["retry", "examine"]
 
 
 def test_the_profiles_own_patience_is_never_doubled():

@@ -144,7 +144,7 @@ def test_a_night_with_too_few_references_is_inconclusive(rounds, restart_at):
 def test_a_night_that_cannot_see_memory_says_so():
     judge, run = night(lambda share: (1000, None)), Run("", "", "", 1, "", "")
     assert (found(judge), trend_doubts(judge)) == ([], [])
-    judge.enter_in(run)
+    judge.update_record(run)
     assert run.caveats[0].startswith("This night could not have found a memory leak")
 
 
