@@ -126,6 +126,17 @@ class PartialCause(Struct):
     """One that starts with one of these may be."""
 
 
+class Split(Struct):
+    """What tells a finding from the others whose symptoms have the same cause."""
+
+    cause: str
+    """That of the symptoms. The finding's own has its trigger added."""
+    traits: list[str] = []
+    """Its requests had one of these."""
+    logged: str = ""
+    """Or else the server logged this with them."""
+
+
 class Finding(Struct):
     id: str
     code: Code
@@ -176,6 +187,13 @@ class Finding(Struct):
     """The causes of the errors in the server's log that came with these failures, each with its count."""
     others: list[OtherCause] = []
     """What a finding of other causes holds, or the wordings of one with free text. The most frequent come first."""
+    split: Split | None = None
+    """Given where two bugs have one cause, and this finding is one of them."""
+
+    @property
+    def plain_cause(self) -> str:
+        """The cause of its symptoms."""
+        return self.split.cause if self.split else self.cause
 
     @property
     def has_free_text(self) -> bool:

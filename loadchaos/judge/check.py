@@ -60,6 +60,8 @@ class Occurrence:
     excuse: Excuse | None = None
     """The check has seen something that may explain it, so it is at most a warning."""
 
+    logged: dict[str, str] | None = None
+    """The errors that the server logged at about its time: the cause of each, with its text."""
     neighbours: Sequence[Kind] = ()
     actions: Sequence[DoneAction] = ()
     """Blame adds these: the requests just before it that could have failed alike, and the actions before it."""
