@@ -23,11 +23,14 @@ def describe(over: str, steps: Sequence[Step], code: str, cause: str, *, spreads
         steps = steps[: next(wraps, len(steps))]
     bad = {step.level for step in steps if (code, cause) in step.symptoms}
     clean = {step.level for step in steps if not step.symptoms} - bad
-    below, above = [level for level in clean if level < min(bad)], [level for level in clean if level > max(bad)]
-    unit = _UNITS[over]
-    text = (
-        f"clean up to {max(below):,} {unit}, {code} from {min(bad):,}" if below else f"{code} from {min(bad):,} {unit}"
-    )
+    lowest, highest, unit = min(bad), max(bad), _UNITS[over]
+    below = [level for level in clean if level < lowest]
+    above = [level for level in clean if level > highest]
+    text = f"{code} from {lowest:,} {unit}"
+    if below:
+        text = f"clean up to {max(below):,} {unit}, {code} from {lowest:,}"
     if above:
-        text += f" to {max(bad):,}, clean again from {min(above):,}"
-    return text + (", with clean steps in between" if any(min(bad) < level < max(bad) for level in clean) else "")
+        text += f" to {highest:,}, clean again from {min(above):,}"
+    if any(lowest < level < highest for level in clean):
+        text += ", with clean steps in between"
+    return text

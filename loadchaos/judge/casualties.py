@@ -4,9 +4,11 @@ If it serves a later request, each is a fault of its own, and a log entry that c
 server turns out to have died, they are the casualties of that one outage.
 """
 
-from collections import Counter
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from itertools import islice
 
-from loadchaos.data.finding import Key
+from loadchaos.data.finding import Finding, Key
 from loadchaos.judge.causes import GATEWAY_TIMEOUT
 from loadchaos.judge.check import Occurrence
 from loadchaos.judge.ledger import Ledger
@@ -14,6 +16,7 @@ from loadchaos.judge.view import MOST_FAILURES
 
 SAME_EVENT_S = 2.0
 """A log entry this close to a failed request is taken to describe it. Servers flush their logs late."""
+_MOST_NEARBY_ERRORS = 16
 _ONSET_SLACK_S = 0.5
 """The start of an outage is known only to within this."""
 
@@ -26,6 +29,8 @@ class HeldFailures:
         self.excused: Counter[str] = Counter()
         self._described: dict[str, Key] = {}
         """For the cause of a log entry, the failure that it came with."""
+        self._latest_errors: dict[str, Occurrence] = {}
+        """The latest log entry of each cause that has been filed in the last moments."""
 
     def hold(self, failure: Occurrence) -> None:
         if len(self.held) < MOST_FAILURES:
@@ -41,6 +46,7 @@ class HeldFailures:
             return
         log_entries = [failure for failure in due if failure.symptom.code == "server-log"]
         self._match_with_requests(log_entries)
+        self._note_nearby_errors(due)
         self.held = [failure for failure in self.held if failure.at >= before]
         self.keys = {failure.key for failure in self.held}
         for failure in due:
@@ -49,12 +55,12 @@ class HeldFailures:
         for log_entry in log_entries:
             self._file_log_entry(log_entry)
 
-    def file_outage(self, outage: Occurrence) -> None:
+    def file_outage(self, outage: Occurrence) -> Finding:
         """File an outage, with every failure since its start as a casualty."""
         self.release(before=outage.at - _ONSET_SLACK_S)
         casualties = self.take_all()
         self.excused["crash-casualty"] += len(casualties)
-        self._ledger.file_outage(outage, casualties)
+        return self._ledger.file_outage(outage, casualties)
 
     def take_all(self) -> list[Occurrence]:
         held, self.held, self.keys = self.held, [], set()
@@ -71,15 +77,38 @@ class HeldFailures:
                     self._described[log_entry.symptom.cause] = failure.key
                     break
 
+    def _note_nearby_errors(self, due: list[Occurrence]) -> None:
+        """Tell each failure all the errors that were logged near it. A log does not say which request each was for."""
+        errors: defaultdict[str, list[Occurrence]] = defaultdict(list)
+        for error in sorted([*self._latest_errors.values(), *filter(_is_logged_error, self.held)], key=_moment):
+            errors[error.symptom.cause].append(error)
+        for failure in filter(_may_be_logged, due) if errors else ():
+            failure.logged = {}
+            for cause, entries in islice(errors.items(), _MOST_NEARBY_ERRORS):
+                first = bisect_right(entries, failure.at - SAME_EVENT_S, key=_moment)
+                if first < len(entries) and entries[first].at < failure.at + SAME_EVENT_S:
+                    failure.logged[cause] = entries[first].log
+        since = max(map(_moment, due)) - SAME_EVENT_S
+        filed = [*self._latest_errors.values(), *filter(_is_logged_error, due)]
+        self._latest_errors = {error.symptom.cause: error for error in filed if error.at > since}
+
     def _file_log_entry(self, log_entry: Occurrence) -> None:
         """An entry that once described a failure also comes for a request whose client had left before it failed."""
         described = self._described.get(log_entry.symptom.cause)
-        if described is None or described not in self._ledger.entries:
+        if described is None or self._ledger.entry_of(described) is None:
             self._ledger.file(log_entry)
             return
         self.excused["logged-with-failure"] += 1
         if log_entry.symptom.confidence == "certain":
             self._ledger.note_logged(described, log_entry.symptom.cause)
+
+
+def _moment(occurrence: Occurrence) -> float:
+    return occurrence.at
+
+
+def _is_logged_error(occurrence: Occurrence) -> bool:
+    return occurrence.symptom.code == "server-log" and occurrence.symptom.confidence == "certain"
 
 
 def _may_be_logged(failure: Occurrence) -> bool:

@@ -15,7 +15,8 @@ from loadchaos.data.finding import Finding, Key, SentOp
 from loadchaos.data.op import Op
 from loadchaos.data.questions import DoesItHappenAlone, Question
 from loadchaos.data.stats import at_least, wilson
-from loadchaos.judge.ledger import Entry, Ledger
+from loadchaos.judge.entry import Entry
+from loadchaos.judge.ledger import Ledger
 from loadchaos.judge.rates import ANY_CHECK
 from loadchaos.judge.view import View
 
@@ -86,7 +87,8 @@ class _Trial:
         """How many controls prove the server at fault, if no more of them recur; None if no number would."""
         if _is_refusal(self.entry):
             # Whether a request is valid is not a matter of chance.
-            return None if self.recurrences else 2 * len(self.entry.finding.examples) or None
+            examples = self.entry.finding.examples
+            return 2 * len(examples) if examples and not self.recurrences else None
         return _controls_needed(self.rate, self.recurrences) if self.began.count >= LEAST_COUNT else None
 
 
@@ -135,9 +137,11 @@ class Controls:
             failing = {prompt for key, prompt in prompts.items() if key in keys}
             # A prompt that was sent before would hit the cache, and a poisoned cache would clear itself of blame.
             # With only one or two prompts at fault, a new prompt would hide what the model does with just those.
-            if is_fresh := len(failing) >= LEAST_COUNT:
+            is_fresh = len(failing) >= LEAST_COUNT
+            if is_fresh:
                 count, out_of = len(failing), len(set(prompts.values()))
-        if ops and (earlier := self._carried_over(entry)):
+        earlier = self._carried_over(entry)
+        if ops and earlier:
             # They go on where they stopped, so that the same few requests are not counted again and again.
             ops = ops[earlier.sent % len(ops) :] + ops[: earlier.sent % len(ops)]
         return DoesItHappenAlone(finding.code, finding.cause, count, out_of, ops, is_fresh)
@@ -157,7 +161,8 @@ class Controls:
 
     def still_needed(self) -> tuple[int, bool]:
         """How many more controls to send, and whether they can prove anything only if all of them are sent."""
-        if (trial := self._trial) is None or trial.happens_alone or trial.is_broken_off:
+        trial = self._trial
+        if trial is None or trial.happens_alone or trial.is_broken_off:
             return 0, False
         few = len(trial.entry.finding.examples)
         return max(0, (trial.needed or few) - trial.sent), trial.sent >= few
@@ -165,7 +170,8 @@ class Controls:
     def take(self, event: Event) -> None:
         match event:
             case events.ControlsBegan():
-                entry = self._ledger.entries.get((event.code, event.cause))
+                key = event.code, event.cause
+                entry = self._ledger.entries.get(key) or self._ledger.entry_of(key)
                 self._trial = self._begin(entry, event) if entry and entry.severity == "warning" else None
             case events.SentAlone() if self._trial:
                 self._count(self._trial, event.exchange)
@@ -175,7 +181,7 @@ class Controls:
 
     def _count(self, trial: _Trial, control: Exchange) -> None:
         entry, judgement = trial.entry, self.view.judge_reply(control, self.view.baseline)
-        key = entry.finding.code, entry.finding.cause
+        key = entry.finding.code, entry.finding.plain_cause
         recurs = any((symptom.code, symptom.cause) == key for symptom in judgement.symptoms)
         # A request that may be refused counts as completed when it is, yet it shows nothing.
         is_answered = control.row.outcome == "completed" and not control.reply.error
@@ -200,7 +206,8 @@ class Controls:
 
     def _begin(self, entry: Entry, event: events.ControlsBegan) -> _Trial:
         trial = _Trial(entry, event, self.view.round.number, entry.finding.count, _kind_of(entry))
-        if earlier := self._carried_over(entry):
+        earlier = self._carried_over(entry)
+        if earlier:
             trial.first_count, trial.sent, trial.recurrences = earlier.first_count, earlier.sent, earlier.recurrences
         self._earlier[entry.finding.code, entry.finding.cause] = trial
         return trial

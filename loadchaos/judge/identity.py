@@ -2,13 +2,16 @@
 
 A finding is known by its code and its cause, as in the ledger. `likeness` compares two findings so, and then tries the
 rules for causes that cannot be compared letter for letter: those that say too little, those that were cut short, and
-those that hold free text. Its answer is "unknown" where the evidence cannot tell.
+those that hold free text. Two bugs may give one cause, so it then asks whether the two have unrelated triggers, by the
+same table (`features.py`) by which the ledger splits a cause within a run. Its answer is "unknown" where the evidence
+cannot tell.
 
 `paired` matches all the findings of two runs. It first splits them into faults, since a finding may hold several
-causes. `second_fault` tells when one cause has gained another fault, since two bugs may give one message.
+causes. `second_fault` tells when a fault is still there, and its cause has gained another that was not split off.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from itertools import product
 from typing import Literal, NamedTuple
 
@@ -16,10 +19,11 @@ from msgspec.structs import replace
 
 from loadchaos.apis import CONVERSING
 from loadchaos.data.codes import Code
-from loadchaos.data.finding import API, OTHER_CAUSES, QUOTES, Finding
+from loadchaos.data.finding import API, OTHER_CAUSES, QUOTES, WORKLOAD, Finding
 from loadchaos.data.redact import PLACEHOLDER
-from loadchaos.data.wording import failure_skeleton, gist
-from loadchaos.judge import free_text
+from loadchaos.data.wording import GAP, failure_skeleton, gist
+from loadchaos.judge import free_text, splits
+from loadchaos.judge.features import AREAS
 from loadchaos.judge.free_text import RECURRING
 from loadchaos.judge.relations import COMPUTED_WRONGLY
 from loadchaos.traffic.per_api import qualified
@@ -32,6 +36,8 @@ _WRONG_COMPUTATION = {relation.cause for relation in COMPUTED_WRONGLY}
 """These causes of a corruption say how it showed. One fault gets whichever of them the server lets us read."""
 _CHANCE_OF_SPREAD = 0.0005
 """The accepted chance of seeing a second fault under a cause that has only one."""
+_CHANCE_OF_DOUBT = 0.05
+"""Triggers that differ by less than that, but by more than this, leave it open."""
 
 
 class Pair(NamedTuple):
@@ -46,6 +52,16 @@ class Pair(NamedTuple):
 def likeness(one: Finding, other: Finding) -> Likeness:
     if one.code != other.code:
         return "different"
+    if one.split and one.cause == other.cause:
+        return "same"
+    answer = _by_cause(_unsplit(one), _unsplit(other))
+    if answer == "different" or one.code not in splits.CODES:
+        return answer
+    by_trigger = _by_trigger(one, other)
+    return answer if by_trigger == "same" else by_trigger
+
+
+def _by_cause(one: Finding, other: Finding) -> Likeness:
     if one.code == "corruption":
         if _needs_contradict(one, other):
             return "different"
@@ -73,6 +89,18 @@ def likeness(one: Finding, other: Finding) -> Likeness:
 def may_be_same(one: Finding, other: Finding) -> bool:
     """For a finding whose own traffic was sent again. That traffic speaks for it where the cause cannot."""
     return likeness(one, other) != "different"
+
+
+def may_be_reworded(finding: Finding, original: Finding, unquoted_cause: str) -> bool:
+    """For the original's traffic, sent again with other prompts.
+
+    `unquoted_cause` is the original's plain cause, with a gap for each quote from its prompts.
+    """
+    if unquoted_cause == original.plain_cause or finding.code != original.code:
+        return False
+    # A cause is clipped, so what follows a longer quote may be gone from it.
+    start = unquoted_cause.partition(GAP)[0].rstrip()
+    return finding.plain_cause.startswith(start) and _by_trigger(finding, original) != "different"
 
 
 def counterpart(finding: Finding, others: list[Finding]) -> Finding | None:
@@ -156,6 +184,66 @@ def second_fault(now: Finding, was: Finding) -> str:
     return ""
 
 
+def _unsplit(finding: Finding) -> Finding:
+    return replace(finding, cause=finding.plain_cause, split=None) if finding.split else finding
+
+
+def _by_trigger(one: Finding, other: Finding) -> Likeness:
+    """For two findings with one cause. They are the same unless their triggers say otherwise."""
+    for part, whole in (one, other), (other, one):
+        logged = {splits.log_mark(cause) for cause in whole.logged}
+        if part.split and part.split.logged and logged and part.split.logged not in logged:
+            return "different"
+    if _is_untagged(one) or _is_untagged(other):
+        return "same"
+    has_a_part = bool(one.split or other.split)
+    if not has_a_part and not (one.trigger and other.trigger):
+        return "same"
+    chance = max(_chance_of_lacking(one, other), _chance_of_lacking(other, one))
+    for part, whole in (one, other), (other, one):
+        if part.split and part.split.traits and whole.traits and not _having(_related(part.split.traits), whole):
+            # Not one of the other's failures had this trigger, whatever they did have.
+            chance = min(chance, _chance_all_new(whole.in_load, whole.in_load, part.in_load))
+    if chance < _CHANCE_OF_SPREAD:
+        return "different"
+    return "unknown" if has_a_part and chance < _CHANCE_OF_DOUBT else "same"
+
+
+def _is_untagged(finding: Finding) -> bool:
+    """The steps of a replay name no ingredients, so their failures say nothing of a trigger."""
+    return not finding.ingredients and all(trait.startswith((WORKLOAD, API, QUOTES)) for trait in finding.traits)
+
+
+def _related(traits: list[str]) -> set[str]:
+    return {trait for features in AREAS.values() if not features.keys().isdisjoint(traits) for trait in features}
+
+
+def _having(traits: Collection[str], finding: Finding) -> int:
+    """At most so many of its failures had one of the traits."""
+    if finding.traits:
+        return min(finding.in_load, sum(finding.traits.get(trait, 0) for trait in traits))
+    # Without counts, it is known what all its failures had, and of the rest what its examples show.
+    examples = [example.exchange.op for example in finding.examples]
+    having = [op for op in examples if any(trait in traits for trait in (API + op.api, *op.tags))]
+    if not examples:
+        return finding.in_load if any(tag in traits for tag in finding.ingredients) else 0
+    return finding.in_load * len(having) // len(examples)
+
+
+def _chance_of_lacking(finding: Finding, other: Finding) -> float:
+    """If all of a finding's failures used one area, the chance that so many of the other's would not."""
+    chances = [1.0]
+    for features in AREAS.values():
+        if finding.traits:
+            is_shared = _having(features, finding) == finding.in_load
+        else:
+            is_shared = any(tag in features for tag in finding.ingredients)
+        if is_shared:
+            lacking = other.in_load - _having(features, other)
+            chances.append(_chance_all_new(lacking, other.in_load, finding.in_load))
+    return min(chances)
+
+
 def _has_left(traits: list[str], now: Finding, was: Finding) -> bool:
     """Every old failure had one of these traits. Do more of the new ones lack them than chance explains?"""
     if not now.traits:
@@ -169,6 +257,8 @@ def _chance_all_new(lacking: int, new_count: int, old_count: int) -> float:
     chance = 1.0
     for drawn in range(lacking):
         chance *= (new_count - drawn) / (new_count + old_count - drawn)
+        if chance == 0:
+            break
     return chance
 
 
@@ -179,6 +269,10 @@ def _with_counterpart(finding: Finding, others: list[Finding]) -> Pair:
     alike: dict[Likeness, list[Finding]] = defaultdict(list)
     for other in others:
         alike[likeness(finding, other)].append(other)
+    parts = [other for other in alike["same"] if other.split]
+    if len(parts) > 1 and not finding.split:
+        # Both bugs are still there, and the new run has too few failures to tell them apart.
+        return Pair(finding, free_text.summed(parts))
     if alike["same"]:
         return Pair(finding, alike["same"][0])
     # The old run explained its faults of this code when it could, so its unexplained one is no cover for another.

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from loadchaos.data.finding import API, WORKLOAD, Finding, SentOp, Symptom
 from loadchaos.judge import boundary
+from loadchaos.judge.features import areas_of
 from loadchaos.judge.traffic import KEPT_REQUESTS
 
 ANY_CHECK = ""
@@ -83,6 +84,8 @@ class Triggers:
 class Denominators:
     def __init__(self) -> None:
         self.replicas: set[str] = set()
+        self.longest_answered: dict[frozenset[str], int] = {}
+        """For the areas that a request uses (`features.py`), the cost of the longest such prompt that got a reply."""
         self._pending: Counter[Kind] = Counter()
         """A request costs one count here. They are spread over checks and traits only when a rate is asked for."""
         self._totals: Counter[tuple[str, str, str]] = Counter()
@@ -99,6 +102,10 @@ class Denominators:
         self._pending[kind] += 1
         if len(self._pending) > _MOST_PENDING:
             self._add_up()
+        if row.outcome == "completed" and row.status == 200:
+            areas = areas_of(op.api, op.tags)
+            if request.cost > self.longest_answered.get(areas, -1):
+                self.longest_answered[areas] = request.cost
         if row.round != self._round:
             self._round, self._in_round = row.round, 0
         self._in_round += 1
@@ -108,7 +115,8 @@ class Denominators:
         if op.sweep and has_any_check:
             _, steps = self._sweeps.setdefault(row.workload, (op.sweep, []))
             if len(steps) < _MOST_SWEEP_STEPS:
-                steps.append(boundary.Step(op.level, frozenset((each.code, each.cause) for each in symptoms)))
+                keys = frozenset((symptom.code, symptom.cause) for symptom in symptoms)
+                steps.append(boundary.Step(op.level, keys))
 
     def add(self, check: str, requests: SentOp | int) -> None:
         """Count for a check that spans the history: one request, or some of which only the number is known."""
@@ -140,9 +148,11 @@ class Denominators:
         return max(totals, default=0)
 
     def boundary_of(self, finding: Finding, *, spreads: bool) -> str:
-        found = (
-            boundary.describe(*sweep, finding.code, finding.cause, spreads=spreads) for sweep in self._sweeps.values()
-        )
+        found = [
+            boundary.describe(over, steps, finding.code, finding.plain_cause, spreads=spreads)
+            for workload, (over, steps) in self._sweeps.items()
+            if not finding.split or WORKLOAD + workload in finding.traits
+        ]
         return "; ".join(dict.fromkeys(filter(None, found)))
 
     def _replica_of(self, request: SentOp) -> str:

@@ -8,7 +8,7 @@ from loadchaos.data.excuses import Excuse
 from loadchaos.data.finding import Finding, Severity
 from loadchaos.data.profile import Rule
 from loadchaos.judge.causes import GATEWAY_TIMEOUT
-from loadchaos.judge.ledger import Entry
+from loadchaos.judge.entry import Entry
 
 _SHORTEST_TIMEOUT_S, _TIMEOUT_SPREAD = 0.5, 1.15
 """504s come from a gateway's timer if all took at least this long, and the slowest at most this much longer."""

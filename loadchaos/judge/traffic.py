@@ -13,7 +13,7 @@ _EVIDENCE_REQUESTS, _EVIDENCE_BYTES = 300, 2 << 20
 """These bound the traffic that is stored with one finding."""
 _KEPT_REPLIES = 500
 """A server logs a reply as it ends, so only the last moments' are needed."""
-_MOST_KIN = 24
+_MOST_CACHE_FILLERS = 24
 _CONVERSATION_BYTES = 16 << 20
 """This bounds the earlier turns of its session that are stored with a finding, beside the rest of the traffic."""
 _SESSION_REQUESTS, _SESSION_BYTES = 10_000, 64 << 20
@@ -59,33 +59,35 @@ class Traffic:
         """The requests that were open at any time after this."""
         return [*(request for request in self.ended if (request.row.end or 0) >= moment), *self.open.values()]
 
-    def leading_to(self, moment: float, *, since: float, culprit: str = "", with_kin: bool = False) -> list[SentOp]:
+    def leading_to(
+        self, moment: float, *, since: float, culprit: str = "", with_cache_fillers: bool = False
+    ) -> list[SentOp]:
         """The evidence for something seen at this moment. When there is too much, the likeliest causes are kept."""
 
         def remoteness(request: SentOp) -> tuple[int, float]:
             ago = moment - min(moment, request.row.end or moment)
-            if request.row.key == culprit or request.row.key in kin:
+            if request.row.key == culprit or request.row.key in fillers:
                 return 0, 0
             if request.row.left and ago <= RECENT_CANCEL_S / 5:
                 return 1, ago
             return 2, ago or (request.row.sent - moment)
 
-        kin = {request.row.key: request for request in (self._kin_of(culprit) if with_kin else ())}
-        before = list(({each.row.key: each for each in self.since(since) if each.row.sent <= moment} | kin).values())
-        nearest = sorted(before, key=remoteness)[:_EVIDENCE_REQUESTS]
-        kept = {request.row.key: request for request in _within(nearest, _EVIDENCE_BYTES)}
+        fillers = _by_key(self._cache_fillers_of(culprit) if with_cache_fillers else ())
+        recent = _by_key(request for request in self.since(since) if request.row.sent <= moment)
+        nearest = sorted((recent | fillers).values(), key=remoteness)[:_EVIDENCE_REQUESTS]
+        kept = _by_key(_within(nearest, _EVIDENCE_BYTES))
         if nearest and nearest[0].row.key == culprit:
-            turns = [each for each in self._sessions.turns(nearest[0].row.group) if each.row.sent <= moment]
-            kept |= {request.row.key: request for request in _within(turns[::-1], _CONVERSATION_BYTES)}
+            turns = [turn for turn in self._sessions.turns(nearest[0].row.group) if turn.row.sent <= moment]
+            kept |= _by_key(_within(turns[::-1], _CONVERSATION_BYTES))
         return sorted(kept.values(), key=lambda request: request.row.sent)
 
-    def _kin_of(self, key: str) -> list[SentOp]:
+    def _cache_fillers_of(self, key: str) -> list[SentOp]:
         """The earlier probes that filled the cache for this one. They count however old they are."""
         culprit = next((request for request in reversed(self.ended) if request.row.key == key), None)
         if culprit is None or not culprit.row.probe:
             return []
-        earlier = (each for each in self.ended if each.row.probe and each.row.sent < culprit.row.sent)
-        return [each for each in earlier if share_a_cache(each.op, culprit.op)][-_MOST_KIN:]
+        earlier = (request for request in self.ended if request.row.probe and request.row.sent < culprit.row.sent)
+        return [probe for probe in earlier if share_a_cache(probe.op, culprit.op)][-_MOST_CACHE_FILLERS:]
 
 
 class _Sessions:
@@ -112,9 +114,14 @@ class _Sessions:
             self._bytes -= self._added.pop(oldest)
 
 
+def _by_key(requests: Iterable[SentOp]) -> dict[str, SentOp]:
+    return {request.row.key: request for request in requests}
+
+
 def _within(requests: list[SentOp], most_bytes: int) -> Iterable[SentOp]:
     size = 0
     for request in requests:
         yield request
-        if (size := size + request.size) > most_bytes:
+        size += request.size
+        if size > most_bytes:
             return
