@@ -35,11 +35,9 @@ from loadchaos.judge import rules
 from loadchaos.judge.casualties import SAME_EVENT_S, HeldFailures
 from loadchaos.judge.check import Chance, ErrorOf, Excused, LaterEvidence, Occurrence, RefusedProbe, Said, Standing
 from loadchaos.judge.controls import Controls
-from loadchaos.judge.ledger import Entry, Ledger
+from loadchaos.judge.entry import MOST_ACTIONS, Entry
+from loadchaos.judge.ledger import Ledger
 from loadchaos.judge.view import EVIDENCE_S, View, excerpt
-
-_MOST_ACTIONS = 20
-"""A finding keeps so many of the actions before it, the latest."""
 
 
 class Blame:
@@ -172,13 +170,15 @@ class Blame:
         if not occurrence.is_outage:
             return "effect-of-another"
         # An outage cannot be dropped, since the run must recover from it. It is filed under its cause.
-        occurrence.symptom = Symptom(cause.code, cause.cause, cause.title, cause.promised, occurrence.symptom.seen)
+        occurrence.symptom = Symptom(
+            cause.code, cause.plain_cause, cause.title, cause.promised, occurrence.symptom.seen
+        )
         return None
 
     def _error(self, wanted: ErrorOf) -> Finding | None:
         for entry in self.ledger.entries.values():
             finding = entry.finding
-            is_such = finding.code in wanted.codes and wanted.cause in ("", finding.cause)
+            is_such = finding.code in wanted.codes and wanted.cause in ("", finding.plain_cause)
             if is_such and entry.severity == "error" and finding.last_at >= wanted.since:
                 return finding
         return None
@@ -188,10 +188,10 @@ class Blame:
     def _add_evidence(self, occurrence: Occurrence) -> None:
         """It is gathered now, since the view keeps only the latest requests."""
         view, at = self._view, occurrence.at
-        is_news = occurrence.is_outage or self.ledger.needs_evidence(occurrence.symptom, self.failures.keys)
+        is_news = occurrence.is_outage or self.ledger.needs_evidence(occurrence, self.failures.keys)
         if occurrence.traffic is None and is_news:
             culprit = occurrence.request.row.key if occurrence.request else ""
-            occurrence.traffic = view.evidence(at, culprit, with_kin=occurrence.is_outage)
+            occurrence.traffic = view.evidence(at, culprit, with_cache_fillers=occurrence.is_outage)
         if not occurrence.traffic:
             return
         since = max(view.healthy_since, at - EVIDENCE_S)
@@ -200,7 +200,7 @@ class Blame:
             occurrence.traffic = [request for request in occurrence.traffic if (request.row.end or at) >= since]
         # An outage is dated from the last output, which may be a little before the action that caused it.
         until = at + SAME_EVENT_S if occurrence.is_outage else at
-        occurrence.actions = view.windows.actions(since, until)[-_MOST_ACTIONS:]
+        occurrence.actions = view.windows.actions(since, until)[-MOST_ACTIONS:]
 
     def _note_a_clean_script(self, at: float) -> None:
         errors = sum(entry.finding.count for entry in self.ledger.entries.values() if entry.severity == "error")
@@ -213,8 +213,7 @@ class Blame:
         for outage in outages:
             cause_is_logged = bool(outage.log) and outage.symptom.code == "crash"
             outage.log = outage.log or excerpt(log, outage.at - SAME_EVENT_S)
-            self.failures.file_outage(outage)
-            self.ledger.entries[outage.key].finding.cause_is_logged |= cause_is_logged
+            self.failures.file_outage(outage).cause_is_logged |= cause_is_logged
 
     # Controls.
 

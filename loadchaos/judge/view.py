@@ -286,10 +286,10 @@ class View:
         """Since when the load has had no output, and no window has allowed that."""
         return max(self.round.last_output, self.windows.silence_counts_from(now))
 
-    def evidence(self, at: float, culprit: str = "", *, with_kin: bool = True) -> list[SentOp]:
-        """The requests that led up to a moment. The kin of a probe are the earlier probes that shared its cache."""
+    def evidence(self, at: float, culprit: str = "", *, with_cache_fillers: bool = True) -> list[SentOp]:
+        """The requests that led up to a moment. A probe's cache fillers are earlier probes that shared its cache."""
         since = max(self.healthy_since, at - EVIDENCE_S)
-        return self.traffic.leading_to(at, since=since, culprit=culprit, with_kin=with_kin)
+        return self.traffic.leading_to(at, since=since, culprit=culprit, with_cache_fillers=with_cache_fillers)
 
     def gauges_show(self, habit: Habit) -> bool:
         return self.gauges.shows(habit, self.baseline)

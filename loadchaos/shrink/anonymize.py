@@ -13,7 +13,7 @@ from loadchaos.data.op import Op
 from loadchaos.data.prompt_quotes import quotes_of
 from loadchaos.data.redact import map_strings
 from loadchaos.data.units import Json
-from loadchaos.data.wording import GAP
+from loadchaos.judge.identity import may_be_reworded
 from loadchaos.traffic import text
 from loadchaos.traffic.known import image_url
 from loadchaos.traffic.marker import markers_in
@@ -64,12 +64,8 @@ def _map_messages(finding: Finding, change: Callable[[str], str]) -> Finding:
 
 def reworded_twin(original: Finding, findings: list[Finding]) -> Finding | None:
     """Among the findings of the reworded steps, the one whose cause differs only where it quotes its prompt."""
-    cause = quotes_of([original], [original.cause], ()).removed(original.cause)
-    if cause == original.cause:
-        return None
-    # A cause is clipped, so what follows a longer quote may be gone from it.
-    start = cause.partition(GAP)[0].rstrip()
-    return next((found for found in findings if found.code == original.code and found.cause.startswith(start)), None)
+    cause = quotes_of([original], [original.plain_cause], ()).removed(original.plain_cause)
+    return next((found for found in findings if may_be_reworded(found, original, cause)), None)
 
 
 def without_hosts(value: Any, hosts: list[str]) -> Any:

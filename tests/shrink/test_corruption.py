@@ -51,7 +51,11 @@ def test_the_request_that_filled_the_cache_is_evidence_however_old():
     for each in (FIRST_TRY, visit("other", 6, 7, salt="t"), NEIGHBOUR, WRONG):
         traffic.start(each)
         traffic.end(each.row)
-    assert traffic.leading_to(201, since=111, culprit=WRONG.row.key, with_kin=True) == [FIRST_TRY, NEIGHBOUR, WRONG]
+    assert traffic.leading_to(201, since=111, culprit=WRONG.row.key, with_cache_fillers=True) == [
+        FIRST_TRY,
+        NEIGHBOUR,
+        WRONG,
+    ]
 
 
 def test_the_reference_comes_first_with_a_cache_of_its_own_and_no_suspect_waits_idle():

@@ -163,7 +163,10 @@ class Liveness(ServerCheck):
             key = symptom.code, symptom.cause
             is_new = key not in self._first_failures and len(self._first_failures) < _MOST_KINDS_OF_FAILURE
             if is_new and may_be_a_casualty(symptom) and not self.view.windows.allowing_failure(event.row):
-                self._first_failures[key] = event.at, self.view.evidence(event.at, event.row.key, with_kin=False)
+                self._first_failures[key] = (
+                    event.at,
+                    self.view.evidence(event.at, event.row.key, with_cache_fillers=False),
+                )
 
     def _traffic_before(self, failure: Failure) -> list[SentOp] | None:
         """None unless it was the first of its kind."""
