@@ -38,16 +38,17 @@ def areas_of(api: str, tags: tuple[str, ...]) -> frozenset[str]:
     return frozenset(area for area, features in AREAS.items() if not traits.isdisjoint(features))
 
 
-def needed_traits(area: str, failures: list[tuple[frozenset[str], int]]) -> list[str]:
+def needed_traits(area: str, failures: list[tuple[frozenset[str], int]], strays: int) -> list[str]:
     """The area's commonest traits among some failures, as many as it takes for each failure to have one.
 
-    `failures` gives sets of traits, each with how many failures had it.
+    `failures` gives sets of traits, each with how many failures had it. A further trait must add more failures than
+    `strays`, the number that came with no trigger at all.
     """
     needed: list[str] = []
     while True:
         counts = {trait: sum(count for traits, count in failures if trait in traits) for trait in AREAS[area]}
         commonest = max(counts, key=lambda trait: counts[trait])
-        if not counts[commonest]:
+        if not counts[commonest] or (needed and counts[commonest] <= strays):
             return sorted(needed)
         needed.append(commonest)
         failures = [(traits, count) for traits, count in failures if commonest not in traits]

@@ -30,6 +30,8 @@ _REVIEW_GROWTH = 1.1
 """A split is looked for whenever a group has grown by this factor, so a million failures take few reviews."""
 _MOST_LOG_MARKS, _MOST_CELLS, _MOST_GROUPS_WITH_TRAFFIC = 4, 500, 16
 """These bound memory. Beyond so many cells, the new ones go by their marks alone."""
+_STRAYS_ALLOWED_FOR = 2
+"""So many failures with a related feature may be the first of a server that has begun to fail everything."""
 _REST = ""
 """In place of a mark, for the part that holds the failures with none."""
 
@@ -167,8 +169,12 @@ class Splitter:
     def _trigger_of(self, mark: str, chosen: Marks) -> list[str]:
         if mark not in AREAS:
             return []
-        own = {cell: entry.in_load for cell, entry in self._cells.items() if cell.marks & chosen == {mark}}
-        return features.needed_traits(mark, [(cell.features, count) for cell, count in own.items()])
+        own = [(cell.features, entry.in_load) for cell, entry in self._cells.items() if cell.marks & chosen == {mark}]
+        strays = sum(group.count for marks, group in self._groups.items() if marks.isdisjoint(chosen))
+        # A trigger that is already named grows only on clear evidence, since its name is part of the cause.
+        least_strays = _STRAYS_ALLOWED_FOR if mark in self._triggers else 0
+        needed = features.needed_traits(mark, own, max(strays, least_strays))
+        return sorted({*needed, *self._triggers.get(mark, ())})
 
     def make_parts(self, before: list[Entry]) -> list[Entry]:
         """`before` are the entries that they replace. Each hands its id and its controls to its successor."""
