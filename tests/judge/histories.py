@@ -64,6 +64,14 @@ def request(*arguments, **options):
     return [sent(made), ended(made)]
 
 
+def refused(at):
+    return request(at, at + 0.01, "", status=0, ending="refused")
+
+
+def cut(sent_at, at):
+    return request(sent_at, at, ending="cut")
+
+
 def requests(count, *arguments, start=1, **options):
     """One after another, a hundredth of a second each."""
     moments = (start + number / 100 for number in range(count))

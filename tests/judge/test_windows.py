@@ -6,12 +6,14 @@ from judge.histories import (
     asked,
     began,
     closed,
+    cut,
     ended,
     exchange,
     feed,
     found,
     judge_of,
     probe,
+    refused,
     request,
     requests,
     scraped,
@@ -21,14 +23,6 @@ from judge.histories import (
 from loadchaos.checks.liveness.alive import Liveness
 from loadchaos.data import events
 from loadchaos.data.questions import DoTheyMove, IsItAlive
-
-
-def refused(at):
-    return request(at, at + 0.01, "", status=0, ending="refused")
-
-
-def cut(sent_at, at):
-    return request(sent_at, at, ending="cut")
 
 
 @pytest.mark.parametrize(

@@ -143,7 +143,7 @@ def test_a_log_keeps_its_times_and_its_other_lines_are_named():
     "line", [json.dumps(RIVER)[:-9], repr(RIVER), json.dumps(RIVER).replace('"', r"\x22"), json.dumps(RIVER) * 2]
 )
 def test_a_logged_request_that_cannot_be_read_is_refused(line):
-    (problem,) = saved("g.log", f"09:26:53 {json.dumps(RIVER)}\n09:26:54 {line}\n").find_check().problems
+    (problem,) = saved("g.log", f"09:26:53 {json.dumps(RIVER)}\n09:26:54 {line}\n").check().problems
     assert problem.startswith("g.log:2: ")
 
 
