@@ -9,7 +9,8 @@ import json
 import re
 from typing import Any
 
-from loadchaos.apis import promises_of, prompt_tokens, script_readers, texts_of
+from loadchaos.apis import promises_of, script_readers, texts_of
+from loadchaos.apis.cost import cost_of
 from loadchaos.apis.decoder import WORDS_PER_TOKEN
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.codes import CODES
@@ -96,7 +97,7 @@ def assertion_of(finding: Finding, steps: list[Op], baseline: Baseline, drain_s:
             rules = {step.name: _rule([], ("silent", "==", True)) for step in steps if not step.leave}
             return {"replies": rules} if rules else {}
         case "slowdown", "freeze":
-            prefill_s = baseline.prefill_s * sum(prompt_tokens(step) for step in steps if not step.expect.invalid)
+            prefill_s = baseline.prefill_s * sum(cost_of(step) for step in steps if not step.expect.invalid)
             rule = _rule(_HAS_TEXT, ("longest pause", ">", round(FREEZE_S + prefill_s, 1)))
             rules = {step.name: rule for step in steps if promises_of(step).streamed}
             return {"replies": rules} if rules else {}

@@ -11,6 +11,7 @@ import trio
 from msgspec.structs import replace
 
 from loadchaos import apis
+from loadchaos.apis.cost import cost_of
 from loadchaos.checks.computation.corruption import Corruption
 from loadchaos.checks.computation.option_trials import THOUGHTS, learn_options
 from loadchaos.checks.computation.reference_trials import References, new_salt
@@ -212,7 +213,7 @@ class Witnesses:
         """Its client leaves before the first token or just after it. A large one is always left in its prefill."""
         baseline, rng = self._target.baseline, self._rng
         if witness.is_large:
-            prefill_s = Pace(baseline).prefill_s(apis.prompt_tokens(op))
+            prefill_s = Pace(baseline).prefill_s(cost_of(op))
             leave = Cue("sent", delay=round(rng.uniform(0.2, 0.9) * prefill_s, 3), share=rng.uniform(0, 0.7))
         else:
             leave = rng.choice((Cue("sent", share=rng.uniform(0.2, 0.9)), Cue("token", count=rng.randint(1, 4))))
