@@ -107,6 +107,7 @@ class Reproduction(Struct):
     profile: str
     script: str
     report: str
+    actions: int = 0
 
 
 class OtherCause(Struct, array_like=True):
