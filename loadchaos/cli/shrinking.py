@@ -13,14 +13,14 @@ from loadchaos.data.errors import Exit, InconclusiveError, LoadchaosError
 
 if TYPE_CHECKING:
     from loadchaos.campaigns.supervisor import Interrupted
-    from loadchaos.data.finding import Finding
     from loadchaos.profile.load import Loaded
     from loadchaos.report.summary import Summary
+    from loadchaos.shrink.recorded import Recorded
 
 FindingId = Annotated[str, typer.Option(help="The finding, such as F1.", metavar="ID")]
 Url = Annotated[str | None, typer.Option(help="The server; the default is the run's.", metavar="URL")]
 AllowCommands = Annotated[
-    bool, typer.Option("--allow-commands", help="Run the launch, restart and logs commands that the run recorded.")
+    bool, typer.Option("--allow-commands", help="Run the commands that the run recorded, and repeat its actions.")
 ]
 
 
@@ -35,7 +35,7 @@ def replay(
 ) -> None:
     """Send a finding's traffic again, and say how often the finding recurred. Exits 1 if an error did.
 
-    Exits 3 if the server refused the requests, or the replay stopped early.
+    Exits 3 if the server refused the requests, the replay stopped early, or it missed with actions left out.
 
     Example: loadchaos replay reports/last-night --finding F1 --url http://127.0.0.1:8001 --times 10
     """
@@ -46,9 +46,10 @@ def replay(
     from loadchaos.shrink import jobs
     from loadchaos.shrink.recorded import open_finding
 
-    loaded, found, model = open_finding(run, finding, url, sets or (), allow_commands=allow_commands)
+    recorded = open_finding(run, finding, url, sets or (), allow_commands=allow_commands)
+    found = recorded.finding
     with interruption() as interrupted, display(Console(stderr=True), quiet=quiet) as show:
-        result = trio.run(jobs.replay, loaded, found, model, times, show, interrupted)
+        result = trio.run(jobs.replay, recorded, times, show, interrupted)
     how = f", {result.variation} than recorded" if result.variation else ""
     _say(f"{found.id} ({found.code}) recurred {result.recurred} of {result.trials} times{how}.")
     for code, title in result.others.items():
@@ -57,8 +58,12 @@ def replay(
         _say(f"Stopped early: {result.stopped}")
     if result.refusals:
         _say(f"{len(result.refusals)} of {result.trials} tries could not have shown it: {result.refusals[-1]}.")
-    is_untested = result.stopped or len(result.refusals) == result.trials
-    raise typer.Exit(Exit.FAIL if result.is_error else Exit.INCONCLUSIVE if is_untested else Exit.PASS)
+    if result.left_out:
+        doubt = "" if result.recurred else "That does not show that it is fixed. "
+        _say(f"{doubt}{result.left_out}.")
+    if result.is_error:
+        raise typer.Exit(Exit.FAIL)
+    raise typer.Exit(Exit.INCONCLUSIVE if result.is_untested else Exit.PASS)
 
 
 def shrink(
@@ -83,10 +88,10 @@ def shrink(
     from loadchaos.shrink.recorded import open_finding, read_budget, report_paths
 
     budget_s = read_budget(budget)
-    loaded, found, model = open_finding(run, finding, url, sets or (), allow_commands=allow_commands)
-    paths = report_paths(run, out or run / f"{found.id}.yaml")
+    recorded = open_finding(run, finding, url, sets or (), allow_commands=allow_commands)
+    paths = report_paths(run, out or run / f"{recorded.finding.id}.yaml")
     with interruption() as interrupted:
-        _shrink_one(loaded, run, found, model, paths, interrupted, budget_s, redact=redact, quiet=quiet)
+        _shrink_one(recorded, run, paths, interrupted, budget_s, redact=redact, quiet=quiet)
 
 
 def guard_earlier_reproductions(out: Path) -> None:
@@ -101,25 +106,25 @@ def guard_earlier_reproductions(out: Path) -> None:
 def shrink_errors(loaded: "Loaded", folder: Path, interrupted: "Interrupted", *, quiet: bool) -> "Summary":
     """`run --shrink`. What cannot be shrunk is said, and leaves the run's verdict as it is."""
     from loadchaos.report.files import write_reports
-    from loadchaos.shrink.recorded import report_paths
+    from loadchaos.shrink.recorded import Recorded, report_paths
     from loadchaos.store.database import read_record
 
     record = read_record(folder)
     for found in record.findings:
         if found.severity == "error" and found.traffic:
             paths = report_paths(folder, folder / f"{found.id}.yaml")
+            # The actions are those of the user's own profile, which has just been run.
+            recorded = Recorded(loaded, found, record.run.baseline.model, found.actions)
             try:
-                _shrink_one(loaded, folder, found, record.run.baseline.model, paths, interrupted, quiet=quiet, err=True)
+                _shrink_one(recorded, folder, paths, interrupted, quiet=quiet, err=True)
             except InconclusiveError as error:
                 _say(f"{found.id} was not shrunk: {error}", err=True)
     return write_reports(folder)
 
 
 def _shrink_one(
-    loaded: "Loaded",
+    recorded: "Recorded",
     folder: Path,
-    found: "Finding",
-    model: str,
     paths: tuple[Path, Path, Path],
     interrupted: "Interrupted",
     budget_s: float | None = None,
@@ -140,11 +145,12 @@ def _shrink_one(
     from loadchaos.shrink.anonymize import without_quotes
     from loadchaos.shrink.jobs import Shrinking
     from loadchaos.shrink.recorded import attach
-    from loadchaos.shrink.writeup import write_up
+    from loadchaos.shrink.writeup import size_of, write_up
     from loadchaos.store.database import read_record
     from loadchaos.store.ownership import stamped
 
-    job = Shrinking(loaded, found, model, budget_s, redact=redact)
+    loaded, found = recorded.loaded, recorded.finding
+    job = Shrinking(recorded, budget_s, redact=redact)
     with display(Console(stderr=True), quiet=quiet) as show:
         trio.run(job.run, show, interrupted)
     if job.best is None:
@@ -159,11 +165,11 @@ def _shrink_one(
         write_atomically(path, [stamped(path, text)])
     with suppress(LoadchaosError):  # The run folder may be read-only; the three files are what was asked for.
         attach(folder, found, made, loaded.redactor)
-    size = f"{counted(made.requests, 'request')} and {counted(made.cancels, 'cancel')}"
-    _say(
-        f"{found.id} ({found.code}): from {len(found.traffic)} to {size}; reproduced {made.recurred} of {made.trials}.",
-        err,
-    )
+    before = len(found.traffic) + len(recorded.actions)
+    size = size_of(best.written_steps, with_cancels=True)
+    _say(f"{found.id} ({found.code}): from {before} to {size}; reproduced {made.recurred} of {made.trials}.", err)
+    if recorded.left_out:
+        _say(f"{recorded.left_out}.", err)
     if job.stopped:
         _say(f"It may not be minimal: {job.stopped}", err)
     for label, path in zip(("Profile", "Script", "Bug report"), paths, strict=True):

@@ -23,6 +23,9 @@ _ADDRESS = re.compile(r"(?<=://)[^/\s'\"]+|\b\d{1,3}(?:\.\d{1,3}){3}\b")
 
 
 def without_prompts(step: Op) -> Op:
+    """An action stays as it is: with another command or body, it would do something else to the server."""
+    if step.action:
+        return step
     return apis.anonymized(step, _filler_like, image_url(0))
 
 

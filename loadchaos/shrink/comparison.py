@@ -14,6 +14,7 @@ from loadchaos.data.op import Cue, Expect, Op, Same
 from loadchaos.judge import noise
 from loadchaos.judge.deviation import deviation
 from loadchaos.judge.relations import RELATIONS
+from loadchaos.shrink.action_steps import changes_weights
 from loadchaos.shrink.anonymize import without_prompts
 from loadchaos.traffic import script
 
@@ -26,7 +27,7 @@ _TEXT_NOISE, _MOST_NOISE = 0.3, 0.5
 
 
 class Comparison:
-    """The steps here leave the reference out, so that the search cannot drop it. `whole` puts it in front."""
+    """The steps here leave the reference out, so that the search cannot drop it. `whole` puts it in."""
 
     def __init__(self, finding: Finding, model: str) -> None:
         if not (culprit := script.culprit_of(finding)):
@@ -35,16 +36,20 @@ class Comparison:
         reference = example.reference.exchange if example.reference else example.exchange
         same = cast(Same, finding.cause if finding.cause in get_args(Same) else "text")
         within, self._noise = _limit(finding) if same == "logprobs" else (0, _share_of(same))
-        steps = [
-            replace(step, twin="", expect=replace(step.expect, same="")) for step in script.steps_of(finding, model)
-        ]
-        self._visits = {step.name: visit for step, visit in zip(steps, finding.traffic, strict=True)}
+        recorded = script.steps_of(finding, model)
+        self._visits, self._timeline = script.requests_by_name(finding), script.timeline_of(finding)
         self._culprit = self._visits[culprit]
-        self.steps = [
-            replace(step, expect=Expect(same=same, within=within)) if step.name == culprit else step
-            for step in steps
-            if step.name == culprit or self._visits[step.name].row.key != reference.row.key
-        ]
+        self._requests = []
+        for step in script.requests_in(recorded):
+            if step.name == culprit:
+                self._requests.append(replace(step, twin="", expect=Expect(same=same, within=within)))
+            elif self._visits[step.name].row.key != reference.row.key:
+                self._requests.append(replace(step, twin="", expect=replace(step.expect, same="")))
+        # New weights rightly change a reply, so none may come between the reference and the step that is compared.
+        place = [step.name for step in recorded].index(culprit)
+        self._actions = [step for step in recorded[:place] if step.action]
+        self._actions += [step for step in recorded[place:] if step.action and not changes_weights(step)]
+        self.steps = self._timeline.cued([*self._requests, *self._actions])
         self._checked = next(step for step in self.steps if step.expect.same)
         self._kin = {name for name, visit in self._visits.items() if apis.share_a_cache(visit.op, self._culprit.op)}
         body = script.for_any_model(reference.op, model).body
@@ -67,23 +72,21 @@ class Comparison:
         return min(_MOST_NOISE, 1 - (1 - self._noise) ** sum(bool(step.expect.same) for step in steps))
 
     def whole(self, steps: list[Op]) -> list[Op]:
-        """The reference, alone and with a cache of its own, and then the steps."""
-        later = (
-            replace(
-                step,
-                start=step.start if step.start.of else Cue("end", of=REFERENCE, delay=step.start.delay),
-                twin=REFERENCE if step.expect.same else "",
-            )
-            for step in steps
-        )
-        return [self._reference, *later]
+        """The steps with the reference, which has a cache of its own: first, or after the last change of weights."""
+        steps = [replace(step, twin=REFERENCE) if step.expect.same else step for step in steps]
+        swaps = [place for place, step in enumerate(steps) if changes_weights(step)]
+        if not swaps:
+            return [self._reference, *_after_reference(steps, Cue())]
+        cut = swaps[-1] + 1
+        swapped = Cue("end", of=steps[cut - 1].name)
+        return [*steps[:cut], replace(self._reference, start=swapped), *_after_reference(steps[cut:], swapped)]
 
     def suspects(self) -> list[list[Op]]:
         """The scripts to try, the cheapest first. Each leaves out another part of what the wrong reply met."""
         culprit, visits = self._culprit.row, self._visits
-        kin = [step for step in self.steps if step.name in self._kin and visits[step.name].row.sent <= culprit.sent]
+        kin = [step for step in self._requests if step.name in self._kin and visits[step.name].row.sent <= culprit.sent]
         kin = kin or [self._checked]
-        others = [step for step in self.steps if step not in kin]
+        others = [step for step in self._requests if step not in kin]
         beside = [step for step in others if _overlap(visits[step.name], self._culprit) > 0]
         beside.sort(key=lambda step: -_overlap(visits[step.name], self._culprit))
         cancels = [visit.row.key for visit in self._finding.cancels_before]
@@ -96,9 +99,12 @@ class Comparison:
             ],
             self._as_recorded([*kin[-2:], self._checked, *beside[:_NEAREST], *left[:1]]),
             self._as_recorded([*kin, *beside, *left[:8]]),
-            self._as_recorded(self.steps),
+            self._as_recorded(self._requests),
         ]
-        return [each for index, each in enumerate(scripts) if each not in scripts[:index]]
+        if self._actions:
+            chosen = [kin, [*kin, *beside, *left[:8]], self._requests]
+            scripts += [self._timeline.cued([*part, *self._actions], skips_all_idling=True) for part in chosen]
+        return [steps for index, steps in enumerate(scripts) if steps not in scripts[:index]]
 
     def _one_by_one(self, kin: list[Op]) -> Iterator[list[Op]]:
         """Those that share the wrong reply's cache, with no other load. Prefill is then quicker, so cancels move up."""
@@ -115,12 +121,22 @@ class Comparison:
         """With their recorded timing, but for the times in which none of them was open."""
         names, steps = {step.name for step in chosen}, list[Op]()
         skipped_s = busy_until = 0.0
-        for step in (step for step in self.steps if step.name in names):
+        for step in (step for step in self._requests if step.name in names):
             row = self._visits[step.name].row
             skipped_s += max(0, row.sent - busy_until - _LONGEST_PAUSE_S) if steps else row.sent
             busy_until = max(busy_until, row.end or self._finding.at)
             steps.append(replace(step, start=Cue(delay=round(max(0, row.sent - skipped_s), 3))))
         return steps
+
+
+def _after_reference(steps: list[Op], moment: Cue) -> list[Op]:
+    """The reference starts at this moment, so the steps that count from it now count from the reference's end."""
+    moved = []
+    for step in steps:
+        if step.start.of == moment.of:
+            step = replace(step, start=Cue("end", of=REFERENCE, delay=step.start.delay))
+        moved.append(step)
+    return moved
 
 
 def _overlap(one: SentOp, other: SentOp) -> float:

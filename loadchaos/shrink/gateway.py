@@ -25,6 +25,7 @@ from loadchaos.shrink.assertion import Condition, Rule
 from loadchaos.shrink.script_upstream import without_ids
 from loadchaos.traffic import per_api
 from loadchaos.traffic.marker import marker, markers_in
+from loadchaos.traffic.script import requests_in
 
 _EVERY_TRY = 10_000
 _REACHED: list[Condition] = [("tries", ">", 0)]
@@ -33,9 +34,11 @@ _ANSWERED: list[Condition] = [*_REACHED, ("status", "==", 200), ("error", "==", 
 
 def sufficient(steps: list[Op], finding: Finding) -> list[Op]:
     """A lone request can show cross-talk only with the text of an earlier trial, so a fresh gateway needs two."""
-    if finding.code != "cross-talk" or len(steps) > 1 or not steps[0].upstream:
+    first, *others = requests_in(steps)
+    if finding.code != "cross-talk" or others or not first.upstream:
         return steps
-    return [*steps, replace(steps[0], name="B", start=Cue("end", of=steps[0].name))]
+    name = chr(ord("A") + len(steps))
+    return [*steps, replace(first, name=name, start=Cue("end", of=steps[-1].name))]
 
 
 def marked(steps: list[Op]) -> list[Op]:

@@ -13,13 +13,13 @@ from loadchaos.data.finding import Finding
 from loadchaos.data.op import Op
 from loadchaos.data.text import counted
 from loadchaos.judge.causes import DEVIATES
-from loadchaos.profile.load import Loaded
 from loadchaos.shrink import odds
 from loadchaos.shrink.anonymize import reworded_twin, without_prompts
 from loadchaos.shrink.comparison import Comparison
+from loadchaos.shrink.recorded import Recorded
 from loadchaos.shrink.search import Candidate, Search
-from loadchaos.shrink.trials import CannotRestartError, ComparingTrials, Trials, open_trials
-from loadchaos.shrink.writeup import Smallest
+from loadchaos.shrink.trials import CannotGoOnError, ComparingTrials, Trials, open_trials
+from loadchaos.shrink.writeup import Smallest, size_of
 from loadchaos.traffic import script
 
 _FIRST_TRIES, _CONFIRMATIONS = 6, (3, 10)
@@ -44,6 +44,14 @@ class Replayed:
     refusals: list[str] = field(default_factory=list)
     """For each trial whose requests the server refused, the words for that."""
     stopped: str = ""
+    left_out: str = ""
+    """Words for the finding's actions that were not repeated."""
+
+    @property
+    def is_untested(self) -> bool:
+        """Whether a miss says nothing about the fault."""
+        lacked_actions = bool(self.left_out) and not self.recurred
+        return lacked_actions or bool(self.stopped) or len(self.refusals) == self.trials
 
 
 def _recorded(finding: Finding, model: str) -> tuple[list[Op], Comparison | None]:
@@ -57,7 +65,7 @@ async def _look_at_suspects(trials: ComparingTrials, look: int) -> tuple[list[Op
     """The first suspect that shows the corruption. Each look takes longer than the last, and so finds rarer races."""
     scale = _MORE_SENDS ** min(look, _MOST_LOOKS - 1)
     for steps in trials.comparison.suspects():
-        trials.label = f"replaying {counted(len(steps) + 1, 'request')}"
+        trials.label = f"replaying {size_of(trials.comparison.whole(steps))}"
         found = await trials.attempt_for(steps, min(odds.MOST_SENDS, _LEAST_SENDS * scale), _LOOK_S * scale)
         if found:
             # A smaller script gets three times the sends that this one took.
@@ -66,39 +74,45 @@ async def _look_at_suspects(trials: ComparingTrials, look: int) -> tuple[list[Op
     return steps, found
 
 
-async def replay(
-    loaded: Loaded, finding: Finding, model: str, times: int, show: Show, interrupted: Interrupted
-) -> Replayed:
-    finding = loaded.redactor.restore(finding)  # Its requests need their secrets, and its cause may quote one.
-    steps, comparison = _recorded(finding, model)
-    result = Replayed()
+async def replay(recorded: Recorded, times: int, show: Show, interrupted: Interrupted) -> Replayed:
+    loaded, finding = recorded.loaded, recorded.to_send()
+    steps, comparison = _recorded(finding, recorded.model)
+    result = Replayed(left_out=recorded.left_out)
 
     async def work() -> bool:
         async with open_trials(loaded, finding, steps, show, comparison) as trials:
             trials.target.status.done_share = lambda: (result.trials / times, None)
-            variations = cycle(script.variations(steps).items())
             try:
-                for _ in range(times):
-                    if not result.recurred:
-                        variation, varied = next(variations)
-                    if isinstance(trials, ComparingTrials) and not result.recurred:
-                        variation, (varied, found) = "", await _look_at_suspects(trials, result.trials)
-                    else:
-                        trials.label = f"replaying {counted(len(varied), 'request')} {variation}".strip()
-                        found = await trials.attempt(varied)
-                    if found:
-                        result.recurred, result.variation = result.recurred + 1, variation
-                        result.is_error |= "error" in (finding.severity, found.severity)
-                    elif refusal := trials.refusal():
-                        result.refusals.append(refusal)
-                    result.trials += 1
-                    errors = (each for each in trials.history.judge.findings() if each.severity == "error")
-                    result.others |= {
-                        each.code: loaded.redactor.text(each.title) for each in errors if not trials.is_wanted(each)
-                    }
-            except CannotRestartError as error:
+                await send_all(trials)
+            except CannotGoOnError as error:
                 result.stopped = loaded.redactor.text(str(error))
         return True
+
+    async def send_all(trials: Trials) -> None:
+        """Until the finding recurs, each trial tries another script. Then that script is repeated."""
+        variations = cycle(script.variations(steps).items())
+        for _ in range(times):
+            if not result.recurred:
+                variation, varied = next(variations)
+            if isinstance(trials, ComparingTrials) and not result.recurred:
+                variation = ""
+                varied, found = await _look_at_suspects(trials, result.trials)
+            else:
+                trials.label = f"replaying {size_of(varied)} {variation}".strip()
+                found = await trials.attempt(varied)
+            note(trials, found, variation)
+
+    def note(trials: Trials, found: Finding | None, variation: str) -> None:
+        result.trials += 1
+        if found:
+            result.recurred += 1
+            result.variation = variation
+            result.is_error |= "error" in (finding.severity, found.severity)
+        elif refusal := trials.refusal():
+            result.refusals.append(loaded.redactor.text(refusal))
+        for other in trials.history.judge.findings():
+            if other.severity == "error" and not trials.is_wanted(other):
+                result.others[other.code] = loaded.redactor.text(other.title)
 
     if not await until(interrupted, work):
         result.stopped = "interrupted"
@@ -108,10 +122,10 @@ async def replay(
 class Shrinking:
     """One finding being shrunk. `best` is good at any moment, so an interruption loses nothing."""
 
-    def __init__(self, loaded: Loaded, finding: Finding, model: str, budget_s: float | None, *, redact: bool) -> None:
-        self._loaded, self._budget_s, self._redact = loaded, budget_s, redact
-        self._finding = loaded.redactor.restore(finding)
-        self._recorded, self._comparison = _recorded(self._finding, model)
+    def __init__(self, recorded: Recorded, budget_s: float | None, *, redact: bool) -> None:
+        self._loaded, self._budget_s, self._redact = recorded.loaded, budget_s, redact
+        self._finding, self._left_out = recorded.to_send(), recorded.left_out
+        self._recorded, self._comparison = _recorded(self._finding, recorded.model)
         self._tries, self._trial_s, self._confirmed = 1, 0.0, False
         self._steps: list[Op] = []
         self.best: Smallest | None = None
@@ -141,20 +155,19 @@ class Shrinking:
         self.best = Smallest(script.lettered(steps), found, recurred, trials, source.target.baseline, is_error, plan)
 
     async def _shrink(self, trials: Trials) -> None:
-        began = trials.history.now()
+        began, timeline = trials.history.now(), script.timeline_of(self._finding)
         if isinstance(trials, ComparingTrials):
-            search = Search(await self._first_deviation(trials), trials.comparison.is_frozen)
+            search = Search(await self._first_deviation(trials), trials.comparison.is_frozen, timeline)
             began = trials.history.now()
         else:
-            search = Search(await self._first_sighting(trials))
+            search = Search(await self._first_sighting(trials), timeline=timeline)
         budget_s = self._budget_s or min(_MOST_BUDGET_S, max(_LEAST_BUDGET_S, _TRIALS_IN_BUDGET * self._trial_s))
         trials.target.status.done_share = lambda: (min(1, (trials.history.now() - began) / budget_s), None)
         trials.deadline, candidates = began + _SEARCH_SHARE * budget_s, search.candidates()
         with suppress(StopIteration):
             candidate = next(candidates)
             while trials.history.now() < trials.deadline:
-                cancels = sum(step.leave is not None for step in search.best)
-                trials.label = f"down to {counted(len(search.best), 'request')}, {counted(cancels, 'cancel')}"
+                trials.label = f"down to {size_of(search.best, with_cancels=True)}"
                 candidate = candidates.send(await self._recurs(trials, candidate))
             self.stopped = f"the time budget of {budget_s:.0f} s ran out; --budget gives it more"
         await self._confirm(trials, began + budget_s, budget_s)
@@ -164,7 +177,8 @@ class Shrinking:
         variations = script.variations(self._recorded).values()
         for attempt, whole in enumerate(islice(cycle(variations), _FIRST_TRIES)):
             for steps in (*script.suspects(self._finding, whole), whole):
-                trials.label, began = f"replaying {counted(len(steps), 'request')}", trials.history.now()
+                trials.label = f"replaying {size_of(steps)}"
+                began = trials.history.now()
                 found = await trials.attempt(steps)
                 self._trial_s = max(self._trial_s, trials.history.now() - began)
                 if found:
@@ -188,28 +202,38 @@ class Shrinking:
 
     def _missed(self, trials: Trials) -> InconclusiveError:
         missed = f"{self._finding.id} did not recur in {counted(trials.count, 'trial')} of its traffic"
-        advice = "a rare fault may need a longer --budget" if self._budget_s else ""
-        return InconclusiveError(": ".join(filter(None, (missed, trials.refusal() or advice))))
+        reason = self._left_out or trials.refusal()
+        if not reason and self._budget_s:
+            reason = "a rare fault may need a longer --budget"
+        return InconclusiveError(f"{missed}: {reason}" if reason else missed)
 
     async def _recurs(self, trials: Trials, candidate: Candidate) -> bool:
-        needed = 2 if candidate.changes_timing else 1
-        misses_left, within_s = self._tries, 3 * self._trial_s + 2 * trials.target.allowance().first_token_s
-        while needed and misses_left:
+        """A fault that was slow to show at first may miss once. A change of timing must show it twice."""
+        sightings_needed = 2 if candidate.changes_timing else 1
+        misses_left = self._tries
+        within_s = 3 * self._trial_s + 2 * trials.target.allowance().first_token_s
+        while misses_left:
             found = await trials.attempt(candidate.steps, within_s)
-            needed, misses_left = needed - bool(found), misses_left - (not found)
-        if found and not needed:
-            self._keep(candidate.steps, found, trials)
-        return not needed
+            if not found:
+                misses_left -= 1
+                continue
+            sightings_needed -= 1
+            if not sightings_needed:
+                self._keep(candidate.steps, found, trials)
+                return True
+        return False
 
     async def _confirm(self, trials: Trials, deadline: float, longest_trial_s: float) -> None:
         assert self.best is not None
-        steps, found = self._steps if self._comparison else self.best.steps, self.best.finding
+        found = self.best.finding
+        steps = self._steps if self._comparison else self.best.steps
         if self._redact:
             steps = self._comparison.anonymized(steps) if self._comparison else list(map(without_prompts, steps))
             found = replace(found, seen="", examples=[], log="")
-        recurred, (least, most) = 0, _CONFIRMATIONS
+        least, most = _CONFIRMATIONS
+        recurred = 0
         for count in range(1, most + 1):
-            trials.label = f"confirming {counted(len(steps), 'request')}"
+            trials.label = f"confirming {size_of(steps)}"
             if isinstance(trials, ComparingTrials) and self.best.odds:
                 # It is sent as often as the finished script will be. The search's count rests on one early sighting.
                 trials.sends = max(trials.sends, self.best.odds.sends)

@@ -1,12 +1,14 @@
 """A finding taken from a run folder, and its reproduction put back."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from loadchaos.data.address import parse_address
 from loadchaos.data.errors import UsageError
-from loadchaos.data.finding import Finding, Reproduction
+from loadchaos.data.finding import DoneAction, Finding, Reproduction
 from loadchaos.data.record import Run
 from loadchaos.data.redact import Redactor
 from loadchaos.profile.layers import read_tree
@@ -17,6 +19,7 @@ from loadchaos.profile.secrets import Known
 from loadchaos.profile.spelling import read_duration
 from loadchaos.profile.variables import REFERENCE, SECRET_PREFIX, as_run, names_in
 from loadchaos.report.files import write_reports
+from loadchaos.shrink.action_steps import repeatable, with_secrets
 from loadchaos.store.database import read_record, store_reproduction
 from loadchaos.store.folder import PROFILE_NAME, is_live
 from loadchaos.store.ownership import guard_reports, guard_reproduction
@@ -33,10 +36,29 @@ _NOT_NEEDED = (
 )
 
 
-def open_finding(
-    folder: Path, name: str, url: str | None, sets: Sequence[str], *, allow_commands: bool
-) -> tuple[Loaded, Finding, str]:
-    """The run's profile with only its target left, the finding, and the model that the run used."""
+@dataclass
+class Recorded:
+    """A finding, and what it takes to send it again."""
+
+    loaded: Loaded
+    finding: Finding
+    """As the run's record has it, with all of its actions and no secret."""
+    model: str
+    """The one that the run used."""
+    actions: list[DoneAction]
+    """Those that may be repeated."""
+    left_out: str = ""
+    """Words for the other actions, and for how to allow them. With these, a miss does not show that a fault is gone."""
+
+    def to_send(self) -> Finding:
+        """Its requests need their secrets, and its cause may quote one."""
+        redactor = self.loaded.redactor
+        actions = [with_secrets(done, redactor) for done in self.actions]
+        return replace(redactor.restore(self.finding), actions=actions)
+
+
+def open_finding(folder: Path, name: str, url: str | None, sets: Sequence[str], *, allow_commands: bool) -> Recorded:
+    """Of the run's profile, only the target is left."""
     record = read_record(folder)
     finding = next((each for each in record.findings if each.id in (name.upper(), f"F{name}")), None)
     if finding is None:
@@ -59,10 +81,18 @@ def open_finding(
             f"the run launched its server with: {commands['launch']}\n"
             "Add --allow-commands to run that, or --url to use a server that you started."
         )
-    warnings = [*loaded.warnings, *_differences(loaded, record.run, finding)]
+    target = loaded.profile.target
+    is_elsewhere = bool(url) and parse_address(target.url).root != record.run.url
+    actions, left_out = repeatable(
+        finding, is_allowed=allow_commands, is_launched=bool(target.launch), is_elsewhere=is_elsewhere
+    )
+    warnings = [*loaded.warnings, *_differences(loaded, record.run, replace(finding, actions=actions))]
     if withheld:
         warnings.append(f"the recorded {' and '.join(withheld)} will not run without --allow-commands")
-    return replace(loaded, warnings=warnings), finding, loaded.redactor.restore(record.run.baseline.model)
+    if left_out:
+        warnings.append(f"warning: {left_out}")
+    model = loaded.redactor.restore(record.run.baseline.model)
+    return Recorded(replace(loaded, warnings=warnings), finding, model, actions, left_out)
 
 
 def _differences(loaded: Loaded, run: Run, finding: Finding) -> Iterator[str]:
@@ -73,10 +103,11 @@ def _differences(loaded: Loaded, run: Run, finding: Finding) -> Iterator[str]:
     launch = loaded.redactor.text(launch)
     if launch and run.launch and _words(launch) != _words(run.launch):
         yield f"warning: the launch command differs from the run's.\n  Then: {run.launch}\n  Now:  {launch}"
-    requests = loaded.redactor.restore([request.op for request in finding.traffic])
-    missing = sorted({name for name in names_in(repr(requests)) if name.startswith(SECRET_PREFIX)})
-    if missing:
-        yield f"warning: the requests held secrets, which are not sent until you export {', '.join(missing)}"
+    for what, recorded in ("requests", finding.traffic), ("actions", finding.actions):
+        ops = loaded.redactor.restore([step.op for step in recorded])
+        missing = sorted({name for name in names_in(repr(ops)) if name.startswith(SECRET_PREFIX)})
+        if missing:
+            yield f"warning: the {what} held secrets, which are not sent until you export {', '.join(missing)}"
 
 
 def _words(command: str) -> list[str]:

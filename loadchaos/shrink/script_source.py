@@ -14,12 +14,13 @@ from types import ModuleType
 from loadchaos.apis import script_readers
 from loadchaos.data.units import Json
 from loadchaos.judge import pair, relations
-from loadchaos.shrink import script_upstream, standalone
+from loadchaos.shrink import script_actions, script_upstream, standalone
 
 _CASE_LINE = "CASE: dict[str, Any] = {}\n"
 _OWN_IMPORTS = re.compile(r"(?m)(?:^from loadchaos\..*\n)+")
 _COMPARING = re.compile(r"(?ms)^# Comparing a reply with its twin.*?(?=^# Sending\.)")
 """The part of `standalone.py` that only the script of a corruption needs."""
+_ACTING = re.compile(r"(?ms)^# Acting on the server\..*?(?=^# Looking at the server\.)")
 
 
 def script_for(case: Json) -> str:
@@ -33,6 +34,10 @@ def script_for(case: Json) -> str:
         copies.append(_copy(script_upstream))
     else:
         copies.append("Upstream: Any = None\n")
+    if "actions" in case:
+        copies.append(_copy(script_actions))
+    else:
+        source = _ACTING.sub("ACTIONS: Any = None\n\n", source)
     if "same" in case["assertion"]:
         function = relations.RELATIONS[case["assertion"]["same"]].compare
         copies += [_copy(pair), _copy(relations, [function.__name__, relations.facts_recalled.__name__])]

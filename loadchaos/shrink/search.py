@@ -1,6 +1,6 @@
 """The search for a smaller script. It proposes candidates and is told whether each still shows the finding."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,7 +11,8 @@ from loadchaos import apis
 from loadchaos.apis import parts
 from loadchaos.data.op import Cue, Op
 from loadchaos.traffic.marker import markers_in
-from loadchaos.traffic.script import closed_up, staying
+from loadchaos.traffic.script import closed_up, requests_in, staying
+from loadchaos.traffic.timeline import Timeline
 
 T = TypeVar("T")
 
@@ -27,14 +28,17 @@ Pass = Generator[Candidate, bool, None]
 _FEW = 4
 _LONG_LIST = 16
 _SHORT_CHARS, _HALVINGS = 24, 5
+_SHORTEST_FOR_S = 0.1
 
 
 class Search:
-    """Simpler means: fewer requests, fewer cancels, fewer fields, less text, in that order."""
+    """Simpler means: fewer steps, fewer cancels, shorter actions, fewer fields, less text, in that order."""
 
-    def __init__(self, steps: list[Op], is_frozen: Callable[[Op], bool] = lambda _: False) -> None:
-        """The body of a frozen step is never changed."""
-        self.best, self._is_frozen = steps, is_frozen
+    def __init__(
+        self, steps: list[Op], is_frozen: Callable[[Op], bool] = lambda _: False, timeline: Timeline | None = None
+    ) -> None:
+        """The body of a frozen step is never changed. The `timeline` keeps an action in its place as steps go."""
+        self.best, self._is_frozen, self._timeline = steps, is_frozen, timeline
         self._is_thorough = False
         self._tried: set[bytes] = {msgspec.json.encode(steps)}
 
@@ -47,11 +51,15 @@ class Search:
         before = None
         while before != self.best:
             before = self.best
-            yield from self._drop(self.best, partial(closed_up, steps=self.best))
+            yield from self._drop(self.best, partial(closed_up, steps=self.best, timeline=self._timeline))
             yield from self._drop_cancels()
             yield from self._steady()
-            for index in range(len(self.best) if len(self.best) <= 2 * _FEW else 0):
-                if not self._is_frozen(self.best[index]):
+            if len(self.best) > 2 * _FEW:
+                continue
+            for index, step in enumerate(self.best):
+                if step.action:
+                    yield from self._shorten_action(index)
+                elif not self._is_frozen(step):
                     yield from self._drop_parts(index)
                     yield from self._drop_text(index)
 
@@ -81,9 +89,12 @@ class Search:
     def _drop_cancels(self) -> Pass:
         steps = self.best
         leavers = [step.name for step in steps if step.leave and apis.promises_of(step).max_tokens]
-        yield from self._drop(
-            leavers, lambda kept: [staying(s) if s.name in leavers and s.name not in kept else s for s in steps]
-        )
+
+        def with_leavers(kept: list[str]) -> list[Op]:
+            stayers = set(leavers) - set(kept)
+            return [staying(step) if step.name in stayers else step for step in steps]
+
+        yield from self._drop(leavers, with_leavers)
         yield from self._try([replace(step, how="fin", read="promptly") for step in self.best])
 
     def _steady(self) -> Pass:
@@ -91,21 +102,38 @@ class Search:
         if not 1 < len(self.best) <= _FEW:
             return
         for index, step in enumerate(self.best):
-            for cue in _anchors(self.best[index - 1 : index]) if not step.start.of else ():
-                if (yield from self._try(self._with(index, start=cue), changes_timing=True)):
-                    break
+            # An action's recorded cue may be a chunk that a shorter reply never reaches.
+            if index and (step.action or not step.start.of):
+                yield from self._tie(index, "start", [self.best[index - 1]])
         for index, step in enumerate(self.best):
-            for cue in _anchors(self.best[index + 1 :][::-1]) if step.leave and not step.leave.of else ():
-                if (yield from self._try(self._with(index, leave=cue), changes_timing=True)):
-                    break
+            if step.leave and not step.leave.of:
+                yield from self._tie(index, "leave", requests_in(self.best[index + 1 :])[::-1])
+
+    def _tie(self, index: int, field: str, others: list[Op]) -> Pass:
+        """Let the step start or leave on an early event of the first of the others with which the finding recurs."""
+        for other in others:
+            if (yield from self._try(self._with(index, **{field: _early_in(other)}), changes_timing=True)):
+                return
+
+    def _shorten_action(self, index: int) -> Pass:
+        """`for` is never removed: the undo would then wait for the end, and a freeze would itself be a hang."""
+        action = self.best[index].action
+        assert action
+        if not action.duration or action.duration <= _SHORTEST_FOR_S:
+            return
+
+        def lasting(seconds: float) -> list[Op]:
+            return self._with(index, action=replace(action, duration=round(seconds, 3)))
+
+        if (yield from self._try(lasting(_SHORTEST_FOR_S), changes_timing=True)):
+            return
+        seconds = action.duration / 2
+        while seconds > _SHORTEST_FOR_S and (yield from self._try(lasting(seconds), changes_timing=True)):
+            seconds /= 2
 
     def _drop_parts(self, index: int) -> Pass:
         step = self.best[index]
-        needs_stream = any(
-            c and c.event in ("token", "tool") and (c.of or s.name) == step.name
-            for s in self.best
-            for c in (s.start, s.leave)
-        )
+        needs_stream = _awaits_chunks_of(step.name, self.best)
         yield from self._drop_from_body(index, parts.fields(step, keep_streaming=needs_stream))
         yield from self._drop(
             list(step.headers), lambda kept: self._with(index, headers={k: step.headers[k] for k in kept})
@@ -155,13 +183,21 @@ class Search:
             low, high = (low, middle) if (yield from self._try(clipped(middle))) else (middle, high)
 
 
-def _anchors(others: Sequence[Op]) -> Iterator[Cue]:
-    for other in others:
-        yield (
-            Cue("token", of=other.name, count=2)
-            if apis.promises_of(other).streamed
-            else Cue("sent", of=other.name, delay=0.05)
-        )
+def _early_in(step: Op) -> Cue:
+    """A moment at which a request is under way, or an action has just ended."""
+    if step.action:
+        return Cue("end", of=step.name)
+    if apis.promises_of(step).streamed:
+        return Cue("token", of=step.name, count=2)
+    return Cue("sent", of=step.name, delay=0.05)
+
+
+def _awaits_chunks_of(name: str, steps: Sequence[Op]) -> bool:
+    for step in steps:
+        for cue in step.start, step.leave:
+            if cue and cue.event in ("token", "tool") and (cue.of or step.name) == name:
+                return True
+    return False
 
 
 def _clipped(text: str, chars: int) -> str:

@@ -27,11 +27,12 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import cache
 from typing import Any
-from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from loadchaos.apis.script_readers import READERS
 from loadchaos.judge.pair import Output, Pair, token_of
 from loadchaos.judge.relations import RELATIONS, facts_recalled
+from loadchaos.shrink.script_actions import Actions
 from loadchaos.shrink.script_upstream import Upstream
 
 CASE: dict[str, Any] = {}
@@ -366,7 +367,7 @@ def compare(request: Request, twin: Request) -> bool | None:
 
 def with_fresh_salt(step: dict[str, Any], suffix: str) -> dict[str, Any]:
     """A new salt keeps the steps from the cache that the last attempt left."""
-    salt = step["body"].get("cache_salt")
+    salt = step.get("body", {}).get("cache_salt")
     return step | {"body": step["body"] | {"cache_salt": salt + suffix}} if isinstance(salt, str) and suffix else step
 
 
@@ -406,19 +407,33 @@ class Request:
         self.step, self.name = step, step.get("name", "")
         self.reply, self.raw, self.events = Reply(), b"", set[str]()
         self.last_output, self.has_left, self.trouble = time.monotonic(), False, ""
+        self.sent_at = self.ended_at = 0.0
         self.writer: asyncio.StreamWriter | None = None
+
+    def silent_since(self) -> float:
+        """A silence that an action allows is not counted, except against a call that is itself an action."""
+        if ACTIONS and "document" not in self.step:
+            return max(self.last_output, ACTIONS.silence_counts_from())
+        return self.last_output
+
+    def is_excused(self) -> bool:
+        """Whether it failed in a way that an action allows."""
+        reply = self.reply
+        if not ACTIONS or reply.is_complete or reply.silent or (self.has_left and not reply.error):
+            return False
+        return ACTIONS.allows_failure(self.sent_at, self.ended_at, was_taken_up=reply.status == 200)
 
     async def send(self) -> None:
         step, url = self.step, urlsplit(filled(self.step.get("url") or CASE["url"]))
         tls = tls_context() if url.scheme == "https" else None
         reader, self.writer = await asyncio.open_connection(url.hostname, url.port or (443 if tls else 80), ssl=tls)
-        document = json.dumps({"model": CASE["model"], **step["body"]}) if "body" in step else ""
+        document = json.dumps({"model": CASE["model"], **step["body"]}) if "body" in step else step.get("document", "")
         body = filled(document, lambda secret: json.dumps(secret)[1:-1]).encode()
         headers = {"Host": url.netloc.rpartition("@")[2], "Content-Type": "application/json"}
         headers |= {"Content-Length": str(len(body)), "Connection": "close", **headers_of(step, url)}
-        head = (
-            f"{'POST' if body else 'GET'} {url.path + step['path'] or '/'}{url.query and '?' + url.query} HTTP/1.1\r\n"
-        )
+        path, _, own_query = step["path"].partition("?")
+        query = "&".join(filter(None, (own_query, url.query)))
+        head = f"{'POST' if body else 'GET'} {url.path + path or '/'}{query and '?' + query} HTTP/1.1\r\n"
         head += "".join(f"{name}: {filled(value)}\r\n" for name, value in headers.items())
         half = step.get("leave", {}).get("event") == "upload"
         self.writer.write(head.encode() + b"\r\n" + body[: len(body) // 2 if half else None])
@@ -438,7 +453,7 @@ class Request:
             events.feed(piece)
             # Keep-alive comments are no output.
             if reply.chunks["token"] > before:
-                reply.longest_pause = max(reply.longest_pause, now - self.last_output if before else 0)
+                reply.longest_pause = max(reply.longest_pause, now - self.silent_since() if before else 0)
                 self.last_output = now
         events.feed(b"\n\n")  # The last event may lack its blank line.
         read_document(self.raw, reply, events.api)
@@ -447,13 +462,14 @@ class Request:
 
     async def run(self, requests: dict[str, Request], began: float) -> Request:
         """Sends it, until the reply ends, its client is due to leave, or it has been silent for too long."""
-        self.last_output = time.monotonic()
+        self.sent_at = self.last_output = time.monotonic()
         cue = wait_for(self.step["leave"], self, requests, began) if "leave" in self.step else asyncio.Event().wait()
         sending, leaving = tasks = asyncio.ensure_future(self.send()), asyncio.ensure_future(cue)
         while not (sending.done() or leaving.done() or self.reply.silent):
-            left_s = self.last_output + CASE["silence_s"] - time.monotonic()
+            left_s = self.silent_since() + CASE["silence_s"] - time.monotonic()
             self.reply.silent = left_s <= 0
             await asyncio.wait(tasks, timeout=max(0, left_s), return_when=asyncio.FIRST_COMPLETED)
+        self.ended_at = time.monotonic()
         self.has_left = leaving.done() and not sending.done()
         if sending.done():
             try:
@@ -523,6 +539,9 @@ async def wait_for(cue: dict[str, Any], own: Request, requests: dict[str, Reques
 async def play(request: Request, requests: dict[str, Request], began: float) -> None:
     await wait_for(request.step.get("start", {}), request, requests, began)
     step = request.step
+    if ACTIONS and "action" in step:
+        await ACTIONS.play(step, request.events)
+        return
     for earlier in filter(None, map(step.get, ("extends", "continues", "twin"))):
         await wait_for({"event": "end", "of": earlier}, request, requests, began)
     before = requests.get(step.get("continues") or step.get("twin", ""))
@@ -547,6 +566,26 @@ async def play(request: Request, requests: dict[str, Request], began: float) -> 
 
 async def ask(step: dict[str, Any]) -> Request:
     return await Request(step).run({}, 0)
+
+
+# Acting on the server.
+
+
+async def post(path: str, body: Any) -> str:
+    """Returns why it failed, or an empty text."""
+    call = await ask({"path": quote(filled(path), safe="/?&=%:@+,;"), "document": json.dumps(body)})
+    if 200 <= call.reply.status < 300:
+        return ""
+    if call.reply.status:
+        return f"HTTP {call.reply.status} {call.reply.error[:300]}"
+    return f"no response {call.trouble}"
+
+
+async def is_serving() -> bool:
+    return (await ask(CASE["probe"])).reply.is_complete
+
+
+ACTIONS = Actions(CASE, say, post, is_serving) if "actions" in CASE else None
 
 
 # Looking at the server.
@@ -589,10 +628,15 @@ async def watch_gauge(requests: list[Request], idle: float) -> str:
     """Says how the gauge stayed above what the remaining clients explain, if it did."""
     assertion, since = CASE["assertion"], 0.0
     while True:
-        is_over = all("end" in each.events for each in requests)
+        if ACTIONS and time.monotonic() < ACTIONS.unwell_until():
+            since = 0
+            await asyncio.sleep(0.25)
+            continue
+        is_over = all("end" in request.events for request in requests)
         if is_over:
             await ask(CASE["probe"])  # Some servers update their gauges only when they do some work.
-        clients = sum(each.step["choices"] for each in requests if each.events & {"sent", "end"} == {"sent"})
+        open_requests = [request for request in requests if request.events & {"sent", "end"} == {"sent"}]
+        clients = sum(request.step.get("choices", 0) for request in open_requests)
         if (value := await read_gauge()) is None and is_over:
             raise CannotTellError("the metrics page has stopped answering")
         is_high = value is not None and value > idle + clients + assertion["margin"]
@@ -634,7 +678,7 @@ async def check_start() -> None:
 
 def went_wrong(request: Request) -> bool:
     reply, step = request.reply, request.step
-    if reply.upstream.get("last try failed"):
+    if "action" in step or request.is_excused() or reply.upstream.get("last try failed"):
         return False
     if reply.status in (401, 403, 429):
         return bool(reply.status != step.get("expect", {}).get("status"))
@@ -647,6 +691,18 @@ TOO_SHORT, SPARE_ATTEMPTS = "no reply got far enough to show the fault", 4
 
 async def attempt(idle: float | None) -> tuple[str, str]:
     """Sends the steps once. Returns how the fault showed, or else why this attempt could not have shown it."""
+    if not ACTIONS:
+        return await send_steps(idle)
+    if ACTIONS.owed():
+        raise CannotTellError("an undo failed, so the server is not as the steps need it")
+    seen, doubt = await send_steps(idle)
+    if not seen and ACTIONS.trouble():
+        doubt = f"an action failed ({ACTIONS.trouble()})"
+    await ACTIONS.undo_all()
+    return seen, doubt
+
+
+async def send_steps(idle: float | None) -> tuple[str, str]:
     assertion, began = CASE["assertion"], time.monotonic()
     suffix = "-" + os.urandom(4).hex() if "twins" in assertion else ""
     requests = {step["name"]: Request(with_fresh_salt(step, suffix)) for step in CASE["steps"]}
@@ -654,6 +710,8 @@ async def attempt(idle: float | None) -> tuple[str, str]:
     results = await asyncio.gather(*watching, *(play(each, requests, began) for each in requests.values()))
     if watching and results[0]:
         return str(results[0]), ""
+    if ACTIONS:
+        await asyncio.sleep(ACTIONS.unwell_until() - time.monotonic())
     if "afterwards" in assertion:
         await asyncio.sleep(assertion["after_s"])
     probe = await ask(CASE["probe"])
@@ -662,6 +720,7 @@ async def attempt(idle: float | None) -> tuple[str, str]:
         return f"after the steps, the server fails {probe}", ""
     verdicts = {name: shows_fault(requests[name].reply, rule) for name, rule in assertion.get("replies", {}).items()}
     verdicts |= {name: compare(requests[name], requests[twin]) for name, twin in assertion.get("twins", {}).items()}
+    verdicts = {name: verdict for name, verdict in verdicts.items() if not requests[name].is_excused()}
     for name in filter(verdicts.get, verdicts):
         # A server that dies breaks its open requests in every way, and that is another fault.
         if probe.reply.is_complete or requests[name].reply.is_complete or requests[name].has_left:
@@ -724,6 +783,8 @@ def main() -> int:
     parser.add_argument("--metrics-url", action="append", help="Once for each replica.")
     for name in ("ca_file", "client_cert", "client_key"):
         parser.add_argument("--" + name.replace("_", "-"), default=CASE[name])
+    if ACTIONS:
+        ACTIONS.add_options(parser)
     given = parser.parse_args()
     CASE.update(ca_file=given.ca_file, client_cert=given.client_cert, client_key=given.client_key)
     aim_at(given.url)
@@ -736,10 +797,19 @@ def main() -> int:
                 raise CannotTellError(f"the fault is recognised by a token id of the model {CASE['model']!r}")
             CASE["model"] = given.model
         CASE["check_listing"] &= not given.model
+        lacking = ACTIONS.prepare(given) if ACTIONS else ""
+        if lacking:
+            raise CannotTellError(lacking)
         seen = asyncio.run(reproduce())
+    except KeyboardInterrupt:
+        say("CANNOT TELL: interrupted")
+        return 2
     except Exception as error:  # Left uncaught, it would exit 1, which means "reproduced".
         say(f"CANNOT TELL: {error if isinstance(error, CannotTellError) else repr(error)}")
         return 2
+    finally:
+        if ACTIONS:
+            ACTIONS.settle()
     say(f"REPRODUCED: {seen}" if seen else "Not reproduced.")
     return int(bool(seen))
 

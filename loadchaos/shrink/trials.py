@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from loadchaos.campaigns.learning import learn_server
 from loadchaos.campaigns.rounds import Rounds
 from loadchaos.campaigns.wiring import Show, open_rounds
+from loadchaos.data.action import Window
 from loadchaos.data.errors import InconclusiveError, ServerDownError
 from loadchaos.data.events import ReplayBegan
 from loadchaos.data.exchange import answered
@@ -38,8 +39,8 @@ _QUIET_S = 1.5
 """llama.cpp notices a disconnect only in a second with no other request."""
 
 
-class CannotRestartError(InconclusiveError):
-    pass
+class CannotGoOnError(InconclusiveError):
+    """The server cannot be put back as the next trial needs it."""
 
 
 def _was_refused(request: SentOp) -> bool:
@@ -55,6 +56,8 @@ class Trials:
         self._rounds, self._wanted = rounds, in_any_workload(wanted)
         self.target, self.history = rounds.target, rounds.history
         self._culprit = culprit_of(wanted)
+        self._first_window = 0
+        """The place of the last trial's first window among those of the history."""
         self.count = 0
         self.label = ""
         self.deadline = float("inf")
@@ -68,11 +71,15 @@ class Trials:
     async def _send(self, script: Script, within_s: float) -> Finding | None:
         await self._make_healthy()
         self.history.append(ReplayBegan(self.history.now()))
+        self._first_window = len(self.history.view.windows.all)
         recipe = replace(first_recipe(self.target.profile, self.target.baseline), kind="script", label=self.label)
         with trio.move_on_after(within_s) as limit:
             await self._rounds.play(replace(recipe, scripts=[script]), recover=False)
         if limit.cancelled_caught:
             await recovery.leave_everything(self.target, self._rounds.pool)
+            # The round was cut short before it could do this.
+            await self._rounds.actions.close_windows()
+            await self._rounds.actions.undo_all()
             with suppress(ServerDownError):
                 await self.target.confirm_alive()
             return None
@@ -81,26 +88,39 @@ class Trials:
     def is_wanted(self, finding: Finding) -> bool:
         return may_be_same(finding, self._wanted)
 
+    def _actions_done(self) -> list[Window]:
+        """The windows of the last trial's actions."""
+        return [window for window in self.history.view.windows.all[self._first_window :] if window.kind == "action"]
+
     def refusal(self) -> str:
-        """Why the last trial says nothing about the finding; empty if the server took its requests."""
+        """Why the last trial says nothing about the finding; empty if the server took its requests and actions."""
+        for window in self._actions_done():
+            if not window.took_effect:
+                return f"an action failed ({window.text}: {window.trouble})"
         view = self.history.view
-        sent = [each for each in view.traffic.ended if each.row.round == view.round.began.number]
-        answered = [each for each in sent if not each.row.probe and each.row.status]
-        if not answered and any(not each.row.probe and each.row.outcome == "failed" for each in sent):
+        sent = [request for request in view.traffic.ended if request.row.round == view.round.began.number]
+        load = [request for request in sent if not request.row.probe]
+        responded = [request for request in load if request.row.status]
+        unexcused = [request for request in load if not view.windows.allowing_failure(request.row)]
+        if not responded and any(request.row.outcome == "failed" for request in unexcused):
             return "no request got a response"
-        refused = list(filter(_was_refused, answered))
+        refused = [request for request in unexcused if request.row.status and _was_refused(request)]
         # Some requests of a busy script may be shed, unless it is the one that showed the finding.
-        if len(refused) <= len(answered) / 2 and not any(each.op.name == self._culprit for each in refused):
+        if len(refused) <= len(responded) / 2 and all(request.op.name != self._culprit for request in refused):
             return ""
-        statuses = ", ".join(map(str, sorted({each.row.status for each in refused})))
-        return f"the server refused {len(refused)} of {len(answered)} requests (HTTP {statuses})"
+        statuses = ", ".join(map(str, sorted({request.row.status for request in refused})))
+        return f"the server refused {len(refused)} of {len(responded)} requests (HTTP {statuses})"
 
     async def _make_healthy(self) -> None:
         target, view, judge = self.target, self.history.view, self.history.judge
+        for window in self._actions_done():
+            # A server that is down is about to be restarted, which puts back whatever a call had changed in it.
+            if window.undo_owed and not (judge.is_down and window.name != "run"):
+                raise CannotGoOnError(f"an undo failed, and is still owed: {window.undo_owed}: {window.trouble}")
         has_leaked = view.gauges.stuck or any(code == "leak" for code, _ in judge.causes)
         if judge.is_down or (target.process.can_restart and has_leaked):
             if not (view.came_back_by_itself or target.process.can_restart or await self._answers_again()):
-                raise CannotRestartError(f"the server is down, and the next trial needs it restarted: {_NEEDS_RESTART}")
+                raise CannotGoOnError(f"the server is down, and the next trial needs it restarted: {_NEEDS_RESTART}")
             by_itself = view.came_back_by_itself or not target.process.can_restart
             await recovery.restart(target, self.history, by_itself=by_itself)
         elif view.gauges.stuck and can_watch(view):

@@ -29,20 +29,21 @@ from loadchaos.data.finding import Finding, Reference, Reproduction
 from loadchaos.data.op import Cue, Op
 from loadchaos.data.profile import Profile, Rule, Script, Target
 from loadchaos.data.redact import Redactor
-from loadchaos.data.text import line
+from loadchaos.data.text import counted, line
 from loadchaos.data.units import Json
 from loadchaos.profile.write import dump_profile
 from loadchaos.report import tokens
 from loadchaos.report.evidence import without_middle
 from loadchaos.report.gateway import upstream_side
 from loadchaos.report.markdown import escape, fenced
-from loadchaos.shrink import gateway
+from loadchaos.shrink import action_steps, gateway
 from loadchaos.shrink.anonymize import PLACEHOLDER_URL, without_hosts, without_prompts
 from loadchaos.shrink.assertion import assertion_of
 from loadchaos.shrink.odds import Odds, repeats_to_see
 from loadchaos.shrink.script_source import script_for
 from loadchaos.target.monitor import METRICS_PATHS
 from loadchaos.traffic.known import adapted
+from loadchaos.traffic.script import requests_in
 
 _CLOSINGS = {"fin": "closes the connection", "rst": "resets the connection", "half-close": "half-closes"}
 _SHOWN_CHARS, _SHOWN_TOKENS = 6000, 40
@@ -69,13 +70,32 @@ class Smallest(msgspec.Struct, frozen=True):
     def repeat(self) -> int:
         return self.odds.sends if self.odds else repeats_to_see(self.recurred, self.trials)
 
+    @property
+    def requests(self) -> list[Op]:
+        return requests_in(self.steps)
+
+    @property
+    def written_steps(self) -> list[Op]:
+        return gateway.sufficient(self.steps, self.finding)
+
+
+def size_of(steps: list[Op], *, with_cancels: bool = False) -> str:
+    """Such as "2 requests and 1 cancel", or "3 steps: 2 requests and 1 action"."""
+    requests = requests_in(steps)
+    actions, cancels = len(steps) - len(requests), len([step for step in requests if step.leave])
+    size = counted(len(requests), "request")
+    if not actions:
+        return f"{size} and {counted(cancels, 'cancel')}" if with_cancels else size
+    size = f"{counted(len(steps), 'step')}: {size} and {counted(actions, 'action')}"
+    return f"{size}, with {counted(cancels, 'cancel')}" if with_cancels and cancels else size
+
 
 def write_up(
     shrunk: Smallest, profile: Profile, redactor: Redactor, stem: str, *, anonymous: bool, launch: str = ""
 ) -> Reproduction:
     """`launch` is the command as it ran, for the bug report. The profile keeps it as it was written."""
     target, finding, launch = profile.target, shrunk.finding, launch or profile.target.launch
-    shrunk = replace(shrunk, steps=gateway.sufficient(shrunk.steps, finding))
+    shrunk = replace(shrunk, steps=shrunk.written_steps)
     if anonymous:
         hosts = [urlsplit(parse_address(target.url).root).hostname or ""]
         shrunk = _without_hosts(shrunk, hosts)
@@ -85,7 +105,7 @@ def write_up(
         headers = without_hosts(target.headers, hosts)
         target = Target(PLACEHOLDER_URL, headers=headers, metrics_url=list(filter(None, pages)), **kept)
         # The script's own small request carries the extra fields, which may hold a system prompt.
-        extra = without_prompts(Op(profile.target.extra, api=shrunk.steps[0].api)).body
+        extra = without_prompts(Op(profile.target.extra, api=shrunk.requests[0].api)).body
         upstream = replace(profile.upstream, host=Profile().upstream.host)
         profile = replace(profile, target=replace(profile.target, extra=extra), upstream=upstream)
     regression = Profile(
@@ -98,7 +118,8 @@ def write_up(
         findings=_rules(shrunk),
     )
     return Reproduction(
-        requests=len(shrunk.steps),
+        requests=len(shrunk.requests),
+        actions=len(shrunk.steps) - len(shrunk.requests),
         cancels=sum(step.leave is not None for step in shrunk.steps),
         recurred=shrunk.recurred,
         trials=shrunk.trials,
@@ -149,6 +170,13 @@ def _step(op: Op, address: Address) -> Json:
     return step | {"path": address.path(spec.path), "choices": promises.choices, "may_fail": may_fail}
 
 
+def _script_step(op: Op, address: Address, baseline: Baseline) -> Json:
+    if op.action:
+        start = json.loads(msgspec.json.encode(op.start))
+        return {"name": op.name, "start": start, "action": action_steps.script_part(op.action, address)}
+    return _step(op, address) | _think_block(op, baseline) | gateway.upstream_part(op, baseline.model)
+
+
 def _think_block(op: Op, baseline: Baseline) -> Json:
     """How the script finds the reasoning that this server leaves in the content."""
     promises = promises_of(op)
@@ -168,7 +196,7 @@ def _think_block(op: Op, baseline: Baseline) -> Json:
 
 def _probe(shrunk: Smallest, target: Target) -> Op:
     """The small request that shows, before and after the steps, whether the server works."""
-    api = shrunk.steps[0].api
+    api = shrunk.requests[0].api
     if shrunk.finding.code == "poisoned" and shrunk.finding.examples:
         op = with_model(shrunk.finding.examples[0].exchange.op, "")
     else:
@@ -183,13 +211,13 @@ def _standalone(shrunk: Smallest, target: Target, profile: Profile, redactor: Re
     finding, baseline, address = shrunk.finding, shrunk.baseline, parse_address(target.url, target.api_path)
     headers = ({"Authorization": address.authorization} if address.authorization else {}) | target.headers
     # A reply that is not streamed is silent until it ends, and under load its tokens come more slowly.
-    generation_s = max(3 * baseline.gap_s * (promises_of(step).max_tokens or 0) for step in shrunk.steps)
+    generation_s = max(3 * baseline.gap_s * (promises_of(step).max_tokens or 0) for step in shrunk.requests)
     silence_s = max(patience.first_token or _SILENCE_S, patience.token_gap or 0) + generation_s
     drain_s = patience.drain or _DRAIN_S + 5 * baseline.ttft_s
     asserting = gateway.assertion_of if profile.upstream.port else assertion_of
-    assertion = asserting(finding, shrunk.steps, baseline, round(drain_s, 1))
+    assertion = asserting(finding, shrunk.requests, baseline, round(drain_s, 1))
     if texts := assertion.get("alone"):
-        api = next(step.api for step in shrunk.steps if promises_of(step).inputs)
+        api = next(step.api for step in shrunk.requests if promises_of(step).inputs)
         assertion["alone"] = {text: _step(encode(Request(turns=[user(text)]), api), address) for text in texts}
     case = redactor.data(
         {
@@ -203,10 +231,7 @@ def _standalone(shrunk: Smallest, target: Target, profile: Profile, redactor: Re
             "model": baseline.model,
             # A gateway may serve a model that it does not list.
             "check_listing": baseline.model in baseline.models,
-            "steps": [
-                _step(step, address) | _think_block(step, baseline) | gateway.upstream_part(step, baseline.model)
-                for step in shrunk.steps
-            ],
+            "steps": [_script_step(step, address, baseline) for step in shrunk.steps],
             "repeat": shrunk.repeat,
             "needed": shrunk.odds.needed if shrunk.odds else 1,
             "assertion": assertion,
@@ -220,18 +245,51 @@ def _standalone(shrunk: Smallest, target: Target, profile: Profile, redactor: Re
         }
         | ({"upstream": gateway.settings(profile.upstream)} if profile.upstream.port else {})
     )
+    if len(shrunk.requests) < len(shrunk.steps):
+        case["actions"] = action_steps.script_settings(shrunk.steps, profile, redactor)
     case["variables"] = [name for name in redactor.variables if f"${{{name}}}" in str(case)]
     return script_for(case)
 
 
-def _moment(cue: Cue, own: str) -> str:
+def _moment(cue: Cue, own: str, steps: list[Op]) -> str:
     who = escape(cue.of or own)
+    is_action = any(step.action for step in steps if step.name == cue.of)
     event = {
-        "start": "the steps begin", "upload": "half of the body is sent", "sent": f"{who} is sent",
-        "headers": f"{who} gets its headers", "token": f"{who} gets chunk {cue.count}",
-        "tool": f"{who} gets tool chunk {cue.count}", "end": f"{who} ends",
-    }.get(cue.event)  # fmt: skip
+        "start": "the steps begin",
+        "upload": "half of the body is sent",
+        "sent": f"{who} begins" if is_action else f"{who} is sent",
+        "headers": f"{who} gets its headers",
+        "token": f"{who} gets chunk {cue.count}",
+        "tool": f"{who} gets tool chunk {cue.count}",
+        "end": f"{who} ends",
+    }.get(cue.event)
     return f"{cue.delay:g} s after {event}" if cue.delay else f"as soon as {event}"
+
+
+def _step_paragraphs(step: Op, shrunk: Smallest, address: Address, redactor: Redactor) -> list[str]:
+    steps = shrunk.steps
+    when = "at the start" if step.start == Cue() else _moment(step.start, step.name, steps)
+    if step.action:
+        lead = f"**{step.name}**: an action, {when}.{action_steps.allowance(step.action)}"
+        return [lead, fenced(action_steps.instructions(step.action))]
+    lead = f"**{step.name}**: POST `{address.path(path_of(step.api))}`, {when}."
+    if step.leave:
+        lead += f" Its client {_CLOSINGS[step.how]} {_moment(step.leave, step.name, steps)}."
+    if step.expect.same:
+        lead += f" Its reply is compared with that of {escape(step.twin)}."
+    lead += gateway.story(step)
+    if step.continues:
+        lead += f" Its `{APIS[step.api].previous_field}` is the id of the response to {escape(step.continues)}."
+    body = json.dumps(with_defaults(step, shrunk.baseline.model, {}).body, ensure_ascii=False)
+    if len(body) > _SHOWN_CHARS:
+        return [lead, fenced(f"{body[:_SHOWN_CHARS]}… (whole in the script)", "json")]
+    paragraphs = [lead, fenced(body, "json")]
+    if len(steps) == 1 and not (step.leave or step.headers or step.upstream):
+        url = redactor.text(address.url(path_of(step.api)))
+        headers = headers_for(step.api, {"Content-Type": "application/json"})
+        options = [word for name, value in headers.items() for word in ("-H", f"{name}: {value}")]
+        paragraphs += ["With curl:", fenced(shlex.join(["curl", "-sN", url, *options, "-d", body]), "sh")]
+    return paragraphs
 
 
 def _side_by_side(reference: Reference, exchange: Exchange) -> list[str]:
@@ -266,22 +324,9 @@ def _bug_report(shrunk: Smallest, target: Target, launch: str, profile: Profile,
         ports = " and ".join(map(str, profile.upstream.ports))
         parts.append(f"The gateway must forward to port {ports}, where the attached script serves the upstream.")
     for step in steps:
-        when = "at the start" if step.start == Cue() else _moment(step.start, step.name)
-        leaves = f" Its client {_CLOSINGS[step.how]} {_moment(step.leave, step.name)}." if step.leave else ""
-        leaves += f" Its reply is compared with that of {escape(step.twin)}." if step.expect.same else ""
-        leaves += gateway.story(step)
-        if step.continues:
-            leaves += f" Its `{APIS[step.api].previous_field}` is the id of the response to {escape(step.continues)}."
-        body = json.dumps(with_defaults(step, baseline.model, {}).body, ensure_ascii=False)
-        shown = body if len(body) <= _SHOWN_CHARS else f"{body[:_SHOWN_CHARS]}… (whole in the script)"
-        parts += [f"**{step.name}**: POST `{address.path(path_of(step.api))}`, {when}.{leaves}", fenced(shown, "json")]
-        if len(steps) == 1 and not (step.leave or step.headers or step.upstream) and shown == body:
-            url = redactor.text(address.url(path_of(step.api)))
-            headers = headers_for(step.api, {"Content-Type": "application/json"})
-            options = [word for name, value in headers.items() for word in ("-H", f"{name}: {value}")]
-            command = shlex.join(["curl", "-sN", url, *options, "-d", body])
-            parts += ["With curl:", fenced(command, "sh")]
+        parts += _step_paragraphs(step, shrunk, address, redactor)
     run = f"python3 {shlex.quote(stem + '.py')} {shlex.quote(redactor.text(address.root))}"
+    run += action_steps.script_options(steps)
     parts += ["The attached script does this with Python's standard library alone:", fenced(run, "sh")]
     parts.append(
         "It exits 1 if it sees this fault, 0 if not, and 2 if it cannot tell. A model's name may follow the URL. "

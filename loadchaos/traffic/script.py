@@ -1,4 +1,4 @@
-"""A finding's recorded traffic as the steps of a script."""
+"""A finding's recorded requests and actions as the steps of a script."""
 
 from collections.abc import Sequence
 
@@ -6,36 +6,67 @@ from msgspec.structs import replace
 
 from loadchaos import apis
 from loadchaos.apis.request import Request
-from loadchaos.data.finding import Finding, SentOp
+from loadchaos.data.finding import DoneAction, Finding, SentOp
 from loadchaos.data.op import Cue, Op
+from loadchaos.traffic.timeline import Timeline
 
 _UNBOUNDED_LINGERS_S = 5.0
+_JUST_BEFORE_S = 1.0
+"""An action that ended within this time before a finding is among its first suspects."""
 
 
 def steps_of(finding: Finding, model: str) -> list[Op]:
-    """Each request starts when it did, and each client leaves where it did. `model` is left to the target."""
-    origin = min(request.row.sent for request in finding.traffic)
-    names, steps = _step_names(finding), []
-    for request in finding.traffic:
-        op, group = request.op, request.row.key.removesuffix(request.op.name)
-        step = replace(
-            for_any_model(op, model),
-            name=names[request.row.key],
-            start=Cue(delay=round(request.row.sent - origin, 3)),
-            leave=_leave(request, finding.at),
-            follows="",
-            twin=names.get(group + op.twin, "") if op.twin else "",
-            extends=names.get(group + op.extends, "") if op.extends else "",
-            continues=names.get(group + op.continues, "") if op.continues else "",
-            tags=(),
-            workload="",
-            sweep="",
-            level=0,
-            upstream=op.upstream and replace(op.upstream, waits_for=0),
-        )
-        step = _unchained(step) if op.continues else step
-        steps.append(step if step.leave else staying(step))
-    return steps
+    """Each step starts when it did, and each client leaves where it did. `model` is left to the target."""
+    names = _step_names(finding)
+    steps = [_request_step(request, names, finding.at, model) for request in finding.traffic]
+    for name, done in _actions_by_name(finding).items():
+        assert done.op.action
+        steps.append(Op({}, name, action=replace(done.op.action, at=None, every=None)))
+    return timeline_of(finding).cued(steps)
+
+
+def timeline_of(finding: Finding) -> Timeline:
+    return Timeline(requests_by_name(finding), _actions_by_name(finding))
+
+
+def requests_by_name(finding: Finding) -> dict[str, SentOp]:
+    return {f"r{number}": request for number, request in enumerate(finding.traffic, 1)}
+
+
+def _actions_by_name(finding: Finding) -> dict[str, DoneAction]:
+    return {f"a{number}": done for number, done in enumerate(finding.actions, 1)}
+
+
+def requests_in(steps: Sequence[Op]) -> list[Op]:
+    return [step for step in steps if not step.action]
+
+
+def _request_step(request: SentOp, names: dict[str, str], found_at: float, model: str) -> Op:
+    op = request.op
+    group = request.row.key.removesuffix(op.name)
+
+    def renamed(name: str) -> str:
+        return names.get(group + name, "") if name else ""
+
+    step = replace(
+        for_any_model(op, model),
+        name=names[request.row.key],
+        leave=_leave(request, found_at),
+        follows="",
+        twin=renamed(op.twin),
+        extends=renamed(op.extends),
+        continues=renamed(op.continues),
+        tags=(),
+        workload="",
+        sweep="",
+        level=0,
+        upstream=op.upstream and replace(op.upstream, waits_for=0),
+        # A run folder may come from a stranger, and only what it lists as an action is subject to the user's consent.
+        action=None,
+    )
+    if op.continues:
+        step = _unchained(step)
+    return step if step.leave else staying(step)
 
 
 def _unchained(step: Op) -> Op:
@@ -48,7 +79,7 @@ def for_any_model(op: Op, model: str) -> Op:
 
 
 def _step_names(finding: Finding) -> dict[str, str]:
-    return {request.row.key: f"r{number}" for number, request in enumerate(finding.traffic, 1)}
+    return {request.row.key: name for name, request in requests_by_name(finding).items()}
 
 
 def culprit_of(finding: Finding) -> str:
@@ -97,9 +128,10 @@ def staying(step: Op) -> Op:
 
 
 def only(steps: Sequence[Op]) -> list[Op] | None:
-    """These steps as a script of their own that starts at once; None if one waits for a step that is gone."""
+    """These steps as a script that starts at once; None if one waits for a step that is gone, or none is a request."""
     names = {step.name for step in steps}
-    if not steps or any(cue and cue.of and cue.of not in names for step in steps for cue in (step.start, step.leave)):
+    awaited = {cue.of for step in steps for cue in (step.start, step.leave) if cue and cue.of}
+    if not requests_in(steps) or not awaited <= names:
         return None
     origin = min((step.start.delay for step in steps if not step.start.of), default=0)
     return [
@@ -123,25 +155,52 @@ def suspects(finding: Finding, steps: list[Op]) -> list[list[Op]]:
     # A reply that is judged beside an earlier one shows nothing without it.
     for step in reversed(steps):
         culprit |= {step.compared_with} if step.name in culprit and step.compared_with else set()
-    guesses = dict.fromkeys(map(frozenset, (culprit, in_flight | set(cancels[:1]), in_flight | set(cancels[:8]))))
-    parts = (only([step for step in steps if step.name in guess]) for guess in guesses)
-    return [part for part in parts if part and len(part) < len(steps)] + _conversation(finding, steps)
+    actions = _latest_actions(finding)
+    guesses = [
+        culprit,
+        culprit | actions,
+        in_flight | set(cancels[:1]) | actions,
+        in_flight | set(cancels[:8]) | actions,
+    ]
+    timeline, parts = timeline_of(finding), []
+    for guess in dict.fromkeys(map(frozenset, guesses)):
+        part = only(timeline.cued([step for step in steps if step.name in guess]))
+        if part and len(part) < len(steps):
+            parts.append(part)
+    return parts + _conversation(finding, steps)
+
+
+def _latest_actions(finding: Finding) -> set[str]:
+    """The names of the actions just before the finding; or else that of the last one, whose effect may have lasted."""
+    actions = _actions_by_name(finding)
+    since = finding.at - _JUST_BEFORE_S
+    recent = {name for name, done in actions.items() if done.end is None or done.end >= since}
+    return recent or set(list(actions)[-1:])
 
 
 def _conversation(finding: Finding, steps: list[Op]) -> list[list[Op]]:
     """The culprit's session alone, each request sent when the last has ended; nothing if it is in no session."""
-    if not finding.examples or not (culprit := finding.examples[0].exchange).op.prefix:
+    if not finding.examples or not finding.examples[0].exchange.op.prefix:
         return []
-    own = [step for step, request in zip(steps, finding.traffic, strict=True) if request.row.group == culprit.row.group]
+    session, recorded = finding.examples[0].exchange.row.group, requests_by_name(finding)
+    own = [step for step in requests_in(steps) if recorded[step.name].row.group == session]
     starts = [Cue(), *(Cue("end", of=step.name) for step in own)]
     chained = only([replace(step, start=start) for step, start in zip(own, starts, strict=False)])
     return [chained] if chained and len(chained) > 1 else []
 
 
-def closed_up(kept: Sequence[Op], steps: Sequence[Op]) -> list[Op] | None:
-    """Like `only`, but whatever waited for an event of a dropped step now waits for what that step waited for."""
+def closed_up(kept: Sequence[Op], steps: Sequence[Op], timeline: Timeline | None = None) -> list[Op] | None:
+    """Like `only`, but whatever waited for an event of a dropped step now waits for what that step waited for.
+
+    That would move an action away from the requests that it met. So where the drop parts an action from a step that
+    it is tied to, the steps take their cues from the `timeline` again.
+    """
     names = {step.name for step in kept}
     dropped = {step.name: step.start for step in steps if step.name not in names}
+    actions = {step.name for step in steps if step.action}
+    orphans = [step for step in kept if step.start.of in dropped]
+    if timeline and any(step.action or step.start.of in actions for step in orphans):
+        kept = timeline.cued(kept)
 
     def inherited(cue: Cue) -> Cue:
         while cue.of in dropped:

@@ -59,7 +59,7 @@ def test_the_launch_is_recorded_as_it_ran_and_a_replay_says_when_it_differs(serv
     assert "true --speculate 3 --api-key ${LOADCHAOS_SECRET_IN_FLAGS};" in summary.server.launch
 
     def warnings():
-        return " ".join(open_finding(tmp_path / "run", "F1", None, [], allow_commands=True)[0].warnings)
+        return " ".join(open_finding(tmp_path / "run", "F1", None, [], allow_commands=True).loaded.warnings)
 
     assert warnings() == ""
     monkeypatch.delenv("FLAGS")

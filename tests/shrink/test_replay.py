@@ -39,7 +39,7 @@ def test_a_replay_that_is_served_passes_without_the_variables_of_commands_that_i
 
 
 def test_a_typed_command_does_not_let_the_recorded_ones_run(failed):
-    loaded, *_ = open_finding(failed, "F1", None, ["target.logs.mine=echo"], allow_commands=False)
+    loaded = open_finding(failed, "F1", None, ["target.logs.mine=echo"], allow_commands=False).loaded
     assert (loaded.profile.target.logs, loaded.profile.target.restart) == ({"mine": "echo"}, "")
 
 
@@ -47,6 +47,6 @@ def test_a_replay_does_not_print_a_key_that_the_server_quotes(failed, serve, mon
     monkeypatch.setenv("OPENAI_API_KEY", "sk-quoted-0123456789")
     server = serve()
     monkeypatch.setattr(learn, "learn", Mock(side_effect=InconclusiveError("refused: sk-quoted-0123456789")))
-    loaded, finding, model = open_finding(failed, "F1", server.url, [], allow_commands=False)
+    recorded = open_finding(failed, "F1", server.url, [], allow_commands=False)
     with pytest.raises(InconclusiveError, match=r"refused: \$\{OPENAI_API_KEY\}"):
-        trio.run(jobs.replay, loaded, finding, model, 1, lambda progress: None, trio.sleep_forever)
+        trio.run(jobs.replay, recorded, 1, lambda progress: None, trio.sleep_forever)
