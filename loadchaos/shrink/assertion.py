@@ -141,7 +141,9 @@ def _of_replies(example: Example, steps: list[Op], baseline: Baseline) -> Json:
     by_token_id = example.symptom.cause in ("bias", "unforced", "stop-token") or (
         example.symptom.code in ("lost-output", "stream-cut") and _forces_token(example.exchange.op, baseline)
     )
-    return {"replies": rules} | ({"needs_same_model": True} if by_token_id else {}) if rules else {}
+    if not rules:
+        return {}
+    return {"replies": rules, "needs_same_model": True} if by_token_id else {"replies": rules}
 
 
 def _as_script_reads(exchange: Exchange) -> standalone.Reply:

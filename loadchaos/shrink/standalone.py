@@ -542,8 +542,9 @@ async def play(request: Request, requests: dict[str, Request], began: float) -> 
     if ACTIONS and "action" in step:
         await ACTIONS.play(step, request.events)
         return
-    for earlier in filter(None, map(step.get, ("extends", "continues", "twin"))):
-        await wait_for({"event": "end", "of": earlier}, request, requests, began)
+    for relation in ("extends", "continues", "twin"):
+        if relation in step:
+            await wait_for({"event": "end", "of": step[relation]}, request, requests, began)
     before = requests.get(step.get("continues") or step.get("twin", ""))
     if before and "continues" in step and before.reply.is_complete:
         request.step = step | {"body": step["body"] | {step["previous_field"]: before.reply.id}}
@@ -557,11 +558,18 @@ async def play(request: Request, requests: dict[str, Request], began: float) -> 
     if before and before.reply.is_complete and before.reply.usage[0] and reply.usage[0]:
         growth = reply.usage[0] - before.reply.usage[0]
         reply.compared = {"prompt growth": growth, "prompt gap": abs(growth)}
-    inputs = step.get("inputs", [])
-    pairs = [(values, ALONE.get(inputs[index])) for index, values in reply.vectors if 0 <= index < len(inputs)]
-    if moved := [math.dist(ours, solo) / math.hypot(*solo) for ours, solo in pairs if solo and len(solo) == len(ours)]:
-        reply.compared = {"distance from alone": max(moved)}
+    distances = list(distances_from_alone(reply, step.get("inputs", [])))
+    if distances:
+        reply.compared = {"distance from alone": max(distances)}
     say(str(request))
+
+
+def distances_from_alone(reply: Reply, inputs: list[str]) -> Iterator[float]:
+    """How far each vector is from the one that its text gets alone, as a share of that one's length."""
+    for index, values in reply.vectors:
+        alone = ALONE.get(inputs[index]) if 0 <= index < len(inputs) else None
+        if alone and len(alone) == len(values):
+            yield math.dist(values, alone) / math.hypot(*alone)
 
 
 async def ask(step: dict[str, Any]) -> Request:
@@ -637,10 +645,14 @@ async def watch_gauge(requests: list[Request], idle: float) -> str:
             await ask(CASE["probe"])  # Some servers update their gauges only when they do some work.
         open_requests = [request for request in requests if request.events & {"sent", "end"} == {"sent"}]
         clients = sum(request.step.get("choices", 0) for request in open_requests)
-        if (value := await read_gauge()) is None and is_over:
+        value = await read_gauge()
+        if value is None and is_over:
             raise CannotTellError("the metrics page has stopped answering")
         is_high = value is not None and value > idle + clients + assertion["margin"]
-        since = (since or time.monotonic()) if is_high else 0
+        if not is_high:
+            since = 0
+        elif not since:
+            since = time.monotonic()
         if since and time.monotonic() - since > assertion["for_s"]:
             return f"the gauge is at {value:g} with {clients} clients, and has been high for {assertion['for_s']:g} s"
         if is_over and not is_high:
@@ -706,10 +718,13 @@ async def send_steps(idle: float | None) -> tuple[str, str]:
     assertion, began = CASE["assertion"], time.monotonic()
     suffix = "-" + os.urandom(4).hex() if "twins" in assertion else ""
     requests = {step["name"]: Request(with_fresh_salt(step, suffix)) for step in CASE["steps"]}
-    watching = [watch_gauge(list(requests.values()), idle)] if idle is not None else []
-    results = await asyncio.gather(*watching, *(play(each, requests, began) for each in requests.values()))
-    if watching and results[0]:
-        return str(results[0]), ""
+    playing = [play(request, requests, began) for request in requests.values()]
+    if idle is None:
+        await asyncio.gather(*playing)
+    else:
+        high_gauge, *_ = await asyncio.gather(watch_gauge(list(requests.values()), idle), *playing)
+        if high_gauge:
+            return str(high_gauge), ""
     if ACTIONS:
         await asyncio.sleep(ACTIONS.unwell_until() - time.monotonic())
     if "afterwards" in assertion:
@@ -718,17 +733,25 @@ async def send_steps(idle: float | None) -> tuple[str, str]:
     say(str(probe))
     if "afterwards" in assertion and shows_fault(probe.reply, assertion["afterwards"]):
         return f"after the steps, the server fails {probe}", ""
+    return judge_replies(requests, probe)
+
+
+def judge_replies(requests: dict[str, Request], probe: Request) -> tuple[str, str]:
+    """Returns how a reply showed the fault, or else why none could have. `probe` was sent after them all."""
+    assertion = CASE["assertion"]
     verdicts = {name: shows_fault(requests[name].reply, rule) for name, rule in assertion.get("replies", {}).items()}
     verdicts |= {name: compare(requests[name], requests[twin]) for name, twin in assertion.get("twins", {}).items()}
     verdicts = {name: verdict for name, verdict in verdicts.items() if not requests[name].is_excused()}
-    for name in filter(verdicts.get, verdicts):
+    for name, is_faulty in verdicts.items():
+        request = requests[name]
         # A server that dies breaks its open requests in every way, and that is another fault.
-        if probe.reply.is_complete or requests[name].reply.is_complete or requests[name].has_left:
-            return str(requests[name]), ""
+        if is_faulty and (probe.reply.is_complete or request.reply.is_complete or request.has_left):
+            return str(request), ""
     if not probe.reply.is_complete:
         raise CannotTellError(f"the server has stopped answering, which is not the fault looked for ({probe})")
-    if wrong := next(filter(went_wrong, requests.values()), None):
-        return "", f"a step failed in another way ({wrong})"
+    for request in requests.values():
+        if went_wrong(request):
+            return "", f"a step failed in another way ({request})"
     if verdicts and all(verdict is None for verdict in verdicts.values()):
         return "", TOO_SHORT
     return "", ""

@@ -94,20 +94,17 @@ def write_up(
     shrunk: Smallest, profile: Profile, redactor: Redactor, stem: str, *, anonymous: bool, launch: str = ""
 ) -> Reproduction:
     """`launch` is the command as it ran, for the bug report. The profile keeps it as it was written."""
-    target, finding, launch = profile.target, shrunk.finding, launch or profile.target.launch
+    target, launch = profile.target, launch or profile.target.launch
     shrunk = replace(shrunk, steps=shrunk.written_steps)
     if anonymous:
         hosts = [urlsplit(parse_address(target.url).root).hostname or ""]
-        shrunk = _without_hosts(shrunk, hosts)
-        launch, finding = without_hosts(launch, hosts), shrunk.finding
-        kept = {name: getattr(target, name) for name in ("api_key_env", "api_path", "model")}
-        pages = [_on_placeholder(url, target.url) for url in target.metrics_url]
-        headers = without_hosts(target.headers, hosts)
-        target = Target(PLACEHOLDER_URL, headers=headers, metrics_url=list(filter(None, pages)), **kept)
+        shrunk, launch = _without_hosts(shrunk, hosts), without_hosts(launch, hosts)
+        target = _anonymous_target(target, hosts)
         # The script's own small request carries the extra fields, which may hold a system prompt.
         extra = without_prompts(Op(profile.target.extra, api=shrunk.requests[0].api)).body
         upstream = replace(profile.upstream, host=Profile().upstream.host)
         profile = replace(profile, target=replace(profile.target, extra=extra), upstream=upstream)
+    finding = shrunk.finding
     regression = Profile(
         description=line(f"Reproduces {finding.code}: {finding.title}", 200),
         seed=profile.seed,
@@ -120,12 +117,25 @@ def write_up(
     return Reproduction(
         requests=len(shrunk.requests),
         actions=len(shrunk.steps) - len(shrunk.requests),
-        cancels=sum(step.leave is not None for step in shrunk.steps),
+        cancels=len([step for step in shrunk.steps if step.leave]),
         recurred=shrunk.recurred,
         trials=shrunk.trials,
         profile=dump_profile(regression, redactor, portable=True),
         script=_standalone(shrunk, target, profile, redactor),
         report=_bug_report(shrunk, target, launch, profile, stem, redactor),
+    )
+
+
+def _anonymous_target(target: Target, hosts: list[str]) -> Target:
+    """Only what the requests need. The commands, notes and files all tell of the user's deployment."""
+    pages = [_on_placeholder(url, target.url) for url in target.metrics_url]
+    return Target(
+        PLACEHOLDER_URL,
+        model=target.model,
+        api_path=target.api_path,
+        api_key_env=target.api_key_env,
+        headers=without_hosts(target.headers, hosts),
+        metrics_url=[page for page in pages if page],
     )
 
 
@@ -308,17 +318,10 @@ def _bug_report(shrunk: Smallest, target: Target, launch: str, profile: Profile,
     address = parse_address(target.url, target.api_path)
     facts = {"Server": baseline.software or "unknown", "Model": baseline.model, **notes}
     facts |= {"OS of the client": platform.platform(), "Seed of the run": str(profile.seed)}
-    rate = f"Reproduced {shrunk.recurred} of {shrunk.trials} times when loadchaos replayed the steps below."
-    if odds := shrunk.odds:
-        rate += (
-            f" Batching moves a healthy server's replies too, so the script sends the steps up to {odds.sends} times, "
-            f"and takes {odds.needed} deviations as the fault. Each time it adds a new suffix to every `cache_salt`."
-        )
-    elif shrunk.repeat > 1:
-        rate += f" It does not show every time, so the script sends the steps up to {shrunk.repeat} times."
-    parts = [f"# {escape(finding.title)}", rate]
+    parts = [f"# {escape(finding.title)}", _rate(shrunk)]
     parts.append("\n".join(f"- **{escape(name)}:** {escape(value)}" for name, value in facts.items()))
-    parts += ["Launched with:", fenced(launch, "sh")] if launch else []
+    if launch:
+        parts += ["Launched with:", fenced(launch, "sh")]
     parts.append("## Steps")
     if profile.upstream.port:
         ports = " and ".join(map(str, profile.upstream.ports))
@@ -333,13 +336,38 @@ def _bug_report(shrunk: Smallest, target: Target, launch: str, profile: Profile,
         "The rate above was measured with loadchaos, and not with this script."
     )
     parts += ["## Expected", escape(finding.promised), "## Seen", fenced(finding.seen)]
-    if finding.examples and (reference := finding.examples[0].reference):
-        parts += _side_by_side(reference, finding.examples[0].exchange)
-    elif finding.examples and (exchange := finding.examples[0].exchange).raw:
+    parts += _example(shrunk)
+    if finding.log:
+        parts += ["## Server log", fenced(finding.log)]
+    parts.append(f"Found and shrunk by loadchaos {__version__} (finding code `{finding.code}`).")
+    return "\n\n".join(parts) + "\n"
+
+
+def _rate(shrunk: Smallest) -> str:
+    rate = f"Reproduced {shrunk.recurred} of {shrunk.trials} times when loadchaos replayed the steps below."
+    odds = shrunk.odds
+    if odds:
+        rate += (
+            f" Batching moves a healthy server's replies too, so the script sends the steps up to {odds.sends} times, "
+            f"and takes {odds.needed} deviations as the fault. Each time it adds a new suffix to every `cache_salt`."
+        )
+    elif shrunk.repeat > 1:
+        rate += f" It does not show every time, so the script sends the steps up to {shrunk.repeat} times."
+    return rate
+
+
+def _example(shrunk: Smallest) -> list[str]:
+    """The paragraphs on the reply that showed the fault, if a single one did."""
+    if not shrunk.finding.examples:
+        return []
+    example, parts = shrunk.finding.examples[0], []
+    exchange = example.exchange
+    if example.reference:
+        parts += _side_by_side(example.reference, exchange)
+    elif exchange.raw:
         # If no confirmation showed the fault, the example is from the search, which named its requests otherwise.
         which = f"to {escape(exchange.op.name)}" if shrunk.recurred else "that showed it"
         parts += [f"The response {which} (HTTP {exchange.row.status}):", fenced(exchange.raw)]
-    for label, text in upstream_side(finding.examples[0].exchange) if finding.examples else ():
+    for label, text in upstream_side(exchange):
         parts += [f"{label}:", fenced(without_middle(text, _SHOWN_CHARS))]
-    parts += ["## Server log", fenced(finding.log)] if finding.log else []
-    return "\n\n".join([*parts, f"Found and shrunk by loadchaos {__version__} (finding code `{finding.code}`)."]) + "\n"
+    return parts
