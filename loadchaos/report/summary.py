@@ -124,6 +124,7 @@ class Shrunk(Struct):
     cancels: int
     recurred: int
     trials: int
+    actions: int = 0
 
 
 class FindingSummary(Struct):
@@ -458,7 +459,9 @@ def _finding(finding: Finding, actions: dict[str, ActionSummary]) -> FindingSumm
         actions=done[-_LISTED_ACTIONS:],
         actions_count=len(done),
         replayable=bool(finding.traffic),
-        shrunk=Shrunk(shrunk.requests, shrunk.cancels, shrunk.recurred, shrunk.trials) if shrunk else None,
+        shrunk=Shrunk(shrunk.requests, shrunk.cancels, shrunk.recurred, shrunk.trials, shrunk.actions)
+        if shrunk
+        else None,
     )
 
 

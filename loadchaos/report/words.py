@@ -128,6 +128,8 @@ def finding_facts(finding: FindingSummary) -> Facts:
     ]
     if shrunk := finding.shrunk:
         size = f"{counted(shrunk.requests, 'request')} and {counted(shrunk.cancels, 'cancel')}"
+        if shrunk.actions:
+            size += f", with {counted(shrunk.actions, 'action')}"
         facts.append(("Reduced to", f"{size}; reproduced {shrunk.recurred} of {shrunk.trials}"))
     return [(label, text) for label, text in facts if text]
 
@@ -174,7 +176,9 @@ def commands(summary: Summary, finding: FindingSummary, folder: Path) -> Facts:
         return []
     # A link such as `latest` is resolved too, since it will point at another run tomorrow.
     run = str(folder.resolve())
-    arguments = [run, "--finding", finding.id, *(["--allow-commands"] if summary.server.launch else [])]
+    arguments = [run, "--finding", finding.id]
+    if summary.server.launch or finding.actions_count:
+        arguments.append("--allow-commands")
     return [(verb.title(), shlex.join(["loadchaos", verb, *arguments])) for verb in ("replay", "shrink")]
 
 
