@@ -35,7 +35,7 @@ def repeatable(
         elif action is None or (action.do and action.do not in BUILT_INS):
             reasons["this version of loadchaos does not know the action"] += 1
         elif plan_of(action).needs_launch and not is_launched:
-            reasons[f"{action.do} needs a server that loadchaos launches, so give it --set target.launch=COMMAND"] += 1
+            reasons["a signal needs a server that loadchaos launches, so give it --set target.launch=COMMAND"] += 1
         elif action.run and is_elsewhere:
             advice = "if it suits this one too, name the server with --set target.url=URL in place of --url"
             reasons[f"a command was written for the run's own server; {advice}"] += 1

@@ -21,6 +21,7 @@ from loadchaos.shrink.search import Candidate, Search
 from loadchaos.shrink.trials import CannotGoOnError, ComparingTrials, Trials, open_trials
 from loadchaos.shrink.writeup import Smallest, size_of
 from loadchaos.traffic import script
+from loadchaos.traffic.timeline import Timeline
 
 _FIRST_TRIES, _CONFIRMATIONS = 6, (3, 10)
 _SURE_AFTER = 5
@@ -37,7 +38,7 @@ class Replayed:
     recurred: int = 0
     trials: int = 0
     variation: str = ""
-    """How the cancels were moved, if the finding recurred only then."""
+    """How the script was changed, if the finding recurred only then."""
     is_error: bool = False
     others: dict[str, str] = field(default_factory=dict)
     """The titles of other errors that showed, by code."""
@@ -59,6 +60,15 @@ def _recorded(finding: Finding, model: str) -> tuple[list[Op], Comparison | None
     is_compared = finding.code == "corruption" and finding.cause != DEVIATES
     comparison = Comparison(finding, model) if is_compared else None
     return comparison.steps if comparison else script.steps_of(finding, model), comparison
+
+
+def _variations(finding: Finding, steps: list[Op]) -> list[tuple[str, list[Op]]]:
+    """The scripts that a replay tries in turn, each with the words for how it differs from the recording."""
+    as_recorded, *with_other_cancels = script.variations(steps).items()
+    gathered = script.only(script.timeline_of(finding).gathered(finding.at).cued(steps))
+    if not gathered:
+        return [as_recorded, *with_other_cancels]
+    return [as_recorded, ("with the requests that met the action closer together", gathered), *with_other_cancels]
 
 
 async def _look_at_suspects(trials: ComparingTrials, look: int) -> tuple[list[Op], Finding | None]:
@@ -90,7 +100,7 @@ async def replay(recorded: Recorded, times: int, show: Show, interrupted: Interr
 
     async def send_all(trials: Trials) -> None:
         """Until the finding recurs, each trial tries another script. Then that script is repeated."""
-        variations = cycle(script.variations(steps).items())
+        variations = cycle(_variations(finding, steps))
         for _ in range(times):
             if not result.recurred:
                 variation, varied = next(variations)
@@ -155,12 +165,14 @@ class Shrinking:
         self.best = Smallest(script.lettered(steps), found, recurred, trials, source.target.baseline, is_error, plan)
 
     async def _shrink(self, trials: Trials) -> None:
-        began, timeline = trials.history.now(), script.timeline_of(self._finding)
+        began = trials.history.now()
         if isinstance(trials, ComparingTrials):
+            timeline = script.timeline_of(self._finding)
             search = Search(await self._first_deviation(trials), trials.comparison.is_frozen, timeline)
             began = trials.history.now()
         else:
-            search = Search(await self._first_sighting(trials), timeline=timeline)
+            steps, timeline = await self._first_sighting(trials)
+            search = Search(steps, timeline=timeline)
         budget_s = self._budget_s or min(_MOST_BUDGET_S, max(_LEAST_BUDGET_S, _TRIALS_IN_BUDGET * self._trial_s))
         trials.target.status.done_share = lambda: (min(1, (trials.history.now() - began) / budget_s), None)
         trials.deadline, candidates = began + _SEARCH_SHARE * budget_s, search.candidates()
@@ -172,11 +184,10 @@ class Shrinking:
             self.stopped = f"the time budget of {budget_s:.0f} s ran out; --budget gives it more"
         await self._confirm(trials, began + budget_s, budget_s)
 
-    async def _first_sighting(self, trials: Trials) -> list[Op]:
-        """The likeliest few requests are tried beside the whole: a race is easier to hit with little around it."""
+    async def _first_sighting(self, trials: Trials) -> tuple[list[Op], Timeline]:
         variations = script.variations(self._recorded).values()
         for attempt, whole in enumerate(islice(cycle(variations), _FIRST_TRIES)):
-            for steps in (*script.suspects(self._finding, whole), whole):
+            for steps, timeline in self._first_scripts(whole):
                 trials.label = f"replaying {size_of(steps)}"
                 began = trials.history.now()
                 found = await trials.attempt(steps)
@@ -184,10 +195,18 @@ class Shrinking:
                 if found:
                     self._tries = 1 if attempt == 0 else 2
                     self._keep(steps, found, trials)
-                    return steps
+                    return steps, timeline
             if self._budget_s and trials.history.now() > self._budget_s:
                 break
         raise self._missed(trials)
+
+    def _first_scripts(self, whole: list[Op]) -> list[tuple[list[Op], Timeline]]:
+        """The likeliest few steps are tried before the whole: a race is easier to hit with little around it."""
+        recorded = script.timeline_of(self._finding)
+        scripts = [(steps, recorded) for steps in (*script.suspects(self._finding, whole), whole)]
+        gathered = recorded.gathered(self._finding.at)
+        together = script.only(gathered.cued(whole))
+        return [(together, gathered), *scripts] if together else scripts
 
     async def _first_deviation(self, trials: ComparingTrials) -> list[Op]:
         for look in range(_MOST_LOOKS):

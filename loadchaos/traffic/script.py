@@ -26,7 +26,7 @@ def steps_of(finding: Finding, model: str) -> list[Op]:
 
 
 def timeline_of(finding: Finding) -> Timeline:
-    return Timeline(requests_by_name(finding), _actions_by_name(finding))
+    return Timeline.recorded(requests_by_name(finding), _actions_by_name(finding))
 
 
 def requests_by_name(finding: Finding) -> dict[str, SentOp]:

@@ -4,6 +4,9 @@ Requests start by the clock until the first action. An action waits for the step
 were open at its start: for the chunk that a stream had reached, or else for a time after that step was sent. A later
 request waits for the latest action, since a restart or a command may take longer this time. The cues are worked out
 for whichever steps are asked for, so any step can be dropped.
+
+On a faster server, a request that began long before an action may have ended by then. `gathered` is the timeline for
+that: the requests that the action met all start at once, and it follows as soon as they are under way.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,6 +20,8 @@ from loadchaos.data.op import Cue, Op
 
 _LONGEST_IDLE_S = 1.0
 """A finding may hold an action from long before its first request. A trial does not sit through that time."""
+_UNDER_WAY_S = 0.05
+"""A request that is not streamed is taken to have reached the engine after this time."""
 
 
 class _Span(Struct, frozen=True):
@@ -38,14 +43,31 @@ class _Span(Struct, frozen=True):
 
 
 class Timeline:
-    def __init__(self, requests: Mapping[str, SentOp], actions: Mapping[str, DoneAction]) -> None:
-        """Both are by the names of their steps."""
-        spans = [_span_of_request(name, request) for name, request in requests.items()]
-        spans += [_span_of_action(name, done) for name, done in actions.items()]
+    def __init__(self, spans: list[_Span]) -> None:
         self._spans = sorted(spans, key=lambda span: span.start)
 
+    @classmethod
+    def recorded(cls, requests: Mapping[str, SentOp], actions: Mapping[str, DoneAction]) -> "Timeline":
+        """Both are by the names of their steps."""
+        spans = [_span_of_request(name, request) for name, request in requests.items()]
+        return cls(spans + [_span_of_action(name, done) for name, done in actions.items()])
+
+    def gathered(self, moment: float) -> "Timeline":
+        """Only the action nearest to this moment, and the requests that it met. It is empty if there are none."""
+        actions = [span for span in self._spans if span.is_action]
+        if not actions:
+            return Timeline([])
+        action = min(actions, key=lambda span: abs(span.start - moment))
+        met = [span for span in self._spans if not span.is_action and span.start <= action.start < span.end]
+        if not met:
+            return Timeline([])
+        # The action waits for the last of these, which is then the stream that was slowest to begin.
+        met.sort(key=lambda span: span.first_after or 0)
+        spans = [_Span(span.name, 0, inf, first_after=None if span.first_after is None else 0) for span in met]
+        return Timeline([*spans, replace(action, start=_UNDER_WAY_S)])
+
     def cued(self, steps: Sequence[Op], *, skips_all_idling: bool = False) -> list[Op]:
-        """The steps in their recorded order, each with a cue that names no step but these."""
+        """Those of the steps that are on this timeline, in its order, each with a cue that names only them."""
         by_name = {step.name: step for step in steps}
         spans = _without_idling([span for span in self._spans if span.name in by_name], skips_all_idling)
         cued = []

@@ -64,6 +64,13 @@ def test_an_action_from_long_before_is_kept_without_the_wait():
     assert [step.start for step in steps] == [Cue(), Cue("end", of="a1", delay=1), Cue("end", of="a1", delay=11)]
 
 
+def test_the_requests_that_met_an_action_can_be_sent_together_for_a_faster_server():
+    traffic = [visit("over", 0, 1), visit("slow", 2, 9, first=4, chunks=50), visit("whole", 5, 9)]
+    finding = found([*traffic, visit("late", 7, 9, first=7.1, chunks=9)], [done(3, 3.1), done(8, 8.1)], at=7.9)
+    steps = script.timeline_of(finding).gathered(finding.at).cued(script.steps_of(finding, "m"))
+    assert starts(steps) == {"r2": Cue(), "r3": Cue(), "r4": Cue(), "a2": Cue("token", of="r2")}
+
+
 def test_an_action_that_poses_as_a_request_is_not_done():
     request = visit("a", 0, 1)
     request.op = replace(request.op, action=Action(run="true"))
@@ -120,7 +127,7 @@ def test_cross_talk_at_a_gateway_gets_its_second_request_after_the_action():
     [
         ({}, ["post", "kill", "run"], ""),
         ({"is_allowed": False}, [], "3 actions before it, which are left out: add --allow-commands"),
-        ({"is_launched": False}, ["post", "run"], "1 of which is left out: kill needs a server that loadchaos launch"),
+        ({"is_launched": False}, ["post", "run"], "1 of which is left out: a signal needs a server that loadchaos"),
         ({"is_elsewhere": True}, ["post", "kill"], "--set target.url=URL"),
     ],
 )
