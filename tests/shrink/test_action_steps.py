@@ -103,7 +103,7 @@ def test_for_is_shortened_and_never_removed(needed_s, kept_s):
     assert step.action.duration == kept_s
 
 
-def test_a_corruption_gets_its_reference_after_the_last_change_of_weights():
+def test_a_corruption_gets_its_reference_after_the_last_change_of_weights(tmp_path):
     wrong, swap = visit("wrong", 10, 11, salt="s"), Action(post="/swap", changes=["weights"])
     reference = Reference(answered(visit("ref", 0, 1, salt="cold"), -0.1), 0.5)
     example = Example(Symptom("corruption", "logprobs", "", "", ""), answered(wrong, -3), reference)
@@ -114,6 +114,11 @@ def test_a_corruption_gets_its_reference_after_the_last_change_of_weights():
         ("r1", ""), ("a1", "r1"), ("reference", "a1"), ("r2", "reference"),
     ]  # fmt: skip
     assert comparison.anonymized(steps)[1].action == swap
+    loaded = load_profile({"target": {"url": "127.0.0.1:1"}})
+    smallest = Smallest(script.lettered(steps), replace(finding, code="corruption"), 5, 5, Baseline(model="m"), True)
+    made = write_up(smallest, loaded.profile, loaded.redactor, "case", anonymous=False)
+    (tmp_path / "case.yaml").write_text(made.profile)
+    assert load_profile(tmp_path / "case.yaml").profile.actions == [swap]
 
 
 def test_cross_talk_at_a_gateway_gets_its_second_request_after_the_action():
