@@ -29,6 +29,8 @@ _FEW = 4
 _LONG_LIST = 16
 _SHORT_CHARS, _HALVINGS = 24, 5
 _SHORTEST_FOR_S = 0.1
+_EARLY_CHUNK, _EARLY_S = 2, 0.05
+"""A request is under way by this chunk, or if it is not streamed, this long after it was sent."""
 
 
 class Search:
@@ -102,8 +104,7 @@ class Search:
         if not 1 < len(self.best) <= _FEW:
             return
         for index, step in enumerate(self.best):
-            # An action's recorded cue may be a chunk that a shorter reply never reaches.
-            if index and (step.action or not step.start.of):
+            if index and _starts_loosely(step, self.best):
                 yield from self._tie(index, "start", [self.best[index - 1]])
         for index, step in enumerate(self.best):
             if step.leave and not step.leave.of:
@@ -183,13 +184,25 @@ class Search:
             low, high = (low, middle) if (yield from self._try(clipped(middle))) else (middle, high)
 
 
+def _starts_loosely(step: Op, steps: Sequence[Op]) -> bool:
+    """Whether an early event of the step before it would be a surer cue than its own."""
+    cue = step.start
+    if step.action:
+        # A shorter reply may never reach a late chunk.
+        return not cue.of or cue.count > _EARLY_CHUNK or cue.delay > _EARLY_S
+    # Requests that must all be open at an action overlap the most when they start together.
+    if cue == Cue() and any(other.action for other in steps):
+        return False
+    return not cue.of
+
+
 def _early_in(step: Op) -> Cue:
     """A moment at which a request is under way, or an action has just ended."""
     if step.action:
         return Cue("end", of=step.name)
     if apis.promises_of(step).streamed:
-        return Cue("token", of=step.name, count=2)
-    return Cue("sent", of=step.name, delay=0.05)
+        return Cue("token", of=step.name, count=_EARLY_CHUNK)
+    return Cue("sent", of=step.name, delay=_EARLY_S)
 
 
 def _awaits_chunks_of(name: str, steps: Sequence[Op]) -> bool:

@@ -90,6 +90,12 @@ def test_an_action_keeps_its_place_when_the_request_that_cued_it_is_dropped():
     }
 
 
+def test_requests_that_start_together_before_an_action_stay_together():
+    finding = found([visit("a", 0, 9), visit("b", 0, 9, first=1, chunks=80)], [done(5, 5.1)])
+    steps = shrunk(finding, lambda steps: len(steps) == 3)
+    assert [step.start for step in steps] == [Cue(), Cue(), Cue("token", of="r2", count=2)]
+
+
 def test_an_action_that_does_not_matter_goes_and_a_request_always_stays():
     finding = found([visit("a", 0, 2), visit("b", 1.5, 3)], [done(1, 1.1)])
     assert starts(shrunk(finding, lambda steps: "r2" in starts(steps))) == {"r2": Cue()}
