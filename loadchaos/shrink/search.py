@@ -66,10 +66,16 @@ class Search:
                     yield from self._drop_text(index)
 
     def _try(self, steps: list[Op] | None, *, changes_timing: bool = False) -> Generator[Candidate, bool, bool]:
-        if steps is None or (key := msgspec.json.encode(steps)) in self._tried:
+        if steps is None:
+            return False
+        key = msgspec.json.encode(steps)
+        if key in self._tried:
             return False
         self._tried.add(key)
-        if recurred := (yield Candidate(steps, changes_timing)):
+        # Any change may shorten a reply, which an action must still be in time to meet.
+        has_action = any(step.action for step in steps)
+        recurred = yield Candidate(steps, changes_timing or has_action)
+        if recurred:
             self.best = steps
         return recurred
 
