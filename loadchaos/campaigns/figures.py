@@ -10,15 +10,15 @@ from loadchaos.data import events, histogram
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.histogram import Histogram
 from loadchaos.data.op import Op
-from loadchaos.data.record import Gauges, Round, Run, Window
+from loadchaos.data.record import Gauges, Round, Run, TimeSlice
 from loadchaos.data.redact import Redactor
 from loadchaos.data.tally import Tally, total
 from loadchaos.drive.messages import Batch
 from loadchaos.judge.history import History
 from loadchaos.traffic.hunt import Coverage
 
-_WINDOWS_PER_E = 300
-"""A window is 1 s wide, or the run so far divided by this. A night then has under 2,000."""
+_SLICES_PER_E = 300
+"""A time slice is 1 s wide, or the run so far divided by this. A night then has under 2,000."""
 _MAX_REPLICAS = 64
 _RECENT_S = 2.5
 
@@ -34,16 +34,16 @@ class Figures:
         """The healthy exchanges that have not been stored yet."""
         self.gauges = Gauges()
         self.log_lines = 0
-        self._measured = events.Measured(0, Window(0, 0))
+        self._measured = events.Measured(0, TimeSlice(0, 0))
         self._log_lines_before = 0
         self._gaps: Histogram = {}
         self._cpu_s: defaultdict[str, float] = defaultdict(float)
         self._recent: list[tuple[float, Tally]] = [(0, Tally())]
 
     @property
-    def window(self) -> Window:
+    def time_slice(self) -> TimeSlice:
         """The one that is still open."""
-        return self._measured.window
+        return self._measured.time_slice
 
     def take_probes(self, batch: Batch) -> None:
         for event in batch.events:
@@ -57,7 +57,7 @@ class Figures:
         for event in batch.events:
             self._append(event)
             if isinstance(event, events.Sent):
-                measured.window.in_flight = max(measured.window.in_flight, traffic.in_flight)
+                measured.time_slice.in_flight = max(measured.time_slice.in_flight, traffic.in_flight)
             elif isinstance(event, events.Ended):
                 self._count(event.row, traffic.ended[-1].op)
                 if self.own_checks and event.response:
@@ -65,7 +65,7 @@ class Figures:
                 if is_hunt:
                     self.pairs.end_of(traffic.ended[-1].op, event.row)
         for name, tally in batch.tallies.items():
-            for into in (measured.window.tallies.setdefault(name, Tally()), self.total, self._recent[-1][1]):
+            for into in (measured.time_slice.tallies.setdefault(name, Tally()), self.total, self._recent[-1][1]):
                 into.add(tally)
             histogram.merge(self._gaps, tally.itl)
         served = [request.row.sent for each in batch.moving or () if (request := traffic.open.get(each.key))]
@@ -115,7 +115,7 @@ class Figures:
         return total(part for _, part in self._recent), now - self._recent[0][0]
 
     def begin_round(self, round: Round) -> None:
-        self.close_window()
+        self.close_slice()
         self.round, self._gaps, self._recent = round, {}, [(round.start, Tally())]
         self._cpu_s.clear()
 
@@ -124,18 +124,18 @@ class Figures:
         return max(self._cpu_s.values(), default=0) / max(1, seconds)
 
     def advance(self) -> None:
-        """Bring the open window up to now, and close it if it is wide enough."""
+        """Bring the open time slice up to now, and close it if it is wide enough."""
         now = self._history.now()
-        self.window.end, self.window.gauges = now, self.gauges
-        if now - self.window.start >= max(0.98, now / _WINDOWS_PER_E):
-            self.close_window()
+        self.time_slice.end, self.time_slice.gauges = now, self.gauges
+        if now - self.time_slice.start >= max(0.98, now / _SLICES_PER_E):
+            self.close_slice()
 
-    def close_window(self) -> None:
+    def close_slice(self) -> None:
         measured, now, view = self._measured, self._history.now(), self._history.view
-        if now > measured.window.start:
-            measured.at = measured.window.end = now
-            measured.window.gauges = self.gauges
+        if now > measured.time_slice.start:
+            measured.at = measured.time_slice.end = now
+            measured.time_slice.gauges = self.gauges
             measured.steady = view.round.sending_ended is None and not view.round.load_ended
             measured.log_lines, self._log_lines_before = self.log_lines - self._log_lines_before, self.log_lines
             self._history.append(measured)
-            self._measured = events.Measured(now, Window(now, now, in_flight=view.traffic.in_flight))
+            self._measured = events.Measured(now, TimeSlice(now, now, in_flight=view.traffic.in_flight))

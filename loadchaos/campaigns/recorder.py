@@ -4,7 +4,7 @@ from collections import Counter
 
 from loadchaos.campaigns.figures import Figures
 from loadchaos.data.events import Measured
-from loadchaos.data.record import Window
+from loadchaos.data.record import TimeSlice
 from loadchaos.judge.history import History
 from loadchaos.store.database import Database, Document
 
@@ -32,12 +32,12 @@ class Recorder:
         if database is None or database.has_failed:
             return
         database.add_events(events)
-        documents: list[Document] = [event.window for event in events if isinstance(event, Measured)]
+        documents: list[Document] = [event.time_slice for event in events if isinstance(event, Measured)]
         for document in (*documents, *incidents, *samples):
             database.put(self._counts[type(document)], document)
             self._counts[type(document)] += 1
-        if figures.window.end > figures.window.start:
-            database.put(self._counts[Window], figures.window)
+        if figures.time_slice.end > figures.time_slice.start:
+            database.put(self._counts[TimeSlice], figures.time_slice)
         if figures.round:
             figures.round.end = now
             database.put(figures.round.number, figures.round)

@@ -23,7 +23,7 @@ from loadchaos.data.errors import UsageError, WriteError
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.finding import Finding
 from loadchaos.data.profile import Profile
-from loadchaos.data.record import Record, Run, Window
+from loadchaos.data.record import Record, Run, TimeSlice
 from loadchaos.data.redact import Redactor
 from loadchaos.judge import identity
 from loadchaos.judge.judge import Judge
@@ -51,7 +51,7 @@ class Rejudged:
     judge: Judge
     changed_rows: list[Row] = field(default_factory=list)
     """The requests of which today's checks think otherwise."""
-    changed_windows: dict[int, Window] = field(default_factory=dict)
+    changed_slices: dict[int, TimeSlice] = field(default_factory=dict)
     not_whole: int = 0
 
 
@@ -129,8 +129,8 @@ def _judge_copy(folder: Path, copy: Path, sets: Sequence[str], *, allow_commands
         if rejudged:
             database.replace_findings(record.findings)
             database.update_rows(rejudged.changed_rows)
-            for number, window in rejudged.changed_windows.items():
-                database.put(number, window)
+            for number, time_slice in rejudged.changed_slices.items():
+                database.put(number, time_slice)
         database.put(0, run)
         database.commit()
     return _Judged(run, copy, folder / LOG_NAME, log_redactor)
@@ -267,7 +267,7 @@ def judge_again(profile: Profile, history: Iterator[events.Event], stored: Seque
     ops |= {key: exchange.op for key, exchange in examples.items()}
     recent: OrderedDict[str, Exchange] = OrderedDict()
     changes: Counter[tuple[str, str]] = Counter()
-    windows = 0
+    slices = 0
     for event in history:
         match event:
             case events.Sent(whole=False):
@@ -283,12 +283,12 @@ def judge_again(profile: Profile, history: Iterator[events.Event], stored: Seque
             case events.Ended(row=row) if not row.probe:
                 result.not_whole += 1
                 event.response = events.Response.of(examples[row.key], raw=True) if row.key in examples else None
-            case events.Measured(window=window):
+            case events.Measured(time_slice=time_slice):
                 for (workload, name), change in changes.items():
-                    setattr(tally := window.tallies[workload], name, getattr(tally, name) + change)
-                    result.changed_windows[windows] = window
+                    setattr(tally := time_slice.tallies[workload], name, getattr(tally, name) + change)
+                    result.changed_slices[slices] = time_slice
                 changes.clear()
-                windows += 1
+                slices += 1
         judge.take(event)
     return result
 

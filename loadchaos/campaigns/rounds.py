@@ -91,7 +91,7 @@ class Rounds:
         if round := figures.round:
             self._end_sending()
             self.observe_server()
-            figures.close_window()
+            figures.close_slice()
             seconds = round.load_end - round.start
             ended = events.RoundEnded(self.history.now(), seconds, figures.busiest_worker(seconds), figures.gauges)
             ended.workers = len(self.pool.links)
@@ -155,7 +155,7 @@ class Rounds:
     def _end_sending(self) -> None:
         if self.history.view.round.sending_ended is None:
             self.target.status.phase = "waiting for the last replies"
-            self.figures.close_window()
+            self.figures.close_slice()
             if self.figures.round:
                 self.figures.round.sent_until = self.history.now()
             self.history.append(events.SendingEnded(self.history.now()))

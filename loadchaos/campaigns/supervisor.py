@@ -233,6 +233,6 @@ async def _finish(
         await figures.own_checks.finish(interrupted)
     rounds.observe_server()
     rounds.end_round()
-    figures.close_window()
+    figures.close_slice()
     history.append(Finished(history.now(), complete, reason))
     return "interrupted" if was_interrupted else "finished"

@@ -8,11 +8,11 @@ action are therefore not judged.
 from bisect import bisect_left
 from itertools import accumulate
 
-from loadchaos.data.record import Record, RoundKind, Window
+from loadchaos.data.record import Record, RoundKind, TimeSlice
 from loadchaos.judge.windows import covered_until
 
 
-def undisturbed(record: Record, slices: list[Window]) -> list[Window]:
+def undisturbed(record: Record, slices: list[TimeSlice]) -> list[TimeSlice]:
     """Those of these slices of the run in which no action allowed anything."""
     allowing = [window for window in record.run.windows if window.kind == "action" and window.terms.allows]
     starts = [window.start for window in allowing]

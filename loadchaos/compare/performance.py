@@ -12,7 +12,7 @@ from statistics import fmean, variance
 
 from loadchaos.compare.actions import undisturbed
 from loadchaos.data.histogram import percentile_ms
-from loadchaos.data.record import Record, Round, RoundKind, Window
+from loadchaos.data.record import Record, Round, RoundKind, TimeSlice
 from loadchaos.data.tally import Tally, total
 from loadchaos.data.upgrade import Change, Judgement, Unit
 
@@ -95,29 +95,29 @@ _METRICS = (
 )
 
 
-def steady_windows(record: Record, kinds: tuple[RoundKind, ...]) -> list[Window]:
-    """The windows inside the load of these kinds of round, without ramps, drains, and what an action disturbed."""
+def steady_slices(record: Record, kinds: tuple[RoundKind, ...]) -> list[TimeSlice]:
+    """The slices inside the load of these kinds of round, without ramps, drains, and what an action disturbed."""
     spans = [(round.start, round.load_end) for round in record.rounds if round.kind in kinds]
-    chosen: list[Window] = []
+    chosen: list[TimeSlice] = []
     for start, end in spans:
-        inside = [w for w in record.windows if start <= w.start < w.end <= end]
+        inside = [w for w in record.slices if start <= w.start < w.end <= end]
         edge = (len(inside) + 5) // 10
         chosen += inside[edge : len(inside) - edge]
     return undisturbed(record, chosen)
 
 
-def periods(windows: list[Window]) -> list[Period]:
-    count = min(_PERIODS, len(windows))
-    groups = [windows[i * len(windows) // count : (i + 1) * len(windows) // count] for i in range(count)]
+def periods(slices: list[TimeSlice]) -> list[Period]:
+    count = min(_PERIODS, len(slices))
+    groups = [slices[i * len(slices) // count : (i + 1) * len(slices) // count] for i in range(count)]
     return [Period(_tally_of(group), _seconds_of(group)) for group in groups]
 
 
-def _tally_of(windows: list[Window]) -> Tally:
-    return total(tally for window in windows for tally in window.tallies.values())
+def _tally_of(slices: list[TimeSlice]) -> Tally:
+    return total(tally for time_slice in slices for tally in time_slice.tallies.values())
 
 
-def _seconds_of(windows: list[Window]) -> float:
-    return sum(window.end - window.start for window in windows)
+def _seconds_of(slices: list[TimeSlice]) -> float:
+    return sum(time_slice.end - time_slice.start for time_slice in slices)
 
 
 def changes(old: list[Period], new: list[Period], *, judge: bool) -> list[Change]:
@@ -188,22 +188,22 @@ def _had_outage(record: Record, round: Round) -> bool:
 
 def _period(record: Record, round: Round) -> Period:
     """Every request counts for the latencies. The rates are of the time in which the round was still sending."""
-    whole = [window for window in record.windows if round.start <= _middle(window) <= round.end]
-    windows = undisturbed(record, whole)
-    sending = [window for window in windows if _middle(window) < round.sent_until]
-    tally, tokens_while_sending = _tally_of(windows), _tally_of(sending).tokens
+    whole = [time_slice for time_slice in record.slices if round.start <= _middle(time_slice) <= round.end]
+    slices = undisturbed(record, whole)
+    sending = [time_slice for time_slice in slices if _middle(time_slice) < round.sent_until]
+    tally, tokens_while_sending = _tally_of(slices), _tally_of(sending).tokens
     if 2 * tokens_while_sending > tally.tokens:
         return Period(tally, _seconds_of(sending) * tally.tokens / tokens_while_sending)
-    left_out_s = _seconds_of(_under_load(whole, round)) - _seconds_of(_under_load(windows, round))
+    left_out_s = _seconds_of(_under_load(whole, round)) - _seconds_of(_under_load(slices, round))
     return Period(tally, round.load_end - round.start - left_out_s)
 
 
-def _under_load(windows: list[Window], round: Round) -> list[Window]:
-    return [window for window in windows if _middle(window) < round.load_end]
+def _under_load(slices: list[TimeSlice], round: Round) -> list[TimeSlice]:
+    return [time_slice for time_slice in slices if _middle(time_slice) < round.load_end]
 
 
-def _middle(window: Window) -> float:
-    return (window.start + window.end) / 2
+def _middle(time_slice: TimeSlice) -> float:
+    return (time_slice.start + time_slice.end) / 2
 
 
 def paired_changes(pairs: list[tuple[Period, Period]]) -> list[Change]:

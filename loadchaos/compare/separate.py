@@ -66,8 +66,8 @@ class SeparateRuns:
     def figures(self) -> performance.Figures:
         basis, kinds = self._most_alike_rounds()
         unfair = self._why_figures_are_unfair(kinds)
-        old = performance.periods(performance.steady_windows(self._old, kinds))
-        new = performance.periods(performance.steady_windows(self._new, kinds))
+        old = performance.periods(performance.steady_slices(self._old, kinds))
+        new = performance.periods(performance.steady_slices(self._new, kinds))
         changes = performance.changes(old, new, judge=not unfair)
         if unfair:
             return performance.Figures(basis, changes, f"Performance is not judged: {unfair}.")
@@ -143,7 +143,7 @@ class SeparateRuns:
             "load rounds": ("load", "script"),
         }
         for name, kinds in choices.items():
-            if performance.steady_windows(self._old, kinds) and performance.steady_windows(self._new, kinds):
+            if performance.steady_slices(self._old, kinds) and performance.steady_slices(self._new, kinds):
                 return name, kinds
         return "all rounds", ("load", "script", "hunt", "reference")
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from loadchaos.data.action import Terms
 from loadchaos.data.baseline import Baseline
@@ -12,7 +12,7 @@ from loadchaos.data.excuses import Excuse
 from loadchaos.data.finding import Symptom
 from loadchaos.data.histogram import Histogram
 from loadchaos.data.op import Api, Op
-from loadchaos.data.record import Gauges, RoundKind, Window
+from loadchaos.data.record import Gauges, RoundKind, TimeSlice
 from loadchaos.data.upstream import Attempt, Transit
 
 LogLines = list[tuple[float, str]]
@@ -228,9 +228,9 @@ class Paused(Event):
 
 
 class Measured(Event):
-    """A window of figures is complete."""
+    """A time slice of figures is complete."""
 
-    window: Window
+    time_slice: TimeSlice = field(name="window")
     steady: bool = False
     """The load was being sent throughout."""
     loop_lag: Histogram = {}

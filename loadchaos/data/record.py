@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from loadchaos.data import action
+from loadchaos.data.action import Window
 from loadchaos.data.baseline import Baseline, CacheSource
 from loadchaos.data.coverage import Coverage, Uncounted
 from loadchaos.data.finding import Finding
@@ -57,8 +57,8 @@ class Gauges(Struct, omit_defaults=True):
         return None if self.running is None else self.running + (self.waiting or 0)
 
 
-class Window(Struct):
-    """A slice of the run. Windows widen as a run grows, so that a night has about 2,000."""
+class TimeSlice(Struct):
+    """A slice of the run. Slices widen as a run grows, so that a night has about 2,000."""
 
     start: float
     end: float
@@ -223,7 +223,7 @@ class Run(Struct):
     tester: TesterHealth = field(default_factory=TesterHealth)
     cache: CacheUse = field(default_factory=CacheUse)
     gateway: GatewayUse | None = None
-    windows: list[action.Window] = []
+    windows: list[Window] = []
     excused: dict[str, int] = {}
     """For each rule of blame, how many symptoms it excused."""
     allowed_losses: dict[str, int] = {}
@@ -233,7 +233,7 @@ class Run(Struct):
 class Record(Struct):
     run: Run
     rounds: list[Round] = []
-    windows: list[Window] = []
+    slices: list[TimeSlice] = []
     incidents: list[Incident] = []
     findings: list[Finding] = []
 
@@ -269,8 +269,8 @@ class Record(Struct):
         return sum(round.load_end - round.start for round in self.rounds)
 
     def by_workload(self) -> dict[str, Tally]:
-        names = sorted({name for window in self.windows for name in window.tallies})
-        return {name: total(w.tallies[name] for w in self.windows if name in w.tallies) for name in names}
+        names = sorted({name for time_slice in self.slices for name in time_slice.tallies})
+        return {name: total(w.tallies[name] for w in self.slices if name in w.tallies) for name in names}
 
 
 def cautions(tester_warnings: list[str], *, is_shared: bool) -> list[str]:

@@ -7,9 +7,9 @@ from math import ceil, inf
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loadchaos.data import action
+from loadchaos.data.action import Window
 from loadchaos.data.histogram import Histogram, midpoint_s, percentile_ms
-from loadchaos.data.record import Gauges, Incident, Record, Window
+from loadchaos.data.record import Gauges, Incident, Record, TimeSlice
 from loadchaos.data.tally import total
 from loadchaos.data.text import line, milliseconds
 from loadchaos.report.actions import signal_of
@@ -94,7 +94,7 @@ class Distribution:
 
 
 def timeline(record: Record, seconds: float) -> Timeline:
-    groups = _grouped([window for window in _without_stale_gauges(record) if window.end > window.start])
+    groups = _grouped([time_slice for time_slice in _without_stale_gauges(record) if time_slice.end > time_slice.start])
     points = [_point(group) for group in groups]
 
     def chart(title: str, unit: str, *lines: tuple[str, str, str], from_zero: bool = True) -> Chart:
@@ -158,7 +158,7 @@ def _not_shaded(record: Record) -> list[Incident]:
     ]
 
 
-def _shades(windows: list[action.Window], run_end: float) -> list[Shades]:
+def _shades(windows: list[Window], run_end: float) -> list[Shades]:
     """The rarest label comes first."""
     by_label: dict[tuple[str, str], list[Shade]] = defaultdict(list)
     for window in windows:
@@ -195,26 +195,28 @@ def _joined(shades: list[Shade], most: int) -> list[Shade]:
     return joined
 
 
-def _grouped(windows: list[Window]) -> list[list[Window]]:
-    """The windows of each point. A rate over a very short window would be a spike, so that joins the point before."""
-    step = ceil(len(windows) / _MOST_POINTS)
-    groups: list[list[Window]] = []
-    for window in windows:
-        if groups and (len(groups[-1]) < step or window.end - window.start < _SHORTEST_POINT_S):
-            groups[-1].append(window)
+def _grouped(slices: list[TimeSlice]) -> list[list[TimeSlice]]:
+    """The slices of each point. A rate over a very short one would be a spike, so that joins the point before."""
+    step = ceil(len(slices) / _MOST_POINTS)
+    groups: list[list[TimeSlice]] = []
+    for time_slice in slices:
+        if groups and (len(groups[-1]) < step or time_slice.end - time_slice.start < _SHORTEST_POINT_S):
+            groups[-1].append(time_slice)
         else:
-            groups.append([window])
+            groups.append([time_slice])
     return groups
 
 
-def _without_stale_gauges(record: Record) -> list[Window]:
-    """A window holds the last reading that was taken, also when the server that gave it has exited since."""
+def _without_stale_gauges(record: Record) -> list[TimeSlice]:
+    """A time slice holds the last reading that was taken, also when the server that gave it has exited since."""
     outages = _outages(record) + _ended_on_purpose(record)
     return [
-        replace(window, gauges=Gauges())
-        if any(down < (window.start + window.end) / 2 and window.end < up + _STALE_S for down, up in outages)
-        else window
-        for window in record.windows
+        replace(time_slice, gauges=Gauges())
+        if any(
+            down < (time_slice.start + time_slice.end) / 2 and time_slice.end < up + _STALE_S for down, up in outages
+        )
+        else time_slice
+        for time_slice in record.slices
     ]
 
 
@@ -244,15 +246,15 @@ def _outages(record: Record) -> list[tuple[float, float]]:
     return [(down, min((at for at in serving if at > down), default=inf)) for down in crashes]
 
 
-def _point(windows: list[Window]) -> dict[str, float | None]:
-    tally = total(tally for window in windows for tally in window.tallies.values())
-    seconds, gauges = sum(window.end - window.start for window in windows), windows[-1].gauges
+def _point(slices: list[TimeSlice]) -> dict[str, float | None]:
+    tally = total(tally for time_slice in slices for tally in time_slice.tallies.values())
+    seconds, gauges = sum(time_slice.end - time_slice.start for time_slice in slices), slices[-1].gauges
     point: dict[str, float | None] = {
         **{
             key: max(getattr(tally, key), 0) / seconds for key in ("tokens", "completed", "cancelled", "shed", "failed")
         },
         **{f"{key}{p}": percentile_ms(getattr(tally, key), p) for key in ("ttft", "itl", "e2e") for p in (50, 99)},
-        "in_flight": max(window.in_flight for window in windows),
+        "in_flight": max(time_slice.in_flight for time_slice in slices),
         "running": gauges.running,
         "waiting": gauges.waiting,
         "kv": gauges.kv and gauges.kv * 100,

@@ -315,7 +315,7 @@ def summarize(record: Record, *, live: bool = False) -> Summary:
         profile=run.profile_name,
         seed=run.seed,
         started=run.started,
-        seconds=round(max([run.seconds, *(window.end for window in record.windows[-1:])]), 3),
+        seconds=round(max([run.seconds, *(time_slice.end for time_slice in record.slices[-1:])]), 3),
         load_seconds=round(loaded, 3),
         rounds=len(record.rounds),
         server=Server(run.url, baseline.software, baseline.context, run.launch, baseline.shared, run.notes),
@@ -350,7 +350,7 @@ def summarize(record: Record, *, live: bool = False) -> Summary:
 def load_seconds(record: Record) -> float:
     """The time under load, with that of a round which a kill kept out of the record."""
     recorded = max((round.end for round in record.rounds), default=0.0)
-    return record.load_seconds + sum(w.end - w.start for w in record.windows if w.start >= recorded and w.tallies)
+    return record.load_seconds + sum(w.end - w.start for w in record.slices if w.start >= recorded and w.tallies)
 
 
 def figures(tally: Tally, seconds: float) -> Figures:

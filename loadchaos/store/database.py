@@ -13,14 +13,14 @@ from loadchaos.data.errors import UsageError, WriteError
 from loadchaos.data.events import Ended, Event
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.finding import Finding, Reproduction
-from loadchaos.data.record import FORMAT, Incident, Record, Regression, Round, Run, Window
+from loadchaos.data.record import FORMAT, Incident, Record, Regression, Round, Run, TimeSlice
 from loadchaos.data.redact import Redactor
 from loadchaos.data.upgrade import Upgrade
 from loadchaos.store import damage, event_log, upgrades
 from loadchaos.store.upgrades import secrets
 
 T = TypeVar("T")
-Document = Run | Round | Window | Incident | Finding | Exchange
+Document = Run | Round | TimeSlice | Incident | Finding | Exchange
 
 FILE_NAME = "run.db"
 LOST_WRITE_MARK = "run.db-incomplete"
@@ -102,7 +102,7 @@ class Database:
 
     def put(self, number: int, document: Document) -> None:
         """Add a document, or replace the one of its kind with this number."""
-        safe = document if isinstance(document, Window) else self._redactor.data(document)
+        safe = document if isinstance(document, TimeSlice) else self._redactor.data(document)
         self._put_json(_name_of(type(document)), number, safe)
 
     def _put_json(self, kind: str, number: int, value: object) -> None:
@@ -189,7 +189,8 @@ def _reading(folder: Path) -> Iterator[tuple[sqlite3.Connection, int]]:
 
 
 def _name_of(kind: type) -> str:
-    return kind.__name__.lower()
+    """The table keeps the name under which the first release stored a time slice."""
+    return "window" if kind is TimeSlice else kind.__name__.lower()
 
 
 def _numbered_documents(connection: sqlite3.Connection, version: int, kind: type[T]) -> Iterator[tuple[int, T]]:
@@ -216,7 +217,7 @@ def _record(folder: Path, connection: sqlite3.Connection, version: int) -> Recor
     return Record(
         run,
         _documents(connection, version, Round),
-        _documents(connection, version, Window),
+        _documents(connection, version, TimeSlice),
         _documents(connection, version, Incident),
         _documents(connection, version, Finding),
     )

@@ -15,7 +15,7 @@ from loadchaos.checks.after_load import IdleChecks
 from loadchaos.data import events
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.progress import Status
-from loadchaos.data.record import Gauges, Run, Window
+from loadchaos.data.record import Gauges, Run, TimeSlice
 from loadchaos.data.tally import Tally
 from loadchaos.judge.history import History
 from loadchaos.profile.load import load_profile
@@ -37,7 +37,7 @@ async def played(duration, overhead_s=0.5, memory=lambda at: None):
         await trio.sleep((1 if recipe.load.requests else schedule.duration_s(recipe.load)) + overhead_s)
         tally, gauges = Tally(completed=100, tokens=1000), Gauges(memory=memory(start))
         figures.total.add(tally)
-        history.append(events.Measured(history.now(), Window(start, history.now(), {"": tally}, 1, gauges), True))
+        history.append(events.Measured(history.now(), TimeSlice(start, history.now(), {"": tally}, 1, gauges), True))
         history.append(events.LoadEnded(history.now()))
         history.append(events.RoundEnded(history.now(), gauges=gauges))
         return Played()

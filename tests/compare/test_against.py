@@ -11,7 +11,7 @@ from loadchaos.compare.comparison import as_upgrade, compare, regressions_of
 from loadchaos.data import histogram
 from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.finding import Finding, SentOp
-from loadchaos.data.record import Record, Round, Run, Window
+from loadchaos.data.record import Record, Round, Run, TimeSlice
 from loadchaos.data.tally import Tally
 from loadchaos.data.upgrade import Recheck, Upgrade
 
@@ -96,7 +96,7 @@ def generated(rng, slowdown=1.0, faults=(0, 0), lost=False):
             for name, usual, samples in ("itl", gap_s, 300), ("ttft", 3 * gap_s, count), ("e2e", 70 * gap_s, count):
                 histogram.record(getattr(tally, name), (usual * rng.lognormvariate(0, 0.4) for _ in range(samples)))
             records[side].rounds.append(Round(number, "load", "load", at, at + 2.5, at + 2.9, sent_until=at + 2.5))
-            records[side].windows.append(Window(at, at + 2.5, {"chat": tally}))
+            records[side].slices.append(TimeSlice(at, at + 2.5, {"chat": tally}))
     for record, share in zip(records, faults, strict=True):
         record.run.baseline = Baseline(
             features={"stop": Feature("accepted" if lost and record is records[0] else "enforced")}

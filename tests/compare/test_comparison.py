@@ -40,14 +40,14 @@ def test_a_short_run_proves_nothing() -> None:
 
 def test_more_failures_are_a_regression() -> None:
     new = records.passing(20)
-    for window in new.windows:
+    for window in new.slices:
         window.tallies["chat"] = records.tally(random.Random(1), failed=2)
     assert compare(records.passing(20), new).regressions == ["Failed: 0% to 9.1%"]
 
 
 def test_reference_rounds_are_compared_where_both_have_them() -> None:
     old, new = records.passing(40), records.passing(40)
-    new.windows[20:] = records.passing(40, speed=0.2).windows[20:]
+    new.slices[20:] = records.passing(40, speed=0.2).slices[20:]
     old.rounds = new.rounds = [Round(1, "reference", "", 2, 22, 22), Round(2, "load", "", 22, 42, 44)]
     comparison = compare(old, new)
     assert (comparison.basis, comparison.regressed) == ("reference rounds", False)
@@ -111,7 +111,7 @@ def test_a_comparison_with_an_inconclusive_run_is_inconclusive(unfinished) -> No
 
 def test_two_runs_that_failed_before_their_load_prove_nothing() -> None:
     run = having(records.crash())
-    run.windows = []
+    run.slices = []
     assert compare(run, run).verdict == "inconclusive"
 
 

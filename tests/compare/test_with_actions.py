@@ -25,7 +25,7 @@ def killed_in_each_round(refused, **options):
     record = in_rounds(**options)
     for second in range(5, 200, 20):
         record.run.windows.append(records.done("kill", second + 2.2, second + 3.5, "refused", "cut"))
-        record.windows[second].tallies["chat"].failed = refused
+        record.slices[second].tallies["chat"].failed = refused
     return record
 
 
@@ -38,7 +38,7 @@ def test_losses_that_a_window_allowed_are_not_counted(paired):
 def test_what_is_worse_between_the_windows_is_still_a_regression(paired):
     new = killed_in_each_round(10, seed=2, speed=0.5)
     for second in range(15, 200, 20):
-        new.windows[second].tallies["chat"].failed = 100
+        new.slices[second].tallies["chat"].failed = 100
     comparison = compare(killed_in_each_round(10), new, paired)
     assert {"Failed", "Output tokens/s"} <= {c.name for c in comparison.performance if c.judgement == "worse"}
 

@@ -30,7 +30,7 @@ def test_replicas_have_their_own_figures_and_pages_their_own_urls(serve, monkeyp
 
     assert {request.path for request in side.requests} == {"/ready", "/0", "/1"}
     assert not {request.path for request in server.requests} & {"/health", "/metrics"}
-    assert 0.25 in [window.gauges.kv for window in read_record(tmp_path).windows]
+    assert 0.25 in [window.gauges.kv for window in read_record(tmp_path).slices]
     assert {request.headers["Authorization"] for request in server.requests} == {"Bearer sk-for-the-target"}
     assert {request.headers["Authorization"] for request in side.requests} == {None}
 

@@ -13,7 +13,7 @@ from loadchaos.data.coverage import Uncounted
 from loadchaos.data.exchange import Choice, Exchange, Reply, Row, Usage
 from loadchaos.data.finding import DoneAction, Example, Finding, Reproduction, SentOp, Symptom
 from loadchaos.data.op import Op
-from loadchaos.data.record import Gauges, Incident, Record, Round, Run, Window
+from loadchaos.data.record import Gauges, Incident, Record, Round, Run, TimeSlice
 from loadchaos.data.redact import Redactor
 from loadchaos.data.tally import Tally
 from loadchaos.store.database import Database
@@ -51,7 +51,7 @@ def passing(seconds: int = 60, *, seed: int = 1, speed: float = 1.0, noise: floa
     run.tester.workers, run.tester.cpu = 1, 0.12
     histogram.record(run.tester.loop_lag, [0.001, 0.002])
     windows = [
-        Window(
+        TimeSlice(
             2.0 + second,
             3.0 + second,
             {name: tally(rng, speed * rng.lognormvariate(0, noise)) for name in ("chat", "structured")},
@@ -124,7 +124,7 @@ def with_actions() -> Record:
     outage = action.Window("outage", "outage", 40.0, end=43.99)
     restart = action.Window("restart", "restart", 41.0, end=43.99, took_effect=True)
     record.run.windows = [kill, post, freeze, reset, outage, restart]
-    record.windows[7].tallies["chat"].failed = 382
+    record.slices[7].tallies["chat"].failed = 382
     record.run.allowed_losses, record.run.excused = {"failed": 382}, {"crash-casualty": 6, "action-window": 382}
     lead_up_to(record.findings[1], kill, freeze, reset)
     return record
@@ -158,7 +158,7 @@ def hostile() -> Record:
     run.uncounted = [Uncounted(HOSTILE, True), Uncounted(HOSTILE, False)]
     run.notes, run.replicas, run.pairs = {HOSTILE: HOSTILE}, {HOSTILE: Tally(completed=1)}, [(HOSTILE, "plain")]
     run.baseline.features = {"tools": Feature("refused", HOSTILE)}
-    record.windows[0].tallies[HOSTILE] = Tally(completed=1)
+    record.slices[0].tallies[HOSTILE] = Tally(completed=1)
     record.rounds[0].label = record.incidents[0].text = HOSTILE
     record.findings[0] = bad_json(text=HOSTILE, prompt=HOSTILE)
     window = done(HOSTILE, 19.0, 19.5, "cut", text=HOSTILE, trouble=HOSTILE, undo_owed=HOSTILE)
@@ -177,7 +177,7 @@ def hostile() -> Record:
 def save(record: Record, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     database = Database(folder, Redactor({}))
-    for documents in ([record.run], record.rounds, record.windows, record.incidents, record.findings):
+    for documents in ([record.run], record.rounds, record.slices, record.incidents, record.findings):
         for number, document in enumerate(documents):
             database.put(number, document)
     database.commit()
@@ -189,7 +189,7 @@ def huge(findings: int = 100, text: str = "word " * 10_000) -> Record:
     """A night at its worst: 2,000 windows, 1,000 rounds, and many findings with 300 long requests each."""
     record = passing(20)
     kinds = sorted(INGREDIENTS)
-    record.windows = [replace(record.windows[i % 20], start=14.4 * i, end=14.4 * (i + 1)) for i in range(2000)]
+    record.slices = [replace(record.slices[i % 20], start=14.4 * i, end=14.4 * (i + 1)) for i in range(2000)]
     record.rounds = [Round(i, "hunt", "hunt", 28.8 * i, 28.8 * i + 22, 28.8 * (i + 1), kinds[:9]) for i in range(1000)]
     record.run.ingredients, record.run.pairs = kinds, list(combinations(kinds, 2))[::2]
     traffic = [visit(index, 9000.0, text) for index in range(300)]

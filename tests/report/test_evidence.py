@@ -30,9 +30,9 @@ def test_charts_are_rates_and_leave_out_what_the_server_does_not_say() -> None:
 
 def test_a_very_short_window_makes_no_spike() -> None:
     record = records.passing(3, noise=0)
-    first, second, third = record.windows
+    first, second, third = record.slices
     border = second.start + 0.001
-    record.windows = [first, replace(second, end=border), replace(third, start=border)]
+    record.slices = [first, replace(second, end=border), replace(third, start=border)]
     assert series.timeline(record, 7).charts[0].series[0].values == pytest.approx([2000, 500], rel=0.01)
 
 

@@ -90,7 +90,7 @@ def test_quiet_prints_only_messages(terminal: bool) -> None:
 
 
 def test_a_terminal_gets_the_dashboard() -> None:
-    window = records.passing(1, noise=0).windows[0]
+    window = records.passing(1, noise=0).slices[0]
     tally = window.tallies["chat"]
     output = shown([Progress("load", 3, 0.25, 9, 5, tally, tally, 2, window.gauges)], terminal=True)
     for part in ("25% done, 0:09 left", "5 in flight, 7 completed", "250 tokens/s", "first token", "KV cache"):

@@ -82,7 +82,7 @@ def test_what_a_pass_is_worth_comes_right_under_the_verdict(view):
     record = covered()
     record.run.caveats = ["A fuller hunt would take 2 h."]
     record.run.baseline.features["stop"] = Feature("accepted", "it has no effect")
-    record.windows[0].tallies["chat"].shed = 20
+    record.slices[0].tallies["chat"].shed = 20
     top = view(record)[:900]
     assert "This pass rests on 42 replies checked, 60 of 120 checks tested, and 18 requests cancelled" in top
     assert "A fuller hunt would take 2 h." in top and "refused 25% of the requests" in top
@@ -140,7 +140,7 @@ def test_a_count_of_failures_says_how_many_an_action_allowed(view, allowed, word
 
 def test_refusals_that_an_action_allowed_are_not_called_an_overload(view):
     record = records.passing(3)
-    record.windows[0].tallies["chat"].shed, record.run.allowed_losses = 20, {"shed": 20}
+    record.slices[0].tallies["chat"].shed, record.run.allowed_losses = 20, {"shed": 20}
     text = view(record)
     assert "20 refused as overloaded (all allowed by an action)" in text and "The server refused" not in text
 

@@ -38,7 +38,7 @@ class Tester(ServerCheck):
 
     def take(self, event: Event) -> Iterable[Said]:
         assert isinstance(event, Measured)
-        for tally in event.window.tallies.values():
+        for tally in event.time_slice.tallies.values():
             histogram.merge(self._lateness, tally.lateness)
         self._troubles.update(event.troubles)
         self._resent += event.resent

@@ -107,7 +107,7 @@ class Slos(ServerCheck):
                 self._final = list(self._thresholds())
             case events.Measured():
                 self._held_s += event.held_s
-                for name, tally in event.window.tallies.items():
+                for name, tally in event.time_slice.tallies.items():
                     self._by_workload[name].add(tally)
             case events.RoundEnded():
                 self._load_seconds += event.load_seconds

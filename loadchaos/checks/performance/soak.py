@@ -25,8 +25,8 @@ from loadchaos.judge.check import (
 from loadchaos.judge.view import View
 from loadchaos.traffic import repeats
 
-_LEAST_WINDOWS, _LEAST_REQUESTS = 20, 100
-"""One round of load is judged by itself only with this many windows and completed requests."""
+_LEAST_SLICES, _LEAST_REQUESTS = 20, 100
+"""One round of load is judged by itself only with this many slices and completed requests."""
 _MOST_LOST = 0.1
 """A round that lost more than this share of its requests did not put the usual load on the server."""
 _OTHERS = "other clients use the server"
@@ -52,7 +52,7 @@ _QUEUE_GREW = "the queue kept growing, so the load was not steady; lower the rat
 _NO_GAUGE = "the server's metrics do not give it; use target.launch"
 _NO_TOKENS = "the load's replies held no tokens to count"
 _TOO_SHORT = (
-    f"it needs an even load of {_LEAST_WINDOWS} s and {_LEAST_REQUESTS} requests, "
+    f"it needs an even load of {_LEAST_SLICES} s and {_LEAST_REQUESTS} requests, "
     f"or {trend.MIN_POINTS} reference rounds of the nightly profile between restarts"
 )
 _CHECKS = {
@@ -94,9 +94,9 @@ class Soak(ServerCheck):
             case events.RoundBegan():
                 self._round = []
             case events.Measured():
-                self._requests += sum(tally.sent for tally in event.window.tallies.values())
-                if event.steady and not self.view.windows.disturbing(event.window.start, event.window.end):
-                    self._round.append(trend.reading(event.window, self._requests, self.view.crowding))
+                self._requests += sum(tally.sent for tally in event.time_slice.tallies.values())
+                if event.steady and not self.view.windows.disturbing(event.time_slice.start, event.time_slice.end):
+                    self._round.append(trend.reading(event.time_slice, self._requests, self.view.crowding))
             case events.RoundEnded():
                 yield from self._end_round(event)
             case events.Serving():
@@ -120,7 +120,7 @@ class Soak(ServerCheck):
         elif profile.mode == "load":
             varies = any(workload.sweep or workload.file for workload in profile.workloads)
             uneven = profile.load.stages or profile.scripts or varies
-            is_long = view.round.outcomes["completed"] >= _LEAST_REQUESTS and len(self._round) >= _LEAST_WINDOWS
+            is_long = view.round.outcomes["completed"] >= _LEAST_REQUESTS and len(self._round) >= _LEAST_SLICES
             if is_long and not uneven:
                 yield from self._judge(self._round)
 

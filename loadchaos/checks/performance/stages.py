@@ -54,9 +54,9 @@ class Stages(ServerCheck):
             case events.Ended() if self._open and not event.row.probe:
                 self._count(event)
             case events.Measured() if self._open:
-                stage, window = self._at((event.window.start + event.window.end) / 2), event.window
-                histogram.merge(stage.tally.itl, total(window.tallies.values()).itl)
-                for name, tally in window.tallies.items():
+                stage, time_slice = self._at((event.time_slice.start + event.time_slice.end) / 2), event.time_slice
+                histogram.merge(stage.tally.itl, total(time_slice.tallies.values()).itl)
+                for name, tally in time_slice.tallies.items():
                     histogram.merge(stage.by_workload.setdefault(name, total(())).itl, tally.itl)
             case events.RoundEnded() if self._open:
                 self._conclude(event.at)

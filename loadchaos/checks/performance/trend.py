@@ -8,7 +8,7 @@ from msgspec import Struct
 from loadchaos.data import histogram, stats
 from loadchaos.data.codes import Code
 from loadchaos.data.finding import Symptom
-from loadchaos.data.record import Window
+from loadchaos.data.record import TimeSlice
 from loadchaos.data.tally import total
 
 MIN_POINTS = 10
@@ -102,21 +102,21 @@ class Rise(Struct, frozen=True):
         return Symptom(measure.code, self.name, measure.title, promise, seen)
 
 
-def reading(window: Window, requests: int, crowding: float) -> Reading:
+def reading(time_slice: TimeSlice, requests: int, crowding: float) -> Reading:
     """`requests` is how many the run has had so far."""
-    tally, seconds, gauges = total(window.tallies.values()), window.end - window.start, window.gauges
+    tally, seconds, gauges = total(time_slice.tallies.values()), time_slice.end - time_slice.start, time_slice.gauges
     values = {name: histogram.percentile_s(getattr(tally, name), 50) for name in ("itl", "ttft")}
     # An embedding model generates nothing, so its throughput is that of its inputs.
     values["throughput"] = (tally.tokens or tally.prompt_tokens) / seconds
-    values |= {"in_flight": window.in_flight, "requests": requests, "crowding": crowding}
+    values |= {"in_flight": time_slice.in_flight, "requests": requests, "crowding": crowding}
     values |= {"memory": gauges.memory, "descriptors": gauges.descriptors}
     if tally.completed:
         values["prompt"] = tally.prompt_tokens / tally.completed
     if tally.sent:
         values["shed"] = tally.shed / tally.sent
     if gauges.busy is not None:
-        values["others"] = max(0, gauges.busy - window.in_flight)
-    return Reading(window.start, seconds, {name: value for name, value in values.items() if value is not None})
+        values["others"] = max(0, gauges.busy - time_slice.in_flight)
+    return Reading(time_slice.start, seconds, {name: value for name, value in values.items() if value is not None})
 
 
 def pooled(series: Sequence[Reading]) -> Reading:

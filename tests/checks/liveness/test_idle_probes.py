@@ -7,7 +7,7 @@ from loadchaos.apis import texts_of
 from loadchaos.checks.reply.control_trials import uncached
 from loadchaos.data import events, histogram
 from loadchaos.data.op import Expect, Op
-from loadchaos.data.record import Run, Window
+from loadchaos.data.record import Run, TimeSlice
 from loadchaos.data.tally import Tally
 
 BANGS, LEAKED = "!" * 30, "one </think> two"
@@ -132,7 +132,7 @@ def measured(ttft_s, lag_s=0.001):
     tally, lag = Tally(completed=1), {}
     histogram.record(tally.ttft, [ttft_s])
     histogram.record(lag, [lag_s])
-    return [*requests(1), events.Measured(2, Window(1, 2, {"chat": tally}), loop_lag=lag), events.RoundEnded(2, 1)]
+    return [*requests(1), events.Measured(2, TimeSlice(1, 2, {"chat": tally}), loop_lag=lag), events.RoundEnded(2, 1)]
 
 
 @pytest.mark.parametrize(("ttft_s", "lag_s", "expected"), [(3, 0.001, ["error"]), (1, 0.001, []), (3, 2, ["warning"])])
@@ -144,7 +144,7 @@ def test_a_threshold_is_an_error_unless_the_tester_lagged(ttft_s, lag_s, expecte
 
 @pytest.mark.parametrize(("held_s", "warns"), [(0.2, False), (7, True)])
 def test_a_load_that_waited_for_the_supervisor_gives_a_warning(held_s, warns):
-    judge_of([events.Measured(9, Window(1, 9), held_s=held_s)]).update_record(run := Run("1", "p", "", 1, "", ""))
+    judge_of([events.Measured(9, TimeSlice(1, 9), held_s=held_s)]).update_record(run := Run("1", "p", "", 1, "", ""))
     assert any("started none for 7 s" in each for each in run.tester.warnings) == warns
 
 

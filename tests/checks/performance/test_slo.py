@@ -4,7 +4,7 @@ import pytest
 from judge.histories import feed, found, judge_of, requests
 
 from loadchaos.data import events, histogram
-from loadchaos.data.record import Window
+from loadchaos.data.record import TimeSlice
 from loadchaos.data.tally import Tally
 
 
@@ -15,7 +15,9 @@ def times(usual_s, slowest_s):
 
 
 def run(slo, ttft=(0.02, 0.02), lag_s=0.001, cpu=0.1, held_s=0):
-    window = Window(0, 10, {"chat": Tally(completed=100, tokens=900, ttft=times(*ttft), lateness=times(0.001, 0.001))})
+    window = TimeSlice(
+        0, 10, {"chat": Tally(completed=100, tokens=900, ttft=times(*ttft), lateness=times(0.001, 0.001))}
+    )
     measured = events.Measured(10, window, loop_lag=times(0.001, lag_s), held_s=held_s)
     judge = judge_of(requests(20), measured, events.RoundEnded(10, 10, cpu), slo=[slo])
     return [severity for severity, _, _ in found(judge)], bool(judge.doubts())

@@ -6,7 +6,7 @@ import pytest
 from judge.histories import coverage, feed, found, judge_of, requests
 
 from loadchaos.data import events
-from loadchaos.data.record import Gauges, Run, Window
+from loadchaos.data.record import Gauges, Run, TimeSlice
 from loadchaos.data.tally import Tally
 
 USUAL = {"crowding": 1, "clients": 8, "prompt": 9, "running": None, "shed": 0}
@@ -24,7 +24,7 @@ def night(server, rounds=48, restart_at=None, **varying):
         speed, memory = server(share)
         shed, prompts = int(now["shed"]), int(now["prompt"]) * 1000
         tally = Tally(completed=1000 - shed, shed=shed, tokens=int(100 * speed), prompt_tokens=prompts)
-        window = Window(at, at + 100, {"reference": tally}, now["clients"], Gauges(now["running"], memory=memory))
+        window = TimeSlice(at, at + 100, {"reference": tally}, now["clients"], Gauges(now["running"], memory=memory))
         history += [events.Serving(at)] if share == restart_at else []
         history += [events.RoundBegan(at, number + 1, "reference"), events.Scraped(at, at, crowding=now["crowding"])]
         history += [events.Measured(at + 100, window, steady=True), events.RoundEnded(at + 101, 100)]
@@ -35,7 +35,7 @@ def repeated(judge, memory, growths, requests=1000):
     """Rounds of the same requests, in each of which the memory grows by so much."""
     for growth in growths:
         at, memory = judge.view.now + 1, memory + growth
-        window = Window(at, at + 10, {"chat": Tally(completed=requests)})
+        window = TimeSlice(at, at + 10, {"chat": Tally(completed=requests)})
         feed(judge, events.RoundBegan(at, 99, "recheck", label="the same requests again"))
         feed(judge, events.Measured(at + 10, window), events.RoundEnded(at + 11, 10, gauges=Gauges(memory=memory)))
     return judge
@@ -124,7 +124,7 @@ def test_a_slowdown_with_another_cause_is_neither_an_error_nor_a_pass(cause):
 def test_a_machine_that_grows_crowded_excuses_a_steady_run_too():
     judge = judge_of(requests(100))
     for at in range(3, 33):
-        window = Window(at, at + 1, {"chat": Tally(completed=9, tokens=1000 - 20 * at)})
+        window = TimeSlice(at, at + 1, {"chat": Tally(completed=9, tokens=1000 - 20 * at)})
         feed(judge, events.Scraped(at, at, crowding=1 + at / 5), events.Measured(at + 1, window, steady=True))
     assert found(feed(judge, events.RoundEnded(34))) == [("warning", "slowdown", "throughput")]
 
