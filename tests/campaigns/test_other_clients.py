@@ -33,5 +33,5 @@ def test_one_long_request_of_another_client_is_no_error(tmp_path):
         thread.join()
         other.close()
     assert errors(summary) == []
-    assert [(each.code, "another client" in each.seen) for each in summary.findings] == [("orphan", True)]
+    assert [(each.code, "another client" in each.control) for each in summary.findings] == [("orphan", True)]
     assert_judged_alike(tmp_path / "run")
