@@ -46,6 +46,14 @@ def with_process_fault(flags, fault, *sets):
     return run
 
 
+def with_actions(folder):
+    port = free_port()
+    actions = "[{do: freeze, at: 0.3s, for: 0.7s}, {post: /reset_prefix_cache, at: 1.2s}, {do: kill, at: 1.5s}]"
+    sets = [f"target.launch=loadchaos sim --port {port}", f"chaos.actions={actions}", "probes=false"]
+    profile = {"load": {"duration": "4s", "concurrency": 2}, "workloads": [{"kind": "chat", "stream": 1}]}
+    loadchaos.run(profile, url=f"127.0.0.1:{port}", sets=sets, seed=1, out=folder / "run")
+
+
 def with_own_check(folder):
     (folder / "checks.py").write_text(OWN_CHECK)
     run_on(folder, [], mix(chat(), requests=24), f"checks={folder / 'checks.py'}", "probes=false")
@@ -101,6 +109,7 @@ RUNS = {
     "green-over-dead": with_process_fault("--fault green-over-dead", "kill", "patience.token_gap=5s"),
     "paused-engine": with_process_fault("--variant engine-process", "pause", "patience.token_gap=2s"),
     "shutdown-cuts-streams": with_process_fault("--fault shutdown-cuts-streams", "terminate"),
+    "actions": with_actions,
     "own-check": with_own_check,
     "paused-tester": with_paused_tester,
     "late-stranger": with_late_stranger,

@@ -22,6 +22,7 @@ ERRORS = {
     "vllm-0.28.0-schema-with-ignore-eos": {"server-error"},
     "vllm-0.26.0-gpu-hunt": {"server-error", "stream-cut", "bad-tool-call", "protocol"},
     "vllm-0.26.0-gpu-mixed-with-resets": {"bad-tool-call"},
+    "sim-actions": set(),
     "sim-deadlock": {"hang"},
     "sim-embeddings-only": set(),
     "sim-engine-dead": {"crash"},
@@ -55,19 +56,13 @@ def judged(name, folder):
 
 def test_every_recording_is_judged_and_they_stay_small():
     assert {path.name.removesuffix(".db.xz") for path in FOLDER.iterdir()} == ERRORS.keys()
-    assert sum(path.stat().st_size for path in FOLDER.iterdir()) < 7_000_000
+    assert sum(path.stat().st_size for path in FOLDER.iterdir()) < 7_100_000
 
 
 def test_the_recordings_hold_every_kind_of_event_that_a_run_stores(tmp_path):
     recorded = {type(event) for name in ERRORS for event in read_history(unpacked(name, tmp_path))}
     kinds = {kind for kind in events.Event.__subclasses__() if kind.__module__ == events.__name__}
-    assert kinds - recorded == {
-        events.Snapshot,
-        events.ReplayBegan,
-        events.ActionBegan,
-        events.ActionEnded,
-        events.ActionUndone,
-    }
+    assert kinds - recorded == {events.Snapshot, events.ReplayBegan}
 
 
 @pytest.mark.parametrize("name", ERRORS)
@@ -82,3 +77,9 @@ def test_the_gpu_hunt_is_not_blamed_for_our_image_or_credited_with_saturation(tm
     record = judged("vllm-0.26.0-gpu-hunt", tmp_path)
     assert [finding.severity for finding in record.findings if "multimodal" in finding.cause] == ["warning"]
     assert [entry.judged for entry in record.run.coverage if entry.check == "Requests with saturate"] == [0]
+
+
+def test_the_losses_of_a_recorded_kill_are_its_windows(tmp_path):
+    run = judged("sim-actions", tmp_path).run
+    assert [window.name for window in run.windows] == ["freeze", "post", "kill"]
+    assert run.excused["action-window"] == run.windows[-1].refused + run.windows[-1].cut > 0
