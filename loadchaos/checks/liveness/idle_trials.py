@@ -5,7 +5,7 @@ from math import inf
 import trio
 from msgspec.structs import replace
 
-from loadchaos.checks.liveness import repeat_trials
+from loadchaos.checks.liveness import canary_trials, repeat_trials
 from loadchaos.checks.liveness.release import KV_LEAK
 from loadchaos.checks.liveness.suspicions import ORPHAN
 from loadchaos.data.events import Held, IdleWatched, KvWatched, StrangersSeen
@@ -22,6 +22,7 @@ _FIRST_POLL_S, _LAST_POLL_S = 0.05, 2.0
 """Polls thin out, because some servers notice a disconnect only in a second with no other request."""
 _SETTLED_POLL_S = 0.5
 """In the shorter polls at the start, our own last prompts may still be counted."""
+_CANARIES_S = 1.0
 _LEASE_MARGIN_S = 2.0
 """The lease of the last ping begins only when that is answered."""
 
@@ -37,6 +38,8 @@ async def watch_after_load(target: Target, history: History) -> bool:
     held = await watch(target, history, within_s)
     if held:
         held = await with_evidence(target, history, held)
+        # Ruling out another client takes half a minute, and far longer on a poisoned server, whose replies never end.
+        await canary_trials.ask_alone(target, history, _CANARIES_S)
         held = await repeat_trials.with_repeat(
             target, history, held, watch, repeat_trials.suspects_of_the_load(target, history)
         )
