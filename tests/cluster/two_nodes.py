@@ -212,7 +212,7 @@ async def test_a_node_without_a_file(nodes):
     [("raise ModuleNotFoundError('none here')", "cannot run loadchaos"), ("__version__ = '0.0'", "has loadchaos 0.0")],
 )
 async def test_a_node_without_this_loadchaos(nodes, source, words):
-    (package := SHADOW / "loadchaos/drive").mkdir(parents=True)
+    (package := SHADOW / "loadchaos/campaigns").mkdir(parents=True)
     (package / "worker.py").touch()
     (package.parent / "__init__.py").write_text(source)
     try:
