@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from loadchaos.checks.liveness import canary_trials, repeat_trials
 from loadchaos.checks.liveness.release import KV_LEAK
 from loadchaos.checks.liveness.suspicions import ORPHAN
+from loadchaos.data.errors import ServerDownError
 from loadchaos.data.events import Held, IdleWatched, KvWatched, StrangersSeen
 from loadchaos.data.record import Gauges
 from loadchaos.judge.gauges import KV_NOISE, shows_other_clients
@@ -39,7 +40,11 @@ async def watch_after_load(target: Target, history: History) -> bool:
     if held:
         held = await with_evidence(target, history, held)
         # Ruling out another client takes half a minute, and far longer on a poisoned server, whose replies never end.
-        await canary_trials.ask_alone(target, history, _CANARIES_S)
+        try:
+            await canary_trials.ask_alone(target, history, _CANARIES_S)
+        except ServerDownError:
+            history.append(IdleWatched(history.now(), replace(held, repeat="unseen")))
+            raise
         held = await repeat_trials.with_repeat(
             target, history, held, watch, repeat_trials.suspects_of_the_load(target, history)
         )
