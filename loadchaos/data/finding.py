@@ -1,9 +1,10 @@
 """Objections to a server's behaviour: symptoms, and the findings that group them."""
 
-from typing import Literal
+from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from loadchaos.data.baseline import Baseline
 from loadchaos.data.codes import CODES, Code
 from loadchaos.data.exchange import Exchange, Outcome, Row
 from loadchaos.data.excuses import Excuse
@@ -229,3 +230,9 @@ class Finding(Struct):
 def worst_first(findings: list[Finding]) -> list[Finding]:
     """Errors before warnings, and then by the gravity of their codes."""
     return sorted(findings, key=lambda finding: (finding.severity != "error", CODES.index(finding.code)))
+
+
+class ReplyJudge(Protocol):
+    """All the checks of one reply, as one pure function."""
+
+    def __call__(self, exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) -> Judgement: ...

@@ -8,7 +8,7 @@ from loadchaos.apis.think_block import with_reasoning_split
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.events import Headway, UpstreamCounted
 from loadchaos.data.exchange import Exchange, Outcome, Row
-from loadchaos.data.finding import Judgement
+from loadchaos.data.finding import ReplyJudge
 from loadchaos.data.op import Cue, Op
 from loadchaos.data.upstream import Transit
 from loadchaos.drive.action_step import ActionStep
@@ -20,9 +20,6 @@ from loadchaos.traffic.groups import chained, continued
 from loadchaos.traffic.recipe import Recipe
 
 _AT_ONCE = Cue()
-
-JudgeReply = Callable[[Exchange, Baseline, Exchange | None], Judgement]
-"""The reply checks. The last argument is the exchange that this one is compared with."""
 
 
 class Upstream(Protocol):
@@ -43,7 +40,7 @@ class Hooks(NamedTuple):
     """What a worker is given by the layers above it."""
 
     plan_group: Callable[[Recipe, int], list[Op]]
-    judge_reply: JudgeReply
+    judge_reply: ReplyJudge
     make_upstream: Callable[[Serve, Meter], Upstream]
 
 

@@ -24,13 +24,13 @@ from loadchaos.data.coverage import Coverage
 from loadchaos.data.errors import describe_bug
 from loadchaos.data.events import Ended, Event
 from loadchaos.data.exchange import clip
-from loadchaos.data.finding import Finding, Key
+from loadchaos.data.finding import Finding, Key, ReplyJudge
 from loadchaos.data.profile import Profile
 from loadchaos.data.questions import EndLoad, Question
 from loadchaos.data.record import Run
 from loadchaos.judge.blame import Blame
 from loadchaos.judge.check import Measurements, Occurrence, Said, ServerCheck
-from loadchaos.judge.view import ReplyJudge, View
+from loadchaos.judge.view import View
 
 T = TypeVar("T")
 SomeCheck = TypeVar("SomeCheck", bound=ServerCheck)

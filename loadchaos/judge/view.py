@@ -5,13 +5,12 @@ It is made from the events alone, and holds no verdict. Every check reads the sa
 
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import Protocol
 
 from loadchaos.data import events, histogram
-from loadchaos.data.baseline import Baseline, Habit
+from loadchaos.data.baseline import Habit
 from loadchaos.data.events import Event
 from loadchaos.data.exchange import Exchange, Row, answered
-from loadchaos.data.finding import Judgement, SentOp, Symptom, may_be_a_casualty
+from loadchaos.data.finding import ReplyJudge, SentOp, Symptom, may_be_a_casualty
 from loadchaos.data.profile import Profile
 from loadchaos.data.record import TesterHealth
 from loadchaos.judge.causes import CONNECT
@@ -36,12 +35,6 @@ _MOST_CROWDING = 3
 """A machine that has grown crowded stretches the allowance for prefill by at most this factor."""
 _TOKENS_TO_TIME = 16
 """The time of a shorter reply is mostly that of its prompt, and says little of what a token costs."""
-
-
-class ReplyJudge(Protocol):
-    """All the checks of one reply, as one pure function."""
-
-    def __call__(self, exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) -> Judgement: ...
 
 
 @dataclass(frozen=True, slots=True)
