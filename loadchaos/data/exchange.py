@@ -165,7 +165,7 @@ class Flaw(Struct, frozen=True):
     detail: str
 
 
-class Reply(Struct):
+class Reply(Struct, omit_defaults=True):
     id: str = ""
     choices: dict[int, Choice] = {}
     usage: Usage | None = None
@@ -176,6 +176,10 @@ class Reply(Struct):
     vectors: list[Vector] = []
     drafted: bool = False
     """The server says that it drafted tokens for speculative decoding."""
+    prompt_ids: list[int] = []
+    """The tokens of the prompt, where the server gave them. They are not stored with the replies of the load."""
+    prompt_scores: list[Logprob] = []
+    """The logprobs of the prompt's own tokens, from `Op.scores_from` on."""
 
     @property
     def first(self) -> Choice:
