@@ -17,6 +17,7 @@ from loadchaos.sim.engine import Engine
 from loadchaos.sim.faults import FAULT_HOOKS
 from loadchaos.sim.frontend import Accepted, Frontend, Streamer
 from loadchaos.sim.jobs import Job
+from loadchaos.sim.memory import Memory
 from loadchaos.sim.patterns import GrammarError
 from loadchaos.sim.request import Refusal
 from loadchaos.sim.settings import Settings
@@ -34,6 +35,7 @@ def build_engine(settings: Settings) -> Engine:
     settings = resized(settings)
     engine = Engine(settings, traits_of(settings))
     engine.hooks += [hook(engine) for name, hook in VARIANT_HOOKS.items() if name in settings.variants]
+    engine.hooks.append(Memory(engine))
     engine.hooks += [hook(engine) for name, hook in FAULT_HOOKS.items() if name in settings.faults]
     return engine
 
@@ -90,6 +92,8 @@ class Handler:
         self._engine, self._traits = engine, engine.traits
         self._frontend = Frontend(engine)
         self._routes = {path: api for path, api in frontend.PATHS.items() if api in engine.traits.apis}
+        if engine.traits.scoring != "sglang":
+            self._routes.pop("/generate", None)
         self._documents = endpoints.documents(engine.traits, engine.settings.context, engine.slots)
         self._metrics_pages = metrics.pages(engine.traits)
         self._loaded_at = time.monotonic() + engine.traits.loading_s
@@ -98,7 +102,7 @@ class Handler:
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         api = self._routes.get(request.path)
-        if request.path.startswith("/v1") and not self._authorized(request, api):
+        if (api or request.path.startswith("/v1")) and not self._authorized(request, api):
             return _json({"error": "Unauthorized"}, 401)
         if time.monotonic() < self._loaded_at and request.path not in ("/health", "/liveness"):
             return self._refuse(Refusal(503, "No available workers"), api)

@@ -33,7 +33,7 @@ class BlockTable:
 
 def block_hashes(params: Params, block_tokens: int) -> list[int]:
     """A hash of each full block of the prompt, by itself."""
-    tokens, width = b"".join(params.encoded), block_tokens * params.token_bytes
+    tokens, width = params.seen(), block_tokens * params.token_bytes
     starts = range(params.prompt_tokens // block_tokens)
     return [zlib.crc32(tokens[int(at * width) : int((at + 1) * width)]) for at in starts]
 

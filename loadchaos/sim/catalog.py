@@ -309,6 +309,8 @@ _ODDITIES: dict[str, str] = {
     "truncates": "An over-long prompt loses its start, and is not refused.",
     "abort-on-shutdown": "On SIGTERM, open requests get an error at once.",
     "bf16-noise": "In a batch or on a cache hit, logprobs move by 0.1 to 0.35, rarely more, and near ties flip.",
+    "fp8": "An FP8 cache: logprobs are exact but for rare jumps, of over 1 in one reply in 100.",
+    "no-scoring": "There are logprobs, but the fields that ask for token ids or a prompt's scores are ignored.",
     "speculation": "Three tokens in four are drafted, with logprob 0 and no top list; four share a chunk.",
     "no-logprobs": "A request for logprobs is refused.",
     "unlike-replicas": "Each request goes to one of two replicas, whose texts and logprobs differ.",

@@ -20,6 +20,7 @@ from loadchaos.sim.worker import Worker
 
 PREFILL_TOKENS_PER_S = 20_000
 PREFILL_CHUNK = 512
+_SCORING_SPEEDUP = 4  # The scores of a prompt come this much faster, so that a test can check many replies.
 LOG_EVERY_S = 1.0
 ENGINE_DEAD = "EngineCore encountered an issue. See stack trace (above) for the root cause."
 _GAUGE_INTERVAL_STEPS = 40
@@ -28,6 +29,10 @@ _EXIT_DELAY_S = 0.3
 _FLUSH_S = 0.05  # The last reply is written after its job is closed.
 _DRAIN_S = 300.0
 _VECTOR_NOISE_SHARE = 0.02  # The values of a unit vector are far smaller than logits, and so is their noise.
+
+
+def first_state(prompt: bytes, weights: str) -> int:
+    return zlib.crc32(prompt, zlib.crc32(weights.encode()))
 
 
 class Engine:
@@ -93,6 +98,10 @@ class Engine:
 
     def neighbours(self, job: Job) -> list[Sequence]:
         return [sequence for sequence in self.running if sequence.job is not job]
+
+    def weights(self, job: Job) -> str:
+        """A name for the weights that compute a job."""
+        return "adapter" * (job.params.model == ADAPTER) + "replica" * (job.replica * self.traits.unlike_replicas)
 
     def fail(self, job: Job, error: Refusal | None) -> None:
         """End a job with an error. If `error` is None, its connection is closed with no message."""
@@ -170,13 +179,16 @@ class Engine:
             self.running.append(self.waiting.popleft())
         speedup = self.traits.prefill_speedup
         batch, budget, grammars = [], PREFILL_CHUNK * speedup, 0
+        work = 0.0
         for sequence in self.running:
             chunk = min(budget, sequence.to_prefill - sequence.prefilled)
             budget -= chunk
+            if chunk:
+                work += chunk if sequence.params.prompt_logprobs is None else chunk / _SCORING_SPEEDUP
             grammars += sequence.params.grammar
             batch.append((sequence, chunk))
         seconds = self.settings.step_ms / 1000 * (1 + 0.02 * (len(batch) - 1) + 0.02 * grammars)
-        seconds += (PREFILL_CHUNK - budget / speedup) / PREFILL_TOKENS_PER_S
+        seconds += work / speedup / PREFILL_TOKENS_PER_S
         for hook in self.hooks:
             seconds *= hook.step_time_factor()
         return batch, seconds
@@ -214,13 +226,15 @@ class Engine:
     def _sequence(self, job: Job, index: int) -> Sequence:
         params, traits = job.params, self.traits
         seed = 0 if params.greedy else (self.rng.random() if params.seed is None else params.seed, index)
-        weights = "adapter" * (params.model == ADAPTER) + "replica" * (job.replica * traits.unlike_replicas)
+        weights = self.weights(job)
         # A client cannot tell how an unseeded reply without logprobs was sampled, so a random plan does for it.
+        shows_tokens = params.logprobs is not None or params.wants_ids or params.may_continue
+        repeatable = params.plain and (params.greedy or params.seed is not None)
         decoder = None
-        if params.logprobs is not None or (params.plain and (params.greedy or params.seed is not None)):
-            state = zlib.crc32(b"".join((weights.encode(), *params.encoded)))
-            decoder = Decoder(params, traits, state, Random(f"{seed} {state}"), params.temperature)
-        rng = Random(f"{0 if decoder and params.plain else seed}{weights} {params.prompt}")
+        if shows_tokens or repeatable or any(hook.needs_decoder for hook in self.hooks):
+            state = first_state(params.seen(), weights)
+            decoder = Decoder(params, traits, state, Random(f"{seed} {state}"), params.temperature, params.plain)
+        rng = Random(f"{0 if decoder and params.plain else seed}{weights}{params.pictures or ''} {params.prompt}")
         call_finish = "stop" if params.tool_choice in traits.stop_finish else "tool_calls"
         return Sequence(job, params, index, rng, model.answer(params, rng), call_finish, decoder)
 
@@ -233,7 +247,10 @@ class Engine:
             table.keys = table.contents = cache.chained(hashes, params.model, params.cache_salt)
             for hook in self.hooks:
                 table.keys = hook.cache_keys(sequence, hashes, table.keys)
-        hits = pool.match(table.keys, params.prompt_tokens) if params.reads_cache else []
+        readable = params.prompt_tokens
+        if params.prompt_logprobs is not None:
+            readable = min(readable, params.scored_from + 1)
+        hits = pool.match(table.keys, readable) if params.reads_cache else []
         if self.running and not pool.fits(hits, tokens):
             return False
         pool.share(table, hits)
@@ -244,7 +261,7 @@ class Engine:
         if job.cached_tokens is None:
             job.cached_tokens = sequence.prefilled
         if not sequence.preemptions:  # As in vLLM, a recompute is not counted as a query.
-            self.stats.cache_queries += tokens
+            self.stats.cache_queries += tokens if params.prompt_logprobs is None else params.scored_from
             self.stats.cache_hits += sequence.prefilled
             self.stats.prompt_tokens += 0 if self.traits.family == "llama.cpp" else sequence.prefilled
         return True
@@ -281,6 +298,8 @@ class Engine:
                 hook.on_prefill_done(sequence)
         if sequence.decoder:
             sequence.decoder.batch_shape = len(self.running) - 1 + self.settings.slots * (job.cached_tokens or 0)
+        if sequence.given and not sequence.generated:
+            sequence.read_given()
         piece = sequence.advance()
         self.stats.generated += 1
         self.stats.generated_by_rank[job.rank] += 1

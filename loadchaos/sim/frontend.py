@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from loadchaos.sim import embeddings, replies
+from loadchaos.sim import embeddings, generate, replies
 from loadchaos.sim.engine import Engine
 from loadchaos.sim.jobs import Job
 from loadchaos.sim.messages import reply as messages_reply
@@ -21,6 +21,7 @@ PATHS: dict[str, Api] = {
     "/v1/messages": "messages",
     "/v1/responses": "responses",
     "/v1/embeddings": "embeddings",
+    "/generate": "generate",
 }
 
 Streamer = replies.Reply | messages_reply.MessagesReply | responses_reply.ResponsesReply
@@ -29,7 +30,7 @@ Streamer = replies.Reply | messages_reply.MessagesReply | responses_reply.Respon
 class Accepted(NamedTuple):
     job: Job
     whole: Callable[[], Json]
-    streamer: Streamer | None  # Embeddings are never streamed.
+    streamer: Streamer | None  # Embeddings and /generate are never streamed.
 
 
 def error_body(api: Api | None, refusal: Refusal, traits: Traits) -> Json:
@@ -37,6 +38,8 @@ def error_body(api: Api | None, refusal: Refusal, traits: Traits) -> Json:
         return messages_reply.error_body(refusal, traits)
     if api == "responses":
         return responses_reply.error_body(refusal, traits)
+    if api == "generate":
+        return {"error": {"message": refusal.message}}
     return replies.error_body(refusal, traits)
 
 
@@ -59,6 +62,9 @@ class Frontend:
         if api == "embeddings":
             job = start(embeddings.parse(body, traits, engine.settings.context))
             return Accepted(job, partial(embeddings.whole, job, traits), None)
+        if api == "generate":
+            job = start(generate.parse(body, traits, engine.settings.context))
+            return Accepted(job, partial(generate.whole, job, body), None)
         if api == "messages":
             job = start(self._parse_converted(api, messages_request.to_chat(body, traits)))
             reply = messages_reply.MessagesReply(job, engine)

@@ -9,6 +9,8 @@ from loadchaos.sim.traits import Api
 class Hook:
     """The engine calls these methods. As written here, each leaves the engine healthy."""
 
+    needs_decoder = False  # With this, every sequence has one, also where it could play its plan back.
+
     def chained_history(self, history: list[Json]) -> list[Json]:
         """A request continues a stored response. Return the chat messages that go before its input."""
         return history

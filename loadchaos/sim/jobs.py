@@ -10,7 +10,7 @@ from loadchaos.sim.cache import BlockTable
 from loadchaos.sim.decoding import Decoder, Ranked
 from loadchaos.sim.model import Completion
 from loadchaos.sim.request import Params, Refusal
-from loadchaos.sim.words import HIDDEN, Kind, Token
+from loadchaos.sim.words import END, HIDDEN, Kind, Token
 
 
 class Piece(NamedTuple):
@@ -24,6 +24,7 @@ class Piece(NamedTuple):
     sampled: tuple[Ranked, ...] = ()  # These are the tokens of the text, if the request asked for logprobs.
     finish: str | None = None
     stop_reason: str | int | None = None
+    ids: tuple[int, ...] = ()  # These are the ids of the tokens, if the request asked for them.
 
 
 @dataclass(eq=False)
@@ -70,6 +71,9 @@ class Sequence:
     completion: Completion
     call_finish: str
     decoder: Decoder | None = None  # Without one, the plan is played back as it is.
+    given: list[tuple[Token, int]] = field(default_factory=list)  # The prompt ends with these ids of a planned reply.
+    resumed: bool = False  # The prompt goes on with an earlier request's plan.
+    scores: list[Ranked] = field(default_factory=list)  # There is one for each of `given`.
     table: BlockTable = field(default_factory=BlockTable)
     to_prefill: int = 0  # This is the prompt, and after a preemption the output so far too.
     prefilled: int = 0
@@ -83,12 +87,19 @@ class Sequence:
     _held: str = ""  # This text is held back because it may be the start of a stop string.
     _held_kind: Kind = "content"
 
+    def read_given(self) -> None:
+        if self.decoder:
+            self.scores = [self.decoder.read(planned, token_id) for planned, token_id in self.given]
+
     def advance(self) -> Piece:
         """Generate one token."""
         params, token = self.params, self._next()
         ranked = None
+        ids: tuple[int, ...] = ()
         if self.decoder:
-            picked, ranked = self.decoder.pick(token or HIDDEN)
+            picked, ranked = self.decoder.pick(token or END)
+            if params.wants_ids:
+                ids = (self.decoder.said[-1],)
             token = picked if token else None
         self.generated += 1
         if token:
@@ -114,7 +125,7 @@ class Sequence:
         if self._held and self.finish:
             kind, text, self._held = self._held_kind, text + self._held, ""
         sampled = (ranked,) if ranked else ()
-        return Piece(self.index, kind, text, token.name, self.calls - 1, sampled, self.finish, reason)
+        return Piece(self.index, kind, text, token.name, self.calls - 1, sampled, self.finish, reason, ids)
 
     def _next(self) -> Token | None:
         completion = self.completion

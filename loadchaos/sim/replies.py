@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from msgspec.json import encode
 
+from loadchaos.sim import scores
 from loadchaos.sim.decoding import Ranked
 from loadchaos.sim.jobs import Job, Piece
 from loadchaos.sim.request import Json, Params, Refusal
@@ -70,12 +71,15 @@ class Reply:
     def __init__(self, job: Job, traits: Traits) -> None:
         self._job, self._ask, self._traits = job, job.params, traits
         self._greeted: set[int] = set()
+        self._has_prompt_ids: set[int] = set()
+        self._output_ids: list[list[int]] = [[] for _ in range(self._ask.n)]
         self._nonce = uuid.uuid4().hex[:16]
         name = self._ask.request_id if self._ask.request_id and traits.family.startswith("vllm") else self._nonce
         if traits.family == "ollama":
             name = str(int(name, 16) % 999)
         kind = "chat.completion.chunk" if self._ask.stream else "chat.completion"
-        self._head = {
+        self._prompt_on_top = self._ask.chat and traits.scoring == "vllm"  # Elsewhere each choice has the prompt.
+        self._head: Json = {
             "id": "" if traits.family == "tgi" else f"{'chatcmpl' if self._ask.chat else 'cmpl'}-{name}",
             "object": kind if self._ask.chat else "text_completion",
             "created": int(time.time()),
@@ -83,7 +87,7 @@ class Reply:
         }
 
     def whole(self) -> Json:
-        choices = []
+        choices, output_ids = [], []
         for index in range(self._ask.n):
             pieces = [piece for piece in self._job.pieces if piece.choice == index]
             merged = merge(pieces)
@@ -97,15 +101,25 @@ class Reply:
                 message |= {"content": content or None, "tool_calls": calls}
             sampled = tuple(token for piece in pieces for token in piece.sampled)
             said = {"message": message} if self._ask.chat else {"text": content}
-            choices.append(self._choice(pieces[-1]._replace(sampled=sampled), said))
-        return self._head | {"choices": choices, "usage": self._usage()}
+            ids = tuple(token_id for piece in pieces for token_id in piece.ids)
+            choices.append(self._choice(pieces[-1]._replace(sampled=sampled, ids=ids), said))
+            output_ids.append(list(ids))
+        body = self._head | {"choices": choices, "usage": self._usage()} | self._sglext(output_ids)
+        for holder in [body] if self._prompt_on_top else choices:
+            if self._ask.token_ids:
+                holder["prompt_token_ids"] = self._ask.prompt_ids()
+            if self._ask.prompt_logprobs is not None:
+                holder["prompt_logprobs"] = scores.prompt_logprobs(self._job)
+        return body
 
     def events(self, pieces: list[Piece]) -> bytes:
         merging = self._traits.merge > 1
         chunks = []
         for piece in merge(pieces) if merging else pieces:
             delta = self._delta(piece)
-            if not (delta or piece.finish or piece.sampled):
+            if self._ask.sglext:
+                self._output_ids[piece.choice] += piece.ids
+            if not (delta or piece.finish or piece.sampled or (piece.ids and self._ask.token_ids)):
                 continue
             if self._ask.chat and (piece.choice not in self._greeted or self._traits.role == "every"):
                 self._greeted.add(piece.choice)
@@ -117,12 +131,14 @@ class Reply:
                     chunks.append(self._chunk(Piece(piece.choice, "hidden", ""), greeting))
             if delta and piece.finish and not merging:
                 chunks.append(self._chunk(piece._replace(finish=None), delta))
-                piece, delta = piece._replace(sampled=()), {}
+                piece, delta = piece._replace(sampled=(), ids=()), {}
             chunks.append(self._chunk(piece, delta))
         return b"".join(chunks)
 
     def ending(self) -> bytes:
         usage = event(self._head | {"choices": [], "usage": self._usage()}, self._traits) if self._ask.usage else b""
+        if self._ask.sglext:
+            usage = event(self._head | {"choices": []} | self._sglext(self._output_ids), self._traits) + usage
         return usage + (event(b"[DONE]", self._traits) if self._traits.done else b"")
 
     def failure(self, refusal: Refusal) -> bytes:
@@ -134,9 +150,19 @@ class Reply:
     def _chunk(self, piece: Piece, delta: Json) -> bytes:
         said = {"delta": delta} if self._ask.chat else {"text": delta.get("content", "")}
         chunk = self._head | {"choices": [self._choice(piece, said)]}
+        if self._ask.token_ids and piece.choice not in self._has_prompt_ids:
+            self._has_prompt_ids.add(piece.choice)
+            holder = chunk if self._prompt_on_top else chunk["choices"][0]
+            holder["prompt_token_ids"] = self._ask.prompt_ids()
         if self._ask.continuous_usage:
             chunk["usage"] = self._usage()
         return event(chunk, self._traits)
+
+    def _sglext(self, output_ids: list[list[int]]) -> Json:
+        if not self._ask.sglext:
+            return {}
+        lists = {"input_ids": self._ask.prompt_ids(), "output_ids": output_ids}
+        return {"sglext": {name: lists[name] for name in self._ask.sglext}}
 
     def _delta(self, piece: Piece) -> Json:
         if piece.kind == "call":
@@ -166,6 +192,9 @@ class Reply:
         if traits.family == "tgi" and finish and piece.stop_reason:
             finish = "stop_sequence"
         choice = {"index": piece.choice, **said, "logprobs": self._logprobs(piece.sampled), "finish_reason": finish}
+        if self._ask.token_ids:
+            name = "response_token_ids" if self._ask.chat and traits.scoring == "sglang" else "token_ids"
+            choice[name] = list(piece.ids) or None
         if finish and traits.stop_field:
             choice[traits.stop_field] = piece.stop_reason
         return choice if traits.null_keys else {key: value for key, value in choice.items() if value is not None}
@@ -233,6 +262,7 @@ def merge(pieces: list[Piece]) -> list[Piece]:
             sampled=tuple(token for piece in run for token in piece.sampled),
             finish=run[-1].finish,
             stop_reason=run[-1].stop_reason,
+            ids=tuple(token_id for piece in run for token_id in piece.ids),
         )
         for run in runs
     ]

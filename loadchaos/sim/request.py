@@ -2,6 +2,8 @@
 
 import json
 import re
+import zlib
+from array import array
 from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any, Literal
@@ -34,7 +36,8 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _HEADERS = {role: words.encode(f"<{role}>") for role in _ROLES}
 _NEWLINE = words.encode("\n")
 _CALL_MARKUP = words.encode(" call" * 6)
-_IMAGE = words.encode(" image" * 64)
+_IMAGE_TOKENS = 64
+_IMAGE = words.encode(" image" * _IMAGE_TOKENS)
 _FORCING_BIAS = 50
 
 
@@ -77,6 +80,14 @@ class Params:
     token_bytes: float = words.TOKEN_BYTES
     cache_salt: str = ""
     reads_cache: bool = True
+    pictures: tuple[int, ...] = ()  # These are hashes. In `encoded`, all pictures have the same placeholder tokens.
+    given_as_ids: bool = False
+    continued: str | None = None  # This is the text of a last message that the reply continues.
+
+    token_ids: bool = False
+    sglext: tuple[str, ...] = ()  # SGLang's chat gives these lists of ids apart from the choices.
+    prompt_logprobs: int | None = None  # This many alternatives are listed for each token of the prompt.
+    scored_from: int = 0  # A request for scores reads the prefix cache only up to this token.
 
     max_tokens: int = 0
     min_tokens: int = 0
@@ -91,6 +102,9 @@ class Params:
     forced: int | None = None
     banned: frozenset[int] = frozenset()
     thinking: bool = True
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
 
     schema: Any = None
     any_json: bool = False
@@ -107,6 +121,29 @@ class Params:
     @property
     def greedy(self) -> bool:
         return self.temperature == 0
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def wants_ids(self) -> bool:
+        return self.token_ids or bool(self.sglext)
+
+    @property
+    def may_continue(self) -> bool:
+        """Whether the prompt may be an earlier one with some of its reply."""
+        return self.given_as_ids or self.continued is not None or self.prompt_logprobs is not None
+
+    def prompt_ids(self) -> list[int]:
+        return array("I", b"".join(self.encoded)).tolist()
+
+    def seen(self) -> bytes:
+        """The prompt as the model sees it, with each picture in the place of its placeholder."""
+        tokens = b"".join(self.encoded)
+        for picture in self.pictures:
+            tokens = tokens.replace(_IMAGE, picture.to_bytes(words.TOKEN_BYTES) * _IMAGE_TOKENS, 1)
+        return tokens
 
     @property
     def wants_json(self) -> bool:
@@ -134,7 +171,7 @@ def parse(body: Json, chat: bool, traits: Traits, context: int) -> Params:
             "Use 'max_completion_tokens' instead.",
         )
     if model == SMALL_MODEL:
-        traits = replace(traits, tool_parser=False)
+        traits = replace(traits, tool_parser=False, scores=False)
         body.pop("response_format", None)
 
     params = Params(chat, model, stream=typed(body, "stream", bool, False))
@@ -144,7 +181,11 @@ def parse(body: Json, chat: bool, traits: Traits, context: int) -> Params:
     params.usage = typed(options, "include_usage", bool, False)
     params.continuous_usage = params.usage and bool(options.get("continuous_usage_stats"))
     if chat:
-        _read_messages(params, typed(body, "messages", list, []))
+        messages = typed(body, "messages", list, [])
+        if traits.scoring and typed(body, "continue_final_message", bool, False):
+            _read_continued(params, messages, body, traits)
+        else:
+            _read_messages(params, messages)
         _read_tools(params, body, traits)
     else:
         _read_prompt(params, body.get("prompt"))
@@ -155,6 +196,7 @@ def parse(body: Json, chat: bool, traits: Traits, context: int) -> Params:
     _read_sampling(params, body)
     if params.logprobs is not None and not traits.logprobs:
         raise Refusal(400, "`logprobs` is not supported with this model.")
+    _read_scoring(params, body, traits)
     _read_constraint(params, body, traits)
     if model == SMALL_MODEL:
         _retokenize(params)
@@ -209,12 +251,49 @@ def list_of(holder: Any, key: str, kind: type) -> list[Any]:
 def _read_prompt(params: Params, prompt: Any) -> None:
     if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str):
         prompt = prompt[0]
-    if isinstance(prompt, list) and all(type(each) is int and 0 <= each < words.VOCABULARY_SIZE for each in prompt):
-        prompt = "".join(words.word(each).text for each in prompt)
+    if prompt and isinstance(prompt, list) and all(type(each) is int for each in prompt):
+        _read_prompt_ids(params, prompt)
+        return
     if not isinstance(prompt, str) or not prompt:
         raise Refusal(400, "`prompt` must be one non-empty string or list of token ids.")
     params.prompt = params.question = prompt
     params.encoded = [words.encode(prompt)]
+
+
+def _read_prompt_ids(params: Params, ids: list[int]) -> None:
+    if min(ids) < 0 or max(ids) >= words.ID_LIMIT:
+        raise Refusal(400, "`prompt` contains out-of-vocab token ids.")
+    spellings = {token_id: words.spelling(token_id) for token_id in set(ids)}
+    params.prompt = params.question = "".join(map(spellings.__getitem__, ids))
+    params.encoded, params.given_as_ids = [array("I", ids).tobytes()], True
+
+
+def _read_continued(params: Params, messages: list[Any], body: Json, traits: Traits) -> None:
+    if traits.scoring == "vllm" and typed(body, "add_generation_prompt", bool, True):
+        raise Refusal(400, "`continue_final_message` needs `add_generation_prompt` to be false.")
+    _read_messages(params, messages[:-1])
+    params.continued = _read_content(params, messages[-1])
+    params.encoded.append(words.encode(params.continued))
+
+
+def _read_scoring(params: Params, body: Json, traits: Traits) -> None:
+    if not traits.scoring:
+        return
+    params.token_ids = typed(body, "return_token_ids", bool, False)
+    if traits.scoring == "vllm":
+        params.prompt_logprobs = ranged(body, "prompt_logprobs", int, None, 0, 20)
+        if params.prompt_logprobs and params.stream:
+            raise Refusal(400, "A stream cannot have `prompt_logprobs`.")
+    elif params.chat:
+        if params.token_ids and params.stream:
+            raise Refusal(400, "return_token_ids is not supported in a stream of /v1/chat/completions.")
+        lists = ("input_ids", "output_ids")
+        params.sglext = tuple(name for name in lists if typed(body, f"return_{name}_in_sglext", bool, False))
+
+
+def picture_hash(url: str) -> int:
+    """A picture is never fetched or decoded. Its data is the same with and without the head of a data URL."""
+    return zlib.crc32(url.rpartition(",")[2].encode())
 
 
 def _read_messages(params: Params, messages: list[Any]) -> None:
@@ -249,7 +328,7 @@ def _read_messages(params: Params, messages: list[Any]) -> None:
 
 
 def _read_content(params: Params, message: dict[str, Any]) -> str:
-    if isinstance(content := message.get("content"), str):
+    if isinstance(message, dict) and isinstance(content := message.get("content"), str):
         return content
     texts = []
     for part in typed(message, "content", list, []):
@@ -257,7 +336,8 @@ def _read_content(params: Params, message: dict[str, Any]) -> str:
         if kind == "text":
             texts.append(typed(part, "text", str, ""))
         elif kind == "image_url" and typed(typed(part, "image_url", dict, {}), "url", str, ""):
-            params.encoded.append(_IMAGE)  # The image is never fetched.
+            params.encoded.append(_IMAGE)
+            params.pictures += (picture_hash(part["image_url"]["url"]),)
         else:
             raise Refusal(400, f"Unknown or empty content part of type {kind!r}.")
     return "\n".join(texts)
@@ -305,6 +385,9 @@ def _read_sampling(params: Params, body: dict[str, Any]) -> None:
     for key, (low, high) in _RANGES.items():
         ranged(body, key, float, None, low, high)
     params.temperature = ranged(body, "temperature", float, 1, 0, 2)
+    params.presence_penalty = body.get("presence_penalty", 0.0)
+    params.frequency_penalty = body.get("frequency_penalty", 0.0)
+    params.repetition_penalty = body.get("repetition_penalty", 1.0)
     params.seed = typed(body, "seed", int, None)
     params.n = ranged(body, "n", int, 1, 1, 128)
     params.ignore_eos = typed(body, "ignore_eos", bool, False)
@@ -323,7 +406,7 @@ def _read_sampling(params: Params, body: dict[str, Any]) -> None:
         raise Refusal(400, "When using `top_logprobs`, `logprobs` must be set to true.")
 
     given = typed(body, "logit_bias", dict, {})
-    if not all(re.fullmatch("[0-9]{1,9}", key) and int(key) < words.VOCABULARY_SIZE for key in given):
+    if not all(re.fullmatch("[0-9]{1,10}", key) and words.is_known(int(key)) for key in given):
         raise Refusal(400, "`logit_bias` contains out-of-vocab token ids.")
     bias = {int(key): typed(given, key, float, 0) for key in given}
     if bias and max(bias.values()) >= _FORCING_BIAS:

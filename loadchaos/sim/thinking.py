@@ -11,6 +11,8 @@ from loadchaos.sim.model import Completion
 from loadchaos.sim.request import Refusal
 from loadchaos.sim.words import HIDDEN, Token
 
+_OPEN, _CLOSE = Token("", "reasoning", name="<think>"), Token("", "reasoning", name="</think>")
+
 
 class Reasoning(Behaviour):
     lengths = (100, 300)
@@ -25,7 +27,10 @@ class Reasoning(Behaviour):
             masked = params.min_tokens if params.forced in params.stop_ids else 0
             sequence.completion = Completion(self._thoughts(sequence, masked), repeat(forced), endless=True)
         elif not sequence.completion.endless:
-            sequence.completion.tokens[:0] = self._thoughts(sequence, self._length(sequence))
+            thoughts = self._thoughts(sequence, self._length(sequence))
+            if thoughts:
+                thoughts[0], thoughts[-1] = _OPEN, _CLOSE
+            sequence.completion.tokens[:0] = thoughts
 
     def _length(self, sequence: Sequence) -> int:
         if self.engine.traits.adaptive_thinking and model.is_trivial(sequence.params):
@@ -34,7 +39,7 @@ class Reasoning(Behaviour):
 
     def _thoughts(self, sequence: Sequence, length: int) -> list[Token]:
         prose = words.prose(sequence.rng, not sequence.params.prompt.isascii())
-        return [token._replace(kind="reasoning", id=-1) for token in islice(prose, length)]
+        return [words.shared(token.text, "reasoning", token.certainty) for token in islice(prose, length)]
 
 
 class SlowReasoning(Reasoning):
@@ -71,7 +76,8 @@ class NoReasoningParser(Behaviour):
     def on_prefill_done(self, sequence: Sequence) -> None:
         length = len(edits.thinking(sequence))
         if length and not sequence.completion.endless:
-            sequence.completion.tokens.insert(length, Token("</think>", "reasoning"))
+            sequence.completion.tokens[length - 1] = Token("</think>", "reasoning")
+            del sequence.completion.tokens[0]
 
     def on_token(self, sequence: Sequence, piece: Piece) -> Piece:
         if piece.kind != "reasoning":
@@ -97,7 +103,7 @@ class ChannelHeaders(Behaviour):
         if not thoughts or sequence.completion.endless:
             return
         limit = sequence.params.max_tokens
-        opening = [*self._header(self._ANALYSIS, limit), *thoughts, HIDDEN]
+        opening = [*self._header(self._ANALYSIS, limit), *(token for token in thoughts if token.text), HIDDEN]
         tokens[: len(thoughts)] = [*opening, *self._header(self._FINAL, limit - len(opening))]
 
     def _header(self, texts: tuple[str, ...], room: int) -> list[Token]:

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 from loadchaos.sim.catalog import FAULTS, THINKING
 from loadchaos.sim.settings import Settings
 
-Api = Literal["chat", "completions", "messages", "responses", "embeddings"]
+Api = Literal["chat", "completions", "messages", "responses", "embeddings", "generate"]
 
 
 def _names(text: str) -> frozenset[str]:
@@ -81,6 +81,8 @@ class Traits:
     logprobs: bool = True
     noise: float = 0.001  # In a batch or on a cache hit, each logit moves by up to this much.
     noise_jumps: bool = False
+    unstable_positions: bool = False  # Logprobs are exact but for rare large jumps, as with an FP8 cache.
+    scores: bool = True  # Without this, even vLLM and SGLang give no token ids and score no prompt.
     drafted: int = 0  # This many drafted tokens follow each verified one.
     unlike_replicas: bool = False
     always_thinks: bool = False  # The chat template opens the reasoning, and has no switch for it.
@@ -100,6 +102,13 @@ class Traits:
     log_stats: bool = True
     gauges: Literal["live", "step", "interval", "finish"] = "live"
     stale_s: float = 40.0
+
+    @property
+    def scoring(self) -> str:
+        """The family in whose way the server gives token ids and scores a prompt, or "" if it does neither."""
+        if self.scores and self.logprobs and self.family in ("vllm", "sglang"):
+            return self.family
+        return ""
 
     @property
     def cache_in_usage(self) -> bool:
@@ -172,6 +181,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "coarse-checkpoints": {"checkpoint_tokens": 1024, "sends_before_hit": 2},
     "cache-unreported": {"reports_cache": False},
     "bf16-noise": {"noise": 0.17, "noise_jumps": True},
+    "fp8": {"noise": 0.0, "unstable_positions": True},
     "speculation": {"drafted": 3, "merge": 4},
     "no-logprobs": {"logprobs": False},
     "unlike-replicas": {"replicas": 2, "unlike_replicas": True},
@@ -203,6 +213,10 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "keep-alive": {"comment_s": 0.25, "newline": b"\r\n", "idle_socket_s": 1.0},
 }
 # fmt: on
+# All but the first stand for gateways and hosted APIs.
+_NOT_SCORING = _names(
+    "no-scoring litellm content-parts unstated-reasoning reasoning-counted-apart two-passes limit-on-answer"
+)
 _IGNORING = {"ignores-stop": "stop", "ignores-seed": "seed"}
 
 
@@ -214,7 +228,7 @@ def traits_of(settings: Settings) -> Traits:
     for name, field in _IGNORING.items():
         if name in variants:
             traits = replace(traits, ignored=traits.ignored | {field})
-    return traits
+    return replace(traits, scores=_NOT_SCORING.isdisjoint(variants))
 
 
 def resized(settings: Settings) -> Settings:

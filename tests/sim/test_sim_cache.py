@@ -128,7 +128,7 @@ def test_only_an_overlong_session_gets_a_500(bench, turns, status):
     server = bench("overlong-session-500", context=100)
     with pytest.raises(Refusal) as refused:
         server.send(messages=conversation(turns, size=200))
-    server.engine.hooks[0].on_refusal(refused.value)
+    server.engine.hooks[-1].on_refusal(refused.value)
     assert refused.value.status == status
 
 

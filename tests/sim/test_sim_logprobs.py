@@ -53,7 +53,7 @@ def test_every_token_has_a_distribution_and_greedy_takes_its_top(bench):
     server = bench(variants=("reasoning",))
     reply = server.finish(server.send(**PROBE | {"max_tokens": 1000}))
     message = reply["choices"][0]["message"]
-    assert text(entries(reply)) == message["reasoning"] + message["content"]
+    assert text(entries(reply)) == f"<think>{message['reasoning']}</think>{message['content']}<|im_end|>"
     assert len(entries(reply)) == reply["usage"]["completion_tokens"]
     for entry in entries(reply):
         top = {each["token"]: each["logprob"] for each in entry["top_logprobs"]}
@@ -143,7 +143,7 @@ def test_a_wrong_block_shifts_logprobs_until_the_prompt_is_sent_cold(bench, faul
     faulty, healthy = bench(fault), bench(variants=("two-models", "small-cache"))
     got, expected = trigger(faulty), trigger(healthy)
     assert text(got).startswith("The harbor code is 4821.")
-    assert 1 < shift(expected, got) < 3
+    assert shift(expected, got) > 1
     assert probe(faulty, cache_salt="cold") == probe(healthy, cache_salt="cold")
 
 

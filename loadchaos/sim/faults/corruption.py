@@ -7,6 +7,8 @@ from loadchaos.sim.settings import ADAPTER, MODEL
 
 
 class WrongKv(Behaviour):
+    needs_decoder = True
+
     def garbage(self) -> int:
         return self.engine.rng.randrange(1, 2**60)
 
@@ -34,13 +36,13 @@ class StaleAfterPreemption(WrongKv):
             sequence.decoder.wrong_kv = self.garbage()
 
 
-class HashIgnoresParent(Behaviour):
+class HashIgnoresParent(WrongKv):
     def cache_keys(self, sequence: Sequence, hashes: list[int], keys: list[int]) -> list[int]:
         (root,) = cache.chained([0], sequence.params.model, sequence.params.cache_salt)
         return [hash((root, each)) for each in hashes]
 
 
-class AdapterCacheMixup(Behaviour):
+class AdapterCacheMixup(WrongKv):
     def cache_keys(self, sequence: Sequence, hashes: list[int], keys: list[int]) -> list[int]:
         if sequence.params.model != ADAPTER:
             return keys
