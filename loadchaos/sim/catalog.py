@@ -1,6 +1,6 @@
 """The names of the faults and healthy variants, and what each does. It imports no other part of the simulator."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,9 @@ class Fault:
     admin_call: str = ""  # The fault fires only at a POST to this path, which a run must be told to make.
 
 
+RARE_ODDS = 500
 _AFTER_A_CRASH = ("server-log", "server-error", "stream-cut")
+_AFTER_A_WRONG_WORD = ("bad-json", "bad-tool-call")  # The word may be in a string that the schema restricts.
 
 FAULTS: dict[str, Fault] = {
     "bitmask": Fault(
@@ -175,16 +177,39 @@ FAULTS: dict[str, Fault] = {
         ("corruption",),
     ),
     "shutdown-cuts-streams": Fault("stream-cut", "On SIGTERM, open requests are closed with no message."),
-    "wrong-block": Fault("corruption", "One batched request in twenty reads a wrong KV block."),
-    "poisoned-prefix": Fault("corruption", "A cancel during prefill leaves the unfinished blocks in the prefix cache."),
-    "hash-ignores-parent": Fault("corruption", "A cache hit takes an equal block that followed another prefix."),
+    "wrong-block": Fault("corruption", "One batched request in twenty reads a wrong KV block.", _AFTER_A_WRONG_WORD),
+    "poisoned-prefix": Fault(
+        "corruption", "A cancel during prefill leaves the unfinished blocks in the prefix cache.", _AFTER_A_WRONG_WORD
+    ),
+    "hash-ignores-parent": Fault(
+        "corruption", "A cache hit takes an equal block that followed another prefix.", _AFTER_A_WRONG_WORD
+    ),
     "stale-after-preemption": Fault(
-        "corruption", "A preempted request resumes on stale blocks (turns on small-cache).", needs=("small-cache",)
+        "corruption",
+        "A preempted request resumes on stale blocks (turns on small-cache).",
+        _AFTER_A_WRONG_WORD,
+        needs=("small-cache",),
     ),
     "adapter-cache-mixup": Fault(
-        "corruption", "An adapter and its base model share cache entries (turns on two-models).", needs=("two-models",)
+        "corruption",
+        "An adapter and its base model share cache entries (turns on two-models).",
+        _AFTER_A_WRONG_WORD,
+        needs=("two-models",),
     ),
     "neighbour-temperature": Fault("corruption", "A greedy request beside a sampled one is sampled too."),
+    "salt-ignored": Fault(
+        "cross-talk", "While other requests run, the prefix cache ignores `cache_salt`.", ("cache-miss",)
+    ),
+    "swapped-pictures": Fault(
+        "cross-talk",
+        "One request in twenty with a picture, beside another with one, gets that picture.",
+        ("corruption",),
+    ),
+    "swapped-stops": Fault(
+        "cross-talk",
+        "One batched request in ten gets a neighbour's stop strings or forced token.",
+        ("runaway", "corruption", "lost-output", "protocol", "degenerate", "bad-json"),
+    ),
     "shared-seed": Fault("corruption", "A batched request with a seed draws from the shared generator."),
     "stream-drops-reasoning": Fault(
         "corruption",
@@ -246,6 +271,46 @@ FAULTS: dict[str, Fault] = {
     "corrupt-vectors": Fault("corruption", "One batched vector in twenty is off, at a cosine of about 0.96."),
     "zero-vectors": Fault("degenerate", "One batched vector in twenty is all zeros."),
 }
+
+DAMAGE: dict[str, Fault] = {
+    "content": Fault(
+        "corruption",
+        "A word of the text is lost or replaced; tokens, ids, logprobs and usage stay right.",
+        ("lost-output", "protocol", "bad-json"),
+    ),
+    "reasoning": Fault(
+        "corruption",
+        "A word of the reasoning is lost or replaced, likewise (turns on reasoning).",
+        ("lost-output", "protocol"),
+        needs=("reasoning",),
+    ),
+    "calls": Fault(
+        "corruption",
+        "A value in a call's arguments is changed to another that the schema allows.",
+        ("bad-tool-call", "protocol"),
+    ),
+    "ending": Fault(
+        "protocol",
+        "The finish reasons `stop` and `length` are swapped.",
+        ("corruption", "stream-cut", "lost-output", "runaway", "bad-json", "bad-tool-call"),
+    ),
+    "usage": Fault(
+        "protocol",
+        "The prompt's or the reply's tokens, and the total, are counted 3 to 10 too high.",
+        ("corruption", "runaway", "lost-output"),
+    ),
+    "logprobs": Fault("corruption", "The request reads a wrong KV block.", _AFTER_A_WRONG_WORD),
+    "token": Fault(
+        "corruption", "One word is replaced by an unlikely one, and decoding goes on from it.", _AFTER_A_WRONG_WORD
+    ),
+    "ids": Fault("corruption", "One token id is wrong.", ("protocol",)),
+}
+"""Each field of a reply has two faults, `damaged-FIELD` and `rarely-damaged-FIELD`."""
+
+for _prefix, _when in (("damaged", "Every reply"), ("rarely-damaged", f"One reply in {RARE_ODDS}")):
+    FAULTS |= {
+        f"{_prefix}-{name}": replace(fault, trigger=f"{_when}: {fault.trigger}") for name, fault in DAMAGE.items()
+    }
 
 DIALECTS: dict[str, str] = {
     "vllm-old": "vLLM 0.10: flat errors, `guided_*` fields, stale gauges, `required` ends with `stop`.",

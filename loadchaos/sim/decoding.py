@@ -29,7 +29,7 @@ _JUMP_ODDS = 500
 _NOISE_PATTERNS = 1021
 _TYPICAL_LOGIT = 10.0  # A repetition penalty divides logits, which lie about this far above logprobs.
 # With these two, a reply of 60 tokens has a jump of over 1 once in 100, and of over 2.4 once in 2,600.
-_UNSTABLE_ODDS = 280
+_UNSTABLE_ODDS = 190
 _JUMP_DECAY = 2.3
 _AFTERSHOCKS = 3
 

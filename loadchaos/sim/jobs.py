@@ -39,6 +39,7 @@ class Job:
     cut: bool = False  # When this is set, the connection is closed with no error message.
     usage_error: int = 0  # A fault adds this to total_tokens.
     prompt_error: int = 0  # A fault adds this to prompt_tokens.
+    completion_error: int = 0  # A fault adds this to completion_tokens.
     rank: int = 0  # This data-parallel rank runs the job.
     replica: int = 0  # The job uses this replica's KV cache.
     cached_tokens: int | None = None  # This is set when the job first joins the batch.
@@ -50,6 +51,10 @@ class Job:
     @property
     def generated(self) -> int:
         return sum(sequence.generated for sequence in self.sequences)
+
+    @property
+    def completion_tokens(self) -> int:
+        return self.generated + self.completion_error
 
     def generated_of(self, *kinds: Kind) -> int:
         return sum(sequence.kinds[kind] for sequence in self.sequences for kind in kinds)

@@ -212,7 +212,7 @@ class Reply:
 
     def _usage(self) -> Json:
         job, style = self._job, self._traits.reasoning_usage
-        prompt, completion = self._ask.prompt_tokens + job.prompt_error, job.generated
+        prompt, completion = self._ask.prompt_tokens + job.prompt_error, job.completion_tokens
         total, reasoning = prompt + completion + job.usage_error, reasoning_tokens(job, self._traits)
         if style == "apart":
             completion -= reasoning

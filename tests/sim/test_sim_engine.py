@@ -9,7 +9,7 @@ import jsonschema_rs
 import pytest
 from openai.types.chat import ChatCompletionChunk
 
-from loadchaos.sim.catalog import FAULTS, VARIANTS
+from loadchaos.sim.catalog import DAMAGE, FAULTS, VARIANTS
 from loadchaos.sim.faults import FAULT_HOOKS
 from loadchaos.sim.patterns import from_regex, grammar_to_regex
 from loadchaos.sim.replies import Reply
@@ -69,10 +69,11 @@ def test_a_grammar_gives_each_of_its_sentences():
 def test_every_fault_is_built_and_every_name_is_documented():
     manual = (Path(__file__).parents[2] / "docs/simulator.md").read_text()
     assert set(FAULT_HOOKS) == set(FAULTS)
-    assert [name for name in (*FAULTS, *VARIANTS) if f"| `{name}` |" not in manual] == []
+    rows = [name for name in (*FAULTS, *DAMAGE, *VARIANTS) if "damaged-" not in name]
+    assert [name for name in rows if f"| `{name}` |" not in manual] == []
 
 
-@pytest.mark.parametrize("fault", sorted(set(FAULTS) - {"node-id"}))
+@pytest.mark.parametrize("fault", sorted(set(FAULTS) - {"node-id", *(f"damaged-{field}" for field in DAMAGE)}))
 def test_a_lone_small_request_triggers_nothing(bench, fault):
     faulty, healthy = bench(fault), bench(variants=FAULTS[fault].needs)
     for body in ({}, JSON):

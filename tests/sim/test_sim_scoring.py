@@ -3,6 +3,7 @@
 import json
 import math
 
+import openai
 import pytest
 
 from loadchaos.sim.frontend import Frontend
@@ -193,3 +194,12 @@ def test_fp8_noise_is_mostly_nothing_and_sometimes_large(bench):
         again = {tuple(logprobs(scores(server, reply, ids + [7] * extra, 0))[: len(ids)]) for extra in range(5)}
         scatters.add(len(again) > 1)
     assert scatters == {False, True}
+
+
+def test_only_sglang_serves_generate(sim, launch):
+    body = {"input_ids": [1, 2, 3], "sampling_params": {"max_new_tokens": 2}}
+    sglang = launch("--variant", "sglang", "--step-ms", "0")
+    reply = sglang.client.post(f"{sglang.url}/generate", body=body, cast_to=object)
+    assert (len(reply["output_ids"]), reply["meta_info"]["finish_reason"]["type"]) == (2, "length")
+    with pytest.raises(openai.NotFoundError):
+        sim.client.post(f"{sim.url}/generate", body=body, cast_to=object)

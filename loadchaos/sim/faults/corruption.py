@@ -1,8 +1,12 @@
 """Faults whose replies are fluent and well formed, but are not what the model would say."""
 
-from loadchaos.sim import cache
+from dataclasses import replace
+from itertools import repeat
+
+from loadchaos.sim import cache, words
 from loadchaos.sim.behaviour import Behaviour
 from loadchaos.sim.jobs import Job, Piece, Sequence
+from loadchaos.sim.model import Completion
 from loadchaos.sim.settings import ADAPTER, MODEL
 
 
@@ -49,6 +53,40 @@ class AdapterCacheMixup(WrongKv):
         return cache.chained(hashes, MODEL, sequence.params.cache_salt)
 
 
+class SaltIgnored(Behaviour):
+    def cache_keys(self, sequence: Sequence, hashes: list[int], keys: list[int]) -> list[int]:
+        params, pool = sequence.params, self.engine.pools[sequence.job.replica]
+        if not self.engine.neighbours(sequence.job) or pool.match(keys, params.prompt_tokens):
+            return keys
+        # The blocks of equal tokens hold the same under any salt, so only the hit itself is wrong.
+        sequence.table.contents = cache.chained(hashes, params.model, "")
+        return sequence.table.contents
+
+
+class SwappedPictures(Behaviour):
+    needs_decoder = True
+
+    def on_prefill_done(self, sequence: Sequence) -> None:
+        own, decoder = sequence.params.pictures, sequence.decoder
+        if not own or decoder is None:
+            return
+        beside = [other.params.pictures for other in self.engine.neighbours(sequence.job)]
+        others = [pictures for pictures in beside if pictures and pictures != own]
+        if others and self.when_batched(sequence, 1 / 20):
+            decoder.state, decoder.diverged = hash((decoder.state, others[-1])), True
+
+
+class SwappedStops(Behaviour):
+    def on_prefill_done(self, sequence: Sequence) -> None:
+        if not self.when_batched(sequence, 1 / 10):
+            return
+        params, other = sequence.params, self.engine.rng.choice(self.engine.neighbours(sequence.job)).params
+        if other.stop:
+            sequence.params = replace(params, stop=other.stop)
+        if params.forced is not None and other.forced not in (None, params.forced) and sequence.completion.endless:
+            sequence.completion = Completion([], repeat(words.word(other.forced or 0)), endless=True)
+
+
 class NeighbourTemperature(Behaviour):
     def on_token(self, sequence: Sequence, piece: Piece) -> Piece:
         if sequence.decoder and sequence.params.greedy:
@@ -77,6 +115,9 @@ HOOKS: dict[str, type[Behaviour]] = {
     "hash-ignores-parent": HashIgnoresParent,
     "stale-after-preemption": StaleAfterPreemption,
     "adapter-cache-mixup": AdapterCacheMixup,
+    "salt-ignored": SaltIgnored,
+    "swapped-pictures": SwappedPictures,
+    "swapped-stops": SwappedStops,
     "neighbour-temperature": NeighbourTemperature,
     "shared-seed": SharedSeed,
     "stream-drops-reasoning": StreamDropsReasoning,

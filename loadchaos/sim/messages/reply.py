@@ -40,7 +40,7 @@ class MessagesReply(BlockReply):
     def whole(self) -> Json:
         self._take(self._job.pieces)
         content = [self._content(block) for block in self._blocks]
-        return self._head | {"content": content} | self._stop() | {"usage": self._usage(self._job.generated)}
+        return self._head | {"content": content} | self._stop() | {"usage": self._usage(self._job.completion_tokens)}
 
     def events(self, pieces: list[Piece]) -> bytes:
         # The start waits for the first token, since it says how much of the prompt was cached.
@@ -48,7 +48,7 @@ class MessagesReply(BlockReply):
         return self._write(start + self._take(pieces))
 
     def ending(self) -> bytes:
-        delta = {"type": "message_delta", "delta": self._stop(), "usage": self._usage(self._job.generated)}
+        delta = {"type": "message_delta", "delta": self._stop(), "usage": self._usage(self._job.completion_tokens)}
         return self._write([*self._close_all(), delta, {"type": "message_stop"}])
 
     def failure(self, refusal: Refusal) -> bytes:

@@ -155,9 +155,9 @@ class ResponsesReply(BlockReply):
         return {
             "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
-            "output_tokens": job.generated,
+            "output_tokens": job.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": replies.reasoning_tokens(job, self._traits)},
-            "total_tokens": prompt + job.generated + job.usage_error,
+            "total_tokens": prompt + job.completion_tokens + job.usage_error,
         }
 
 
