@@ -161,6 +161,24 @@ def abort_caches_unfinished_block(fired: Callable[[], None]) -> None:
     KVCacheManager.free = free
 
 
+def moved_row_loses_last_block(fired: Callable[[], None]) -> None:
+    """Block tables: when the batch is condensed, a moved row is copied one block short."""
+    import vllm.v1.worker.cpu.shm  # noqa: F401
+    from vllm.v1.worker.block_table import BlockTable
+
+    original = BlockTable.move_row
+
+    def move_row(self: Any, src: int, tgt: int) -> None:
+        last = self.num_blocks_per_row[src] - 1
+        stale = self.block_table.np[tgt, last]
+        original(self, src, tgt)
+        if self.block_table.np[tgt, last] != stale:
+            self.block_table.np[tgt, last] = stale
+            fired()
+
+    BlockTable.move_row = move_row
+
+
 def _count_wrong_hits(fired: Callable[[], None], is_wrong: Callable[..., bool]) -> None:
     """Fires at admission, because a waiting request looks its prefix up again at every step."""
     from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -182,4 +200,5 @@ MUTANTS = (
     hash_covers_half_a_block,
     preemption_charges_output_twice,
     abort_caches_unfinished_block,
+    moved_row_loses_last_block,
 )
