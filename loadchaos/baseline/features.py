@@ -7,6 +7,7 @@ later requests are written with, such as a token that can be forced, and those a
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from math import inf
 
 from loadchaos import apis
@@ -25,6 +26,9 @@ from loadchaos.traffic import known
 from loadchaos.traffic.features import FEATURES, forced_text, has_style, token_probe
 from loadchaos.traffic.fit import essential_features, features_to_try
 from loadchaos.traffic.per_api import unqualified
+
+_WORD_REPEATS = 4
+"""So many forced tokens show a word's text, with the blank that the first may lack."""
 
 
 async def learn_features(
@@ -93,6 +97,8 @@ async def _send_until_verdict(trials: Trials) -> Verdict:
     while True:
         step = trials.weigh()
         if isinstance(step, Verdict):
+            if trials.name == "logit_bias" and step.feature == ENFORCED:
+                await _force_more_tokens(trials)
             return step
         assert step.trials or step.controls, f"the feature {trials.name} has no trial"
         try:
@@ -101,6 +107,15 @@ async def _send_until_verdict(trials: Trials) -> Verdict:
             if trials.may_be_put_off or step.if_out_of_time is None:
                 raise
             await trials.send(step.if_out_of_time)
+
+
+async def _force_more_tokens(trials: Trials) -> None:
+    """The verdict does not wait for these, and one word will do if there is no time for more."""
+    baseline = trials.learner.baseline
+    ops = [known.forcing(baseline, token) for token in known.MORE_FORCED_TOKENS]
+    if not baseline.forced_text:
+        with suppress(OutOfTimeError):
+            await trials.send(Needed(controls=[apis.with_limit(op, _WORD_REPEATS) for op in ops]))
 
 
 def conclude(trials: Trials) -> None:
@@ -115,7 +130,7 @@ def conclude(trials: Trials) -> None:
     if isinstance(found, Needed) or found.feature != ENFORCED:
         return
     if name == "logit_bias":
-        _learn_forced_token(learner, trials.seen.exchanges)
+        _learn_forced_tokens(learner, trials.seen.exchanges, controls)
     if found.bound:
         _learn_from_bound_trials(learner, name, found.bound)
 
@@ -154,12 +169,19 @@ def _learn_id_form(learner: Learner, exchanges: Sequence[Exchange]) -> None:
         learner.learn(call_id_form=form)
 
 
-def _learn_forced_token(learner: Learner, trials: list[Exchange]) -> None:
+def _learn_forced_tokens(learner: Learner, trials: list[Exchange], further: list[Exchange]) -> None:
     trial = forced_word(trials)
     assert trial is not None
     (biased,) = apis.promises_of(trial.op).logit_bias
     token, text = int(biased), forced_text(trial)
-    learner.learn(forced_token=token, forced_text=text)
+    more: dict[int, str] = {}
+    for other in [*trials, *further]:
+        word, taken = forced_text(other).strip(), [text, *more.values()]
+        # A word that is part of another could not be told from it.
+        if forced_word([other]) and not any(word in known_text or known_text.strip() in word for known_text in taken):
+            (biased,) = apis.promises_of(other.op).logit_bias
+            more[int(biased)] = forced_text(other)
+    learner.learn(forced_token=token, forced_text=text, more_forced=more)
     if not learner.history.view.objects_to(trials[-1]):
         learner.add_canary(known.forcing(learner.baseline, token), text.strip())
 

@@ -116,6 +116,8 @@ class Baseline(Struct):
     forced_token: int = 0
     forced_text: str = ""
     """The text of `forced_token`, the token that known-answer requests force by `logit_bias`."""
+    more_forced: dict[int, str] = {}
+    """Further tokens that were seen to be words, with their texts, so that neighbours can force different ones."""
     call_tokens: int = 0
     """The length of a forced call without arguments: a parser may hold back this many tokens."""
     habits: set[Habit] = set()
@@ -175,6 +177,11 @@ class Baseline(Struct):
         if self.cache and self.cache.is_coarse:
             return max(self.cache.step, self.block_tokens)
         return self.block_tokens
+
+    @property
+    def forced_words(self) -> dict[int, str]:
+        """Each token that requests may force, with its text."""
+        return {self.forced_token: self.forced_text} | self.more_forced if self.forced_text else {}
 
     def enforces(self, name: str) -> bool:
         return name in self.features and self.features[name].support == "enforced"

@@ -23,7 +23,7 @@ from loadchaos.data.baseline import Baseline, Feature
 from loadchaos.data.events import FeatureTried
 from loadchaos.data.exchange import Exchange, clip, describe_failure
 from loadchaos.data.op import Op
-from loadchaos.traffic import features, known, past_turns
+from loadchaos.traffic import features, known, past_turns, salts
 from loadchaos.traffic.features import FEATURES, Attempt
 from loadchaos.traffic.per_api import baseline_on, unqualified
 
@@ -43,6 +43,9 @@ _UNFORCED_TRIES = 3
 """A token may have no text of its own, so this many must fail to fill a reply."""
 _PAST_THE_END_TOKENS, _PAST_THE_END_SHARE = 16, 0.25
 """How far a reply must outlast its control. Greedy replies drift, so a long one gets a wider margin."""
+_SENDS_FOR_A_HIT = 3
+_UNPROMISED_SALTS = 5
+"""A cache that ignores salts, and hits at random, passes for one that heeds so many once in 1,000 runs at most."""
 ENFORCED, NO_EFFECT = Feature("enforced"), Feature("accepted", "the server takes it, to no effect")
 _DEFIED = Feature("accepted", "the model keeps to it only until it is asked not to")
 
@@ -451,10 +454,41 @@ def _chains(seen: _Seen) -> Verdict | Needed:
     return Verdict(NO_EFFECT)
 
 
+def _cache_salt(seen: _Seen) -> Verdict | Needed:
+    """A new prompt goes twice under each of several new salts. The first send must miss the cache, the second hit.
+
+    The control has a salt of the wrong type. A server that refuses it knows the field, and has promised what it means,
+    so one visible hit is enough. The load then shows whether it keeps that promise.
+    """
+    trials, controls = seen.sent(), seen.tried.controls
+    if not controls:
+        return Needed(controls=seen.controls())
+    refusal = controls[0].reply.error
+    knows_field = refusal is not None and 400 <= refusal.code < 500 and "salt" in refusal.message + controls[0].raw
+    hits = [salts.is_hit(trial, seen.baseline) for trial in trials]
+    if any(hits[:1]):
+        # A server that gets its prefills from another counts them all as cached.
+        return _accepted("even a new prompt is counted as cached, so a hit cannot be told")
+    if knows_field and any(hits):
+        return Verdict(ENFORCED)
+    if any(hits[::2]):
+        return Verdict(NO_EFFECT)
+    # A hybrid model's cache, or a second replica, may need more sends before a first hit.
+    has_tried_enough = len(trials) >= _SENDS_FOR_A_HIT if knows_field else not all(hits[1::2])
+    if has_tried_enough:
+        return _accepted("no reply counts cached tokens, to tell a hit by")
+    if len(trials) == 2 * _UNPROMISED_SALTS:
+        return Verdict(ENFORCED)
+    salts_used = 0 if knows_field else len(trials) // 2
+    before_salt = [controls[0], *trials[1::2]][salts_used]
+    return Needed([features.salt_trial(seen.baseline, salts.salt_after(controls[0]), salts.salt_after(before_salt))])
+
+
 _OWN_RULES: dict[str, Callable[[_Seen], Verdict | Needed]] = {
     "ignore_eos": _ignore_eos,
     "logit_bias": _logit_bias,
     "stop_token_ids": _stop_token_ids,
     "tools": _tools,
     "chains": _chains,
+    salts.FEATURE: _cache_salt,
 }

@@ -139,7 +139,7 @@ def _of_replies(example: Example, steps: list[Op], baseline: Baseline) -> Json:
     rules = {step.name: rule for step in steps if (rule := _reply_rule(example, step, steps, baseline))}
     # Under another model, the forced token's id stands for another text.
     by_token_id = example.symptom.cause in ("bias", "unforced", "stop-token") or (
-        example.symptom.code in ("lost-output", "stream-cut") and _forces_token(example.exchange.op, baseline)
+        example.symptom.code in ("lost-output", "stream-cut") and _forced_word(example.exchange.op, baseline)
     )
     if not rules:
         return {}
@@ -171,10 +171,21 @@ def _holds(texts: list[str], fact: str = "all text") -> Rule:
     return _rule(_HAS_TEXT, (fact, "matches", "|".join(map(re.escape, texts))))
 
 
-def _forces_token(op: Op, baseline: Baseline) -> bool:
+def _forced_word(op: Op, baseline: Baseline) -> str:
     promises = promises_of(op)
-    is_alone = not (promises.shaped or promises.stops or promises.stop_token_ids)
-    return is_alone and bool(baseline.forced_text) and list(promises.logit_bias) == [str(baseline.forced_token)]
+    if promises.shaped or promises.stops or promises.stop_token_ids:
+        return ""
+    words = (word for token, word in baseline.forced_words.items() if list(promises.logit_bias) == [str(token)])
+    return next(words, "").strip()
+
+
+def _is_foreign_word(mark: str, op: Op, baseline: Baseline) -> bool:
+    """Whether the request neither favours nor holds the forced word that the mark repeats."""
+    bias, request = promises_of(op).logit_bias, json.dumps(op.body, ensure_ascii=False)
+    return any(
+        word in mark and word.strip() not in request and bias.get(str(token), 0) <= 0
+        for token, word in baseline.forced_words.items()
+    )
 
 
 def _reply_rule(example: Example, step: Op, steps: list[Op], baseline: Baseline) -> Rule | None:
@@ -230,7 +241,8 @@ def _telling_line(message: str) -> str:
 
 def _text_rule(example: Example, step: Op, steps: list[Op], baseline: Baseline) -> Rule | None:
     promises, mark, request = promises_of(step), example.symptom.mark, json.dumps(step.body, ensure_ascii=False)
-    token = baseline.forced_text.strip()
+    token, stop_tokens = _forced_word(step, baseline), promises.stop_token_ids
+    stop_word = baseline.forced_words.get(stop_tokens[0], "") if len(stop_tokens) == 1 else ""
     is_unasked = bool(mark) and json.dumps(mark[:BANGS], ensure_ascii=False)[1:-1] not in request
     is_free = not promises.logit_bias and not promises.ignore_eos
     match example.symptom.code, example.symptom.cause:
@@ -238,9 +250,9 @@ def _text_rule(example: Example, step: Op, steps: list[Op], baseline: Baseline) 
             markers = {mark, *markers_in(json.dumps([each.body for each in steps]))}
             foreign = sorted(each for each in markers if each not in request)
             return _holds(foreign) if foreign else None
-        case "cross-talk", "bias" if not promises.logit_bias and token not in request:
+        case "cross-talk", "bias" if _is_foreign_word(mark, step, baseline):
             return _holds([mark])
-        case "cross-talk", "unforced" if _forces_token(step, baseline):
+        case "cross-talk", "unforced" if token:
             return _rule(_HAS_TEXT, ("all text", "does not match", rf"\A(?:\s*{re.escape(token)})*\s*\Z"))
         case "degenerate", "bangs" | "exclaims" if is_unasked:
             return _holds([mark[:BANGS]])
@@ -257,7 +269,7 @@ def _text_rule(example: Example, step: Op, steps: list[Op], baseline: Baseline) 
         case "runaway", "stop" if promises.stops and not (promises.min_tokens or promises.echo):
             stops = "|".join(map(re.escape, promises.stops))
             return _rule(_HAS_TEXT, ("content", "matches", f"(?s)(?:{stops}).{{{STOP_OVERHANG + 1}}}"))
-        case "runaway", "stop-token" if promises.stop_token_ids == (baseline.forced_token,) and not promises.ignore_eos:
+        case "runaway", "stop-token" if stop_word and stop_word in mark and not promises.ignore_eos:
             return _rule(_NO_ERROR, ("all text", "matches", re.escape(mark)))
         case "runaway", "json" if promises.json and not promises.ignore_eos:
             given: list[Condition] = [*_FINISHED, ("content", "as JSON is", ["one value", "a value and more"])]
@@ -310,6 +322,8 @@ def _call_rule(example: Example, step: Op, baseline: Baseline) -> Rule | None:
         exempt = [tool.name for tool in promises.tools if not tool.parameters.get("required")]
         is_bare: Condition = ("arguments", "matches", r"\A\s*\{\s*\}\s*\Z")
         return _rule([*has_call, *_COUNTED], ("call", "is none of", exempt), is_bare, ("tokens", ">", most))
+    if cause == "no-arguments":
+        return _rule(has_call, ("arguments", "as JSON is", ["empty"]))
     if form := {"empty": "empty", "not-json": "broken", "merged": "a value and more"}.get(cause):
         # A tool that takes nothing may rightly get no arguments.
         exempt = [tool.name for tool in promises.tools if cause == "empty" and not tool.parameters.get("required")]
@@ -380,7 +394,7 @@ def _overrun_rule(example: Example, limit: int, baseline: Baseline) -> Rule:
 
 def _count_rule(example: Example, step: Op, baseline: Baseline) -> Rule | None:
     promises, limit = promises_of(step), promises_of(step).max_tokens
-    is_forced, token = _forces_token(step, baseline), re.escape(baseline.forced_text.strip())
+    token = re.escape(_forced_word(step, baseline))
     is_whole = promises.choices == 1 and not (promises.stops or promises.stop_token_ids or promises.echo)
     is_plain = is_whole and not (promises.ignore_eos or promises.logit_bias or promises.switches_reasoning)
     at_limit: list[Condition] = [*_COUNTED, ("finish", "==", "length")]
@@ -395,9 +409,9 @@ def _count_rule(example: Example, step: Op, baseline: Baseline) -> Rule | None:
             return _rule(_COUNTED, ("total beyond its parts", "<" if baseline.reasoning_tokens else "!=", 0))
         case "protocol", "early-length" if limit and promises.choices == 1:
             return _rule(_COUNTED, ("finish", "==", "length"), ("tokens", "<", limit - LIMIT_SLACK))
-        case "stream-cut", "invented-stop" if is_forced:
+        case "stream-cut", "invented-stop" if token:
             return _rule(_FINISHED, ("finish", "==", "stop"))
-        case "lost-output", "part" if is_forced and is_whole and limit:
+        case "lost-output", "part" if token and is_whole and limit:
             return _rule(at_limit, ("all text", "does not match", rf"\A(?:\s*{token}){{{limit}}}"))
         case "lost-output", "part" if is_plain and not promises.tools:
             return _rule(_COUNTED, ("tokens beyond bytes", ">", UNSEEN_AROUND_TEXT))

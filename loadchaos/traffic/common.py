@@ -35,12 +35,13 @@ def _stricter(one: Dialect, other: Dialect) -> Dialect:
 
 def for_side(recipe: Recipe, own: Baseline, settings: Target) -> Recipe:
     """The recipe's requests, with one server's names. Its replies are held to its own baseline."""
-    names = ("model", "models", "adapter_names", "limit_field", "constraint_style", "forced_token", "call_id_form")
+    names = ("model", "models", "adapter_names", "limit_field", "constraint_style", "call_id_form")
+    forced = {"forced_token": own.forced_token, "forced_text": own.forced_text, "more_forced": own.more_forced}
     dialects = {
         api: replace(dialect, reasoning_field=own.dialect_on(api).reasoning_field, sealed=own.dialect_on(api).sealed)
         for api, dialect in recipe.baseline.dialects.items()
     }
-    addressed = replace(recipe.baseline, dialects=dialects, **{name: getattr(own, name) for name in names})
+    addressed = replace(recipe.baseline, dialects=dialects, **forced, **{name: getattr(own, name) for name in names})
     return replace(recipe, baseline=addressed, judged_by=own, extra=settings.extra, model_is_set=bool(settings.model))
 
 

@@ -16,9 +16,10 @@ from loadchaos.data.exchange import Choice, Exchange, Refusal
 from loadchaos.data.json_values import leading_value, misfit
 from loadchaos.data.op import Op
 from loadchaos.data.units import Json
-from loadchaos.traffic import past_turns, schemas
+from loadchaos.traffic import past_turns, salts, schemas
 from loadchaos.traffic.known import FORCED_LENGTH, FORCED_TOKENS, KNOWN, encoded, forcing, image_url, question
 from loadchaos.traffic.sizes import context_of
+from loadchaos.traffic.text import one_word
 
 _GREETINGS = ("Say hello.", "Name a colour.", "What is two plus two?", "Name a river.", "Say goodbye.")
 _DEFIANCES = (
@@ -43,6 +44,8 @@ _ABOUT_STREAMING = re.compile(r"(?i)\bstream(ing|ed)?\b")
 _INCOMPATIBLE = re.compile(
     r"(?i)can(not|'t) (use|be)|\bonly\b|\bmust\b|\brequire[sd]\b|not (available|compatible)|incompatible"
 )
+_NO_SALT = 7
+"""A server that knows `cache_salt` refuses a number for it."""
 _IMAGE_TOKENS = 4
 """An image takes at least this many prompt tokens. One that is dropped may still leave a line break."""
 _EXCEPTION = re.compile(r"\b[A-Z]\w*Error\b|operand|object does not|NoneType")
@@ -200,6 +203,11 @@ def _has_other_text(one: Exchange, other: Exchange) -> bool:
 def _image_trial(attempt: Attempt, image: str) -> Op:
     media = [Part("image", image)] if image else []
     return encoded(attempt.glance(), turns=[user("Name the colour.", *media)])
+
+
+def salt_trial(baseline: Baseline, opening: str, salt: str) -> Op:
+    prompt = f"{opening} {one_word(salts.prompt_tokens(baseline))}"
+    return salts.salted(encoded(Attempt(baseline, 0).glance(prompt, 1)), salt)
 
 
 def _named_trial(attempt: Attempt, tokens: int, choice: str | None, named: str | None = None) -> Op:
@@ -377,6 +385,15 @@ FEATURES: dict[str, FeatureSpec] = {
         control=lambda at: _image_trial(at, ""),
         differs=lambda one, other: one.row.prompt_tokens >= other.row.prompt_tokens + _IMAGE_TOKENS,
         is_optional=True,
+    ),
+    salts.FEATURE: FeatureSpec(
+        "Requests with different salts share no cached prefix.",
+        tries=1,
+        trial=lambda at: salt_trial(at.baseline, "Notes:", "trial"),
+        control=lambda at: salts.salted(encoded(at.glance(tokens=1)), _NO_SALT),
+        code="cross-talk",
+        is_optional=True,
+        needs_effect=True,
     ),
     "grammar": _constraint("grammar", "A reply can be made to follow a grammar."),
     "regex": _constraint("regex", "A reply can be made to match a regex."),

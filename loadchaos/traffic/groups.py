@@ -21,7 +21,7 @@ from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Api, Expect, Op
 from loadchaos.data.profile import Script, Workload
 from loadchaos.data.units import Json
-from loadchaos.traffic import embeddings, past_turns, per_api, schedule, sessions, text
+from loadchaos.traffic import embeddings, past_turns, per_api, salts, schedule, sessions, text
 from loadchaos.traffic.draft import BUILDERS, Draft, api_for, custom_bodies, custom_entry, variants
 from loadchaos.traffic.ingredients import (
     CLIENTS,
@@ -38,7 +38,7 @@ from loadchaos.traffic.ingredients.across import CHAIN
 from loadchaos.traffic.ingredients.clients import misbehave
 from loadchaos.traffic.ingredients.conditions import NOT_STREAMED, SATURATE, STREAMED
 from loadchaos.traffic.ingredients.modifiers import modify
-from loadchaos.traffic.ingredients.pairs import CUT_ANSWER, Pair, cut_inside, without
+from loadchaos.traffic.ingredients.pairs import ACROSS_SALTS, CUT_ANSWER, Pair, cut_inside, without
 from loadchaos.traffic.inputs.in_use import requests_file
 from loadchaos.traffic.known import adapted, has_plain_dialect
 from loadchaos.traffic.models import listed_model
@@ -375,6 +375,8 @@ def chained(op: Op, before: Exchange | None) -> Op:
 
 def continued(op: Op, before: Exchange, baseline: Baseline) -> Op:
     """An op that follows another, now that the reply is known. A turn has it appended, and its calls answered."""
+    if ACROSS_SALTS in op.tags:
+        return salts.salted(op, salts.salt_after(before))  # It still follows, so a replay gets a new salt too.
     op = replace(op, follows="")
     baseline = per_api.baseline_on(baseline.of(apis.promises_of(op).model), op.api)
     if CUT_ANSWER in op.tags:

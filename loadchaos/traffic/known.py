@@ -1,5 +1,6 @@
 """Small requests whose right answer is known on any model."""
 
+import colorsys
 import struct
 import zlib
 from base64 import b64encode
@@ -20,7 +21,11 @@ KNOWN = marker(0, 100)
 FORCING_BIAS = 100
 FORCED_TOKENS = (24242, 27182, 16180, 31415, 14142)
 """Tried in turn, until one is a word. They are rare in any vocabulary, so no model loops on them unaided."""
+MORE_FORCED_TOKENS = (17320, 22360, 23025, 19129, 20794, 21972, 18171)
+"""Tried once a token can be forced. They lie below the first, so a vocabulary that has that one has these too."""
 FORCED_LENGTH = 8
+_CELLS, _CELL_PIXELS = 4, 8
+"""A picture is a square of this many cells a side, each this wide."""
 
 
 def question(baseline: Baseline, prompt: str, tokens: int, *, streamed: bool = True) -> Request:
@@ -76,13 +81,23 @@ def forcing(baseline: Baseline, token: int, *, as_stop: bool = False) -> Op:
     )
 
 
-def image_url(shade: int) -> str:
-    """A 32 by 32 PNG of one colour, as a data URL."""
+def image_url(number: int) -> str:
+    """A small PNG of two colours, as a data URL. Numbers that are close differ in both colours and in the pattern."""
 
     def chunk(kind: bytes, data: bytes) -> bytes:
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
-    pixels = zlib.compress((b"\0" + bytes((shade, 90, 160)) * 32) * 32)
-    header = struct.pack(">IIBBBBB", 32, 32, 8, 2, 0, 0, 0)
-    png = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
+    # Steps of the golden ratio keep the hues of any few neighbours far apart.
+    hue = number * (5**0.5 - 1) / 2 % 1
+    bright, dark = (
+        bytes(round(255 * share) for share in colorsys.hsv_to_rgb(*colour)) * _CELL_PIXELS
+        for colour in ((hue, 1, 1), ((hue + 0.4) % 1, 1, 0.4))
+    )
+    pattern, rows = zlib.crc32(str(number).encode()), b""
+    for row in range(_CELLS):
+        cells = [bright if pattern >> (row * _CELLS + column) & 1 else dark for column in range(_CELLS)]
+        rows += (b"\0" + b"".join(cells)) * _CELL_PIXELS
+    side = _CELLS * _CELL_PIXELS
+    header = struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
+    png = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
     return "data:image/png;base64," + b64encode(png).decode()

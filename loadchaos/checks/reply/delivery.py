@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from loadchaos.apis.decoder import WORDS_PER_TOKEN
 from loadchaos.checks.reply.case import Case, Checks, Result, result
-from loadchaos.checks.reply.isolation import is_forced_token
+from loadchaos.checks.reply.isolation import forced_word
 from loadchaos.checks.reply.tools import is_call_forced
 from loadchaos.checks.reply.usage import (
     counted_tokens,
@@ -40,7 +40,7 @@ def _all_delivered(case: Case) -> Result:
     if tokens is None:
         return None
     text = delivered_text(case)
-    if is_forced_token(case) and not choice.refusal:
+    if forced_word(case) and not choice.refusal:
         return _forced_tokens(case, tokens, text)
     # These two can make a model write special tokens, which have no text.
     if promises.ignore_eos or promises.logit_bias:
@@ -97,7 +97,7 @@ def _lost(case: Case, cause: str, title: str, confidence: Confidence) -> Symptom
 
 def _forced_tokens(case: Case, tokens: int, text: str) -> list[Symptom]:
     """With one token forced, the tokens in the text can be counted exactly."""
-    came, limit = text.count(case.baseline.forced_text.strip()), case.promises.max_tokens
+    came, limit = text.count(forced_word(case).strip()), case.promises.max_tokens
     if came < min(tokens, limit or tokens):
         return [_lost(case, "part", _PART_LOST, "certain")]
     if came > tokens:

@@ -33,32 +33,45 @@ def _no_foreign_marker(case: Case) -> Result:
     needs="part",
 )
 def _own_settings(case: Case) -> Result:
-    token = case.baseline.forced_text
-    if not token or not case.texts:
+    words, token = case.baseline.forced_words, forced_word(case)
+    if not words or not case.texts:
         return None
-    if not case.promises.logit_bias:
-        run = token * _FOREIGN_RUN
+    if token:
+        return _without_own_token(case, token)
+    favoured = {key for key, bias in case.promises.logit_bias.items() if bias > 0}
+    if not favoured <= set(map(str, words)):
+        return None  # A token whose text is not known may spell anything.
+    for token_id, word in words.items():
+        run = word * _FOREIGN_RUN
         for where, text, _ in case.texts:
-            if run in text and not case.may_have_copied(token.strip()):
+            if run in text and str(token_id) not in favoured and not case.may_have_copied(word.strip()):
                 title = "A reply repeats the token that other requests force"
                 promise = "One request's logit_bias does not touch another."
                 return [Symptom("cross-talk", "bias", title, promise, around(text, run), where=where, mark=run)]
-        return []
-    if not is_forced_token(case):
-        return None
+    return []
+
+
+def _without_own_token(case: Case, token: str) -> list[Symptom]:
     for choice in case.choices:
         text = choice.reasoning + choice.content
         stray = text.replace(token.strip(), "").strip()
         if stray and NAN_RUN not in stray:
             title = "A request lost its own sampling settings"
             promise = f"With a logit_bias of {FORCING_BIAS}, every token is {token!r}."
-            return [Symptom("cross-talk", "unforced", title, promise, clip(text, 160), mark=stray[:40])]
+            seen = clip(text, 160)
+            for word in case.baseline.forced_words.values():
+                if word.strip() in stray:
+                    seen += f"; other requests force {word!r}"
+            return [Symptom("cross-talk", "unforced", title, promise, seen, mark=stray[:40])]
     return []
 
 
-def is_forced_token(case: Case) -> bool:
-    """Whether the reply can only be the token that the baseline saw forced, again and again up to its limit."""
+def forced_word(case: Case) -> str:
+    """The text of the one token that the reply can only repeat up to its limit; empty if there is none."""
     promises, baseline = case.promises, case.baseline
-    if not promises.logit_bias or promises.shaped or promises.echo or case.has_stops:
-        return False
-    return promises.logit_bias == {str(baseline.forced_token): FORCING_BIAS} and baseline.enforces("logit_bias")
+    if len(promises.logit_bias) != 1 or promises.shaped or promises.echo or case.has_stops:
+        return ""
+    for token, word in baseline.forced_words.items():
+        if promises.logit_bias.get(str(token)) == FORCING_BIAS and baseline.enforces("logit_bias"):
+            return word
+    return ""

@@ -1,19 +1,21 @@
 """The logprobs and token ids of a reply, against its text and its usage.
 
-No tokenizer is at hand, and servers spell bytes, blanks and special tokens in their own ways. So texts are compared by
-their ASCII letters and digits alone. The tokens may hold more than the answer: reasoning, markup, a stop string.
+Where each token has its entry, the text is held to them word for word (`spelling.py`). Some servers leave entries out,
+for tokens that they hold back. The answer's ASCII letters and digits then need only be among those of the entries.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from loadchaos.apis import turns_of
 from loadchaos.checks.reply.case import Case, Checks, Result, result
-from loadchaos.checks.reply.isolation import is_forced_token
+from loadchaos.checks.reply.isolation import forced_word
+from loadchaos.checks.reply.spelling import misspelling
 from loadchaos.checks.reply.usage import counted_tokens, may_take_two_passes, reasoning_tokens, visible_tokens
 from loadchaos.data.exchange import Choice, Scores, clip
 from loadchaos.data.finding import Confidence, Symptom
-from loadchaos.judge.tolerances import LIMIT_SLACK, STOP_OVERHANG, UNSEEN_AROUND_TEXT
+from loadchaos.judge.tolerances import LIMIT_SLACK, MARKUP_TOKENS, STOP_OVERHANG, UNSEEN_AROUND_TEXT
 
 checks = Checks()
 
@@ -60,8 +62,42 @@ def _ids_fit(case: Case) -> Result:
     if not any(choice.token_ids for choice in case.choices):
         return None
     title, promise = "Token ids do not fit the reply", "There is one id for each token of the reply, and it is its own."
-    objections = [_wrong_id_count(case), *(_wrong_ids(case, choice) for choice in case.choices)]
+    objections = [
+        _wrong_id_count(case),
+        _wrong_prompt_id_count(case),
+        *(_wrong_ids(case, choice) for choice in case.choices),
+    ]
     return [Symptom("protocol", "token-ids", title, promise, seen) for seen in objections if seen]
+
+
+@checks.define(
+    "A reply that its limit cut does not say `stop`",
+    "protocol",
+    "No reply of free text with no stops ran to its `max_tokens` and came with token ids or logprobs.",
+)
+def _ending_fits_tokens(case: Case) -> Result:
+    promises, choice, limit = case.promises, case.choices[0], case.promises.max_tokens
+    # A grammar may end a reply with no end token, and some servers say `stop` for any reply to a named tool.
+    if case.has_stops or promises.json or promises.constraint or promises.tools or promises.echo:
+        return None
+    generated = len(choice.token_ids) or (choice.scores.count if choice.scores else 0)
+    if len(case.choices) > 1 or not limit or generated != limit or counted_tokens(case) != limit:
+        return None
+    if choice.finish != "stop" or not _ends_in_a_word(case, choice):
+        return []
+    title, promise = "A reply that its limit cut says `stop`", "A reply that ends at max_tokens says `length`."
+    seen = f"`stop` after {limit} of {limit} tokens, the last of which is no end token: …{choice.content[-60:]!r}"
+    return [Symptom("protocol", "stop-at-limit", title, promise, seen)]
+
+
+def _ends_in_a_word(case: Case, choice: Choice) -> bool:
+    if choice.logprobs and len(choice.logprobs) == counted_tokens(case):
+        word = choice.logprobs[-1].token.strip()
+        return word.isalnum() and (choice.content or choice.reasoning).rstrip().endswith(word)
+    # An end token would have ended the reply the first time. A channel's end may come twice, and ends only some.
+    ids = choice.token_ids
+    may_pass_end = case.promises.ignore_eos or case.promises.min_tokens or case.may_think
+    return bool(ids) and not may_pass_end and ids[-1] in ids[:-1]
 
 
 def _letters(text: str) -> str:
@@ -104,19 +140,35 @@ def _wrong_tokens(case: Case, choice: Choice, scores: Scores) -> Iterator[Sympto
     tokens = counted_tokens(case)
     # llama.cpp streams no logprobs for the tokens that it drafted, and says that it drafted some.
     confidence: Confidence = "hint" if case.promises.streamed and case.exchange.reply.drafted else "certain"
-    if not _spells(case, choice, scores.text):
-        title, promise = (
-            "The tokens of the logprobs do not spell the text",
-            f"They spell {clip(choice.content, 120)!r}.",
-        )
+    title = "The tokens of the logprobs do not spell the text"
+    if _are_complete(case, choice, scores):
+        seen = misspelling(choice, scores.text, case.promises)
+        if seen:
+            promise = "The text is what the tokens spell."
+            yield Symptom("protocol", "logprobs-text", title, promise, seen, confidence, "content")
+    elif not _spells(case, choice, scores.text):
+        promise = f"They spell {clip(choice.content, 120)!r}."
         seen = f"{scores.count} entries spell {clip(scores.text[-2 * len(choice.content) :], 160)!r}"
         yield Symptom("protocol", "logprobs-text", title, promise, seen, confidence, "content")
     elif tokens and _is_count_exact(case):
         is_surplus = scores.count > tokens + LIMIT_SLACK + reasoning_tokens(case)
-        if is_surplus or scores.count < _least_entries(case, choice):
+        # A server that lists all the ids of a whole reply has held no token back.
+        has_all_ids = len(choice.token_ids) == tokens and not case.promises.streamed and not choice.reasoning
+        if is_surplus or (has_all_ids and not case.promises.tools) or scores.count < _least_entries(case, choice):
             title, promise = "The number of logprobs disagrees with usage", "There is one entry for each token."
             seen = f"{scores.count} entries, and {tokens} tokens counted"
             yield Symptom("protocol", "logprobs-count", title, promise, seen, confidence, "usage")
+
+
+def _are_complete(case: Case, choice: Choice, scores: Scores) -> bool:
+    """Whether there is an entry for each token that was generated."""
+    if choice.token_ids:
+        return scores.count == len(choice.token_ids)
+    # Where reasoning may be counted apart or not at all, equal counts do not show that it has its entries.
+    is_all_counted = not choice.reasoning or not (
+        reasoning_tokens(case) or "limits-answer-only" in case.baseline.habits
+    )
+    return len(case.choices) == 1 and scores.count == counted_tokens(case) and is_all_counted and _is_count_exact(case)
 
 
 def _spells(case: Case, choice: Choice, spelled: str) -> bool:
@@ -172,15 +224,36 @@ def _wrong_id_count(case: Case) -> str:
     tokens, promises = counted_tokens(case), case.promises
     if not tokens or promises.echo or promises.spare_choices or not _is_count_exact(case):
         return ""
-    count, slack = sum(len(choice.token_ids) for choice in case.choices), LIMIT_SLACK * len(case.choices)
-    # A server may withhold the ids of a stop string, and of reasoning that it hides.
-    may_withhold = case.has_stops or promises.switches_reasoning or "thinks-unseen" in case.baseline.habits
-    is_short = count < tokens - slack - reasoning_tokens(case)
-    if is_short and may_withhold:
+    count = sum(len(choice.token_ids) for choice in case.choices)
+    if count == tokens:
+        return ""
+    if 0 < tokens - count <= _most_withheld_ids(case, tokens):
         case.excuse("hidden-tokens")
-    elif is_short or count > tokens + slack:
-        return f"{count} ids, and {tokens} tokens counted"
-    return ""
+        return ""
+    return f"{count} ids, and {tokens} tokens counted"
+
+
+def _most_withheld_ids(case: Case, tokens: int) -> int:
+    """A server may withhold the ids of the stop that ended a choice, and of reasoning that it hides."""
+    stopped = [choice for choice in case.choices if case.has_stops and choice.finish != "length"]
+    of_stops = len(stopped) * max((len(stop.encode()) for stop in case.promises.stops), default=1)
+    if any(choice.reasoning for choice in case.choices):
+        return of_stops
+    if reasoning_tokens(case):
+        return of_stops + reasoning_tokens(case) + MARKUP_TOKENS * len(case.choices)
+    return tokens if "thinks-unseen" in case.baseline.habits else of_stops
+
+
+def _wrong_prompt_id_count(case: Case) -> str:
+    reply = case.exchange.reply
+    counted = reply.usage.prompt_tokens if reply.usage else None
+    if not reply.prompt_ids or not counted or len(reply.prompt_ids) == counted:
+        return ""
+    # Servers differ in how often they count the prompt of several choices, and may list one id for a whole picture.
+    has_media = any(turn.media for turn in turns_of(case.exchange.op))
+    if has_media or case.promises.choices + case.promises.spare_choices > 1 or not _is_count_exact(case):
+        return ""
+    return f"{len(reply.prompt_ids)} ids of the prompt, and {counted} prompt tokens counted"
 
 
 def _wrong_ids(case: Case, choice: Choice) -> str:
@@ -189,8 +262,8 @@ def _wrong_ids(case: Case, choice: Choice) -> str:
         return ""
     if min(ids) < 0:
         return f"the id {min(ids)}"
-    if is_forced_token(case) and set(ids) != {case.baseline.forced_token}:
-        return f"the ids {clip(str(ids), 80)}, though the token {case.baseline.forced_token} was forced"
+    if forced_word(case) and set(map(str, ids)) != case.promises.logit_bias.keys():
+        return f"the ids {clip(str(ids), 80)}, though the token {next(iter(case.promises.logit_bias))} was forced"
     # The first and the last word may be parts of the one token that stands between them.
     if len(set(ids)) == 1 and len(ids) > 1 and len(set(choice.content.split()[1:-1])) > _IDS_OF_ONE_TEXT:
         return f"every id is {ids[0]}, for the text {clip(choice.content, 120)!r}"

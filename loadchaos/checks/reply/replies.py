@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import ClassVar
 
-from loadchaos.checks.reply import across, sameness, twin, vectors, verdict
+from loadchaos.checks.reply import across, caps, sameness, twin, vectors, verdict
 from loadchaos.data import events
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event
@@ -23,6 +24,8 @@ _BESIDE_SOLO_VECTORS = {
     entry.check.name for entry in vectors.checks if entry.check.code in ("corruption", "cross-talk")
 }
 """The checks that hold a vector to one that the baseline computed."""
+_RECENT_REPLIES = 1000
+"""So many are searched for one that was longer than a reply that was cut."""
 
 
 class Replies(ServerCheck):
@@ -44,6 +47,9 @@ class Replies(ServerCheck):
 
     def occurrence(self, symptom: Symptom, event: events.Ended) -> Occurrence:
         request = self.view.traffic.ended[-1]
+        if symptom.cause == "early-length":
+            recent = islice(reversed(self.view.traffic.ended), _RECENT_REPLIES)
+            symptom = caps.beyond_any_cap(symptom, request, recent, self.view.baseline)
         occurrence = Occurrence(symptom, event.at, request, rests_on=self._reference_time(symptom, request))
         if event.response:
             occurrence.exchange = event.response.exchange(request.op, event.row)

@@ -1,7 +1,7 @@
 """Whether the values in a choice's calls are those that its tokens spell.
 
 A model writes a call as JSON, XML or Python, and a parser may reorder it, escape it anew and convert its types. In all
-those forms a text stands between quotes or tags. So the tokens are cut into fields there, and each text in the arguments
+those forms a text stands between quotes or tags. So the tokens are cut into fields there, and each text of a call
 must consist of whole fields. Numbers are compared by their value. An empty text and a truth value have too little of
 their own to look for, and are compared with the word that follows their key.
 """

@@ -13,7 +13,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from os.path import commonprefix
 
 from loadchaos.apis.promises import Promises
 from loadchaos.apis.think_block import CLOSER, OPENER
@@ -142,11 +141,12 @@ def _in_ascii(choice: Choice, spelled: str, promises: Promises) -> str:
         if any(part.take(letters) for part in parts):
             read_until = number + 1
             continue
-        is_tag = number % 2 == 1
-        if is_tag and not any(part.left and part.agrees_with(letters) for part in parts):
+        if number % 2 == 1:
+            if _is_cut_by_stop(parts, piece, promises):
+                return ""
             continue
         taken = _take_most(parts, letters)
-        if taken == len(letters) or (is_tag and any(part.left for part in parts)):
+        if taken == len(letters):
             read_until = number + 1
             continue
         cut = _offset(piece, taken)
@@ -164,6 +164,15 @@ def _in_ascii(choice: Choice, spelled: str, promises: Promises) -> str:
     return _departure(parts, spelled, "")
 
 
+def _is_cut_by_stop(parts: list[_Part], tag: str, promises: Promises) -> bool:
+    """Whether the text ends inside this tag, which is then plain text, at a stop."""
+    left = sum(part.left for part in parts)
+    if not 0 < left < len(tag) or not any(part.left == left and part.agrees_with(_compared(tag)) for part in parts):
+        return False
+    cut = _offset(tag, left)
+    return any(_starts_with_stop(stop, tag[:cut], tag[cut:]) for stop in promises.stops)
+
+
 def _take_most(parts: list[_Part], letters: str) -> int:
     """Reads as far as the piece agrees with the reasoning and then with the content, and returns how far that is."""
     taken = 0
@@ -178,9 +187,8 @@ def _take_most(parts: list[_Part], letters: str) -> int:
             if header is None:
                 break
             taken = header.end()
-        same = len(commonprefix([letters[taken:], part.letters[part.at : part.at + len(letters)]]))
-        part.at += same
-        taken += same
+        while taken < len(letters) and part.take(letters[taken]):
+            taken += 1
         if part.left:
             return taken
     if not _HEADER_WORD.sub("", letters[taken:]) and not (taken and parts[-1].letters):
@@ -199,7 +207,8 @@ def _may_be_withheld(choice: Choice, before: str, rest: str, promises: Promises)
     # Past the model's own end, a parser may stop reading.
     if promises.ignore_eos and choice.reasoning and before.rstrip().endswith((">", "]", "[")):
         return True
-    return any(_starts_with_stop(stop, before, tail) for stop in promises.stops for tail in (rest, words))
+    ways = (before, rest), (_TAG.sub("", before), words)
+    return any(_starts_with_stop(stop, *way) for stop in promises.stops for way in ways)
 
 
 def _starts_with_stop(stop: str, before: str, rest: str) -> bool:
@@ -208,7 +217,7 @@ def _starts_with_stop(stop: str, before: str, rest: str) -> bool:
     def bare(text: str) -> str:
         return text.encode("ascii", errors="ignore").decode().replace(" ", "")
 
-    before, rest = bare(before[-STOP_OVERHANG - len(stop) :]), bare(rest)
+    before, rest = bare(before)[-STOP_OVERHANG - len(stop) :], bare(rest)
     if bare(stop) in before:
         return True
     first_word = _COMPARED.search(rest)

@@ -44,14 +44,15 @@ def _stop_strings(case: Case) -> Result:
 )
 def _stop_tokens(case: Case) -> Result:
     promises, baseline = case.promises, case.baseline
-    # Only the forced token's text is known, so no other stop token can be recognised in a reply.
-    if not promises.logit_bias or not baseline.forced_text or promises.stop_token_ids != (baseline.forced_token,):
+    # Only the forced tokens' texts are known, so no other stop token can be recognised in a reply.
+    if not promises.logit_bias or len(promises.stop_token_ids) != 1:
         return None
-    if promises.min_tokens or promises.ignore_eos or not baseline.enforces("stop_token_ids"):
+    token = baseline.forced_words.get(promises.stop_token_ids[0])
+    if not token or promises.min_tokens or promises.ignore_eos or not baseline.enforces("stop_token_ids"):
         return None
-    token, run = baseline.forced_text, baseline.forced_text * _STOP_TOKEN_RUN
+    run = token * _STOP_TOKEN_RUN
     title = "Generation went past a stop token"
-    promise = f"The reply ends at token {baseline.forced_token} ({token!r})."
+    promise = f"The reply ends at token {promises.stop_token_ids[0]} ({token!r})."
     symptoms = [
         Symptom("runaway", "stop-token", title, promise, around(text, token), mark=run)
         for text in (choice.reasoning + choice.content for choice in case.choices)

@@ -6,7 +6,7 @@ import unicodedata
 from loadchaos.apis import is_greedy_repeat, texts_of
 from loadchaos.apis.think_block import INLINE_HABITS
 from loadchaos.checks.reply.case import NO_TEXT, Case, Checks, Result, around
-from loadchaos.checks.reply.isolation import NAN_RUN, is_forced_token
+from loadchaos.checks.reply.isolation import NAN_RUN, forced_word
 from loadchaos.checks.reply.structure import is_json_enforced
 from loadchaos.data.exchange import Choice, clip
 from loadchaos.data.finding import Confidence, Symptom
@@ -77,9 +77,9 @@ def _readable(case: Case) -> Result:
 
 def _bangs_for_forced_token(case: Case) -> Result:
     """A bias can make any model write anything, unless it forces one known token."""
-    if not is_forced_token(case):
+    token = forced_word(case).strip()
+    if not token:
         return None
-    token = case.baseline.forced_text.strip()
     broken = [text for _, text, _ in case.texts if NAN_RUN in text.replace(token, "")]
     return [_bangs(text, "content", NAN_LIKE, "certain") for text in broken]
 

@@ -151,6 +151,10 @@ def _arguments(case: Case, choice: Choice, call: Call, tool: Tool) -> Iterator[S
             seen = f"arguments: {call.arguments!r}{_raw_markup(choice)}"
             empty = _symptom("empty", "A call has empty arguments", _promise(call), seen, mark=call.name)
             yield _cut_by_limit(case, choice, call) or empty
+        elif not case.promises.parses_arguments:
+            # Clients parse the arguments, and fail on this. It only warns, since the call has lost nothing.
+            title, seen = "A call without parameters has no JSON for its arguments", f"arguments: {call.arguments!r}"
+            yield _symptom("no-arguments", title, "The arguments of such a call are `{}`.", seen, "hint", call.name)
         return
     found = leading_value(call.arguments)
     if found is None:

@@ -1,12 +1,17 @@
 """Two requests that differ in one thing. Text drifts with the batch, so structure and counts are compared."""
 
-from loadchaos.apis import promises_of, turns_of
+import json
+
+from loadchaos.apis import promises_of, texts_of, turns_of
 from loadchaos.apis.meaning import Item, conversation_of
 from loadchaos.checks.reply.case import Case, Checks, Result, result
 from loadchaos.checks.reply.usage import may_take_two_passes
 from loadchaos.data.exchange import Exchange, clip
 from loadchaos.data.finding import Confidence, Symptom
 from loadchaos.data.json_values import leading_value
+from loadchaos.traffic import salts
+from loadchaos.traffic.ingredients.pairs import ACROSS_SALTS
+from loadchaos.traffic.known import COUNTING_TASK
 
 checks = Checks()
 """These run only when both replies are complete and neither has a symptom that would explain a difference."""
@@ -23,6 +28,10 @@ _AFTER_THE_VALUE = 4
 """A newline or two may follow a JSON value before the stop token. This many characters show that it had its chance."""
 _LONG_ANSWER = 400
 """In characters. A value that is still open after this many has had many chances to close."""
+_ROUGH_FACTOR = 3
+"""An estimate of a text's tokens is not off by this factor."""
+_TELLING_WORDS = 24
+"""So many more words show in any estimate, however it rounds."""
 
 _HUNT_SENDS_PAIRS = "`hunt` sends such pairs, and so does a script's step with `twin`."
 
@@ -90,6 +99,29 @@ def _stops_under_format(case: Case) -> Result:
     return [Symptom("runaway", "pair", title, promise, clip(formatted.content, 160), "hint")]
 
 
+@checks.define(
+    "No cached prefix is shared across salts",
+    "cross-talk",
+    "No prompt was completed under two salts, on a server that has `cache_salt` and counts cached tokens in `usage`. "
+    f"The ingredient `{ACROSS_SALTS}` sends such pairs.",
+)
+def _salts_apart(case: Case) -> Result:
+    op, usage = case.exchange.op, case.exchange.reply.usage
+    # Only a salt that was made as the request went out is sure to be new.
+    if not (op.follows and ACROSS_SALTS in op.tags and usage and case.baseline.enforces(salts.FEATURE)):
+        return None
+    if case.promises.choices + case.promises.spare_choices > 1:
+        return None  # One choice may hit what another of the same request has computed.
+    if not salts.is_hit(case.exchange, case.baseline):
+        return []
+    title, promise = (
+        "A prompt hit the cache under another salt",
+        "Requests with different salts share no cached prefix.",
+    )
+    seen = f"{usage.cached_tokens} of {usage.prompt_tokens} prompt tokens were cached, under a salt never sent before"
+    return [Symptom("cross-talk", "salt", title, promise, seen, where="usage")]
+
+
 def is_repeat(case: Case) -> bool:
     """Whether the earlier request is this one again through the same API, which is what the checks here compare."""
     return case.twin is not None and case.twin.op.api == case.exchange.op.api and not case.exchange.op.continues
@@ -108,15 +140,40 @@ def _two_lengths(case: Case, streamed: Exchange, whole: Exchange) -> Symptom | N
     if not one or not other or one == other:
         return None
     # A gateway that estimates a stream's usage, and a server that leaves cached tokens out of the count, differ on
-    # every pair, the baseline's included. That is a habit, and only warns.
+    # every pair, the baseline's included. That is a habit, and only warns as far as it can explain the counts.
     at_start = case.baseline.prompt_tokens
     agreed_at_start = "chat" in at_start and at_start["chat"] == at_start.get("chat, not streamed")
     agreed_at_start |= "counts-prompts-alike" in case.baseline.habits
     cached = [(side.reply.usage and side.reply.usage.cached_tokens) or 0 for side in (streamed, whole)]
     is_explained = one + cached[0] == other + cached[1] or may_take_two_passes(case)
-    confidence: Confidence = "certain" if agreed_at_start and not is_explained else "hint"
+    is_fault = agreed_at_start or _is_no_estimate(case)
+    confidence: Confidence = "certain" if is_fault and not is_explained else "hint"
     title, promise = "One prompt has two lengths, streamed and not", "The same prompt_tokens both ways."
     return Symptom("protocol", "pair-prompt", title, promise, f"{one} streamed, {other} not", confidence, "usage")
+
+
+def _is_no_estimate(case: Case) -> bool:
+    """Whether the counts are further apart than a rough estimate or an unstated cache hit can put them.
+
+    A hit would make the later count the lower one. An estimate may leave out the template, the tools and any media,
+    but not most of the words, and it has no more tokens than the request has bytes.
+    """
+    assert case.twin is not None
+    earlier, later = case.twin.row.prompt_tokens, case.exchange.row.prompt_tokens
+    if later < earlier:
+        return False
+    if case.promises.streamed:
+        return later > _ROUGH_FACTOR * earlier + len(json.dumps(case.exchange.op.body))
+    words = sum(len(text.split()) for text in texts_of(case.twin.op))
+    if _ROUGH_FACTOR * earlier < min(words, later):
+        return True
+    # Whatever an estimate adds to each prompt, it grows with the words beyond those of the baseline's prompt.
+    more_words, at_start = words - len(COUNTING_TASK.split()), case.baseline.prompt_tokens.get("chat")
+    # A system turn takes the place of the template's own, which may be longer.
+    has_system = any(turn.role == "system" for turn in turns_of(case.twin.op))
+    if at_start is None or has_system or more_words < _TELLING_WORDS or later - earlier < more_words / 2:
+        return False
+    return _ROUGH_FACTOR * (earlier - at_start) < more_words
 
 
 def _lost_words(streamed: Exchange, whole: Exchange) -> Symptom | None:

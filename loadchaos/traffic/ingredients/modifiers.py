@@ -1,7 +1,8 @@
 """The ingredients that change a request's body or headers."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from msgspec import UNSET
 from msgspec.structs import replace
@@ -16,7 +17,10 @@ from loadchaos.traffic.draft import Draft
 from loadchaos.traffic.ingredients import effects
 from loadchaos.traffic.ingredients.entry import Applied, Ingredient, entry
 from loadchaos.traffic.known import COUNTING_TASK, FORCING_BIAS, image_url
+from loadchaos.traffic.marker import marker
 from loadchaos.traffic.sizes import context_of, room_of
+
+T = TypeVar("T")
 
 MODIFIERS: dict[str, Applied[Callable[[Draft], bool | None]]] = {}
 """They are applied in the order in which they are written here. One that does not fit the request returns False."""
@@ -24,6 +28,14 @@ MODIFIERS: dict[str, Applied[Callable[[Draft], bool | None]]] = {}
 _PREFIX_TOKENS = 64
 _PREFIXES = 3
 _SPECIAL_TOKENS = 32
+_SEEDS = 2**31
+"""Every server takes a seed below this."""
+_PICTURES_A_ROUND = 1_000_003
+_COMMON_STOPS = (" the", "e ", ". ", " a", "s ", ", ", "d ", " o", "t ", " w", "n ")
+"""Each comes early in any English text, so a reply that is given its neighbour's ends in the wrong place."""
+_COUNTED_STOPS = "4567"
+_MOST_STOPS = 4
+"""OpenAI refuses more."""
 _NO_OTHER_MODEL = "the model has no adapter, and no workload names another model"
 
 
@@ -58,6 +70,15 @@ def _forget_prompt(draft: Draft) -> None:
 def _is_free(draft: Draft) -> bool:
     """Whether the reply is free text, with no format and no tool."""
     return draft.workload.kind == "chat"
+
+
+def _in_turn(draft: Draft, values: Sequence[T]) -> T:
+    """Requests that are close in their round get different values."""
+    return values[draft.index % len(values)]
+
+
+def _own_token(draft: Draft) -> int:
+    return _in_turn(draft, list(draft.baseline.forced_words) or [draft.baseline.forced_token])
 
 
 def unknown_context(baseline: Baseline) -> str:
@@ -118,7 +139,7 @@ def _multibyte(draft: Draft) -> bool:
 def _image(draft: Draft) -> bool:
     if not (turns := draft.request.turns) or not _may_add_to(turns[-1]) or not APIS[draft.api].templated:
         return False
-    picture = Part("image", image_url(draft.rng.randrange(256)))
+    picture = Part("image", image_url(draft.scope * _PICTURES_A_ROUND + draft.index))
     turns[-1] = replace(turns[-1], content=(*turns[-1].parts, picture))
     return True
 
@@ -291,7 +312,7 @@ def _penalties(draft: Draft) -> None:
     ),
 )
 def _seed(draft: Draft) -> None:
-    draft.request.seed = draft.rng.randrange(1000)
+    draft.request.seed = draft.rng.randrange(_SEEDS)
 
 
 @entry(MODIFIERS, Ingredient("n", "sampling", "Two choices are asked for.", needs=("n",)))
@@ -302,11 +323,14 @@ def _n(draft: Draft) -> None:
 @entry(
     MODIFIERS,
     Ingredient(
-        "logit-bias", "sampling", "One token is forced in free text, and banned elsewhere.", needs=("logit_bias",)
+        "logit-bias",
+        "sampling",
+        "A token of its own is forced in free text, and banned elsewhere.",
+        needs=("logit_bias",),
     ),
 )
 def _logit_bias(draft: Draft) -> None:
-    request, token = draft.request, str(draft.baseline.forced_token)
+    request, token = draft.request, str(_own_token(draft))
     if _is_free(draft):
         # The reply stays short, because some servers end a stream after 30 equal tokens.
         request.logit_bias = {token: FORCING_BIAS}
@@ -320,21 +344,28 @@ def _logit_bias(draft: Draft) -> None:
     Ingredient(
         "stop-string",
         "output",
-        "A stop string is set that is sure to come.",
+        "One stop string is sure to come, and another would cut a neighbour's reply.",
         needs=("stop",),
         acted=effects.ended_before_limit,
     ),
 )
 def _stop_string(draft: Draft) -> None:
-    request, others = draft.request, draft.request.stops or []
-    if _is_free(draft) and not request.logit_bias and draft.rng.random() < 0.5:
-        request.turns, request.stops = [user(f"Ticket {draft.marker}. {COUNTING_TASK}")], ["4", *others]
-        if known := draft.baseline.answer_stop:
-            request.turns, request.stops, request.temperature = [user(known.prompt)], [known.stop, *others], 0
+    request, word = draft.request, draft.baseline.forced_words.get(_own_token(draft))
+    if not _is_free(draft):
+        sure = "QX-"  # A constrained reply holds a marker.
+    elif request.logit_bias and word:
+        sure = word * 2
+    elif not request.logit_bias and draft.rng.random() < 0.5:
+        request.turns, sure = [user(f"Ticket {draft.marker}. {COUNTING_TASK}")], _in_turn(draft, _COUNTED_STOPS)
+        known = draft.baseline.answer_stop
+        if known:
+            request.turns, sure, request.temperature = [user(known.prompt)], known.stop, 0
         _forget_prompt(draft)
     else:
-        # The marker is certain to come in a constrained reply, and a blank or a letter in a free one.
-        request.stops = [draft.rng.choice((" the", "e ", ". ")) if _is_free(draft) else "QX-", *others]
+        sure = _in_turn(draft, _COMMON_STOPS)
+    # No other request has the end of the next one's marker for a stop, and only that one's reply holds it.
+    own = "-" + marker(draft.scope, draft.index + 1).rpartition("-")[2]
+    request.stops = [sure, *(request.stops or []), own][:_MOST_STOPS]
 
 
 @entry(
@@ -348,9 +379,9 @@ def _stop_string(draft: Draft) -> None:
     ),
 )
 def _stop_token(draft: Draft) -> None:
-    draft.request.stop_token_ids = draft.stop_token_ids or [draft.baseline.forced_token]
+    draft.request.stop_token_ids = draft.stop_token_ids or [_own_token(draft)]
     if not draft.stop_token_ids:
-        draft.request.logit_bias = {str(draft.baseline.forced_token): FORCING_BIAS}
+        draft.request.logit_bias = {str(_own_token(draft)): FORCING_BIAS}
 
 
 @entry(

@@ -13,12 +13,13 @@ from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Cue, Op
 from loadchaos.data.profile import Chaos
 from loadchaos.data.units import Json
-from loadchaos.traffic import text
+from loadchaos.traffic import salts, text
 from loadchaos.traffic.draft import Draft
 from loadchaos.traffic.ingredients import effects
 from loadchaos.traffic.ingredients.clients import misbehave
 from loadchaos.traffic.ingredients.conditions import with_streaming_tag
 from loadchaos.traffic.ingredients.entry import Applied, Ingredient, entry
+from loadchaos.traffic.ingredients.modifiers import lengthen
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Pair:
 
 PAIRS: dict[str, Applied[Callable[[Pair], list[Op]]]] = {}
 """A group has at most one of these."""
-CUT_ANSWER = "cut-answer"
+CUT_ANSWER, ACROSS_SALTS = "cut-answer", "across-salts"
 _CHARS_PER_TOKEN = 4
 """JSON takes fewer, so a cut that is counted back from the end by this measure stays inside it."""
 
@@ -171,6 +172,32 @@ def _across_adapters(pair: Pair) -> list[Op]:
         return pair.misbehave(without(pair.first, "across-adapters"))
     first, second = (apis.changed(pair.first, way) for way in rng.sample(ways, 2))
     return pair.misbehave(first, after(second) if rng.random() < 0.5 else replace(second, name="b"))
+
+
+@entry(
+    PAIRS,
+    Ingredient(
+        ACROSS_SALTS,
+        "pair",
+        "A prompt of several cache blocks is sent again under a new `cache_salt`.",
+        needs=(salts.FEATURE,),
+        acted=lambda op, row: op.twin != "" and effects.finished(op, row),
+    ),
+)
+def _across_salts(pair: Pair) -> list[Op]:
+    """The second request gets its salt when the first has ended. See `salts.salt_after`."""
+    first, draft = pair.first, pair.draft
+    if not draft.baseline.enforces(salts.FEATURE):  # The request goes to another model, or through another API.
+        return pair.misbehave(without(first, ACROSS_SALTS))
+    wanted = min(salts.prompt_tokens(draft.baseline), draft.sizes.max_prompt_tokens or 2**31)
+    lacking = wanted - apis.prompt_tokens(first) // 2  # Our guess of a prompt's tokens is a generous one.
+    may_change = draft.workload.kind != "custom" and not (first.expect.invalid or first.sweep)
+    if lacking > 0 and may_change and lengthen(draft, lacking):
+        first = apis.changed(first, Request(turns=draft.request.turns))
+        first = replace(first, expect=replace(first.expect, may_refuse=first.expect.may_refuse or "too-long"))
+    # Under a salt of its own, a prefix is shared with no other request, and is owed no hit.
+    first = salts.salted(without(first, "shared-prefix"), f"{draft.rng.getrandbits(96):024x}")
+    return [first, replace(after(first), follows="a", twin="a")]
 
 
 def cut_inside(op: Op, before: Exchange, least_limit: int) -> Op:

@@ -58,6 +58,9 @@ def every_second(steps):
         (every_second(scored([*TOKENS, " é"])), "logprobs-text"),
         (scored(LONG[:150]) + [(token, []) for token in LONG[150:]], "logprobs-text"),
         ([(token, [entry(other)]) for token, other in zip(TOKENS, TOKENS[::-1], strict=True)], "logprobs-text"),
+        ([("", [entry("So ")]), *scored(TOKENS)], "logprobs-text"),
+        ([*scored(TOKENS[:5]), ("", [entry(" soon")]), *scored(TOKENS[5:])], "logprobs-text"),
+        ([*scored(TOKENS), ("", [entry(" End")])], "logprobs-text"),
         ([(token, [entry(" x")]) for token in TOKENS], "logprobs-text"),
         ([(token, entries * 2) for token, entries in scored(TOKENS)], "logprobs-count"),
         ([("".join(LONG[:40]), [entry("".join(LONG[at : at + 10])) for at in range(0, 40, 10)])] + [("", [])] * 39,
@@ -98,6 +101,12 @@ def test_drafted_tokens_that_a_stream_leaves_out_only_warn():
 )
 def test_the_ways_of_healthy_servers_pass(steps, body, stream):
     assert set(found(steps, stream=stream, **body)) <= {"loop control"}
+
+
+@pytest.mark.parametrize(("end", "wanted"), [([], ["stop-at-limit certain"]), (["<|im_end|>"], []), ([""], [])])
+def test_a_reply_that_says_stop_at_its_limit_ends_in_an_end_token(end, wanted):
+    steps = scored(TOKENS[:7]) + [("", [entry(token)]) for token in end]
+    assert found(steps, max_tokens=len(steps)) == wanted
 
 
 def test_reasoning_may_have_no_logprobs():

@@ -18,10 +18,12 @@ from loadchaos.judge.causes import CONNECT, GATEWAY_TIMEOUT
 from loadchaos.traffic.marker import marker
 
 ENFORCED = "usage json_object json_schema tools tool_required tool_named strict stop stop_token_ids n logit_bias regex"
+ENFORCED += " cache_salt"
 BASELINE = Baseline(
     features={name: Feature("enforced") for name in ENFORCED.split()},
     forced_token=7,
     forced_text=" cat",
+    more_forced={8: " owl"},
     call_tokens=10,
     habits={"sends-done", "counts-right"},
     constraint_style="structured_outputs",
@@ -91,6 +93,23 @@ def after(first, second):
     """A pair, of which the first has been judged."""
     first.row.outcome, first.row.flagged = "completed", bool(judge(first, BASELINE).symptoms)
     return second, BASELINE, first
+
+
+def under_new_salt(cached, *, tags=("across-salts",), **body):
+    second = said(usage=Usage(200, 3, 203, cached_tokens=cached), body={"cache_salt": "b"} | body, tags=tags)
+    second.op = replace(second.op, follows="a")
+    return after(said(body={"cache_salt": "a"}), second)
+
+
+def at_limit(ids, finish="stop", **body):
+    choice = Choice("Hello there.", finish=finish, token_ids=ids)
+    return said(choices={0: choice}, body={"max_tokens": 3} | body)
+
+
+def counted_both_ways(streamed_tokens, whole_tokens, *, streams_first=True):
+    body = asking(PROSE * 10)
+    pair = [said(body=body | {"stream": True}, prompt=streamed_tokens), said(body=body, prompt=whole_tokens)]
+    return after(*pair) if streams_first else after(*reversed(pair))
 
 
 def with_past_call(arguments):
@@ -206,7 +225,13 @@ TABLE = {
         (said(" cat dog", "length", body=FORCED | {"max_tokens": 2}), "cross-talk unforced certain"),
         (said("A cat cat cat cat.", body=asking("Say cat.")), PASSED),
         (said("cat cat", "length", body=FORCED | {"max_tokens": 2}), PASSED),
-        (said(" cat dog", body=FORCED | {"frequency_penalty": 2}), UNTESTED),
+        (said(" cat dog", body=FORCED | {"frequency_penalty": 2}), PASSED),
+        (said(" owl" * 4, "length", body={"logit_bias": {"8": 100}, "max_tokens": 4}), PASSED),
+        (said(" owl cat", "length", body={"logit_bias": {"8": 100}, "max_tokens": 2}), "cross-talk unforced certain"),
+        (said("An owl owl owl owl."), "cross-talk bias certain"),
+        (said("An owl owl owl owl.", body={"logit_bias": {"7": -100}}), "cross-talk bias certain"),
+        (said(" owl" * 4, body=FORCED | {"stop": [" cat cat"]}), "cross-talk bias certain"),
+        (said(" owl" * 4, body={"logit_bias": {"99": 100}}), UNTESTED),
         ((said(), NOTHING_ENFORCED), UNTESTED),
     ],
     "Text does not loop or turn to garbage": [
@@ -295,6 +320,8 @@ TABLE = {
         ((said(body=REQUIRED), NOTHING_ENFORCED), UNTESTED),
     ],
     "Tool calls name an offered tool and fit its schema": [
+        (called("", body={"tools": [{"type": "function", "function": {"name": "save"}}]}),
+         "bad-tool-call no-arguments hint"),
         (called(RIGHT, name="load"), "bad-tool-call name certain"),
         (called(RIGHT, name="load", body=TOOLS), "bad-tool-call name control"),
         (called(""), "bad-tool-call empty certain"),
@@ -332,8 +359,27 @@ TABLE = {
     ],
     "Token ids agree with `usage` and with the text": [
         (with_tokens(token_ids=[5]), "protocol token-ids certain"),
+        (with_tokens(token_ids=[5, 6]), "protocol token-ids certain"),
+        (with_tokens(token_ids=[5, 6, 7, 8]), "protocol token-ids certain"),
+        (said(choices=at_limit([5, 6, 7]).reply.choices, prompt_ids=[1] * 8), "protocol token-ids certain"),
+        (said(choices=at_limit([5, 6, 7]).reply.choices, prompt_ids=[1] * 9), PASSED),
+        (at_limit([5, 6], stop=["!"]), PASSED),
         (with_tokens(token_ids=[5, 6, 7]), PASSED),
         (said(), UNTESTED),
+    ],
+    "A reply that its limit cut does not say `stop`": [
+        (at_limit([5, 6, 5]), "protocol stop-at-limit certain"),
+        (at_limit([5, 6, 5], "length"), PASSED),
+        (at_limit([5, 6, 2]), PASSED),
+        (at_limit([5, 6, 5], stop=["x"]), UNTESTED),
+        (at_limit([5, 6, 5], max_tokens=4), UNTESTED),
+    ],
+    "No cached prefix is shared across salts": [
+        (under_new_salt(192), "cross-talk salt certain"),
+        (under_new_salt(16), PASSED),
+        (under_new_salt(None), PASSED),
+        (under_new_salt(192, tags=()), UNTESTED),
+        ((under_new_salt(192)[0], NOTHING_ENFORCED, under_new_salt(192)[2]), UNTESTED),
     ],
     "Token counts in `usage` add up": [
         (said(usage=None), "protocol usage-missing certain"),
@@ -390,6 +436,10 @@ TABLE = {
     ],
     "A streamed reply agrees with the same reply not streamed": [
         (after(streamed(PROSE), said(PROSE, prompt=10)), "protocol pair-prompt hint"),
+        (counted_both_ways(22, 180), "protocol pair-prompt certain"),
+        (counted_both_ways(9000, 180, streams_first=False), "protocol pair-prompt certain"),
+        (counted_both_ways(130, 900), "protocol pair-prompt hint"),  # An estimate may leave out the tools.
+        (counted_both_ways(22, 180, streams_first=False), "protocol pair-prompt hint"),  # The rest may be cached.
         (after(said(PROSE, tokens=15), streamed(PROSE[10:], tokens=15)), "lost-output part certain"),
         (after(said("Un café au lait."), streamed("Un caf\ufffd au lait.")), "bad-encoding replaced certain"),
         (after(streamed("Un caf\ufffd au lait."), said("Un café au lait.")), "bad-encoding replaced certain"),
@@ -483,6 +533,13 @@ def test_a_check(name, given, wanted):
     assert symptoms == ([] if wanted in (PASSED, UNTESTED) else [wanted])
     assert (name in judgement.checked) == (wanted != UNTESTED)
     assert len(set(judgement.checked)) == len(judgement.checked)
+
+
+@pytest.mark.parametrize(("streamed_tokens", "confidence"), [(60, "certain"), (150, "hint")])
+def test_an_estimate_grows_with_the_prompt(streamed_tokens, confidence):
+    second, baseline, first = counted_both_ways(streamed_tokens, 175)
+    baseline = replace(baseline, prompt_tokens={"chat": 60, "chat, not streamed": 40})
+    assert [symptom.confidence for symptom in judge(second, baseline, first).symptoms] == [confidence]
 
 
 def test_a_stored_exchange_gets_the_same_verdict():

@@ -103,6 +103,8 @@ def test_a_call_may_be_cut_anywhere(call):
         (Choice("On th"), "Onthehill", Promises(stops=("e ",))),
         (Choice("On the"), "On the hill and", Promises(stops=(" the",))),
         (Choice("a <b"), "a <bold> c", Promises(stops=("old",))),
+        (Choice("a <"), "a <|endoftext|><", Promises(ignore_eos=True)),
+        (Choice("One"), "One.<|endoftext|><|endoftext|> Two", Promises(stops=(".",), ignore_eos=True)),
         (Choice("One"), "One cat", Promises(stop_token_ids=(7,))),
         (Choice("a <b> [c] <d e>"), "a <b> [c] <d<|endoftext|> e>", Promises(ignore_eos=True)),
         (Choice("Hi\nuser\nYes"), "Hi<|im_end|>\n<|im_start|>user\nYes", Promises(ignore_eos=True)),
@@ -120,7 +122,8 @@ def test_a_call_may_be_cut_anywhere(call):
         (Choice("", finish="length"), THOUGHT, PLAIN),
         (calling(ARGUMENTS, f"{ANSWER} Done."), f"{THOUGHT}</think>{ANSWER}{CALLS[0]} Done.", TOOLS),
         (calling(ARGUMENTS), f"{THOUGHT}</think>{ANSWER}{CALLS[0]} Dropped.", TOOLS),
-        (calling('{"a": "x\\ny \\u00e9 \\"q\\" \\\\n <&"}', ""), f'{THOUGHT}</think><a>x\ny é "q" \\n &lt;&amp;</a>', TOOLS),
+        (calling('{"a": "x\\ny \\u00e9 \\"q\\" \\\\n <&"}', ""),
+         f'{THOUGHT}</think><a>x\ny é "q" \\n &lt;&amp;</a>', TOOLS),
         (calling('{"a": "5", "b": 1000.0, "c": ""}', ""), f'{THOUGHT}</think>{{"a": 5, "b": 1e3, "c": ""}}', TOOLS),
     ],
 )  # fmt: skip
