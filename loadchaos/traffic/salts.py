@@ -11,7 +11,7 @@ from loadchaos.traffic.sizes import room_of
 
 FEATURE = "cache_salt"
 """The name of the feature, and of the field."""
-_BLOCKS, _LEAST_BLOCK_TOKENS = 3, 48
+_BLOCKS, _LEAST_BLOCK_TOKENS = 3, 32
 _TEMPLATE_TOKENS = 64
 """What a template is taken to put before a prompt, where the baseline did not count it."""
 

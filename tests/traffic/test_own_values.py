@@ -56,5 +56,5 @@ def test_neighbours_pictures_differ_clearly():
 def test_a_salted_prompt_fills_several_blocks_and_is_owed_no_shared_hit():
     for first, second in groups_with("across-salts", "shared-prefix", prompt_tokens=8):
         assert apis.turns_of(first) == apis.turns_of(second)
-        assert len(" ".join(apis.texts_of(first)).split()) > 96
+        assert len(" ".join(apis.texts_of(first)).split()) > 64
         assert "shared-prefix" not in first.tags + second.tags
