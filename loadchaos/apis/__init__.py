@@ -3,17 +3,18 @@
 import json
 from collections.abc import Callable
 from itertools import cycle
+from typing import get_args
 
 from msgspec.structs import replace
 
-from loadchaos.apis import chat, completions, embeddings, messages, responses
+from loadchaos.apis import chat, completions, embeddings, generate, messages, responses
 from loadchaos.apis.api import ApiSpec
 from loadchaos.apis.decoder import Decoder
 from loadchaos.apis.fields import as_list, as_object
 from loadchaos.apis.promises import Promises
 from loadchaos.apis.request import Request, Turn
 from loadchaos.data.exchange import Call, Choice
-from loadchaos.data.op import Api, Op
+from loadchaos.data.op import Api, Op, WorkloadApi
 from loadchaos.data.units import Json
 
 APIS: dict[Api, ApiSpec] = {
@@ -22,7 +23,10 @@ APIS: dict[Api, ApiSpec] = {
     "messages": messages.SPEC,
     "responses": responses.SPEC,
     "embeddings": embeddings.SPEC,
+    "generate": generate.SPEC,
 }
+FOR_WORKLOADS: dict[WorkloadApi, ApiSpec] = {api: APIS[api] for api in get_args(WorkloadApi)}
+"""The others are for loadchaos's own requests, and no pasted command or log is taken for one."""
 DEFAULT: Api = "chat"
 """A workload that names no API uses this one, and probes are written in it and then converted."""
 CONVERSING: tuple[Api, ...] = tuple(api for api, spec in APIS.items() if spec.templated)
@@ -49,16 +53,16 @@ def path_of(api: Api) -> str:
     return APIS[api].path
 
 
-def api_of(body: Json) -> Api | None:
+def api_of(body: Json) -> WorkloadApi | None:
     """The API that a user's body is written for; None if it holds no prompt."""
-    fitting = [api for api, spec in APIS.items() if spec.input_field in body]
+    fitting = [api for api, spec in FOR_WORKLOADS.items() if spec.input_field in body]
     by_own_fields = [api for api in fitting if any(field in body for field in APIS[api].own_fields)]
     return next(iter(by_own_fields + fitting), None)
 
 
 def api_at(path: str) -> Api | None:
     """The API that a URL or a path belongs to."""
-    return next((api for api, spec in APIS.items() if path.endswith(spec.path.removeprefix("/v1"))), None)
+    return next((api for api, spec in FOR_WORKLOADS.items() if path.endswith(spec.path.removeprefix("/v1"))), None)
 
 
 def headers_for(api: Api, given: dict[str, str]) -> dict[str, str]:

@@ -10,6 +10,7 @@ from loadchaos.apis.decoder import MAX_PARTS, Decoder, OpenChoice
 from loadchaos.apis.errors import DECODE_ERRORS, excerpt, read_refusal
 from loadchaos.apis.fields import as_object
 from loadchaos.apis.logprobs import has_logprobs, logprobs_in
+from loadchaos.apis.prompt_scores import extras_in, has_prompt_ids
 from loadchaos.data.exchange import Call, Usage, clip
 
 
@@ -127,9 +128,18 @@ class ChatDecoder(Decoder):
                 for index, entries in logprobs_in(data):
                     if choice := self._choices.get(index):
                         choice.add_logprobs(entries, self.most_logprobs)
+        if not reply.prompt_ids and has_prompt_ids(data):
+            self._add_extras(data)
         if frame.timings and as_object(frame.timings).get("draft_n"):
             reply.drafted = True
         return frame
+
+    def _add_extras(self, data: bytes) -> None:
+        extras = extras_in(data, self.scores_from)
+        self._reply.prompt_ids, self._reply.prompt_scores = extras.prompt_ids, extras.prompt_scores
+        for index, ids in enumerate(extras.output_ids):
+            if index in self._choices and not self._choices[index].token_ids:
+                self._add_token_ids(self._choices[index], ids)
 
     def _not_a_frame(self, data: bytes) -> Frame | None:
         if self._framer is not None and data.strip() in (b"[DONE]", b""):

@@ -104,6 +104,8 @@ class Decoder(ABC):
         self.flooded = False
         self.most_logprobs = MAX_LOGPROBS
         """So many tokens of a choice keep their logprobs."""
+        self.scores_from = 0
+        """See `Op.scores_from`."""
         self.choices_due = 0
         self.may_think_past_limit = False
         """Set for a probe, whose reasoning must be let run to show whether the limit covers it."""

@@ -39,19 +39,26 @@ def listed_logprobs(listed: Any) -> list[Logprob]:
 def _entries(logprobs: Any) -> list[Logprob]:
     if "tokens" not in logprobs:
         return [
-            _entry(each["token"], each["logprob"], [(t["token"], t["logprob"]) for t in each.get("top_logprobs") or ()])
+            logprob_of(
+                each["token"], each["logprob"], [(t["token"], t["logprob"]) for t in each.get("top_logprobs") or ()]
+            )
             for each in logprobs.get("content") or []
         ]
     # The Completions API sends parallel lists.
     tokens = logprobs["tokens"]
     tops = logprobs.get("top_logprobs") or [None] * len(tokens)
     columns = zip(tokens, logprobs["token_logprobs"], tops, strict=False)
-    return [_entry(token, logprob, list((top or {}).items())) for token, logprob, top in columns]
+    return [logprob_of(token, logprob, list((top or {}).items())) for token, logprob, top in columns]
 
 
-def _entry(token: Any, logprob: Any, top: list[tuple[Any, Any]]) -> Logprob:
+def _listed_entry(entry: Any) -> Logprob:
+    top = [(other["token"], other["logprob"]) for other in entry.get("top_logprobs") or ()]
+    return logprob_of(entry["token"], entry["logprob"], top)
+
+
+def logprob_of(token: Any, logprob: Any, top: list[tuple[Any, Any]]) -> Logprob:
     return Logprob(
         clip(str(token), _MAX_TOKEN_CHARS).encode(errors="replace").decode(),
         float(logprob) if isinstance(logprob, int | float) and isfinite(logprob) else None,
-        tuple(_entry(*each, []) for each in top[:_MAX_ALTERNATIVES]),
+        tuple(logprob_of(*each, []) for each in top[:_MAX_ALTERNATIVES]),
     )

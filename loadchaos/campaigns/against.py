@@ -43,7 +43,7 @@ class PairedCampaign(Campaign):
     async def _compute_references(self, seconds: float) -> None:
         for side in self.rounds, self._old:
             self._show_side(side)
-            await side.idle.witnesses.prepare(seconds / 2)
+            await side.idle.verifier.witnesses.prepare(seconds / 2)
         self._result.shift = await logprob_shift.measure(self.rounds.target, self._old.target)
 
     async def run(self, mode: Mode) -> None:
@@ -71,7 +71,8 @@ class PairedCampaign(Campaign):
 
     async def _play_on(self, side: Rounds, recipe: Recipe, *, probes_cancels: bool = False) -> Played:
         self._show_side(side)
-        own = common.for_side(recipe, side.target.baseline, side.target.profile.target)
+        marks = common.common_marks(*(each.idle.verifier.marks_for(recipe) for each in self._is_up))
+        own = common.for_side(replace(recipe, marks=marks), side.target.baseline, side.target.profile.target)
         played = await side.play(own, probes_cancels=probes_cancels)
         self._is_up[side] = played.can_go_on
         return played

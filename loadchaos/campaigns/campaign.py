@@ -75,7 +75,7 @@ class Campaign:
         self.rounds.target.status.done_share = self.done_share
 
     async def _compute_references(self, seconds: float) -> None:
-        await self.rounds.idle.witnesses.prepare(seconds)
+        await self.rounds.idle.verifier.witnesses.prepare(seconds)
 
     def require_load(self) -> None:
         if not (self.recipe.workloads or self.recipe.scripts):

@@ -1,6 +1,7 @@
 """The figures of a run: the workers' batches go into the history here, and their tallies are added up."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -28,6 +29,8 @@ class Figures:
         self.run, self._history, self._redactor = run, history, redactor
         self.total = Tally()
         self.own_checks: OwnChecks | None = None
+        self.verify: Callable[[Exchange], None] = lambda exchange: None
+        """It is given each finished reply that is to be computed again."""
         self.pairs = Coverage()
         self.round: Round | None = None
         self.samples: list[Exchange] = []
@@ -62,6 +65,8 @@ class Figures:
                 self._count(event.row, traffic.ended[-1].op)
                 if self.own_checks and event.response:
                     self.own_checks.offer(event.response.exchange(traffic.ended[-1].op, event.row))
+                if reply := batch.to_verify.get(event.row.key):
+                    self.verify(Exchange(traffic.ended[-1].op, event.row, reply))
                 if is_hunt:
                     self.pairs.end_of(traffic.ended[-1].op, event.row)
         for name, tally in batch.tallies.items():

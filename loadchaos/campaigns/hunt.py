@@ -19,8 +19,8 @@ from loadchaos.traffic.recipe import Recipe
 
 _PURSUED_UP_TO = 24
 """A warning that its controls left undecided is pursued until it has shown this often."""
-_REPEATED_FOR_WITNESSES = 6
-"""At most so many rounds are played again because a witness deviated in them."""
+_REPEATED_FOR_DEVIATIONS = 6
+"""At most so many rounds are played again because a reply deviated in them."""
 _LONGEST_S, _ASSUMED_S = 36_000, 600
 """Rounds are sized for a hunt of at most the first, and of the second if it ends by a count of requests."""
 _JUST_BEFORE_S = 1.0
@@ -69,7 +69,7 @@ class Hunt:
     def _learn(self, hunter: hunt.Hunter, recipe: Recipe, played: Played, counts_before: dict[str, int]) -> None:
         errors = [finding for finding in self._judge.findings() if finding.severity == "error"]
         has_corruption = any(error.code == "corruption" for error in errors)
-        may_repeat = self._repeated < _REPEATED_FOR_WITNESSES and not has_corruption
+        may_repeat = self._repeated < _REPEATED_FOR_DEVIATIONS and not has_corruption
         if may_repeat and self._judge.open_question(DoesItNeedThisRound):
             self._repeated += 1
             hunter.pursue(recipe.ingredients)

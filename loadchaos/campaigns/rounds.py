@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import inf
 
 import trio
+from msgspec.structs import replace
 
 from loadchaos.actions.actions import Actions
 from loadchaos.campaigns.figures import Figures
@@ -43,6 +44,7 @@ class Rounds:
     ) -> None:
         self.target, self.history, self.pool, self.figures, self.recorder = target, history, pool, figures, recorder
         self.actions, self.idle = actions, IdleChecks(target, history, pool)
+        figures.verify = self.idle.verifier.offer
 
     async def play(self, recipe: Recipe, *, probes_cancels: bool = False, recover: bool = True) -> Played:
         """`probes_cancels`: cancel probes may follow the load."""
@@ -116,21 +118,23 @@ class Rounds:
         return profile.patience.drain or _GRACE_S
 
     async def _load(self, recipe: Recipe, number: int) -> None:
+        verifier = self.idle.verifier
+        if recipe.judged_by is None:  # A round for two servers has been marked for both.
+            recipe = replace(recipe, marks=verifier.marks_for(recipe))
         keeps_replies = self.recorder.keeps_replies or self.figures.own_checks is not None
         self.pool.begin(recipe, number, self.history.now(), keeps_replies=keeps_replies)
         # The few slots that this round leaves free are for witnesses, which are to be preempted in them.
         self.idle.late.hold("overfill-cache" in recipe.ingredients)
-        is_down, witnesses = False, self.idle.witnesses
+        is_down = False
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._scrape_gauges)
             nursery.start_soon(self.actions.follow, recipe)
             during_load.start_trials(nursery, self.target, self.history, recipe)
-            if recipe.kind in ("load", "hunt"):
-                nursery.start_soon(witnesses.send_beside_load, recipe, self.figures.total, self.figures.run.probes)
+            nursery.start_soon(verifier.send_beside_load, recipe, self.figures.total, self.figures.run.probes)
             try:
                 await self._watch_load()
                 await self.actions.close_windows()
-                await witnesses.wait_until_ended()
+                await verifier.wait_until_ended(recipe)
             except ServerDownError:
                 is_down = True  # It is raised outside the nursery, so that it is not wrapped in a group.
             nursery.cancel_scope.cancel()

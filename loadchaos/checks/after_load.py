@@ -6,7 +6,7 @@ from loadchaos.apis import promises_of
 from loadchaos.baseline.late_features import LateFeatures
 from loadchaos.checks.budget import IdleBudget
 from loadchaos.checks.cache import cache_trials
-from loadchaos.checks.computation.witness_trials import Witnesses
+from loadchaos.checks.computation.verify_trials import Verifier
 from loadchaos.checks.liveness import alive_trials, canary_trials, cancel_trials, idle_trials
 from loadchaos.checks.liveness.release import departures_of
 from loadchaos.checks.liveness.suspicions import ORPHAN
@@ -25,7 +25,7 @@ _FREQUENT_COUNT, _FREQUENT_SHARE, _PROOF_SHARE = 8, 0.3, 0.25
 """A symptom this frequent needs few controls, and may have this share of a hunt for them, whatever is spent."""
 _ROUTINE_CANARIES_S, _THOROUGH_CANARIES_S = 1.0, 5.0
 _WITNESSES_S = 20.0
-"""One step in pursuing a corruption takes at most this long, and at most a tenth of a hunt."""
+"""One step in pursuing a corruption takes at most this long, and at most a twentieth of a hunt."""
 _JUST_LEFT_S = 2.0
 """A healthy server may still count a request whose client left this lately."""
 _ROUNDS_BETWEEN_CANCEL_PROBES = 10
@@ -39,7 +39,7 @@ class IdleChecks:
         self._target, self._history, self._view = target, history, history.view
         self.budget = IdleBudget(history.now)
         self.late = LateFeatures(target, history, pool, [])
-        self.witnesses = Witnesses(target, history, pool)
+        self.verifier = Verifier(target, history, pool)
         self._findings = 0
         """How many there were when the idle server was last checked."""
         self._cancel_probes = self._probed_in_round = 0
@@ -65,7 +65,9 @@ class IdleChecks:
         if self._owes_a_check:
             with self.budget.spending():
                 await self._check(0, probes_cancels=False, is_thorough=True)
-        for question in self._questions() if self._target.profile.probes else ():
+        for question in self._history.judge.questions(self._history.now) if self._target.profile.probes else ():
+            if isinstance(question, questions.WhichIsRight):
+                await self._settle(question)
             if isinstance(question, questions.DoesItHappenAlone) and self.budget.urgent_s < inf:
                 # The finding then says that there were too few controls, if no time is left for them.
                 await self._send_controls(question, self.budget.routine_s)
@@ -112,7 +114,7 @@ class IdleChecks:
         await self._answer_questions(history.now() + max(_CONTROL_BUDGET_S, _CONTROL_SHARE * load_s))
         probed = self._cancel_probes
         if is_idle and budget.run_left_s > LAST_ROUND_S:
-            await self.witnesses.replenish(min(budget.routine_s / 2, _WITNESSES_S))
+            await self.verifier.witnesses.replenish(min(budget.routine_s / 2, _WITNESSES_S))
         if probes_cancels and is_idle:
             await self._probe_cancels()
         has_left_requests = probed < self._cancel_probes or ORPHAN in history.judge.causes
@@ -124,6 +126,7 @@ class IdleChecks:
 
     async def _answer_questions(self, deadline: float) -> None:
         target, history, budget = self._target, self._history, self.budget
+        has_settled = False
         for question in history.judge.questions(history.now):
             left_s = budget.urgent_s if _is_likely(question) else budget.routine_s
             match question:
@@ -137,15 +140,16 @@ class IdleChecks:
                     await self._send_controls(question, min(left_s, deadline - history.now()))
                 case questions.DoesItStillCache() if budget.urgent_s > 0:
                     await cache_trials.resend_prefixes(target, history, question)
-                case questions.SendMoreWitnesses():
-                    target.status.phase = "sending more test requests, since one was computed differently"
-                    await self.witnesses.follow_up(min(budget.run_s / 10, _WITNESSES_S))
-                case questions.IsItRepeatable():
-                    target.status.phase = "checking whether replies also vary with no other load"
-                    await self.witnesses.repeat_alone(question, min(budget.run_s / 10, _WITNESSES_S))
+                case questions.WhichIsRight() if left_s > 0 or budget.run_left_s <= LAST_ROUND_S or not has_settled:
+                    await self._settle(question)
+                    has_settled = True
                 case questions.DoesItFreezeOthers() if left_s > 0:
                     target.status.phase = "checking whether one request made all streams stand still"
                     await freeze_trials.send_beside_a_stream(target, history, question)
+
+    async def _settle(self, question: questions.WhichIsRight) -> None:
+        self._target.status.phase = "computing a reply again with no other load, since two computations disagree"
+        await self.verifier.settle(question, min(self.budget.run_s / 20, _WITNESSES_S))
 
     async def _send_controls(self, question: questions.DoesItHappenAlone, within_s: float) -> None:
         self._target.status.phase = f"checking whether a {question.code} finding also happens with no other load"
@@ -189,4 +193,4 @@ def _is_likely(question: questions.Question) -> bool:
     """Whether its answer may well be an error."""
     if isinstance(question, questions.DoesItHappenAlone):
         return question.count >= LEAST_COUNT or question.code == "server-error"
-    return isinstance(question, questions.DoesItFreezeOthers | questions.SendMoreWitnesses | questions.IsItRepeatable)
+    return isinstance(question, questions.DoesItFreezeOthers | questions.WhichIsRight)

@@ -2,7 +2,6 @@
 
 from loadchaos.checks.cache.misses import Cache
 from loadchaos.checks.computation.corruption import Corruption
-from loadchaos.checks.computation.streaming import Streaming
 from loadchaos.checks.liveness.alive import Liveness
 from loadchaos.checks.liveness.canaries import Canaries
 from loadchaos.checks.liveness.gaps import Gaps
@@ -41,7 +40,6 @@ def checks_of_a_model(profile: Profile) -> list[type[ServerCheck]]:
         Release,
         Logs,
         Corruption,
-        Streaming,
         NanLogits,
         Freezes,
         Soak,

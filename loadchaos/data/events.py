@@ -14,6 +14,7 @@ from loadchaos.data.histogram import Histogram
 from loadchaos.data.op import Api, Op
 from loadchaos.data.record import Gauges, RoundKind, TimeSlice
 from loadchaos.data.upstream import Attempt, Transit
+from loadchaos.data.verification import Comparison, Means, Method
 
 LogLines = list[tuple[float, str]]
 """The last lines of the server's log, each with the time at which it was read."""
@@ -617,26 +618,40 @@ class Witnessed(Event):
     """Its prompt had been sent to the same cache before."""
 
 
+class Recomputed(Event):
+    """A reply was computed a second time. The two exchanges are kept only where they are far apart."""
+
+    key: str
+    method: Method
+    comparison: Comparison
+    workload: str = ""
+    is_idle: bool = False
+    """Both computations had the server to themselves."""
+    is_other_way: bool = False
+    """One was streamed and the other was not."""
+    exchange: Exchange | None = None
+    again: Exchange | None = None
+
+
+class RepeatedAlone(Event):
+    """Two computations of a reply disagreed, and it was computed several more times with no other load."""
+
+    subject: str
+    """The key of its request, or the name of its witness."""
+    repeats: list[Exchange]
+    warm: Exchange | None = None
+    """Its request as it was, which may read the cache. The repeats are cold wherever the server lets them be."""
+
+
+class MeansLearned(Event):
+    means: Means
+
+
 class WitnessResent(Event):
     """New witnesses were each sent twice to the idle server, to see what tells of a hit of the prefix cache."""
 
     trials: list[PrefixTrial]
 
 
-class FollowUpEnded(Event):
-    """More witnesses were sent, because one had deviated."""
-
-
-class RepeatsEnded(Event):
-    """The witnesses that deviated have been repeated alone."""
-
-
 class WitnessesLeftOut(Event):
     why: str
-
-
-class SentBothWays(Event):
-    """One greedy request was sent alone several times, streamed and not."""
-
-    whole: list[Exchange]
-    streamed: list[Exchange]

@@ -9,6 +9,7 @@ from loadchaos.data.codes import CODES, Code
 from loadchaos.data.exchange import Exchange, Outcome, Row
 from loadchaos.data.excuses import Excuse
 from loadchaos.data.op import Op
+from loadchaos.data.verification import WrongToken
 
 Severity = Literal["error", "warning"]
 Confidence = Literal["certain", "control", "hint"]
@@ -85,7 +86,7 @@ class DoneAction(Struct):
 
 
 class Reference(Struct):
-    """The reply that another one should have matched."""
+    """The reply that another one should have matched, or the one that scored it: then its op has `scores_from`."""
 
     exchange: Exchange
     limit: float
@@ -96,6 +97,9 @@ class Example(Struct, omit_defaults=True):
     symptom: Symptom
     exchange: Exchange
     reference: Reference | None = None
+    wrong_token: WrongToken | None = None
+    met: tuple[str, ...] = ()
+    """What a wrongly computed request had met besides load, such as `a preemption`."""
 
 
 class Reproduction(Struct):

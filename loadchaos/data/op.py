@@ -9,8 +9,22 @@ from loadchaos.data.units import Count, Json, Seconds, Share
 from loadchaos.data.upstream import Answer
 
 Event = Literal["start", "tick", "upload", "sent", "headers", "token", "tool", "end"]
-Api = Literal["chat", "completions", "messages", "responses", "embeddings"]
-Same = Literal["", "logprobs", "sampling", "penalties", "detokenizer", "seed", "facts", "length", "text"]
+Api = Literal["chat", "completions", "messages", "responses", "embeddings", "generate"]
+WorkloadApi = Literal["chat", "completions", "messages", "responses", "embeddings"]
+Same = Literal[
+    "",
+    "logprobs",
+    "sampling",
+    "penalties",
+    "detokenizer",
+    "seed",
+    "facts",
+    "length",
+    "ending",
+    "usage",
+    "stream",
+    "text",
+]
 UNBOUNDED_TOKENS = 131_072
 """The longest that a reply is taken to be when nothing limits it."""
 
@@ -90,6 +104,10 @@ class Op(Struct, frozen=True, omit_defaults=True):
     """The step of its group whose whole prompt is the start of this one's; empty for a first turn or after an edit."""
     all_logprobs: bool = False
     """The logprobs of a long reply are kept past its first tokens, so that an answer after reasoning is compared."""
+    verify: bool = False
+    """Its reply is computed a second time, and the two are compared."""
+    scores_from: int = 0
+    """The scores of its prompt's own tokens are kept from this position on; 0 keeps none."""
     upstream: Answer | None = None
     """What the scripted upstream behind a gateway does with it."""
     action: Action | None = None

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct, field
 from loadchaos.data.action import Action
 from loadchaos.data.codes import Code
 from loadchaos.data.finding import Severity
-from loadchaos.data.op import Api, Expect, Op
+from loadchaos.data.op import Expect, Op, WorkloadApi
 from loadchaos.data.units import (
     Bytes,
     Command,
@@ -143,7 +143,7 @@ class Workload(Struct, frozen=True):
     prompt_tokens: Annotated[Span, about("The length of the filler text, in words.")] = (8, 48)
     languages: list[Language] = field(default_factory=lambda: ["english"])
     model: str = ""
-    api: Api = "chat"
+    api: WorkloadApi = "chat"
     extra: Annotated[Json, about("Merged into the body; null removes a field.")] = {}
     headers: dict[str, str] = {}
     ingredients: Annotated[
@@ -225,6 +225,14 @@ class Hunt(Struct, frozen=True):
     stop_on_first: Annotated[bool, about("End at the first error finding.")] = False
 
 
+class Verify(Struct, frozen=True):
+    """Finished replies are computed a second time, to find those that were computed wrongly."""
+
+    share: Annotated[
+        Share | None, about("Of the finished replies. The default is all that time allows in a hunt, and else 7%.")
+    ] = None
+
+
 class Patience(Struct, frozen=True):
     """Left out, each is derived from the measured baseline and the load."""
 
@@ -301,9 +309,10 @@ class Profile(Struct, frozen=True):
     ] = []
     chaos: Chaos = field(default_factory=Chaos)
     hunt: Hunt = field(default_factory=Hunt)
+    verify: Verify = Verify()
     patience: Patience = Patience()
     probes: Annotated[
-        bool, about("False leaves out feature probes, cancel probes, witnesses and the known-good requests.")
+        bool, about("False leaves out feature probes, cancel probes, verification and the known-good requests.")
     ] = True
     require: Annotated[list[Feature], about("Features that the server must enforce.")] = []
     slo: list[Slo] = []

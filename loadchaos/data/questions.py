@@ -3,9 +3,11 @@
 from msgspec import Struct
 
 from loadchaos.data.codes import Code
-from loadchaos.data.events import Silence, Witness
+from loadchaos.data.events import Silence
+from loadchaos.data.exchange import Exchange
 from loadchaos.data.finding import SentOp
 from loadchaos.data.op import Op
+from loadchaos.data.verification import Deviation
 
 
 class Question(Struct, frozen=True):
@@ -71,23 +73,18 @@ class DoesItFreezeOthers(Question, frozen=True):
     standstill_s: float
 
 
-class SendMoreWitnesses(Question, frozen=True):
-    """A witness deviated by far, but too few have to tell a fault from chance."""
+class WhichIsRight(Question, frozen=True):
+    """Two computations of a reply disagree, by more than noise explains. What does the idle server compute?"""
 
-
-class IsItRepeatable(Question, frozen=True):
-    """Too many witnesses deviated. Does the server agree with itself when they are sent alone?"""
-
-    sent: list[tuple[Witness, Op]]
+    subject: str
+    exchange: Exchange
+    again: Exchange
+    deviation: Deviation
     repeats: int
-    at_least: int
-    """So many are worth sending even if time does not allow for all."""
-    new_prompts: int = 0
-    """So many witnesses with new facts are to be sent too, to see how often the model itself gets one wrong."""
 
 
 class DoesItNeedThisRound(Question, frozen=True):
-    """A witness deviated in the last round. What made it do so may be rare outside that kind of round."""
+    """A reply deviated in the last round. What made it do so may be rare outside that kind of round."""
 
 
 class IsItALeak(Question, frozen=True):

@@ -12,6 +12,7 @@ from loadchaos.data.histogram import Histogram
 from loadchaos.data.profile import Profile
 from loadchaos.data.tally import Tally, total
 from loadchaos.data.upgrade import Upgrade
+from loadchaos.data.verification import Verified
 
 FORMAT = 3
 Verdict = Literal["pass", "fail", "inconclusive"]
@@ -222,6 +223,7 @@ class Run(Struct):
     """False if `launch` is the command as it was written, so that the values of its variables are not known."""
     tester: TesterHealth = field(default_factory=TesterHealth)
     cache: CacheUse = field(default_factory=CacheUse)
+    verified: Verified = field(default_factory=Verified)
     gateway: GatewayUse | None = None
     windows: list[Window] = []
     excused: dict[str, int] = {}

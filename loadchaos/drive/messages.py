@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from loadchaos.data.address import Address
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.events import Ended, Headway, Paused, Sent, UpstreamCounted
-from loadchaos.data.exchange import Exchange
+from loadchaos.data.exchange import Exchange, Reply
 from loadchaos.data.histogram import Histogram
 from loadchaos.data.op import Op
 from loadchaos.data.tally import Tally
@@ -144,6 +144,8 @@ class Batch(Struct, tag=True, omit_defaults=True):
     last_output: float = 0.0
     samples: list[Exchange] = []
     """A few healthy exchanges."""
+    to_verify: dict[str, Reply] = {}
+    """By their keys, the finished replies that are to be computed again, with all of their ids and logprobs."""
     troubles: dict[str, int] = {}
     """Failures that are not the server's fault, counted by their words."""
     resent: int = 0

@@ -3,7 +3,10 @@
 import time
 from collections import Counter, defaultdict
 
+from msgspec.structs import replace
+
 from loadchaos.apis.cost import cost_of
+from loadchaos.apis.logprobs import ALL_LOGPROBS, MAX_LOGPROBS
 from loadchaos.data import histogram
 from loadchaos.data.events import Ended, Headway, Response, Sent
 from loadchaos.data.exchange import Exchange, Row
@@ -88,12 +91,14 @@ class Meter:
             self._examples[kind := (symptom.code, symptom.cause, symptom.confidence)] += 1
             is_evidence |= self._examples[kind] <= _EXAMPLES
         if is_evidence or self._keeps_replies:
-            ended.response = Response.of(exchange, raw=is_evidence)
+            ended.response = Response.of(_as_stored(exchange), raw=is_evidence)
+        if exchange.op.verify and row.outcome == "completed" and exchange.reply.choices and not _is_faulty(judgement):
+            self.batch.to_verify[row.key] = exchange.reply
         if is_evidence and exchange.op.expect.same:
             ended.twin = twin
         if row.judged and not row.flagged and self._samples < _SAMPLES:
             self._samples += 1
-            self.batch.samples.append(exchange)
+            self.batch.samples.append(_as_stored(exchange))
 
     def take(self, moving: list[Headway] | None) -> Batch:
         batch, self.batch = self.batch, Batch(0)
@@ -106,3 +111,18 @@ class Meter:
         batch.at, batch.moving, batch.last_output = self.now(), moving, self.last_output - self.origin
         batch.cpu_s, self._cpu_s = cpu_s - self._cpu_s, cpu_s
         return batch
+
+
+def _is_faulty(judgement: Judgement) -> bool:
+    """Such a reply is a finding as it is, and would only show the same fault a second way."""
+    return any(symptom.confidence == "certain" for symptom in judgement.symptoms)
+
+
+def _as_stored(exchange: Exchange) -> Exchange:
+    """Without what was kept only to verify it."""
+    reply = exchange.reply
+    if not (exchange.op.verify or reply.prompt_ids):
+        return exchange
+    most = ALL_LOGPROBS if exchange.op.all_logprobs else MAX_LOGPROBS
+    choices = {index: replace(choice, logprobs=choice.logprobs[:most]) for index, choice in reply.choices.items()}
+    return replace(exchange, reply=replace(reply, choices=choices, prompt_ids=[]))

@@ -15,6 +15,8 @@ def most_tokens(op: Op, promises: Promises, baseline: Baseline) -> int:
     if baseline.context:
         of_choice = min(of_choice, baseline.context)
     tokens = promises.choices * of_choice + baseline.reasoning_tokens
+    if op.scores_from:
+        tokens += baseline.context or UNBOUNDED_TOKENS  # Each token of its prompt comes back with its scores.
     if promises.echo:
         tokens += promises.choices // promises.prompts * apis.prompt_tokens(op)
     return tokens

@@ -49,7 +49,8 @@ class OpenRequest:
         self._meter, self._token_limit = meter, token_limit
         self._assembler = decoder_for(op.api, streamed=self.streamed, token_limit=token_limit)
         self._assembler.choices_due, self._assembler.may_think_past_limit = promises.choices, row.probe
-        if op.all_logprobs:
+        self._assembler.scores_from = op.scores_from
+        if op.all_logprobs or op.verify:
             self._assembler.most_logprobs = ALL_LOGPROBS
         self._waiters: list[tuple[Event, int, Callable[[], object]]] = []
         self._happened: set[Event] = set()

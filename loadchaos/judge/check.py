@@ -18,6 +18,7 @@ from loadchaos.data.excuses import Excuse
 from loadchaos.data.finding import DoneAction, Finding, Key, Reference, SentOp, Severity, Symptom
 from loadchaos.data.questions import Question
 from loadchaos.data.record import CacheUse, Capacity, GatewayUse, StageUse
+from loadchaos.data.verification import Verified, WrongToken
 from loadchaos.judge.rates import Kind
 from loadchaos.judge.view import View
 
@@ -44,6 +45,8 @@ class Occurrence:
     """None stands for the requests that led up to `at`."""
     log: str = ""
     reference: Reference | None = None
+    wrong_token: WrongToken | None = None
+    met: tuple[str, ...] = ()
     control: str = ""
     """What a control has shown of it, in words."""
     more: Counter[Kind] | None = None
@@ -143,6 +146,7 @@ class Measurements:
     """The figures that checks gather on their way, for the reports and the campaigns."""
 
     cache: CacheUse = field(default_factory=CacheUse)
+    verified: Verified = field(default_factory=Verified)
     gateway: GatewayUse | None = None
     stages: list[StageUse] = field(default_factory=list)
     capacity: Capacity | None = None

@@ -1,9 +1,7 @@
 """How far a reply is from a reference reply to the same request: exchanges in the form that relations take."""
 
-from collections.abc import Sequence
-
 from loadchaos.apis.logprobs import ALL_LOGPROBS, MAX_LOGPROBS
-from loadchaos.data.exchange import Choice, Exchange
+from loadchaos.data.exchange import Choice, Exchange, Logprob
 from loadchaos.data.op import Op
 from loadchaos.judge import relations
 from loadchaos.judge.pair import Output, Pair, Token, token_of, trimmed
@@ -11,15 +9,16 @@ from loadchaos.judge.pair import Output, Pair, Token, token_of, trimmed
 
 def kept_logprobs(op: Op) -> int:
     """The most tokens of this op's reply whose logprobs are kept."""
-    return ALL_LOGPROBS if op.all_logprobs else MAX_LOGPROBS
+    return ALL_LOGPROBS if op.all_logprobs or op.verify else MAX_LOGPROBS
+
+
+def tokens_of(entries: list[Logprob]) -> list[Token]:
+    return [token_of(entry.token, entry.logprob, [(top.token, top.logprob) for top in entry.top]) for entry in entries]
 
 
 def output_of(exchange: Exchange) -> Output:
     choice, row, usage = exchange.reply.first, exchange.row, exchange.reply.usage
-    logprobs = [
-        token_of(entry.token, entry.logprob, [(top.token, top.logprob) for top in entry.top])
-        for entry in choice.logprobs
-    ]
+    logprobs = tokens_of(choice.logprobs)
     return Output(
         reasoning=choice.reasoning,
         content=choice.content,
@@ -33,6 +32,8 @@ def output_of(exchange: Exchange) -> Output:
         logprobs=logprobs,
         is_capped=len(logprobs) >= kept_logprobs(exchange.op),
         is_answer_cut=choice.finish == "length" and not choice.reached_answer,
+        token_ids=choice.token_ids,
+        cached_tokens=row.cached_tokens or 0,
     )
 
 
@@ -47,19 +48,3 @@ def text_of(choice: Choice) -> tuple[str, str]:
 
 def first_not_greedy(exchange: Exchange) -> Token | None:
     return relations.first_not_greedy(output_of(exchange))
-
-
-def common_length(one: Sequence[str], other: Sequence[str]) -> int:
-    """The length of the start that two texts, or two lists of words, share."""
-    for place, (ours, theirs) in enumerate(zip(one, other, strict=False)):
-        if ours != theirs:
-            return place
-    return min(len(one), len(other))
-
-
-def words_in_common(reference: Exchange, exchange: Exchange) -> int:
-    """How many words agree before two replies part. Where the reasoning is the same, only the answer's are counted."""
-    for old, new in zip(text_of(reference.reply.first), text_of(exchange.reply.first), strict=True):
-        if old != new:
-            return common_length(old.split(), new.split())
-    return 0

@@ -74,7 +74,10 @@ class Entry:
     def add_example(self, occurrence: Occurrence) -> None:
         examples = self.finding.examples
         if occurrence.exchange and len(examples) < EXAMPLES:
-            examples.append(Example(occurrence.symptom, _trimmed(occurrence.exchange), occurrence.reference))
+            shown = _trimmed(occurrence.exchange)
+            examples.append(
+                Example(occurrence.symptom, shown, occurrence.reference, occurrence.wrong_token, occurrence.met)
+            )
 
     def _add_request(self, occurrence: Occurrence, request: SentOp, replicas: Container[str]) -> None:
         finding, row = self.finding, request.row

@@ -154,7 +154,7 @@ class Judge:
             run.allowed_losses[outcome] = run.allowed_losses.get(outcome, 0) + count
         run.tester = replace(view.tester, workers=run.tester.workers, warnings=measured.tester_warnings)
         run.pairs = [pair for pair in run.pairs if measured.unreached.isdisjoint(pair)]
-        run.cache, run.gateway = measured.cache, measured.gateway
+        run.cache, run.gateway, run.verified = measured.cache, measured.gateway, measured.verified
         run.stages, run.capacity = measured.stages, measured.capacity
 
     def _from_all(self, ask: Callable[[ServerCheck], Iterable[T]]) -> list[T]:

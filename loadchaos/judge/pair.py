@@ -6,12 +6,13 @@ therefore a plain form of a reply, which both loadchaos (`deviation.py`) and the
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import zip_longest
 from typing import NamedTuple
 
-_LIKELY = -3.0
+LIKELY = -3.0
 """Only tokens above this logprob, a chance of 5%, and the top one are compared. Rarer ones are far noisier."""
 _SURE = -0.05
 """A token above this logprob has a chance of 95%, so no other token of the same spelling can have taken its place."""
@@ -66,6 +67,14 @@ class Output:
     """The reply may go on past the last logprob that was kept."""
     is_answer_cut: bool = False
     """The reasoning left too little room for an answer."""
+    token_ids: list[int] = field(default_factory=list)
+    cached_tokens: int = 0
+
+    @cached_property
+    def parts(self) -> list[str]:
+        """All that it says, in the order in which a model writes it."""
+        calls = [text for name, arguments in self.calls for text in (name, arguments)]
+        return [*self.texts, trimmed(self.refusal), *calls]
 
     @property
     def texts(self) -> tuple[str, str]:
@@ -101,6 +110,10 @@ class Pair:
     """What the answer must repeat from the prompt."""
     blanks_count: bool = False
     """Whether texts that differ only in blanks or think tags are different. A stream may frame a text otherwise."""
+    counts_cached: bool = True
+    """Whether `prompt_tokens` is the same with a cache hit as without."""
+    hides_tokens: bool = False
+    """Whether tokens may be counted that no text shows."""
 
     def aligned(self) -> Iterator[tuple[Token, Token]]:
         """After a token that differs, or that may differ though it is spelled alike, the two continue other texts."""
@@ -120,6 +133,8 @@ class Pair:
             # With speculative decoding, some servers list no alternatives for a drafted token.
             if old.top and new.top:
                 shifts[position] = max(*_changes(old.top, new.top), *_changes(new.top, old.top))
+            elif old.text == new.text and old.logprob and new.logprob and not old.is_ambiguous:
+                shifts[position] = abs(old.logprob - new.logprob)
         return shifts
 
     @property
@@ -134,17 +149,55 @@ class Pair:
 
     @property
     def same_tokens(self) -> bool | None:
-        """None when the logprobs do not spell out both replies."""
+        """None when neither ids nor logprobs spell out both replies."""
+        if self.reference.token_ids and self.reply.token_ids:
+            return self.reference.token_ids == self.reply.token_ids
         old, new = self.reference.usable_logprobs, self.reply.usable_logprobs
         if not old or not new or self.reference.is_capped or self.reply.is_capped:
             return None
-        if any(token.is_ambiguous for token in old + new):
-            return None
-        return [token.text for token in old] == [token.text for token in new]
+        if [token.text for token in old] != [token.text for token in new]:
+            return False
+        # The token that ends a reply often has no spelling.
+        unsure = [token for token in old[:-1] + new[:-1] if token.is_ambiguous and not token.is_sure]
+        return None if unsure or "\ufffd" in old[-1].text else True
 
     @property
     def same_text(self) -> bool:
-        return self.reference.texts == self.reply.texts
+        return self.reference.parts == self.reply.parts
+
+    @property
+    def words_in_common(self) -> int:
+        """How many agree before the two part. Where the reasoning is the same, only the answer's are counted."""
+        for old, new in zip_longest(self.reference.parts, self.reply.parts, fillvalue=""):
+            if old != new:
+                return common_length(old.split(), new.split())
+        return len(" ".join(self.reply.parts).split())
+
+    @property
+    def first_other_word(self) -> str:
+        """The reply's first word that the reference lacks at that place; empty if the reply ends there."""
+        for old, new in zip_longest(self.reference.parts, self.reply.parts, fillvalue=""):
+            if old != new:
+                return "".join(new.split()[self.words_in_common :][:1])
+        return ""
+
+    @cached_property
+    def parting(self) -> tuple[int, float] | None:
+        """The position at which the reply goes another way, and how far the reference's token leads the reply's.
+
+        Only the reference needs logprobs. A token that it does not list is at most as likely as its last.
+        """
+        tokens = self.reference.usable_logprobs
+        spelled, start = "".join(token.text for token in tokens), 0
+        for old, new in zip_longest(self.reference.parts, self.reply.parts, fillvalue=""):
+            if old == new:
+                start = max(start, spelled.find(old, start) + len(old))
+                continue
+            start = spelled.find(old, start) if old else -1
+            if start < 0:
+                return None
+            return _lead_at(tokens, spelled[:start] + new, start + common_length(old, new))
+        return None
 
     @property
     def same_reasoning(self) -> bool:
@@ -159,10 +212,38 @@ class Pair:
         return len(compared.strip()) > len(trimmed(self.reference.reasoning))
 
 
+def common_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """The length of the start that two texts, or two lists, share."""
+    for place, (ours, theirs) in enumerate(zip(one, other)):  # noqa: B905
+        if ours != theirs:
+            return place
+    return min(len(one), len(other))
+
+
+def _lead_at(tokens: list[Token], other_text: str, offset: int) -> tuple[int, float] | None:
+    """`other_text` is what these tokens spell, up to the offset."""
+    start = 0
+    for position, token in enumerate(tokens):
+        if start + len(token.text) > offset:
+            if token.is_ambiguous or token.logprob is None or not token.top:
+                return None
+            rest = other_text[start:]
+            # Blanks may have been trimmed, and a part of a character or a control token may stand for anything.
+            fitting = [
+                logprob
+                for text, logprob in token.top.items()
+                if text != token.text
+                and (rest.strip().startswith(text.strip()) or not rest.strip() or "\ufffd" in text or text[:1] in "<[")
+            ]
+            return position, max(0.0, token.logprob - max(fitting, default=min(token.top.values())))
+        start += len(token.text)
+    return None
+
+
 def _changes(ours: dict[str, float], theirs: dict[str, float]) -> Iterator[float]:
     best, lowest = max(ours.values()), min(theirs.values())
     for text, logprob in ours.items():
-        if logprob <= _LIKELY and logprob != best:
+        if logprob <= LIKELY and logprob != best:
             continue
         if text in theirs:
             yield abs(logprob - theirs[text])

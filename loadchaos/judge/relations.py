@@ -1,12 +1,11 @@
 """The table of relations: each way to hold a reply against a reference, written once.
 
 A relation is a function of a `Pair`. It returns what it saw if the reply breaks the relation, `HOLDS` if the reply
-keeps it, and None if this pair cannot tell. `expect.same`, the witnesses, the check of streams and the standalone
+keeps it, and None if this pair cannot tell. `expect.same`, the verification of replies and the standalone
 script all call these functions, and differ only in how they come by a reference.
 
-To add a relation, write one function under `@relation`. The witnesses then use it, and its findings can be shrunk once
-its name is in `data.op.Same`, which also offers it to scripts. The order matters: where a witness breaks several
-relations, the first explains the others.
+To add a relation, write one function under `@relation`, and call it in `checks/computation/comparison.py`. Its findings
+can be shrunk once its name is in `data.op.Same`, which also offers it to scripts.
 
 The standalone script gets a copy of the relation that it needs, with whatever that refers to. So only Python 3.9, its
 standard library and `pair.py` may be used.
@@ -21,11 +20,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from loadchaos.judge.pair import Output, Pair, Token
+from loadchaos.judge.pair import Output, Pair, Token, common_length
 
 HOLDS = ""
 """What a relation returns for a reply that keeps it."""
-_TIE = 0.05
+TIE = 0.05
 """A greedy token may be this far below the top one, since the listed logprobs are rounded apart from the sampling."""
 _RARE_TOKEN_NOISE = 4
 """A rare token's logprob may move this many times as far as those of the likely tokens."""
@@ -33,10 +32,13 @@ _COUNT_SLACK = 2
 """Servers differ on whether a token that ends a reply, or a cut character, is counted."""
 _NOISELESS = 0.01
 """With logprobs this close, noise changes a seeded reply of 20 tokens in well under one case in ten."""
-_FRAMING = re.compile(r"\s+|</?think>|\[/?THINK\]")
+_FRAMING = re.compile(r"\s+|</?think>|\[/?THINK\]|\ufffd")
 _FACT = re.compile(r"\d{3,}|[^\x00-\x7f\s]{2,}")
 """What a model cannot guess, and so must read from its prompt: a number, or a word in another script."""
-_QUOTED_CHARS = 160
+_NEVER = 1e-11
+"""No noise breaks such a relation, so that once is enough, however many replies were compared."""
+_WORDS_AFTER_A_HOLE = 8
+_QUOTED_CHARS, _QUOTED_BEFORE = 160, 60
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ def same_penalties(pair: Pair) -> str | None:
             break
         if old.text != new.text:
             from_a_tie = abs(math.remainder(old.logprob - new.logprob, pair.penalty))
-            if from_a_tie > _TIE + _RARE_TOKEN_NOISE * pair.shift:
+            if from_a_tie > TIE + _RARE_TOKEN_NOISE * pair.shift:
                 return _changed_text(pair)
             break
     return HOLDS
@@ -121,11 +123,13 @@ def same_penalties(pair: Pair) -> str | None:
     "length",
     "Replies are cut at another length than their limit",
     "Replies that one limit cuts have one length.",
-    tolerated=0.002,
+    tolerated=1e-5,
     needs_greedy=False,
 )
 def same_length(pair: Pair) -> str | None:
-    if any(output.finish != "length" or output.is_estimated for output in (pair.reference, pair.reply)):
+    if pair.hides_tokens or any(
+        output.finish != "length" or output.is_estimated for output in (pair.reference, pair.reply)
+    ):
         return None
     if abs(pair.reference.tokens - pair.reply.tokens) <= _COUNT_SLACK:
         return HOLDS
@@ -133,12 +137,55 @@ def same_length(pair: Pair) -> str | None:
 
 
 @relation(
-    "detokenizer", "The same tokens come out as another text", "The text follows from the tokens.", tolerated=0.005
+    "detokenizer", "The same tokens come out as another text", "The text follows from the tokens.", tolerated=_NEVER
 )
 def same_spelling(pair: Pair) -> str | None:
-    if not pair.same_tokens:
+    if pair.same_tokens is False:
         return None
-    return _changed_text(pair)
+    old, new = _compared_parts(pair)
+    if old == new:
+        return HOLDS if any(old) else None
+    if pair.same_tokens or _lacks_words(pair):
+        return both_texts(pair)
+    return None
+
+
+@relation("ending", "The same reply ends in two ways", "`finish_reason` follows from the tokens.", tolerated=_NEVER)
+def same_ending(pair: Pair) -> str | None:
+    old, new = pair.reference, pair.reply
+    # A blank in place of the end token, just at the limit, would give the same trimmed text and another ending.
+    is_same_untrimmed = (old.reasoning, old.content, old.calls) == (new.reasoning, new.content, new.calls)
+    is_one_generation = pair.same_tokens or (pair.same_tokens is None and is_same_untrimmed and not pair.hides_tokens)
+    if not is_one_generation or old.tokens != new.tokens or (old.calls and not pair.blanks_count):
+        return None
+    if old.finish == new.finish:
+        return HOLDS
+    return f"`{new.finish}`, and `{old.finish}` in the reference, after the same {new.tokens} tokens"
+
+
+@relation("usage", "The same request is counted in two ways", "`usage` follows from the tokens.", tolerated=_NEVER)
+def same_usage(pair: Pair) -> str | None:
+    old, new = pair.reference, pair.reply
+    if old.is_estimated or new.is_estimated:
+        return None
+    gap = new.prompt_tokens - old.prompt_tokens
+    # Some servers leave the tokens that came from the cache out of the count.
+    if pair.counts_cached and min(abs(gap), abs(gap + new.cached_tokens - old.cached_tokens)) > _COUNT_SLACK:
+        return f"{new.prompt_tokens} prompt tokens, and {old.prompt_tokens} in the reference"
+    is_one_generation = pair.same_tokens or (pair.same_tokens is None and pair.same_text and not pair.hides_tokens)
+    if is_one_generation and abs(new.tokens - old.tokens) > _COUNT_SLACK:
+        return f"{new.tokens} tokens counted, and {old.tokens} for the same reply in the reference"
+    return HOLDS
+
+
+@relation(
+    "stream",
+    "A streamed reply differs from the whole one",
+    "Streaming changes only how a reply is sent.",
+    tolerated=None,
+)
+def same_both_ways(pair: Pair) -> str | None:
+    return same_text.compare(pair)
 
 
 @relation(
@@ -163,7 +210,7 @@ def same_facts(pair: Pair) -> str | None:
     "seed",
     "Seeded requests sample differently",
     "One seed and the same logprobs give the same tokens.",
-    tolerated=0.08,
+    tolerated=0.01,
     needs_greedy=False,
 )
 def same_draws(pair: Pair) -> str | None:
@@ -179,17 +226,15 @@ def same_draws(pair: Pair) -> str | None:
     tolerated=None,
 )
 def same_text(pair: Pair) -> str | None:
-    if pair.blanks_count:
-        old, new = list(pair.reference.texts), list(pair.reply.texts)
-    else:
-        old, new = _unframed(pair.reference), _unframed(pair.reply)
+    old, new = _compared_parts(pair)
     if not any(old):
         return None
     if old == new:
         return HOLDS
-    return _both_texts(pair)
+    return both_texts(pair)
 
 
+STREAM = same_both_ways
 COMPUTED_WRONGLY = (same_logprobs, same_facts, same_text)
 """These show the same faults, each where the ones before it cannot be read. Only they show a wrong answer."""
 
@@ -197,7 +242,7 @@ COMPUTED_WRONGLY = (same_logprobs, same_facts, same_text)
 def first_not_greedy(output: Output) -> Token | None:
     """The first token that was chosen though another was clearly likelier."""
     for token in output.logprobs:
-        if token.top and token.logprob is not None and max(token.top.values()) - token.logprob > _TIE:
+        if token.top and token.logprob is not None and max(token.top.values()) - token.logprob > TIE:
             return token
     return None
 
@@ -208,22 +253,55 @@ def facts_recalled(reference: Output, body: Any) -> tuple[str, ...]:
     return tuple(fact for fact in _FACT.findall(reference.content) if fact in prompt)
 
 
+def _compared_parts(pair: Pair) -> tuple[list[str], list[str]]:
+    if pair.blanks_count:
+        return pair.reference.parts, pair.reply.parts
+    return _unframed(pair.reference), _unframed(pair.reply)
+
+
+def _lacks_words(pair: Pair) -> bool:
+    """Whether one text is the other with a run of words cut out, for the same count of tokens. No near tie does that."""
+    old, new = pair.reference, pair.reply
+    if old.is_estimated or new.is_estimated or (old.tokens, old.finish) != (new.tokens, new.finish):
+        return False
+    differing = [(one.split(), other.split()) for one, other in zip(old.parts, new.parts) if one != other]  # noqa: B905
+    if len(differing) != 1 or pair.hides_tokens:
+        return False
+    shorter, longer = sorted(differing[0], key=len)
+    start, missing = common_length(shorter, longer), len(longer) - len(shorter)
+    if not missing or shorter[start:] != longer[start + missing :]:
+        return False
+    # One word may have taken the place of a blank or of an invisible token, and then the rest would seldom agree.
+    return missing > 1 or len(shorter) - start >= _WORDS_AFTER_A_HOLE or old.reasoning != new.reasoning
+
+
 def _unframed(output: Output) -> list[str]:
-    parts = [_FRAMING.sub("", text) for text in output.texts]
+    parts = [_FRAMING.sub("", _unescaped(text)) for text in output.parts]
     # In a reply that was cut while the model reasoned, servers differ on which field that text belongs in.
     if output.finish == "length":
         return ["".join(parts)]
     return parts
 
 
+def _unescaped(text: str) -> str:
+    """A parser may write a call's arguments anew."""
+    try:
+        return json.dumps(json.loads(text), ensure_ascii=False, sort_keys=True) if text[:1] == "{" else text
+    except (ValueError, RecursionError):
+        return text
+
+
 def _changed_text(pair: Pair) -> str:
-    return HOLDS if pair.same_text else _both_texts(pair)
+    return HOLDS if pair.same_text else both_texts(pair)
 
 
-def _both_texts(pair: Pair) -> str:
-    """Reasoning that the two have in common is left out, so that the quotations reach the difference."""
-    start = 1 if pair.same_reasoning else 0
-    new, old = ("".join(output.texts[start:]) for output in (pair.reply, pair.reference))
+def both_texts(pair: Pair) -> str:
+    """Most of what the two have in common is left out, so that the quotations reach the difference."""
+    first = 1 if pair.same_reasoning else 0
+    new, old = (" ".join(filter(None, output.parts[first:])) for output in (pair.reply, pair.reference))
+    start = common_length(new, old) - _QUOTED_BEFORE
+    if start > 0:
+        new, old = "…" + new[start:], "…" + old[start:]
     return f"{_quoted(new)}, against {_quoted(old)} in the reference"
 
 

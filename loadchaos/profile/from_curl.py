@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loadchaos.apis import APIS, api_of, path_of, with_model
+from loadchaos.apis import APIS, FOR_WORKLOADS, api_of, path_of, with_model
 from loadchaos.data.credentials import looks_secret, without_scheme
 from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Cue, Op
@@ -24,7 +24,7 @@ _DATA = ("data", "data-raw", "data-binary", "data-ascii", "json")
 _AS_HEADER = {"cookie": "Cookie", "user-agent": "User-Agent"}
 _NOT_IMPORTED = ("cacert", "cert", "key", "proxy", "resolve", "config", "x", "E", "K")
 _AUTOMATIC_HEADERS = re.compile(r"content-(type|length)|accept(-encoding)?|connection|transfer-encoding|expect")
-_APIS_BY_PATH = {path_of(api).removeprefix("/v1"): api for api in APIS}
+_APIS_BY_PATH = {path_of(api).removeprefix("/v1"): api for api in FOR_WORKLOADS}
 _ENDPOINT = re.compile(rf"(?P<root>.*?)(?P<version>/v1)?(?P<path>{'|'.join(_APIS_BY_PATH)})/?(?P<query>\?.*)?")
 _MOST_STEPS = 2000
 _SAFETY_TIMEOUT_S = 30.0

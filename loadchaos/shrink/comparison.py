@@ -22,6 +22,8 @@ REFERENCE = "reference"
 _COPIES = 4
 _NEAREST = 3
 _LONGEST_PAUSE_S = 0.2
+_TAIL = ((1, 0.015), (2, 0.003), (4, 0.0006))
+"""Noise has rare large jumps. Of healthy replies, these shares may pass these multiples of the limit."""
 _TEXT_NOISE, _MOST_NOISE = 0.3, 0.5
 """Batching alone may change a healthy server's text this often, so only a text that nearly always changes counts."""
 
@@ -152,8 +154,8 @@ def _limit(finding: Finding) -> tuple[float, float]:
     compared = [(each.reference, each.exchange) for each in finding.examples if each.reference]
     limit = max((reference.limit for reference, _ in compared), default=0) or noise.LEAST_LIMIT
     seen = median([deviation(reference.exchange, exchange).shift or 0 for reference, exchange in compared] or [0])
-    times = min(noise.TAIL[-1][0], max(1, seen / 2 / limit))
-    return float(f"{times * limit:.3g}"), min(share for multiple, share in noise.TAIL if multiple <= times)
+    times = min(_TAIL[-1][0], max(1, seen / 2 / limit))
+    return float(f"{times * limit:.3g}"), min(share for multiple, share in _TAIL if multiple <= times)
 
 
 def _share_of(same: Same) -> float:

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from loadchaos.data.baseline import SUPPORT_RANK, Baseline, Dialect, Feature
 from loadchaos.data.profile import Load, Target
+from loadchaos.data.verification import Marks, Means
 from loadchaos.traffic import schedule
 from loadchaos.traffic.recipe import Recipe
 
@@ -27,6 +28,14 @@ def common(one: Baseline, other: Baseline) -> Baseline:
     lora_ids = [each for each in one.lora_ids if each in other.lora_ids]
     dialects = {api: _stricter(one.dialect_on(api), other.dialect_on(api)) for api in one.dialects | other.dialects}
     return replace(one, features=features, adapters=adapters, lora_ids=lora_ids, dialects=dialects, **sizes, **waits)
+
+
+def common_marks(one: Marks, other: Marks) -> Marks:
+    """Both servers get the same bodies, so these ask only for what both give in the same way."""
+    share = min(one.share, other.share)
+    if (one.means.id_fields, one.means.streams_ids) == (other.means.id_fields, other.means.streams_ids):
+        return Marks(share, replace(one.means, logprobs=one.means.logprobs and other.means.logprobs))
+    return Marks(share, Means(logprobs=one.means.logprobs and other.means.logprobs))
 
 
 def _stricter(one: Dialect, other: Dialect) -> Dialect:

@@ -41,6 +41,7 @@ from loadchaos.traffic.ingredients.modifiers import modify
 from loadchaos.traffic.ingredients.pairs import ACROSS_SALTS, CUT_ANSWER, Pair, cut_inside, without
 from loadchaos.traffic.inputs.in_use import requests_file
 from loadchaos.traffic.known import adapted, has_plain_dialect
+from loadchaos.traffic.marks import marked
 from loadchaos.traffic.models import listed_model
 from loadchaos.traffic.recipe import Recipe
 from loadchaos.traffic.sizes import room_of, sweep_levels
@@ -143,6 +144,7 @@ def session(recipe: Recipe, index: int) -> sessions.Steps | None:
         draft.request.streamed = _is_streamed(workload, rng)
         op = _op(recipe, draft, "")
         op = replace(op, tags=tuple(dict.fromkeys(("session", *op.tags))))
+        (op,) = _marked(recipe, workload, index, [op])
         return adapted(op, recipe.baseline, _users_fields(recipe, workload, index))
 
     draft = _draft(recipe, workload, index, rng, drawn)
@@ -151,12 +153,20 @@ def session(recipe: Recipe, index: int) -> sessions.Steps | None:
 
 def group(recipe: Recipe, index: int) -> list[Op]:
     """Of a session, only the first request is known before any reply."""
-    ops = _group(recipe, index)
+    workload, pairing = _shape(recipe, index)
+    if workload.kind == "session" and (steps := session(recipe, index)):
+        return next(steps)
+    ops = _marked(recipe, workload, index, _group(recipe, workload, pairing, index))
     if has_plain_dialect(recipe.baseline):
         return ops
-    workload, _ = _shape(recipe, index)
     users_fields = _users_fields(recipe, workload, index)
     return [adapted(op, recipe.baseline, users_fields) for op in ops]
+
+
+def _marked(recipe: Recipe, workload: Workload, index: int, ops: list[Op]) -> list[Op]:
+    if not recipe.marks.share:
+        return ops
+    return marked(ops, recipe.marks, _mix(recipe, index, 4) / 2**64, is_users=workload.kind == "custom")
 
 
 def _users_fields(recipe: Recipe, workload: Workload, index: int) -> Json:
@@ -182,10 +192,7 @@ def _is_streamed(workload: Workload, rng: Random) -> bool:
     return rng.random() < (_DEFAULT_STREAM_SHARE if workload.stream is None else workload.stream)
 
 
-def _group(recipe: Recipe, index: int) -> list[Op]:
-    workload, pairing = _shape(recipe, index)
-    if workload.kind == "session" and (steps := session(recipe, index)):
-        return next(steps)
+def _group(recipe: Recipe, workload: Workload, pairing: str, index: int) -> list[Op]:
     rng = Random(_mix(recipe, index, 2))
     drawn = _drawn(recipe, workload, index, rng, pairing)
     draft = _draft(recipe, workload, index, rng, drawn)

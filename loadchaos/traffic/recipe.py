@@ -8,6 +8,7 @@ from loadchaos.data.op import Api
 from loadchaos.data.profile import Chaos, Load, Profile, Script, Workload
 from loadchaos.data.record import RoundKind
 from loadchaos.data.units import Json
+from loadchaos.data.verification import Marks
 from loadchaos.traffic.ingredients import INGREDIENTS
 from loadchaos.traffic.sizes import Sizes, steady_sizes
 
@@ -45,6 +46,7 @@ class Recipe(Struct, frozen=True):
     """How long a gateway may take to pass a request on. A client that leaves sooner tests no cancel."""
     is_even: bool = False
     """Workloads and cancels come at even intervals, so that even a short round holds the profile's mix."""
+    marks: Marks = Marks()
 
     def chaos_of(self, index: int) -> Chaos:
         """That of the group with this index."""

@@ -36,20 +36,18 @@ _USUAL_BLOCK, _LEAST_PROMPT, _LARGEST_PROMPT = 16, 96, 2200
 _SPANNING_EVERY = 4
 _PREFILL_S = 1.0
 """A prompt spans three blocks if the server prefills them in this time, and otherwise only one and a half."""
-Kind = Literal["facts", "long", "seeded", "script", "penalized"]
+Kind = Literal["facts", "long", "penalized"]
 _KINDS: tuple[tuple[Kind, Kind, Kind], ...] = (
     ("facts", "facts", "long"),
     ("penalized", "penalized", "penalized"),
     ("facts", "facts", "long"),
     ("facts", "facts", "facts"),
-    ("facts", "script", "long"),
     ("facts", "facts", "facts"),
-    ("script", "script", "long"),
-    ("seeded", "seeded", "seeded"),
+    ("facts", "facts", "long"),
 )
-"""Of the members of each family in turn. Each kind has at least the three prompts that a finding needs."""
+"""Of the members of each family in turn."""
 FAMILIES, _LARGE_FAMILY = len(_KINDS), 3
-_INGREDIENTS = {"script": "multibyte", "seeded": "seed", "long": "long-output", "penalized": "penalties"}
+_INGREDIENTS = {"long": "long-output", "penalized": "penalties"}
 """A kind of witness is left out if `hunt.exclude` names its ingredient."""
 _NAMES = (
     "harbor", "garden", "bridge", "castle", "forest", "market", "museum", "island", "valley", "station", "tunnel",
@@ -94,6 +92,8 @@ class Options(Struct, frozen=True):
     streams_logprobs: bool = True
     """False if a stream leaves out the logprobs of tokens that a parser drops, and a whole reply has them."""
     thinking: Thinking | None = None
+    counts_cached: bool = True
+    """`prompt_tokens` is the same with a cache hit as without."""
 
     @property
     def usual_reasoning(self) -> Reasoning:
@@ -242,13 +242,6 @@ class Family:
             # The task calls for repeats, so the reply changes if it loses its penalties or gets a neighbour's.
             question, facts = f"Say the {self._names[asked[0]]} code ten times.", ()
             request.penalty = PENALTY
-        elif kind == "seeded":
-            question, facts = "Tell a story about these places.", ()
-            request.temperature, request.seed = 0.9, rng.randrange(1, 10**6)
-        elif kind == "script":
-            known = " ".join(text.filler(rng, 6, language) for language in rng.sample(text.MULTIBYTE, 3))
-            question, facts, limit = f"Repeat exactly this: {known}", (known,), 2 * _ANSWER_TOKENS
-            request.streamed = True
         if options.thinking and reasoning == "off":
             request.extra = options.thinking.switch
         elif options.thinking and reasoning == "whole":
@@ -272,7 +265,5 @@ class Family:
         if _INGREDIENTS.get(kind) in self._caps.exclude:
             return "facts"
         if kind == "penalized" and (baseline.refuses("penalties") or not options.logprobs):
-            return "facts"
-        if kind == "seeded" and "seed" in baseline.dialect.fixed:
             return "facts"
         return kind

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 from loadchaos import apis
 from loadchaos.checks.cache.cache_trials import PrefixSender, measure_cache, shares_prefixes
 from loadchaos.checks.cache.hits import SOME_SHARE, hit, hit_source
-from loadchaos.checks.computation.reference_trials import References
-from loadchaos.checks.computation.witness_conditions import source_of_hits
+from loadchaos.checks.computation.conditions import source_of_hits
+from loadchaos.checks.computation.reference_trials import WitnessSender
 from loadchaos.data.events import PrefixTrial, Witness, WitnessResent
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Op
@@ -32,7 +32,9 @@ _DIRECT_TOKENS = 64
 """Enough for a model that does not think to give the two facts and stop."""
 
 
-async def learn_options(references: References, target: Target, history: History, run_s: float, within_s: float) -> str:
+async def learn_options(
+    references: WitnessSender, target: Target, history: History, run_s: float, within_s: float
+) -> str:
     """Sets `references.options`. Returns why no witness can be sent, or an empty text."""
     witness, first = await _first_served(references, target)
     if not _is_served(first):
@@ -65,7 +67,7 @@ def _has_thought(exchange: Exchange) -> bool:
     return bool(choice.reasoning.strip()) or is_unseen or bool(usage and usage.reasoning_tokens)
 
 
-def _new_streamed_witness(references: References, target: Target, *, must_hit: bool = False) -> Witness:
+def _new_streamed_witness(references: WitnessSender, target: Target, *, must_hit: bool = False) -> Witness:
     witness = references.new_family(must_hit=must_hit).member(0, references.options, plain=True)
     streamed = apis.with_streaming(witness.op, True, wants_usage=not target.baseline.refuses("usage"))
     return replace(witness, op=streamed)
@@ -75,7 +77,7 @@ def _limited(target: Target, op: Op, tokens: int) -> Op:
     return apis.with_limit(op, min(tokens, target.profile.hunt.max_tokens or tokens))
 
 
-async def _first_served(references: References, target: Target) -> tuple[Witness, Exchange]:
+async def _first_served(references: WitnessSender, target: Target) -> tuple[Witness, Exchange]:
     """Tries a witness with fewer and fewer optional fields. The options are left as those of the last try."""
     refuses_logprobs = target.baseline.refuses("logprobs") or "logprobs" in target.profile.hunt.exclude
     with_logprobs = [False] if refuses_logprobs else [True, False]
@@ -132,7 +134,7 @@ async def _measure_thinking(
     return thinking, exchange if _is_served(exchange) else short_try
 
 
-async def _learn_cache(references: References, target: Target, history: History, within_s: float) -> None:
+async def _learn_cache(references: WitnessSender, target: Target, history: History, within_s: float) -> None:
     """Whether a witness that is sent again hits the prefix cache, what tells so, and which field prevents it."""
     sender = PrefixSender(target, history, within_s)
     await sender.time_a_short_request()
@@ -148,6 +150,8 @@ async def _learn_cache(references: References, target: Target, history: History,
     if hit_source(trial, SOME_SHARE) == "times":
         trials.append((await _resend(references, target, sender))[1])
     history.append(WitnessResent(history.now(), trials))
+    counts = {send.row.prompt_tokens for send in trial.sends}
+    references.options = replace(references.options, counts_cached=len(counts) == 1)
     source = source_of_hits(trials)
     if source is None:
         return
@@ -164,7 +168,7 @@ async def _learn_cache(references: References, target: Target, history: History,
     references.options = replace(references.options, cold_field="")
 
 
-async def _resend(references: References, target: Target, sender: PrefixSender) -> tuple[Witness, PrefixTrial]:
+async def _resend(references: WitnessSender, target: Target, sender: PrefixSender) -> tuple[Witness, PrefixTrial]:
     """A new witness, sent until it hits, and at most as often as a prefix had to be sent in the baseline."""
     witness, cache = _new_streamed_witness(references, target, must_hit=True), target.baseline.cache
     witness = replace(witness, op=apis.with_limit(witness.op, 1))

@@ -12,14 +12,11 @@ import trio
 from msgspec.structs import replace
 
 from loadchaos import apis
-from loadchaos.checks.computation import streaming
 from loadchaos.checks.computation.corruption import Corruption
-from loadchaos.checks.repeats import send_in_turn
-from loadchaos.data.events import LoadLevel, Probed, Referenced, Response, Scenario, SentBothWays, Witness, Witnessed
+from loadchaos.data.events import LoadLevel, Probed, Referenced, Response, Scenario, Witness, Witnessed
 from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.op import Op
 from loadchaos.judge.history import History
-from loadchaos.judge.noise import MOST_LIMIT
 from loadchaos.target.target import Target
 from loadchaos.traffic.probes import PREFILL_TOKENS
 from loadchaos.traffic.witnesses import FAMILIES, Family, Options, Reasoning, cache_fields
@@ -29,9 +26,6 @@ _MOST_SALTS = 1000
 """Past this, the salts of the families that are sent only once are forgotten."""
 _SALT_LIFE = 8
 """A family's salt changes after about this many uses, so that its members meet in a cold cache again and again."""
-_BOTH_WAYS_TOKENS, _MOST_REASONING = 12, 512
-_IDLE_PROMPTS, _IDLE_REPEATS = 4, 24
-"""These make 20 pairs of repeats. With two unlike replicas, fewer than two pairs differ once in 50,000 runs."""
 _FIRST_REASONING_FAMILY = 10**6 * FAMILIES
 """These are numbered apart, so that the other families keep their turns."""
 _PATIENCE_UNDER_LOAD = 6
@@ -42,7 +36,7 @@ def new_salt() -> str:
     return f"{random.getrandbits(64):016x}"
 
 
-class References:
+class WitnessSender:
     """Makes witnesses and sends them. Their prompts are new in each run, so that no cache holds them."""
 
     def __init__(self, target: Target, history: History) -> None:
@@ -120,9 +114,6 @@ class References:
                 history.append(Referenced(history.now(), witness, replace(exchange, raw="")))
                 if witness.is_large and index == 0:
                     self._learn_attention(exchange.row)
-                if witness.kind == "seeded":
-                    # Some servers take a seed and ignore it, as SGLang does under speculation.
-                    await self._repeat_idle(witness)
 
     def _learn_attention(self, row: Row) -> None:
         """A large witness is the one long prompt that is sent alone and uncached before a hunt sizes its rounds."""
@@ -136,7 +127,7 @@ class References:
 
     async def measure_noise(self, deadline: float, overtime_s: float) -> None:
         """Batches, warm and cold, with no cancels and no pressure on the cache. Repeats alone show no noise."""
-        witnesses = self._history.judge.find_check(Corruption).usable()
+        witnesses = self._history.judge.find_check(Corruption).references.witnesses
         self.rng.shuffle(witnesses)
         # The large ones go last, since on a slow server one of them takes all the time there is.
         witnesses.sort(key=lambda witness: witness.is_large)
@@ -160,49 +151,3 @@ class References:
         async with trio.open_nursery() as nursery:
             for number in range(min(_GENTLE_CLIENTS, self._target.profile.hunt.max_concurrency)):
                 nursery.start_soon(client, 3 * number * self._target.baseline.gap_s)
-
-    async def repeat_if_noisy(self, deadline: float) -> None:
-        """Noise that caps the limit may be a fault, unless the server varies as much with no load at all."""
-        judge = self._history.judge.find_check(Corruption)
-        if judge.floor.limit < MOST_LIMIT:
-            return
-        cheap = [witness for witness in judge.usable() if witness.kind != "seeded" and not witness.is_large]
-        cheap.sort(key=lambda witness: witness.reasoning == "whole")
-        await send_in_turn(
-            self._repeat_idle,
-            cheap[:_IDLE_PROMPTS],
-            least=_IDLE_REPEATS // 2,
-            most=_IDLE_REPEATS,
-            goes_on=lambda _: self._history.now() <= deadline,
-        )
-
-    async def _repeat_idle(self, witness: Witness) -> None:
-        await self.send(witness, self.op_of(witness, "cold"), "cold", "idle")
-
-    async def send_both_ways(self) -> None:
-        """Twice streamed and twice whole. A second prompt is tried only if the first differs."""
-        # Witnesses that think are preferred, since a stream has its own code to part reasoning from content.
-        reasoning = next(iter(self.options.other_reasoning), self.options.usual_reasoning)
-        usable = self._history.judge.find_check(Corruption).usable()
-        plain = [witness for witness in usable if witness.kind == "facts" and witness.reasoning == reasoning]
-        for witness in plain[: streaming.PROMPTS]:
-            sent = await self._send_both_ways(witness)
-            self._history.append(sent)
-            if not streaming.differs(sent):
-                return
-
-    async def _send_both_ways(self, witness: Witness) -> SentBothWays:
-        target, baseline = self._target, self._target.baseline
-        op = replace(self.op_of(witness, "retry"), all_logprobs=False)
-        if witness.reasoning != "whole":
-            tokens = _BOTH_WAYS_TOKENS + min(baseline.reasoning_tokens, _MOST_REASONING)
-            op = apis.with_limit(op, min(tokens, target.profile.hunt.max_tokens or tokens))
-        await target.ask(apis.with_limit(op, 1))  # From here on, all four meet the same cache.
-        whole, streamed = list[Exchange](), list[Exchange]()
-        for is_streamed in self.rng.sample([False, False, True, True], 4):
-            exchange = await target.ask(apis.with_streaming(op, is_streamed, wants_usage=not baseline.refuses("usage")))
-            if is_streamed:
-                streamed.append(exchange)
-            else:
-                whole.append(exchange)
-        return SentBothWays(self._history.now(), whole, streamed)

@@ -8,7 +8,7 @@ prompt for a cancel between the chunks of its prefill or for a cache with large 
 from dataclasses import dataclass
 
 from loadchaos.checks.computation.corruption import Corruption
-from loadchaos.checks.computation.reference_trials import References
+from loadchaos.checks.computation.reference_trials import WitnessSender
 from loadchaos.checks.computation.witness_budget import TokenBudget
 from loadchaos.data.events import Scenario, Witness
 from loadchaos.target.target import Target
@@ -16,19 +16,14 @@ from loadchaos.traffic.witnesses import Reasoning, tokens_for_a_hit
 
 _PRESSURE = 0.85
 """With this share of the KV cache in use, long witnesses are preferred, since those get preempted."""
-_LIKE_THE_LEAD_CHANCE = 0.6
-"""After a deviation, so many witnesses think as that one did, since a fault may need the reasoning."""
 _NEW_CHANCE, _NEW_CHANCE_WITHOUT_SALT = 0.1, 0.5
 """So many witnesses get a new prompt. Without `cache_salt`, that is the only sure way to miss the cache."""
-_DEVIATED_WEIGHT = 0.25
-"""A finding takes several prompts, so one that has deviated already tells less."""
 
 
 @dataclass
 class LoadTraits:
     """What the load is doing, as far as that bears on the choice."""
 
-    has_seeds: bool = False
     overfills_cache: bool = False
     cancels_prefills: bool = False
     affords_large: bool = False
@@ -36,7 +31,7 @@ class LoadTraits:
 
 
 class Chooser:
-    def __init__(self, target: Target, check: Corruption, references: References, budget: TokenBudget) -> None:
+    def __init__(self, target: Target, check: Corruption, references: WitnessSender, budget: TokenBudget) -> None:
         self._target, self._check, self._references, self._budget = target, check, references, budget
         self._rng = references.rng
         self.load = LoadTraits()
@@ -59,32 +54,26 @@ class Chooser:
         return self._rng.choices(list(weights), list(weights.values()))[0]
 
     def witness(self, scenario: Scenario) -> Witness | None:
-        # A seed has code paths of its own, and a probe should not be the only request that crashes a server in them.
-        usable = [witness for witness in self._check.usable() if witness.kind != "seeded" or self.load.has_seeds]
+        usable = self._check.references.witnesses
         reasoning = self._reasoning()
         alike = [witness for witness in usable if witness.reasoning == reasoning]
         cannot_miss_cache = scenario != "warm" and self._references.options.cold_field != "cache_salt"
         new_chance = _NEW_CHANCE_WITHOUT_SALT if cannot_miss_cache else _NEW_CHANCE
         wants_new = not alike or self._rng.random() < new_chance
-        if wants_new and self._check.recalls_facts and reasoning != "cut":
+        if wants_new and self._check.references.recalls_facts and reasoning != "cut":
             # A new prompt has no reference, but a model that recalls every fact needs none, and no cache holds it.
             return self._references.new_witness(reasoning)
         candidates = alike or usable
         if not candidates:
             return None
-        weights = []
-        for witness in candidates:
-            weight = self._weight(witness, scenario)
-            weights.append(weight * _DEVIATED_WEIGHT if self._check.has_deviated(witness) else weight)
+        weights = [self._weight(witness, scenario) for witness in candidates]
         return self._rng.choices(candidates, weights)[0]
 
     def _wants_cancelled_prefills(self) -> bool:
         return self.load.cancels_prefills and self.load.affords_large
 
     def _reasoning(self) -> Reasoning:
-        options, lead = self._references.options, self._check.last_lead
-        if lead and self._check.is_suspicious and self._rng.random() < _LIKE_THE_LEAD_CHANCE:
-            return lead.reasoning
+        options = self._references.options
         shares = options.other_reasoning
         shares[options.usual_reasoning] = 1 - sum(shares.values())
         return self._rng.choices(list(shares), list(shares.values()))[0]
@@ -94,8 +83,6 @@ class Chooser:
         is_cache_full = self.is_cache_full()
         if witness.kind == "long":
             return 6 if is_cache_full else 0.15
-        if witness.kind == "seeded":
-            return 5
         if not witness.is_large:
             return 1
         if scenario == "retry" and self._wants_cancelled_prefills():

@@ -1,8 +1,8 @@
-"""Is a request computed the same under load as alone? Witnesses are sent beside the load, to compare.
+"""Witnesses: short requests of our own, sent beside the load and compared with references from before it.
 
-This file only sends; `corruption.py` judges what comes back. Before the load, `prepare` computes the references and
-measures the noise. `send_beside_load` then runs a few clients, each of which sends one witness after another while the
-token budget allows. After a round, `follow_up` and `repeat_alone` answer the check's questions.
+They add what verifying the load's own replies cannot. Their prompts differ in one fact and meet in the cache. Their
+references were computed before anything could damage that cache. And a wrong fact shows without logprobs. This file only
+sends; `corruption.py` judges what comes back.
 """
 
 from collections import Counter, deque
@@ -14,15 +14,16 @@ from loadchaos import apis
 from loadchaos.apis.cost import cost_of
 from loadchaos.checks.computation.corruption import Corruption
 from loadchaos.checks.computation.option_trials import THOUGHTS, learn_options
-from loadchaos.checks.computation.reference_trials import References, new_salt
+from loadchaos.checks.computation.recompute_trials import Recomputer
+from loadchaos.checks.computation.reference_trials import WitnessSender
+from loadchaos.checks.computation.scoring_trials import learn_scoring, measure_idle_noise
 from loadchaos.checks.computation.witness_budget import TokenBudget
 from loadchaos.checks.computation.witness_choice import Chooser, LoadTraits
-from loadchaos.checks.repeats import send_in_turn
-from loadchaos.data.events import FollowUpEnded, RepeatsEnded, Scenario, Witness, WitnessesLeftOut
+from loadchaos.data.events import MeansLearned, Scenario, Witness, WitnessesLeftOut
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Cue, Op
-from loadchaos.data.questions import IsItRepeatable
 from loadchaos.data.tally import Tally
+from loadchaos.data.verification import Means
 from loadchaos.drive.pool.pool import WorkerPool
 from loadchaos.judge.history import History
 from loadchaos.target.target import Target
@@ -35,14 +36,13 @@ _USUAL_SHARE, _MOST_SHARE = 0.06, 0.25
 _LEAST_PREPARING_S, _LONGEST_PREPARING_S = 2.0, 120.0
 _LEAST_REQUESTS = 16
 """Three references, the gentle load and the trials of the cache take about so many requests."""
-_HUNT_SHARE, _LOAD_SHARE = 0.26, 0.1
+_HUNT_SHARE, _HUNT_SHARE_BESIDE_SCORES, _LOAD_SHARE = 0.2, 0.1, 0.04
 """Witness tokens for each other token of the run. A steady load gets fewer, since they weigh on its figures."""
-_EAGER_FOR = 1000
-"""After so many clean witnesses, they are sent only every `_SLOW_EVERY_S`, to keep a night's record small."""
-_SLOW_EVERY_S = 5.0
+_EAGER_FOR, _SLOW_EVERY_S = 1000, 5.0
+"""After so many witnesses, each client sends one only this often, which keeps a night's record small."""
+_BOTH_WAYS = 2
 _USUAL_CLIENTS, _MOST_CLIENTS = 3, 5
 """Witnesses in flight at once, in a hunt."""
-_FOLLOW_UP_REQUESTS, _FOLLOW_UP_CLIENTS, _MOST_EXTENSIONS = 400, 6, 3
 _LARGE_SHARE = 0.4
 """Witnesses with long prompts are sent while all witnesses together have used less than this part of their share."""
 _LAST_WITNESS_S = 10.0
@@ -57,14 +57,14 @@ _POLL_S = 0.05
 
 
 class Witnesses:
-    def __init__(self, target: Target, history: History, pool: WorkerPool) -> None:
-        self._pool = pool
+    def __init__(self, target: Target, history: History, pool: WorkerPool, recomputer: Recomputer) -> None:
+        self._pool, self._recomputer = pool, recomputer
         self._target, self._history, self._judge = target, history, history.judge.find_check(Corruption)
-        self._references = References(target, history)
+        self._references = WitnessSender(target, history)
         self._rng = self._references.rng
         self._budget = TokenBudget()
         self._chooser = Chooser(target, self._judge, self._references, self._budget)
-        self._is_ready = False
+        self.is_ready = False
         self._in_flight = self._sent = 0
         self._awaiting_retry: deque[tuple[Witness, Op]] = deque(maxlen=_MOST_CLIENTS)
         """The witnesses that were cancelled, and are yet to be sent again."""
@@ -76,7 +76,7 @@ class Witnesses:
         if why_not:
             self._history.append(WitnessesLeftOut(began, why_not))
             return
-        self._is_ready = True
+        self.is_ready = True
         for request in self._history.view.traffic.since(began):
             self._budget.add_reference(request.row)
 
@@ -96,8 +96,20 @@ class Witnesses:
         target.status.phase = f"computing reference replies (1 of 2, about {budget_s:.0f} s in all)"
         why_not = await learn_options(self._references, target, self._history, seconds, budget_s)
         if not why_not:
+            await self._learn_means(budget_s / 2)
             await self._compute_references(budget_s)
         return why_not
+
+    async def _learn_means(self, within_s: float) -> None:
+        target, history, options = self._target, self._history, self._references.options
+        means = Means(options.logprobs, options.cold_field, counts_cached=options.counts_cached)
+        means = replace(means, hides_tokens=bool({"thinks-unseen", "limits-answer-only"} & target.baseline.habits))
+        if target.profile.verify.share != 0:
+            means = await learn_scoring(target, self._recomputer, means)
+        history.append(MeansLearned(history.now(), means))
+        deadline = history.now() + within_s
+        if means.scoring:
+            await measure_idle_noise(target, self._recomputer, lambda: history.now() < deadline)
 
     async def _compute_references(self, budget_s: float) -> None:
         target, history, references = self._target, self._history, self._references
@@ -117,8 +129,16 @@ class Witnesses:
             start += history.now() - before
         target.status.phase = f"measuring how far batching moves replies (2 of 2, about {budget_s:.0f} s in all)"
         await references.measure_noise(start + 0.85 * budget_s + thought_s, overtime_s=budget_s / 2 + thought_s)
-        await references.repeat_if_noisy(history.now() + budget_s / 2)
-        await references.send_both_ways()
+        await self._send_both_ways()
+
+    async def _send_both_ways(self) -> None:
+        """Witnesses that think are preferred, since a stream has its own code to part reasoning from content."""
+        options, references = self._references.options, self._judge.references
+        reasoning = next(iter(options.other_reasoning), options.usual_reasoning)
+        plain = [each for each in references.witnesses if each.kind == "facts" and each.reasoning == reasoning]
+        for witness in plain[:_BOTH_WAYS]:
+            if reference := references.of(witness):
+                await self._recomputer.resend(reference, other_way=True, is_idle=True)
 
     @property
     def _thought_s(self) -> float:
@@ -128,11 +148,10 @@ class Witnesses:
 
     async def send_beside_load(self, recipe: Recipe, load: Tally, probes: Tally) -> None:
         """Send witnesses for as long as the load goes on. The tallies are the run's so far, and grow meanwhile."""
-        if not self._is_ready:
+        if not self.is_ready:
             return
         profile = self._target.profile
         self._chooser.load = LoadTraits(
-            has_seeds=any(workload.ingredients.get("seed") for workload in recipe.workloads),
             overfills_cache="overfill-cache" in recipe.ingredients,
             cancels_prefills="cancelled-prefills" in recipe.ingredients,
             affords_large=self._chooser.load.affords_large,
@@ -150,10 +169,11 @@ class Witnesses:
 
     async def _run_client(self, number: int, recipe: Recipe, load: Tally, probes: Tally) -> None:
         in_hunt, chooser = self._target.profile.hunts, self._chooser
+        share = _HUNT_SHARE_BESIDE_SCORES if self._judge.means.scoring else _HUNT_SHARE
+        share = share if in_hunt else _LOAD_SHARE
         while self._load_goes_on(recipe):
-            share = _HUNT_SHARE if in_hunt or self._judge.is_suspicious else _LOAD_SHARE
-            # Moments with a full cache or a lead are few, so witnesses then borrow from the rest of the run.
-            is_urgent = in_hunt and (chooser.is_cache_full() or self._judge.is_suspicious)
+            # Moments with a full cache are few, so witnesses then borrow from the rest of the run.
+            is_urgent = in_hunt and chooser.is_cache_full()
             is_spare = number >= _USUAL_CLIENTS and not is_urgent
             is_affordable = self._budget.allows(2 * share if is_urgent else share, load, probes)
             if is_spare or self._pool.is_paused or not is_affordable:
@@ -166,7 +186,7 @@ class Witnesses:
                 await self._send_one()
             finally:
                 self._in_flight -= 1
-            if self._sent > _EAGER_FOR and not self._judge.is_suspicious:
+            if self._sent > _EAGER_FOR:
                 with trio.move_on_after(_SLOW_EVERY_S):
                     while self._load_goes_on(recipe):
                         await trio.sleep(_POLL_S)
@@ -234,68 +254,17 @@ class Witnesses:
             await trio.sleep(0.2)  # A server that sheds load or has died is not hammered.
 
     async def replenish(self, within_s: float) -> None:
-        """On the idle server, replace the witnesses that were given up."""
-        if not self._is_ready or within_s <= 0:
+        """On the idle server, add the references that there was no time for, or that new weights have outdated."""
+        if not self.is_ready or within_s <= 0:
             return
-        usable, options, deadline = self._judge.usable(), self._references.options, self._history.now() + within_s
+        usable, options, deadline = (
+            self._judge.references.witnesses,
+            self._references.options,
+            self._history.now() + within_s,
+        )
         counts = Counter(witness.reasoning for witness in usable)
         for reasoning in options.other_reasoning:
             if counts[reasoning] < 2 * plan.Family.MEMBERS:
                 await self._references.add_reasoning_family(reasoning, deadline)
         if counts[options.usual_reasoning] < plan.FAMILIES * plan.Family.MEMBERS:
             await self._references.add_family(deadline)
-
-    async def follow_up(self, within_s: float) -> None:
-        """More witnesses, beside each other and sampled requests, until the judge can tell or the time is over.
-
-        Each further deviation shows that this load is enough to bring the fault about, and adds half of the time.
-        """
-        began, leads, queue = self._history.now(), self._judge.leads, iter(range(_FOLLOW_UP_REQUESTS))
-        self._chooser.load.overfills_cache = False
-        await self.replenish(within_s / 4)
-
-        async def client(number: int) -> None:
-            for _ in queue:
-                extensions = min(self._judge.leads - leads, _MOST_EXTENSIONS)
-                if self._judge.has_suspicion or self._history.now() > began + within_s * (1 + extensions / 2):
-                    return
-                # One client in three sends sampled requests, whose state a witness may inherit.
-                if number % 3 == 2:
-                    await self._target.ask(plan.neighbour(self._rng, self._target.baseline, self._target.profile.hunt))
-                else:
-                    await self._send_one()
-
-        async with trio.open_nursery() as nursery:
-            for number in range(min(_FOLLOW_UP_CLIENTS, self._target.profile.hunt.max_concurrency)):
-                nursery.start_soon(client, number)
-        self._history.append(FollowUpEnded(self._history.now()))
-
-    async def repeat_alone(self, question: IsItRepeatable, within_s: float) -> None:
-        """Each is first sent as it was, since an uncached send may overwrite the cache entry that is the evidence."""
-        references, history = self._references, self._history
-        for witness, op in question.sent:
-            await references.send(witness, op, "warm", "alone", as_is=True)
-
-        async def send_uncached(sent: tuple[Witness, Op]) -> None:
-            witness, op = sent
-            cold = apis.with_extra(op, plan.cache_fields(references.options, new_salt(), cold=True))
-            await references.send(
-                witness, cold, "cold" if references.options.cold_field else "warm", "alone", as_is=True
-            )
-
-        async def send_new_prompt(like: Witness) -> None:
-            new = references.new_witness(like.reasoning)
-            await references.send(new, references.op_of(new, "cold"), "cold", "alone")
-
-        def has_time(_: int) -> bool:
-            return history.now() <= deadline
-
-        # The first uncached send of each witness is what its repeats are held against, so it does not count as one.
-        firsts, deadline = len(question.sent), history.now() + within_s
-        least, most = firsts + question.at_least, firsts + question.repeats
-        await send_in_turn(send_uncached, question.sent, least=least, most=most, goes_on=has_time)
-        witnesses, deadline = [witness for witness, _ in question.sent], history.now() + within_s
-        await send_in_turn(
-            send_new_prompt, witnesses, least=question.at_least, most=question.new_prompts, goes_on=has_time
-        )
-        self._history.append(RepeatsEnded(self._history.now()))

@@ -13,7 +13,7 @@ from loadchaos.traffic.inputs.entries import Entry, read_entry
 from loadchaos.traffic.inputs.spans import Span
 from loadchaos.traffic.inputs.times import time_of
 
-_FIELDS = "|".join(sorted({"conversations", *(spec.input_field for spec in apis.APIS.values())}))
+_FIELDS = "|".join(sorted({"conversations", *(spec.input_field for spec in apis.FOR_WORKLOADS.values())}))
 _PROMPT_FIELD = re.compile(rf"""(?:["']|\\x22)(?:{_FIELDS})(?:\\*["']|\\x22)\s*:""")
 """It also fits a request that cannot be read, such as Python's spelling of one, so that this is not passed over."""
 _OPENING = re.compile(r'"(?=\{\s*\\")|\{(?=\s*")')

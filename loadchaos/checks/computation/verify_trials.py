@@ -1,0 +1,193 @@
+"""Verifying the replies of the load, beside that load.
+
+The workers hand over each finished reply that its round had marked. A few clients take them from a short backlog, and
+score each as a prompt or send its request again. Only a disagreement needs the idle server.
+"""
+
+import random
+from dataclasses import dataclass
+
+import trio
+
+from loadchaos import apis
+from loadchaos.apis.sampling import sampling_of
+from loadchaos.checks.computation import settle_trials
+from loadchaos.checks.computation.comparison import one_choice
+from loadchaos.checks.computation.recompute_trials import Recomputer, may_go_other_way
+from loadchaos.checks.computation.witness_trials import Witnesses
+from loadchaos.data.exchange import Exchange
+from loadchaos.data.questions import WhichIsRight
+from loadchaos.data.tally import Tally
+from loadchaos.data.verification import Marks
+from loadchaos.drive.pool.pool import WorkerPool
+from loadchaos.judge.history import History
+from loadchaos.target.target import Target
+from loadchaos.traffic import schedule
+from loadchaos.traffic.recipe import Recipe
+
+_HUNT_SHARE = 0.9
+"""A hunt marks this share of its requests. The rest go out with nothing added, as most clients send them."""
+_NIGHT_SHARE, _STEADY_SHARE = 0.2, 0.07
+"""A steady load gets few, since computing a reply again weighs on its figures."""
+_PREFILL_BUDGET, _RESEND_BUDGET, _SPARE_RESEND_BUDGET = 0.8, 0.6, 0.2
+"""In a hunt, for each token of the load: the tokens prefilled again, and those generated again where replies cannot
+be scored, or have been."""
+_MOST_REPLIES, _MOST_TOKENS = 300, 400_000
+"""These bound the backlog. The view still has the traffic that its oldest reply met."""
+_MOST_CLIENTS = 32
+_OTHER_WAY_CHANCE, _ANY_REPLY_CHANCE = 0.3, 0.25
+_POLL_S, _LAST_S = 0.05, 10.0
+"""After a load, what is still in flight gets this long to end, and so does the backlog of a run's last load."""
+
+
+@dataclass(slots=True)
+class _Waiting:
+    exchange: Exchange
+    is_scored: bool = False
+    """It has been tried. Scores say nothing of a reply's ending, or of how a parser has split it."""
+
+    @property
+    def cost(self) -> int:
+        return self.exchange.row.prompt_tokens + self.exchange.row.tokens
+
+
+class Verifier:
+    def __init__(self, target: Target, history: History, pool: WorkerPool) -> None:
+        self._target, self._history, self._pool = target, history, pool
+        self._recomputer = Recomputer(target, history)
+        self.witnesses = Witnesses(target, history, pool, self._recomputer)
+        self._backlog: list[_Waiting] = []
+        self._spare: list[_Waiting] = []
+        """The replies that were scored, and are sent again as well if the budget allows."""
+        self._rng = random.Random()
+        self._prefilled = self._generated = self._in_flight = 0
+        self._is_draining = False
+
+    def marks_for(self, recipe: Recipe) -> Marks:
+        profile = self._target.profile
+        if not self.witnesses.is_ready or recipe.kind not in ("load", "hunt"):
+            return Marks()
+        share = profile.verify.share
+        if share is None and recipe.kind == "hunt":
+            share = _HUNT_SHARE
+        elif share is None:
+            share = {"nightly": _NIGHT_SHARE, "capacity": 0}.get(profile.mode, _STEADY_SHARE)
+        return Marks(share, self._recomputer.means)
+
+    def offer(self, exchange: Exchange) -> None:
+        if self.witnesses.is_ready:
+            _add(self._backlog, _Waiting(one_choice(exchange, self._rng.randrange(2**16))))
+
+    async def send_beside_load(self, recipe: Recipe, load: Tally, probes: Tally) -> None:
+        """It runs until it is cancelled. The tallies are the run's so far, and grow meanwhile."""
+        is_replay = any(step.verify for script in recipe.scripts for step in script.steps)
+        if not self.witnesses.is_ready or not (recipe.kind in ("load", "hunt") or is_replay):
+            return
+        self._is_draining = False
+        async with trio.open_nursery() as nursery:
+            if recipe.kind in ("load", "hunt"):
+                nursery.start_soon(self.witnesses.send_beside_load, recipe, load, probes)
+            while True:
+                waiting = self._next(recipe, load) if self._may_start(recipe) else None
+                if waiting:
+                    self._in_flight += 1
+                    nursery.start_soon(self._verify, waiting)
+                await trio.sleep(0 if waiting else _POLL_S / 5 if self._backlog else _POLL_S)
+
+    def _may_start(self, recipe: Recipe) -> bool:
+        profile, load = self._target.profile, self._history.view.traffic.in_flight
+        if self._pool.is_paused or not (self._pool.playing or self._is_draining) or self._history.judge.is_down:
+            return False
+        if profile.hunts:
+            room = profile.hunt.max_concurrency - load
+        else:
+            room = round(max(load, schedule.peak(recipe.load)) * max(recipe.marks.share, _NIGHT_SHARE))
+        # Each waits in the server's queue for as long as a request of the load does, so a long queue takes many.
+        return self._in_flight < max(1, min(room, _MOST_CLIENTS, 2 + load // 2))
+
+    def _next(self, recipe: Recipe, load: Tally) -> _Waiting | None:
+        is_rationed = recipe.kind == "hunt" and self._target.profile.verify.share is None
+        prefill_left = _PREFILL_BUDGET * (load.prompt_tokens + load.tokens) - self._prefilled
+        # A reply that is generated again as the load ends would keep the idle server waiting.
+        may_generate = self._pool.sending or self._is_draining or self._history.view.traffic.in_flight > 1
+        budget = _SPARE_RESEND_BUDGET * 2 if self._recomputer.means.scoring else _RESEND_BUDGET
+        may_resend = may_generate and (not is_rationed or self._generated < budget * load.tokens)
+        if is_rationed and prefill_left <= 0:
+            return None
+        candidates = self._backlog
+        if not may_resend:
+            candidates = [each for each in candidates if self._recomputer.means.scoring and not each.is_scored]
+        if candidates:
+            if self._rng.random() < _ANY_REPLY_CHANCE:
+                chosen = self._rng.choice(candidates)
+            else:
+                chosen = max(candidates, key=lambda each: each.exchange.row.tokens / max(1, each.cost))
+            self._backlog[:] = [each for each in self._backlog if each is not chosen]
+            return chosen
+        if (
+            self._spare
+            and may_generate
+            and recipe.kind == "hunt"
+            and self._generated < _SPARE_RESEND_BUDGET * load.tokens
+        ):
+            return self._spare.pop(self._rng.randrange(len(self._spare)))
+        return None
+
+    async def _verify(self, waiting: _Waiting) -> None:
+        try:
+            await self._compute_again(waiting)
+        finally:
+            self._in_flight -= 1
+
+    async def _compute_again(self, waiting: _Waiting) -> None:
+        exchange, recomputer = waiting.exchange, self._recomputer
+        if self._history.view.windows.changed_weights(since=exchange.row.sent):
+            return
+        if recomputer.means.scoring and not waiting.is_scored:
+            op, comparison, waiting.is_scored = recomputer.scoring_op(exchange), None, True
+            if op:
+                self._prefilled += waiting.cost
+                comparison = await recomputer.score(exchange, op)
+            if recomputer.can_resend(exchange):
+                is_covered = comparison is not None and 2 * comparison.tokens >= exchange.row.tokens
+                _add(self._spare if is_covered and not _ends_oddly(exchange) else self._backlog, waiting)
+        elif recomputer.can_resend(exchange):
+            self._prefilled += exchange.row.prompt_tokens
+            self._generated += exchange.row.tokens if sampling_of(exchange.op).is_repeatable else 0
+            other_way = may_go_other_way(exchange) and self._rng.random() < _OTHER_WAY_CHANCE
+            await recomputer.resend(exchange, other_way=other_way)
+
+    async def wait_until_ended(self, recipe: Recipe) -> None:
+        """After the load. A hunt keeps its backlog for the next round, and any other run works it off."""
+        profile = self._target.profile
+        await self.witnesses.wait_until_ended()
+        if not profile.hunts or recipe.scripts:
+            self._is_draining = True
+            with trio.move_on_after(_LAST_S):
+                while self._backlog and not self._history.judge.is_down:
+                    await trio.sleep(_POLL_S / 5)
+            self._is_draining = False
+            self._backlog.clear()
+        # A request that was left would be a cancel, which the profile may have ruled out.
+        with trio.move_on_after(_LAST_S if profile.chaos.cancel else 30 * _LAST_S):
+            while self._in_flight:
+                await trio.sleep(_POLL_S / 5)
+
+    async def settle(self, question: WhichIsRight, within_s: float) -> None:
+        await settle_trials.settle(self._target, self._history, self._recomputer, question, within_s)
+
+
+def _add(backlog: list[_Waiting], waiting: _Waiting) -> None:
+    backlog.append(waiting)
+    while len(backlog) > _MOST_REPLIES or (waiting.cost > _MOST_TOKENS // _MOST_REPLIES and _is_too_large(backlog)):
+        del backlog[0]
+
+
+def _is_too_large(backlog: list[_Waiting]) -> bool:
+    return len(backlog) > 1 and sum(each.cost for each in backlog) > _MOST_TOKENS
+
+
+def _ends_oddly(exchange: Exchange) -> bool:
+    """It is cut before its limit, or said to stop just at it. Either may be right, and a second reply can tell."""
+    limit, finish = apis.promises_of(exchange.op).max_tokens, exchange.reply.first.finish
+    return (finish == "length") != (exchange.row.tokens == limit)
