@@ -42,7 +42,8 @@ class Floor:
     def learn(self, comparison: Comparison, *, is_batched: bool = False) -> None:
         """From two computations with no other load, or from one of them and one in a small batch."""
         self._step = max(self._step, comparison.step)
-        if comparison.largest_shift is not None and self.may_be_noise(comparison):
+        is_sound = all(deviation.sizes for deviation in comparison.deviations)
+        if comparison.largest_shift is not None and is_sound and self.may_be_noise(comparison):
             shifts = self._batched if is_batched else self._idle
             shifts.append(comparison.largest_shift)
         limits = [limit_for(self._idle)] if _shows_noise(self._idle) else []

@@ -91,6 +91,8 @@ def with_scores(exchange: Exchange, scoring: Exchange, means: Means, least: floa
     if choice.token_ids and len(scored) == len(choice.token_ids):
         seen = misspelling(choice, "".join(token.text for token in scored), promises)
         _add(comparison, SPELLING, seen, chance=SPELLING.tolerated)
+        # A wrong id has a wrong score too, so its spelling comes first and explains that.
+        comparison.deviations.sort(key=lambda deviation: deviation.cause != SPELLING.cause)
     return comparison
 
 

@@ -33,6 +33,7 @@ from loadchaos.data.verification import Comparison, Deviation, Means
 from loadchaos.judge import noise
 from loadchaos.judge.check import (
     Chance,
+    ErrorOf,
     Excused,
     LaterEvidence,
     Measurements,
@@ -234,7 +235,8 @@ class Corruption(ServerCheck):
             yield from self._clear(1, "batching-noise")
         else:
             self._ends["proven"] += 1
-            yield Occurrence(replace(symptom, seen=deviation.seen), request.row.end or 0, request, traffic=[])
+            symptom = replace(symptom, seen=deviation.seen)
+            yield Occurrence(symptom, request.row.end or 0, request, traffic=[], explained_by=_other_name(symptom))
             yield self._needs(symptom, deviation.cause, [met])
 
     def _suspect(self, suspect: Suspect) -> Iterator[Said]:
@@ -307,8 +309,8 @@ class Corruption(ServerCheck):
         suspects.changed()
         if outcome.result == "confirmed":
             suspect.outcome, self._explained[cause] = outcome, 0
-            if event.warm and settlement.is_wrong(event.warm):
-                outcome.note += " It stays wrong on a cache hit, so the cache holds a wrong entry."
+            if event.warm and settlement.is_wrong_only_warm(event.warm):
+                outcome.note = "It stays wrong on a cache hit, so the cache holds a wrong entry."
             yield from self._prove(cause)
         elif outcome.result != "undecided":
             suspects.remove(suspect)
@@ -394,7 +396,7 @@ class Corruption(ServerCheck):
         traffic = [each for each in suspect.traffic if each.row.key != wrong.row.key]
         occurrence = Occurrence.of(symptom, wrong, sorted([*traffic, request], key=lambda each: each.row.sent))
         occurrence.reference = Reference(right, limit) if right is not wrong else None
-        occurrence.wrong_token = token
+        occurrence.wrong_token, occurrence.explained_by = token, _other_name(symptom)
         if wrong is case.exchange:
             occurrence.met = tuple(sorted(name for name in suspect.met if " " in name))
         return occurrence
@@ -480,3 +482,8 @@ class Corruption(ServerCheck):
 
 def _deviation_of(suspect: Suspect) -> Deviation:
     return (suspect.outcome and suspect.outcome.deviation) or suspect.disagreement.deviation
+
+
+def _other_name(symptom: Symptom) -> ErrorOf | None:
+    """A reply that came with logprobs shows a wrong text by itself, and may have done so first."""
+    return ErrorOf(("protocol",), 0, "logprobs-text") if symptom.cause in (SPELLING.cause, STREAM.cause) else None

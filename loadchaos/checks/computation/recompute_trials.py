@@ -16,6 +16,8 @@ from loadchaos.data.verification import Comparison, Means
 from loadchaos.judge.history import History
 from loadchaos.target.target import Target
 
+_SAMPLED_TOKENS, _SEEDED_TOKENS = 2, 16
+"""Sampled replies part at once. A lost seed shows soon too, and later on noise would explain it."""
 _PATIENCE_UNDER_LOAD = 6
 """These wait in the same queue as the load, and one that was given up would be a cancel."""
 
@@ -68,8 +70,10 @@ class Recomputer:
             cache = {}  # The field was tried on one API only, and another may refuse it.
         wants_usage = not self._target.baseline.refuses("usage")
         op = scoring.again(exchange.op, self.means, cache, streamed=streamed, wants_usage=wants_usage)
-        if not sampling_of(op).is_repeatable:
-            op = apis.with_limit(op, max(2, self._target.baseline.dialect_on(op.api).least_limit))
+        sampling = sampling_of(op)
+        if not sampling.is_greedy:
+            tokens = min(_SEEDED_TOKENS if sampling.is_seeded else _SAMPLED_TOKENS, max(1, exchange.row.tokens))
+            op = apis.with_limit(op, max(tokens, self._target.baseline.dialect_on(op.api).least_limit))
         return op
 
     async def send(self, op: Op, *, is_idle: bool) -> Exchange | None:

@@ -78,7 +78,10 @@ class Settlement:
             return self._of_facts()
         return self._of_whole_replies()
 
-    def is_wrong(self, exchange: Exchange) -> bool:
+    def is_wrong_only_warm(self, warm: Exchange) -> bool:
+        return self._is_wrong(warm) and not any(map(self._is_wrong, self._resends))
+
+    def _is_wrong(self, exchange: Exchange) -> bool:
         """Whether another reply to the request is as far from the further computations as the wrong one."""
         comparison, sizes = self._compare(exchange, (self._scorings or self._resends)[0]), self._case.deviation.sizes
         worst = max(sizes, key=sizes.__getitem__, default=0)

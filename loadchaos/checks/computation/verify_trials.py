@@ -29,9 +29,10 @@ _HUNT_SHARE = 0.9
 """A hunt marks this share of its requests. The rest go out with nothing added, as most clients send them."""
 _NIGHT_SHARE, _STEADY_SHARE = 0.2, 0.07
 """A steady load gets few, since computing a reply again weighs on its figures."""
-_PREFILL_BUDGET, _RESEND_BUDGET, _SPARE_RESEND_BUDGET = 0.8, 0.6, 0.2
-"""In a hunt, for each token of the load: the tokens prefilled again, and those generated again where replies cannot
-be scored, or have been."""
+_RESEND_BUDGET, _SPARE_BUDGET = 0.5, 0.2
+"""For each token that a hunt's load generates, so many are generated again: in all, and for replies already scored."""
+_COSTLY_PROMPT, _COSTLY_RATIO, _COSTLY_BUDGET = 512, 10, 0.3
+"""A prompt of over so many tokens, and so many times its reply, is costly. Those get this share of the load's prefill."""
 _MOST_REPLIES, _MOST_TOKENS = 300, 400_000
 """These bound the backlog. The view still has the traffic that its oldest reply met."""
 _MOST_CLIENTS = 32
@@ -40,11 +41,16 @@ _POLL_S, _LAST_S = 0.05, 10.0
 """After a load, what is still in flight gets this long to end, and so does the backlog of a run's last load."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Waiting:
     exchange: Exchange
-    is_scored: bool = False
-    """It has been tried. Scores say nothing of a reply's ending, or of how a parser has split it."""
+    needs_score: bool
+    """False once it can only be sent again."""
+
+    @property
+    def is_costly(self) -> bool:
+        row = self.exchange.row
+        return row.prompt_tokens > max(_COSTLY_PROMPT, _COSTLY_RATIO * row.tokens)
 
     @property
     def cost(self) -> int:
@@ -60,7 +66,7 @@ class Verifier:
         self._spare: list[_Waiting] = []
         """The replies that were scored, and are sent again as well if the budget allows."""
         self._rng = random.Random()
-        self._prefilled = self._generated = self._in_flight = 0
+        self._costly_tokens = self._generated = self._in_flight = 0
         self._is_draining = False
 
     def marks_for(self, recipe: Recipe) -> Marks:
@@ -75,8 +81,9 @@ class Verifier:
         return Marks(share, self._recomputer.means)
 
     def offer(self, exchange: Exchange) -> None:
-        if self.witnesses.is_ready:
-            _add(self._backlog, _Waiting(one_choice(exchange, self._rng.randrange(2**16))))
+        exchange, recomputer = one_choice(exchange, self._rng.randrange(2**16)), self._recomputer
+        if self.witnesses.is_ready and (recomputer.means.scoring or recomputer.can_resend(exchange)):
+            _add(self._backlog, _Waiting(exchange, needs_score=bool(recomputer.means.scoring)))
 
     async def send_beside_load(self, recipe: Recipe, load: Tally, probes: Tally) -> None:
         """It runs until it is cancelled. The tallies are the run's so far, and grow meanwhile."""
@@ -107,29 +114,23 @@ class Verifier:
 
     def _next(self, recipe: Recipe, load: Tally) -> _Waiting | None:
         is_rationed = recipe.kind == "hunt" and self._target.profile.verify.share is None
-        prefill_left = _PREFILL_BUDGET * (load.prompt_tokens + load.tokens) - self._prefilled
         # A reply that is generated again as the load ends would keep the idle server waiting.
         may_generate = self._pool.sending or self._is_draining or self._history.view.traffic.in_flight > 1
-        budget = _SPARE_RESEND_BUDGET * 2 if self._recomputer.means.scoring else _RESEND_BUDGET
-        may_resend = may_generate and (not is_rationed or self._generated < budget * load.tokens)
-        if is_rationed and prefill_left <= 0:
-            return None
-        candidates = self._backlog
-        if not may_resend:
-            candidates = [each for each in candidates if self._recomputer.means.scoring and not each.is_scored]
+        may_resend = may_generate and (not is_rationed or self._generated < _RESEND_BUDGET * load.tokens)
+        affords_costly = not is_rationed or self._costly_tokens < _COSTLY_BUDGET * load.prompt_tokens
+        candidates = [
+            waiting
+            for waiting in self._backlog
+            if (may_resend or waiting.needs_score) and (affords_costly or not waiting.is_costly)
+        ]
         if candidates:
             if self._rng.random() < _ANY_REPLY_CHANCE:
                 chosen = self._rng.choice(candidates)
             else:
-                chosen = max(candidates, key=lambda each: each.exchange.row.tokens / max(1, each.cost))
-            self._backlog[:] = [each for each in self._backlog if each is not chosen]
+                chosen = max(candidates, key=lambda waiting: waiting.exchange.row.tokens / max(1, waiting.cost))
+            self._backlog.remove(chosen)
             return chosen
-        if (
-            self._spare
-            and may_generate
-            and recipe.kind == "hunt"
-            and self._generated < _SPARE_RESEND_BUDGET * load.tokens
-        ):
+        if self._spare and may_generate and recipe.kind == "hunt" and self._generated < _SPARE_BUDGET * load.tokens:
             return self._spare.pop(self._rng.randrange(len(self._spare)))
         return None
 
@@ -143,19 +144,27 @@ class Verifier:
         exchange, recomputer = waiting.exchange, self._recomputer
         if self._history.view.windows.changed_weights(since=exchange.row.sent):
             return
-        if recomputer.means.scoring and not waiting.is_scored:
-            op, comparison, waiting.is_scored = recomputer.scoring_op(exchange), None, True
-            if op:
-                self._prefilled += waiting.cost
-                comparison = await recomputer.score(exchange, op)
-            if recomputer.can_resend(exchange):
-                is_covered = comparison is not None and 2 * comparison.tokens >= exchange.row.tokens
-                _add(self._spare if is_covered and not _ends_oddly(exchange) else self._backlog, waiting)
-        elif recomputer.can_resend(exchange):
-            self._prefilled += exchange.row.prompt_tokens
-            self._generated += exchange.row.tokens if sampling_of(exchange.op).is_repeatable else 0
+        if waiting.is_costly:
+            self._costly_tokens += waiting.cost
+        if waiting.needs_score:
+            op, waiting.needs_score = recomputer.scoring_op(exchange), False
+            comparison = await recomputer.score(exchange, op) if op else None
+            self._queue_resend(waiting, comparison.tokens if comparison else 0)
+        else:
+            self._generated += exchange.row.tokens if sampling_of(exchange.op).is_greedy else 0
             other_way = may_go_other_way(exchange) and self._rng.random() < _OTHER_WAY_CHANCE
             await recomputer.resend(exchange, other_way=other_way)
+
+    def _queue_resend(self, waiting: _Waiting, scored_tokens: int) -> None:
+        """Scores say nothing of a reply's ending, of its seed, or of how a parser has split it."""
+        exchange, sampling = waiting.exchange, sampling_of(waiting.exchange.op)
+        if not self._recomputer.can_resend(exchange):
+            return
+        has_own_draws = sampling.is_seeded and not sampling.is_greedy
+        if 2 * scored_tokens < exchange.row.tokens or has_own_draws or (sampling.is_greedy and _ends_oddly(exchange)):
+            _add(self._backlog, waiting)
+        elif sampling.is_greedy and not waiting.is_costly:
+            _add(self._spare, waiting)
 
     async def wait_until_ended(self, recipe: Recipe) -> None:
         """After the load. A hunt keeps its backlog for the next round, and any other run works it off."""

@@ -11,6 +11,7 @@ from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event
 from loadchaos.data.finding import Reference, SentOp, Symptom
 from loadchaos.judge.check import (
+    ErrorOf,
     Occurrence,
     Said,
     ServerCheck,
@@ -51,6 +52,9 @@ class Replies(ServerCheck):
             recent = islice(reversed(self.view.traffic.ended), _RECENT_REPLIES)
             symptom = caps.beyond_any_cap(symptom, request, recent, self.view.baseline)
         occurrence = Occurrence(symptom, event.at, request, rests_on=self._reference_time(symptom, request))
+        if symptom.cause == "logprobs-text":
+            # Scoring a reply that had no logprobs shows the same fault, and may have done so first.
+            occurrence.explained_by = ErrorOf(("corruption",), 0, "detokenizer")
         if event.response:
             occurrence.exchange = event.response.exchange(request.op, event.row)
         if event.twin and symptom.code == "corruption":
