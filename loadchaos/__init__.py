@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from loadchaos.api import LoadchaosError, Summary, UsageError, run
-    from loadchaos.views import SKIP, Call, Message, Reply, Request
+    from loadchaos.views import SKIP, Call, Logprob, Message, Reply, Request
 
 __all__ = [
     "SKIP",
     "Call",
     "LoadchaosError",
+    "Logprob",
     "Message",
     "Reply",
     "Request",
@@ -19,7 +20,7 @@ __all__ = [
     "__version__",
     "run",
 ]
-_VIEWS = ("SKIP", "Call", "Message", "Reply", "Request")
+_VIEWS = ("SKIP", "Call", "Logprob", "Message", "Reply", "Request")
 __version__ = "0.1.0"
 
 

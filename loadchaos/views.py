@@ -32,6 +32,15 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Logprob:
+    token: str
+    logprob: float | None
+    """None when the server gave no finite number."""
+    top: tuple[tuple[str, float | None], ...]
+    """The likeliest tokens at this position, each with its logprob."""
+
+
+@dataclass(frozen=True)
 class Reply:
     """One choice of a reply that came whole."""
 
@@ -45,6 +54,11 @@ class Reply:
     first_token_s: float | None
     """None when it was not streamed."""
     seconds: float
+    logprobs: tuple[Logprob, ...] = ()
+    """Those of the first 128 tokens, or of 4,096 in a step with `all_logprobs`."""
+    token_ids: tuple[int, ...] = ()
+    raw: str | None = None
+    """The response's body as it came, without the middle of a long one. None where a stored run did not keep it."""
 
 
 class Skip(enum.Enum):

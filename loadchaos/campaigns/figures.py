@@ -64,7 +64,9 @@ class Figures:
             elif isinstance(event, events.Ended):
                 self._count(event.row, traffic.ended[-1].op)
                 if self.own_checks and event.response:
-                    self.own_checks.offer(event.response.exchange(traffic.ended[-1].op, event.row))
+                    exchange = event.response.exchange(traffic.ended[-1].op, event.row)
+                    exchange.raw = batch.raws.get(event.row.key, "")
+                    self.own_checks.offer(exchange)
                 if reply := batch.to_verify.get(event.row.key):
                     self.verify(Exchange(traffic.ended[-1].op, event.row, reply))
                 if is_hunt:

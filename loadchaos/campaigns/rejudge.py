@@ -115,7 +115,10 @@ def _judge_copy(folder: Path, copy: Path, sets: Sequence[str], *, allow_commands
         elif run.judged_by.checks:
             notes.append("Your checks' results are kept; --allow-commands runs them again.")
         rejudged = judge_again(run.judged_by, history, record.findings)
+        has_verified = run.verified is not None
         _enter(rejudged, record)
+        if not has_verified:
+            run.verified = None  # Its history holds no second computations, and a zero would read as a measurement.
         run.not_judged_again += notes
     elif sets:
         raise UsageError(f"--set cannot be applied to {copy}: the run has no history; run its profile again")

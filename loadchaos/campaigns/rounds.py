@@ -121,8 +121,9 @@ class Rounds:
         verifier = self.idle.verifier
         if recipe.judged_by is None:  # A round for two servers has been marked for both.
             recipe = replace(recipe, marks=verifier.marks_for(recipe))
-        keeps_replies = self.recorder.keeps_replies or self.figures.own_checks is not None
-        self.pool.begin(recipe, number, self.history.now(), keeps_replies=keeps_replies)
+        has_checks = self.figures.own_checks is not None
+        keeps_replies = self.recorder.keeps_replies or has_checks
+        self.pool.begin(recipe, number, self.history.now(), keeps_replies=keeps_replies, keeps_raw=has_checks)
         # The few slots that this round leaves free are for witnesses, which are to be preempted in them.
         self.idle.late.hold("overfill-cache" in recipe.ingredients)
         is_down = False

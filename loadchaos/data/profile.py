@@ -229,7 +229,7 @@ class Verify(Struct, frozen=True):
     """Finished replies are computed a second time, to find those that were computed wrongly."""
 
     share: Annotated[
-        Share | None, about("Of the finished replies. The default is all that time allows in a hunt, and else 7%.")
+        Share | None, about("Of the requests. The default is 90% in a hunt, 20% in a night, and 7% of a steady load.")
     ] = None
 
 
@@ -264,6 +264,12 @@ class Slo(Struct, frozen=True):
     max_shed_rate: Share | None = None
     min_cache_hit_rate: Annotated[
         Share | None, about("The share of prompt tokens from the prefix cache. It also makes `cache-miss` an error.")
+    ] = None
+    max_logprob_diff: Annotated[
+        Positive | None, about("The mean absolute difference of a token's logprob between decode and prefill.")
+    ] = None
+    max_kl: Annotated[
+        Positive | None, about("The K3 estimate of the KL divergence between decode and prefill, for each token.")
     ] = None
 
 

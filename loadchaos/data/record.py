@@ -223,7 +223,8 @@ class Run(Struct):
     """False if `launch` is the command as it was written, so that the values of its variables are not known."""
     tester: TesterHealth = field(default_factory=TesterHealth)
     cache: CacheUse = field(default_factory=CacheUse)
-    verified: Verified = field(default_factory=Verified)
+    verified: Verified | None = None
+    """None where the run did not record it."""
     gateway: GatewayUse | None = None
     windows: list[Window] = []
     excused: dict[str, int] = {}

@@ -9,7 +9,8 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import msgspec
 
 from loadchaos.data.credentials import looks_secret
-from loadchaos.data.exchange import Choice
+from loadchaos.data.exchange import Choice, Logprob, Reply
+from loadchaos.data.finding import Example
 from loadchaos.data.secret_text import SecretText, is_distinctive
 
 T = TypeVar("T")
@@ -42,8 +43,15 @@ def _map_texts(value: Any, change: Callable[[str, str], str], label: str = "") -
         hidden = change(str(value), label)
         return value if hidden == str(value) else hidden
     # Tokens spell out a text in pieces, each too short to be recognised, so they go if that text would change.
-    if isinstance(value, Choice) and change(spelled := "".join(each.token for each in value.logprobs), "") != spelled:
+    if isinstance(value, Choice) and _spell_a_change(value.logprobs, change):
         value = msgspec.structs.replace(value, logprobs=[])
+    if isinstance(value, Reply) and _spell_a_change(value.prompt_scores, change):
+        value = msgspec.structs.replace(value, prompt_scores=[])
+    if isinstance(value, Example) and value.wrong_token:
+        # Its few tokens may hold only a part of a secret, so the whole texts that they came from decide.
+        replies = [value.exchange.reply, *([value.reference.exchange.reply] if value.reference else [])]
+        if _map_texts(replies, change) != replies:
+            value = msgspec.structs.replace(value, wrong_token=None)
     if isinstance(value, msgspec.Struct):
         changed = {name: _map_texts(getattr(value, name), change) for name in _open_fields(type(value))}
         return msgspec.structs.replace(value, **changed)
@@ -52,6 +60,11 @@ def _map_texts(value: Any, change: Callable[[str, str], str], label: str = "") -
     if isinstance(value, list | tuple | set | frozenset):
         return type(value)(_map_texts(item, change, label) for item in value)
     return value
+
+
+def _spell_a_change(tokens: list[Logprob], change: Callable[[str, str], str]) -> bool:
+    spelled = "".join(entry.token for entry in tokens)
+    return change(spelled, "") != spelled
 
 
 @cache

@@ -63,6 +63,7 @@ class Begin(Struct, tag=True):
     start: float
     keeps_replies: bool = False
     """Report every reply, and not only those that are evidence."""
+    keeps_raw: bool = False
 
 
 class Steer(Struct, tag=True):
@@ -144,6 +145,8 @@ class Batch(Struct, tag=True, omit_defaults=True):
     last_output: float = 0.0
     samples: list[Exchange] = []
     """A few healthy exchanges."""
+    raws: dict[str, str] = {}
+    """By key, the raw responses for a team's own checks. They are not stored."""
     to_verify: dict[str, Reply] = {}
     """By their keys, the finished replies that are to be computed again, with all of their ids and logprobs."""
     troubles: dict[str, int] = {}

@@ -42,7 +42,7 @@ class Meter:
         self.last_output = 0.0
         """By the monotonic clock."""
         self._examples: Counter[tuple[str, str, str]] = Counter()
-        self._keeps_replies = False
+        self._keeps_replies = self._keeps_raw = False
         self._samples = 0
         self._bodies = Bodies()
         self.quickest_answer_s = _LONGEST_ROUND_TRIP_S
@@ -52,8 +52,8 @@ class Meter:
     def now(self) -> float:
         return time.monotonic() - self.origin
 
-    def begin_round(self, *, keeps_replies: bool) -> None:
-        self._keeps_replies = keeps_replies
+    def begin_round(self, *, keeps_replies: bool, keeps_raw: bool = False) -> None:
+        self._keeps_replies, self._keeps_raw = keeps_replies, keeps_raw
         self._examples.clear()
         self._bodies.clear()
         self.take(None)
@@ -92,6 +92,8 @@ class Meter:
             is_evidence |= self._examples[kind] <= _EXAMPLES
         if is_evidence or self._keeps_replies:
             ended.response = Response.of(_as_stored(exchange), raw=is_evidence)
+        if self._keeps_raw:
+            self.batch.raws[row.key] = exchange.raw
         if exchange.op.verify and row.outcome == "completed" and exchange.reply.choices and not _is_faulty(judgement):
             self.batch.to_verify[row.key] = exchange.reply
         if is_evidence and exchange.op.expect.same:

@@ -50,7 +50,7 @@ class Worker:
             case messages.Align(origin):
                 self._open_requests.meter.origin = origin
             case messages.Begin():
-                self._open_requests.meter.begin_round(keeps_replies=command.keeps_replies)
+                self._open_requests.meter.begin_round(keeps_replies=command.keeps_replies, keeps_raw=command.keeps_raw)
                 self._load = Sender(command, self._open_requests)
                 self._tasks.create_task(self._play(self._load))
             case messages.Steer(to) if self._load:

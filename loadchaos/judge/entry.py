@@ -74,7 +74,9 @@ class Entry:
     def add_example(self, occurrence: Occurrence) -> None:
         examples = self.finding.examples
         if occurrence.exchange and len(examples) < EXAMPLES:
-            shown = _trimmed(occurrence.exchange)
+            # A reply may depart from its other computation anywhere, so its middle is needed too.
+            is_compared = occurrence.reference or occurrence.wrong_token
+            shown = occurrence.exchange if is_compared else _trimmed(occurrence.exchange)
             examples.append(
                 Example(occurrence.symptom, shown, occurrence.reference, occurrence.wrong_token, occurrence.met)
             )

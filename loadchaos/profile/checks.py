@@ -80,6 +80,7 @@ def _profile(key: Key, profile: Profile) -> Problems:
     if profile.chaos.processes and not profile.target.launch:
         yield ("chaos", "processes"), "only a server that loadchaos starts can be killed or paused; set target.launch"
     yield from _gateway(profile)
+    yield from _verification(profile)
     yield from action_problems(profile)
     if profile.against and (profile.mode in ("gateway", "capacity") or profile.upstream.port):
         yield ("against",), "this profile tests one server at a time; run it on each, and use `loadchaos compare`"
@@ -101,6 +102,22 @@ def _profile(key: Key, profile: Profile) -> Problems:
     for index, slo in enumerate(profile.slo):
         if slo.workload and slo.workload not in names:
             yield ("slo", index, "workload"), f"no workload has that name; {suggest(slo.workload, names)}"
+
+
+def _verification(profile: Profile) -> Problems:
+    share, obstacle = profile.verify.share, ""
+    if profile.mode == "gateway":
+        obstacle = "a gateway's test has no model to compute a reply again; remove this key"
+    elif not profile.probes:
+        obstacle = "`probes: false` turns verification off; set probes: true, or remove this key"
+    if obstacle and share:
+        yield ("verify", "share"), obstacle
+    if not obstacle and (share == 0 or (share is None and profile.mode == "capacity")):
+        obstacle = "this profile verifies none; set verify.share above 0, or remove this key"
+    for index, slo in enumerate(profile.slo):
+        for name in ("max_logprob_diff", "max_kl"):
+            if obstacle and getattr(slo, name) is not None:
+                yield ("slo", index, name), f"this is measured on verified replies, and {obstacle}"
 
 
 def _gateway(profile: Profile) -> Problems:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from loadchaos.data.baseline import Support
-from loadchaos.data.text import counted
+from loadchaos.data.text import counted, percent
 from loadchaos.report.summary import Summary
 from loadchaos.traffic.features import FEATURES
 from loadchaos.traffic.ingredients import INGREDIENTS
@@ -56,6 +56,28 @@ def basis(summary: Summary) -> str:
         parts.append(f"{len(found.tested):,} of {counted(every, 'check')} tested")
     start = "This pass rests on" if summary.verdict == "pass" else "The run had"
     return f"{start} {', '.join(parts)}, and {counted(summary.requests.cancelled, 'request')} cancelled on purpose."
+
+
+def verified(summary: Summary) -> list[tuple[str, str]]:
+    """How much of the load was computed a second time, and what that showed."""
+    found = summary.verified
+    if found is None or summary.gateway:
+        return []
+    extent = ["none of the load's replies"]
+    if found.replies:
+        amount = f"{counted(found.replies, 'reply', 'replies')}, {counted(found.tokens, 'token')}"
+        extent = [f"{percent(found.share)} of the finished output ({amount})"]
+        if found.smallest_error is not None:
+            extent.append(f"a shift of more than {found.smallest_error:.2g} in a logprob would have been seen")
+        if found.rules_out:
+            extent.append(f"a fault that spoils 1 reply in {found.rules_out:,} is ruled out, with 95% confidence")
+    facts = [("Verified", "; ".join(extent))]
+    if found.proven or found.cleared or found.open:
+        facts.append(("Suspects", f"{found.proven:,} proven wrong, {found.cleared:,} cleared, {found.open:,} open"))
+    if found.mean_abs_logprob_diff is not None and found.kl_k3 is not None:
+        figures = f"mean absolute logprob difference {found.mean_abs_logprob_diff:.3g}, KL (K3) {found.kl_k3:.3g}"
+        facts.append(("Mismatch", f"between decode and prefill, for each token: {figures}"))
+    return facts
 
 
 def ignored(summary: Summary) -> str:

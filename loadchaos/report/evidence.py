@@ -10,6 +10,8 @@ from loadchaos.data.exchange import STAGE_WORDS, Exchange, Row, clip
 from loadchaos.data.finding import Example, Finding, SentOp, Symptom
 from loadchaos.data.redact import map_strings
 from loadchaos.data.text import closing, counted, milliseconds
+from loadchaos.data.verification import WrongToken
+from loadchaos.report import token_place
 from loadchaos.report.actions import ActionSummary, relative_to
 
 _SHORTEST_SPAN_S = 0.05
@@ -17,6 +19,8 @@ _CANCELS = 5
 _WIDEST_FOR_AN_ACTION = 4
 """A timeline is widened by up to this factor to take in the last action. More would squeeze the requests."""
 _EMPTY = "(empty)"
+_MOST_IDS, _MOST_PARTS = 16, 6
+BLANKS = str.maketrans({" ": "␣", "\n": "↵", "\t": "⇥", "\r": "␍"})
 
 
 @dataclass(frozen=True)
@@ -161,24 +165,71 @@ def _story(request: SentOp) -> str:
 
 def shown(example: Example, room: int) -> Shown:
     """About `room` characters for each of the request, the reply and the raw bytes."""
-    exchange, mark = example.exchange, example.symptom.mark
+    exchange, symptom = example.exchange, example.symptom
     body = map_strings(exchange.op.body, lambda text: without_middle(text, room // 4))
-    parts = _marked_parts(exchange, example.symptom)
+    body = {field: _without_ids(value) for field, value in body.items()}
+    # Another check may have named a wrongly computed reply, and then knows best what to mark.
+    token = example.wrong_token if symptom.code == "corruption" else None
+    if token:
+        place = _place_of(example, token)
+        parts = [(part, "") for part in _generated_parts(exchange)]
+    elif symptom.code == "corruption" and example.reference and not symptom.mark:
+        parts = [(part, "") for part in _reply_parts(exchange)]  # What differs is marked beside the reference.
+    else:
+        parts = _marked_parts(exchange, symptom)
+    part_room = room // max(1, min(len(parts), _MOST_PARTS))
+    reply = [excerpt(part.label, part.text, marked, part_room) for part, marked in parts]
+    if token and place:
+        reply[place.part] = wrong_token(example, token, part_room)
+    elif token:
+        reply.append(wrong_token(example, token, part_room))
     # With many choices or calls, the one that holds the mark must stay.
-    kept = [parts[index] for index in sorted(sorted(range(len(parts)), key=lambda index: not parts[index][1])[:6])]
+    kept = sorted(sorted(range(len(reply)), key=lambda index: not reply[index].mark)[:_MOST_PARTS])
     return Shown(
         _about(exchange),
         without_middle(json.dumps(body, indent=2, ensure_ascii=False), room),
-        [excerpt(part.label, part.text, marked, room // len(kept)) for part, marked in kept],
-        excerpt("Raw response", exchange.raw, mark, room),
+        [reply[index] for index in kept],
+        excerpt("Raw response", exchange.raw, "" if token else symptom.mark, room),
     )
+
+
+def _without_ids(value: object) -> object:
+    if isinstance(value, list) and len(value) > _MOST_IDS and all(type(item) is int for item in value):
+        return [*value[:2], f"… {len(value) - 4:,} more ids …", *value[-2:]]
+    return value
+
+
+def wrong_token(example: Example, token: WrongToken, room: int) -> Excerpt:
+    """The part of the reply that holds the token. Where none does, what the tokens around it spell."""
+    place = _place_of(example, token)
+    if place:
+        part = _generated_parts(example.exchange)[place.part]
+        label, before, after = part.label, part.text[: place.start], part.text[place.end :]
+        text = part.text[place.start : place.end]
+    else:
+        label = "Scored tokens" if example.exchange.op.scores_from else "Generated tokens"
+        before, text, after = token_place.around(example, token)
+    return marked_at(label, before, text if text.strip() else text.translate(BLANKS) or "∅", after, room)
+
+
+def _place_of(example: Example, token: WrongToken) -> token_place.Place | None:
+    texts = [part.text if part.where else "" for part in _generated_parts(example.exchange)]
+    return token_place.find(texts, *token_place.around(example, token))
+
+
+def _generated_parts(exchange: Exchange) -> list[_Part]:
+    """What a scoring request generates is thrown away."""
+    return [] if exchange.op.scores_from else _reply_parts(exchange)
 
 
 def excerpt(label: str, text: str, mark: str, room: int) -> Excerpt:
     """The text around the first occurrence of the mark."""
     if not mark or mark not in text:
         return Excerpt(label, without_middle(text, room))
-    before, _, after = text.partition(mark)
+    return marked_at(label, *text.partition(mark), room)
+
+
+def marked_at(label: str, before: str, mark: str, after: str, room: int) -> Excerpt:
     third = max(room // 3, 20)
     return Excerpt(label, without_middle(before, third), without_middle(mark, third), without_middle(after, third))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from textwrap import indent
 
 from loadchaos.data.text import line, plain, tail
-from loadchaos.report import coverage, words
+from loadchaos.report import coverage, words, wrong_reply
 from loadchaos.report.summary import Summary
 
 _IN_FULL = 20
@@ -34,6 +34,7 @@ def render(summary: Summary, folder: Path) -> str:
         blocks += [
             f"## {escape(finding.id)} {finding.severity} `{finding.code}`: {escape(finding.title)}",
             _facts(words.finding_facts(finding)),
+            fenced(wrong_reply.table(finding.wrong_reply), "text"),
             fenced(tail(finding.log, _LOG_CHARACTERS), "text"),
             fenced("\n".join(command for _, command in words.commands(summary, finding, folder)), "sh"),
         ]
@@ -47,6 +48,8 @@ def render(summary: Summary, folder: Path) -> str:
     blocks += _section("What loadchaos did", doings)
     blocks += _section("Read the figures with care", words.cautions(summary))
     blocks += _section("Taken over from the original run", summary.not_judged_again)
+    if verified := coverage.verified(summary):
+        blocks += ["## Replies computed a second time", _facts(verified)]
     blocks += _coverage(coverage.checks(summary))
     return "\n\n".join(filter(None, blocks)) + "\n"
 

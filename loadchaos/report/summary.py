@@ -31,7 +31,10 @@ from loadchaos.data.record import (
 from loadchaos.data.tally import Tally, total
 from loadchaos.data.text import tail
 from loadchaos.data.upgrade import Status, Upgrade
+from loadchaos.data.verification import Verified
+from loadchaos.report import wrong_reply
 from loadchaos.report.actions import ActionSummary, incidents, left_undone, summarize_actions
+from loadchaos.report.wrong_reply import WrongReply
 
 _LISTED_REQUESTS = _LISTED_ACTIONS = _LISTED_CAUSES = 20
 _LONGEST_TEXT = 2000
@@ -169,6 +172,8 @@ class FindingSummary(Struct):
     actions: list[ActionSummary] = []
     """The last few of `actions_count` that led up to it, oldest first."""
     actions_count: int = 0
+    wrong_reply: WrongReply | None = None
+    """An example that was held against another computation of it."""
 
 
 class Server(Struct):
@@ -273,6 +278,8 @@ class Summary(Figures):
     gateway: Gateway | None
     features: dict[str, Feature]
     coverage: list[Coverage]
+    verified: Verified | None
+    """None for a run that did not record it."""
     uncounted: list[Uncounted]
     tested: list[str]
     untested: list[str]
@@ -331,6 +338,7 @@ def summarize(record: Record, *, live: bool = False) -> Summary:
         gateway=_gateway(run.gateway) if run.gateway else None,
         features=baseline.features,
         coverage=run.coverage,
+        verified=run.verified,
         not_judged_again=run.not_judged_again,
         uncounted=run.uncounted,
         tested=_sentences(run, was_tested=True),
@@ -458,6 +466,7 @@ def _finding(finding: Finding, actions: dict[str, ActionSummary]) -> FindingSumm
         other_causes={other.cause: other.count for other in finding.others[:_LISTED_CAUSES]},
         actions=done[-_LISTED_ACTIONS:],
         actions_count=len(done),
+        wrong_reply=wrong_reply.of(finding),
         replayable=bool(finding.traffic),
         shrunk=Shrunk(shrunk.requests, shrunk.cancels, shrunk.recurred, shrunk.trials, shrunk.actions)
         if shrunk

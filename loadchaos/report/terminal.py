@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from loadchaos.data.text import counted, line
-from loadchaos.report import coverage, words
+from loadchaos.report import coverage, words, wrong_reply
 from loadchaos.report.summary import FindingSummary, Summary
 
 STYLES = {"pass": "green", "fail": "red", "inconclusive": "yellow", "error": "red", "warning": "yellow"}
@@ -35,6 +35,9 @@ def print_summary(console: Console, summary: Summary, folder: Path) -> None:
     print_list(console, "What loadchaos did", words.doings(summary), most=16)
     print_list(console, "Read the figures with care", words.cautions(summary))
     print_list(console, "Taken over from the original run", summary.not_judged_again)
+    if verified := coverage.verified(summary):
+        console.print()
+        _print_facts(console, verified)
     _print_coverage(console, coverage.checks(summary))
     if console.is_terminal:
         # The top has scrolled out of view by now, and the last screen is the one that is read first.
@@ -106,6 +109,8 @@ def _print_finding(console: Console, summary: Summary, finding: FindingSummary, 
     console.print()
     console.print(finding_title(finding.id, finding.severity, finding.code, finding.title), soft_wrap=True)
     _print_facts(console, words.finding_facts(finding), indent=2)
+    for row in wrong_reply.table(finding.wrong_reply).splitlines():
+        console.print(Text(f"    {line(row, 1000)}"), soft_wrap=True)
     for label, command in words.commands(summary, finding, folder):
         # Never wrapped, so that it can be copied.
         text = Text.assemble((f"  {label:{_LABEL_WIDTH}} ", "dim"), (line(command, 4096), "cyan"))

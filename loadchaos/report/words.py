@@ -10,7 +10,7 @@ from loadchaos.data.fatal_lines import FATAL_LINE
 from loadchaos.data.finding import API, WORKLOAD
 from loadchaos.data.rate import Rate
 from loadchaos.data.text import clock, closing, counted, duration, milliseconds, number, percent
-from loadchaos.report import actions, cache, coverage, gateway, ship, stages
+from loadchaos.report import actions, cache, coverage, gateway, ship, stages, wrong_reply
 from loadchaos.report.summary import Figures, FindingSummary, Nearby, Summary
 
 Facts = list[tuple[str, str]]
@@ -114,6 +114,7 @@ def finding_facts(finding: FindingSummary) -> Facts:
         ("Old server", finding.on_old_server),
         ("Expected", finding.promised),
         ("Seen", finding.seen),
+        *wrong_reply.facts(finding.wrong_reply),
         ("When", when),
         ("Just before", _cancel_before(finding)),
         ("Last action", actions.before(finding.actions, finding.actions_count, finding.at)),

@@ -24,8 +24,7 @@ from loadchaos.apis import (
 from loadchaos.apis.request import Request, user
 from loadchaos.data.address import Address, parse_address
 from loadchaos.data.baseline import Baseline
-from loadchaos.data.exchange import Exchange
-from loadchaos.data.finding import Finding, Reference, Reproduction
+from loadchaos.data.finding import Example, Finding, Reproduction
 from loadchaos.data.op import Cue, Op
 from loadchaos.data.profile import Profile, Rule, Script, Target
 from loadchaos.data.redact import Redactor
@@ -302,12 +301,11 @@ def _step_paragraphs(step: Op, shrunk: Smallest, address: Address, redactor: Red
     return paragraphs
 
 
-def _side_by_side(reference: Reference, exchange: Exchange) -> list[str]:
-    rows, parts = tokens.rows(reference, exchange, _SHOWN_TOKENS), []
-    if rows:
-        parts += ["The two replies. A shift is the largest change among a position's likely tokens."]
-        parts += [fenced(tokens.as_text(rows))]
-    for text in tokens.texts(reference, exchange, _SHOWN_CHARS):
+def _side_by_side(example: Example) -> list[str]:
+    scores, parts = tokens.scores(example, _SHOWN_TOKENS), []
+    if scores:
+        parts += [scores.legend, fenced(tokens.as_text(scores))]
+    for text in tokens.differences(example, _SHOWN_CHARS):
         parts += [f"{text.label}, with » at the first difference:", fenced(f"{text.before}»{text.mark}{text.after}")]
     return parts
 
@@ -363,7 +361,7 @@ def _example(shrunk: Smallest) -> list[str]:
     example, parts = shrunk.finding.examples[0], []
     exchange = example.exchange
     if example.reference:
-        parts += _side_by_side(example.reference, exchange)
+        parts += _side_by_side(example)
     elif exchange.raw:
         # If no confirmation showed the fault, the example is from the search, which named its requests otherwise.
         which = f"to {escape(exchange.op.name)}" if shrunk.recurred else "that showed it"

@@ -45,6 +45,12 @@ def _views(exchange: Exchange, choice: Choice) -> tuple[views.Request, views.Rep
         output_tokens=usage.completion_tokens if usage else None,
         first_token_s=None if row.first is None else row.first - row.sent,
         seconds=(row.end or row.sent) - row.sent,
+        logprobs=tuple(
+            views.Logprob(entry.token, entry.logprob, tuple((top.token, top.logprob) for top in entry.top))
+            for entry in choice.logprobs
+        ),
+        token_ids=tuple(choice.token_ids),
+        raw=exchange.raw or None,
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from loadchaos.checks.cache.figures import CacheFigures
 from loadchaos.checks.load.tester import BUSY_CORE, LAG_WARNS_S, is_overloaded
+from loadchaos.checks.performance.mismatches import Mismatches
 from loadchaos.data import events, histogram
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event
@@ -27,6 +28,7 @@ class Threshold:
     percent: float = 0
     """For a latency: its percentile, and the median of the same requests."""
     median: float | None = None
+    is_of_logprobs: bool = False
 
     @property
     def is_missed(self) -> bool:
@@ -35,6 +37,12 @@ class Threshold:
         if self.is_floor:
             return self.value < self.limit
         return self.value > self.limit
+
+    @property
+    def why_unmeasured(self) -> str:
+        if self.is_of_logprobs:
+            return "no reply that has logprobs was scored again as a prompt"
+        return "no request measured it"
 
     @property
     def words(self) -> str:
@@ -76,6 +84,7 @@ class Slos(ServerCheck):
         events.FeatureTried,
         events.Measured,
         events.RoundEnded,
+        events.Recomputed,
         events.Finished,
         *CacheFigures.reads,
     )
@@ -84,6 +93,8 @@ class Slos(ServerCheck):
         super().__init__(view)
         self._cache = CacheFigures(view)
         self._demands_cache_hits = any(slo.min_cache_hit_rate is not None for slo in view.profile.slo)
+        self._mismatches = Mismatches(view)
+        self._limits_logprobs = any(slo.max_logprob_diff or slo.max_kl for slo in view.profile.slo)
         self._by_workload: defaultdict[str, Tally] = defaultdict(Tally)
         self._load_seconds = self._held_s = 0.0
         self._final: list[Threshold] | None = None
@@ -95,6 +106,8 @@ class Slos(ServerCheck):
     def take(self, event: Event) -> Iterable[Said]:
         if self._demands_cache_hits:
             self._cache.take(event)
+        if self._limits_logprobs:
+            self._mismatches.take(event)
         match event:
             case events.Sent() | events.Ended():
                 pass
@@ -138,6 +151,8 @@ class Slos(ServerCheck):
     def _own_cause(self, missed: Threshold) -> str:
         """What of the tester's own doing may explain a miss; empty if nothing does."""
         tester, value = self.view.tester, missed.value or 0
+        if missed.is_of_logprobs:
+            return ""
         if self.view.windows.paused_s:
             return "pause"
         if is_overloaded(tester):
@@ -180,6 +195,14 @@ class Slos(ServerCheck):
                 if self._cache.source(slo.workload) == "times" and (rate or 0) < slo.min_cache_hit_rate:
                     rate = None
                 yield Threshold(name, slo.min_cache_hit_rate, rate, "{:.1%}", is_floor=True)
+            sums = self._mismatches.of(slo.workload)
+            for name, limit, summed in (
+                ("mean logprob difference", slo.max_logprob_diff, sums.absolute),
+                ("KL divergence", slo.max_kl, sums.k3),
+            ):
+                if limit is not None:
+                    mean = summed / sums.tokens if sums.tokens else None
+                    yield Threshold(name + _scope(slo), limit, mean, "{:.3g}", is_of_logprobs=True)
 
     @property
     def _is_complete(self) -> bool:
@@ -189,11 +212,10 @@ class Slos(ServerCheck):
         for name in dict.fromkeys(self.view.profile.require):
             why = "the run did not probe it" if self._has_baseline else "the baseline did not reach its end"
             yield covered(Check(f"The required feature {name} works", "slo", why), int(name not in self._unprobed))
-        why_not = "no request measured it" if self._is_complete else "the run did not reach its end"
-        for name, value in {threshold.name: threshold.value for threshold in self._thresholds()}.items():
-            yield covered(
-                Check(f"The threshold on {name} holds", "slo", why_not), int(self._is_complete and value is not None)
-            )
+        for name, threshold in {threshold.name: threshold for threshold in self._thresholds()}.items():
+            why_not = threshold.why_unmeasured if self._is_complete else "the run did not reach its end"
+            is_measured = self._is_complete and threshold.value is not None
+            yield covered(Check(f"The threshold on {name} holds", "slo", why_not), int(is_measured))
 
     def doubts(self, standing: Standing) -> Iterator[str]:
         if self._has_baseline:
@@ -203,7 +225,7 @@ class Slos(ServerCheck):
             return
         for threshold in self._thresholds():
             if threshold.value is None:
-                yield f"the threshold on {threshold.name} could not be checked: no request measured it"
+                yield f"the threshold on {threshold.name} could not be checked: {threshold.why_unmeasured}"
             elif threshold.is_missed and self._own_cause(threshold):
                 cause = f"loadchaos's own {self._own_cause(threshold)}"
                 yield f"the threshold on {threshold.name} was missed, but {cause} may be the cause"

@@ -66,7 +66,7 @@ class WorkerPool:
     def sending(self) -> bool:
         return bool(self._sending)
 
-    def begin(self, recipe: Recipe, round: int, start: float, *, keeps_replies: bool) -> None:
+    def begin(self, recipe: Recipe, round: int, start: float, *, keeps_replies: bool, keeps_raw: bool = False) -> None:
         """Each worker takes every nth group, so one without a client of its own would leave gaps."""
         count = len(self.links) if recipe.workloads else 1
         if not schedule.is_open(recipe.load):
@@ -74,7 +74,7 @@ class WorkerPool:
         self.playing, self._sending = set(self.links[:count]), set(self.links[:count])
         self.finished, self._pauses = trio.Event(), 0
         for number, link in enumerate(self.links[:count]):
-            link.send(messages.Begin(recipe, round, number, count, start, keeps_replies))
+            link.send(messages.Begin(recipe, round, number, count, start, keeps_replies, keeps_raw))
 
     def tell(self, command: messages.Steer | messages.Abort) -> None:
         for link in self.playing:

@@ -44,6 +44,26 @@ def test_checks_give_findings_and_coverage_also_under_judge(tmp_path):
     assert by_name(read_summary(tmp_path / "anew"))["check_new"]["judged"] == 30
 
 
+SEES_TOKENS = """
+def check_tokens(request, reply):
+    first = reply.logprobs[0]
+    if "".join(entry.token for entry in reply.logprobs) != reply.text or (first.token, first.logprob) != first.top[0]:
+        return "logprobs"
+    if len(reply.token_ids) != reply.output_tokens:
+        return "ids"
+    return None if '"choices"' in reply.raw else "raw"
+"""
+
+
+def test_a_check_sees_logprobs_ids_and_the_raw_response(tmp_path):
+    (tmp_path / "mine.py").write_text(SEES_TOKENS)
+    extra = "{logprobs: true, top_logprobs: 2, temperature: 0, return_token_ids: true, ignore_eos: true}"
+    sets = [*QUICK[1:], f"workloads={{max_tokens: 4, extra: {extra}}}", f"checks={tmp_path}/mine.py"]
+    summary = run_on(tmp_path, ["--step-ms", "0.3"], "mixed", *sets, requests=10)
+    assert ([finding.seen for finding in summary.findings], summary.reasons) == ([], [])
+    assert by_name(read_summary(tmp_path / "run"))["check_tokens"]["judged"] == 10
+
+
 def test_a_check_that_hangs_or_exits_is_its_own_fault(tmp_path, monkeypatch):
     monkeypatch.setattr(process, "HANG_S", 2.0)
     bodies = {"hangs": "while True: pass", "exits": "__import__('os')._exit(1)", "passes": "pass"}

@@ -1,11 +1,13 @@
 """A missed threshold is the server's only if the tester's own limits cannot explain it."""
 
 import pytest
-from judge.histories import feed, found, judge_of, requests
+from judge.histories import STREAM, began, closed, feed, found, judge_of, request, requests
 
 from loadchaos.data import events, histogram
+from loadchaos.data.op import Op
 from loadchaos.data.record import TimeSlice
 from loadchaos.data.tally import Tally
+from loadchaos.data.verification import Comparison, Mismatch
 
 
 def times(usual_s, slowest_s):
@@ -50,3 +52,35 @@ def test_requests_that_are_sent_again_do_not_raise_the_hit_rate():
     feed(judge, events.RoundEnded(2), events.RoundBegan(3, 2, "recheck"))
     feed(judge, requests(80, start=4, prompt_tokens=100, cached_tokens=99), events.RoundEnded(6))
     assert found(judge) == [("error", "slo", "cache hit rate")]
+
+
+def scored(at, difference, workload="chat", *, is_idle=False, probe=False):
+    """A reply of ten tokens, each off by `difference`."""
+    sent, ended = request(at, at + 0.1, op=Op(STREAM, "a", workload=workload, verify=True), probe=probe)
+    comparison = Comparison(10, mismatch=Mismatch(10, 10 * difference, 5 * difference**2))
+    return [sent, ended, events.Recomputed(at + 0.2, ended.row.key, "score", comparison, workload, is_idle)]
+
+
+def seen(slo, *history):
+    judge = judge_of(requests(20), *history, events.RoundEnded(10, 10), slo=[slo])
+    found(judge)
+    return [(finding.severity, finding.cause, finding.seen) for finding in judge.findings()], judge.doubts()
+
+
+def test_decode_against_prefill_counts_each_reply_of_the_load_once():
+    twice = scored(3, 0.3, "tools")
+    history = scored(2, 0.1), twice, twice[-1], scored(4, 9, is_idle=True), scored(5, 9, "probe", probe=True)
+    expected = [("error", "mean logprob difference", "0.2"), ("error", "KL divergence", "0.025")]
+    assert seen({"max_logprob_diff": 0.15, "max_kl": 0.01}, *history) == (expected, [])
+    assert seen({"workload": "chat", "max_logprob_diff": 0.15, "max_kl": 0.01}, *history) == ([], [])
+
+
+def test_a_reply_that_other_weights_scored_measures_nothing():
+    *reply, recomputed = scored(2, 9)
+    findings, (doubt,) = seen({"max_kl": 0.01}, reply, began(2.12, changes=("weights",)), closed(2.15), recomputed)
+    assert not findings and "KL divergence could not be checked: no reply that has logprobs" in doubt
+
+
+def test_the_testers_own_lag_does_not_excuse_logprobs():
+    lagging = events.Measured(10, TimeSlice(0, 10, {}), loop_lag=times(2, 2))
+    assert seen({"max_kl": 0.01}, scored(2, 1), lagging)[0] == [("error", "KL divergence", "0.5")]
