@@ -56,9 +56,8 @@ def facts(reply: WrongReply | None) -> list[tuple[str, str]]:
         if reply.position is None:
             found.append(("Differs", f"{excerpt.label}: {text}"))
         else:
-            found.append(
-                ("Wrong token", f"number {reply.position:,} of request {reply.request}. {excerpt.label}: {text}")
-            )
+            which = f"number {reply.position:,} of request {reply.request}"
+            found.append(("Wrong token", f"{which}. {excerpt.label}: {text}"))
     return [*found, ("It had met", ", ".join(reply.met))]
 
 
