@@ -47,6 +47,7 @@ class Scores:
     """The other token of a row is the likeliest one. Or else it is the one that the reference has."""
     limit: float
     """The largest shift that noise explains; 0 where none applies."""
+    is_constrained: bool = False
 
     @property
     def headings(self) -> list[str]:
@@ -55,10 +56,13 @@ class Scores:
     @property
     def legend(self) -> str:
         if self.other_is_best:
-            return (
+            legend = (
                 "Each token's logprob in the reply, and as it was computed again. A shift is the difference, or for a "
                 "reply without logprobs, how far the token lies under the best."
             )
+            if self.is_constrained:
+                legend += " This reply was constrained and its scoring was not, which explains a higher logprob."
+            return legend
         return (
             "Each token's logprob in the reply, and in the reference. A shift is the largest change among a "
             "position's likely tokens. After a token that differs, the replies continue different texts."
@@ -85,7 +89,9 @@ def _has_scoring(reference: Reference, exchange: Exchange) -> bool:
 def _around_the_wrong_token(example: Example, wrong: WrongToken, most: int) -> Scores:
     reference = example.reference
     limit = reference.limit if reference else 0.0
-    if reference and reference.exchange.op.scores_from and sampling_of(example.exchange.op).is_masked:
+    is_scored = reference is not None and reference.exchange.op.scores_from > 0
+    is_constrained = is_scored and sampling_of(example.exchange.op).is_masked
+    if is_constrained:
         limit = 0.0  # A grammar may raise the reply's logprobs by any amount, and a prompt is scored without it.
     rows = []
     for position, entry in enumerate(wrong.scores, wrong.position - wrong.index):
@@ -94,7 +100,7 @@ def _around_the_wrong_token(example: Example, wrong: WrongToken, most: int) -> S
         is_wrong = position == wrong.position
         figures = entry.logprob, entry.again, best, entry.best_logprob, shift
         rows.append(TokenRow(position + 1, entry.text, *figures, is_past, is_wrong))
-    return Scores(_window(rows, wrong.index, most), True, limit)
+    return Scores(_window(rows, wrong.index, most), True, limit, is_constrained)
 
 
 def _shift(entry: TokenScores) -> float | None:

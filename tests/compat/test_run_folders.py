@@ -60,6 +60,7 @@ def test_judge_finds_the_same_errors_again(cli, stored, tmp_path, name):
     assert done.returncode == status, done.stderr
     assert errors_of(new) == errors_of(old)
     assert new["requests"] == old["requests"]
+    assert new["verified"] is None
 
 
 @pytest.mark.parametrize(

@@ -153,6 +153,13 @@ def test_a_wrong_scoring_request_shows_its_scores_and_not_its_ids(tmp_path):
     assert "discarded" not in shown and "70010" not in shown
 
 
+def test_a_constrained_reply_is_not_held_to_the_limit_beside_its_scoring():
+    wrong = reply("a", "b")
+    wrong.op = Op({"messages": [], "response_format": {"type": "json_object"}})
+    scores = tokens.scores(example(scoring("a", "b"), wrong, wrong_at(1, ["a", "b"])), 40)
+    assert not any(row.is_past_limit for row in scores.rows) and "constrained" in scores.legend
+
+
 def marks(reference, wrong):
     return [(text.before, text.mark) for text in tokens.differences(example(reference, wrong), 1000)]
 
