@@ -260,7 +260,7 @@ def _compared_parts(pair: Pair) -> tuple[list[str], list[str]]:
 
 
 def _lacks_words(pair: Pair) -> bool:
-    """Whether one text is the other with a run of words cut out, for the same count of tokens. No near tie does that."""
+    """Whether one text is the other with some words cut out, for the same count of tokens. No near tie does that."""
     old, new = pair.reference, pair.reply
     if old.is_estimated or new.is_estimated or (old.tokens, old.finish) != (new.tokens, new.finish):
         return False

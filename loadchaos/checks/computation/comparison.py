@@ -24,6 +24,7 @@ SEED, FACTS, TEXT, SPELLING = relations.same_draws, relations.same_facts, relati
 _EXACT_RELATIONS = (SPELLING, relations.same_ending, relations.same_usage, relations.same_length)
 """No noise breaks these."""
 _MOST_SIZES = 48
+_BAN = -100
 _MOST_LOG_RATIO = 20.0
 """One token that was all but ruled out would otherwise overflow the K3 estimate."""
 _LEAST_CHANCE = 1e-12
@@ -69,7 +70,9 @@ def with_scores(exchange: Exchange, scoring: Exchange, means: Means, least: floa
     decoded = tokens_of(choice.logprobs[: len(scored)]) if has_all else []
     comparison = Comparison(len(scored), step=rescoring.step_of(scored), reached_answer=choice.reached_answer)
 
-    is_tempered = sampling.temperature not in (0, 1) or sampling.is_penalized or bool(promises.logit_bias)
+    # A ban only rules a token out, as a grammar does.
+    is_biased = any(bias != _BAN for bias in promises.logit_bias.values())
+    is_tempered = sampling.temperature not in (0, 1) or sampling.is_penalized or is_biased
     if decoded and not (is_tempered and means.reported != "raw"):
         is_truncated = means.reported == "truncated" and not sampling.is_greedy
         if sampling.is_masked or is_truncated or (sampling.is_truncated and means.reported != "raw"):
@@ -161,7 +164,7 @@ def _add_shifts(comparison: Comparison, shifts: dict[int, float], least: float) 
         return
     worst, sizes = max(shifts, key=shifts.__getitem__), _largest(shifts, least)
     comparison.largest_shift, comparison.mean_shift = shifts[worst], sum(shifts.values()) / len(shifts)
-    seen = f"a logprob moved by {shifts[worst]:.3g} at token {worst + 1}" if sizes else ""
+    seen = f"logprobs moved by up to {shifts[worst]:.3g}, the most at token {worst + 1}" if sizes else ""
     _add(comparison, LOGPROBS, seen, worst, sizes)
 
 

@@ -32,7 +32,7 @@ _NEAR_S = 1.0
 _KEPT_RISES, _KEPT_CANCELS, _MOST_WAITING = 300, 5000, 1000
 """These bound the readings of a counter and the cancels that are kept, and the requests that wait for a reading."""
 _TITLE_CHANCE, _IDENTITY_CHANCE = 0.01, 0.001
-"""A condition is needed if the wrong replies would all meet it this rarely by chance. Telling faults apart takes more."""
+"""A condition is needed if the wrong replies would all meet it this rarely by chance. Identity takes more."""
 _NEARLY_ALL, _LEAST_WRONG = 0.9, 3
 """One wrong reply in ten may be noise, or may have read what another left in the cache."""
 

@@ -440,7 +440,7 @@ class Corruption(ServerCheck):
             return self._left_out
         if self._dismissed:
             return "replies vary too much, even with little or no other load, for a wrong one to show"
-        return "only reasoning could be compared, and no answer; give a longer --duration, or let requests turn thinking off"
+        return "only reasoning could be compared; give a longer --duration, or let requests turn thinking off"
 
     def _smallest_error(self) -> float | None:
         has_logprobs = self._suspects[LOGPROBS.cause].peers and LOGPROBS.cause not in self._dismissed
@@ -469,8 +469,9 @@ class Corruption(ServerCheck):
             verified.rules_out = None
 
     def doubts(self, standing: Standing) -> Iterator[str]:
+        filed = {(finding.code, finding.plain_cause) for finding in standing.findings} - standing.accepted
         for cause, doubt in self._doubts.items():
-            if ("corruption", cause) not in standing.accepted:
+            if ("corruption", cause) in filed:
                 yield f"{doubt}. To accept that, add a rule for the `corruption` warning under `findings`"
 
     def caveats(self) -> Iterator[str]:

@@ -1,8 +1,8 @@
 """Witnesses: short requests of our own, sent beside the load and compared with references from before it.
 
 They add what verifying the load's own replies cannot. Their prompts differ in one fact and meet in the cache. Their
-references were computed before anything could damage that cache. And a wrong fact shows without logprobs. This file only
-sends; `corruption.py` judges what comes back.
+references were computed before anything could damage that cache. And a wrong fact shows without logprobs. This file
+only sends; `corruption.py` judges what comes back.
 """
 
 from collections import Counter, deque
