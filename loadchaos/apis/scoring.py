@@ -11,6 +11,8 @@ from loadchaos.data.units import Json
 from loadchaos.data.verification import Means
 
 ALTERNATIVES = 5
+_LONG_PROMPT, _ALTERNATIVES_IF_LONG = 600, 1
+"""vLLM spells out the alternatives of every token of a prompt, though only those of the reply are wanted."""
 ID_FIELDS: tuple[Json, ...] = (
     {"return_token_ids": True},
     {"return_input_ids_in_sglext": True, "return_output_ids_in_sglext": True},
@@ -51,13 +53,18 @@ def of_ids(exchange: Exchange, ids: list[int], means: Means, salt: str) -> Op:
     model = apis.promises_of(original).model
     body: Json = {"model": model} | cold_fields(means, salt)
     if means.scoring == "prompt_logprobs":
-        body |= {"prompt": prompt + ids, "max_tokens": 1, "prompt_logprobs": ALTERNATIVES, "return_token_ids": True}
+        body |= {"prompt": prompt + ids} | _by_prompt_logprobs(len(prompt))
         return Op(body, api="completions", headers=_headers(original), scores_from=len(prompt))
     # The cache is read up to the first position that is asked for, so only a salt lets that be a late one.
     start = len(prompt) - 1 if means.cold_field == "cache_salt" else 0
     body |= {"input_ids": prompt + ids, "sampling_params": {"max_new_tokens": 1}, "logprob_start_len": start}
     body |= {"return_logprob": True, "top_logprobs_num": ALTERNATIVES, "return_text_in_logprobs": True}
     return Op(body | _adapter(original, model), api="generate", headers=_headers(original), scores_from=len(prompt))
+
+
+def _by_prompt_logprobs(prompt_tokens: int) -> Json:
+    alternatives = _ALTERNATIVES_IF_LONG if prompt_tokens > _LONG_PROMPT else ALTERNATIVES
+    return {"max_tokens": 1, "prompt_logprobs": alternatives, "return_token_ids": True}
 
 
 def _adapter(op: Op, model: str) -> Json:
@@ -73,7 +80,7 @@ def of_text(exchange: Exchange, text: str, means: Means, salt: str) -> Op | None
     if original.api not in _LIKE_CHAT or not turns or turns[-1].role == "assistant":
         return None
     body = {field: value for field, value in original.body.items() if field in _OF_THE_PROMPT}
-    body |= {"max_tokens": 1, "prompt_logprobs": ALTERNATIVES, "return_token_ids": True} | cold_fields(means, salt)
+    body |= _by_prompt_logprobs(exchange.row.prompt_tokens) | cold_fields(means, salt)
     op = Op(body, api=original.api, headers=_headers(original), scores_from=exchange.row.prompt_tokens)
     if original.api == "completions":
         return apis.with_extra(op, {"prompt": body["prompt"] + text})

@@ -75,6 +75,11 @@ class SentOp(Struct):
         """What it takes to prefill: the server's own count once that is known, and until then the estimate."""
         return self.row.prompt_tokens or self.cost
 
+    @property
+    def prefill_work(self) -> int:
+        """The same in terms of time: the usual prompt tokens that would take as long."""
+        return self.prompt_tokens * self.op.prefill_factor
+
 
 class DoneAction(Struct):
     """An op with an action, and when its window was open."""

@@ -27,6 +27,8 @@ Same = Literal[
 ]
 UNBOUNDED_TOKENS = 131_072
 """The longest that a reply is taken to be when nothing limits it."""
+_SCORING_FACTOR = 8
+"""Scoring computes logits for every token of a prompt, which in a small model is several times all the other work."""
 
 
 class Cue(Struct, frozen=True, omit_defaults=True):
@@ -112,6 +114,11 @@ class Op(Struct, frozen=True, omit_defaults=True):
     """What the scripted upstream behind a gateway does with it."""
     action: Action | None = None
     """What is done to the server in place of a request. The body is then empty, and only `name` and `start` count."""
+
+    @property
+    def prefill_factor(self) -> int:
+        """How many times as long as usual its prefill may take."""
+        return _SCORING_FACTOR if self.scores_from else 1
 
     @property
     def compared_with(self) -> str:

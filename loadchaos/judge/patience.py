@@ -78,7 +78,7 @@ class Allowance(Struct, frozen=True):
     def whole_reply_s(self, op: Op) -> float:
         """How long to wait for a probe to end."""
         generating_s = SAFETY * self.pace_s * (min(promises_of(op).max_tokens or 2048, 8192) + self._unlimited_tokens)
-        return self.first_token_s + prefill_s([cost_of(op)], self.baseline) + generating_s
+        return self.first_token_s + prefill_s([cost_of(op) * op.prefill_factor], self.baseline) + generating_s
 
     def unseen_generation_s(self, op: Op) -> float:
         """How long a request may generate without sending anything; 0 for one that shows each token.

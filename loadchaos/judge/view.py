@@ -297,7 +297,7 @@ class View:
     def allowance(self, now: float) -> Allowance:
         """How patient to be at this moment, given what the server has been asked to do."""
         recent = self.traffic.since(now - _BACKLOG_WINDOW_S)
-        prompts = [request.prompt_tokens for request in recent if self._may_be_in_prefill(request, now)]
+        prompts = [request.prefill_work for request in recent if self._may_be_in_prefill(request, now)]
         slowed = min(_MOST_CROWDING, max(1, self.crowding / self._crowding_at_baseline))
         return Allowance(
             self.profile.patience,
@@ -315,7 +315,7 @@ class View:
         if row.end is None:
             return self.round.headway(row.key) is None
         # A prompt is prefilled to its end even when its client has left.
-        return bool(row.left) and now - row.end < prefill_s([request.prompt_tokens] * 4, self.baseline)
+        return bool(row.left) and now - row.end < prefill_s([request.prefill_work] * 4, self.baseline)
 
 
 def can_watch(view: View, *, beside_others: bool = False) -> bool:

@@ -77,7 +77,7 @@ class Recomputer:
         return op
 
     async def send(self, op: Op, *, is_idle: bool) -> Exchange | None:
-        """None unless it was served soundly. A failure of the server is a finding like any other."""
+        """None unless it was served. A faulty reply is a finding, and is of further use only as a control."""
         within_s = self._target.patience_s(op) * (1 if is_idle else _PATIENCE_UNDER_LOAD)
         exchange, history = await self._target.prober.ask(op, within_s, as_is=True), self._history
         is_served = exchange.row.outcome == "completed" and not exchange.reply.error
@@ -86,7 +86,8 @@ class Recomputer:
         is_refused = 400 <= exchange.row.status < 500
         if not is_refused and any(each.confidence == "certain" for each in history.view.symptoms_of(exchange)):
             history.append(Probed(history.now(), exchange))
-            return None
+            if not is_idle:
+                return None
         return replace(exchange, raw="") if is_served else None
 
     async def score(self, exchange: Exchange, op: Op, *, is_idle: bool = False) -> Comparison | None:

@@ -31,7 +31,7 @@ _NIGHT_SHARE, _STEADY_SHARE = 0.2, 0.07
 """A steady load gets few, since computing a reply again weighs on its figures."""
 _RESEND_BUDGET, _SPARE_BUDGET = 0.5, 0.2
 """For each token that a hunt's load generates, so many are generated again: in all, and for replies already scored."""
-_COSTLY_PROMPT, _COSTLY_RATIO, _COSTLY_BUDGET = 512, 10, 0.3
+_COSTLY_PROMPT, _COSTLY_RATIO, _COSTLY_BUDGET = 512, 10, 0.15
 """A prompt of over so many tokens, and so many times its reply, is costly. Those get this share of all prefill."""
 _MOST_REPLIES, _MOST_TOKENS = 300, 400_000
 """These bound the backlog. The view still has the traffic that its oldest reply met."""

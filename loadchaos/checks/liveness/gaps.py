@@ -76,8 +76,8 @@ class Gaps(ServerCheck):
         is_promised = bool(gap.chunks and view.profile.patience.token_gap)
         if not (is_overtaken or is_promised):
             return [Excused("long-prefill" if gap.chunks else "waited-in-queue")]
-        prompts = [other.prompt_tokens for other in view.traffic.since(gap.since - SNAPSHOT_S)]
-        allowed_s = self._patience_s(request, gap, prefill_s([*prompts, request.prompt_tokens], view.baseline))
+        prompts = [other.prefill_work for other in view.traffic.since(gap.since - SNAPSHOT_S)]
+        allowed_s = self._patience_s(request, gap, prefill_s([*prompts, request.prefill_work], view.baseline))
         if gap.until - gap.since <= allowed_s + _SLACK_S:
             return [Excused("long-prefill")]
         silence = Silence(request.row.key, gap.until - gap.since, allowed_s, gap.chunks, overtaken=is_overtaken)

@@ -120,5 +120,5 @@ class Freezes(ServerCheck):
 
     def _explained_s(self, requests: list[SentOp]) -> float:
         baseline = self.view.baseline
-        prefilled = [request.prompt_tokens for request in requests if not 400 <= request.row.status < 500]
+        prefilled = [request.prefill_work for request in requests if not 400 <= request.row.status < 500]
         return FREEZE_S + _FREEZE_GAPS * baseline.gap_s + prefill_s(prefilled, baseline) / SAFETY
