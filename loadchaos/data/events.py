@@ -582,7 +582,7 @@ class Witness(Struct, frozen=True):
     """A request whose reply shows whether the server computed it rightly."""
 
     id: int
-    kind: Literal["facts", "long", "seeded", "script", "penalized"]
+    kind: Literal["facts", "long", "penalized"]
     op: Op
     facts: tuple[str, ...] = ()
     """The texts of its prompt that it is asked to repeat."""
@@ -595,8 +595,8 @@ class Witness(Struct, frozen=True):
 Scenario = Literal["warm", "cold", "retry", "adapter"]
 """`warm` may hit the cache, and `cold` cannot. `retry` follows its own cancelled first try, and `adapter` follows the
 same prompt on another adapter."""
-LoadLevel = Literal["idle", "gentle", "load", "alone"]
-"""`idle` and `gentle` come before the load, singly and four at a time. `alone` is the control of a suspicion."""
+LoadLevel = Literal["gentle", "load"]
+"""`gentle` comes before the load, four at a time."""
 
 
 class Referenced(Event):

@@ -162,9 +162,9 @@ class Corruption(ServerCheck):
         if self.view.windows.changed_weights(since=(reference or exchange).row.sent):
             return  # It may have been computed with other weights than its reference, or with two.
         comparison = self.references.compare(witness, exchange, self.means, self.least_shift)
-        if event.company != "load":
-            self._learn(comparison, is_batched=event.company == "gentle")
-            if reference and witness.kind != "seeded":
+        if event.company == "gentle":
+            self._learn(comparison, is_batched=True)
+            if reference and sampling_of(reference.op).is_greedy:
                 self.references.learn_flips(reference, exchange)
             return
         past = Past(event.manner == "retry", event.manner == "adapter", event.manner == "cold", event.is_repeat)

@@ -65,14 +65,12 @@ class WitnessSender:
         salt = self._salts[family] if scenario == "warm" else new_salt()
         return apis.with_extra(witness.op, cache_fields(self.options, salt, cold=scenario == "cold"))
 
-    async def send(
-        self, witness: Witness, op: Op, scenario: Scenario, load_level: LoadLevel, *, as_is: bool = False
-    ) -> Exchange:
+    async def send(self, witness: Witness, op: Op, scenario: Scenario, load_level: LoadLevel) -> Exchange:
         within_s = self._target.patience_s(op)
         if load_level == "load":
             within_s *= _PATIENCE_UNDER_LOAD
         is_repeat = load_level == "load" and self._is_repeat(witness, op, scenario)
-        exchange, history = await self._target.prober.ask(op, within_s, as_is=as_is), self._history
+        exchange, history = await self._target.prober.ask(op, within_s), self._history
         if scenario == "warm" and witness.id >= 0:
             self._last_warm[witness.id] = op
         if not self.file_if_faulty(exchange):

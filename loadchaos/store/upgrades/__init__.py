@@ -19,7 +19,7 @@ from loadchaos.data.events import Event
 from loadchaos.data.finding import Finding
 from loadchaos.data.record import FORMAT
 from loadchaos.store.damage import DamagedError
-from loadchaos.store.upgrades import format1, format2
+from loadchaos.store.upgrades import format1, format2, format2_witnesses
 
 FIRST_WITH_HISTORY = 2
 
@@ -49,7 +49,7 @@ def history(events: Iterable[Event], version: int, read_findings: Callable[[], l
     """The upgrades of events that need the rest of the run. The events have passed through `chunk`."""
     if version > 2:
         return events
-    events = format2.with_costs(events)
+    events = format2_witnesses.converted(format2.with_costs(events))
     events = format2.with_todays_causes(events, read_findings())
     return format2.with_missed_replies(events)
 

@@ -19,6 +19,7 @@ from loadchaos.data.exchange import Exchange
 from loadchaos.data.finding import OTHER_CAUSES, Finding, PartialCause
 from loadchaos.data.units import Json
 from loadchaos.data.wording import GAP, failure_cause, failure_skeleton, gist
+from loadchaos.store.upgrades import format2_witnesses
 
 _MESSAGE_CHARS, _CAUSE_CHARS = 600, 60
 """How much format 2 kept of an error's message, and of a cause."""
@@ -28,6 +29,7 @@ _FIXED_CAUSES = ("504", "too-long", "invalid", "invalid, cut")
 """These causes of an error response were not made from its message."""
 _DROPPED = "was not run again"
 """The words for a team's check that was dropped end with this."""
+_CHANGED = (b'"grounds"', b'"error":{', b'"seeded"', b'"script"', b'"alone"')
 _NOT_OURS = ("op", "choices")
 """Under these keys lies what users and servers wrote, where any key may occur."""
 
@@ -42,10 +44,12 @@ def upgrade_document(kind: str, document: Json) -> None:
 
 
 def upgrade_chunk(stored: bytes) -> bytes:
-    # Most chunks hold neither a symptom nor an error, and need not be decoded twice.
-    if b'"grounds"' not in stored and b'"error":{' not in stored:
+    # Most chunks hold nothing that has changed, and need not be decoded twice.
+    if not any(mark in stored for mark in _CHANGED):
         return stored
     chunk = msgspec.json.decode(stored)
+    for event in chunk:
+        format2_witnesses.upgrade_event(event)
     _upgrade_parts(chunk)
     return msgspec.json.encode(chunk)
 
