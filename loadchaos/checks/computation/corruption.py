@@ -355,7 +355,8 @@ class Corruption(ServerCheck):
         clear = [suspect for suspect in others if suspect.weight(limit) >= _CLEAR_WEIGHT]
         wrong = sorted([*standing.heaviest, *clear], key=lambda suspect: (not suspect.outcome, not suspect.traffic))
         shown = {_deviation_of(suspect).cause for suspect in wrong}
-        relation = RELATIONS[next(each for each in kin if each in shown)]
+        # Only the idle server can show that streaming is the cause, whichever way the suspect had deviated in.
+        relation = RELATIONS[next(each for each in (STREAM.cause, *kin) if each in shown)]
         wrong.sort(key=lambda suspect: _deviation_of(suspect).cause != relation.cause)
 
         needs = likely_needs([suspect.met for suspect in wrong], peers)
