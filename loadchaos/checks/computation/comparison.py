@@ -73,6 +73,7 @@ def with_scores(exchange: Exchange, scoring: Exchange, means: Means, least: floa
     # A ban only rules a token out, as a grammar does.
     is_biased = any(bias != _BAN for bias in promises.logit_bias.values())
     is_tempered = sampling.temperature not in (0, 1) or sampling.is_penalized or is_biased
+    is_tempered |= exchange.op.body.get("repetition_penalty", 1) != 1
     if decoded and not (is_tempered and means.reported != "raw"):
         is_truncated = means.reported == "truncated" and not sampling.is_greedy
         if sampling.is_masked or is_truncated or (sampling.is_truncated and means.reported != "raw"):
