@@ -225,13 +225,22 @@ def _add_parting(
         if sampling.is_penalized:
             # Engines differ on which tokens they count, but two tokens tie only a whole number of penalties apart.
             is_one_penalty = sampling.presence_penalty in (0, sampling.frequency_penalty) and pair.shifts
-            lead = abs(math.remainder(lead, sampling.frequency_penalty)) if is_one_penalty else 0.0
+            lead = abs(math.remainder(_gap_at_parting(pair), sampling.frequency_penalty)) if is_one_penalty else 0.0
         seen = f"token {position + 1} lies {lead:.3g} or more under the best: {relations.both_texts(pair)}"
         _add(comparison, relation, seen if lead > least else "", position, {position: round(lead, 4)})
     elif flip_chance is not None:
         change = TEXT.compare(with_fields(pair, blanks_count=True))
         if change is not None:
             _add(comparison, TEXT, change, chance=1 - (1 - flip_chance) ** (pair.words_in_common + 1))
+
+
+def _gap_at_parting(pair: Pair) -> float:
+    """It is negative where a penalty had made the reference pass over the token that the reply took."""
+    *_, (old, new) = pair.aligned()
+    theirs = old.top.get(new.text, new.logprob)
+    if old.text == new.text or old.is_ambiguous or new.is_ambiguous or old.logprob is None or theirs is None:
+        return 0.0
+    return old.logprob - theirs
 
 
 def _add_lost_seed(comparison: Comparison, pair: Pair) -> None:
