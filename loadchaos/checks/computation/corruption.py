@@ -90,7 +90,7 @@ class Corruption(ServerCheck):
         """What the latest wrong replies of each finding had met."""
         self._explained: Counter[str] = Counter()
         self._dismissed: set[str] = set()
-        self._varies_alone = False
+        self._varies_alone = self._has_compared_under_load = False
         self._ends: Counter[str] = Counter()
         self._doubts: dict[str, str] = {}
         """By the cause of a warning, why it keeps the run from passing."""
@@ -145,6 +145,8 @@ class Corruption(ServerCheck):
             self._learn(comparison)
         self._both_ways += event.is_other_way and SPELLING.cause in comparison.tested and comparison.reached_answer
         self._tally.count(finished, event.method, comparison)
+        if event.is_idle and finished.met is None:
+            finished.met = set()  # It met no load, and so counts as no test of one.
         op = finished.request.op
         follows = op.start.of != ""
         past = Past(follows and "retry" in op.tags, "across-adapters" in op.tags, is_repeat=follows or op.extends != "")
@@ -193,6 +195,7 @@ class Corruption(ServerCheck):
             finished.met = self._conditions.note(
                 request.row, past, comparison.tested if comparison.reached_answer else ()
             )
+            self._has_compared_under_load = True
             if witness and witness.reasoning:
                 finished.met.add(witness.reasoning)
             if not request.row.probe:
@@ -437,7 +440,7 @@ class Corruption(ServerCheck):
     def _why_untested(self) -> str:
         if not self.view.profile.probes:
             return "the profile has probes: false"
-        if self._left_out or not any(suspects.peers for suspects in self._suspects.values()):
+        if self._left_out or not self._has_compared_under_load:
             return self._left_out
         if self._dismissed:
             return "replies vary too much, even with little or no other load, for a wrong one to show"
