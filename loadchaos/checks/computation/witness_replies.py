@@ -5,8 +5,9 @@ Witnesses also show a server's habits: how far a small batch moves a reply, and 
 """
 
 from collections import deque
+from math import inf
 
-from loadchaos.checks.computation.comparison import FACTS, with_facts, with_repeat
+from loadchaos.checks.computation.comparison import FACTS, TEXT, with_facts, with_repeat
 from loadchaos.checks.computation.facts import lost_fact
 from loadchaos.data.events import Witness
 from loadchaos.data.exchange import Exchange
@@ -24,6 +25,8 @@ class References:
         self._by_id: dict[int, tuple[Witness, Exchange]] = {}
         self._recalled = deque[bool](maxlen=_MOST_REFERENCES)
         self._flips = self._words = 0
+        self._partings: list[float] = []
+        """For each reply in a small batch, the words that it had in common with its reference; inf if all."""
         self.is_greedy = True
         """False once a reply of the idle server has passed over the likeliest token, as under a default penalty."""
 
@@ -61,11 +64,19 @@ class References:
         pair = deviation(reference, exchange)
         self._flips += not pair.same_text
         self._words += pair.words_in_common + (not pair.same_text)
+        self._partings.append(inf if pair.same_text else pair.words_in_common)
+
+    def _share_parted_by(self, words: int) -> float:
+        return sum(parting <= words for parting in self._partings) / max(1, len(self._partings))
 
     def compare(self, witness: Witness, exchange: Exchange, means: Means, least: float) -> Comparison:
         reference, comparison = self.of(witness), Comparison(reached_answer=False)
         if reference:
             comparison = with_repeat(exchange, reference, means, least, self.flip_chance)
+            for changed in (each for each in comparison.deviations if each.cause == TEXT.cause and not each.sizes):
+                # The prompts are alike, so many of them may have a near tie at one early word.
+                share = self._share_parted_by(deviation(reference, exchange).words_in_common)
+                changed.chance = min(1.0, max(changed.chance, _FLIP_MARGIN * share))
         # With logprobs in hand, a changed fact is either a shift or a near tie. But noise sends long reasoning down
         # another path, after which only the facts can be compared.
         is_open = comparison.largest_shift is None or witness.reasoning == "whole"
