@@ -103,7 +103,8 @@ class Settlement:
             return Outcome("undecided")
         among_them = [self._compare(repeat, further[0]) for repeat in further[1:]]
         is_wild = not all(map(self._floor.may_be_noise, among_them))
-        if is_wild and not self._is_one_engine:
+        # Gauges may add up several replicas. A fault would not bring both computations back.
+        if is_wild and (not self._is_one_engine or self._bear_out_both(further)):
             return Outcome("varies")
         is_reached = False
         for suspected in case.exchange, case.again:
@@ -118,6 +119,13 @@ class Settlement:
                 return self._unless_reproduced(outcome, sizes)
             return outcome
         return Outcome("noise" if is_reached else "undecided")
+
+    def _bear_out_both(self, further: list[Exchange]) -> bool:
+        def agree(one: Exchange, other: Exchange) -> bool:
+            shift = self._compare(one, other).largest_shift
+            return shift is not None and shift <= self._floor.limit
+
+        return all(any(agree(one, each) for each in further) for one in (self._case.exchange, self._case.again))
 
     def _lasting_sizes(
         self, suspected: Exchange, further: list[Exchange], *, ignores_scatter: bool
