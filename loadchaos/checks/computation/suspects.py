@@ -98,20 +98,31 @@ class Suspects:
         self._standing = None
 
     def standing(self, limit: float) -> Standing:
-        """A fault that needs a rare condition would be lost among all replies, so each condition is weighed too."""
         if self._standing is not None:
             return self._standing
         weights = {suspect: suspect.weight(limit) for suspect in self.all}
-        self._standing = Standing()
-        for group in ("", *CONDITIONS, ACTION, *_REASONING) if weights else ():
-            members = sorted((each for each in weights if not group or group in each.met), key=lambda s: -weights[s])
+        self._standing = self._weighed(weights)
+        confirmed = sorted((weight for suspect, weight in weights.items() if suspect.outcome), reverse=True)
+        if confirmed and not self._standing.is_confirmed:
+            # Those that are confirmed may be proof already, if each heavier one counts as no more than they do.
+            most = confirmed[:_TO_CONFIRM][-1]
+            modest = self._weighed({suspect: min(weight, most) for suspect, weight in weights.items()})
+            if modest.is_confirmed and evidence.proves(modest.evidence):
+                self._standing = modest
+        return self._standing
+
+    def _weighed(self, weights: dict[Suspect, float]) -> Standing:
+        """A fault that needs a rare condition would be lost among all replies, so each condition is weighed too."""
+        best, ranked = Standing(), sorted(weights, key=lambda each: (-weights[each], not each.outcome))
+        for group in ("", *CONDITIONS, ACTION, *_REASONING):
+            members = [each for each in ranked if not group or group in each.met]
             if not members:
                 continue
             out_of = sum(group in met for met in self.peers) if group else len(self.peers)
             odds, count = evidence.evidence_of([weights[each] for each in members], out_of, self._compared)
-            if odds > self._standing.evidence:
-                self._standing = Standing(odds, members[:count])
-        return self._standing
+            if odds > best.evidence:
+                best = Standing(odds, members[:count])
+        return best
 
     def rate(self) -> float:
         return len(self.all) / max(1, len(self.peers), len(self.all))
