@@ -6,7 +6,7 @@ from typing import get_args
 
 import pytest
 from checks.cache.test_cache import ALL_WELL, MISSES, PAGED, session
-from checks.computation import test_corruption as witnesses
+from checks.computation import computed
 from checks.liveness.test_liveness import BUSY, DEATH, examined, failing_pings
 from checks.liveness.test_silence import standstill
 from checks.performance.test_soak import night
@@ -121,16 +121,13 @@ def paused_tester():
     return judge_of(sent(made), events.Paused(8, 2), ended(made), alive(20))
 
 
-def witnesses_on_unlike_replicas():
-    judge = witnesses.prepared(baseline=replace(witnesses.BASELINE, habits=set()))
-    witnesses.under_load(judge, witnesses.race(2.8, lambda: 0.2, every=12))
-    shifts = iter([0, 2.8, 0, 0] * 500)
-    return witnesses.confirmed(judge, alone=lambda: witnesses.reply(next(shifts)))
+def unlike_replicas():
+    judge = computed.verified(computed.scoring_server(baseline=computed.REPLICAS), computed.healthy(10, 12))
+    return computed.settled(judge, computed.scores, lambda: computed.scores(12))
 
 
-def one_odd_witness():
-    shifts = [3, *[0.2] * 60]
-    return witnesses.under_load(witnesses.prepared(), [witnesses.reply(shift) for shift in shifts])
+def one_odd_reply():
+    return computed.verified(computed.scoring_server(), [computed.reply(0.9), *computed.healthy(60)])
 
 
 def broken_check():
@@ -147,8 +144,8 @@ HISTORIES = [
     ("action-window", 1, lambda: judge_of(began(10, "cut"), cut(9, 10.1), closed(12), alive(20))),
     ("tester-paused", 1, paused_tester),
     ("weights-changed", 1, canary_after_new_weights),
-    ("varies-alone", 10, witnesses_on_unlike_replicas),
-    ("batching-noise", 1, one_odd_witness),
+    ("varies-alone", 10, unlike_replicas),
+    ("batching-noise", 1, one_odd_reply),
     ("load-shedding", 3, lambda: judge_of(requests(3, "busy", status=429))),
     ("load-shedding", 1, lambda: judge_of(examined(*failing_pings("Rate limit reached", status=429)))),
     ("key-refused", 1, lambda: judge_of(examined(*failing_pings("the daily budget is spent", status=429)))),
@@ -184,7 +181,7 @@ def test_a_run_counts_what_it_lets_go(rule, count, history):
 
 def test_what_is_reported_is_not_counted_as_excused_too():
     cache = judge_of(session(MISSES), ALL_WELL, baseline=PAGED)
-    race = witnesses.confirmed(witnesses.under_load(witnesses.prepared(), witnesses.race(2.8, lambda: 0.2)))
+    race = computed.settled(computed.verified(computed.scoring_server(), computed.race(2.8)))
     for judge, rule in (cache, "cache-eviction"), (race, "batching-noise"):
         assert found(judge)
         assert rule not in judge.blame.excused()

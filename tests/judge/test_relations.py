@@ -1,4 +1,4 @@
-"""`expect.same`, the witnesses and the standalone script come to one verdict on the same two responses."""
+"""`expect.same` and the standalone script come to one verdict on the same two responses."""
 
 import ast
 import inspect
@@ -15,10 +15,8 @@ from msgspec.structs import replace
 
 from loadchaos.apis import promises_of
 from loadchaos.apis.logprobs import MAX_LOGPROBS
-from loadchaos.checks.computation import streaming, witness_signs
 from loadchaos.checks.reply import sameness
 from loadchaos.checks.reply.case import Case
-from loadchaos.data.events import SentBothWays, Witness
 from loadchaos.data.finding import Finding
 from loadchaos.data.op import Expect, Op, Same
 from loadchaos.judge.deviation import output_of
@@ -73,6 +71,16 @@ CASES = [
     ("detokenizer", RIGHT, response("4821", text="48 21"), BROKEN),
     ("detokenizer", RIGHT, RIGHT, HOLDS),
     ("detokenizer", RIGHT, response("x"), UNTOLD),
+    ("detokenizer", plain(*WORDS[:9]), plain(*WORDS[:9], text="".join(WORDS[:3] + WORDS[6:9])), BROKEN),
+    ("ending", RIGHT, response("4821", finish="length"), BROKEN),
+    ("ending", RIGHT, RIGHT, HOLDS),
+    ("ending", RIGHT, response("x", finish="length"), UNTOLD),
+    ("usage", plain("4821"), plain(*"4821"), BROKEN),
+    ("usage", plain("4821"), plain("48", "21"), HOLDS),
+    ("usage", plain("4821"), plain(*"4821", usage=False), UNTOLD),
+    ("stream", plain("4821"), plain("4899"), BROKEN),
+    ("stream", plain("48 21"), plain("48\n21"), HOLDS),
+    ("stream", plain(), plain(), UNTOLD),
     ("facts", plain("4821"), plain("4899"), BROKEN),
     ("facts", plain("4821"), plain("It is ", "4821"), HOLDS),
     ("facts", plain("9999"), plain("4899"), UNTOLD),
@@ -103,13 +111,6 @@ def by_expect_same(same, reference, reply):
     return symptoms[0].seen if symptoms else ""
 
 
-def by_a_witness(same, reference, reply):
-    witness = Witness(0, {"penalties": "penalized", "seed": "seeded"}.get(same, "facts"), Op(BODY), ("4821",))
-    habits = witness_signs.Habits(is_greedy=True, recalls=True)
-    found = witness_signs.compare(witness, exchange_of(reference), exchange_of(reply), habits, WITHIN)
-    return found.signs.get(RELATIONS[same])
-
-
 def script_of(same):
     step = Op(BODY, "B", twin="A", expect=Expect(same=same, within=WITHIN))
     finding = Finding("F1", "corruption", same, "error", "", "", "", 0, 1)
@@ -131,10 +132,9 @@ print(json.dumps(deviation(*replies, {BODY!r}, CASE["assertion"])))
 
 
 @pytest.mark.parametrize(("same", "reference", "reply", "verdict"), CASES, ids=[f"{c[0]}-{c[3]}" for c in CASES])
-def test_all_three_see_the_same(same, reference, reply, verdict):
+def test_both_see_the_same(same, reference, reply, verdict):
     seen = by_expect_same(same, reference, reply)
     assert {None: UNTOLD, "": HOLDS}.get(seen, BROKEN) == verdict
-    assert by_a_witness(same, reference, reply) == seen
     assert by_the_script(same, reference, reply) == seen
 
 
@@ -149,15 +149,6 @@ def test_the_script_gives_a_relation_the_same_whole_reply(body):
     reply = standalone.Reply()
     standalone.read_document(body, reply)
     assert standalone.output_of(reply, MAX_LOGPROBS) == output_of(exchange_of(body))
-
-
-@pytest.mark.parametrize(
-    ("whole", "streamed", "differs"),
-    [("48 21", "48\n21", False), ("4821", "4899", True), ("", "4821", True), ("4821", "", True), ("", "", False)],
-)
-def test_a_stream_may_differ_from_the_whole_reply_only_in_blanks(whole, streamed, differs):
-    sent = SentBothWays(0, [exchange_of(plain(whole))] * 2, [exchange_of(plain(streamed))] * 2)
-    assert streaming.differs(sent) is differs
 
 
 @pytest.mark.parametrize("same", RELATIONS)

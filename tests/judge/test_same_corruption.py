@@ -2,7 +2,7 @@
 
 from random import Random
 
-from checks.computation.test_corruption import PROMPTS, confirmed, prepared, reply, witnessed
+from checks.computation.computed import PROMPTS, prepared, reply, settled, witnessed
 from judge.histories import feed
 from msgspec.structs import replace
 
@@ -15,9 +15,9 @@ def finding_of(strikes, seed):
     for _ in range(2):
         for _ in range(60):
             manner = rng.choice(("warm", "warm", "cold", "retry", "adapter"))
-            made = reply(3 if strikes(manner, rng.random()) else 0.2, cached=0 if manner == "cold" else 90)
+            made = reply(3 if strikes(manner, rng.random()) else 0.1, cached_tokens=0 if manner == "cold" else 90)
             feed(judge, witnessed(rng.randrange(PROMPTS), made, manner=manner))
-        confirmed(judge)
+        settled(judge)
     (finding,) = judge.findings()
     return finding
 

@@ -8,10 +8,12 @@ import sqlite3
 import zlib
 from contextlib import closing
 from pathlib import Path
+from typing import Union
 
 import msgspec
 import pytest
-from judge.histories import alive, feed, found, judge_of, probe, request, requests
+from checks.computation import computed
+from judge.histories import alive, coverage, feed, found, judge_of, probe, request, requests, sent
 from judge.test_free_text import outputs
 from judge.test_long_messages import read, traceback
 from judge.test_same_fault import CUDA, LONG, WORDS, comparison, crashed, failing
@@ -164,3 +166,82 @@ def test_a_reproduction_follows_its_fault_when_judging_gives_it_todays_cause(tmp
     judged = read_record(judge_folder(tmp_path, tmp_path / "judged", []))
     (now,) = (finding for finding in judged.findings if finding.reproduction == made)
     assert now.code == was.code and now.cause != was.cause
+
+
+def judged_from_format_2(history):
+    """Today's judge on these events, which are written as format 2 stored them."""
+    decode = msgspec.json.Decoder(list[Union[*events.Event.__subclasses__()]]).decode
+    stored = decode(upgrades.chunk(msgspec.json.encode(history), 2))
+    read = list(upgrades.history(stored, 2, list))
+    assert {type(event).__module__ for event in read} == {events.__name__}
+    return judge_of(read)
+
+
+def witness_events(replies, kind="facts", **options):
+    """The references, the gentle load and then these replies, which go to the prompts in turn."""
+    prompts = range(computed.PROMPTS)
+    history = [events.Referenced(0, computed.witness(number, kind), computed.reply(**options)) for number in prompts]
+    for number in prompts:
+        history += computed.witnessed(number, computed.reply(0.1, **options), "gentle", kind=kind)
+    for number, made in enumerate(replies):
+        history += computed.witnessed(number % computed.PROMPTS, made, kind=kind)
+    return [*history, events.LoadEnded(2)]
+
+
+def repeats_alone(numbers, shifts):
+    history = [{"type": "FollowUpEnded", "at": 2}]
+    for shift in shifts:
+        for number in numbers:
+            history += computed.witnessed(number, computed.reply(shift), "alone")
+    return [*history, {"type": "RepeatsEnded", "at": 3}]
+
+
+@pytest.mark.parametrize("first_shift", [1.5, 20], ids=["the heaviest", "not the heaviest"])
+def test_the_three_witnesses_that_format_2_repeated_prove_a_corruption(first_shift):
+    load = witness_events([*map(computed.reply, [first_shift, 0.1, 3, 3, 3]), *computed.healthy(100)])
+    assert found(judged_from_format_2(load)) == [("warning", "corruption", "logprobs")]
+    judge = judged_from_format_2(load + repeats_alone([2, 3, 4], [3, 0, 0, 0, 0]))
+    assert found(judge) == [("error", "corruption", "logprobs")]
+    assert "the cache holds a wrong entry" in repr(judge.findings()[0])
+
+
+def test_format_2s_repeats_still_excuse_unlike_replicas():
+    load = witness_events([*computed.healthy(3, 3), *computed.healthy(100)])
+    assert found(judged_from_format_2(load + repeats_alone([0, 1, 2], [0, 0, 3, 0, 3]))) == []
+
+
+@pytest.mark.parametrize("kind", ["seeded", "script"])
+def test_witnesses_of_kinds_that_are_gone_are_still_compared(kind):
+    judge = judged_from_format_2(witness_events(computed.healthy(9), kind))
+    assert (found(judge), coverage(judge, "match a second computation").judged) == ([], 9)
+
+
+def test_counts_that_format_2_could_not_hold_a_server_to_are_not_compared():
+    after_a_hit = [computed.reply(prompt_tokens=4) for _ in range(9)]
+    assert found(judged_from_format_2(witness_events(after_a_hit))) == []
+
+    history = witness_events([computed.plain(tokens=40) for _ in range(9)], logprobs=False, ids=False)
+    history[0].exchange.reply.usage.reasoning_tokens = 3
+    assert found(judged_from_format_2(history)) == []
+
+
+def both_ways(*streamed_texts):
+    whole = [computed.plain("one two", body=computed.GREEDY | {"stream": False}, probe=True) for _ in range(2)]
+    streamed = [computed.plain(text, probe=True) for text in streamed_texts]
+    ends = [event for made in (*whole, *streamed) for event in (sent(made), events.Ended(made.row.end, made.row))]
+    return [*ends, {"type": "SentBothWays", "at": 2, "whole": whole, "streamed": streamed}]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "expected", "compared"),
+    [
+        ([("one", "one")] * 2, [("error", "corruption", "stream")], 2),
+        ([(" one\ntwo",) * 2], [], 1),
+        ([("one", "two")], [], 0),
+        ([("one", "one"), ("one two", "one two")], [], 1),
+    ],
+    ids=["always differs", "only blanks differ", "not repeatable", "differs once"],
+)
+def test_format_2s_trial_of_streaming_keeps_its_verdict(prompts, expected, compared):
+    judge = judged_from_format_2([event for texts in prompts for event in both_ways(*texts)])
+    assert (found(judge), coverage(judge, "same as the whole one").judged) == (expected, compared)

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from loadchaos import apis
-from loadchaos.data.baseline import Baseline, Dialect, PrefixCache
+from loadchaos.data.baseline import Baseline, PrefixCache
 from loadchaos.data.profile import Hunt
 from loadchaos.traffic.witnesses import FAMILIES, THINKING_SWITCHES, Family, Options, Thinking
 
@@ -36,14 +36,10 @@ def test_some_witnesses_reach_the_answer_and_some_think(thinking, usual, others)
         assert (apis.promises_of(witness.op).max_tokens > 128) == witness.op.all_logprobs == (usual == "whole")
 
 
-def test_where_streams_lack_logprobs_only_the_witnesses_of_the_detokenizer_are_streamed():
+def test_where_streams_lack_logprobs_no_witness_is_streamed():
     witnesses = planned(Options(streams_logprobs=False, thinking=Thinking(tokens=300)))
-    assert {each.kind for each in witnesses if apis.promises_of(each.op).streamed} == {"script"}
-
-
-def test_no_witness_is_seeded_where_a_seed_is_refused():
-    baseline = Baseline(dialects={"chat": Dialect(fixed={"seed": "it is refused"})})
-    assert "seeded" not in {each.kind for each in planned(Options(), baseline)}
+    assert not any(apis.promises_of(each.op).streamed for each in witnesses)
+    assert any(apis.promises_of(each.op).streamed for each in planned(Options(thinking=Thinking(tokens=300))))
 
 
 def test_one_family_is_long_enough_to_hit_a_cache_whose_step_is_coarser_than_its_block():

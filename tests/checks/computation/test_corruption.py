@@ -1,214 +1,362 @@
-"""corruption, on witnesses whose logprobs are given outright."""
+"""What the judge makes of replies of the load that were computed a second time."""
 
-import os
-from random import Random
+import math
 
 import pytest
-from judge.histories import BASELINE, STREAM, asked, coverage, feed, found, judge_of, probe, sent
+from checks.computation.computed import (
+    GREEDY,
+    REPLICAS,
+    RIVAL,
+    SCORES,
+    WORDS,
+    doubts,
+    ends,
+    entries,
+    entry,
+    finish,
+    healthy,
+    limit_of,
+    open_questions,
+    plain,
+    race,
+    recompute,
+    reply,
+    reply_of,
+    scores,
+    scores_of,
+    scoring_server,
+    settled,
+    verified,
+    verify,
+)
+from judge.histories import began, closed, coverage, feed, found, judge_of
 from msgspec.structs import replace
 
-from loadchaos.checks.computation.corruption import Corruption
-from loadchaos.data import events, questions
-from loadchaos.data.events import Witness
-from loadchaos.data.exchange import Logprob, Usage
-from loadchaos.data.op import Op
-from loadchaos.judge.deviation import deviation
+from loadchaos.data import events
+from loadchaos.data.exchange import Call
 
-PROMPTS = 12
-SEEDS = int(os.environ.get("LOADCHAOS_NOISE_SEEDS", 3))
-"""Each takes about 10 s, and three cover each kind of noise."""
-ERROR = [("error", "corruption", "logprobs")]
+ERROR, WARNING = [("error", "corruption", "logprobs")], [("warning", "corruption", "logprobs")]
+WHOLE = GREEDY | {"stream": False}
+MATCHING = "match a second computation"
 
 
-def reply(shift=0.0, tokens=("48", "21"), text=None, at=1.0, cached=0, logprobs=True):
-    """Its first token's logprob is `shift` below the reference's."""
-    made = probe(at, at + 0.01, text or "".join(tokens), prompt_tokens=100, tokens=len(tokens), cached_tokens=cached)
-    made.reply.usage = Usage(100, len(tokens), 100 + len(tokens), cached_tokens=cached)
-    for token, logprob in zip(tokens, (-0.1 - shift, -0.1, -0.1), strict=False) if logprobs else ():
-        made.reply.first.logprobs.append(Logprob(token, logprob, (Logprob(token, logprob), Logprob("x", -900))))
-    return made
+def one_among_many(made, again=None, **options):
+    return verify(verified(scoring_server(**options), healthy(300)), made, again)
 
 
-def witness(number, kind="facts"):
-    return Witness(number, kind, Op(STREAM), ("4821",) if kind == "facts" else ())
+def test_one_gross_reply_is_proof_once_the_idle_server_has_not_borne_it_out():
+    wrong = reply(12)
+    judge = settled(one_among_many(wrong))
+    assert (found(judge), ends(judge), doubts(judge)) == (ERROR, (1, 0, 0), [])
+    (example,) = judge.findings()[0].examples
+    assert example.exchange.row.key == wrong.row.key
+    token = example.wrong_token
+    assert (token.position, token.before) == (3, "The code is")
+    assert (token.scores[token.index].logprob, token.scores[token.index].again) == (-12.1, -0.1)
 
 
-def witnessed(number, made, company="load", manner="cold", kind="facts"):
-    response = events.Response.of(made, raw=False)
-    end = events.Ended(made.row.end, made.row)
-    return [sent(made), end, events.Witnessed(end.at, witness(number, kind), manner, company, made.row.key, response)]
+def test_until_then_it_is_open_and_the_run_cannot_pass():
+    judge = one_among_many(reply(12))
+    assert (found(judge), ends(judge)) == (WARNING, (0, 0, 1))
+    assert "longer --duration" in doubts(judge)[0]
 
 
-def prepared(noise=lambda: 0.2, kind="facts", baseline=BASELINE, **options):
-    references = [events.Referenced(0, witness(n, kind), reply(**options)) for n in range(PROMPTS)]
-    gentle = [witnessed(n % PROMPTS, reply(noise(), **options), "gentle", kind=kind) for n in range(24)]
-    return judge_of(references, *gentle, baseline=baseline)
+def test_a_rule_accepts_what_stays_open():
+    judge = one_among_many(reply(12), findings=[{"code": "corruption", "mute": "FP8"}])
+    found(judge)
+    assert (ends(judge), doubts(judge)) == ((0, 0, 1), [])
 
 
-def under_load(judge, replies, **options):
-    for number, made in enumerate(replies):
-        feed(judge, witnessed(number % PROMPTS, made, **options))
-    return judge
+def test_one_repeat_settles_nothing():
+    judge = one_among_many(reply(12))
+    (question,) = open_questions(judge)
+    assert found(feed(judge, events.RepeatedAlone(3, question.subject, [scores()]))) == WARNING
 
 
-def confirmed(judge, alone=reply, kind="facts"):
-    """Answers the judge's question with replies from `alone`, if it has one."""
-    for question in asked(feed(judge, events.LoadEnded(2)), 2):
-        if isinstance(question, questions.IsItRepeatable):
-            for number in range(question.repeats + 3):
-                feed(judge, witnessed(question.sent[number % 3][0].id, alone(), "alone", kind=kind))
-            feed(judge, events.RepeatsEnded(3))
-    return judge
+def test_one_slight_deviation_is_cleared_without_the_idle_server():
+    judge = one_among_many(reply(0.9))
+    assert (open_questions(judge), found(judge), ends(judge)) == ([], [], (0, 1, 0))
 
 
-def race(shift, noise, count=200, every=20):
-    return [reply(shift if number % every == 7 + number // every % 5 else noise()) for number in range(count)]
+@pytest.mark.parametrize(("noise", "shift"), [(0.3, 2.8), (0.001, 0.1), (0, 2.8)], ids=["bfloat16", "float32", "exact"])
+def test_many_slight_ones_are_an_error_though_the_text_is_the_same(noise, shift):
+    judge = verified(scoring_server(noise), race(shift, lambda: noise, count=400, every=12))
+    assert found(settled(judge)) == ERROR
+    assert judge.findings()[0].examples[0].reference.limit < shift
 
 
-@pytest.mark.parametrize(
-    ("noise", "shift"), [(0.35, 2.8), (0.001, 0.1), (0, 2.8)], ids=["bfloat16", "float32", "exact"]
-)
-def test_a_race_in_one_request_of_twenty_is_an_error_though_the_text_is_the_same(noise, shift):
-    rng = Random(1)
-    judge = under_load(prepared(lambda: noise * rng.uniform(0.3, 1)), race(shift, lambda: noise * rng.uniform(0.3, 1)))
-    assert found(confirmed(judge)) == ERROR
+def test_the_scoring_may_be_the_wrong_one():
+    judge = settled(one_among_many(reply(), scores(12)))
+    assert found(judge) == ERROR
     (finding,) = judge.findings()
-    assert finding.title.endswith("it needs load")
-    assert finding.examples[0].reference.limit < shift
+    assert finding.examples[0].exchange.op.scores_from
+    assert finding.seen.startswith("in the scores of a prompt")
 
 
-def test_it_stays_a_warning_until_the_server_has_proved_repeatable():
-    assert found(under_load(prepared(), race(2.8, lambda: 0.2))) == [("warning", "corruption", "logprobs")]
+def test_the_reply_that_was_sent_again_may_be_the_wrong_one():
+    again = reply(12)
+    judge = settled(one_among_many(reply(), again))
+    assert found(judge) == ERROR
+    assert judge.findings()[0].examples[0].exchange.row.key == again.row.key
 
 
-def test_replicas_that_answer_differently_are_not_blamed():
-    rng = Random(1)
-    judge = under_load(prepared(baseline=replace(BASELINE, habits=set())), race(2.8, lambda: 0.2, every=12))
-    assert found(confirmed(judge, alone=lambda: reply(2.8 * (rng.random() < 1 / 12)))) == []
+LONG = [f" w{number}" for number in range(60)]
+
+
+def unstable(shift):
+    return reply(shift, LONG), scores(0, LONG)
+
+
+def test_a_position_that_scatters_on_the_idle_server_is_cleared():
+    judge = one_among_many(*unstable(6))
+    assert open_questions(judge)
+    settled(judge, lambda: scores(0, LONG), lambda: scores(3.2, LONG))
+    assert (found(judge), ends(judge), judge.blame.excused()["batching-noise"]) == ([], (0, 1, 0), 1)
+
+
+def test_scatter_takes_off_no_more_than_its_own_size():
+    judge = settled(one_among_many(*unstable(20)), lambda: scores(0, LONG), lambda: scores(1, LONG))
+    assert found(judge) == ERROR
+
+
+def test_scatter_beyond_any_number_format_excuses_replicas_and_not_one_engine():
+    alone = scores, scores, scores, lambda: scores(7)
+    replicas = settled(one_among_many(reply(12), baseline=REPLICAS), *alone)
+    assert (found(replicas), doubts(replicas)) == ([], [])
+    assert "vary even with no other load" in replicas.caveats()[0]
+    assert coverage(replicas, MATCHING).judged == 0
+    assert replicas.measurements().verified.rules_out is None
+    assert found(settled(one_among_many(reply(12)), *alone)) == ERROR
+
+
+def test_replicas_behind_one_page_of_gauges_show_by_bearing_out_both_computations():
+    judge = settled(one_among_many(reply(12)), scores, lambda: scores(12))
+    assert found(judge) == []
     assert "vary even with no other load" in judge.caveats()[0]
 
 
-def test_one_prompt_that_is_always_noisy_proves_nothing():
-    judge = under_load(prepared(), [reply(3 if number % PROMPTS == 0 else 0.2) for number in range(120)])
-    assert found(confirmed(judge)) == []
+def test_a_rare_unlike_replica_gets_more_repeats_than_one_engine_does():
+    replicas, engine = (open_questions(one_among_many(reply(12), **how)) for how in ({"baseline": REPLICAS}, {}))
+    assert (replicas[0].repeats, engine[0].repeats) == (60, 10)
 
 
-@pytest.mark.parametrize(("tokens", "expected"), [(48, []), (47, []), (21, [("error", "corruption", "length")])])
-def test_a_reply_that_is_cut_sooner_than_its_reference(tokens, expected):
-    def cut(count=48):
-        made = reply()
-        made.reply.first.finish, made.row.tokens = "length", count
+def test_repeats_on_another_named_replica_say_nothing():
+    def elsewhere():
+        made = scores()
+        made.row.replica = "b"
         return made
 
-    judge = judge_of([events.Referenced(0, witness(n), cut()) for n in range(PROMPTS)])
-    under_load(judge, [cut(tokens if number % 5 == 0 else 48) for number in range(30)])
-    assert found(confirmed(judge, alone=cut)) == expected
+    assert found(settled(one_among_many(reply(12)), elsewhere)) == WARNING
 
 
-@pytest.mark.parametrize(("gap", "expected"), [(0.02, []), (4.01, []), (3.1, [("error", "corruption", "penalties")])])
-def test_a_penalized_reply_may_change_only_at_a_tie(gap, expected):
-    def choosing(token="b"):
-        made, top = reply(text=token, tokens=("x",)), (Logprob("a", -0.1), Logprob("b", -0.1 - gap))
-        made.reply.first.logprobs = [Logprob(token, top[token == "b"].logprob, top)]
-        return made
-
-    judge = judge_of([events.Referenced(0, witness(n, "penalized"), choosing()) for n in range(PROMPTS)])
-    under_load(judge, [choosing("a" if number % 5 == 0 else "b") for number in range(30)], kind="penalized")
-    assert found(confirmed(judge, alone=choosing, kind="penalized")) == expected
+def test_a_fault_that_needs_no_load_does_not_teach_the_limit_that_it_is_held_to():
+    judge = scoring_server(12)
+    assert limit_of(judge) == 0.5
+    assert found(settled(verified(judge, [reply(12)]), scores, scores, scores, lambda: reply(12))) == ERROR
 
 
-def test_the_finding_names_the_condition_that_it_needs():
-    judge = under_load(prepared(), [reply(0.2, at=1 + number / 100) for number in range(100)])
-    under_load(judge, [reply(3, at=5, cached=90) for _ in range(4)], manner="retry")
-    assert found(confirmed(judge)) == ERROR
-    assert judge.findings()[0].title.endswith("it needs a cache hit and a cancel and retry")
+def test_nothing_under_load_moves_the_limit():
+    judge = scoring_server(0.1)
+    assert limit_of(judge) == limit_of(verified(judge, healthy(300, 0.29))) == pytest.approx(0.3)
 
 
-@pytest.mark.parametrize(
-    ("prepare", "wrong", "cause"),
-    [
-        ({}, {"text": "48 21"}, "detokenizer"),
-        ({"logprobs": False}, {"logprobs": False, "tokens": ("48", "99")}, "facts"),
-        ({"kind": "seeded", "noise": lambda: 1e-4, "tokens": ("a",)}, {"tokens": ("x",)}, None),
-    ],
-)
-def test_other_signs(prepare, wrong, cause):
-    kind, right = prepare.get("kind", "facts"), {key: prepare[key] for key in ("logprobs", "tokens") if key in prepare}
-    replies = [reply(**wrong) for _ in range(8)]
-    for made in replies if cause is None else ():
-        # The token is another, from the very same distribution.
-        made.reply.first.logprobs = [replace(reply(**right).reply.first.logprobs[0], token="x", logprob=-900)]
-    judge = under_load(prepared(**prepare), replies, kind=kind)
-    assert found(confirmed(judge, lambda: reply(**right), kind)) == [("error", "corruption", cause or "seed")]
+def test_a_wrong_entry_in_the_cache_is_named():
+    judge = settled(one_among_many(reply(12)), warm=reply(12))
+    assert "the cache holds a wrong entry" in repr(judge.findings()[0])
+    assert "wrong entry" not in repr(settled(one_among_many(reply(12)), warm=reply()).findings()[0])
 
 
-def test_a_greedy_request_that_is_sampled():
-    replies = [reply() for _ in range(6)]
-    for made in replies:
-        made.reply.first.logprobs[1] = replace(made.reply.first.logprobs[1], token="x", logprob=-900)
-    assert found(confirmed(under_load(prepared(), replies))) == [("error", "corruption", "sampling")]
+def test_a_reply_from_before_new_weights_is_not_compared():
+    judge, made = scoring_server(), reply(12)
+    feed(finish(judge, made), began(1.5, changes=("weights",)), closed(1.6))
+    assert found(settled(recompute(judge, made, scores()))) == []
 
 
-def test_without_logprobs_text_that_also_drifts_under_gentle_load_is_no_fault():
-    references = [events.Referenced(0, witness(n, "long"), reply(logprobs=False)) for n in range(PROMPTS)]
-    drifting = [reply(text="other" if n % 2 else "4821", logprobs=False) for n in range(24)]
-    judge = judge_of(
-        references, *(witnessed(n % PROMPTS, each, "gentle", kind="long") for n, each in enumerate(drifting))
-    )
-    under_load(judge, [reply(text="other", logprobs=False) for _ in range(20)], kind="long")
-    assert found(confirmed(judge, lambda: reply(logprobs=False), "long")) == []
-    assert coverage(judge, "match those computed").judged == 0
+def passing_over(margin, body=GREEDY, **how):
+    """Its fourth token lies so far under the best one, by its own logprobs and by its scores alike."""
+    listed = entries()
+    listed[3] = entry(WORDS[3], -0.5 - margin, rival=-0.5)
+    made = reply_of(listed, body=body, **how)
+    return made, scores_of(made, listed)
 
 
-def test_nothing_is_compared_past_the_first_token_that_differs_or_with_a_token_left_out():
-    reference, other, gappy = reply(tokens=("a", "b")), reply(tokens=("a", "b")), reply(5, tokens=("a",))
-    other.reply.first.logprobs[0] = replace(other.reply.first.logprobs[0], token="x")
-    other.reply.first.logprobs[1] = Logprob("z", -0.1, (Logprob("z", -0.1), Logprob("b", -9)))
-    gappy.row.tokens = 3
-    assert (deviation(reference, other).shift, deviation(reference, gappy).shift) == (0, None)
+@pytest.mark.parametrize(("margin", "causes"), [(0.03, []), (2, ["sampling"])])
+def test_a_greedy_reply_may_pass_over_the_best_token_only_at_a_tie(margin, causes):
+    judge = settled(one_among_many(*passing_over(margin)), reply)
+    assert found(judge) == [("error", "corruption", cause) for cause in causes]
 
 
-NOISES = {
-    "lognormal": lambda rng: rng.lognormvariate(0, 1.2),
-    "pareto": lambda rng: rng.paretovariate(1.5),
-    "rare jumps": lambda rng: rng.uniform(0.5, 1.5) * (rng.uniform(3, 6) if rng.random() < 0.01 else 1),
+def test_a_models_default_penalty_is_no_fault():
+    body = {field: value for field, value in GREEDY.items() if field != "repetition_penalty"}
+    judge = settled(one_among_many(*passing_over(2, body)), lambda: passing_over(2, body)[0])
+    for _ in range(20):
+        verify(judge, *passing_over(2, body))
+    assert (open_questions(judge), found(judge)) == ([], [])
+
+
+def test_a_request_that_turns_that_penalty_off_has_no_such_excuse():
+    judge = settled(one_among_many(*passing_over(2)), lambda: passing_over(2)[0])
+    assert found(judge) == [("error", "corruption", "sampling")]
+
+
+@pytest.mark.parametrize(("margin", "causes"), [(0.2, []), (12, ["text"])])
+def test_a_greedy_reply_without_logprobs_is_held_to_its_scores(margin, causes):
+    judge = one_among_many(*passing_over(margin, logprobs=False))
+    assert found(settled(judge, lambda: passing_over(margin)[1])) == [("error", "corruption", each) for each in causes]
+
+
+def test_a_request_that_has_lost_its_penalties():
+    listed = [entry(" again", -0.1, rival=-3)] * 8
+    made = reply_of(listed, body=GREEDY | {"frequency_penalty": 2})
+    judge = settled(one_among_many(made, scores_of(made, listed)), lambda: scores_of(made, listed))
+    assert found(judge) == [("error", "corruption", "penalties")]
+
+
+def test_one_bug_that_shows_in_several_ways_is_one_finding():
+    judge = one_among_many(reply(12))
+    verify(judge, *passing_over(12, logprobs=False))
+    settled(judge)
+    verify(judge, *passing_over(2))
+    verify(judge, reply(12))
+    assert (found(judge), ends(judge)) == (ERROR, (4, 0, 0))
+    assert judge.findings()[0].count == 4
+
+
+def test_noise_beside_a_proven_fault_is_not_counted_as_that_fault():
+    judge = verified(settled(one_among_many(reply(12))), healthy(5, 0.6))
+    assert (found(judge), judge.findings()[0].count, ends(judge)) == (ERROR, 1, (1, 5, 0))
+
+
+def test_two_faults_in_one_load_are_both_proven():
+    judge = verify(one_among_many(reply(12)), reply(text="The code is 4821 for the harbor"))
+    assert sorted(found(settled(judge))) == [("error", "corruption", "detokenizer"), *ERROR]
+
+
+def with_reasoning(reasoning):
+    made = reply(words=("I", " must", " recall", " it", "</think>", *WORDS), text="".join(WORDS))
+    made.reply.first.reasoning = reasoning
+    return made
+
+
+def with_call(name="save", arguments='{"code": 4821}'):
+    made = reply(words=("save", '{"code":', " 4821}"), text="", finish="tool_calls")
+    made.reply.first.calls = [Call("c", name, arguments)]
+    return made
+
+
+def cut(tokens=48):
+    return plain(finish="length", tokens=tokens)
+
+
+def at_the_limit(finish="length"):
+    return reply(body=GREEDY | {"max_tokens": len(WORDS)}, finish=finish)
+
+
+DAMAGED = {
+    "content": (reply, lambda: reply(text="The code is 4821 for the harbor"), "detokenizer"),
+    "reasoning": (lambda: with_reasoning("I must recall it"), lambda: with_reasoning("I recall it"), "detokenizer"),
+    "a call's name": (with_call, lambda: with_call(name="sav"), "detokenizer"),
+    "a call's arguments": (with_call, lambda: with_call(arguments='{"code": 482}'), "detokenizer"),
+    "words without logprobs": (plain, lambda: plain("The code for the old harbor", tokens=8), "detokenizer"),
+    "finish_reason": (at_the_limit, lambda: at_the_limit("stop"), "ending"),
+    "prompt_tokens": (plain, lambda: plain(prompt_tokens=140), "usage"),
+    "completion_tokens": (plain, lambda: plain(tokens=12), "usage"),
 }
 
 
+@pytest.mark.parametrize("is_first_wrong", [True, False])
+@pytest.mark.parametrize("field", DAMAGED)
+def test_one_damaged_field_is_proof(field, is_first_wrong):
+    right, damaged, cause = DAMAGED[field]
+    wrong = damaged()
+    judge = verified(scoring_server(), [right() for _ in range(100)], right)
+    verify(judge, *((wrong, right()) if is_first_wrong else (right(), wrong)))
+    assert found(settled(judge, right)) == [("error", "corruption", cause)]
+    assert judge.findings()[0].examples[0].exchange.row.key == wrong.row.key
+
+
+@pytest.mark.parametrize(("tokens", "causes"), [(48, []), (47, []), (21, ["length"])])
+def test_replies_that_are_cut_sooner_than_their_repeats(tokens, causes):
+    def short():
+        return plain("The code was", finish="length", tokens=tokens)
+
+    judge = verified(scoring_server(), [cut() if number % 10 else short() for number in range(30)], cut)
+    assert found(settled(judge, cut)) == [("error", "corruption", cause) for cause in causes]
+
+
+def test_a_server_that_leaves_cached_tokens_out_of_its_count_is_not_blamed():
+    judge = scoring_server(means=replace(SCORES, counts_cached=False))
+    assert found(settled(verified(judge, healthy(9, prompt_tokens=4), reply))) == []
+
+
+def both_ways(streamed, whole=lambda: reply(body=WHOLE)):
+    """Every stream is made by `streamed`, also on the idle server."""
+    judge = scoring_server()
+    for _ in range(4):
+        verify(judge, streamed(), whole(), is_other_way=True)
+    return settled(judge, streamed, whole)
+
+
 @pytest.mark.parametrize(
-    ("seed", "rounds"),
-    [*((seed, 3) for seed in range(3)), *(pytest.param(seed, 200, marks=pytest.mark.slow) for seed in range(SEEDS))],
-)
-def test_heavy_tailed_noise_is_no_error(seed, rounds):
-    """A load of 1,000,000 requests has about 20,000 witnesses. Each prompt has a noise level of its own."""
-    rng, draw = Random(seed), NOISES[sorted(NOISES)[seed % 3]]
-    scale, levels = rng.choice((0.003, 0.02, 0.15)), {}
-    judge, made = prepared(lambda: scale * draw(rng)), PROMPTS
-    for _ in range(rounds):
-        feed(judge, events.RoundBegan(1, 2))
-        for _ in range(100):
-            number = rng.choice(judge.find_check(Corruption).usable() or [witness(0)]).id
-            level = levels.setdefault(number, rng.lognormvariate(0, 0.3))
-            feed(judge, witnessed(number, reply(min(50, scale * level * draw(rng)), cached=rng.choice((0, 90)))))
-        confirmed(judge)
-        while len(judge.find_check(Corruption).usable()) < 6:
-            feed(judge, events.Referenced(1, witness(made := made + 1), reply()))
-    assert [each for each in found(judge) if each[0] == "error"] == []
-
-
-def both_ways(streamed, whole=("one", "one")):
-    return events.SentBothWays(1, *([reply(text=text) for text in texts] for texts in (whole, streamed)))
-
-
-@pytest.mark.parametrize(
-    ("history", "expected"),
+    ("how", "expected"),
     [
-        ([both_ways(("on", "on"))] * 2, [("error", "corruption", "stream")]),
-        ([both_ways((" one\n", " one\n"))] * 2, []),
-        ([both_ways(("on", "two"))] * 2, []),
-        ([both_ways(("on", "on")), both_ways(("one", "one"))], []),
+        ({"text": "The code is 4821 for the harbor"}, [("corruption", "stream")]),
+        ({"text": " The code is 4821\nfor the old harbor\n"}, []),
+        ({"prompt_tokens": 140}, []),
     ],
-    ids=["always differs", "only blanks differ", "not repeatable", "differs once"],
+    ids=["a word", "only blanks", "an estimated usage"],
 )
-def test_a_stream_must_match_the_whole_reply(history, expected):
-    assert found(judge_of(history)) == expected
+def test_a_stream_must_match_the_whole_reply(how, expected):
+    judge = both_ways(lambda: reply(**how))
+    assert found(judge) == [("error", *each) for each in expected]
+    assert coverage(judge, "same as the whole one").judged == 4
+
+
+def test_a_stream_that_always_ends_otherwise_is_a_fault_of_streaming():
+    whole = WHOLE | {"max_tokens": len(WORDS)}
+    judge = both_ways(lambda: at_the_limit("stop"), lambda: reply(body=whole, finish="length"))
+    assert found(judge) == [("error", "corruption", "stream")]
+
+
+def test_markup_that_only_streams_have_is_not_a_corruption_too():
+    judge = both_ways(lambda: reply(text="The code is<|im_end|> 4821 for the old harbor"))
+    assert [each[:2] for each in found(judge)] == [("error", "markup-leak")]
+
+
+def test_the_finding_names_the_condition_that_it_needs():
+    judge = verified(verified(scoring_server(), healthy(100)), healthy(4, 12, cached_tokens=90))
+    assert found(settled(judge)) == ERROR
+    (finding,) = judge.findings()
+    assert finding.title.endswith("it needs a cache hit")
+    assert (finding.needs["a cache hit"], finding.examples[0].met) == (True, ("a cache hit",))
+
+
+def test_the_figures_count_the_loads_own_replies_once():
+    judge, twice = verified(scoring_server(), healthy(8, 0.2)), reply(0.2)
+    recompute(verify(judge, twice), twice, reply())
+    verify(judge, plain(), plain())
+    for _ in range(10):
+        finish(judge, reply())
+    figures = judge.measurements().verified
+    assert (figures.replies, figures.tokens, figures.share) == (10, 80, 0.5)
+    assert (figures.by_method, figures.rules_out, figures.smallest_error) == ({"score": 9, "resend": 1}, 3, 0.3)
+    assert figures.mean_abs_logprob_diff == pytest.approx(0.2 / 8)
+    assert figures.kl_k3 == pytest.approx((math.exp(0.2) - 1 - 0.2) / 8)
+
+
+def test_a_repeat_verifies_a_reply_only_until_the_two_part():
+    ours, theirs = entries(), entries()
+    ours[2], theirs[2] = entry(" is", -0.7, rival=-0.7), replace(entry(" is", -0.7, rival=-0.7), token=RIVAL)
+    judge = verify(scoring_server(), reply_of(ours), reply_of(theirs))
+    assert (judge.measurements().verified.tokens, found(settled(judge))) == (3, [])
+
+
+def test_what_the_idle_server_computed_is_no_test_under_load():
+    judge = scoring_server()
+    assert (coverage(judge, MATCHING).judged, coverage(judge, MATCHING).why) == (0, "no load ran for long enough")
+    entry = coverage(verified(judge, healthy(7)), MATCHING)
+    assert (entry.judged, entry.note) == (7, "a shift of more than 0.3 in a logprob would have been seen")
+
+
+def test_without_probes_the_coverage_says_so():
+    assert coverage(judge_of(probes=False), MATCHING).why == "the profile has probes: false"

@@ -2,7 +2,7 @@
 
 import pytest
 from checks.cache.test_cache import scraped, send
-from checks.computation.test_corruption import prepared, reply, witnessed
+from checks.computation.computed import prepared, reply, witnessed
 from judge.histories import BASELINE, coverage, feed, judge_of, request
 from msgspec.structs import replace
 
@@ -25,7 +25,7 @@ def resent(judge, replies, manner="warm"):
 
 
 def uncounted(wait=0.01):
-    made = reply(cached=None)
+    made = reply(cached_tokens=None)
     made.row.first = made.row.sent + wait
     return made
 
@@ -35,7 +35,7 @@ def hits(judge):
 
 
 def test_hits_are_counted_by_usage():
-    assert hits(resent(prepared(), [reply(cached=count) for count in (96, 0, 16, 80)])) == 2
+    assert hits(resent(prepared(), [reply(cached_tokens=count) for count in (96, 0, 16, 80)])) == 2
 
 
 @pytest.mark.parametrize(
