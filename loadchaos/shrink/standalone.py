@@ -345,7 +345,8 @@ def deviation(twin: Reply, reply: Reply, body: dict[str, Any], assertion: dict[s
     if not (twin.is_complete and reply.is_complete):
         return None
     old, new = output_of(twin, assertion["kept_logprobs"]), output_of(reply, assertion["kept_logprobs"])
-    pair = Pair(old, new, assertion["within"], assertion["penalty"], facts_recalled(old, body))
+    blanks_count = assertion["same"] == "detokenizer"
+    pair = Pair(old, new, assertion["within"], assertion["penalty"], facts_recalled(old, body), blanks_count)
     return RELATIONS[assertion["same"]].compare(pair)
 
 

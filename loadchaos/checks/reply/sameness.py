@@ -27,7 +27,8 @@ def _same_as_twin(case: Case) -> Result:
     # A stop string cuts the reasoning too, and only the request tells that it had one.
     if case.was_cut(choice) and case.ended_in_reasoning(choice):
         reply = replace(reply, is_answer_cut=True)
-    seen = relation.compare(Pair(reference, reply, op.expect.within, PENALTY, facts_recalled(reference, op.body)))
+    pair = Pair(reference, reply, op.expect.within, PENALTY, facts_recalled(reference, op.body))
+    seen = relation.compare(replace(pair, blanks_count=op.expect.same == "detokenizer"))
     if seen is None:
         return None
     if seen == HOLDS:
