@@ -154,7 +154,8 @@ def test_the_script_gives_a_relation_the_same_whole_reply(body):
 @pytest.mark.parametrize("same", RELATIONS)
 def test_a_script_holds_the_source_of_its_own_relation_alone(same):
     source = script_of(same)
-    assert [name for name, entry in RELATIONS.items() if inspect.getsource(entry.compare) in source] == [same]
+    needed = [same, "text"] if same == "stream" else [same]
+    assert [name for name, entry in RELATIONS.items() if inspect.getsource(entry.compare) in source] == needed
 
 
 @pytest.mark.parametrize("same", RELATIONS)

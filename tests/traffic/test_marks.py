@@ -2,6 +2,7 @@
 
 import json
 
+import msgspec
 import pytest
 from checks.computation.computed import SCORES
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from loadchaos.data.op import Expect, Op
 from loadchaos.data.verification import Marks, Means
 from loadchaos.traffic.groups import group
 from loadchaos.traffic.marks import marked
+from loadchaos.traffic.recipe import Recipe
 
 BODY = {"messages": [{"role": "user", "content": "Hi."}], "max_tokens": 9}
 DRAWS = [number / 20 for number in range(20)]
@@ -34,9 +36,12 @@ def test_the_share_is_marked_and_the_rest_go_out_as_they_were():
 
 
 def test_a_mark_depends_on_the_index_and_not_on_the_worker_that_builds_it():
-    alone = planned(*KINDS, share=0.5, indexes=range(90))
-    for worker in range(3):
-        assert planned(*KINDS, share=0.5, indexes=range(worker, 90, 3), load={"concurrency": 99}) == alone[worker::3]
+    recipe = replace(recipe_of(*KINDS), marks=Marks(0.5, SCORES))
+    alone = [group(recipe, index) for index in range(90)]
+    for worker in reversed(range(3)):
+        its_own = msgspec.json.decode(msgspec.json.encode(recipe), type=Recipe)
+        assert [group(its_own, index) for index in range(worker, 90, 3)] == alone[worker::3]
+        assert {ops[0].verify for ops in alone[worker::3]} == {True, False}
 
 
 def test_every_marked_request_can_be_checked_and_some_have_no_logprobs():

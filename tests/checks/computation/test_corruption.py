@@ -248,17 +248,13 @@ def cut(tokens=48):
     return plain(finish="length", tokens=tokens)
 
 
-def at_the_limit(finish="length"):
-    return reply(body=GREEDY | {"max_tokens": len(WORDS)}, finish=finish)
-
-
 DAMAGED = {
     "content": (reply, lambda: reply(text="The code is 4821 for the harbor"), "detokenizer"),
     "reasoning": (lambda: with_reasoning("I must recall it"), lambda: with_reasoning("I recall it"), "detokenizer"),
     "a call's name": (with_call, lambda: with_call(name="sav"), "detokenizer"),
     "a call's arguments": (with_call, lambda: with_call(arguments='{"code": 482}'), "detokenizer"),
     "words without logprobs": (plain, lambda: plain("The code for the old harbor", tokens=8), "detokenizer"),
-    "finish_reason": (at_the_limit, lambda: at_the_limit("stop"), "ending"),
+    "finish_reason": (reply, lambda: reply(finish="content_filter"), "ending"),
     "prompt_tokens": (plain, lambda: plain(prompt_tokens=140), "usage"),
     "completion_tokens": (plain, lambda: plain(tokens=12), "usage"),
 }
@@ -289,7 +285,11 @@ def test_a_server_that_leaves_cached_tokens_out_of_its_count_is_not_blamed():
     assert found(settled(verified(judge, healthy(9, prompt_tokens=4), reply))) == []
 
 
-def both_ways(streamed, whole=lambda: reply(body=WHOLE)):
+def whole():
+    return reply(body=WHOLE)
+
+
+def both_ways(streamed):
     """Every stream is made by `streamed`, also on the idle server."""
     judge = scoring_server()
     for _ in range(4):
@@ -313,8 +313,7 @@ def test_a_stream_must_match_the_whole_reply(how, expected):
 
 
 def test_a_stream_that_always_ends_otherwise_is_a_fault_of_streaming():
-    whole = WHOLE | {"max_tokens": len(WORDS)}
-    judge = both_ways(lambda: at_the_limit("stop"), lambda: reply(body=whole, finish="length"))
+    judge = both_ways(lambda: reply(finish="content_filter"))
     assert found(judge) == [("error", "corruption", "stream")]
 
 
