@@ -23,10 +23,13 @@ from checks.computation.computed import (
     reply_of,
     settled,
     under_load,
+    witness,
     witnessed,
 )
-from judge.histories import began, closed, coverage, feed, found
+from judge.histories import began, closed, coverage, feed, found, judge_of
 from msgspec.structs import replace
+
+from loadchaos.data import events
 
 ERROR = [("error", "corruption", "logprobs")]
 
@@ -47,6 +50,16 @@ def test_a_race_in_one_witness_of_twenty_is_an_error(noise, shift):
 def test_the_noise_of_bfloat16_is_no_doubt():
     judge = settled(under_load(prepared(gentle=lambda: reply(0.4)), healthy(200, 0.6)))
     assert (found(judge), doubts(judge)) == ([], [])
+
+
+def test_stories_that_are_noisier_than_facts_are_no_fault():
+    def told(number, noise=1.0):
+        """The model is sure of the facts in three prompts of four."""
+        return reply_of([entry("a", -1 - 0.2 * noise if number % 4 == 0 else -0.001 - 0.0002 * noise)])
+
+    judge = judge_of([events.Referenced(0, witness(number), told(number, 0)) for number in range(PROMPTS)])
+    feed(judge, *(witnessed(number % PROMPTS, told(number), "gentle") for number in range(24)))
+    assert found(settled(under_load(judge, map(told, range(48))), lambda: told(0, 0))) == []
 
 
 def test_replicas_that_answer_differently_are_not_blamed():
