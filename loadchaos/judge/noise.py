@@ -14,7 +14,9 @@ _EXACT = 1e-7
 _MARGIN = 3
 """The limit is this many times the largest usual shift."""
 _USUAL = 4
-"""A shift is usual up to this many times the median. Larger ones are the tail, which has a model of its own."""
+"""A shift is usual up to this many times a typical one. Larger ones are the tail, which has a model of its own."""
+_NOISY_PROMPTS = 0.2
+"""A model is sure of most witnesses' facts, which noise then hardly moves. So the few others must set the limit."""
 LEAST_LIMIT = 0.02
 """Twice the largest shift that was measured on a healthy engine in float32."""
 _LIMIT_WITHOUT_NOISE = 0.5
@@ -48,7 +50,7 @@ class Floor:
             shifts.append(comparison.largest_shift)
         limits = [limit_for(self._idle)] if _shows_noise(self._idle) else []
         if _shows_noise(self._batched):
-            limits.append(min(_MOST_FROM_BATCHES, limit_for(self._batched)))
+            limits.append(min(_MOST_FROM_BATCHES, limit_for(self._batched, _NOISY_PROMPTS)))
         self.limit = max(max(limits, default=_LIMIT_WITHOUT_NOISE), STEPS * self._step)
 
     def may_be_noise(self, comparison: Comparison) -> bool:
@@ -62,10 +64,14 @@ def _shows_noise(shifts: Sequence[float]) -> bool:
     return sum(shift > _EXACT for shift in shifts) >= max(2, len(shifts) / 4)
 
 
-def limit_for(shifts: Sequence[float]) -> float:
-    """The largest shift that batching explains on a server whose healthy replies showed these shifts."""
+def limit_for(shifts: Sequence[float], noisier_share: float = 0.5) -> float:
+    """The largest shift that batching explains on a server whose healthy replies showed these shifts.
+
+    The typical one is that above which this share of them lie.
+    """
     if not _shows_noise(shifts):
         return _LIMIT_WITHOUT_NOISE
-    noisy = [shift for shift in shifts if shift > _EXACT]
-    usual = max(shift for shift in noisy if shift <= _USUAL * median(noisy))
+    noisy = sorted((shift for shift in shifts if shift > _EXACT), reverse=True)
+    typical = median(noisy[: max(1, round(2 * noisier_share * len(noisy)))])
+    usual = max(shift for shift in noisy if shift <= _USUAL * typical)
     return min(MOST_LIMIT, max(LEAST_LIMIT, _MARGIN * usual))
