@@ -47,6 +47,7 @@ KNOWN_DEFECTS = (
 FITS_ANY_AREA = {"corruption", "cross-talk"}
 FITS_AREA = {
     "prefix cache": {"poisoned"},
+    "scheduler": {"protocol"},
     "grammar": {"bad-json", "bad-tool-call"},
     "detokenizer": {"bad-encoding", "lost-output", "runaway"},
 }

@@ -220,8 +220,13 @@ def _cancelled_prefills(budget: Budget) -> DeepRound | str:
     cancelled = budget.chat("cancelled-prefills", {"cancelled-prefills": 1}, (tokens * 3 // 4, tokens))
     wave_s = pace.wave_s(1, tokens, budget.short_reply / 3)
     waves = max(ceil(12 / clients), int(budget.seconds / wave_s))
-    bystander = replace(budget.chat("bystander", {}), weight=0.4)
-    return DeepRound([cancelled, bystander], clients, wave_s, waves)
+    workloads = [cancelled, replace(budget.chat("bystander", {}), weight=0.4)]
+    if "retry" in budget.usable:
+        # What a cancel leaves in the cache shows only when its prompt comes again. A longer one has more chunks.
+        longest = max(tokens, min(3 * tokens, most, budget.limits.max_prompt_tokens or most))
+        retried = budget.chat("retried-prefills", {"retry": 1}, (tokens, longest))
+        workloads.append(replace(retried, weight=0.5, stream=1 if budget.stream else 0))
+    return DeepRound(workloads, clients, wave_s, waves)
 
 
 ROUNDS: dict[str, Callable[[Budget], DeepRound | str]] = {

@@ -49,8 +49,10 @@ class _Waiting:
 
     @property
     def is_costly(self) -> bool:
+        """A retry is worth its cost, since it may have read what a cancel left in the cache."""
         row = self.exchange.row
-        return row.prompt_tokens > max(_COSTLY_PROMPT, _COSTLY_RATIO * row.tokens)
+        is_retry = "retry" in self.exchange.op.tags and row.cached_tokens != 0
+        return not is_retry and row.prompt_tokens > max(_COSTLY_PROMPT, _COSTLY_RATIO * row.tokens)
 
     @property
     def cost(self) -> int:

@@ -46,6 +46,7 @@ class Pair:
 PAIRS: dict[str, Applied[Callable[[Pair], list[Op]]]] = {}
 """A group has at most one of these."""
 CUT_ANSWER, ACROSS_SALTS = "cut-answer", "across-salts"
+_LONG_PROMPT = 1000
 _CHARS_PER_TOKEN = 4
 """JSON takes fewer, so a cut that is counted back from the end by this measure stays inside it."""
 
@@ -105,7 +106,9 @@ def _twin(pair: Pair) -> list[Op]:
 )
 def _retry(pair: Pair) -> list[Op]:
     rng = pair.draft.rng
-    return [misbehave(pair.first, rng, pair.chaos, rng.choice(("leave-early", "leave-decoding"))), after(pair.first)]
+    is_mostly_prefill = apis.prompt_tokens(pair.first) > _LONG_PROMPT
+    client = "leave-early" if is_mostly_prefill else rng.choice(("leave-early", "leave-decoding"))
+    return [misbehave(pair.first, rng, pair.chaos, client), after(pair.first)]
 
 
 @entry(
