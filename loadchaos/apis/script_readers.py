@@ -170,4 +170,16 @@ def read_embeddings(name: str | None, document: dict[str, Any], reply: Any) -> N
         reply.choices[0]["finish"] = "stop"
 
 
-READERS = {"messages": read_messages, "responses": read_responses, "embeddings": read_embeddings}
+def read_generate(name: str | None, document: dict[str, Any], reply: Any) -> None:
+    meta = document["meta_info"]
+    add(reply, 0, "content", document.get("text"))
+    reply.choices[0]["finish"] = (meta.get("finish_reason") or {}).get("type", "")
+    reply.usage = [meta.get("prompt_tokens"), meta.get("completion_tokens"), None]
+
+
+READERS = {
+    "messages": read_messages,
+    "responses": read_responses,
+    "embeddings": read_embeddings,
+    "generate": read_generate,
+}

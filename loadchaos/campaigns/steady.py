@@ -8,8 +8,7 @@ from loadchaos.campaigns.memory import explain_memory
 
 async def run(campaign: Campaign) -> None:
     has_workloads = bool(campaign.recipe.workloads)
-    steps = [step for script in campaign.recipe.scripts for step in script.steps]
-    await campaign.prepare_witnesses(has_load=has_workloads or any(step.verify for step in steps))
+    await campaign.prepare_witnesses(has_load=has_workloads)
     campaign.require_load()
     if has_workloads:
         await campaign.play_the_load()

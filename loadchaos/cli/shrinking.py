@@ -35,7 +35,8 @@ def replay(
 ) -> None:
     """Send a finding's traffic again, and say how often the finding recurred. Exits 1 if an error did.
 
-    Exits 3 if the server refused the requests, the replay stopped early, or it missed with actions left out.
+    Exits 3 if the server refused the requests, the replay stopped early, or it missed with actions left out
+    or too few requests for so rare a fault.
 
     Example: loadchaos replay reports/last-night --finding F1 --url http://127.0.0.1:8001 --times 10
     """
@@ -58,6 +59,8 @@ def replay(
         _say(f"Stopped early: {result.stopped}")
     if result.refusals:
         _say(f"{len(result.refusals)} of {result.trials} tries could not have shown it: {result.refusals[-1]}.")
+    if result.shortfall:
+        _say(f"That does not show that it is fixed: {result.shortfall}. A higher --times sends more.")
     if result.left_out:
         doubt = "" if result.recurred else "That does not show that it is fixed. "
         _say(f"{doubt}{result.left_out}.")

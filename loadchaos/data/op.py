@@ -63,9 +63,9 @@ class Expect(Struct, frozen=True, omit_defaults=True):
     may_refuse: Literal["", "too-long", "any"] = ""
     """The request is valid, yet a 4xx is no fault: one that says it does not fit the context, or any."""
     same: Same = ""
-    """What a step's reply must have in common with that of its `twin`."""
+    """What a step's reply must have in common with that of its `twin`, or with the one that it `scores`."""
     within: Annotated[float, Meta(ge=0)] = 0.0
-    """For `same: logprobs`, the largest shift that is allowed."""
+    """How far a logprob may move, or a token may lie under the best one."""
 
     @property
     def is_about_the_reply(self) -> bool:
@@ -91,6 +91,8 @@ class Op(Struct, frozen=True, omit_defaults=True):
     """The step whose stored reply this one continues, by the id that the server gave it."""
     twin: str = ""
     """The step that this one repeats with one thing changed; the two replies are compared."""
+    scores: str = ""
+    """The step whose prompt and reply become this one's prompt, so that the server computes their logprobs again."""
     expect: Expect = Expect()
     workload: str = ""
     """The name under which it is counted."""
@@ -123,4 +125,4 @@ class Op(Struct, frozen=True, omit_defaults=True):
     @property
     def compared_with(self) -> str:
         """The step whose exchange this one is judged beside."""
-        return self.twin or self.continues
+        return self.twin or self.continues or self.scores

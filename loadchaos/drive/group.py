@@ -16,7 +16,7 @@ from loadchaos.drive.http import Client
 from loadchaos.drive.messages import Serve
 from loadchaos.drive.meter import Meter
 from loadchaos.drive.request import OpenRequest
-from loadchaos.traffic.groups import chained, continued
+from loadchaos.traffic.groups import chained, continued, scoring_step
 from loadchaos.traffic.recipe import Recipe
 
 _AT_ONCE = Cue()
@@ -132,7 +132,8 @@ class Group:
         open_requests, op, row = self._open_requests, request.op, request.row
         cues = [op.start] if op.start != _AT_ONCE else []
         # A session's earlier turns have ended, and are not among these requests.
-        earlier = [name for name in (op.follows, op.twin, op.extends, op.continues) if name and name in self.requests]
+        related = op.follows, op.twin, op.extends, op.continues, op.scores
+        earlier = [name for name in related if name and name in self.requests]
         for cue in cues + [Cue("end", of=name) for name in earlier]:
             await self._wait_for(cue, request)
             row.planned = row.sent = open_requests.meter.now()
@@ -142,6 +143,12 @@ class Group:
             request.op = continued(op, before, self._baseline)
         if op.continues:
             request.op = chained(request.op, self.requests[op.continues].exchange)
+        if op.scores:
+            scoring = scoring_step(op, self.requests[op.scores].exchange)
+            if scoring is None:
+                request.announce_end(None)
+                return
+            request.op = scoring
         if op.leave and op.leave.event != "upload":
             self._at(op.leave, request, request.leave)
         open_requests.requests[row.key] = request

@@ -49,7 +49,6 @@ class OpenRequest:
         self._meter, self._token_limit = meter, token_limit
         self._assembler = decoder_for(op.api, streamed=self.streamed, token_limit=token_limit)
         self._assembler.choices_due, self._assembler.may_think_past_limit = promises.choices, row.probe
-        self._assembler.scores_from = op.scores_from
         if op.all_logprobs or op.verify:
             self._assembler.most_logprobs = ALL_LOGPROBS
         self._waiters: list[tuple[Event, int, Callable[[], object]]] = []
@@ -125,7 +124,7 @@ class OpenRequest:
         client.on_connect.pop(self.row.key, None)
         return self._finish("left" if self.row.left else "flood" if self._assembler.flooded else ending, trouble)
 
-    def announce_end(self, exchange: Exchange) -> None:
+    def announce_end(self, exchange: Exchange | None) -> None:
         """Store the judged exchange, and run the callbacks that still wait on this request."""
         self.exchange = exchange
         self._mark("end")
@@ -147,6 +146,7 @@ class OpenRequest:
 
     async def _request(self, client: http.Client) -> None:
         op, row = self.op, self.row
+        self._assembler.scores_from = op.scores_from
         body = JsonBody(msgspec.json.encode(op.body), self._upload)
         self._body_bytes, client.on_connect[row.key] = body.size or 0, self._on_connect
         headers = headers_for(op.api, {**client.headers, **op.headers, http.OP_HEADER: row.key})

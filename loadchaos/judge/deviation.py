@@ -1,15 +1,37 @@
 """How far a reply is from a reference reply to the same request: exchanges in the form that relations take."""
 
+from loadchaos.apis import promises_of
 from loadchaos.apis.logprobs import ALL_LOGPROBS, MAX_LOGPROBS
+from loadchaos.apis.sampling import sampling_of
+from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Choice, Exchange, Logprob
 from loadchaos.data.op import Op
 from loadchaos.judge import relations
 from loadchaos.judge.pair import Output, Pair, Token, token_of, trimmed
+from loadchaos.judge.twins import Terms
+from loadchaos.traffic.witnesses import PENALTY
 
 
 def kept_logprobs(op: Op) -> int:
     """The most tokens of this op's reply whose logprobs are kept."""
     return ALL_LOGPROBS if op.all_logprobs or op.verify else MAX_LOGPROBS
+
+
+def terms_of(op: Op, baseline: Baseline) -> Terms:
+    sampling, promises = sampling_of(op), promises_of(op)
+    presence, frequency = sampling.presence_penalty, sampling.frequency_penalty
+    thinks_unseen = not baseline.habits.isdisjoint({"thinks-unseen", "limits-answer-only"})
+    # A server may report its logprobs after `top_k` and `top_p`, which then rule tokens out as a grammar does.
+    is_masked = sampling.is_masked or (sampling.is_truncated and not sampling.is_greedy)
+    return Terms(
+        is_greedy=sampling.is_greedy,
+        is_masked=is_masked and not op.scores_from,
+        presence_penalty=presence,
+        frequency_penalty=frequency,
+        ignores_eos=promises.ignore_eos,
+        hides_tokens=thinks_unseen or promises.switches_reasoning or promises.ignore_eos or bool(promises.tools),
+        penalty=(frequency or PENALTY) if presence in (0, frequency) else 0,
+    )
 
 
 def tokens_of(entries: list[Logprob]) -> list[Token]:

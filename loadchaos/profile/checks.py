@@ -10,12 +10,14 @@ from typing import Any
 from msgspec import Struct
 
 from loadchaos.apis import APIS, DEFAULT, EMBEDDING, api_of
+from loadchaos.apis.score_steps import SCORING_APIS
 from loadchaos.data import same_server
 from loadchaos.data.address import parse_address
 from loadchaos.data.errors import UsageError
 from loadchaos.data.op import Cue, Expect, Op
 from loadchaos.data.profile import Limits, Load, Patience, Profile, Rule, Script, Stage, Target, Workload
 from loadchaos.data.units import NAME, Json
+from loadchaos.judge.twins import BY_SCORES
 from loadchaos.profile.action_checks import Problems, action_problems
 from loadchaos.profile.convert import Conversion
 from loadchaos.profile.keys import default_of, fields_of, form_of
@@ -257,7 +259,9 @@ def _expect(key: Key, expect: Expect) -> Problems:
         yield (*key, "regex"), f"not a regular expression: {error}"
     if expect.status is not None and not 100 <= expect.status <= 599:
         yield (*key, "status"), "write an HTTP status, from 100 to 599"
-    if (expect.same == "logprobs") != (expect.within > 0):
+    if (expect.same == "logprobs" and not expect.within) or (
+        expect.within and expect.same not in (*BY_SCORES, "sampling")
+    ):
         yield key, "`same: logprobs` and `within` go together; `within` is the largest shift allowed, such as 0.5"
     for name in (name for name in ("schema", "arguments") if getattr(expect, name) is not None):
         import jsonschema_rs
@@ -279,7 +283,13 @@ def _script(key: Key, script: Script) -> Problems:
     yield from _unique(key, names)
     for index, step in enumerate(script.steps):
         yield from _step((*key, index), step, names)
-    waits = {step.name: {step.start.of, step.follows, step.extends, step.continues} for step in script.steps}
+    actions = {step.name for step in script.steps if step.action}
+    for index, step in enumerate(script.steps):
+        if step.scores in actions:
+            yield (*key, index, "scores"), "an action has no reply to score; name a request"
+    waits = {
+        step.name: {step.start.of, step.follows, step.extends, step.continues, step.scores} for step in script.steps
+    }
     twins = {step.name: {step.twin} for step in script.steps}
     for verb, graph in ("wait for", waits), ("repeat", twins):
         try:
@@ -297,14 +307,24 @@ def _step(key: Key, step: Op, names: list[str]) -> Problems:
         ("twin",): step.twin,
         ("extends",): step.extends,
         ("continues",): step.continues,
+        ("scores",): step.scores,
     }
     for where, name in references.items():
         if name and name not in names:
             yield (*key, *where), f"this script has no step of that name; {suggest(name, names)}"
     if step.continues and not APIS[step.api].previous_field:
         yield (*key, "continues"), f"the {step.api} API stores no replies; set api: responses, or use `follows`"
-    if step.expect.same and not step.twin:
+    if step.expect.same and not (step.twin or step.scores):
         yield (*key, "expect", "same"), "name the step to compare with under `twin`"
+    if step.verify:
+        yield (*key, "verify"), "this is for workloads; add a step that `scores` this one, or give it a `twin`"
+    if step.scores and (step.twin or step.follows or step.api not in SCORING_APIS):
+        yield (
+            (*key, "scores"),
+            "it takes api: completions, generate or chat, and no `twin` or `follows`",
+        )
+    if step.scores and step.expect.same and not (step.expect.same in BY_SCORES and step.expect.within):
+        yield (*key, "expect"), "scores are compared by `same: logprobs`, `text` or `penalties`, with `within`"
     if step.start.event != "start" and not step.start.of:
         yield (*key, "start"), f"a step cannot start on its own {step.start.event}; name another step with `of`"
     yield from _cue((*key, "start"), step.start, own_leave=False)

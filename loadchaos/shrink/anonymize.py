@@ -19,6 +19,8 @@ from loadchaos.traffic.known import image_url
 from loadchaos.traffic.marker import markers_in
 
 PLACEHOLDER_URL = "http://127.0.0.1:8000"
+_PLAIN_TOKEN_IDS = range(300, 1000)
+"""Every vocabulary has these."""
 _ADDRESS = re.compile(r"(?<=://)[^/\s'\"]+|\b\d{1,3}(?:\.\d{1,3}){3}\b")
 
 
@@ -26,7 +28,17 @@ def without_prompts(step: Op) -> Op:
     """An action stays as it is: with another command or body, it would do something else to the server."""
     if step.action:
         return step
-    return apis.anonymized(step, _filler_like, image_url(0))
+    step, field = apis.anonymized(step, _filler_like, image_url(0)), apis.APIS[step.api].input_field
+    if field not in step.body:
+        return step
+    return replace(step, body=step.body | {field: _without_token_ids(step.body[field], Random(0))})
+
+
+def _without_token_ids(prompt: Any, rng: Random) -> Any:
+    """Token ids spell a prompt to anyone who has the model. As many others take their place."""
+    if isinstance(prompt, list):
+        return [_without_token_ids(item, rng) for item in prompt]
+    return rng.choice(_PLAIN_TOKEN_IDS) if type(prompt) is int else prompt
 
 
 def _filler_like(original: str) -> str:

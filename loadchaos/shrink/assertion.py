@@ -21,7 +21,7 @@ from loadchaos.data.op import Op
 from loadchaos.data.units import Json
 from loadchaos.data.wording import GAP, skeleton, without_frames
 from loadchaos.judge import causes
-from loadchaos.judge.deviation import kept_logprobs
+from loadchaos.judge.deviation import kept_logprobs, terms_of
 from loadchaos.judge.tolerances import (
     BANGS,
     FREEZE_S,
@@ -41,7 +41,7 @@ from loadchaos.judge.tolerances import (
 from loadchaos.shrink import standalone
 from loadchaos.target.metrics import GAUGE_NAMES
 from loadchaos.traffic.marker import markers_in
-from loadchaos.traffic.witnesses import PENALTY
+from loadchaos.traffic.salts import shared_tokens
 
 Condition = tuple[str, str, Any]
 Rule = dict[str, list[Condition]]
@@ -84,7 +84,11 @@ def assertion_of(finding: Finding, steps: list[Op], baseline: Baseline, drain_s:
         case "poisoned", _ if example and example.symptom.mark:
             return _afterwards(_holds([example.symptom.mark[:BANGS]]), 0)
         case "corruption", _ if compared := [step for step in steps if step.expect.same]:
-            return _of_twins(compared)
+            return _of_twins(compared, steps, baseline)
+        case "cross-talk", "salt":
+            rule = _rule(_COUNTED, ("cached tokens", ">", shared_tokens(baseline)))
+            rules = {step.name: rule for step in steps if step.follows and step.api in ("chat", "completions")}
+            return {"replies": rules} if rules else {}
         case _, causes.DEVIATES | causes.FOREIGN if baseline.vectors:
             limit = baseline.vectors.tolerance
             rule = _rule([("distance from alone", "!=", None)], ("distance from alone", ">", limit))
@@ -104,15 +108,16 @@ def assertion_of(finding: Finding, steps: list[Op], baseline: Baseline, drain_s:
     return _of_replies(example, steps, baseline) if example else {}
 
 
-def _of_twins(compared: list[Op]) -> Json:
+def _of_twins(compared: list[Op], steps: list[Op], baseline: Baseline) -> Json:
     """All the compared steps are copies of one request, and are held to one relation."""
     first = compared[0]
+    suspected = next((step for step in steps if step.name == first.scores), first)
     return {
-        "twins": {step.name: step.twin for step in compared},
+        "twins": {step.name: step.compared_with for step in compared},
         "same": first.expect.same,
         "within": first.expect.within,
-        "penalty": PENALTY,
-        "kept_logprobs": kept_logprobs(first),
+        "terms": terms_of(suspected, baseline)._asdict(),
+        "kept_logprobs": kept_logprobs(suspected),
     }
 
 
@@ -156,6 +161,7 @@ def _as_script_reads(exchange: Exchange) -> standalone.Reply:
     if reply.usage:
         read.usage = [reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens]
         read.reasoning_tokens = reply.usage.reasoning_tokens or 0
+    read.logprobs = [(entry.token, entry.logprob, []) for entry in reply.first.logprobs]
     for index, choice in reply.choices.items():
         calls = dict(enumerate({"name": call.name, "arguments": call.arguments} for call in choice.calls))
         read.choices[index].update(content=choice.content, reasoning=choice.reasoning, calls=calls)
@@ -409,6 +415,9 @@ def _count_rule(example: Example, step: Op, baseline: Baseline) -> Rule | None:
             return _rule(_COUNTED, ("total beyond its parts", "<" if baseline.reasoning_tokens else "!=", 0))
         case "protocol", "early-length" if limit and promises.choices == 1:
             return _rule(_COUNTED, ("finish", "==", "length"), ("tokens", "<", limit - LIMIT_SLACK))
+        case "protocol", "stop-at-limit" if limit and is_whole:
+            ends_in_a_word: list[Condition] = [("tokens", "==", limit), ("last token", "matches", r"\A\s*[^\W_]+\s*\Z")]
+            return _rule([*_COUNTED, *ends_in_a_word], ("finish", "==", "stop"))
         case "stream-cut", "invented-stop" if token:
             return _rule(_FINISHED, ("finish", "==", "stop"))
         case "lost-output", "part" if token and is_whole and limit:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import cycle, islice
+from math import ceil
 
 from msgspec.structs import replace
 
@@ -47,12 +48,14 @@ class Replayed:
     stopped: str = ""
     left_out: str = ""
     """Words for the finding's actions that were not repeated."""
+    shortfall: str = ""
+    """Why too few requests were sent for a miss to count."""
 
     @property
     def is_untested(self) -> bool:
         """Whether a miss says nothing about the fault."""
         lacked_actions = bool(self.left_out) and not self.recurred
-        return lacked_actions or bool(self.stopped) or len(self.refusals) == self.trials
+        return lacked_actions or bool(self.stopped or self.shortfall) or len(self.refusals) == self.trials
 
 
 def _recorded(finding: Finding, model: str) -> tuple[list[Op], Comparison | None]:
@@ -74,9 +77,15 @@ def _variations(finding: Finding, steps: list[Op]) -> list[tuple[str, list[Op]]]
 async def _look_at_suspects(trials: ComparingTrials, look: int) -> tuple[list[Op], Finding | None]:
     """The first suspect that shows the corruption. Each look takes longer than the last, and so finds rarer races."""
     scale = _MORE_SENDS ** min(look, _MOST_LOOKS - 1)
+    copies = trials.comparison.copies()
     for steps in trials.comparison.suspects():
         trials.label = f"replaying {size_of(trials.comparison.whole(steps))}"
-        found = await trials.attempt_for(steps, min(odds.MOST_SENDS, _LEAST_SENDS * scale), _LOOK_S * scale)
+        sends, seconds = _LEAST_SENDS * scale, _LOOK_S * scale
+        if steps == copies:
+            # A fault that needs nothing but load shows in these at the rate that it had in the run.
+            due = ceil(odds.replies_to_see(trials.comparison.rate) / len(copies))
+            sends, seconds = max(sends, due), _MORE_SENDS * seconds
+        found = await trials.attempt_for(steps, min(odds.MOST_SENDS, sends), seconds)
         if found:
             # A smaller script gets three times the sends that this one took.
             trials.sends = min(odds.MOST_SENDS, _LEAST_SENDS + 3 * (trials.sent - trials.deviated) + trials.deviated)
@@ -111,6 +120,7 @@ async def replay(recorded: Recorded, times: int, show: Show, interrupted: Interr
                 trials.label = f"replaying {size_of(varied)} {variation}".strip()
                 found = await trials.attempt(varied)
             note(trials, found, variation)
+        result.shortfall = "" if result.recurred else trials.shortfall()
 
     def note(trials: Trials, found: Finding | None, variation: str) -> None:
         result.trials += 1
@@ -222,7 +232,9 @@ class Shrinking:
     def _missed(self, trials: Trials) -> InconclusiveError:
         missed = f"{self._finding.id} did not recur in {counted(trials.count, 'trial')} of its traffic"
         reason = self._left_out or trials.refusal()
-        if not reason and self._budget_s:
+        if not reason and trials.shortfall():
+            reason = f"{trials.shortfall()}; a longer --budget sends more"
+        elif not reason and self._budget_s:
             reason = "a rare fault may need a longer --budget"
         return InconclusiveError(f"{missed}: {reason}" if reason else missed)
 

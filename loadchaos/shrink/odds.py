@@ -13,10 +13,12 @@ _FALSE_CHANCE = 0.005
 """The accepted chance that a healthy server seems to reproduce the fault."""
 _TRUE_CHANCE = 0.98
 _MOST_REPEATS, _MISS_CHANCE = 40, 0.05
+_EXPECTED_TO_SEE_TWICE = 6
 _SURE_TRIALS = 3
 """One or two lucky trials do not show that a fault comes every time."""
 _ERRORS_BELOW = 1.28
 """Nine true rates in ten lie above the bound that is this many standard errors below the measured one."""
+_ERRORS_BELOW_A_PICK = 2.0
 
 
 class Odds(Struct, frozen=True):
@@ -37,6 +39,11 @@ def repeats_to_see(recurred: int, trials: int) -> int:
     return min(_MOST_REPEATS, ceil(log(_MISS_CHANCE) / log(1 - rate)))
 
 
+def replies_to_see(rate: float) -> int:
+    """So many replies show a fault of this rate twice, 49 times out of 50."""
+    return ceil(_EXPECTED_TO_SEE_TWICE / rate)
+
+
 def against_noise(sends: int, noise: float) -> Odds:
     """For so many sends, of which this share may deviate on a healthy server. More are made if these cannot tell."""
     needed = next(
@@ -47,8 +54,9 @@ def against_noise(sends: int, noise: float) -> Odds:
 
 def to_catch(deviated: int, sent: int, noise: float) -> Odds:
     """The fewest sends that are all but sure to show a fault which deviated so often."""
-    # The rate comes from few deviations, so it is taken to be one standard error lower.
-    rate, odds = max(0, deviated - (deviated * (1 - deviated / (sent + 1))) ** 0.5) / max(1, sent), Odds(1, 1)
+    # The search kept this script because its few sends were lucky, so the rate is taken to be well below theirs.
+    rate, _ = wilson(deviated, max(1, sent), _ERRORS_BELOW_A_PICK)
+    odds = Odds(1, 1)
     while odds.sends < MOST_SENDS:
         odds = against_noise(min(MOST_SENDS, odds.sends + 1 + odds.sends // 8), noise)
         if at_least(odds.needed, odds.sends, rate) >= _TRUE_CHANCE:

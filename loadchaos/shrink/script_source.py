@@ -11,9 +11,9 @@ import re
 from collections.abc import Iterable
 from types import ModuleType
 
-from loadchaos.apis import script_readers
+from loadchaos.apis import score_steps, script_readers
 from loadchaos.data.units import Json
-from loadchaos.judge import pair, relations
+from loadchaos.judge import pair, relations, rescoring, twins
 from loadchaos.shrink import script_actions, script_upstream, standalone
 
 _CASE_LINE = "CASE: dict[str, Any] = {}\n"
@@ -40,7 +40,9 @@ def script_for(case: Json) -> str:
         source = _ACTING.sub("ACTIONS: Any = None\n\n", source)
     if "same" in case["assertion"]:
         function = relations.RELATIONS[case["assertion"]["same"]].compare
-        copies += [_copy(pair), _copy(relations, [function.__name__, relations.facts_recalled.__name__])]
+        used = [function.__name__, relations.facts_recalled.__name__, relations.both_texts.__name__, "HOLDS"]
+        copies += [_copy(pair), _copy(relations, used), _copy(score_steps)]
+        copies += [_copy(rescoring, ["shifts", "masked_shifts", "margins"]), _copy(twins)]
     else:
         source = _COMPARING.sub("", source)
     before, after = _OWN_IMPORTS.split(source)

@@ -29,9 +29,11 @@ from functools import cache
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
+from loadchaos.apis.score_steps import Scorable, ids_in, scores_in, with_prompt
 from loadchaos.apis.script_readers import READERS
-from loadchaos.judge.pair import Output, Pair, token_of
-from loadchaos.judge.relations import RELATIONS, facts_recalled
+from loadchaos.judge.pair import Output, Pair, Token, token_of
+from loadchaos.judge.relations import facts_recalled
+from loadchaos.judge.twins import Terms, against_scores, against_twin, lined_up
 from loadchaos.shrink.script_actions import Actions
 from loadchaos.shrink.script_upstream import Upstream
 
@@ -66,7 +68,8 @@ class Reply:
             lambda: {"content": "", "reasoning": "", "refusal": "", "finish": "", "calls": {}}
         )
         self.usage: list[int | None] = [None, None, None]  # Prompt, completion and total tokens.
-        self.reasoning_tokens = 0  # As the server states them.
+        self.reasoning_tokens = self.cached_tokens = 0  # As the server states them.
+        self.documents: list[dict[str, Any]] = []  # Each event of a stream, or the whole body.
         self.logprobs: list[tuple[str, float | None, list[Any]]] = []  # A token, its logprob, and the top ones.
         self.chunks = {"token": 0, "tool": 0}
         self.silent, self.longest_pause = False, 0.0
@@ -100,6 +103,7 @@ def read_document(data: bytes, reply: Reply, api: str = "", name: str | None = N
         if error := document.get("error") or (message if isinstance(message, str) else None):
             reply.error = str(error.get("message") or error if isinstance(error, dict) else error)
         reply.id = (document.get("response") or document).get("id") or reply.id
+        reply.documents.append(document)
         if api in READERS:
             READERS[api](name, document, reply)
             return
@@ -107,6 +111,7 @@ def read_document(data: bytes, reply: Reply, api: str = "", name: str | None = N
             reply.usage = [usage.get(f"{part}_tokens") for part in ("prompt", "completion", "total")]
             details = usage.get("completion_tokens_details") or {}
             reply.reasoning_tokens = details.get("reasoning_tokens") or usage.get("reasoning_tokens") or 0
+            reply.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         for part in document.get("choices") or []:
             read_choice(part, reply)
 
@@ -238,6 +243,8 @@ def facts(reply: Reply) -> Iterator[dict[str, Any]]:
                 "tokens": tokens,
                 "shown tokens": None if tokens is None else tokens - hidden_tokens,
                 "answer tokens": None if tokens is None else tokens - most_reasoning_tokens,
+                "cached tokens": reply.cached_tokens,
+                "last token": reply.logprobs[-1][0] if reply.logprobs and len(reply.logprobs) == tokens else None,
                 "answer words": len(answer.split()),
                 "tokens beyond bytes": None if tokens is None else tokens - reply.reasoning_tokens - size,
                 "total beyond its parts": None if total is None else total - (prompt or 0) - (tokens or 0),
@@ -318,7 +325,7 @@ def shows_fault(reply: Reply, rule: dict[str, Any]) -> bool | None:
     return any(meets(known, rule["fault"]) for known in judged) if judged else None
 
 
-# Comparing a reply with its twin, which is the same request computed alone and uncached.
+# Comparing a reply with its twin, which is the same request computed alone and uncached, or with its scores.
 
 
 def output_of(reply: Reply, kept_logprobs: int) -> Output:
@@ -337,6 +344,8 @@ def output_of(reply: Reply, kept_logprobs: int) -> Output:
         logprobs=[token_of(*entry) for entry in reply.logprobs[:kept_logprobs]],
         is_capped=len(reply.logprobs) >= kept_logprobs,
         is_answer_cut=choice["finish"] == "length" and not has_answer,
+        token_ids=ids_in(reply.documents)[1],
+        cached_tokens=reply.cached_tokens,
     )
 
 
@@ -345,13 +354,41 @@ def deviation(twin: Reply, reply: Reply, body: dict[str, Any], assertion: dict[s
     if not (twin.is_complete and reply.is_complete):
         return None
     old, new = output_of(twin, assertion["kept_logprobs"]), output_of(reply, assertion["kept_logprobs"])
-    blanks_count = assertion["same"] == "detokenizer"
-    pair = Pair(old, new, assertion["within"], assertion["penalty"], facts_recalled(old, body), blanks_count)
-    return RELATIONS[assertion["same"]].compare(pair)
+    terms = Terms(**assertion["terms"])
+    pair = Pair(old, new, assertion["within"], terms.penalty, facts_recalled(old, body))
+    return against_twin(assertion["same"], pair, terms)
+
+
+def scoring_step(step: dict[str, Any], before: Request) -> dict[str, Any] | None:
+    """The step with the prompt and the reply of another as its prompt. None if there is no reply that it can score."""
+    if not before.reply.is_complete:
+        return None
+    choice, (prompt_ids, token_ids) = before.reply.choices[0], ids_in(before.reply.documents)
+    text = "" if choice["reasoning"] or choice["calls"] else choice["content"]
+    scorable = Scorable(before.step["body"], before.reply.usage[0] or 0, prompt_ids, token_ids, text)
+    completed = with_prompt(step["body"], step.get("api", "chat"), scorable)
+    return step | {"body": completed[0], "scores_from": completed[1]} if completed else None
+
+
+def deviation_of_scores(twin: Request, request: Request, assertion: dict[str, Any]) -> str | None:
+    def scores_of(each: Request) -> list[Token]:
+        return [token_of(*entry) for entry in scores_in(each.reply.documents[-1], each.step["scores_from"])]
+
+    if not (twin.reply.is_complete and request.reply.is_complete):
+        return None
+    if "scores" in request.step:
+        output = output_of(twin.reply, assertion["kept_logprobs"])
+        own, scored = lined_up(output, scores_of(request), by_ids="api" in request.step)
+    else:
+        own, scored = scores_of(twin), scores_of(request)
+    return against_scores(assertion["same"], own, scored, assertion["within"], Terms(**assertion["terms"]))
 
 
 def compare(request: Request, twin: Request) -> bool | None:
-    seen = deviation(twin.reply, request.reply, request.step["body"], CASE["assertion"])
+    if "scores_from" in request.step:
+        seen = deviation_of_scores(twin, request, CASE["assertion"])
+    else:
+        seen = deviation(twin.reply, request.reply, request.step["body"], CASE["assertion"])
     if seen is None:
         return None
     if seen:
@@ -543,9 +580,18 @@ async def play(request: Request, requests: dict[str, Request], began: float) -> 
     if ACTIONS and "action" in step:
         await ACTIONS.play(step, request.events)
         return
-    for relation in ("extends", "continues", "twin"):
+    for relation in ("follows", "extends", "continues", "twin", "scores"):
         if relation in step:
             await wait_for({"event": "end", "of": step[relation]}, request, requests, began)
+    if "follows" in step:
+        request.step = with_fresh_salt(step, os.urandom(8).hex())
+    if "scores" in step:
+        scoring = scoring_step(step, requests[step["scores"]])
+        if scoring is None:
+            request.events.add("end")
+            say(f"{request.name}: not sent, since {step['scores']} has no reply that can be scored")
+            return
+        request.step = scoring
     before = requests.get(step.get("continues") or step.get("twin", ""))
     if before and "continues" in step and before.reply.is_complete:
         request.step = step | {"body": step["body"] | {step["previous_field"]: before.reply.id}}
@@ -691,7 +737,7 @@ async def check_start() -> None:
 
 def went_wrong(request: Request) -> bool:
     reply, step = request.reply, request.step
-    if "action" in step or request.is_excused() or reply.upstream.get("last try failed"):
+    if "action" in step or not request.sent_at or request.is_excused() or reply.upstream.get("last try failed"):
         return False
     if reply.status in (401, 403, 429):
         return bool(reply.status != step.get("expect", {}).get("status"))

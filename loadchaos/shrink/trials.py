@@ -34,6 +34,7 @@ _NEEDS_RESTART = (
 )
 _WHOLE_SERVER = ("crash", "hang", "orphan", "poisoned")
 _NOT_ABOUT_THE_BODY = (401, 402, 403, 429)
+_RARE = 0.02
 _ORPHANS_END_S = 30.0
 _QUIET_S = 1.5
 """llama.cpp notices a disconnect only in a second with no other request."""
@@ -87,6 +88,9 @@ class Trials:
 
     def is_wanted(self, finding: Finding) -> bool:
         return may_be_same(finding, self._wanted)
+
+    def shortfall(self) -> str:
+        return ""
 
     def _actions_done(self) -> list[Window]:
         """The windows of the last trial's actions."""
@@ -154,6 +158,7 @@ class ComparingTrials(Trials):
         self.deviated, self.sent, self.took_s = 0, 0, 0.0
         """Of the last trial."""
         self._compared = 0
+        self._compared_in_all = 0
         self._counts: defaultdict[bytes, Counter[bool]] = defaultdict(Counter)
         """For each script, its sends by whether they deviated."""
 
@@ -178,6 +183,7 @@ class ComparingTrials(Trials):
                 plan = odds.against_noise(self.sent, noise)
                 break
         self._compared = self._comparisons() - compared
+        self._compared_in_all += self._compared
         return found if self.deviated >= plan.needed else None
 
     def odds_of(self, steps: list[Op]) -> odds.Odds:
@@ -187,6 +193,17 @@ class ComparingTrials(Trials):
 
     def _comparisons(self) -> int:
         return next(entry.judged for entry in self.history.judge.coverage() if entry.check == SAME_AS_TWIN)
+
+    def shortfall(self) -> str:
+        """Why so few replies say little about so rare a fault; empty if enough were compared."""
+        rate = self.comparison.rate
+        needed = odds.replies_to_see(rate)
+        if rate > _RARE or self._compared_in_all >= needed:
+            return ""
+        return (
+            f"the run saw it in 1 of {1 / rate:,.0f} replies, so it takes about {needed:,} to show, "
+            f"and {self._compared_in_all:,} were compared"
+        )
 
     def refusal(self) -> str:
         return "" if self._compared else super().refusal() or "no reply could be compared with its reference"

@@ -205,7 +205,7 @@ def _think_block(op: Op, baseline: Baseline) -> Json:
 
 def _probe(shrunk: Smallest, target: Target) -> Op:
     """The small request that shows, before and after the steps, whether the server works."""
-    api = shrunk.requests[0].api
+    api = next((step.api for step in shrunk.requests if not step.scores_from), shrunk.baseline.api)
     if shrunk.finding.code == "poisoned" and shrunk.finding.examples:
         op = with_model(shrunk.finding.examples[0].exchange.op, "")
     else:
@@ -284,8 +284,12 @@ def _step_paragraphs(step: Op, shrunk: Smallest, address: Address, redactor: Red
     lead = f"**{step.name}**: POST `{address.path(path_of(step.api))}`, {when}."
     if step.leave:
         lead += f" Its client {_CLOSINGS[step.how]} {_moment(step.leave, step.name, steps)}."
-    if step.expect.same:
+    if step.scores:
+        lead += f" Its prompt is that of {escape(step.scores)} and the reply to it, whose tokens it scores."
+    elif step.expect.same:
         lead += f" Its reply is compared with that of {escape(step.twin)}."
+    if step.follows:
+        lead += " Its `cache_salt` is a new one each time."
     lead += gateway.story(step)
     if step.continues:
         lead += f" Its `{APIS[step.api].previous_field}` is the id of the response to {escape(step.continues)}."

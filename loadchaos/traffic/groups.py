@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from loadchaos import apis
 from loadchaos.apis.request import Request
+from loadchaos.apis.score_steps import Scorable, with_prompt
 from loadchaos.data.baseline import Baseline
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Api, Expect, Op
@@ -365,12 +366,24 @@ def scripted(recipe: Recipe, script: Script) -> list[Op]:
         if step.action:
             ops.append(step)
             continue
-        op = replace(
-            apis.with_defaults(step, recipe.baseline.model, recipe.extra), workload=step.workload or script.name
-        )
-        op = adapted(op, recipe.baseline, users_fields=op.body)
+        is_scoring = bool(step.scores or step.scores_from)
+        op = apis.with_defaults(step, recipe.baseline.model, {} if is_scoring else recipe.extra)
+        op = replace(op, workload=step.workload or script.name)
+        if not is_scoring:
+            op = adapted(op, recipe.baseline, users_fields=op.body)
         ops.append(op if recipe.chaos.cancel else replace(op, leave=None, read="promptly"))
     return ops
+
+
+def scoring_step(op: Op, before: Exchange | None) -> Op | None:
+    """An op that scores a reply, now that the reply is known. None if there is none that it can score."""
+    if before is None or before.row.outcome != "completed":
+        return None
+    choice = before.reply.first
+    text = "" if choice.reasoning or choice.calls else choice.content
+    scorable = Scorable(before.op.body, before.row.prompt_tokens, before.reply.prompt_ids, choice.token_ids, text)
+    completed = with_prompt(op.body, op.api, scorable)
+    return replace(op, body=completed[0], scores_from=completed[1]) if completed else None
 
 
 def chained(op: Op, before: Exchange | None) -> Op:

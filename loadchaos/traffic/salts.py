@@ -34,4 +34,8 @@ def is_hit(exchange: Exchange, baseline: Baseline) -> bool:
     """Whether more came from the cache than the template's own opening, which all salts may share."""
     usage = exchange.reply.usage
     cached = (usage.cached_tokens or 0) if usage else 0
-    return cached > baseline.prompt_tokens.get("chat", _TEMPLATE_TOKENS)
+    return cached > shared_tokens(baseline)
+
+
+def shared_tokens(baseline: Baseline) -> int:
+    return baseline.prompt_tokens.get("chat", _TEMPLATE_TOKENS)

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from loadchaos import apis
 from loadchaos.apis.request import Request
 from loadchaos.data.finding import DoneAction, Finding, SentOp
-from loadchaos.data.op import Cue, Op
+from loadchaos.data.op import Cue, Expect, Op
+from loadchaos.traffic.ingredients.pairs import ACROSS_SALTS
 from loadchaos.traffic.timeline import Timeline
 
 _UNBOUNDED_LINGERS_S = 5.0
@@ -48,15 +49,20 @@ def _request_step(request: SentOp, names: dict[str, str], found_at: float, model
     def renamed(name: str) -> str:
         return names.get(group + name, "") if name else ""
 
+    # Such a request gets a new salt when the one that it follows has ended.
+    is_across_salts = bool(op.follows) and ACROSS_SALTS in op.tags
     step = replace(
         for_any_model(op, model),
         name=names[request.row.key],
         leave=_leave(request, found_at),
-        follows="",
+        follows=renamed(op.follows) if is_across_salts else "",
+        scores="",
+        verify=False,
+        all_logprobs=op.all_logprobs or op.verify,
         twin=renamed(op.twin),
         extends=renamed(op.extends),
         continues=renamed(op.continues),
-        tags=(),
+        tags=(ACROSS_SALTS,) if is_across_salts else (),
         workload="",
         sweep="",
         level=0,
@@ -64,6 +70,8 @@ def _request_step(request: SentOp, names: dict[str, str], found_at: float, model
         # A run folder may come from a stranger, and only what it lists as an action is subject to the user's consent.
         action=None,
     )
+    if op.scores:
+        step = replace(step, expect=Expect())  # Its prompt is that of the recorded reply, and not of the new one.
     if op.continues:
         step = _unchained(step)
     return step if step.leave else staying(step)
@@ -135,10 +143,19 @@ def only(steps: Sequence[Op]) -> list[Op] | None:
         return None
     origin = min((step.start.delay for step in steps if not step.start.of), default=0)
     return [
+        step if step.start.of else replace(step, start=Cue(delay=round(step.start.delay - origin, 3)))
+        for step in without_loose_ends(steps)
+    ]
+
+
+def without_loose_ends(steps: Sequence[Op]) -> list[Op]:
+    """No step repeats or goes on from one that is not among them."""
+    names = {step.name for step in steps}
+    return [
         replace(
             step,
-            start=step.start if step.start.of else Cue(delay=round(step.start.delay - origin, 3)),
             twin=step.twin if step.twin in names else "",
+            follows=step.follows if step.follows in names else "",
             extends=step.extends if step.extends in names else "",
             continues=step.continues if step.continues in names else "",
         )
@@ -154,7 +171,8 @@ def suspects(finding: Finding, steps: list[Op]) -> list[list[Op]]:
     culprit = {culprit_of(finding)}
     # A reply that is judged beside an earlier one shows nothing without it.
     for step in reversed(steps):
-        culprit |= {step.compared_with} if step.name in culprit and step.compared_with else set()
+        if step.name in culprit:
+            culprit |= {step.compared_with, step.follows} - {""}
     actions = _latest_actions(finding)
     guesses = [
         culprit,
@@ -223,6 +241,8 @@ def lettered(steps: Sequence[Op]) -> list[Op]:
             step,
             name=names[step.name],
             twin=names[step.twin],
+            follows=names[step.follows],
+            scores=names[step.scores],
             extends=names[step.extends],
             continues=names[step.continues],
             start=replace(step.start, of=names[step.start.of]),

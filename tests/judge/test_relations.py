@@ -94,8 +94,12 @@ CASES = [
 ]
 
 
+def expecting(same):
+    return Expect(same=same, within=WITHIN if same == "logprobs" else 0)
+
+
 def exchange_of(body, same=""):
-    exchange = read([body], Op(BODY, expect=Expect(same=same, within=WITHIN)))
+    exchange = read([body], Op(BODY, expect=expecting(same)))
     usage = exchange.reply.usage
     counts = {"tokens": usage.completion_tokens, "prompt_tokens": usage.prompt_tokens} if usage else {"estimated": True}
     return replace(exchange, row=replace(exchange.row, outcome="completed", **counts))
@@ -112,7 +116,7 @@ def by_expect_same(same, reference, reply):
 
 
 def script_of(same):
-    step = Op(BODY, "B", twin="A", expect=Expect(same=same, within=WITHIN))
+    step = Op(BODY, "B", twin="A", expect=expecting(same))
     finding = Finding("F1", "corruption", same, "error", "", "", "", 0, 1)
     return script_for({"steps": [], "assertion": assertion_of(finding, [step], BASELINE, 0)})
 

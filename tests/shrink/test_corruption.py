@@ -67,7 +67,7 @@ def test_the_reference_comes_first_with_a_cache_of_its_own_and_no_suspect_waits_
     assert max(step.start.delay for steps in made.suspects() for step in steps) < 3
 
 
-@pytest.mark.parametrize(("shift", "within"), [(0.6, 0.5), (3, 1.5), (30, 2)])
+@pytest.mark.parametrize(("shift", "within"), [(0.6, 0.5), (3, 1.5), (30, 2.5)])
 def test_the_limit_is_raised_towards_the_fault(shift, within):
     assert comparison(shift).steps[-1].expect.within == within
 

@@ -81,6 +81,10 @@ def beside(*steps, count=1):
 WHOLE_LEAVER = holding("B", {"stream": False, "stream_options": None}, leave=Cue("sent", delay=0.2))
 MARKED = [step(f"r{number}", f"Your ticket is {marker(1, number)}. Tell a story.") for number in range(24)]
 OVERLONG = batch(5, text="word " * 40_000, expect=Expect(invalid=True))
+ACROSS_SALTS = [
+    step("A", "word " * 300, fields={"cache_salt": "a"}),
+    step("B", "word " * 300, fields={"cache_salt": "b"}, follows="A", tags=("across-salts",)),
+]
 FAILURE = Refusal("Request failed during generation: list index out of range", 500)
 
 CASES = {
@@ -102,6 +106,7 @@ CASES = {
     "markup-leak": seen(batch(24), stopped("Once</think>")),
     "wrong-index": seen([step(fields={"n": 2})], stopped("Once")),
     "huge-request-freeze": (beside(step(text="word " * 8500, tokens=2)), finding("slowdown", "freeze")),
+    "salt-ignored": (beside(*ACROSS_SALTS), finding("cross-talk", "salt")),
     "stop-with-format": seen(
         [step(fields=FORMAT | {"stop": ["zzz"]}, expect=Expect(finish_reason="stop"), tokens=80)],
         Choice('{"code": "7"}', finish="length"),

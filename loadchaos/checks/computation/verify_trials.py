@@ -89,13 +89,11 @@ class Verifier:
 
     async def send_beside_load(self, recipe: Recipe, load: Tally, probes: Tally) -> None:
         """It runs until it is cancelled. The tallies are the run's so far, and grow meanwhile."""
-        is_replay = any(step.verify for script in recipe.scripts for step in script.steps)
-        if not self.witnesses.is_ready or not (recipe.kind in ("load", "hunt") or is_replay):
+        if not self.witnesses.is_ready or recipe.kind not in ("load", "hunt"):
             return
         self._is_draining = False
         async with trio.open_nursery() as nursery:
-            if recipe.kind in ("load", "hunt"):
-                nursery.start_soon(self.witnesses.send_beside_load, recipe, load, probes)
+            nursery.start_soon(self.witnesses.send_beside_load, recipe, load, probes)
             while True:
                 waiting = self._next(recipe, load) if self._may_start(recipe) else None
                 if waiting:

@@ -17,6 +17,7 @@ from loadchaos.judge.check import (
     ServerCheck,
     covered,
 )
+from loadchaos.judge.scored import worst_token
 from loadchaos.judge.view import View
 
 _BESIDE_ANOTHER = {entry.check.name for module in (twin, across, sameness) for entry in module.checks}
@@ -58,7 +59,12 @@ class Replies(ServerCheck):
         if event.response:
             occurrence.exchange = event.response.exchange(request.op, event.row)
         if event.twin and symptom.code == "corruption":
-            occurrence.reference = Reference(event.twin, request.op.expect.within)
+            reference = event.twin
+            if request.op.scores and occurrence.exchange:
+                occurrence.exchange, reference = event.twin, occurrence.exchange
+            occurrence.reference = Reference(reference, request.op.expect.within)
+            if reference.op.scores_from and occurrence.exchange:
+                occurrence.wrong_token = worst_token(occurrence.exchange, reference, symptom.cause)
         return occurrence
 
     def _reference_time(self, symptom: Symptom, request: SentOp) -> float | None:

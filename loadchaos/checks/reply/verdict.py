@@ -88,7 +88,8 @@ def judge(exchange: Exchange, baseline: Baseline, twin: Exchange | None = None) 
     results.run(_FOR_VECTORS if has_vectors else _RUNNABLE[has], case)
     if has == "whole" and _may_compare(results.symptoms):
         results.run(logprobs.checks, case)
-    if twin and has == "whole" and _may_compare(results.symptoms) and _is_comparable(twin, of_server):
+    is_beside_twin = has == "whole" and not exchange.op.scores_from and _may_compare(results.symptoms)
+    if twin and is_beside_twin and _is_comparable(twin, of_server):
         results.run(twins.checks if twins.is_repeat(case) else across.checks, case)
     if owners:
         results.checked = list(dict.fromkeys(results.checked + owners))
