@@ -49,7 +49,7 @@ FITS_AREA = {
     "prefix cache": {"poisoned"},
     "scheduler": {"protocol"},
     "grammar": {"bad-json", "bad-tool-call"},
-    "detokenizer": {"bad-encoding", "lost-output", "runaway"},
+    "detokenizer": {"bad-encoding", "lost-output", "runaway", "protocol"},
 }
 AREA_NAMES = {"block": "block tables", "prefix": "prefix cache"}
 COLUMNS = ("Mutant", "Area", "Blind", "Firings", "Errors", "Seconds to the first", "Fits", "Prefill / decode, tokens/s")
