@@ -126,6 +126,7 @@ ONLY_A_WARNING = {"history-arguments-dropped"}  # A chat template may drop them 
 ONLY_A_WARNING |= {"thinking-in-text-block", "wrong-content-index", "item-ids-change", "cut-event-completed"}
 ELSEWHERE = {"green-over-dead", "decay", "grammar-memory", "turn-40-error", "shutdown-cuts-streams"}
 ELSEWHERE |= {"cache-lost-after-cancel", "cache-lost-in-long-sessions"}
+ELSEWHERE |= {name for name in FAULTS if name.startswith("rarely-")}  # benchmarks/detection.py has the time for these.
 
 
 def test_every_fault_has_a_case():

@@ -25,6 +25,10 @@ QUIET = {
     "control-token-leak": ("whole-context",),
     "overlong-session-500": ("session",),
     "long-reply-utf8": ("long-replies",),
+    "salt-ignored": ("across-salts",),
+    "swapped-pictures": ("image",),
+    "swapped-stops": ("stop-string", "logit-bias"),
+    **{name: ("tool-required",) * name.endswith("calls") for name in FAULTS if name.startswith("damaged-")},
 }
 """Each fault, with the ingredients that its hunt gets besides the usual ones."""
 

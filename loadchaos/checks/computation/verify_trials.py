@@ -15,7 +15,7 @@ from loadchaos.checks.computation import settle_trials
 from loadchaos.checks.computation.comparison import one_choice
 from loadchaos.checks.computation.recompute_trials import Recomputer, may_go_other_way
 from loadchaos.checks.computation.witness_trials import Witnesses
-from loadchaos.data.exchange import Exchange
+from loadchaos.data.exchange import Exchange, Row
 from loadchaos.data.questions import WhichIsRight
 from loadchaos.data.tally import Tally
 from loadchaos.data.verification import Marks
@@ -31,7 +31,7 @@ _NIGHT_SHARE, _STEADY_SHARE = 0.2, 0.07
 """A steady load gets few, since computing a reply again weighs on its figures."""
 _RESEND_BUDGET, _SPARE_BUDGET = 0.5, 0.2
 """For each token that a hunt's load generates, so many are generated again: in all, and for replies already scored."""
-_COSTLY_PROMPT, _COSTLY_RATIO, _COSTLY_BUDGET = 512, 10, 0.15
+_COSTLY_PROMPT, _COSTLY_RATIO, _COSTLY_BUDGET = 1000, 16, 0.3
 """A prompt of over so many tokens, and so many times its reply, is costly. Those get this share of all prefill."""
 _MOST_REPLIES, _MOST_TOKENS = 300, 400_000
 """These bound the backlog. The view still has the traffic that its oldest reply met."""
@@ -52,7 +52,7 @@ class _Waiting:
         """A retry is worth its cost, since it may have read what a cancel left in the cache."""
         row = self.exchange.row
         is_retry = "retry" in self.exchange.op.tags and row.cached_tokens != 0
-        return not is_retry and row.prompt_tokens > max(_COSTLY_PROMPT, _COSTLY_RATIO * row.tokens)
+        return _is_mostly_prompt(row) and not is_retry
 
     @property
     def cost(self) -> int:
@@ -84,8 +84,12 @@ class Verifier:
 
     def offer(self, exchange: Exchange) -> None:
         exchange, recomputer = one_choice(exchange, self._rng.randrange(2**16)), self._recomputer
-        if self.witnesses.is_ready and (recomputer.means.scoring or recomputer.can_resend(exchange)):
-            _add(self._backlog, _Waiting(exchange, needs_score=bool(recomputer.means.scoring)))
+        # vLLM computes logits for all of a prompt that it scores, which can hold a server up for far longer than a
+        # prefill does. A short reply to a long prompt is therefore generated again.
+        is_dear = recomputer.means.scoring == "prompt_logprobs" and _is_mostly_prompt(exchange.row)
+        needs_score = bool(recomputer.means.scoring) and not is_dear
+        if self.witnesses.is_ready and (needs_score or recomputer.can_resend(exchange)):
+            _add(self._backlog, _Waiting(exchange, needs_score))
 
     async def send_beside_load(self, recipe: Recipe, load: Tally, probes: Tally) -> None:
         """It runs until it is cancelled. The tallies are the run's so far, and grow meanwhile."""
@@ -184,6 +188,10 @@ class Verifier:
 
     async def settle(self, question: WhichIsRight, within_s: float) -> None:
         await settle_trials.settle(self._target, self._history, self._recomputer, question, within_s)
+
+
+def _is_mostly_prompt(row: Row) -> bool:
+    return row.prompt_tokens > max(_COSTLY_PROMPT, _COSTLY_RATIO * row.tokens)
 
 
 def _add(backlog: list[_Waiting], waiting: _Waiting) -> None:

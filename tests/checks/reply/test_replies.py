@@ -130,7 +130,7 @@ def like_twin(same, text="4821", *, shift=0.0, token="4821", twin="4821", logpro
     """A pair whose replies are one token. The twin's is 4821, at a logprob that the other has `shift` lower."""
     pair = (
         said(twin, tokens=2, body=asking("Say 4821.")),
-        said(text, tokens=2, body=asking("Say 4821."), expect=Expect(same=same, within=1)),
+        said(text, tokens=2, body=asking("Say 4821."), expect=Expect(same=same, within=float(same == "logprobs"))),
     )
     for made, chosen, top in zip(pair, ("4821", token), (-0.1, -0.1 - shift), strict=True) if logprobs else ():
         listed = (Logprob("4821", top), Logprob("x", -9))
