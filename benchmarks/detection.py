@@ -2,6 +2,7 @@
 
     python benchmarks/detection.py faults --seeds 3        # hunt, with no hint: the time to find each
     python benchmarks/detection.py faults turn-40-error --duration 90s --within 120    # one that needs a deep round
+    python benchmarks/detection.py faults rarely-damaged-token --sim='--step-ms 1' --duration 5m --within 400
     python benchmarks/detection.py variants --seeds 20     # mixed: there must be no error finding
     python benchmarks/detection.py variants --profile hunt --duration 30s
 
@@ -23,6 +24,8 @@ from loadchaos.sim.catalog import FAULTS, VARIANTS
 NEEDS_A_PROCESS_FAULT = "green-over-dead"
 # No reply of it ends within a short run. Name it, with a --duration of 90s or more.
 NEEDS_MINUTES = "slow-reasoning"
+# These hit one reply in 500. Name them, with a faster simulator and a longer --duration.
+NEEDS_MANY_REPLIES = "rarely-"
 # These have no chat API, so `mixed` is given other workloads. A hunt finds their API by itself.
 WORKLOADS = {
     "messages-only": "[{kind: chat, api: messages}, {kind: structured, api: messages}, {kind: tools, api: messages}]",
@@ -54,7 +57,7 @@ def hunt_for(fault: str, seed: int, given: argparse.Namespace) -> tuple[bool, st
     options = [given.profile or "hunt", "--duration", given.duration or "60s", "--set", "hunt.stop_on_first=true"]
     if path := FAULTS[fault].admin_call:  # Nothing is done to a server unless the profile asks.
         options += ["--set", f"chaos.actions=[{{post: {path}, every: 500ms}}]"]
-    summary = run(["--fault", fault], seed, options, given.keep / f"{fault}-{seed}")
+    summary = run(["--fault", fault, *given.sim.split()], seed, options, given.keep / f"{fault}-{seed}")
     planted, findings = FAULTS[fault], summary["findings"]
     allowed = (planted.code, *planted.also)
     if unrelated := [each["code"] for each in findings if each["severity"] == "error" and each["code"] not in allowed]:
@@ -73,7 +76,7 @@ def leave_alone(variant: str, seed: int, given: argparse.Namespace) -> tuple[boo
     options = [given.profile or "mixed", "--duration", given.duration or "3s"]
     if variant in WORKLOADS and not given.profile:
         options += ["--set", f"workloads={WORKLOADS[variant]}"]
-    summary = run(["--variant", variant], seed, options, given.keep / f"{variant}-{seed}")
+    summary = run(["--variant", variant, *given.sim.split()], seed, options, given.keep / f"{variant}-{seed}")
     errors = [each["code"] for each in summary["findings"] if each["severity"] == "error"]
     return summary["verdict"] == "pass", " ".join([summary["verdict"], *errors])
 
@@ -85,12 +88,14 @@ def main() -> int:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--first-seed", type=int, default=1)
     parser.add_argument("--profile")
+    parser.add_argument("--sim", default="", metavar="FLAGS", help="further flags of the simulator")
     parser.add_argument("--duration")
     parser.add_argument("--within", type=float, default=60, help="the seconds in which a fault must be found")
     parser.add_argument("--jobs", type=int, default=4, help="runs at once")
     parser.add_argument("--keep", type=Path, help="a folder for the runs")
     given = parser.parse_intermixed_args()
     quick = [name for name, fault in FAULTS.items() if not fault.slow and name != NEEDS_A_PROCESS_FAULT]
+    quick = [name for name in quick if not name.startswith(NEEDS_MANY_REPLIES)]
     brisk = [name for name in VARIANTS if name != NEEDS_MINUTES]
     trial, names = (hunt_for, quick) if given.what == "faults" else (leave_alone, brisk)
     seeds, all_well = range(given.first_seed, given.first_seed + given.seeds), True
