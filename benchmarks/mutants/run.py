@@ -37,6 +37,7 @@ KNOWN_DEFECTS = (
     # Both defects give this message and so make one finding, whose requests need have no ingredient in common.
     ("server-error", "failed: Internal server error", "a grammar with ignore_eos, or a choice with a newline, fails"),
     ("stream-cut", "the response ended after 0 chunks", "a streamed choice with a newline ends with no error"),
+    ("stream-cut", "the connection was closed after", "a streamed Responses request that fails gets no error event"),
     ("server-log", "grammar rejected tokens", "a grammar with ignore_eos fails"),
     ("bad-tool-call", "A cut call is reported as complete", "a streamed call that is cut ends with tool_calls"),
     ("protocol", "another call_id in the final output", "a streamed Responses call gets a new call_id at its end"),

@@ -31,6 +31,11 @@ class Token(NamedTuple):
         return bool(self.top) and self.logprob is not None and self.logprob > _SURE
 
     @property
+    def most_of_unlisted(self) -> float:
+        """A token that is not listed has at most this logprob. The chosen one may be listed whatever its rank."""
+        return min((logprob for text, logprob in self.top.items() if text != self.text), default=max(self.top.values()))
+
+    @property
     def is_ambiguous(self) -> bool:
         """Different parts of characters, and different control tokens, are all spelled alike."""
         return not self.text or "\ufffd" in self.text
@@ -132,7 +137,7 @@ class Pair:
         for position, (old, new) in enumerate(self.aligned()):
             # With speculative decoding, some servers list no alternatives for a drafted token.
             if old.top and new.top:
-                shifts[position] = max(*_changes(old.top, new.top), *_changes(new.top, old.top))
+                shifts[position] = max(*_changes(old, new), *_changes(new, old))
             elif old.text == new.text and old.logprob and new.logprob and not old.is_ambiguous:
                 shifts[position] = abs(old.logprob - new.logprob)
         return shifts
@@ -235,13 +240,14 @@ def _lead_at(tokens: list[Token], other_text: str, offset: int) -> tuple[int, fl
                 if text != token.text
                 and (rest.strip().startswith(text.strip()) or not rest.strip() or "\ufffd" in text or text[:1] in "<[")
             ]
-            return position, max(0.0, token.logprob - max(fitting, default=min(token.top.values())))
+            return position, max(0.0, token.logprob - max(fitting, default=token.most_of_unlisted))
         start += len(token.text)
     return None
 
 
-def _changes(ours: dict[str, float], theirs: dict[str, float]) -> Iterator[float]:
-    best, lowest = max(ours.values()), min(theirs.values())
+def _changes(token: Token, other: Token) -> Iterator[float]:
+    ours, theirs = token.top, other.top
+    best, lowest = max(ours.values()), other.most_of_unlisted
     for text, logprob in ours.items():
         if logprob <= LIKELY and logprob != best:
             continue

@@ -211,7 +211,7 @@ def _outgrow_slots(budget: Budget, largest: int) -> tuple[int, int, int]:
 
 
 def _cancelled_prefills(budget: Budget) -> DeepRound | str:
-    pace, baseline, clients = budget.pace, budget.pace.baseline, budget.clients(3)
+    pace, baseline, clients = budget.pace, budget.pace.baseline, budget.clients(3 if budget.pace.is_slow else 4)
     most = min(room_of(baseline) // 2, 65_536)
     # A prefill has to last a while for a cancel to land in it.
     tokens = _between(1024 if pace.prefill_s(4096) > 1 else 4096, 0.25 / pace.prefill_s(4096) * 4096, most)
@@ -220,12 +220,15 @@ def _cancelled_prefills(budget: Budget) -> DeepRound | str:
     cancelled = budget.chat("cancelled-prefills", {"cancelled-prefills": 1}, (tokens * 3 // 4, tokens))
     wave_s = pace.wave_s(1, tokens, budget.short_reply / 3)
     waves = max(ceil(12 / clients), int(budget.seconds / wave_s))
-    workloads = [cancelled, replace(budget.chat("bystander", {}), weight=0.4)]
+    # A reply that goes on beside the prefills takes a token of each step, so that their chunks end inside a block.
+    longer = None if pace.is_slow else (48, 96)
+    bystander = budget.chat("bystander", {})
+    workloads = [cancelled, replace(bystander, weight=0.6, max_tokens=longer or bystander.max_tokens)]
     if "retry" in budget.usable:
         # What a cancel leaves in the cache shows only when its prompt comes again. A longer one has more chunks.
         longest = max(tokens, min(3 * tokens, most, budget.limits.max_prompt_tokens or most))
         retried = budget.chat("retried-prefills", {"retry": 1}, (tokens, longest))
-        workloads.append(replace(retried, weight=0.5, stream=1 if budget.stream else 0))
+        workloads.append(replace(retried, weight=1, stream=1 if budget.stream else 0))
     return DeepRound(workloads, clients, wave_s, waves)
 
 
