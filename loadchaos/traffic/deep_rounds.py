@@ -211,7 +211,7 @@ def _outgrow_slots(budget: Budget, largest: int) -> tuple[int, int, int]:
 
 
 def _cancelled_prefills(budget: Budget) -> DeepRound | str:
-    pace, baseline, clients = budget.pace, budget.pace.baseline, budget.clients(3 if budget.pace.is_slow else 4)
+    pace, baseline, clients = budget.pace, budget.pace.baseline, budget.clients(3 if budget.pace.is_slow else 8)
     most = min(room_of(baseline) // 2, 65_536)
     # A prefill has to last a while for a cancel to land in it.
     tokens = _between(1024 if pace.prefill_s(4096) > 1 else 4096, 0.25 / pace.prefill_s(4096) * 4096, most)
@@ -225,10 +225,11 @@ def _cancelled_prefills(budget: Budget) -> DeepRound | str:
     bystander = budget.chat("bystander", {})
     workloads = [cancelled, replace(bystander, weight=0.6, max_tokens=longer or bystander.max_tokens)]
     if "retry" in budget.usable:
-        # What a cancel leaves in the cache shows only when its prompt comes again. A longer one has more chunks.
-        longest = max(tokens, min(3 * tokens, most, budget.limits.max_prompt_tokens or most))
-        retried = budget.chat("retried-prefills", {"retry": 1}, (tokens, longest))
-        workloads.append(replace(retried, weight=1, stream=1 if budget.stream else 0))
+        # What a cancel leaves in the cache shows only when its prompt comes again. These are long enough to be split
+        # at the end of a step, and short enough for one wrong block to move a reply.
+        lengths = min(tokens, 400), min(tokens, 1200)
+        retried = replace(budget.chat("retried-prefills", {"retry": 1}, lengths), max_tokens=(8, 16))
+        workloads.append(replace(retried, weight=1 if pace.is_slow else 3, stream=1 if budget.stream else 0))
     return DeepRound(workloads, clients, wave_s, waves)
 
 

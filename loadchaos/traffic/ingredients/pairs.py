@@ -20,7 +20,6 @@ from loadchaos.traffic.ingredients.clients import misbehave
 from loadchaos.traffic.ingredients.conditions import with_streaming_tag
 from loadchaos.traffic.ingredients.entry import Applied, Ingredient, entry
 from loadchaos.traffic.ingredients.modifiers import lengthen
-from loadchaos.traffic.pace import Pace
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Pair:
 PAIRS: dict[str, Applied[Callable[[Pair], list[Op]]]] = {}
 """A group has at most one of these."""
 CUT_ANSWER, ACROSS_SALTS = "cut-answer", "across-salts"
-_LONG_PROMPT = 1000
+_LONG_PROMPT = 400
 """The first try of a longer one is left in its prefill, where a cancel can come between two chunks."""
 _CHARS_PER_TOKEN = 4
 """JSON takes fewer, so a cut that is counted back from the end by this measure stays inside it."""
@@ -108,15 +107,12 @@ def _twin(pair: Pair) -> list[Op]:
 )
 def _retry(pair: Pair) -> list[Op]:
     rng = pair.draft.rng
-    tokens = apis.prompt_tokens(pair.first)
-    if tokens <= _LONG_PROMPT:
-        return [
-            misbehave(pair.first, rng, pair.chaos, rng.choice(("leave-early", "leave-decoding"))),
-            after(pair.first),
-        ]
-    delay = round(rng.uniform(0.1, 0.6) * Pace(pair.draft.baseline).prefill_s(tokens), 3)
-    left = misbehave(pair.first, rng, pair.chaos, "leave-early")
-    return [replace(left, leave=Cue("sent", delay=delay, share=round(rng.uniform(0, 0.3), 2))), after(pair.first)]
+    if apis.prompt_tokens(pair.first) <= _LONG_PROMPT:
+        left = misbehave(pair.first, rng, pair.chaos, rng.choice(("leave-early", "leave-decoding")))
+    else:
+        late_in_the_wait = Cue("sent", share=round(rng.uniform(0.3, 0.95), 2))
+        left = replace(misbehave(pair.first, rng, pair.chaos, "leave-early"), leave=late_in_the_wait)
+    return [left, after(pair.first)]
 
 
 @entry(
