@@ -28,7 +28,9 @@ class Sampling(Struct, frozen=True):
     is_masked: bool
     """Something may rule tokens out, or favour some, in a way that the client cannot work out."""
     is_truncated: bool
+    has_repetition_penalty: bool
     has_no_hidden_penalty: bool
+    """It turns off any repetition penalty that the model has by default."""
 
     @property
     def is_greedy(self) -> bool:
@@ -47,13 +49,15 @@ def sampling_of(op: Op) -> Sampling:
     body, spec = op.body, APIS[op.api]
     structural = {spec.input_field, spec.system_field, *spec.limit_fields, *spec.stream_fields}
     has_other_fields = any(field not in _UNDERSTOOD and field not in structural for field in body)
+    has_repetition_penalty = body.get("repetition_penalty", 1) != 1
     return Sampling(
         temperature=_number(body.get("temperature")),
         is_seeded=type(body.get("seed")) is int and body["seed"] >= 0,
         presence_penalty=_number(body.get("presence_penalty")) or 0.0,
         frequency_penalty=_number(body.get("frequency_penalty")) or 0.0,
-        is_masked=has_other_fields or promises_of(op).prompts > 1 or body.get("repetition_penalty", 1) != 1,
+        is_masked=has_other_fields or promises_of(op).prompts > 1 or has_repetition_penalty,
         is_truncated=any(field in body for field in _TRUNCATING),
+        has_repetition_penalty=has_repetition_penalty,
         has_no_hidden_penalty=body.get("repetition_penalty") == 1,
     )
 

@@ -87,6 +87,7 @@ class IdleChecks:
             or budget.run_left_s <= LAST_ROUND_S
             or len(self._history.judge.causes) > self._findings
             or any(map(_is_frequent, asked))
+            or (self._may_settle() and any(isinstance(question, questions.WhichIsRight) for question in asked))
             or (is_pressing and budget.urgent_s > self.late.quiet_in_s)
             or await self._holds_too_much()
         )
@@ -126,7 +127,6 @@ class IdleChecks:
 
     async def _answer_questions(self, deadline: float) -> None:
         target, history, budget = self._target, self._history, self.budget
-        has_settled = False
         for question in history.judge.questions(history.now):
             left_s = budget.urgent_s if _is_likely(question) else budget.routine_s
             match question:
@@ -140,12 +140,15 @@ class IdleChecks:
                     await self._send_controls(question, min(left_s, deadline - history.now()))
                 case questions.DoesItStillCache() if budget.urgent_s > 0:
                     await cache_trials.resend_prefixes(target, history, question)
-                case questions.WhichIsRight() if left_s > 0 or budget.run_left_s <= LAST_ROUND_S or not has_settled:
+                case questions.WhichIsRight() if self._may_settle():
                     await self._settle(question)
-                    has_settled = True
                 case questions.DoesItFreezeOthers() if left_s > 0:
                     target.status.phase = "checking whether one request made all streams stand still"
                     await freeze_trials.send_beside_a_stream(target, history, question)
+
+    def _may_settle(self) -> bool:
+        """A suspect is asked about only at long odds against chance, so it may overdraw the budget for its proof."""
+        return self.budget.urgent_s + _PROOF_SHARE * self.budget.run_s > 0 or self.budget.run_left_s <= LAST_ROUND_S
 
     async def _settle(self, question: questions.WhichIsRight) -> None:
         self._target.status.phase = "computing a reply again with no other load, since two computations disagree"

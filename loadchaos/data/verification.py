@@ -28,6 +28,8 @@ class Means(Struct, frozen=True, omit_defaults=True):
     """`prompt_tokens` is the same with a cache hit as without."""
     hides_tokens: bool = False
     """The model may generate reasoning that is counted and not shown."""
+    has_default_penalty: bool = False
+    """A request that sets no repetition penalty gets the model's own, and its logprobs have been through that."""
     reported: Literal["raw", "tempered", "truncated"] = "raw"
     """What a reply's logprobs have been through: nothing, temperature and penalties, or `top_k` and `top_p` too."""
 

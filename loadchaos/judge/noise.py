@@ -6,7 +6,7 @@ whatever else is let in is bounded by what a healthy number format explains.
 
 from collections import deque
 from collections.abc import Sequence
-from statistics import median
+from statistics import median, median_high
 
 from loadchaos.data.verification import Comparison
 
@@ -19,8 +19,8 @@ _NOISY_PROMPTS = 0.2
 """A model is sure of most witnesses' facts, which noise then hardly moves. So the few others must set the limit."""
 LEAST_LIMIT = 0.02
 """Twice the largest shift that was measured on a healthy engine in float32."""
-_LIMIT_WITHOUT_NOISE = 0.5
-"""A server that showed no noise may yet show it with other batch shapes. In bfloat16 and Q8_0 that was up to 0.4."""
+COARSE_LIMIT = 0.5
+"""The least limit of a server that is not shown to be fine-grained. In bfloat16 and Q8_0, batches moved 0.4."""
 _MOST_FROM_BATCHES = 0.6
 """A fault may reach a batch, so batches raise the limit no further than bfloat16 went in 18,013 healthy replies."""
 MOST_LIMIT = 2.0
@@ -29,6 +29,7 @@ _MOST_MEAN_SHIFT, _MOST_SHIFT = 0.25, 5.0
 """Noise is small at most positions, and an FP8 cache moved one by 2.4. A difference beyond either teaches nothing."""
 STEPS = 2
 """Two logits may each be rounded the other way."""
+_NEARLY_ALL = 0.7
 _KEPT = 200
 
 
@@ -38,12 +39,15 @@ class Floor:
     def __init__(self) -> None:
         self._idle: deque[float] = deque(maxlen=_KEPT)
         self._batched: deque[float] = deque(maxlen=_KEPT)
+        self._steps: deque[float] = deque(maxlen=_KEPT)
         self._step = 0.0
         self.limit = limit_for([])
 
     def learn(self, comparison: Comparison, *, is_batched: bool = False) -> None:
         """From two computations with no other load, or from one of them and one in a small batch."""
-        self._step = max(self._step, comparison.step)
+        if comparison.largest_shift is not None:
+            self._steps.append(comparison.step)
+            self._step = median_high(self._steps)
         is_sound = all(deviation.sizes for deviation in comparison.deviations)
         if comparison.largest_shift is not None and is_sound and self.may_be_noise(comparison):
             shifts = self._batched if is_batched else self._idle
@@ -51,7 +55,14 @@ class Floor:
         limits = [limit_for(self._idle)] if _shows_noise(self._idle) else []
         if _shows_noise(self._batched):
             limits.append(min(_MOST_FROM_BATCHES, limit_for(self._batched, _NOISY_PROMPTS)))
-        self.limit = max(max(limits, default=_LIMIT_WITHOUT_NOISE), STEPS * self._step)
+        if not self._is_fine_grained:
+            limits.append(COARSE_LIMIT)
+        self.limit = max(*limits, STEPS * self._step)
+
+    @property
+    def _is_fine_grained(self) -> bool:
+        """A fine number format moves nearly every reply a little. A coarse one moves few, and some of those far."""
+        return not self._step and any(_shows_noise(shifts, _NEARLY_ALL) for shifts in (self._idle, self._batched))
 
     def may_be_noise(self, comparison: Comparison) -> bool:
         """Whether some healthy number format could explain this much."""
@@ -60,8 +71,8 @@ class Floor:
         return is_mostly_small and (comparison.largest_shift or 0) <= max(_MOST_SHIFT, STEPS * step)
 
 
-def _shows_noise(shifts: Sequence[float]) -> bool:
-    return sum(shift > _EXACT for shift in shifts) >= max(2, len(shifts) / 4)
+def _shows_noise(shifts: Sequence[float], share: float = 0.25) -> bool:
+    return sum(shift > _EXACT for shift in shifts) >= max(2, share * len(shifts))
 
 
 def limit_for(shifts: Sequence[float], noisier_share: float = 0.5) -> float:
@@ -70,7 +81,7 @@ def limit_for(shifts: Sequence[float], noisier_share: float = 0.5) -> float:
     The typical one is that above which this share of them lie.
     """
     if not _shows_noise(shifts):
-        return _LIMIT_WITHOUT_NOISE
+        return COARSE_LIMIT
     noisy = sorted((shift for shift in shifts if shift > _EXACT), reverse=True)
     typical = median(noisy[: max(1, round(2 * noisier_share * len(noisy)))])
     usual = max(shift for shift in noisy if shift <= _USUAL * typical)

@@ -16,8 +16,9 @@ from loadchaos.judge.pair import LIKELY, Token
 _FAR = 50.0
 """A token that was ruled out has a logprob of -9999 or so, which says no more than this distance does."""
 _MARKUP = re.compile(r"\s*(<.*>|\[/?[A-Z_]+\])\s*")
-_ROUNDING = 1e-3
-_TIED_SHARE = 0.1
+_ROUNDING = 1e-4
+_FINEST_STEP, _USUAL_STEP, _TIED_SHARE = 1 / 64, 0.25, 0.1
+"""A larger step than the usual one of bfloat16 is believed only if this share of the positions has a tie."""
 
 
 def is_markup(text: str) -> bool:
@@ -107,10 +108,16 @@ def step_of(tokens: list[Token]) -> float:
         listed += bool(gaps)
         tied += 0 in gaps
         smallest = min((gap for gap in gaps if gap > _ROUNDING), default=0.0)
-        if smallest:
-            power_of_two = 2.0 ** round(math.log2(smallest))
-            is_on_grid = all(abs(math.remainder(gap, power_of_two)) < _ROUNDING for gap in gaps)
-            steps.append(power_of_two if is_on_grid else 0.0)
-    if not steps or tied < _TIED_SHARE * listed:
-        return 0.0
-    return median(steps)
+        if smallest and len(gaps) > 1:
+            steps.append(_largest_step(gaps, 2.0 ** round(math.log2(smallest))))
+    step = median(steps) if steps else 0.0
+    return step if step <= _USUAL_STEP or tied >= _TIED_SHARE * listed else 0.0
+
+
+def _largest_step(gaps: list[float], step: float) -> float:
+    """The largest power of two, up to this one, of which all the gaps are multiples."""
+    while step >= _FINEST_STEP:
+        if all(abs(math.remainder(gap, step)) < _ROUNDING for gap in gaps):
+            return step
+        step /= 2
+    return 0.0

@@ -14,7 +14,7 @@ from loadchaos.apis.sampling import Sampling, sampling_of
 from loadchaos.checks.reply.spelling import misspelling
 from loadchaos.data.exchange import Exchange, Logprob
 from loadchaos.data.verification import Comparison, Deviation, Means, Mismatch
-from loadchaos.judge import relations, rescoring
+from loadchaos.judge import relations, rescoring, twins
 from loadchaos.judge.deviation import output_of, tokens_of
 from loadchaos.judge.pair import Pair, Token, common_length
 from loadchaos.judge.relations import Relation
@@ -52,14 +52,8 @@ def lined_up(exchange: Exchange, scoring: Exchange) -> list[Logprob]:
     if choice.token_ids and exchange.reply.prompt_ids:
         is_same_prompt = scored_ids[:start] == exchange.reply.prompt_ids
         return scores[: common_length(choice.token_ids, scored_ids[start:])] if is_same_prompt else []
-    if choice.logprobs:
-        return scores[: common_length([each.token for each in choice.logprobs], [each.token for each in scores])]
-    spelled = ""
-    for count, score in enumerate(scores):
-        spelled += score.token
-        if not score.token or not choice.content.startswith(spelled):
-            return scores[:count]
-    return scores
+    _, by_text = twins.lined_up(output_of(exchange), tokens_of(scores), by_ids=False)
+    return scores[: len(by_text)]
 
 
 def with_scores(exchange: Exchange, scoring: Exchange, means: Means, least: float) -> Comparison:
@@ -73,7 +67,7 @@ def with_scores(exchange: Exchange, scoring: Exchange, means: Means, least: floa
     # A ban only rules a token out, as a grammar does.
     is_biased = any(bias != _BAN for bias in promises.logit_bias.values())
     is_tempered = sampling.temperature not in (0, 1) or sampling.is_penalized or is_biased
-    is_tempered |= exchange.op.body.get("repetition_penalty", 1) != 1
+    is_tempered |= sampling.has_repetition_penalty or (means.has_default_penalty and not sampling.has_no_hidden_penalty)
     if decoded and not (is_tempered and means.reported != "raw"):
         is_truncated = means.reported == "truncated" and not sampling.is_greedy
         if sampling.is_masked or is_truncated or (sampling.is_truncated and means.reported != "raw"):

@@ -16,24 +16,22 @@ from loadchaos.apis.sampling import sampling_of
 from loadchaos.checks.computation import evidence
 from loadchaos.checks.computation.comparison import FACTS, LOGPROBS, PENALTIES, SAMPLING, SEED, SPELLING, TEXT
 from loadchaos.checks.computation.conditions import CONDITIONS, Conditions, Past, likely_needs, proven_needs
+from loadchaos.checks.computation.occurrences import named, occurrence_of, other_name
 from loadchaos.checks.computation.settlement import Disagreement, Outcome, Settlement
-from loadchaos.checks.computation.suspects import Standing as Weighed
-from loadchaos.checks.computation.suspects import Suspect, Suspects
-from loadchaos.checks.computation.verified import Finished, Tally
+from loadchaos.checks.computation.suspects import Suspect, Suspects, Weighed
+from loadchaos.checks.computation.verified import Finished, VerifiedOutput
 from loadchaos.checks.computation.witness_replies import References
-from loadchaos.checks.computation.wrong_token import wrong_token
 from loadchaos.data import events
 from loadchaos.data.coverage import Check, Coverage
 from loadchaos.data.events import Event, Witness
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.excuses import Excuse
-from loadchaos.data.finding import Confidence, Reference, SentOp, Symptom
+from loadchaos.data.finding import Confidence, SentOp, Symptom
 from loadchaos.data.questions import DoesItNeedThisRound, Question, WhichIsRight
 from loadchaos.data.verification import Comparison, Deviation, Means
 from loadchaos.judge import noise
 from loadchaos.judge.check import (
     Chance,
-    ErrorOf,
     Excused,
     LaterEvidence,
     Measurements,
@@ -82,7 +80,7 @@ class Corruption(ServerCheck):
     def __init__(self, view: View) -> None:
         super().__init__(view)
         self.floor, self.references, self.means = noise.Floor(), References(), Means()
-        self._conditions, self._tally = Conditions(view), Tally()
+        self._conditions, self._output = Conditions(view), VerifiedOutput()
         self._suspects: defaultdict[str, Suspects] = defaultdict(Suspects)
         self._proven: dict[str, Symptom] = {}
         """For each cause that a finding stands for, a symptom of that finding."""
@@ -111,7 +109,7 @@ class Corruption(ServerCheck):
     def take(self, event: Event) -> Iterator[Said]:
         match event:
             case events.Ended():
-                self._tally.end(self.view.traffic.ended[-1])
+                self._output.end(self.view.traffic.ended[-1])
                 if event.row.left:
                     self._conditions.note_cancel(event.row)
             case events.Recomputed():
@@ -138,13 +136,14 @@ class Corruption(ServerCheck):
     # Comparisons.
 
     def _take_recomputed(self, event: events.Recomputed) -> Iterator[Said]:
-        finished, comparison = self._tally.find(event.key), event.comparison
+        finished, comparison = self._output.find(event.key), event.comparison
         if finished is None or self.view.windows.changed_weights(since=finished.request.row.sent):
             return
-        if event.is_idle:
+        # That the idle server repeats itself exactly says nothing of its number format.
+        if event.is_idle and (event.method == "score" or comparison.largest_shift):
             self._learn(comparison)
         self._both_ways += event.is_other_way and SPELLING.cause in comparison.tested and comparison.reached_answer
-        self._tally.count(finished, event.method, comparison)
+        self._output.count(finished, event.method, comparison)
         if event.is_idle and finished.met is None:
             finished.met = set()  # It met no load, and so counts as no test of one.
         op = finished.request.op
@@ -153,7 +152,7 @@ class Corruption(ServerCheck):
         yield from self._compared(event.key, finished, past, comparison, event.exchange, event.again)
 
     def _take_witness(self, event: events.Witnessed) -> Iterator[Said]:
-        finished, witness, reference = self._tally.find(event.key), event.witness, self.references.of(event.witness)
+        finished, witness, reference = self._output.find(event.key), event.witness, self.references.of(event.witness)
         request = next((sent for sent in reversed(self.view.traffic.ended) if sent.row.key == event.key), None)
         if finished is None or request is None:
             return
@@ -239,7 +238,7 @@ class Corruption(ServerCheck):
         else:
             self._ends["proven"] += 1
             symptom = replace(symptom, seen=deviation.seen)
-            yield Occurrence(symptom, request.row.end or 0, request, traffic=[], explained_by=_other_name(symptom))
+            yield Occurrence(symptom, request.row.end or 0, request, traffic=[], explained_by=other_name(symptom))
             yield self._needs(symptom, deviation.cause, [met])
 
     def _suspect(self, suspect: Suspect) -> Iterator[Said]:
@@ -357,17 +356,17 @@ class Corruption(ServerCheck):
         others = [suspect for each in kin for suspect in self._take_all(each) if suspect not in standing.heaviest]
         clear = [suspect for suspect in others if suspect.weight(limit) >= _CLEAR_WEIGHT]
         wrong = sorted([*standing.heaviest, *clear], key=lambda suspect: (not suspect.outcome, not suspect.traffic))
-        shown = {_deviation_of(suspect).cause for suspect in wrong}
+        shown = {suspect.deviation.cause for suspect in wrong}
         # Only the idle server can show that streaming is the cause, whichever way the suspect had deviated in.
         relation = RELATIONS[next(each for each in (STREAM.cause, *kin) if each in shown)]
-        wrong.sort(key=lambda suspect: _deviation_of(suspect).cause != relation.cause)
+        wrong.sort(key=lambda suspect: suspect.deviation.cause != relation.cause)
 
         needs = likely_needs([suspect.met for suspect in wrong], peers)
         title = f"{relation.title}; it needs {' and '.join(needs)}" if needs else relation.title
         symptom = Symptom("corruption", relation.cause, title, relation.promise, "", confidence, "content")
-        symptom = replace(self._named(wrong[0]) or symptom, confidence=confidence, check=MATCHES.name)
+        symptom = replace(named(self.view, wrong[0]) or symptom, confidence=confidence, check=MATCHES.name)
         for suspect in wrong:
-            yield self._occurrence(symptom, suspect)
+            yield occurrence_of(symptom, suspect, limit)
         self._ends["proven" if confidence == "certain" else "open"] += len(wrong)
         yield from self._clear(len(others) - len(clear), "batching-noise")
         if confidence == "certain":
@@ -375,35 +374,6 @@ class Corruption(ServerCheck):
         counts = f"{len(wrong)} of {max(len(peers), len(wrong)):,} verified replies deviated."
         yield LaterEvidence((symptom.code, symptom.cause), f"{counts} {control}")
         yield self._needs(symptom, cause, [suspect.met for suspect in wrong])
-
-    def _named(self, suspect: Suspect) -> Symptom | None:
-        """A check of single replies may have a name for a wrong text, and the idle server was then its control."""
-        outcome = suspect.outcome
-        if not (outcome and outcome.wrong and outcome.right) or _deviation_of(suspect).cause in _COMPUTED[:-1]:
-            return None
-        if outcome.right.op.scores_from or outcome.wrong.op.scores_from:
-            return None
-        usual = {symptom.code for symptom in self.view.symptoms_of(outcome.right)}
-        symptoms = self.view.symptoms_of(outcome.wrong)
-        return next((each for each in symptoms if each.code not in usual and each.confidence != "hint"), None)
-
-    def _occurrence(self, symptom: Symptom, suspect: Suspect) -> Occurrence:
-        case, outcome, deviation = suspect.disagreement, suspect.outcome, _deviation_of(suspect)
-        wrong, right = (outcome and outcome.wrong) or case.exchange, (outcome and outcome.right) or case.again
-        token, limit = wrong_token(wrong, right, deviation, self.floor.limit), self.floor.limit
-        if symptom.code == "corruption":
-            seen = f"{deviation.seen}, where noise explains {limit:.2g}" if deviation.sizes else deviation.seen
-            if wrong.op.scores_from:
-                seen = f"in the scores of a prompt, {seen}"
-            symptom = replace(symptom, seen=seen, mark=token.scores[token.index].text if token else "")
-        request = SentOp(wrong.op, wrong.row)
-        traffic = [each for each in suspect.traffic if each.row.key != wrong.row.key]
-        occurrence = Occurrence.of(symptom, wrong, sorted([*traffic, request], key=lambda each: each.row.sent))
-        occurrence.reference = Reference(right, limit) if right is not wrong else None
-        occurrence.wrong_token, occurrence.explained_by = token, _other_name(symptom)
-        if wrong is case.exchange:
-            occurrence.met = tuple(sorted(name for name in suspect.met if " " in name))
-        return occurrence
 
     def _needs(self, symptom: Symptom, cause: str, met: list[set[str]]) -> LaterEvidence:
         wrong = self._wrong[symptom.cause] = [*self._wrong[symptom.cause], *met][-_MOST_REPEATS:]
@@ -466,7 +436,7 @@ class Corruption(ServerCheck):
         yield covered(SAME_BOTH_WAYS, self._both_ways, "" if entry.judged else entry.why)
 
     def measure(self, into: Measurements) -> None:
-        into.verified = verified = self._tally.verified()
+        into.verified = verified = self._output.verified()
         verified.smallest_error = self._smallest_error()
         verified.proven, verified.cleared, verified.open = (self._ends[end] for end in ("proven", "cleared", "open"))
         if self._proven or self._doubts or self._varies_alone:
@@ -483,12 +453,3 @@ class Corruption(ServerCheck):
             yield "Replies vary even with no other load, as with unlike replicas. Corruption could hide in that."
         elif self.floor.limit >= noise.MOST_LIMIT:
             yield "Logprobs are very coarse or noisy even with no other load, so only a gross fault would show in them."
-
-
-def _deviation_of(suspect: Suspect) -> Deviation:
-    return (suspect.outcome and suspect.outcome.deviation) or suspect.disagreement.deviation
-
-
-def _other_name(symptom: Symptom) -> ErrorOf | None:
-    """A reply that came with logprobs shows a wrong text by itself, and may have done so first."""
-    return ErrorOf(("protocol",), 0, "logprobs-text") if symptom.cause in (SPELLING.cause, STREAM.cause) else None

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from math import lgamma, log
 
 from loadchaos.data.verification import Deviation
+from loadchaos.judge.noise import COARSE_LIMIT
 
 WINDOW = 2000
 """Only so many of the latest replies are weighed, so that a fault which starts late in a night is not diluted."""
@@ -17,7 +18,7 @@ _PAST_THE_LIMIT, _USUAL_TOKENS = 0.04, 64
 """This share of healthy replies of that length may pass the limit. Each further limit's worth is e times as rare."""
 _STRETCH = 32
 """The shifts within so many tokens are added up. A wrong block moves most of those after it, and noise moves few."""
-_COARSE_LIMIT, _MOST_OF_A_SMALL_JUMP = 0.5, 4.0
+_MOST_OF_A_SMALL_JUMP = 4.0
 """However fine a server's usual noise, one small jump weighs little: a router of experts can flip in any format."""
 _PROOF, _DOUBT = log(1e5), log(1e3)
 """The odds against chance that make an error, and those that are worth the idle server's time."""
@@ -37,7 +38,7 @@ def weight_of(deviation: Deviation, limit: float, tokens: int) -> float:
 def worst_stretch(sizes: dict[int, float], limit: float) -> tuple[float, int]:
     """By how many limits the shifts of the worst stretch pass the limit in all, and the first of them that is large."""
     excesses = {
-        position: min(size / limit - 1, max(_MOST_OF_A_SMALL_JUMP, size / _COARSE_LIMIT - 1))
+        position: min(size / limit - 1, max(_MOST_OF_A_SMALL_JUMP, size / COARSE_LIMIT - 1))
         for position, size in sizes.items()
         if size > limit
     }

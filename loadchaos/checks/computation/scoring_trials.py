@@ -8,20 +8,22 @@ from msgspec.structs import replace
 from loadchaos import apis
 from loadchaos.apis import scoring
 from loadchaos.apis.sampling import NO_REPETITION_PENALTY
-from loadchaos.checks.computation.comparison import lined_up, with_scores
+from loadchaos.checks.computation.comparison import lined_up
 from loadchaos.checks.computation.recompute_trials import Recomputer
+from loadchaos.checks.computation.reference_trials import new_salt
 from loadchaos.checks.repeats import send_in_turn
 from loadchaos.data.exchange import Exchange
 from loadchaos.data.op import Op
 from loadchaos.data.units import Json
 from loadchaos.data.verification import Means
+from loadchaos.judge.deviation import deviation
 from loadchaos.target.target import Target
 from loadchaos.traffic import known, text
 
 _TRIAL_TOKENS, _STORY_TOKENS = 8, 32
 _LEAST_STORIES, _MOST_STORIES = 3, 10
-_PROCESSED_SHIFT = 0.1
-"""Under `top_k: 1` a processed logprob is 0, which in a story is on average this far from the model's own."""
+_PENALTY_SHIFT = 0.1
+"""The usual default penalty, 1.05, moves the logprob of a repeated token by about 1."""
 
 
 def _story(target: Target, tokens: int, fields: Json, *, streamed: bool = False, temperature: float = 0) -> Op:
@@ -60,8 +62,10 @@ async def learn_scoring(target: Target, recomputer: Recomputer, means: Means) ->
         means = replace(means, id_fields=by_vllm, streams_ids=False)
     if means.scoring == "prompt_logprobs":
         means = replace(means, scores_text=await _scores_text(target, first, means))
-        if await _is_processed(target, recomputer, means):
+        if await _is_processed(target):
             means = replace(means, reported="truncated")
+    if means.reported != "raw":
+        means = replace(means, has_default_penalty=await _has_default_penalty(target, means))
     return means
 
 
@@ -81,13 +85,21 @@ async def _scores_text(target: Target, exchange: Exchange, means: Means) -> bool
     return bool(again.reply.prompt_scores) and again.reply.prompt_ids[: len(prompt)] == prompt
 
 
-async def _is_processed(target: Target, recomputer: Recomputer, means: Means) -> bool:
-    exchange = await target.ask(_story(target, 2 * _TRIAL_TOKENS, means.id_fields | {"top_k": 1}, temperature=0.5))
-    again = await _scored(target, recomputer, exchange, means) if _has_ids(exchange) else None
-    if again is None:
-        return True  # That is the safe side, on which less is compared.
-    has_only_zeros = all(entry.logprob == 0 for entry in exchange.reply.first.logprobs)
-    return has_only_zeros or with_scores(exchange, again, means, 0).mean_shift > 10 * _PROCESSED_SHIFT
+async def _is_processed(target: Target) -> bool:
+    """Under `top_k: 1` a processed logprob is always 0. A failure counts as that too, since less is then compared."""
+    exchange = await target.ask(_story(target, _TRIAL_TOKENS, {"top_k": 1}, temperature=0.5))
+    return all(entry.logprob == 0 for entry in exchange.reply.first.logprobs)
+
+
+async def _has_default_penalty(target: Target, means: Means) -> bool:
+    """The idle server repeats itself, so any change between two cold requests is the penalty's."""
+    without = _story(target, 2 * _TRIAL_TOKENS, {})
+    by_default = apis.with_extra(without, dict.fromkeys(NO_REPETITION_PENALTY))
+    one, other = [
+        await target.ask(apis.with_extra(op, scoring.cold_fields(means, new_salt()))) for op in (without, by_default)
+    ]
+    shift = deviation(one, other).shift
+    return shift is None or shift > _PENALTY_SHIFT
 
 
 async def measure_idle_noise(target: Target, recomputer: Recomputer, has_time: Callable[[], bool]) -> None:

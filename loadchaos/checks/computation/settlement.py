@@ -57,12 +57,13 @@ class Settlement:
         self._sampling = sampling_of(disagreement.exchange.op)
 
     def noise(self) -> list[Comparison]:
-        """What the idle server has shown of its own noise here."""
+        """What the idle server has shown of its own noise here. An exact repeat says nothing of its number format."""
         further = self._scorings or self._resends
         pairs = [(repeat, further[0]) for repeat in further[1:2]]
         if self._scorings:
             pairs += [(resend, self._scorings[0]) for resend in self._resends[:1]]
-        return [self._compare(*pair) for pair in pairs]
+        comparisons = [self._compare(*pair) for pair in pairs]
+        return [comparison for comparison in comparisons if comparison.largest_shift]
 
     def outcome(self) -> Outcome:
         deviation = self._case.deviation

@@ -7,6 +7,7 @@ from loadchaos.checks.computation import evidence
 from loadchaos.checks.computation.conditions import ACTION, CONDITIONS
 from loadchaos.checks.computation.settlement import Disagreement, Outcome
 from loadchaos.data.finding import SentOp
+from loadchaos.data.verification import Deviation
 
 _MOST_SUSPECTS = 100
 _PER_PROMPT = 2
@@ -31,13 +32,17 @@ class Suspect:
     """Set once the idle server has confirmed it."""
     tries: int = 0
 
+    @property
+    def deviation(self) -> Deviation:
+        """As much of it as the idle server has left."""
+        return (self.outcome and self.outcome.deviation) or self.disagreement.deviation
+
     def weight(self, limit: float) -> float:
-        deviation = (self.outcome and self.outcome.deviation) or self.disagreement.deviation
-        return evidence.weight_of(deviation, limit, self.tokens)
+        return evidence.weight_of(self.deviation, limit, self.tokens)
 
 
 @dataclass
-class Standing:
+class Weighed:
     evidence: float = 0.0
     heaviest: list[Suspect] = field(default_factory=list)
     """The suspects that give it."""
@@ -65,7 +70,7 @@ class Suspects:
         """What each of the latest replies that could have deviated so had met."""
         self._compared = 0
         self._places: dict[Suspect, int] = {}
-        self._standing: Standing | None = None
+        self._standing: Weighed | None = None
 
     def add_peer(self, met: set[str]) -> None:
         self.peers.append(met)
@@ -97,7 +102,7 @@ class Suspects:
     def changed(self) -> None:
         self._standing = None
 
-    def standing(self, limit: float) -> Standing:
+    def standing(self, limit: float) -> Weighed:
         if self._standing is not None:
             return self._standing
         weights = {suspect: suspect.weight(limit) for suspect in self.all}
@@ -111,9 +116,9 @@ class Suspects:
                 self._standing = modest
         return self._standing
 
-    def _weighed(self, weights: dict[Suspect, float]) -> Standing:
+    def _weighed(self, weights: dict[Suspect, float]) -> Weighed:
         """A fault that needs a rare condition would be lost among all replies, so each condition is weighed too."""
-        best, ranked = Standing(), sorted(weights, key=lambda each: (-weights[each], not each.outcome))
+        best, ranked = Weighed(), sorted(weights, key=lambda each: (-weights[each], not each.outcome))
         for group in ("", *CONDITIONS, ACTION, *_REASONING):
             members = [each for each in ranked if not group or group in each.met]
             if not members:
@@ -121,7 +126,7 @@ class Suspects:
             out_of = sum(group in met for met in self.peers) if group else len(self.peers)
             odds, count = evidence.evidence_of([weights[each] for each in members], out_of, self._compared)
             if odds > best.evidence:
-                best = Standing(odds, members[:count])
+                best = Weighed(odds, members[:count])
         return best
 
     def rate(self) -> float:

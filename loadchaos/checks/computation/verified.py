@@ -24,7 +24,7 @@ class Finished:
     """Set at its first comparison."""
 
 
-class Tally:
+class VerifiedOutput:
     def __init__(self) -> None:
         self._finished: dict[str, Finished] = {}
         self._output = self._tokens = 0
