@@ -117,6 +117,8 @@ class Pair:
     """Whether texts that differ only in blanks or think tags are different. A stream may frame a text otherwise."""
     counts_cached: bool = True
     """Whether `prompt_tokens` is the same with a cache hit as without."""
+    has_stops: bool = False
+    """Whether the request has stops of its own, or a grammar, which may end a reply with no end token."""
     hides_tokens: bool = False
     """Whether tokens may be counted that no text shows."""
 

@@ -8,7 +8,7 @@ To add a relation, write one function under `@relation`, and call it in `checks/
 can be shrunk once its name is in `data.op.Same`, which also offers it to scripts.
 
 The standalone script gets a copy of the relation that it needs, with whatever that refers to. So only Python 3.9, its
-standard library and `pair.py` may be used.
+standard library, `pair.py` and `rescoring.py` may be used.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loadchaos.judge.pair import Output, Pair, Token, common_length
+from loadchaos.judge.rescoring import is_markup
 
 HOLDS = ""
 """What a relation returns for a reply that keeps it."""
@@ -37,7 +38,7 @@ _FACT = re.compile(r"\d{3,}|[^\x00-\x7f\s]{2,}")
 """What a model cannot guess, and so must read from its prompt: a number, or a word in another script."""
 _NEVER = 1e-11
 """No noise breaks such a relation, so that once is enough, however many replies were compared."""
-_WORDS_AFTER_A_HOLE = 8
+_WORDS_AFTER_A_HOLE, _FAR_FROM_A_TIE = 8, 2.0
 _QUOTED_CHARS, _QUOTED_BEFORE = 160, 60
 
 
@@ -153,6 +154,10 @@ def same_spelling(pair: Pair) -> str | None:
 @relation("ending", "The same reply ends in two ways", "`finish_reason` follows from the tokens.", tolerated=_NEVER)
 def same_ending(pair: Pair) -> str | None:
     old, new = pair.reference, pair.reply
+    if _stops_for_nothing(pair):
+        return (
+            f"`stop` after {new.tokens} tokens, where the reference has the same ones and goes on with no end in sight"
+        )
     # A blank in place of the end token, just at the limit, would give the same trimmed text and another ending.
     is_same_untrimmed = (old.reasoning, old.content, old.calls) == (new.reasoning, new.content, new.calls)
     is_one_generation = pair.same_tokens or (pair.same_tokens is None and is_same_untrimmed and not pair.hides_tokens)
@@ -257,6 +262,22 @@ def _compared_parts(pair: Pair) -> tuple[list[str], list[str]]:
     if pair.blanks_count:
         return pair.reference.parts, pair.reply.parts
     return _unframed(pair.reference), _unframed(pair.reply)
+
+
+def _stops_for_nothing(pair: Pair) -> bool:
+    """Whether the reply is the start of its reference, and ends where no end token was near the best."""
+    old, new, listed = pair.reference, pair.reply, pair.reference.usable_logprobs
+    ours: list[Any] = new.token_ids or [token.text for token in new.usable_logprobs]
+    theirs: list[Any] = old.token_ids if new.token_ids else [token.text for token in listed]
+    count = len(ours)
+    if new.finish != "stop" or pair.has_stops or not 0 < count < len(listed) or theirs[:count] != ours:
+        return False
+    following = listed[count]
+    if following.logprob is None or not following.top:
+        return False
+    # Some servers leave the end token out of both lists, and then it may have won a near tie.
+    ends = [logprob for text, logprob in following.top.items() if is_markup(text)]
+    return following.logprob - max([*ends, following.most_of_unlisted]) > _FAR_FROM_A_TIE
 
 
 def _lacks_words(pair: Pair) -> bool:

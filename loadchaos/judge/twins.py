@@ -34,6 +34,7 @@ def against_twin(same: str, pair: Pair, terms: Terms) -> str | None:
     pair = replace(
         pair, blanks_count=same == "detokenizer", hides_tokens=terms.hides_tokens and not pair.reply.token_ids
     )
+    pair = replace(pair, has_stops=terms.is_masked)
     if same == "sampling" and pair.within:
         # A fault that needs no load is in the twin too, so the reply is held to its own logprobs.
         return against_scores(same, [], pair.reply.logprobs, pair.within, terms._replace(is_masked=False))

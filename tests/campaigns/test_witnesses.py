@@ -95,8 +95,8 @@ def test_a_wrong_answer_after_reasoning_that_cannot_be_turned_off(tmp_path):
 
     witnesses = [body for body in server.bodies if "Record" in body["messages"][-1]["content"]]
     assert {body["model"] for body in witnesses} == {"m", "m:tuned"}
-    # One reasoning witness is streamed to learn that its logprobs have gaps, and one to compare the two ways.
+    # One reasoning witness is streamed to learn that its logprobs have gaps, and two to compare the two ways.
     streamed = {
         body["messages"][-1]["content"] for body in witnesses if body.get("stream") and body["max_tokens"] > 150
     }
-    assert len(streamed) <= 2
+    assert len(streamed) <= 3

@@ -102,7 +102,11 @@ def with_repeat(
     is_same_way = promises.streamed == promises_of(again.op).streamed
     hides_tokens = means.hides_tokens or promises.switches_reasoning or promises.ignore_eos or bool(promises.tools)
     pair = Pair(output_of(again), output_of(exchange), blanks_count=is_same_way, counts_cached=means.counts_cached)
-    pair = with_fields(pair, hides_tokens=hides_tokens and not pair.reply.token_ids)
+    pair = with_fields(
+        pair,
+        has_stops=bool(promises.stops or promises.stop_token_ids) or sampling.is_masked,
+        hides_tokens=hides_tokens and not pair.reply.token_ids,
+    )
     is_same_limit = promises.max_tokens == promises_of(again.op).max_tokens
     comparison = Comparison(_tokens_compared(pair), step=rescoring.step_of(pair.reference.logprobs))
     comparison.reached_answer = exchange.reply.first.reached_answer and (

@@ -19,10 +19,12 @@ def named(view: View, suspect: Suspect) -> Symptom | None:
     outcome = suspect.outcome
     if not (outcome and outcome.wrong and outcome.right) or suspect.deviation.cause not in _OF_THE_TEXT:
         return None
-    if outcome.right.op.scores_from or outcome.wrong.op.scores_from:
-        return None
+    symptoms = [] if outcome.wrong.op.scores_from else view.symptoms_of(outcome.wrong)
+    if outcome.right.op.scores_from:
+        # Scores are no control for what the model chose to write, but they do spell a character that the text broke.
+        is_misspelled = suspect.deviation.cause == SPELLING.cause
+        return next((each for each in symptoms if is_misspelled and each.code == "bad-encoding"), None)
     usual = {symptom.code for symptom in view.symptoms_of(outcome.right)}
-    symptoms = view.symptoms_of(outcome.wrong)
     return next((each for each in symptoms if each.code not in usual and each.confidence != "hint"), None)
 
 

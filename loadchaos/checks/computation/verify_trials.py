@@ -205,6 +205,9 @@ def _is_too_large(backlog: list[_Waiting]) -> bool:
 
 
 def _ends_oddly(exchange: Exchange) -> bool:
-    """It is cut before its limit, or said to stop just at it. Either may be right, and a second reply can tell."""
-    limit, finish = apis.promises_of(exchange.op).max_tokens, exchange.reply.first.finish
-    return (finish == "length") != (exchange.row.tokens == limit)
+    """It is cut before its limit, or stops just at it or inside a sentence. Only a second reply can tell why."""
+    promises, choice = apis.promises_of(exchange.op), exchange.reply.first
+    if (choice.finish == "length") != (exchange.row.tokens == promises.max_tokens):
+        return True
+    has_reason = promises.stops or promises.stop_token_ids or promises.shaped
+    return choice.finish == "stop" and not has_reason and choice.content[-1:].isalnum()

@@ -143,8 +143,11 @@ def _wrong_tokens(case: Case, choice: Choice, scores: Scores) -> Iterator[Sympto
     title = "The tokens of the logprobs do not spell the text"
     if _are_complete(case, choice, scores):
         seen = misspelling(choice, scores.text, case.promises)
-        if seen:
-            promise = "The text is what the tokens spell."
+        promise = "The text is what the tokens spell."
+        if seen and "\ufffd" in choice.content.rstrip("\ufffd") and "\ufffd" not in scores.text:
+            title = "Text holds U+FFFD where its tokens spell a character"
+            yield Symptom("bad-encoding", "replaced", title, promise, seen, confidence, "content", "\ufffd")
+        elif seen:
             yield Symptom("protocol", "logprobs-text", title, promise, seen, confidence, "content")
     elif not _spells(case, choice, scores.text):
         promise = f"They spell {clip(choice.content, 120)!r}."

@@ -33,7 +33,7 @@ from judge.histories import began, closed, coverage, feed, found, judge_of
 from msgspec.structs import replace
 
 from loadchaos.data import events
-from loadchaos.data.exchange import Call
+from loadchaos.data.exchange import Call, Logprob
 
 ERROR, WARNING = [("error", "corruption", "logprobs")], [("warning", "corruption", "logprobs")]
 WHOLE = GREEDY | {"stream": False}
@@ -359,3 +359,18 @@ def test_what_the_idle_server_computed_is_no_test_under_load():
 
 def test_without_probes_the_coverage_says_so():
     assert coverage(judge_of(probes=False), MATCHING).why == "the profile has probes: false"
+
+
+@pytest.mark.parametrize(("stop", "wanted"), [(None, [("error", "corruption", "ending")]), (["."], [])])
+def test_a_reply_that_stops_where_no_end_was_near(stop, wanted):
+    body = GREEDY | {"stop": stop}
+    judge = verified(scoring_server(), [reply(words=WORDS[:3], body=body)], again=lambda: reply(body=body))
+    assert found(settled(judge)) == wanted
+
+
+def test_an_end_that_was_a_near_tie_is_no_fault():
+    def goes_on():
+        tie = Logprob(WORDS[3], -0.7, (Logprob(WORDS[3], -0.7), Logprob("</s>", -0.8), Logprob("x", -9)))
+        return reply_of([*entries(words=WORDS[:3]), tie])
+
+    assert found(settled(verified(scoring_server(), [reply(words=WORDS[:3])], again=goes_on))) == []

@@ -71,6 +71,11 @@ def test_wrong_logprobs_are_an_error(steps, cause, stream):
     assert found(steps, stream=stream) == [f"{cause} certain"]
 
 
+def test_a_broken_character_that_the_tokens_spell_is_one_fault():
+    steps = [*scored(TOKENS), (" рек\ufffd", [entry(" река")]), *scored([" flows", "."])]
+    assert found(steps) == ["replaced certain"]
+
+
 def test_no_logprobs_at_all_may_be_a_dialect_only_in_a_stream():
     steps = [(token, []) for token in TOKENS]
     assert found(steps) == ["logprobs-absent certain"]
