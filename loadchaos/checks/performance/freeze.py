@@ -1,6 +1,7 @@
 """One request that makes all the others stand still."""
 
 from collections.abc import Iterator
+from math import inf
 
 from loadchaos.apis import promises_of
 from loadchaos.apis.cost import cost_of
@@ -119,6 +120,9 @@ class Freezes(ServerCheck):
         return [request for request in around if (request.row.first or end) > start]
 
     def _explained_s(self, requests: list[SentOp]) -> float:
+        # The logits of a whole prompt were our own wish, and no idle speed says how long they may take.
+        if any(request.op.scores_from for request in requests):
+            return inf
         baseline = self.view.baseline
-        prefilled = [request.prefill_work for request in requests if not 400 <= request.row.status < 500]
+        prefilled = [request.prompt_tokens for request in requests if not 400 <= request.row.status < 500]
         return FREEZE_S + _FREEZE_GAPS * baseline.gap_s + prefill_s(prefilled, baseline) / SAFETY

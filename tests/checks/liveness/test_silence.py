@@ -64,8 +64,9 @@ def test_a_stream_that_stood_still_and_went_on_breaks_only_the_profiles_own_limi
     assert found(judge) == [(severity, "stalled", "starved")]
 
 
-def standstill(size):
+def standstill(size, scores_from=0):
     stream, newcomer = exchange(0.1, 9), exchange(1, 6, "too long", status=400 if size < 10_000 else 200, first=6)
+    newcomer.op = replace(newcomer.op, scores_from=scores_from)
     history = [sent(stream), events.Flowed(1, 1), sent(newcomer, size), events.Flowed(6, 6), ended(stream)]
     return judge_of(history, events.LoadEnded(9))
 
@@ -73,6 +74,7 @@ def standstill(size):
 def test_a_standstill_that_a_long_prefill_explains_raises_no_question():
     assert [type(each) for each in asked(standstill(100), 10)] == [questions.DoesItFreezeOthers]
     assert asked(standstill(50_000), 10) == []
+    assert asked(standstill(100, scores_from=20), 10) == []
 
 
 @pytest.mark.parametrize(("gaps", "expected"), [((4, 4), [("error", "slowdown", "freeze")]), ((4, 0.1), [])])
