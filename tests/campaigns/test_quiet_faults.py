@@ -4,6 +4,7 @@ import pytest
 from harness import assert_judged_alike, errors, run_on, slow_except
 
 from loadchaos.sim.catalog import FAULTS
+from loadchaos.store.database import read_record
 from loadchaos.traffic.ingredients import INGREDIENTS
 
 ALWAYS = {"plain", "streamed", "not-streamed", "logprobs", "ignore-eos", "long-output", "multibyte"}
@@ -55,3 +56,16 @@ def test_a_hunt_finds_it(name, tmp_path):
 def test_witnesses_leave_a_healthy_server_alone(variant, tmp_path):
     summary = hunt(tmp_path, ["--variant", variant], ("seed", "retry", "leave-decoding"), "30s")
     assert errors(summary) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "method"),
+    [([], "score"), (["--dialect", "sglang"], "score"), (["--variant", "no-scoring"], "resend")],
+)
+def test_a_healthy_load_is_verified_by_what_the_server_offers(flags, method, tmp_path):
+    load = {"load": {"concurrency": 4}, "workloads": [{"kind": "chat", "max_tokens": 24}], "chaos": {"cancel": 0}}
+    summary = run_on(tmp_path, [*flags, "--step-ms", "5"], load | {"verify": {"share": 1}}, duration="30s")
+    verified = read_record(tmp_path / "run").run.verified
+    assert errors(summary) == []
+    assert verified.by_method[method] > verified.replies / 2 > 10
