@@ -61,7 +61,7 @@ def test_witnesses_leave_a_healthy_server_alone(variant, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "method"),
-    [([], "score"), (["--dialect", "sglang"], "score"), (["--variant", "no-scoring"], "resend")],
+    [([], "score"), (["--variant", "sglang"], "score"), (["--variant", "no-scoring"], "resend")],
 )
 def test_a_healthy_load_is_verified_by_what_the_server_offers(flags, method, tmp_path):
     load = {"load": {"concurrency": 4}, "workloads": [{"kind": "chat", "max_tokens": 24}], "chaos": {"cancel": 0}}
