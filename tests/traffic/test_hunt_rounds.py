@@ -162,7 +162,10 @@ def test_a_suspicion_after_every_round_leaves_most_rounds_to_the_hunt():
 
 
 def test_long_prefills_are_cancelled_before_they_end():
-    ops = [op for op in play(deep_round("cancelled-prefills"), hunt.Coverage(), 12) if op.leave]
+    played = play(deep_round("cancelled-prefills"), hunt.Coverage(), 40)
+    retried = [op for op in played if op.leave and "retry" in op.tags]
+    assert retried and all(400 <= words(op) < 1400 and op.leave.event == "sent" for op in retried)
+    ops = [op for op in played if op.leave and op not in retried]
     assert len(ops) >= 8
     assert all(words(op) > 2048 and op.leave.delay < words(op) * FAST.prefill_s for op in ops)
 
